@@ -40,7 +40,9 @@ def current() -> Place:
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
         index, size = dist.get_rank(), dist.get_world_size()
-        return Place(index, int(os.environ.get("LOCAL_RANK", index)), size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+        return Place(
+            index, int(os.environ.get("LOCAL_RANK", index)), size, int(os.environ.get("LOCAL_WORLD_SIZE", size))
+        )
     return Place()
 
 

@@ -1,0 +1,90 @@
+"""The bytes of tensors and arrays: stretches of this process's memory, laid out to be written once."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterable
+
+_ALIGNMENT = 64
+_LARGEST_WRITE = 1 << 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where regions lie. Those that overlap in memory form one block, and so still overlap on arrival."""
+
+    #: The offset and the size of each block, and whether it holds one region only.
+    blocks: list[tuple[int, int, bool]]
+    #: The block of each region, and the region's offset in it.
+    regions: list[tuple[int, int]]
+    end: int
+
+
+class Arena:
+    def __init__(self) -> None:
+        self._regions: list[tuple[int, int]] = []
+        #: What keeps each region's memory alive, with the region's size.
+        self.owners: list[tuple[object, int]] = []
+
+    def add(self, owner: object, address: int, size: int) -> int:
+        """Adds `size` bytes at `address`, which are valid while `owner` lives. Returns the region's number."""
+        self._regions.append((address, size))
+        self.owners.append((owner, size))
+        return len(self._regions) - 1
+
+    def lay_out(self, start: int) -> tuple[Layout, list[tuple[int, memoryview]]]:
+        """Places the regions after `start`. Also returns each block's offset and memory."""
+        spans: list[list[int]] = []  # the first address, the end, and the number of regions
+        regions = [(0, 0)] * len(self._regions)
+        for number in sorted(range(len(regions)), key=self._regions.__getitem__):
+            address, size = self._regions[number]
+            if not spans or address >= spans[-1][1]:
+                spans.append([address, address, 0])
+            span = spans[-1]
+            span[1], span[2] = max(span[1], address + size), span[2] + 1
+            regions[number] = len(spans) - 1, address - span[0]
+
+        blocks, pieces = [], []
+        for address, end, count in spans:
+            start += (address - start) % _ALIGNMENT  # kernels pick their code by alignment, and results differ with it
+            blocks.append((start, end - address, count == 1))
+            pieces.append((start, memory_at(address, end - address)))
+            start += end - address
+        return Layout(blocks, regions, start), pieces
+
+
+_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_PYBUF_WRITE = 0x200
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    """A view of raw memory. (A ctypes array would make, and keep, a class for each size.)"""
+    view: memoryview = _from_memory(address, size, _PYBUF_WRITE)
+    return view
+
+
+def anonymous_file() -> int:
+    """A file with no name, which goes with its last descriptor. On Linux it is memory, outside /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("torchferry")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def write(fd: int, pieces: Iterable[tuple[int, bytes | memoryview]]) -> None:
+    """Writes each piece at its offset, in rising order, into an empty file.
+
+    Where space runs out this raises, whereas a store through a mapping would end the process with SIGBUS.
+    """
+    with open(fd, "wb", buffering=1 << 16, closefd=False) as file:
+        position = 0
+        for offset, piece in pieces:
+            file.write(bytes(offset - position))
+            for start in range(0, len(piece), _LARGEST_WRITE):
+                file.write(piece[start : start + _LARGEST_WRITE])
+            position = offset + len(piece)

@@ -1,0 +1,172 @@
+"""The rule for the main script: whether workers run its top level, and what its guarded block has changed since."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import dataclasses
+import dis
+import functools
+import marshal
+import pathlib
+import sys
+import threading
+import types
+from collections.abc import Iterable, Iterator
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    #: The code that this process is running, marshalled. The file may be edited while it runs.
+    code: bytes
+    #: The names that a worker has once it has run the top level.
+    top_level: frozenset[str]
+    #: The names that may stand for another object here than there.
+    rebound: frozenset[str]
+    #: The names whose objects the guarded block may have changed in place.
+    touched: frozenset[str]
+    #: The attributes that the guarded block sets, as (name, attribute).
+    attributes: frozenset[tuple[str, str]]
+
+    def defines(self, name: str) -> bool:
+        return name in self.top_level and name not in self.rebound
+
+
+#: In a worker, its parent's answer to `current`.
+inherited: list[Script | None] = []
+#: Set once a worker was started from outside the guard. A worker that ran the top level would start one too.
+_started_unguarded = False
+#: The answer when the last worker was started, which holds for the messages to it.
+_at_last_start: list[Script | None] = []
+
+
+def current(*, starting: bool) -> Script | None:
+    """The script whose top level workers run, or None if `__main__` crosses by value."""
+    global _started_unguarded
+    if inherited:
+        return inherited[0]
+    if not starting and _at_last_start:
+        return _at_last_start[0]
+    frames = _main_frames()
+    found = None
+    if frames and not _started_unguarded:
+        top = frames[-1]
+        found = _read(top.f_code, top.f_lineno, frozenset(frame.f_code.co_name for frame in frames))
+    if starting:
+        _started_unguarded = found is None and bool(frames)
+        _at_last_start[:] = [found]
+    return found
+
+
+def _main_frames() -> list[types.FrameType]:
+    """The main script's frames on the main thread, its top level last."""
+    main = vars(sys.modules["__main__"])
+    # multiprocessing leaves a package's `__main__.py` alone too: few of them have a guard.
+    if getattr(main.get("__spec__"), "name", "").rpartition(".")[2] == "__main__":
+        return []
+    frames = []
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None:
+        if frame.f_globals is main:
+            frames.append(frame)
+        frame = frame.f_back
+    return frames if frames and frames[-1].f_code.co_filename == main.get("__file__") else []
+
+
+@functools.cache
+def _parse(code: types.CodeType) -> ast.Module | None:
+    try:
+        tree = ast.parse(pathlib.Path(code.co_filename).read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return None
+    return tree if compile(tree, code.co_filename, "exec", dont_inherit=True) == code else None
+
+
+@functools.cache
+def _read(code: types.CodeType, line: int, running: frozenset[str]) -> Script | None:
+    tree = _parse(code)
+    if tree is None:
+        return None
+    guards = [node for node in _same_scope(tree.body) if isinstance(node, ast.If) and _is_guard(node.test)]
+    guarded = [statement for guard in guards for statement in guard.body]
+    guarded_lines = {n for statement in guarded for n in range(_first_line(statement), (statement.end_lineno or 0) + 1)}
+    if line not in guarded_lines:
+        return None
+
+    stores = list(_stores(code, "STORE_NAME", "STORE_GLOBAL", "DELETE_NAME"))
+    top_level = {name for name, at in stores if at not in guarded_lines}
+    rebound = {name for name, at in stores if at in guarded_lines or at > line}
+    called = _called_from(guarded, tree, running)
+    for function in called:
+        rebound.update(name for node in ast.walk(function) if isinstance(node, ast.Global) for name in node.names)
+
+    nodes = [*_same_scope(guarded), *(node for function in called for node in ast.walk(function))]
+    attributes = {
+        (node.value.id, node.attr)
+        for node in nodes
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and isinstance(node.value, ast.Name)
+    }
+    touched = {name for node in nodes for name in _changed_by(node)}
+    return Script(marshal.dumps(code), *map(frozenset, (top_level, rebound, touched, attributes)))  # type: ignore[arg-type]
+
+
+def _first_line(statement: ast.stmt) -> int:
+    return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
+
+
+def _is_guard(test: ast.expr) -> bool:
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+        return any(map(_is_guard, test.values))
+    return ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__")
+
+
+def _same_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    for node in nodes:
+        yield node
+        if not isinstance(node, (*_SCOPES, ast.Lambda)):
+            yield from _same_scope(ast.iter_child_nodes(node))
+
+
+def _stores(code: types.CodeType, *operations: str) -> Iterator[tuple[str, int]]:
+    lines = dict(dis.findlinestarts(code))
+    line = code.co_firstlineno
+    for instruction in dis.get_instructions(code):
+        line = lines.get(instruction.offset) or line
+        if instruction.opname in operations:
+            yield instruction.argval, line
+
+
+def _called_from(guarded: list[ast.stmt], tree: ast.Module, running: frozenset[str]) -> list[ast.AST]:
+    """The script's functions and classes that the guarded block calls, directly or not."""
+    defined = {node.name: node for node in _same_scope(tree.body) if isinstance(node, _SCOPES)}
+    called: list[ast.AST] = []
+    wanted = [*running, *_callees(_same_scope(guarded))]
+    while wanted:
+        if function := defined.pop(wanted.pop(), None):
+            called.append(function)
+            wanted += _callees(ast.walk(function))
+    return called
+
+
+def _callees(nodes: Iterable[ast.AST]) -> list[str]:
+    return [name for node in nodes if isinstance(node, ast.Call) for name in _root(node.func)]
+
+
+def _changed_by(node: ast.AST) -> list[str]:
+    """The names whose objects `node` could change: by storing into them, calling their methods or passing them on."""
+    if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
+        return _root(node)
+    if not isinstance(node, ast.Call):
+        return []
+    if isinstance(node.func, ast.Name) and node.func.id in vars(builtins).keys() - {"setattr", "delattr", "vars"}:
+        return []
+    parts = [node.func, *node.args, *(keyword.value for keyword in node.keywords)]
+    return [name for part in parts for name in _root(part)]
+
+
+def _root(node: ast.expr) -> list[str]:
+    while isinstance(node, (ast.Attribute, ast.Subscript)):
+        node = node.value
+    return [node.id] if isinstance(node, ast.Name) else []

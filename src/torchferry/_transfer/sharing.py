@@ -1,0 +1,144 @@
+"""CPU storages that both sides go on using.
+
+torch gives each shared storage a descriptor of its own, so a large model runs out of them. The drop-ins move all the
+storages of a payload into one shared storage instead, the pool. This file holds all use of torch's private names for
+shared memory.
+"""
+
+from __future__ import annotations
+
+import multiprocessing.reduction
+import os
+from typing import Any
+
+import torch
+import torch.multiprocessing
+import torch.multiprocessing.reductions
+
+from torchferry._transfer import arena, arrival
+from torchferry._transfer.crossing import Call, Crossing, Reduced, Route
+
+_Storage: Any = torch.UntypedStorage
+
+
+class Pooled(torch.UntypedStorage):
+    """A storage whose memory is a slice of a pool. torch would take it for private, and move it out to share it."""
+
+    pool: torch.UntypedStorage | None = None
+    offset = 0
+    #: Whether the user has called `share_memory_`, without which a launch keeps it private to each rank.
+    asked = False
+
+    def is_shared(self) -> bool:
+        return self.pool is not None or super().is_shared()
+
+    def share_memory_(self, *args: Any, **kwargs: Any) -> Any:
+        self.asked = True
+        return self if self.pool is not None else super().share_memory_(*args, **kwargs)
+
+
+def _reduce_pooled(storage: Pooled) -> Reduced:
+    if storage.pool is None:
+        return torch.multiprocessing.reductions.reduce_storage(storage)
+    return _slice, (storage.pool, storage.offset, storage.nbytes(), storage.asked)
+
+
+multiprocessing.reduction.register(Pooled, _reduce_pooled)
+
+
+def _mark(storage: Any, pool: torch.UntypedStorage, offset: int, asked: bool = False) -> torch.UntypedStorage:
+    storage.__class__ = Pooled
+    storage.pool, storage.offset, storage.asked = pool, offset, asked
+    return storage  # type: ignore[no-any-return]
+
+
+def _slice(pool: torch.UntypedStorage, offset: int, size: int, asked: bool = False) -> torch.UntypedStorage:
+    return _mark(pool[offset : offset + size], pool, offset, asked)
+
+
+def reduce_shared(storage: torch.UntypedStorage, crossing: Crossing) -> Reduced | None:
+    """How `storage` crosses if it is to be shared, else None."""
+    route = crossing.route
+    if not (route.starts or route is Route.MESSAGE):
+        return None
+    if isinstance(storage, Pooled) and storage.pool is not None:
+        return _reduce_pooled(storage) if storage.asked or crossing.shares_tensors else None
+    if storage.is_shared():
+        if storage.filename is not None:
+            return _map_file, (os.path.abspath(storage.filename), storage.nbytes())
+        if route.starts:
+            return _reduce_already_shared(storage, crossing)
+    if not crossing.shares_tensors:
+        return None
+    if route is Route.MESSAGE:
+        return torch.multiprocessing.reductions.reduce_storage(storage)
+    if not hasattr(storage, "_swap_data_ptr_"):  # older torch: a descriptor for each storage
+        return _reduce_already_shared(storage.share_memory_(), crossing)
+    return crossing.state(_Pool).add(storage)
+
+
+def _reduce_already_shared(storage: Any, crossing: Crossing) -> Reduced | None:
+    crossing.keep(storage)
+    try:
+        fd = storage._get_shared_fd()
+    except RuntimeError:  # the "file_system" strategy
+        return _open_named, storage._share_filename_cpu_()
+    if fd < 0:  # a private mapping of a file, which torch also calls shared
+        return None
+    return _open_shared, (crossing.descriptor(fd), storage.nbytes())
+
+
+def _map_file(path: str, size: int) -> Any:
+    return _Storage.from_file(path, True, size)
+
+
+def _open_named(manager: bytes, name: bytes, size: int) -> Any:
+    return _Storage._new_shared_filename_cpu(manager, name, size)
+
+
+def _open_shared(fd: int, size: int) -> torch.UntypedStorage:
+    try:
+        return _Storage._new_shared_fd_cpu(fd, size)  # type: ignore[no-any-return]
+    finally:
+        os.close(fd)
+
+
+class _Pool:
+    """Collects the storages of one payload, and moves them once it is known to cross."""
+
+    def __init__(self, crossing: Crossing) -> None:
+        self._crossing = crossing
+        self._members: list[tuple[int, torch.UntypedStorage]] = []
+        self._size = 0
+        crossing.on_commit(self._fill)
+
+    def add(self, storage: torch.UntypedStorage) -> Reduced:
+        offset = self._size + -self._size % 64
+        self._members.append((offset, storage))
+        self._size = offset + storage.nbytes()
+        return _slice_of_arrived, (offset, storage.nbytes())
+
+    def _fill(self) -> None:
+        if hasattr(os, "memfd_create") and torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
+            fd = arena.anonymous_file()
+            try:
+                arena.write(fd, ((at, arena.memory_at(s.data_ptr(), s.nbytes())) for at, s in self._members))
+                pool = _Storage._new_shared_fd_cpu(fd, self._size)
+            finally:
+                os.close(fd)
+        else:
+            pool = _Storage._new_shared(self._size)
+            for offset, storage in self._members:
+                pool[offset : offset + storage.nbytes()].copy_(storage)
+        for offset, storage in self._members:
+            old: Any = pool[offset : offset + storage.nbytes()]
+            old._swap_data_ptr_(storage)
+            _mark(storage, pool, offset)
+            if not old.resizable():  # a NumPy array may still point into it
+                vars(storage)["earlier_memory"] = old
+        make, arguments = _reduce_already_shared(pool, self._crossing)  # type: ignore[misc]
+        self._crossing.prelude["pool"] = Call(make, *arguments)
+
+
+def _slice_of_arrived(offset: int, size: int) -> torch.UntypedStorage:
+    return _slice(arrival.current().prelude["pool"], offset, size)

@@ -1,0 +1,75 @@
+"""Way 3 for the memory behind tensors: copied through the arena, or shared."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.multiprocessing.reductions
+
+from torchferry import _place
+from torchferry._transfer import arena, arrival, sharing
+from torchferry._transfer.crossing import Crossing, Reduced, Route
+from torchferry._transfer.registry import adapter
+
+
+@adapter("torch.storage.TypedStorage", always=True)
+def reduce_typed_storage(storage: Any, crossing: Crossing) -> Reduced:
+    return torch.multiprocessing.reductions.reduce_typed_storage(storage)
+
+
+@adapter("torch.storage.UntypedStorage", always=True)
+def reduce_storage(storage: torch.UntypedStorage, crossing: Crossing) -> Reduced:
+    size, device = storage.nbytes(), storage.device
+    if device.type == "meta" or not size:
+        return _make_empty, (size, device)
+    if device.type != "cpu":
+        return _move, (storage.cpu(), device)
+    if (shared := sharing.reduce_shared(storage, crossing)) is not None:
+        return shared
+    return _make_storage, (crossing.arena.add(storage, storage.data_ptr(), size), size)
+
+
+def _make_empty(size: int, device: torch.device) -> torch.UntypedStorage:
+    return torch.UntypedStorage(size, device=device)
+
+
+def _move(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    return storage if device.type == "cpu" else _make_empty(storage.nbytes(), device).copy_(storage)
+
+
+def _make_storage(region: int, size: int) -> torch.UntypedStorage:
+    memory, copy = arrival.current().region(region, size)
+    if not copy:
+        return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+    storage = torch.UntypedStorage(size)
+    arena.memory_at(storage.data_ptr(), size)[:] = memory
+    return storage
+
+
+@adapter("torch.device")
+def reduce_device(device: torch.device, crossing: Crossing) -> Reduced:
+    """A GPU that was named on one device must mean the rank's own on N."""
+    if device.type == "cuda" and crossing.route in (Route.LAUNCH, Route.RESULT, Route.CALL):
+        return own_gpu, ()
+    return NotImplemented
+
+
+def own_gpu() -> torch.device:
+    """What takes the place of another process's GPU: the rank's device, or the launching process's current GPU."""
+    if _place.assigned is not None:
+        return _place.device()
+    return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+
+
+@adapter("torch._C.Generator")
+def reduce_generator(generator: torch.Generator, crossing: Crossing) -> Reduced:
+    if generator is torch.default_generator and crossing.route is not Route.BYTES:
+        return getattr, (torch, "default_generator")
+    return _make_generator, (generator.device, generator.device.type, generator.get_state(), generator.initial_seed())
+
+
+def _make_generator(device: torch.device, kind: str, state: torch.Tensor, seed: int) -> torch.Generator:
+    generator = torch.Generator(device)
+    # In a rehearsal on the CPU, a GPU generator's state means nothing.
+    return generator.set_state(state.clone()) if device.type == kind else generator.manual_seed(seed)
