@@ -1,1 +1,10 @@
-"""Ways 4 and 5: one small file for each family of objects. Importing this package registers them all."""
+"""Ways 4 and 5: one small file for each family of objects. Importing this package registers them all.
+
+Every worker imports them, so none imports the library that it adapts until an object of that library crosses.
+"""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
