@@ -1,0 +1,111 @@
+"""What the ranks tell each other while they iterate.
+
+It all goes through the process group's store. A collective would hang when only some ranks iterate, could be matched
+with one of the user's own, and would need a tensor on the device.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from torchferry._data.dealing import Seat
+
+#: Seconds to wait for rank 0's seed. Any rank's seed is as correct; rank 0's is the same in every run.
+_PATIENCE = 3.0
+_READING, _ENDED, _AWAY = "reading", "ended", "away"
+
+
+def _poll(ready: Callable[[], bool], seconds: float) -> bool:
+    deadline, pause = time.monotonic() + seconds, 1e-4
+    while not ready():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.02)
+    return True
+
+
+class Channel:
+    """The keys of one share. Ranks match their shares by `kind`, and by how many of that kind they began before."""
+
+    def __init__(self, store: dist.Store, kind: str, seat: Seat) -> None:
+        self._store = dist.PrefixStore(f"torchferry/shard/{kind}/{seat.world_size}", store)
+        self._seat = seat
+        self._me = f"{dist.get_rank()}/{seat.rank}"
+        self._timeout = store.timeout.total_seconds()
+        self._whole_passes = 0
+        self.number = self.count("shares")
+
+    def count(self, name: str) -> int:
+        """1 at this rank's first call with this name, then 2, and so on."""
+        return self._store.add(f"{name}/{self._me}", 1)
+
+    def first_word(self, name: str, mine: int) -> int:
+        """The number that the first rank to get here gave. Never waits."""
+        return int(self._store.compare_set(name, "", str(mine)))
+
+    def seed(self, proposal: int) -> int:
+        if dist.get_rank() != 0:
+            _poll(lambda: self._store.check(["seed"]), _PATIENCE)
+        return self.first_word("seed", proposal)
+
+    def in_step(
+        self, batches: Iterator[Any], spare: Callable[[], Iterator[Any]], step: int, *, wait_for_all: bool
+    ) -> Generator[Any, None, None]:
+        """Yield as many batches as the other ranks do: the most under "pad", the fewest under "drop".
+
+        Each rank posts how many batches it has had. Unless `wait_for_all`, a rank that is not in this pass is ignored.
+        """
+        # Passes that were cut short are not counted, so one rank may look at a batch on its own.
+        prefix = f"steps/{self.number}/{self._whole_passes}"
+        others = {rank: (0, _AWAY) for rank in range(self._seat.world_size) if rank != self._seat.rank}
+        dropping = self._seat.uneven == "drop"
+
+        def post(count: int, state: str) -> None:
+            self._store.set(f"{prefix}/{self._seat.rank}", f"{count} {state}")
+
+        def undecided() -> list[int]:
+            behind = [rank for rank, (count, state) in others.items() if count <= step and state != _ENDED]
+            for rank in behind:
+                if self._store.check([f"{prefix}/{rank}"]):
+                    count, state = self._store.get(f"{prefix}/{rank}").decode().split()
+                    others[rank] = int(count), state
+            if not dropping and any(count > step for count, _ in others.values()):
+                return []
+            awaited = (_READING, _AWAY) if wait_for_all else (_READING,)
+            return [rank for rank in behind if others[rank][0] <= step and others[rank][1] in awaited]
+
+        def go_on() -> bool:
+            if not _poll(lambda: not undecided(), self._timeout):
+                raise TimeoutError(
+                    f"Rank {self._seat.rank} waited {self._timeout:g} s to hear whether ranks {undecided()} have a "
+                    f"batch for step {step}. With uneven={self._seat.uneven!r}, all ranks must go through this loader "
+                    "together. For a pass in some ranks only, use uneven='exact'."
+                )
+            if dropping:
+                return not any(count <= step and state == _ENDED for count, state in others.values())
+            return any(count > step for count, _ in others.values())
+
+        post(step, _READING)
+        try:
+            for batch in batches:
+                post(step + 1, _READING)
+                if dropping and not go_on():
+                    break
+                step += 1
+                yield batch
+        except GeneratorExit:
+            if dist.is_initialized():  # an iterator may be collected after the group is gone
+                post(step, _AWAY)
+            raise
+        post(step, _ENDED)
+        if not dropping:
+            padding = spare()
+            while go_on():
+                step += 1
+                yield next(padding)
+        self._whole_passes += 1

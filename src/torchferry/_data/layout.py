@@ -1,0 +1,177 @@
+"""Decide where a loader is split, and set up its private copy for that."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils import data
+
+from torchferry._data import caution, objects, upstream
+from torchferry._data.dealing import Dealer, Seat
+from torchferry._data.mirror import Mirror
+
+_SIZE_NAMES = ("num_replicas", "world_size", "_world_size")
+_RANK_NAMES = ("rank", "_rank")
+
+
+class Split(enum.Enum):
+    INDICES = "a rank loads only its own batches"
+    LIST = "the batches exist already"
+    STREAM = "every rank reads all the batches, and keeps each Nth"
+    ALREADY = "the loader gives each rank its own batches"
+
+
+def is_list(loader: object) -> bool:
+    return isinstance(loader, (list, tuple)) and type(loader).__iter__ in (list.__iter__, tuple.__iter__)
+
+
+class Layout:
+    """The copy of a loader that a share iterates, and how it is split."""
+
+    def __init__(self, loader: Any, seat: Seat) -> None:
+        self.seat = seat
+        self.name = type(loader).__name__
+        self.plain = upstream.iterates_plainly(loader)
+        self.mirror = Mirror(None if is_list(loader) else loader)
+        self.loader = loader if is_list(loader) else self.mirror.copy
+        self.members = self.mirror.members()
+        self.loaders = {
+            path: each
+            for path, each in self.members.items()
+            if isinstance(each, data.DataLoader) and not upstream.is_accelerate_loader(each)
+        }
+        self.dealers: list[Dealer] = []
+        for each in self.loaders.values():
+            self._take_over(each)
+
+        if is_list(loader):
+            self.split = Split.LIST
+        elif self._is_distributed():
+            self.split = Split.ALREADY
+        elif reason := self._obstacle():
+            self.read_whole(reason)
+        else:
+            self.split = Split.INDICES
+
+    def _take_over(self, loader: data.DataLoader[Any]) -> None:
+        if self.seat.uneven == "exact":
+            objects.put(loader, "in_order", True)  # `gather` knows a batch only by its step
+        if not isinstance(loader.dataset, data.IterableDataset):
+            name = upstream.index_source(loader)
+            self.dealers.append(Dealer(getattr(loader, name)))
+            objects.put(loader, name, self.dealers[-1])
+        for name, value in objects.attributes(loader).items():
+            # That iterator is the caller's, and may have drawn its order from a generator that differs by rank.
+            if upstream.is_loader_iterator(value):
+                objects.put(loader, name, upstream.restarted(loader))
+
+    def read_whole(self, reason: str) -> None:
+        self.split = Split.STREAM
+        for dealer in self.dealers:
+            dealer.seat = Seat()
+        for loader in self.loaders.values():
+            objects.put(loader, "in_order", True)  # or the ranks would count the batches differently
+        if self.seat.world_size > 1:
+            caution.warn(
+                f"Every rank reads all of this {self.name} and keeps one batch in {self.seat.world_size}, because "
+                f"{reason}. If it gives each rank its own items already, say so with `splits_by_rank = True` on "
+                "the loader or its dataset."
+            )
+
+    def _obstacle(self) -> str | None:
+        """Why indices cannot be dealt out. Where they can, the dealer is seated."""
+        if len(self.loaders) != 1:
+            return f"it holds {len(self.loaders)} DataLoaders" if self.loaders else "no DataLoader was found in it"
+        if not self.dealers:
+            return "its dataset is a stream"
+        dealer = self.dealers[0]
+        if self.plain:
+            dealer.seat = self.seat
+            return None
+        for path, iterator in self.mirror.iterators.items():
+            if iterator is not self.mirror.original and "sampler" not in path:
+                return f"{path} is an iterator that has already begun"
+        # Code of its own stands between the sampler and the caller. Its length shows whether batches pass one for one.
+        before = _length(self.loader), _length(dealer)
+        dealer.seat = self.seat
+        if before[0] != before[1] or _length(self.loader) != _length(dealer):
+            return "its length does not follow that of its sampler"
+        if before[0] is None and not isinstance(self.loader, data.DataLoader):
+            return "it has no length to show that it yields one batch for each of its DataLoader's"
+        return None
+
+    def _is_distributed(self) -> bool:
+        parts = self.members | {f"{path}.dataset": each.dataset for path, each in self.loaders.items()}
+        found = [*self.mirror.shares, *(path for path, part in parts.items() if self._splits(path, part))]
+        if not found:
+            return False
+        for path in self.loaders:
+            if not any(_within(path, other) or _within(other, path) for other in found):
+                raise ValueError(
+                    f"Cannot shard this {self.name}: {found[0]} is split by rank already, and {path} is not. "
+                    "Call shard() on each DataLoader before you combine them."
+                )
+        return True
+
+    def _splits(self, path: str, part: Any) -> bool:
+        said = objects.attributes(part).get("splits_by_rank")
+        if said is None and hasattr(type(part), "splits_by_rank"):
+            said = part.splits_by_rank
+        if said is not None:
+            return bool(said)
+        if upstream.splits_by_rank(part):
+            return True
+        stored = objects.attributes(part)
+        rank, size = (
+            next((stored[name] for name in names if isinstance(stored.get(name), int)), None)
+            for names in (_RANK_NAMES, _SIZE_NAMES)
+        )
+        if rank is None or size is None or size < 2:
+            return False
+        what = f"{path} ({type(part).__name__})"
+        if (rank, size) != (self.seat.rank, self.seat.world_size):
+            caution.warn(
+                f"{what} was made for rank {rank} of {size}, and this is rank {self.seat.rank} of "
+                f"{self.seat.world_size}. It is not split again. Make it in the rank, or leave the splitting to shard()."
+            )
+        elif not isinstance(part, data.DistributedSampler):
+            caution.warn(
+                f"{what} has a rank and a world size, so it is taken to split by rank, and is not split again. "
+                "Set `splits_by_rank` on it to True to confirm that, or to False to have it split."
+            )
+        elif self.seat.uneven == "exact" and (_length(getattr(part, "dataset", None)) or 0) % size:
+            caution.warn(
+                f"{what} repeats or drops items to give the ranks equal shares, so this pass cannot be exact. "
+                "Leave it out, and let shard() split the loader."
+            )
+        return True
+
+    def __len__(self) -> int:
+        if self.split is Split.INDICES:
+            return len(self.dealers[0]) if self.plain else len(self.loader)
+        return len(self.loader) if self.split is Split.ALREADY else self.seat.steps(len(self.loader))
+
+    def listed(self) -> Iterator[Any]:
+        return (self.loader[position] for position in self.seat.positions(len(self.loader)))
+
+    def kind(self) -> tuple[object, ...]:
+        """What tells this loader from the program's others, and is the same in every rank."""
+        kind: list[object] = [self.name, *(type(dealer.leaf()).__name__ for dealer in self.dealers)]
+        for loader in self.loaders.values():
+            kind += [type(loader.dataset).__name__, loader.batch_size]
+            if self.dealers and self.split is not Split.ALREADY:
+                kind.append(_length(loader.dataset))
+        return tuple(kind)
+
+
+def _within(path: str, outer: str) -> bool:
+    return path == outer or path.startswith((f"{outer}.", f"{outer}["))
+
+
+def _length(obj: Any) -> int | None:
+    try:
+        return len(obj)
+    except (TypeError, ValueError, NotImplementedError):  # PyG's DynamicBatchSampler raises ValueError
+        return None

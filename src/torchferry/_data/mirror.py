@@ -1,0 +1,194 @@
+"""A private copy of the parts of a loader that a pass changes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from torchferry._data import objects, randomness, upstream
+
+#: A longer container is taken for data, unless a sampler holds it. It is copied, and its elements are not.
+_LONG = 1000
+
+
+class Finished:
+    """Base of the loaders that `shard` returns. A mirror does not look inside one."""
+
+
+@dataclasses.dataclass
+class _Part:
+    original: Any
+    copy: Any
+    path: str
+    in_sampler: bool
+    #: What the original held when it was last copied.
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    elements: Any = ()
+
+
+class Mirror:
+    """Copies loaders, samplers, streams and generators, and the containers between them. Data is shared.
+
+    Samplers shuffle their lists in place and count their epochs, which must not reach the caller's loader. The caller
+    sets weights and epochs on the objects that it knows, which must reach the copy: `follow` brings those across.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.original = loader
+        self.generators: dict[str, Any] = {}
+        #: Objects that were met and not copied: the iterators, and the shares.
+        self.iterators: dict[str, Any] = {}
+        self.shares: dict[str, Any] = {}
+        self._parts: list[_Part] = []
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self.copy = self._mirror(loader, "loader", in_sampler=False)
+
+    def members(self) -> dict[str, Any]:
+        """The copies that are more than plain containers, by path."""
+        return {part.path: part.copy for part in self._parts if objects.attributes(part.copy) or part.copy is self.copy}
+
+    def is_in_sampler(self, copy: Any) -> bool:
+        """Whether a sampler refers to this copy."""
+        return any(
+            self._known(value) is copy
+            for part in self._parts
+            if part.in_sampler and not _is_array(part.copy)
+            for value in (*part.attributes.values(), *part.elements[:_LONG])
+        )
+
+    def callers(self, copy: Any, name: str) -> Any:
+        """An attribute as the caller's own object has it."""
+        return next(part.attributes.get(name) for part in self._parts if part.copy is copy)
+
+    def follow(self, *, reset: bool = False) -> list[Any]:
+        """Repeat in the copies what was changed in the originals, and return those copies.
+
+        `reset` also undoes what the samplers' copies did to themselves.
+        """
+        changed = []
+        for part in list(self._parts):
+            if reset and part.in_sampler:
+                objects.namespace(part.copy).clear()
+                part.attributes, part.elements = {}, None
+            if self._refresh(part):
+                changed.append(part.copy)
+        return changed
+
+    def sampler_changed_itself(self) -> bool:
+        """Whether a pass left a trace that the next one may depend on."""
+        for part in self._parts:
+            if part.in_sampler:
+                now = objects.attributes(part.copy)
+                names = now.keys() - {"epoch"} if hasattr(type(part.copy), "set_epoch") else now.keys()
+                if any(now[name] is not self._known(part.attributes.get(name)) for name in names):
+                    return True
+                before = part.elements if _is_array(part.copy) else [self._known(each) for each in part.elements]
+                if not _same(_elements(part.copy), before):
+                    return True
+        return False
+
+    def _known(self, obj: Any) -> Any:
+        return self._copies.get(id(obj), (obj, obj))[1]
+
+    def _mirror(self, obj: Any, path: str, in_sampler: bool) -> Any:
+        cls = type(obj)
+        if cls in objects.SCALARS or id(obj) in self._copies:
+            return self._known(obj)
+        if issubclass(cls, Finished):
+            self.shares[path] = obj
+            return obj
+        if randomness.is_generator(obj):
+            self.generators[path] = new = randomness.clone(obj)
+            self._copies[id(obj)] = obj, new
+            return new
+        if cls is types.MethodType and in_sampler and id(obj.__self__) in self._copies:
+            return types.MethodType(obj.__func__, self._known(obj.__self__))
+        if issubclass(cls, Iterator):
+            self.iterators[path] = obj
+        new = None
+        if _is_array(obj):
+            new = obj.copy() if in_sampler else None
+        elif obj is self.original or _changes_in_a_pass(obj):
+            with contextlib.suppress(TypeError):  # its state is in C, so it can only be shared
+                frozen = issubclass(cls, (tuple, frozenset))
+                new = objects.blank(obj, self._mirror_all(objects.contents(obj), path, in_sampler) if frozen else ())
+        if new is None:
+            return obj
+        self._copies[id(obj)] = obj, new
+        if issubclass(cls, data.DataLoader) and not issubclass(type(obj.dataset), data.IterableDataset):
+            self._copies.setdefault(id(obj.dataset), (obj.dataset, obj.dataset))
+        self._parts.append(part := _Part(obj, new, path, in_sampler, elements=None))
+        self._refresh(part)
+        return new
+
+    def _mirror_all(self, elements: list[Any], path: str, in_sampler: bool) -> list[Any]:
+        if (len(elements) > _LONG and not in_sampler) or objects.SCALARS.issuperset(map(type, elements)):
+            return elements
+        return [self._mirror(each, f"{path}[{index}]", in_sampler) for index, each in enumerate(elements)]
+
+    def _refresh(self, part: _Part) -> bool:
+        original, first = part.original, not part.attributes
+        is_loader = isinstance(original, data.DataLoader)
+        is_stock = type(original) in upstream.STOCK_SAMPLERS
+        attributes, changed = objects.attributes(original), False
+        for name, value in attributes.items():
+            if name in part.attributes and part.attributes[name] is value:
+                continue
+            if is_loader and name in upstream.PASS_STATE:
+                if first:
+                    objects.put(part.copy, name, upstream.PASS_STATE[name])
+                continue
+            if not first and issubclass(type(value), Iterator):  # the caller's own pass
+                continue
+            if not is_stock or name in ("sampler", "generator"):  # the rest of a stock sampler is only read
+                in_sampler = part.in_sampler or (is_loader and name in ("sampler", "batch_sampler"))
+                value = self._mirror(value, f"{part.path}.{name}", in_sampler)
+            objects.put(part.copy, name, value)
+            changed = True
+        part.attributes = attributes
+
+        elements = _elements(original)
+        if part.elements is None or not _same(elements, part.elements):
+            if _is_array(original):
+                part.copy[...] = part.elements = elements.copy()
+            else:
+                part.elements = elements
+                objects.fill(part.copy, original, self._mirror_all(elements, part.path, part.in_sampler))
+            changed = True
+        return changed
+
+
+def _changes_in_a_pass(obj: Any) -> bool:
+    cls = type(obj)
+    if objects.container_of(cls) or issubclass(cls, (data.DataLoader, data.Sampler)):  # type: ignore[arg-type]
+        return True
+    # The end of a copy would run `__del__`, and close what the original still uses.
+    if hasattr(cls, "__del__") or issubclass(cls, (type, types.ModuleType, torch.nn.Module, torch.Tensor)):
+        return False
+    if issubclass(cls, data.IterableDataset) or (hasattr(cls, "__iter__") and not hasattr(cls, "__getitem__")):
+        return True
+    return not issubclass(cls, data.Dataset) and any(
+        randomness.is_generator(value) or (hasattr(cls, "__iter__") and isinstance(value, data.DataLoader))
+        for value in objects.attributes(obj).values()
+    )
+
+
+def _is_array(obj: object) -> bool:
+    return (type(obj).__module__, type(obj).__name__) == ("numpy", "ndarray")
+
+
+def _elements(obj: Any) -> Any:
+    return obj if _is_array(obj) else objects.contents(obj)
+
+
+def _same(these: Any, those: Any) -> bool:
+    if _is_array(these):
+        return bool(these.tobytes() == those.tobytes())
+    return len(these) == len(those) and all(map(operator.is_, these, those))

@@ -1,0 +1,134 @@
+"""Move any batch to a device."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import enum
+import functools
+import inspect
+import logging
+import types
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import data
+
+from torchferry import _place
+from torchferry._data import objects
+
+Batch = TypeVar("Batch")
+
+# A batch may point at these, but they are not part of it.
+_OUTSIDERS = (
+    torch.nn.Module,
+    torch.optim.Optimizer,
+    data.Dataset,
+    data.DataLoader,
+    data.Sampler,
+    logging.Logger,
+)
+_NEVER_COPIED = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
+_FLAT = objects.SCALARS | {torch.Tensor}
+
+
+def to_device(batch: Batch, device: torch.device | str | int | None = None, *, non_blocking: bool = False) -> Batch:
+    """Return `batch` with its tensors on `device`, which is this rank's device by default.
+
+    An object with a `to` method is moved by that method. Any other object that holds a tensor is copied, without its
+    constructor, and the original stays as it was. Datasets and modules that the batch refers to are left alone.
+    """
+    target = _place.device() if device is None else torch.device(device)
+    cls: type = type(batch)
+    if cls is dict or cls is list or cls is tuple:
+        flat: Any = batch
+        values = flat.values() if cls is dict else flat
+        if _FLAT.issuperset(map(type, values)):  # most batches, and several times quicker than the walk below
+            tensors = {id(value): value for value in values if type(value) is torch.Tensor}
+            moved = {key: tensor.to(target, non_blocking=non_blocking) for key, tensor in tensors.items()}
+            values = [moved.get(id(value), value) for value in values]
+            return cls(zip(flat, values, strict=True) if cls is dict else values)  # type: ignore[no-any-return]
+    return _Move(batch, target, non_blocking).result()  # type: ignore[no-any-return]
+
+
+class _Move:
+    """Finds what can move, then copies only the objects that lead there. Everything else keeps its identity."""
+
+    def __init__(self, batch: Any, device: torch.device, non_blocking: bool) -> None:
+        self.batch = batch
+        self.new: dict[int, Any] = {}
+        self.opened: dict[int, tuple[Any, list[Any], dict[str, Any]]] = {}
+        holders: dict[int, list[int]] = collections.defaultdict(list)
+        waiting = [batch]
+        while waiting:
+            obj = waiting.pop()
+            cls: type = type(obj)
+            if issubclass(cls, _NEVER_COPIED) or (obj is not batch and _is_outsider(cls)):
+                continue
+            if callable(getattr(cls, "to", None)):
+                self.new[id(obj)] = _by_own_method(obj, device, non_blocking)
+                continue
+            elements = list(obj.values()) if cls is types.MappingProxyType else objects.contents(obj)
+            attributes = objects.attributes(obj)
+            self.opened[id(obj)] = obj, elements, attributes
+            for part in (*elements, *attributes.values()):
+                if type(part) not in objects.SCALARS:
+                    if id(part) not in holders and part is not batch:
+                        waiting.append(part)
+                    holders[id(part)].append(id(obj))
+
+        self.to_copy: set[int] = set()
+        leads = list(self.new)
+        while leads:
+            fresh = set(holders[leads.pop()]) - self.to_copy
+            self.to_copy |= fresh
+            leads += fresh
+
+    def result(self) -> Any:
+        # Every copy exists before any is filled, so that cycles close.
+        for key in self.to_copy:
+            self._counterpart(self.opened[key][0])
+        for key in self.to_copy:
+            obj, elements, attributes = self.opened[key]
+            objects.fill(self.new[key], obj, map(self._counterpart, elements))
+            for name, value in attributes.items():
+                objects.put(self.new[key], name, self._counterpart(value))
+        return self._counterpart(self.batch)
+
+    def _counterpart(self, obj: Any) -> Any:
+        key = id(obj)
+        if key in self.to_copy and key not in self.new:
+            elements = map(self._counterpart, self.opened[key][1])
+            if type(obj) is types.MappingProxyType:
+                self.new[key] = types.MappingProxyType(dict(zip(obj, elements, strict=True)))
+            elif isinstance(obj, (tuple, frozenset)):
+                self.new[key] = objects.blank(obj, list(elements))
+            else:
+                try:
+                    self.new[key] = objects.blank(obj)
+                except TypeError:  # only the class knows how to copy its state in C
+                    self.new[key] = copy.copy(obj)
+        return self.new.get(key, obj)
+
+
+@functools.lru_cache(maxsize=512)
+def _is_outsider(cls: type) -> bool:
+    # Many datasets, Hugging Face's among them, do not derive from torch's.
+    return issubclass(cls, _OUTSIDERS) or any(base.__name__.endswith("Dataset") for base in cls.__mro__)
+
+
+def _by_own_method(obj: Any, device: torch.device, non_blocking: bool) -> Any:
+    if non_blocking and _takes_non_blocking(type(obj)):  # type: ignore[arg-type]
+        moved = obj.to(device, non_blocking=True)
+    else:
+        moved = obj.to(device)
+    return obj if moved is None else moved
+
+
+@functools.lru_cache(maxsize=512)
+def _takes_non_blocking(cls: Any) -> bool:
+    try:
+        parameters = inspect.signature(cls.to).parameters.values()
+    except ValueError:  # written in C
+        return issubclass(cls, torch.Tensor)
+    return any(each.name == "non_blocking" or each.kind is each.VAR_KEYWORD for each in parameters)

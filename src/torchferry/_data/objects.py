@@ -1,0 +1,115 @@
+"""Look inside any object, and copy it, without running any of its class's code."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import types
+from collections.abc import Iterable
+from typing import Any
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+
+# A subclass comes before its base: an OrderedDict that is filled as a dict loses its order.
+_CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
+
+
+@functools.lru_cache(maxsize=512)
+def container_of(cls: type) -> Any:
+    """The built-in container that `cls` derives from, or None."""
+    return next((base for base in _CONTAINERS if issubclass(cls, base)), None)
+
+
+@functools.lru_cache(maxsize=512)
+def _slots(cls: type) -> dict[str, Any]:
+    return {
+        name: slot
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base) or base is collections.defaultdict
+        for name, slot in vars(base).items()
+        if isinstance(slot, types.MemberDescriptorType)
+    }
+
+
+def namespace(obj: object) -> dict[str, Any]:
+    """`vars(obj)`, past any `__getattr__`; empty where there is none."""
+    try:
+        return object.__getattribute__(obj, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
+def attributes(obj: object) -> dict[str, Any]:
+    """What the instance itself stores, slots included."""
+    found = dict(namespace(obj))
+    for name, slot in _slots(type(obj)).items():  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):  # a slot that was never set
+            found[name] = slot.__get__(obj)
+    return found
+
+
+def put(obj: object, name: str, value: object) -> None:
+    """Set an attribute, even of a frozen dataclass or an initialised DataLoader."""
+    if slot := _slots(type(obj)).get(name):  # type: ignore[arg-type]
+        slot.__set__(obj, value)
+    else:
+        namespace(obj)[name] = value
+
+
+def contents(obj: object) -> list[Any]:
+    """The elements of a container, or the values of a dictionary."""
+    base = container_of(type(obj))  # type: ignore[arg-type]
+    if base is None:
+        return []
+    return list(base.values(obj) if issubclass(base, dict) else base.__iter__(obj))
+
+
+def blank(obj: Any, elements: Iterable[Any] = ()) -> Any:
+    """An empty object of the same class. Raises TypeError where the class keeps state in C that cannot be copied.
+
+    A tuple or a frozenset cannot be filled later, so it takes its `elements` here.
+    """
+    cls = type(obj)
+    base = container_of(cls)  # type: ignore[arg-type]
+    if base in (tuple, frozenset):
+        # The result types of torch.max and its kin refuse tuple.__new__.
+        return cls(elements) if hasattr(cls, "n_sequence_fields") else base.__new__(cls, elements)
+    new = (base or (types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object)).__new__(cls)
+    if base is collections.deque:
+        collections.deque.__init__(new, (), obj.maxlen)
+    if namespace(obj) is obj:  # the `self.__dict__ = self` idiom
+        object.__setattr__(new, "__dict__", new)
+    return new
+
+
+def fill(new: Any, model: Any, elements: Iterable[Any]) -> None:
+    """Make `elements` the contents of a container; a dictionary takes its keys from `model`."""
+    base = container_of(type(new))  # type: ignore[arg-type]
+    if base in (None, tuple, frozenset):
+        return
+    base.clear(new)
+    if issubclass(base, dict):
+        for key, value in zip(base.keys(model), elements, strict=True):
+            base.__setitem__(new, key, value)
+    elif base is set:
+        set.update(new, elements)
+    else:
+        base.extend(new, elements)
+
+
+def duplicate(obj: Any, **changes: object) -> Any:
+    """A shallow copy, with some attributes replaced."""
+    elements = contents(obj)
+    new = blank(obj, elements)
+    fill(new, obj, elements)
+    for name, value in (attributes(obj) | changes).items():
+        put(new, name, value)
+    return new
+
+
+def comes_from(obj: object, package: str, *names: str) -> bool:
+    """Whether the object's class or a base is from `package` and has one of `names`, without importing the package."""
+    return any(
+        base.__name__ in names and str(base.__module__).partition(".")[0] == package for base in type(obj).__mro__
+    )

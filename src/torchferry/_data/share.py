@@ -1,0 +1,293 @@
+"""`shard`, and the object that it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import operator
+import types
+from collections.abc import Iterator, Mapping, Set
+from typing import Any, Literal, TypeVar
+
+from torch.utils import data
+
+from torchferry import _place
+from torchferry._data import objects, resuming, upstream
+from torchferry._data.dealing import Seat
+from torchferry._data.layout import Split, is_list
+from torchferry._data.mirror import Finished
+from torchferry._data.passes import Passes, Position
+
+Loader = TypeVar("Loader")
+
+
+def shard(
+    loader: Loader,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    seed: int | None = None,
+    uneven: Literal["pad", "drop", "exact"] = "pad",
+) -> Loader:
+    """Return this rank's share of `loader`: an instance of the same class, made without its constructor.
+
+    Together the ranks see one pass of the loader's own sampler, in whole batches. Each pass is a new epoch. The share
+    also has `set_epoch`, `state_dict` and `load_state_dict`.
+
+    Args:
+        loader: A DataLoader, an object that wraps one, a list of batches or any other iterable. It is not changed.
+        rank: With `world_size`, the place to take. By default it is that of the process which iterates.
+        world_size: The number of ranks.
+        seed: With the epoch, it decides the order. By default the ranks agree on one.
+        uneven: Where the batches do not divide evenly, "pad" repeats some and "drop" leaves some out, so that all ranks
+            take equal steps. "exact" yields each once, for evaluation.
+    """
+    request = _Request(_whole("rank", rank), _whole("world_size", world_size), _whole("seed", seed), uneven)
+    if uneven not in ("pad", "drop", "exact"):
+        raise ValueError(f"uneven must be 'pad', 'drop' or 'exact', not {uneven!r}.")
+    if is_share(loader):
+        earlier = _core(loader)
+        changes = {name: value for name, value in vars(request).items() if value not in (None, "pad")}
+        request = dataclasses.replace(earlier.request, **changes)
+        if (request.seat(), request.seed) == (earlier.passes().seat, earlier.request.seed):
+            return loader
+        loader = earlier.source
+    request.seat()
+    if upstream.is_accelerate_loader(loader):
+        return loader
+    members = objects.contents(loader)
+    if (is_list(loader) or isinstance(loader, dict)) and any(_is_loader(each) for each in members):
+        shares = [shard(each, rank=rank, world_size=world_size, seed=seed, uneven=uneven) for each in members]
+        return _holding(type(loader), loader, shares)  # type: ignore[no-any-return]
+    _check(loader)
+    return _make(loader, request)  # type: ignore[no-any-return]
+
+
+def is_share(obj: object) -> bool:
+    """Whether `shard` made this loader."""
+    return issubclass(type(obj), Share)
+
+
+def track_indices(share: object) -> list[Any] | None:
+    """A list that holds, from now on, the dataset indices of each of this rank's batches in the latest pass.
+
+    It grows as batches are asked for, so workers put it ahead of the loop. None where no indices are dealt out.
+    """
+    layout = _core(share).passes().layout
+    if layout.split not in (Split.INDICES, Split.ALREADY) or len(layout.dealers) != 1:
+        return None
+    if layout.dealers[0].dealt is None:
+        layout.dealers[0].dealt = []
+    return layout.dealers[0].dealt
+
+
+def _whole(name: str, value: Any) -> int | None:
+    try:
+        return None if value is None else operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}.") from None
+
+
+def _is_loader(obj: object) -> bool:
+    return is_share(obj) or isinstance(obj, data.DataLoader)
+
+
+def _check(loader: object) -> None:
+    name = type(loader).__name__
+    if not hasattr(type(loader), "__iter__") and hasattr(type(loader), "__getitem__"):
+        raise TypeError(f"shard() takes a loader, and this {name} is a dataset. Pass DataLoader(dataset, ...).")
+    if not hasattr(type(loader), "__iter__") or isinstance(loader, (str, bytes, Mapping, Set)):
+        raise TypeError(f"shard() takes a loader, or anything else that yields batches in order, not a {name}.")
+    if upstream.has_loaded_state(loader):
+        raise ValueError(
+            f"This {name} has been given a state to resume from, which its share would lose. "
+            "Call state_dict() and load_state_dict() on the result of shard()."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    rank: int | None
+    world_size: int | None
+    seed: int | None
+    uneven: str
+
+    def seat(self) -> Seat:
+        size = _place.world_size() if self.world_size is None else self.world_size
+        if size < 1:
+            raise ValueError(f"world_size must be at least 1, not {size}.")
+        if self.rank is None and size not in (1, _place.world_size()):
+            raise ValueError(f"world_size={size} needs a rank too, since this process is not one of {size} ranks.")
+        rank = self.rank if self.rank is not None else _place.rank() if size > 1 else 0
+        if not 0 <= rank < size:
+            raise ValueError(f"rank must be from 0 to {size - 1} where world_size is {size}, not {rank}.")
+        return Seat(rank, size, self.uneven)
+
+
+class _Core:
+    """All that a share knows. It is kept apart, so that none of its names can hide one of the loader's."""
+
+    def __init__(self, source: Any, request: _Request) -> None:
+        self.source, self.request = source, request
+        #: The attributes that were set on the share.
+        self.settings: dict[str, Any] = {}
+        self._passes = Passes(source, request.seat(), request.seed)
+
+    def passes(self) -> Passes:
+        # A share that was made before the process group would otherwise give every rank the whole loader.
+        if self.request.world_size is None and self._passes.seat.world_size == 1 and _place.world_size() > 1:
+            epoch, self._passes = self._passes.next.epoch, Passes(self.source, self.request.seat(), self.request.seed)
+            self._passes.next = Position(epoch)
+            for name, value in self.settings.items():
+                setattr(self._passes.layout.loader, name, value)
+        return self._passes
+
+
+def _core(share: object) -> _Core:
+    return objects.namespace(share)["core"]  # type: ignore[no-any-return]
+
+
+class Share(Finished):
+    """Mixed into the loader's class. Attributes and methods are those of the private copy, apart from the ones here."""
+
+    def __init_subclass__(cls) -> None:
+        """The loader's own hook may want arguments, or put the class in a registry."""
+
+    def __del__(self) -> None:
+        """The private copy is finalised in its own right."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("set_epoch", "state_dict", "load_state_dict", "sampler", "__reduce_ex__", "__iter__", "__len__"):
+            return object.__getattribute__(self, name)
+        if name in ("__copy__", "__deepcopy__"):  # the loader's own would return it unsplit
+            raise AttributeError(name)
+        return getattr(_core(self).passes().layout.loader, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(_core(self).passes().layout.loader, name, value)
+        if name not in upstream.PASS_STATE:
+            _core(self).settings[name] = value
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(_core(self).passes())
+
+    @property
+    def sampler(self) -> Any:
+        return _SamplerHandle(_core(self))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that of `epoch`. Later passes count on from there."""
+        _core(self).passes().set_epoch(operator.index(epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was yielded."""
+        return resuming.save(_core(self).passes())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved place."""
+        resuming.load(_core(self).passes(), state_dict)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        core = _core(self)
+        passes, source = core.passes(), core.source
+        if isinstance(source, data.DataLoader):  # persistent workers cannot be pickled
+            used = upstream.PASS_STATE.keys() & objects.namespace(source).keys()
+            source = objects.duplicate(source, **{name: upstream.PASS_STATE[name] for name in used})
+        progress = passes.seat, passes.order.chosen, passes.next, passes.history
+        # The source goes in the arguments, since the class of the share depends on it.
+        return _remake, (source, core.request, core.settings, *progress)
+
+
+class _SamplerHandle:
+    """`share.sampler`: the caller's sampler, but with the share's `set_epoch`, which is where frameworks look for it."""
+
+    def __init__(self, core: _Core) -> None:
+        vars(self).update(_core=core, _sampler=getattr(core.source, "sampler", None))
+
+    def set_epoch(self, epoch: int) -> None:
+        self._core.passes().set_epoch(operator.index(epoch))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._sampler, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._sampler, name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._sampler)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __bool__(self) -> bool:
+        return self._sampler is not None
+
+
+def _length(share: Share) -> int:
+    return len(_core(share).passes().layout)
+
+
+def _next(share: Share) -> Any:
+    return next(objects.namespace(share).setdefault("running", iter(_core(share).passes())))
+
+
+@functools.lru_cache(maxsize=256)
+def _share_class(cls: type, inherit: bool) -> type:
+    body: dict[str, Any] = {"__module__": __name__, "__doc__": cls.__doc__}
+    if hasattr(cls, "__len__"):
+        body["__len__"] = _length
+    if hasattr(cls, "__next__"):
+        body["__next__"] = _next
+    return types.new_class(cls.__name__, (Share, cls) if inherit else (Share,), exec_body=lambda ns: ns.update(body))
+
+
+def _holding(cls: type, model: Any, elements: list[Any]) -> Any:
+    base = objects.container_of(cls)
+    new = tuple.__new__(cls, elements) if base is tuple else base.__new__(cls)
+    objects.fill(new, model, elements)
+    if cls is type(model):
+        for name, value in objects.attributes(model).items():
+            objects.put(new, name, value)
+    return new
+
+
+def _make(loader: Any, request: _Request) -> Any:
+    core = _Core(loader, request)
+    cls: type = type(loader)
+    if is_list(loader):  # indexing and comparing go straight to the storage
+        share = _holding(_share_class(cls, True), loader, list(core.passes().layout.listed()))
+    else:
+        # A generator's class cannot be derived from. `isinstance` holds all the same, through `__class__`.
+        share = object.__new__(_share_class(cls, False))
+        with contextlib.suppress(TypeError):
+            share = object.__new__(_share_class(cls, True))
+    objects.namespace(share)["core"] = core
+    return share
+
+
+def _remake(
+    source: Any,
+    request: _Request,
+    settings: dict[str, Any],
+    seat: Seat,
+    seed: int | None,
+    position: Position,
+    history: list[tuple[int, int]],
+) -> Any:
+    share = _make(source, request)
+    for name, value in settings.items():
+        setattr(share, name, value)
+    passes = _core(share).passes()
+    passes.next = Position(position.epoch)
+    if passes.seat.world_size == seat.world_size:
+        passes.order.chosen, passes.next, passes.history = seed, dataclasses.replace(position), list(history)
+        resuming.replay(passes)
+    elif position.steps:
+        raise ValueError(
+            f"This share was set to resume at world size {seat.world_size}, and the world size is now "
+            f"{passes.seat.world_size}. Call load_state_dict() in the ranks."
+        )
+    return share
