@@ -1,0 +1,100 @@
+"""`per_process`: an object that each process builds for itself."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from torchferry._adapters.standins import SPECIAL, is_special
+from torchferry._transfer.crossing import Crossing, Reduced
+from torchferry._transfer.registry import adapter
+
+T = TypeVar("T")
+
+
+def per_process(factory: Callable[[], T]) -> T:
+    """Stands in for `factory()`, which is called on first use in each process, forked ones included.
+
+    Only the factory crosses, with any attributes assigned to the stand-in. `.__wrapped__` is the object itself.
+    """
+    if not callable(factory):
+        raise TypeError(
+            f"per_process() takes a function that builds the object, not an instance of {type(factory).__name__}: "
+            f"write per_process(lambda: {type(factory).__name__}(...))"
+        )
+    lazy = PerProcess()
+    lazy.__setstate__((factory, {}))
+    return cast("T", lazy)
+
+
+class _Recipe:
+    def __init__(self, factory: Callable[[], object], assigned: dict[str, object]) -> None:
+        self.factory, self.assigned = factory, dict(assigned)
+        # By process id. A forked child holds on to its parent's object, whose destructor could harm the parent.
+        self.built: dict[int, object] = {}
+        self._locks: dict[int, threading.RLock] = {}
+
+    def get(self) -> Any:
+        pid = os.getpid()
+        if pid not in self.built:
+            with self._locks.setdefault(pid, threading.RLock()):
+                if pid not in self.built:
+                    self.built[pid] = self._build()
+        return self.built[pid]
+
+    def _build(self) -> object:
+        try:
+            obj = self.factory()
+        except AttributeError as error:  # `hasattr`, or a module's `__getattr__`, would take it for a missing name
+            raise RuntimeError(f"The factory given to per_process() failed: {error}") from error
+        for name, value in self.assigned.items():
+            setattr(obj, name, value)
+        return obj
+
+
+class PerProcess:
+    __slots__ = ("__weakref__", "_ferry_recipe")
+    _ferry_recipe: _Recipe
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__wrapped__":
+            return self._ferry_recipe.get()
+        if is_special(name) or name == "_ferry_recipe":
+            raise AttributeError(name)
+        return getattr(self._ferry_recipe.get(), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._ferry_recipe.get(), name, value)
+        self._ferry_recipe.assigned[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._ferry_recipe.get(), name)
+        self._ferry_recipe.assigned.pop(name, None)
+
+    def __repr__(self) -> str:
+        return f"per_process({self._ferry_recipe.factory!r})"
+
+    def __reduce__(self) -> Reduced:
+        recipe = self._ferry_recipe
+        return PerProcess, (), (recipe.factory, recipe.assigned)
+
+    def __setstate__(self, state: Any) -> None:
+        object.__setattr__(self, "_ferry_recipe", _Recipe(*state))
+
+
+def _passed_on(operation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, /, *args, **kwargs: operation(self._ferry_recipe.get(), *args, **kwargs)
+
+
+for _name, _operation in SPECIAL.items():
+    # With these, libraries that sort values by their methods would take every stand-in for a number.
+    if _name not in ("__index__", "__int__", "__float__", "__str__"):
+        setattr(PerProcess, _name, _passed_on(_operation))
+
+
+@adapter(f"{__name__}.PerProcess")
+def reduce_per_process(lazy: PerProcess, crossing: Crossing) -> Reduced:
+    crossing.note(lazy, "rebuilt", "Each process builds its own on first use.")
+    return lazy.__reduce__()

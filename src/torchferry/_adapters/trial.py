@@ -1,0 +1,41 @@
+"""Trial packs, for an adapter whose answer depends on whether something else can cross."""
+
+from __future__ import annotations
+
+from torchferry._transfer import packing
+from torchferry._transfer.crossing import Crossing, Reduced, Route
+
+#: These cross on every route, and refer to nothing.
+SCALARS = (type(None), bool, int, float, complex, str, bytes)
+
+
+def crosses(value: object, route: Route) -> bool:
+    return type(value) in SCALARS or _attempt(packing.attempt(route), value)
+
+
+def _attempt(plan: packing.Attempt, value: object) -> bool:
+    try:
+        packing.trace(value, plan)[0].close()
+    except Exception:
+        return False
+    return True
+
+
+class Trial:
+    """Tries the parts of `owner`, which is being reduced and so must not be entered again."""
+
+    def __init__(self, owner: object, crossing: Crossing) -> None:
+        self._owner, self._crossing = owner, crossing
+        #: Whether anything tried so far refers to the owner.
+        self.led_back = False
+
+    def crosses(self, value: object) -> bool:
+        if type(value) in SCALARS:
+            return True
+        plan = packing.attempt(self._crossing.route)
+        plan.substitutes = {**self._crossing.substitutes, id(self._owner): (tuple, ((self,),))}
+        return _attempt(plan, value)
+
+    def __reduce__(self) -> Reduced:
+        self.led_back = True
+        return tuple, ()
