@@ -6,5 +6,8 @@ Every worker imports them, so none imports the library that it adapts until an o
 import importlib
 import pkgutil
 
+from torchferry._adapters import _plugins
+
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
+_plugins.install()

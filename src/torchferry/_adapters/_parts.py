@@ -14,7 +14,9 @@ State = tuple[dict[str, object], dict[str, object]]
 
 def bare(cls: Any) -> Any:
     """An instance on which no constructor has run."""
-    native = next(base for base in cls.__mro__ if not hasattr(base.__new__, "__code__"))
+    native = cls
+    while hasattr(native.__new__, "__code__"):
+        native = native.__base__
     return native.__new__(cls)
 
 

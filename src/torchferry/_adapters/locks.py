@@ -10,7 +10,7 @@ import sys
 import threading
 from typing import Any
 
-from torchferry._adapters._parts import covered, initialized, note, state_of, with_state
+from torchferry._adapters._parts import bare, covered, initialized, note, state_of, with_state
 from torchferry._transfer.crossing import Crossing, Reduced, filled
 from torchferry._transfer.instances import set_attributes
 from torchferry._transfer.registry import adapter
@@ -92,7 +92,7 @@ def reduce_queue(waiting: Any, crossing: Crossing) -> Reduced:
 @adapter("_queue.SimpleQueue")
 def reduce_simple_queue(waiting: Any, crossing: Crossing) -> Reduced:
     _note_copy(crossing, waiting, _QUEUE, "SimpleQueue")
-    return filled(initialized, (type(waiting), object), _fill_simple_queue, (state_of(waiting), _peek(waiting)))
+    return filled(bare, (type(waiting),), _fill_simple_queue, (state_of(waiting), _peek(waiting)))
 
 
 def _peek(waiting: queue.SimpleQueue[object]) -> list[object]:

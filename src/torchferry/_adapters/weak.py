@@ -11,7 +11,7 @@ import types
 import weakref
 from typing import Any
 
-from torchferry._adapters._parts import State, bare, initialized, state_of, with_state
+from torchferry._adapters._parts import State, bare, covered, initialized, note, state_of, with_state
 from torchferry._transfer import arrival
 from torchferry._transfer.crossing import Crossing, Reduced, filled
 from torchferry._transfer.instances import set_attributes
@@ -61,11 +61,10 @@ class _Gone:
 
 @adapter("weakref.ReferenceType", "builtins.weakref")  # the second is its name in Python 3.10
 def reduce_reference(reference: Any, crossing: Crossing) -> Reduced:
-    callback = reference.__callback__
-    if callback is not None and type(reference) is weakref.ref and not isinstance(callback, _Anchor):
-        crossing.note(
-            reference, "left-behind", "Its callback stays behind, to run once, when the original target goes."
-        )
+    if isinstance(reference, weakref.WeakMethod):  # its own workings are callbacks
+        crossing.state(covered).update((id(reference), id(reference._func_ref)))  # type: ignore[attr-defined]
+    if not isinstance(reference.__callback__, (_Anchor, types.NoneType)):
+        note(crossing, reference, "left-behind", "Its callback stays behind, to run when the original target goes.")
     return with_state(reference, state_of(reference), _make_reference, weakref.ref.__call__(reference))
 
 

@@ -1,0 +1,108 @@
+"""Arrays and tensors whose memory is a mapped file, or is shared between processes. They arrive over that memory."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import mmap
+import sys
+from typing import Any
+
+from torchferry._adapters import _opening, maps
+from torchferry._adapters._parts import address_of, covered, note, state_of, with_state
+from torchferry._adapters.semaphores import SHARED
+from torchferry._transfer import registry
+from torchferry._transfer.crossing import Call, Crossing, Reduced, Refusal, Route
+from torchferry._transfer.registry import adapter
+
+
+def lend(owner: object, address: int, size: int, crossing: Crossing) -> Call | None:
+    """Arrives as a view of the `size` bytes at `address`, if those lie in a mapping that the receiver can have too."""
+    if crossing.route is Route.MESSAGE:  # a batch or a task is a value, and its file may be gone by the time it is read
+        return None
+    lender = _lender(owner)
+    if type(getattr(lender, "_wrapper", None)).__module__ == "multiprocessing.heap":  # a `RawArray`
+        if not crossing.route.carries_descriptors:
+            return None
+        note(crossing, owner, "shared", SHARED, parts=[lender])
+        return Call(_stretch, lender, address - address_of(lender), size)
+    mapping = lender if isinstance(lender, mmap.mmap) else _mapping_at(lender, address, crossing)
+    if mapping is None:
+        return None
+    source = maps.source_of(mapping, crossing)
+    if source.fd < 0:
+        if source.access == mmap.ACCESS_WRITE:
+            maps.note_mapping(crossing, owner, source)
+        return None
+    # A private mapping without a name is the payload that the array arrived in.
+    needs_name = source.access == mmap.ACCESS_COPY and not hasattr(owner, "filename")
+    if (needs_name or not crossing.route.carries_descriptors) and _opening.path_of(source.fd) is None:
+        return None
+    maps.note_mapping(crossing, owner, source)
+    crossing.state(covered).add(id(mapping))
+    return Call(_stretch, mapping, address - address_of(mapping), size)
+
+
+def _lender(owner: Any) -> object:
+    """The end of the chain of views. `as_strided` puts an object into it that only has the array's interface."""
+    while True:
+        if isinstance(owner, memoryview):
+            below = owner.obj
+        else:
+            below = getattr(owner, "base", None) if hasattr(owner, "__array_interface__") else None
+        if below is None:
+            return owner
+        owner = below
+
+
+def _mapping_at(lender: object, address: int, crossing: Crossing) -> mmap.mmap | None:
+    """A storage does not tell what it was made from, so the mapping is looked for by its address."""
+    if not type(lender).__module__.startswith("torch"):
+        return None
+    region = maps.region_at(address, crossing)
+    if region is None or (region.is_private and region.path.endswith(b" (deleted)")):
+        return None
+    return next((found for found in crossing.state(_mappings) if 0 <= address - address_of(found) < len(found)), None)
+
+
+def _mappings(crossing: Crossing) -> list[mmap.mmap]:
+    return [obj for obj in gc.get_referrers(mmap.mmap) if type(obj) is mmap.mmap and not obj.closed]
+
+
+def _stretch(memory: Any, start: int, size: int) -> memoryview:
+    return memoryview(memory).cast("B")[start : start + size]
+
+
+getattr(registry, "lenders", []).append(lend)
+
+
+@adapter("numpy.memmap")
+def reduce_memmap(array: Any, crossing: Crossing) -> Reduced:
+    numpy = sys.modules["numpy"]
+    mapping = array._mmap
+    if mapping is not None and mapping.closed:
+        raise Refusal("file-changed", "Its mapping has been closed.", "map the file again")
+    if mapping is not None and array.nbytes:
+        first, end = _bounds(array)
+        if (memory := lend(array, first, end - first, crossing)) is not None:
+            start = array.__array_interface__["data"][0] - first
+            geometry = array.shape, array.dtype, memory, start, array.strides
+            return with_state(array, state_of(array), _make_memmap, geometry, array.flags.writeable)
+    state = state_of(array, (), **dict.fromkeys(("_mmap", "filename", "offset", "mode")))
+    return with_state(array, state, _as_class, numpy.ndarray.view(array, numpy.ndarray))
+
+
+def _bounds(array: Any) -> tuple[int, int]:
+    address = array.__array_interface__["data"][0]
+    reach = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
+    return address + sum(min(step, 0) for step in reach), address + sum(max(step, 0) for step in reach) + array.itemsize
+
+
+def _make_memmap(cls: type, geometry: tuple[Any, ...], writeable: bool) -> object:
+    array = importlib.import_module("numpy").ndarray(*geometry)
+    array.flags.writeable = writeable
+    return array.view(cls)
+
+
+def _as_class(cls: type, array: Any) -> object:
+    return array.view(cls)

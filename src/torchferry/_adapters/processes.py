@@ -1,0 +1,128 @@
+"""`multiprocessing`'s shared memory and managers, which stay shared, and processes, which stay where they are."""
+
+from __future__ import annotations
+
+import importlib
+import multiprocessing.util
+import os
+from typing import Any
+
+from torchferry._adapters._parts import bare, do_nothing, note, state_of, with_state
+from torchferry._adapters.semaphores import SHARED, require_start
+from torchferry._adapters.threads import START_THERE
+from torchferry._transfer.crossing import Crossing, Reduced, Refusal, Route
+from torchferry._transfer.home import Home
+from torchferry._transfer.registry import adapter
+
+
+@adapter("multiprocessing.sharedctypes.SynchronizedBase")
+def reduce_value(value: Any, crossing: Crossing) -> Reduced:
+    require_start(crossing)
+    note(crossing, value, "shared", SHARED, parts=(value.get_obj(), value.get_lock()))
+    return NotImplemented
+
+
+def reduce_shared_ctype(obj: Any, crossing: Crossing) -> Reduced | None:
+    """How a ctypes object crosses if it is a `RawValue` or a `RawArray`, else None."""
+    if type(getattr(obj, "_wrapper", None)).__module__ != "multiprocessing.heap":
+        return None
+    require_start(crossing)
+    note(crossing, obj, "shared", SHARED)
+    return importlib.import_module("multiprocessing.sharedctypes").reduce_ctype(obj)
+
+
+@adapter("multiprocessing.heap.BufferWrapper")
+def reduce_block(block: Any, crossing: Crossing) -> Reduced:
+    """When the original goes, the heap hands its memory to the next `Value`. So it is kept, and comes back as itself."""
+    require_start(crossing)
+    home = vars(block).get("_ferry_home") or crossing.leave(block)
+    (arena, start, stop), size = block._state
+    return _make_block, (type(block), home, ((arena, start, stop), size))
+
+
+def _make_block(cls: type, home: Home, state: object) -> object:
+    if home.is_here:
+        return home.value
+    block = bare(cls)
+    block._state, block._ferry_home = state, home
+    return block
+
+
+@adapter("multiprocessing.heap.Arena")
+def reduce_arena(arena: Any, crossing: Crossing) -> Reduced:
+    if os.name == "nt":
+        return NotImplemented
+    return _make_arena, (type(arena), arena.size, crossing.descriptor(arena.fd))
+
+
+def _make_arena(cls: Any, size: int, fd: int) -> object:
+    arena = cls(size, fd)
+    multiprocessing.util.Finalize(arena, os.close, (fd,))  # it does not close a descriptor that it was given
+    return arena
+
+
+@adapter("multiprocessing.shared_memory.SharedMemory", "multiprocessing.shared_memory.ShareableList")
+def reduce_shared_memory(memory: Any, crossing: Crossing) -> Reduced:
+    note(crossing, memory, "shared", SHARED)
+    crossing.keep(memory)
+    return NotImplemented
+
+
+def _check_outlives(manager: Any, crossing: Crossing) -> None:
+    if crossing.route is Route.RESULT and getattr(manager, "_process", None) is not None:
+        raise Refusal(
+            "running-thread",
+            "Its manager was started by this rank, and ends with it.",
+            "return a copy, such as `dict(proxy)`, or start the manager in the parent",
+        )
+
+
+@adapter("multiprocessing.managers.BaseProxy")
+def reduce_manager_proxy(proxy: Any, crossing: Crossing) -> Reduced:
+    _check_outlives(proxy._manager, crossing)
+    note(crossing, proxy, "shared", "Its calls go to the same manager from all processes.")
+    # The manager drops the object with its last proxy, which this may be until the receiver has made another.
+    crossing.keep(proxy)
+    if crossing.route is Route.RESULT and (release := vars(proxy).get("_close")):
+        crossing.on_commit(release.cancel)
+    return NotImplemented
+
+
+@adapter("multiprocessing.managers.BaseManager")
+def reduce_manager(manager: Any, crossing: Crossing) -> Reduced:
+    require_start(crossing)
+    _check_outlives(manager, crossing)
+    note(crossing, manager, "shared", "It arrives connected to the same server, which only this process shuts down.")
+    crossing.keep(manager)
+    return with_state(manager, state_of(manager, _process=None, shutdown=do_nothing))
+
+
+@adapter("multiprocessing.util.Finalize")
+def reduce_finalizer(finalizer: Any, crossing: Crossing) -> Reduced:
+    if finalizer.still_active():
+        note(crossing, finalizer, "left-behind", "The clean-up runs once, in the process that set it up.")
+    spent = dict.fromkeys(("_weakref", "_callback", "_args", "_kwargs", "_key"))
+    return with_state(finalizer, state_of(finalizer, (), **spent))
+
+
+@adapter("multiprocessing.process.BaseProcess")
+def reduce_process(process: Any, crossing: Crossing) -> Reduced:
+    if process._popen is None:
+        return NotImplemented
+    raise Refusal(
+        "running-thread",
+        f"The process {process.name!r} has been started, and only its parent can wait for it.",
+        f"{START_THERE}; or send its `pid` or its `exitcode`",
+    )
+
+
+@adapter("multiprocessing.pool.Pool", always=True)
+def refuse_pool(pool: object, crossing: Crossing) -> Reduced:
+    raise Refusal("running-thread", "A pool's processes take work only from the process that made it.", START_THERE)
+
+
+@adapter("subprocess.Popen")
+def reduce_program(program: Any, crossing: Crossing) -> Reduced:
+    if program.poll() is None:
+        raise Refusal("running-thread", f"It is a running program, process {program.pid}.", START_THERE)
+    return NotImplemented

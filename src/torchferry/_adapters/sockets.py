@@ -1,0 +1,78 @@
+"""Sockets. Ranks can share one that takes whole messages or whole connections, but not a stream."""
+
+from __future__ import annotations
+
+import multiprocessing.reduction
+import os
+import socket
+from typing import Any
+
+from torchferry._adapters._parts import bare, note, state_of, with_state
+from torchferry._transfer.crossing import Crossing, Reduced, Refusal, Route
+from torchferry._transfer.registry import adapter
+
+_CONNECT_THERE = (
+    "connect in the worker, for example with `torchferry.per_process(factory)`, "
+    "or leave its owner behind with `torchferry.proxy(obj)`"
+)
+
+
+@adapter("socket.socket", "_socket.socket")
+def reduce_socket(sock: socket.socket, crossing: Crossing) -> Reduced:
+    state = state_of(sock, ("_io_refs", "_closed"))
+    kind = sock.family, sock.type, sock.proto
+    if sock.fileno() < 0:
+        return with_state(sock, state, _make_closed, kind)
+    # One receiver, to which `multiprocessing` hands a socket as it is.
+    if crossing.route in (Route.PROCESS, Route.MESSAGE) and type(sock) is socket.socket:
+        crossing.keep(sock)
+        note(crossing, sock, "shared", "Both processes use the same socket.")
+        return multiprocessing.reduction._reduce_socket(sock)  # type: ignore[attr-defined]
+    if _is_unused(sock):
+        note(crossing, sock, "renewed", "Each process gets a new socket, with the same timeout and no other options.")
+        return with_state(sock, state, _make, kind, sock.gettimeout(), None)
+    if os.name == "nt" or not (crossing.route in (Route.PROCESS, Route.RESULT) or _can_be_shared(sock)):
+        raise Refusal(
+            "connection",
+            "It is one end of a stream. Processes that shared it would mix their requests and take each other's replies.",
+            _CONNECT_THERE,
+        )
+    note(crossing, sock, "shared", "All processes use the same socket. What comes in goes to whichever asks first.")
+    return with_state(sock, state, _make, kind, sock.gettimeout(), crossing.descriptor(sock.fileno()))
+
+
+def _is_unused(sock: socket.socket) -> bool:
+    """Whether it is neither connected nor bound."""
+    try:
+        sock.getpeername()
+    except OSError:
+        address = sock.getsockname()
+        return not (address[1] if isinstance(address, tuple) else address)
+    return False
+
+
+def _can_be_shared(sock: socket.socket) -> bool:
+    return sock.type == socket.SOCK_DGRAM or bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+
+
+def _make(cls: type, kind: tuple[int, int, int], timeout: float | None, fd: int | None) -> Any:
+    sock = bare(cls)
+    (socket.socket if issubclass(cls, socket.socket) else socket.SocketType).__init__(sock, *kind, fd)
+    sock.settimeout(timeout)
+    return sock
+
+
+def _make_closed(cls: type, kind: tuple[int, int, int]) -> object:
+    sock = _make(cls, kind, None, None)
+    (socket.socket if issubclass(cls, socket.socket) else socket.SocketType).close(sock)
+    return sock
+
+
+@adapter("ssl.SSLSocket", "ssl.SSLObject", always=True)
+def refuse_encrypted(sock: object, crossing: Crossing) -> Reduced:
+    raise Refusal("connection", "The state of an encrypted connection cannot be copied or shared.", _CONNECT_THERE)
+
+
+@adapter("selectors.BaseSelector", "select.epoll", "select.poll", "select.kqueue")
+def refuse_selector(selector: object, crossing: Crossing) -> Reduced:
+    raise Refusal("connection", "It watches the descriptors of this process.", _CONNECT_THERE)
