@@ -9,7 +9,7 @@ import numpy as np
 from torchferry._transfer import arrival
 from torchferry._transfer.crossing import Crossing, Reduced, Route, filled
 from torchferry._transfer.instances import attributes, set_attributes
-from torchferry._transfer.registry import adapter
+from torchferry._transfer.registry import adapter, lent
 
 
 @adapter("numpy.ndarray")
@@ -28,8 +28,19 @@ def reduce_array(array: np.ndarray[Any, Any], crossing: Crossing) -> Reduced:
     reach = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
     before = -sum(step for step in reach if step < 0)
     size = before + sum(step for step in reach if step > 0) + array.itemsize
+    if array.base is not None and (memory := lent(array, address - before, size, crossing)):
+        return _array_over, (memory, before, array.dtype, array.shape, array.strides, array.flags.writeable)
     region = crossing.arena.add(array, address - before, size)
     return _make_array, (region, size, before, array.dtype, array.shape, array.strides, array.flags.writeable)
+
+
+def _array_over(
+    memory: memoryview, offset: int, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], writeable: bool
+) -> np.ndarray[Any, Any]:
+    array: np.ndarray[Any, Any] = np.ndarray(shape, dtype, memory, offset, strides)
+    if not writeable:
+        array.flags.writeable = False
+    return array
 
 
 def _make_array(

@@ -29,6 +29,8 @@ class Arrival:
     afterwards: list[Callable[[], object]] = dataclasses.field(default_factory=list)
     #: What the calls of `Crossing.prelude` returned.
     prelude: dict[object, Any] = dataclasses.field(default_factory=dict)
+    #: The whole object, while `afterwards` runs.
+    root: object = None
     _copies: dict[int, memoryview] = dataclasses.field(default_factory=dict)
 
     def region(self, number: int, size: int) -> tuple[memoryview, bool]:

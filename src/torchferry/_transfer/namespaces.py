@@ -14,7 +14,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from torchferry._transfer import arrival, home, names, uses
+from torchferry._transfer import arrival, home, names, registry, uses
 from torchferry._transfer.crossing import Call, Crossing, Reduced, Route, identity
 
 #: One global: the id of its namespace, and its name.
@@ -159,6 +159,12 @@ class Namespaces:
         if space.kind is not Kind.USER:
             self.needed(space, uses.indirect_names(function), required=False)
         return found
+
+    def offer_ambient(self) -> None:
+        for source in registry.ambient if self._crossing.route.starts else ():
+            for number, value in enumerate(source(self._crossing.route)):
+                if (key := (id(source), str(number))) not in self.left_out:
+                    self._put_aside(key, value, Call(identity, value))
 
     def _offer(self, space: Namespace, name: str) -> None:
         value = space.values[name]

@@ -113,14 +113,19 @@ class Attempt:
         enter = functools.partial(reducing, crossing)
         writer = pickler.DeepPickler(stream, crossing, enter) if self.deep else pickler.Pickler(stream, crossing)
         spaces, shares = crossing.state(namespaces.Namespaces), crossing.shares_tensors
+
+        def write(part: object, shares_tensors: bool) -> None:
+            crossing.shares_tensors = shares_tensors
+            writer.dump(part)
+            crossing.shares_tensors = False
+            while optional and (batch := spaces.take_optional()):
+                writer.dump(batch)
+            writer.dump(None)
+
         with enter():
-            for part, part_shares in ((spaces.edited_modules() if optional else [], False), (obj, shares)):
-                crossing.shares_tensors = part_shares
-                writer.dump(part)
-                crossing.shares_tensors = False
-                while optional and (batch := spaces.take_optional()):
-                    writer.dump(batch)
-                writer.dump(None)
+            write(spaces.edited_modules() if optional else [], False)
+            spaces.offer_ambient()
+            write(obj, shares)
         return stream
 
     def crosses(self, obj: object) -> bool:

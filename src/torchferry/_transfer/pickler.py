@@ -56,7 +56,7 @@ def _from_multiprocessing(cls: type) -> Callable[[Any], Reduced] | None:
 def way_for(cls: type, route: Route) -> Reducer | None:
     """The reducer for instances of `cls`, or None where plain pickling is right."""
     if issubclass(cls, type):
-        return classes.reduce_class
+        return registry.find(cls) or classes.reduce_class
     if found := registry.find_registered(cls) or _CODE.get(cls):
         return found
     if cls in copyreg.dispatch_table:

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torchferry._transfer.crossing import Crossing, Reduced
+from torchferry._transfer.crossing import Call, Crossing, Reduced, Route
 
 Reducer = Callable[[Any, Crossing], Reduced]
 R = TypeVar("R", bound=Reducer)
@@ -26,6 +26,11 @@ class Adapter:
 adapters: dict[str, Adapter] = {}
 #: What users have registered, by class or by name. It comes before all else.
 registered: dict[type | str, Adapter] = {}
+#: Asked about `size` bytes at `address` that an array or a storage does not own, such as those of a mapped file.
+#: The answer arrives as a memoryview of them.
+lenders: list[Callable[[object, int, int, Crossing], Call | None]] = []
+#: Asked at each start for what code reaches without being handed it, such as a tracker's active run.
+ambient: list[Callable[[Route], list[Any]]] = []
 _deferred: dict[str, tuple[str, ...]] = {}
 
 
@@ -48,6 +53,10 @@ def defer(package: str, *modules: str) -> None:
     _deferred[package] = (*_deferred.get(package, ()), *modules)
 
 
+def lent(owner: object, address: int, size: int, crossing: Crossing) -> Call | None:
+    return next(filter(None, (ask(owner, address, size, crossing) for ask in lenders)), None)
+
+
 def register(cls: type | str, reducer: Callable[[Any], Reduced]) -> None:
     """Has objects of `cls`, and of its subclasses, cross as `reducer` says.
 
@@ -67,6 +76,13 @@ class _Registered:
 
     def __call__(self, obj: object, crossing: Crossing) -> Reduced:
         return self.reducer(obj)
+
+
+def _registrations(route: Route) -> list[Call]:
+    return [Call(register, cls, found.reduce.reducer) for cls, found in registered.items()]  # type: ignore[attr-defined]
+
+
+ambient.append(_registrations)
 
 
 def find_registered(cls: type) -> Reducer | None:

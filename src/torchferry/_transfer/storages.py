@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch.multiprocessing.reductions
 from torchferry import _place
 from torchferry._transfer import arena, arrival, sharing
 from torchferry._transfer.crossing import Crossing, Reduced, Route
-from torchferry._transfer.registry import adapter
+from torchferry._transfer.registry import adapter, lent
 
 
 @adapter("torch.storage.TypedStorage", always=True)
@@ -25,6 +26,10 @@ def reduce_storage(storage: torch.UntypedStorage, crossing: Crossing) -> Reduced
         return _make_empty, (size, device)
     if device.type != "cpu":
         return _move, (storage.cpu(), device)
+    if not (storage.resizable() or storage.is_shared()) and (
+        memory := lent(storage, storage.data_ptr(), size, crossing)
+    ):
+        return _storage_over, (memory,)
     if (shared := sharing.reduce_shared(storage, crossing)) is not None:
         return shared
     return _make_storage, (crossing.arena.add(storage, storage.data_ptr(), size), size)
@@ -36,6 +41,12 @@ def _make_empty(size: int, device: torch.device) -> torch.UntypedStorage:
 
 def _move(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
     return storage if device.type == "cpu" else _make_empty(storage.nbytes(), device).copy_(storage)
+
+
+def _storage_over(memory: memoryview) -> torch.UntypedStorage:
+    with warnings.catch_warnings():  # torch told the sender that its memory is read-only
+        warnings.simplefilter("ignore")
+        return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
 def _make_storage(region: int, size: int) -> torch.UntypedStorage:

@@ -54,13 +54,14 @@ def unpack(
         _load_part(reader)
         if before is not None:
             before()
-        obj = _load_part(reader)
+        obj = state.root = _load_part(reader)
         for action in state.afterwards:
             action()
         return obj
     finally:
         arrival.active.reset(token)
         state.afterwards.clear()
+        state.root = None
         for fd in state.descriptors:
             if fd is not None:
                 os.close(fd)

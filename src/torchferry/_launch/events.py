@@ -1,0 +1,38 @@
+"""What a rank reports to its parent. Times are on the monotonic clock, which all processes of a machine share."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from torchferry._workers.errors import Raised
+
+#: The file, line and function of each call, outermost first.
+Stack = list[tuple[str, int, str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ready:
+    """The imports that every rank needs are done. The time limit runs from here."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """Where a rank that has been running for a while is, and how many collectives it has entered."""
+
+    stack: Stack
+    collectives: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Returned:
+    """Comes with the descriptors of the packed result."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Failed:
+    time: float
+    raised: Raised
+    while_unpacking: bool
+    #: Set if the exception was `SystemExit`.
+    exit_code: object = None
+    exited: bool = False

@@ -1,0 +1,130 @@
+"""Tells the first cause of a failed launch from its consequences, and makes the exception that the caller sees."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import signal
+import sys
+import textwrap
+
+from torchferry._launch import events, stacks
+from torchferry._workers import handle
+
+# What gloo, NCCL and the store say when a peer has gone.
+_LOST_PEER = re.compile(
+    r"(?is)(gloo|nccl|c10d|Dist\w+Error).*(connection (closed|reset|refused)|broken pipe|read error|socket closed"
+    r"|remote process exited|connectFullMesh|was aborted)"
+)
+_ADVICE = {
+    "SIGKILL": "That is often the system running out of memory: look at `dmesg`, or at the job's memory limit.",
+    "SIGBUS": "That is often shared memory running out, or a mapped file that has shrunk.",
+}
+
+
+class RankError(RuntimeError):
+    """A launch failed without an exception to raise: a rank died, exited, ran out of time or left the others waiting."""
+
+    #: The rank at fault, if there is one, and its exit code, negative for a signal, if it ended.
+    rank: int | None = None
+    exitcode: int | None = None
+
+
+class RankTimeout(RankError, TimeoutError):
+    pass
+
+
+RankError.__module__ = "torchferry"
+
+
+@dataclasses.dataclass(frozen=True)
+class Died:
+    time: float
+    exitcode: int
+    stack: events.Stack
+    had_returned: bool
+
+
+Failure = events.Failed | Died
+
+
+def is_consequence(failure: Failure) -> bool:
+    """Whether `failure` is only the loss of a peer. An exception that the user raised on top of that still is."""
+    return isinstance(failure, events.Failed) and bool(_LOST_PEER.search(failure.raised.first.summary[:2000]))
+
+
+def first_cause(failures: dict[int, Failure]) -> int:
+    def order(rank: int) -> tuple[bool, bool, float]:
+        failure = failures[rank]
+        # gloo and NCCL abort when they meet a dead peer on one of their own threads.
+        aborted = isinstance(failure, Died) and failure.exitcode == -signal.SIGABRT
+        return is_consequence(failure), aborted, failure.time
+
+    return min(failures, key=order)
+
+
+def error_for(rank: int, failure: Failure) -> BaseException:
+    if isinstance(failure, Died):
+        return _rank_error(rank, _describe_death(rank, failure), failure.exitcode)
+    if failure.exited:
+        where = stacks.render([frame[:3] for frame in failure.raised.frames])
+        return _rank_error(
+            rank, f"rank {rank} called sys.exit({failure.exit_code}) without returning a result.\n{where}"
+        )
+    return failure.raised.rebuild()
+
+
+def annotate(error: BaseException, rank: int, failures: dict[int, Failure]) -> None:
+    """Says which rank it was, and what became of the others, and leaves the exception's own message as it is."""
+    lines = [] if isinstance(error, RankError) and error.rank == rank else [f"Raised in rank {rank}."]
+    for other, failure in sorted(failures.items()):
+        if other != rank:
+            lead = "As a consequence" if is_consequence(failure) else "Also"
+            lines.append(f"{lead}, {textwrap.shorten(_summary(other, failure)[:1000], 240)}")
+    if lines:
+        note = "\n".join(lines)
+        vars(error).setdefault("__notes__", []).append(note)
+        if sys.version_info < (3, 11) and error.__cause__ is None:  # where a traceback does not show notes
+            BaseException.__setattr__(error, "__cause__", RankError(note))
+
+
+def left_waiting(returned: list[int], rank: int, failure: events.Failed) -> RankError:
+    stack = [frame[:3] for frame in failure.raised.first.frames]
+    place = f"in {name}" if (name := stacks.collective(stack)) else "in a collective"
+    return _rank_error(
+        returned[0],
+        f"{stacks.named(returned)} returned while rank {rank} was waiting {place}:\n{stacks.render(stack)}"
+        "Every rank must make the same collective calls. With a loader, see that all take the same number of steps.",
+    )
+
+
+def timed_out(timeout: float, where: dict[int, str]) -> RankError:
+    places = "\n".join(f"rank {rank} {text}".rstrip() for rank, text in where.items())
+    return RankTimeout(f"The launch did not finish within its timeout of {timeout:g} s.\n{places}")
+
+
+def _rank_error(rank: int, message: str, exitcode: int | None = None) -> RankError:
+    error = RankError(message.rstrip())
+    error.rank, error.exitcode = rank, exitcode
+    return error
+
+
+def _summary(rank: int, failure: Failure) -> str:
+    if isinstance(failure, Died):
+        return _describe_death(rank, failure).partition("\n")[0]
+    return f"rank {rank} raised {failure.raised.summary}"
+
+
+def _describe_death(rank: int, death: Died) -> str:
+    when = (
+        "after it had returned, so what it wrote may be incomplete"
+        if death.had_returned
+        else "without returning a result"
+    )
+    if death.exitcode >= 0:
+        code = "an unknown code" if death.exitcode == handle.UNKNOWN else f"code {death.exitcode}"
+        text = f"rank {rank} exited with {code} {when}."
+    else:
+        name = next((known.name for known in signal.Signals if known == -death.exitcode), f"signal {-death.exitcode}")
+        text = f"rank {rank} was killed by {name} {when}. {_ADVICE.get(name, '')}".rstrip()
+    return f"{text}\nIt was at:\n{stacks.render(death.stack)}" if death.stack else text

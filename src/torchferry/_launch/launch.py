@@ -1,0 +1,137 @@
+"""`launch`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from torchferry import _place
+from torchferry._crossing import checked
+from torchferry._data import to_device
+from torchferry._launch import devices, ranks, stateful
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Modes:
+    """What `with` blocks around the call have switched on for the calling thread."""
+
+    grad: bool
+    inference: bool
+    default_device: torch.device
+    autocast: dict[str, torch.dtype]
+
+    @classmethod
+    def capture(cls) -> Modes:
+        autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_device(), autocast)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.inference:
+                stack.enter_context(torch.inference_mode())
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            if self.default_device.type != "cpu":
+                stack.enter_context(self.default_device)
+            for kind, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype))
+            yield
+
+
+@dataclasses.dataclass(frozen=True)
+class Job(Generic[T]):
+    fn: Callable[..., T]
+    args: tuple[object, ...]
+    #: The modules, optimizers and schedulers among the arguments.
+    stateful: list[Any]
+    write_back: bool
+    seed: int
+    modes: Modes
+
+    def __call__(self) -> tuple[T, Any]:
+        if self.stateful:
+            stateful.move(self.stateful, _place.device())
+        seed_all(self.seed)
+        with self.modes.entered():
+            result = self.fn(*self.args)
+        if not self.write_back:
+            return result, None
+        states = stateful.save(self.stateful)  # in every rank: a `state_dict` may be a collective
+        return result, to_device(states, "cpu") if _place.rank() == 0 else None
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    with contextlib.suppress(ImportError):
+        importlib.import_module("numpy.random").seed(seed)
+
+
+def launch(
+    fn: Callable[..., T],
+    /,
+    *args: Any,
+    nprocs: int | None = None,
+    device: str | torch.device | None = None,
+    backend: str | None = None,
+    write_back: bool = False,
+    unsendable: checked.Unsendable = "error",
+    timeout: float | None = None,
+) -> list[T]:
+    """Calls `fn(*args)` in every rank, with the process group ready, and returns the results by rank.
+
+    Args:
+        nprocs: The number of ranks. By default, one for each visible GPU, else one.
+        device: "cpu" or "cuda:0" puts all ranks on that device, to rehearse. By default each has a GPU, if there are any.
+        backend: The process group's backend. By default NCCL with a GPU for each rank, else gloo.
+        write_back: Whether to load rank 0's final state into the modules, optimizers and schedulers among `args`.
+        unsendable: What to do with an object that cannot cross: "error", "proxy" or "drop".
+        timeout: The seconds that the ranks may run. After that, a `TimeoutError` shows where each one is.
+
+    Raises:
+        CrossingError: Something cannot be sent, or cannot be returned.
+        RankError: A rank died, exited or left the others waiting. An exception in a rank is raised as itself.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"launch() takes a function and then its arguments, as in launch(train, model), not a {type(fn).__name__}"
+        )
+    if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    places, usual_backend = devices.choose(nprocs, device)
+    # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
+    may_move = places[0].type != "cpu" or torch.cuda.is_initialized()
+    held = stateful.find([fn, *args]) if write_back or may_move else []
+    seed = int(torch.randint(2**32, (), device="cpu"))
+    outcomes = ranks.run_ranks(
+        Job(fn, args, held, write_back, seed, Modes.capture()),
+        lambda: checked.argument_roots(fn, args),
+        devices=places,
+        backend=backend or usual_backend,
+        unsendable=unsendable,
+        timeout=timeout,
+    )
+    results = [result for result, _ in outcomes]
+    if write_back:
+        _write_back(held, outcomes[0][1], results)
+    return results
+
+
+def _write_back(held: list[Any], states: Any, results: list[Any]) -> None:
+    try:
+        stateful.load(held, states)
+    except (RuntimeError, ValueError) as cause:
+        error = RuntimeError(
+            "write_back cannot load rank 0's state: the function changed the structure of a module or an optimizer. "
+            f"Make that change before the launch. Nothing is lost: see this error's `results` and `states`.\n{cause}"
+        )
+        vars(error).update(results=results, states=[state for state, _ in states])
+        raise error from cause

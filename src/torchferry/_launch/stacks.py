@@ -1,0 +1,57 @@
+"""Where ranks are: their stacks as text, and whether some are waiting for others."""
+
+from __future__ import annotations
+
+import os
+import re
+import traceback
+from collections.abc import Mapping
+
+import torch
+
+from torchferry._launch.events import Position, Stack
+
+_OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_DISTRIBUTED = os.path.join(os.path.dirname(torch.__file__), "distributed", "")
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+
+
+def render(stack: Stack) -> str:
+    """A stack with its source lines, from the point where the user's code begins."""
+    ours = [index for index, (file, *_) in enumerate(stack) if file.startswith(_OURS + "_launch")]
+    frames = stack[ours[-1] + 1 :] or stack[-1:] if ours else stack
+    return "".join(traceback.StackSummary.from_list([(*frame, None) for frame in frames]).format())  # type: ignore[misc]
+
+
+def read_dump(fd: int) -> Stack:
+    """The main thread's stack in what `faulthandler` wrote to a file, or that of the thread that crashed."""
+    with open(fd, "rb", closefd=False) as file:
+        file.seek(0)
+        text = file.read().decode(errors="replace")
+    threads = [part for part in re.split(r"\n(?=(?:Current t|T)hread 0x)", "\n" + text) if _FRAME.search(part)]
+    crashed = [part for part in threads if part.startswith("Current") and "Fatal Python error" in text]
+    frames = _FRAME.findall((crashed or threads or [""])[-1])  # the main thread is the last to be listed
+    return [(_unescape(file), int(line), _unescape(function)) for file, line, function in reversed(frames)]
+
+
+def _unescape(text: str) -> str:
+    return (
+        re.sub(r"\\(?:x(\w{2})|u(\w{4})|U(\w{8}))", lambda m: chr(int(m[m.lastindex or 0], 16)), text)
+        if os.sep == "/"
+        else text
+    )
+
+
+def collective(stack: Stack) -> str | None:
+    """The name of the collective that a stack ends in."""
+    return stack[-1][2] if stack and stack[-1][0].startswith(_DISTRIBUTED) else None
+
+
+def waiting(positions: Mapping[int, Position]) -> list[int]:
+    """The ranks that are in a collective: by their stack, or because they have entered one that another has not."""
+    fewest = min(position.collectives for position in positions.values())
+    return [rank for rank, at in positions.items() if collective(at.stack) or at.collectives > fewest]
+
+
+def named(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

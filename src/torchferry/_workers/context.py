@@ -1,0 +1,95 @@
+"""`get_context`: a `multiprocessing` context whose processes start, and whose channels carry, through torchferry."""
+
+from __future__ import annotations
+
+import dataclasses
+import multiprocessing.context
+import multiprocessing.process
+import sys
+from typing import Any
+
+from torchferry._crossing import checked
+from torchferry._diagnosis import CrossingError
+from torchferry._transfer.crossing import Route
+from torchferry._workers import channels, errors, process, start
+from torchferry._workers.handle import Worker
+from torchferry._workers.popen import Crew, Popen
+from torchferry._workers.worker import Role, Surroundings
+
+#: What the drop-ins do with an object that cannot cross. `install` sets it.
+unsendable: checked.Unsendable = "error"
+
+
+@dataclasses.dataclass(frozen=True)
+class NotUnpacked:
+    """A worker's report that its payload would not unpack. The parent, which has the objects, can say where."""
+
+    raised: errors.Raised
+
+
+@dataclasses.dataclass(frozen=True)
+class DropInRole(Role):
+    """Runs the `Process` that is the payload."""
+
+    identity: process.Identity
+
+    def descriptors(self) -> list[int]:
+        return process.tracker_descriptors()
+
+    def unpack(self, surroundings: Surroundings) -> Any:
+        process.reseed()
+        return checked.unpack_file(
+            surroundings.payload, before=lambda: surroundings.state.run_main(replace_handlers=False)
+        )
+
+    def run(self, surroundings: Surroundings) -> int:
+        self.identity.assume(surroundings)
+        try:
+            child = self.unpack(surroundings)
+        except CrossingError as error:
+            surroundings.link.report(NotUnpacked(errors.Raised.capture(error)))
+            return 1
+        return process.bootstrap(child, surroundings)
+
+
+def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
+    """The `_Popen` of torchferry's processes, and under `install` that of the stock ones."""
+    process.refuse_while_running_main()
+    target, args, kwargs = process.call_of(child)
+
+    def roots() -> dict[str, object]:
+        return (checked.argument_roots(target, args, kwargs) if target else {}) | {"process": child}
+
+    def explain(worker: Worker, event: NotUnpacked, descriptors: list[int]) -> None:
+        error = event.raised.rebuild()
+        if isinstance(error, CrossingError):
+            error = checked.explain_unpacking(error, (target, args, kwargs), Route.PROCESS, roots)
+        print(f"Process {child.name}:\n{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+
+    start.prepare()
+    payload = checked.pack(child, Route.PROCESS, roots, unsendable=unsendable)
+    crew = Crew(explain)
+    crew.start(payload, [DropInRole(process.Identity.of(child))])
+    crew.serve_in_background()
+    return Popen(crew, crew.workers[0])
+
+
+class FerryProcess(process.Bare):
+    _Popen = staticmethod(start_process)
+
+
+class FerryContext(channels.Factories, multiprocessing.context.SpawnContext):
+    """Its start method is called "spawn", which tells libraries the truth: nothing of the parent is inherited."""
+
+    Process = FerryProcess  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return get_context, ()
+
+
+_context = FerryContext()
+
+
+def get_context() -> multiprocessing.context.SpawnContext:
+    """A `multiprocessing` context, for `Process`, `Pool`, `ProcessPoolExecutor` and `DataLoader`."""
+    return _context

@@ -1,0 +1,106 @@
+"""An exception on its way to another process: as its own type wherever that can be had, with its traceback."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import traceback
+import types
+from typing import Any
+
+import tblib
+
+from torchferry._crossing import checked
+from torchferry._transfer import packing
+from torchferry._transfer.crossing import Call, Route
+
+_LONGEST_CHAIN = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Raised:
+    #: The exception packed whole, then with only what of it can cross. The first that unpacks is used.
+    candidates: list[bytes]
+    #: Its type and message, as a traceback ends.
+    summary: str
+    #: The file, line, function and module of each frame.
+    frames: list[tuple[str, int, str, str]]
+    #: The exception before it, and whether that was given with `from`.
+    earlier: Raised | None
+    is_caused: bool
+
+    @classmethod
+    def capture(cls, error: BaseException, depth: int = 0) -> Raised:
+        before = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        earlier = cls.capture(before, depth + 1) if before is not None and depth < _LONGEST_CHAIN else None
+        frames = [
+            (frame.f_code.co_filename, line or 0, frame.f_code.co_name, str(frame.f_globals.get("__name__")))
+            for frame, line in traceback.walk_tb(error.__traceback__)
+        ]
+        while len(frames) > 1 and frames[0][3].startswith("torchferry."):
+            del frames[0]
+        summary = "".join(traceback.format_exception_only(type(error), error)).strip()
+        candidates = [data for data in (_try_pack(error), _try_pack(_stripped(error))) if data is not None]
+        return cls(candidates, summary, frames, earlier, error.__cause__ is not None)
+
+    @property
+    def first(self) -> Raised:
+        return self if self.earlier is None else self.earlier.first
+
+    def rebuild(self) -> BaseException:
+        error = self._unpack()
+        entry: dict[str, object] | None = None
+        for file, line, function, module in reversed(self.frames):
+            code = {"co_filename": file, "co_name": function}
+            frame = {"f_globals": {"__name__": module}, "f_code": code, "f_lineno": line}
+            entry = {"tb_frame": frame, "tb_lineno": line, "tb_next": entry}
+        # Through the base class: a frozen dataclass, for one, refuses to have attributes set.
+        if self.earlier is not None:
+            BaseException.__setattr__(error, "__cause__" if self.is_caused else "__context__", self.earlier.rebuild())
+        return error.with_traceback(
+            _without_columns(tblib.Traceback.from_dict(entry).as_traceback()) if entry else None
+        )
+
+    def _unpack(self) -> BaseException:
+        for data in self.candidates:
+            with contextlib.suppress(Exception):
+                if isinstance(error := checked.unpack(data), BaseException):
+                    return error
+        return RuntimeError(self.summary)
+
+    def format(self) -> str:
+        return "".join(traceback.format_exception(self.rebuild()))
+
+
+def _without_columns(entry: types.TracebackType | None) -> types.TracebackType | None:
+    """The frames are stand-ins, whose instructions would have the wrong part of each line underlined."""
+    result = None
+    for frame, line in reversed(list(traceback.walk_tb(entry))):
+        result = types.TracebackType(result, frame, -1, line)
+    return result
+
+
+def _try_pack(value: object) -> bytes | None:
+    try:
+        payload = packing.pack(value, packing.attempt(Route.CALL))
+    except Exception:
+        return None
+    payload.close()
+    return payload.data
+
+
+def _stripped(error: BaseException) -> Call:
+    def crossing(value: object) -> object:
+        if type(value) in (str, int, float) or _try_pack(value) is not None:
+            return value
+        return object.__repr__(value)
+
+    return Call(_make, type(error), tuple(map(crossing, error.args)), {k: crossing(v) for k, v in vars(error).items()})
+
+
+def _make(cls: Any, args: tuple[object, ...], attributes: dict[str, object]) -> BaseException:
+    base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    error: BaseException = base.__new__(cls, *args)
+    base.__init__(error, *args)
+    vars(error).update(attributes)
+    return error

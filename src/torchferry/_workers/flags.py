@@ -1,0 +1,92 @@
+"""torch's process-wide flags and defaults."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+import sys
+from typing import Any
+
+# In the order in which they are set: the older switches for TF32 overwrite the newer ones.
+_ATTRIBUTES = (
+    "backends.cudnn.enabled",
+    "backends.cudnn.benchmark",
+    "backends.cudnn.deterministic",
+    "backends.cudnn.allow_tf32",
+    "backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_fp16_accumulation",
+    "backends.mkldnn.enabled",
+    "backends.mkldnn.deterministic",
+    "backends.quantized.engine",
+    "backends.fp32_precision",
+    "backends.cuda.matmul.fp32_precision",
+    "backends.cudnn.fp32_precision",
+    "backends.cudnn.conv.fp32_precision",
+    "backends.cudnn.rnn.fp32_precision",
+    "backends.mkldnn.matmul.fp32_precision",
+    "utils.deterministic.fill_uninitialized_memory",
+)
+_FUNCTIONS = {
+    "get_default_dtype": "set_default_dtype",
+    "get_float32_matmul_precision": "set_float32_matmul_precision",
+    "get_deterministic_debug_mode": "set_deterministic_debug_mode",
+    "is_anomaly_enabled": "set_anomaly_enabled",
+    "is_warn_always_enabled": "set_warn_always",
+    "get_num_threads": "set_num_threads",
+    "multiprocessing.get_sharing_strategy": "multiprocessing.set_sharing_strategy",
+    "backends.mha.get_fastpath_enabled": "backends.mha.set_fastpath_enabled",
+    **{
+        f"backends.cuda.{kernel}_sdp_enabled": f"backends.cuda.enable_{kernel}_sdp"
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
+    },
+}
+_CONFIGS = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
+
+
+def _find(path: str) -> Any:
+    return operator.attrgetter(path)(sys.modules["torch"])
+
+
+def _read(name: str) -> object:
+    """None where this torch has no such flag, or refuses to tell because its two ways to set TF32 were mixed."""
+    try:
+        return _find(name)() if name in _FUNCTIONS else _find(name)
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def _overrides(config: Any) -> dict[str, object]:
+    """The simple settings of the compiler that were changed. Its public way to list them copies all the others."""
+    simple = (bool, int, float, str, type(None))
+    return {name: entry.user_override for name, entry in config._config.items() if type(entry.user_override) in simple}
+
+
+def capture() -> dict[str, object]:
+    if "torch" not in sys.modules:
+        return {}
+    found = {name: value for name in (*_FUNCTIONS, *_ATTRIBUTES) if (value := _read(name)) is not None}
+    found["get_default_dtype"] = str(found["get_default_dtype"]).removeprefix(
+        "torch."
+    )  # unpickling it would import torch
+    return found | {
+        name: changed for name in _CONFIGS if name in sys.modules and (changed := _overrides(sys.modules[name]))
+    }
+
+
+def apply(flags: dict[str, Any]) -> None:
+    if not flags:
+        return
+    torch = importlib.import_module("torch")
+    for name, value in (flags | {"get_default_dtype": getattr(torch, flags["get_default_dtype"])}).items():
+        if name in _CONFIGS:
+            config = importlib.import_module(name)
+            for setting, choice in value.items():
+                setattr(config, setting, choice)
+        elif _read(name) == value:
+            continue
+        elif name in _FUNCTIONS:
+            _find(_FUNCTIONS[name])(value)
+        else:
+            owner, _, attribute = name.rpartition(".")
+            setattr(_find(owner), attribute, value)

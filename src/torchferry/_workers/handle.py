@@ -1,0 +1,109 @@
+"""The parent's hold on one worker."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable
+
+import psutil
+
+from torchferry._workers import wire
+
+#: The exit code of a worker whose template died first, and which ended without saying how.
+UNKNOWN = 255
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.pid = 0
+        self.exitcode: int | None = None
+        #: How the exit code is learnt: from the template, or from the system where the worker is this process's child.
+        self.status: wire.Connection | None = None
+        self.child: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        self.line, far_line = wire.pair()
+        #: Becomes readable when the worker ends. Closing it ends the worker.
+        self.lifeline, far_lifeline = wire.pair()
+        self.far_ends = [far_line, far_lifeline]
+
+    def started(self, pid: int) -> None:
+        self.pid = pid
+        for end in self.far_ends:
+            end.close()
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """The exit code, negative for a signal, or None if the worker is still alive after `timeout` seconds."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        if self.exitcode is None and (self.lifeline.closed or not self.lifeline.poll(timeout)):
+            return self.exitcode
+        while self.exitcode is None:
+            left = 0.05 if deadline is None else min(0.05, max(0.0, deadline - time.monotonic()))
+            with self._lock:
+                if self.exitcode is None:
+                    self.exitcode = self._collect(left)
+            if not left:
+                break
+        return self.exitcode
+
+    def _collect(self, timeout: float) -> int | None:
+        if self.child is not None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return self.child.wait(timeout)
+            return None
+        assert self.status is not None
+        if (code := _read(self.status, timeout)) is not None or _is_running(self.pid):
+            return code
+        # It is dead, and the template is about to say how, unless the template is dead or stuck itself.
+        code = _read(self.status, 2)
+        if code is None:
+            code = _read(self.lifeline, 0)
+        return UNKNOWN if code is None else code
+
+    def signal(self, number: int) -> None:
+        if self.wait(0) is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        self.signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
+
+    def close(self) -> None:
+        for connection in (self.line, self.lifeline, self.status, *self.far_ends):
+            if connection is not None:
+                connection.close()
+
+
+def _read(connection: wire.Connection, timeout: float) -> int | None:
+    try:
+        return int(wire.receive(connection)[0]) if connection.poll(timeout) else None
+    except (EOFError, OSError):
+        time.sleep(min(timeout, 0.002))
+        return None
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill_descendants(pids: Iterable[int]) -> None:
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+
+def kill_group(pid: int) -> None:
+    """Kills what is in the process group that worker `pid` leads, if it leads one."""
+    if sys.platform != "win32":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)

@@ -1,0 +1,153 @@
+"""The template's imports: makes them, and knows when they no longer match the parent or have spoiled it for forking."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import pathlib
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torchferry._transfer import names
+
+# What native libraries and the interpreter read as they load. What Python code reads is seen as it happens.
+_READ_NATIVELY = re.compile(
+    r"(OMP|GOMP|KMP|MKL|OPENBLAS|BLIS|NPY|TORCH|PYTORCH|ATEN|C10|DNNL|ONEDNN|CUDA|CUBLAS|CUDNN|HIP|HSA|HDF5|OPENCV|ARROW"
+    r"|MALLOC|GLIBC|LD|LC)_.*|PYTHON.*|.*_NUM_THREADS|LANG|TZ|TMPDIR"
+)
+_RANK = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"})
+_READ_LATE = frozenset({"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"})
+# These read the rank as they are imported, and either keep nothing of it or are put right by `renew_ranks`.
+_RANK_IS_RENEWED = frozenset({"torch", "lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"})
+_HOLD_THE_RANK = ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints")
+_FORK_SAFE_THREADS = ("jemalloc",)
+
+
+def read_natively(environment: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value for name, value in environment.items() if name not in _READ_LATE and _READ_NATIVELY.fullmatch(name)
+    }
+
+
+def renew_ranks(rank: int) -> None:
+    for name in _HOLD_THE_RANK:
+        if module := sys.modules.get(name):
+            module.rank_zero_only.rank = rank
+
+
+class Imports:
+    def __init__(self) -> None:
+        #: The package whose import made forking unsafe.
+        self.spoiled_by: str | None = None
+        self._tried: set[str] = set()
+        #: The values that each variable which mattered had, before the imports and after them.
+        self._variables: dict[str, set[str | None]] = {}
+        self._native = read_natively(os.environ)
+        self._stamps: dict[str, tuple[int, int] | None] = {}
+        self._read_the_rank = False
+
+    def match(self, environment: Mapping[str, str], files: Mapping[str, str | None]) -> bool:
+        """Whether importing afresh, in that environment, would give what is loaded here."""
+        native = read_natively(environment)
+        for name in {*native, *self._native, *self._variables}:
+            if environment.get(name) not in self._variables.get(name, {self._native.get(name)}):
+                return False
+        if any(name in sys.modules and names.source_file(sys.modules[name]) != file for name, file in files.items()):
+            return False
+        return all(_stamp(file) == stamp for file, stamp in self._stamps.items())
+
+    def load(self, modules: Iterable[str], environment: Mapping[str, str], path: list[str]) -> None:
+        new = [name for name in modules if name not in self._tried and name not in sys.modules]
+        if not new:
+            return
+        self._tried.update(new)
+        sys.path[:] = path
+        importlib.invalidate_caches()
+        for name in {*os.environ, *environment} - self._variables.keys():
+            if name in environment:
+                os.environ[name] = environment[name]
+            else:
+                del os.environ[name]
+        packages = dict.fromkeys(name.partition(".")[0] for name in new)
+        for package in packages:
+            before = dict(os.environ)
+            with self._watching():
+                for name in new:
+                    if name.partition(".")[0] == package:
+                        with contextlib.suppress(Exception, SystemExit):  # a worker that needs it will say why it fails
+                            importlib.import_module(name)
+            for name in {name for name, _ in before.items() ^ os.environ.items()}:
+                self._variables.setdefault(name, {before.get(name)}).add(os.environ.get(name))
+            if package not in (*sys.stdlib_module_names, "torchferry") and (self._read_the_rank or not _can_fork()):
+                self.spoiled_by = package
+                return
+        for module in sys.modules.copy().values():
+            if (file := names.source_file(module)) and file not in self._stamps:
+                self._stamps[file] = _stamp(file)
+        # A collection in a worker would otherwise write to, and so copy, every page of these objects.
+        gc.freeze()
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Records the variables that are looked up by name."""
+        plain: Any = type(os.environ)
+        imports = self
+
+        class Watched(plain):  # type: ignore[misc]
+            def __getitem__(self, name: str) -> str:
+                imports._saw(name, self._lookup(name))
+                return super().__getitem__(name)  # type: ignore[no-any-return]
+
+            def _lookup(self, name: str) -> str | None:
+                with contextlib.suppress(KeyError):
+                    return super().__getitem__(name)  # type: ignore[no-any-return]
+                return None
+
+            def copy(self) -> dict[str, str | None]:
+                return {name: self._lookup(name) for name in self}
+
+            def items(self) -> Any:
+                return self.copy().items()
+
+        os.environ.__class__ = Watched
+        try:
+            yield
+        finally:
+            os.environ.__class__ = plain
+
+    def _saw(self, name: str, value: str | None) -> None:
+        if name not in _RANK:
+            self._variables.setdefault(name, {value})
+            return
+        frame: Any = sys._getframe(2)
+        while frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
+            frame = frame.f_back
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _RANK_IS_RENEWED:
+            self._read_the_rank = True
+
+
+def _stamp(file: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _can_fork() -> bool:
+    """Tries it. CUDA tells only a child that it has been touched, and BLAS winds up its threads for a fork."""
+    if threading.active_count() > 1:
+        return False
+    pid = os.fork()
+    if pid == 0:
+        cuda = sys.modules.get("torch.cuda")
+        os._exit(int(cuda is not None and cuda._is_in_bad_fork()))
+    if os.waitpid(pid, 0)[1] != 0:
+        return False
+    threads = [task / "comm" for task in pathlib.Path("/proc/self/task").iterdir() if task.name != str(os.getpid())]
+    return all(thread.read_text().startswith(_FORK_SAFE_THREADS) for thread in threads)

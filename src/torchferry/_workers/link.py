@@ -1,0 +1,65 @@
+"""The worker's end of its line."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchferry._crossing import checked
+from torchferry._transfer.crossing import Route
+from torchferry._workers import errors, wire
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A call for process `owner` to make. `body` is the function and its arguments, packed."""
+
+    owner: int
+    body: bytes
+    wants_answer: bool
+
+
+def pack_call(value: object, name: str, parts: object) -> bytes:
+    payload = checked.pack(value, Route.CALL, lambda: {name: parts})
+    payload.close()
+    return payload.data
+
+
+class Link:
+    def __init__(self, line: wire.Connection, doorway: wire.Connection | None) -> None:
+        self._line, self._doorway = line, doorway
+        self._make_locks()
+        if doorway is not None:
+            wire.inherited(doorway)
+            os.register_at_fork(after_in_child=self._make_locks)
+
+    def _make_locks(self) -> None:
+        self._sending, self._asking = threading.RLock(), threading.RLock()
+
+    def report(self, event: object, descriptors: Sequence[int] = ()) -> None:
+        with self._sending:
+            if self._line.closed:  # this is a fork of the worker, whose messages must not mix with the worker's
+                self._line, far = wire.pair()
+                with far:
+                    wire.send_descriptors(self._doorway, [far.fileno()])
+            wire.send(self._line, event, descriptors)
+
+    def exchange(self, event: object, descriptors: Sequence[int] = (), timeout: float | None = None) -> Any:
+        """Reports `event`, and returns the parent's answer, or None if there is none in time."""
+        with self._asking:
+            self.report(event, descriptors)
+            return wire.receive(self._line)[0] if self._line.poll(timeout) else None
+
+    def tell(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> None:
+        with contextlib.suppress(ConnectionError):  # the parent has stopped listening, and is about to end this worker
+            self.report(Request(owner, pack_call((function, args), "arguments", args), wants_answer=False))
+
+    def ask(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> Any:
+        answer = self.exchange(Request(owner, pack_call((function, args), "arguments", args), wants_answer=True))
+        if isinstance(answer, errors.Raised):
+            raise answer.rebuild()
+        return checked.unpack(answer)

@@ -1,0 +1,114 @@
+"""`logging` in a worker: the parent's levels, and a relay that gets each record to the parent's handlers once."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import sys
+
+from torchferry._transfer import home
+
+_SIMPLE = (str, int, float, bool, type(None))
+
+
+def _loggers() -> dict[str, logging.Logger]:
+    known = logging.root.manager.loggerDict.copy()
+    return {"": logging.root} | {name: logger for name, logger in known.items() if isinstance(logger, logging.Logger)}
+
+
+def _destination(handler: logging.Handler) -> str:
+    """Enough to tell that a handler in a worker writes where one in the parent does."""
+    return str(getattr(handler, "baseFilename", type(handler).__qualname__))
+
+
+def _real_handlers(logger: logging.Logger) -> list[logging.Handler]:
+    return [handler for handler in logger.handlers if not isinstance(handler, logging.NullHandler)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    #: The level, `propagate` and `disabled` of each logger that is not as a new one would be, or has handlers.
+    loggers: dict[str, tuple[int, bool, bool]]
+    with_handlers: set[str]
+    #: Loggers of a library's own class, which a worker must leave to that library to make.
+    special: set[str]
+    disabled_up_to: int
+    level_names: dict[int, str]
+    captures_warnings: bool
+
+    @classmethod
+    def capture(cls) -> Settings:
+        loggers = _loggers()
+        with_handlers = {name for name, logger in loggers.items() if logger.handlers and _real_handlers(logger)}
+        if isinstance(logging.lastResort, _Relay):
+            with_handlers.add("")
+        settings = {name: (logger.level, logger.propagate, logger.disabled) for name, logger in loggers.items()}
+        changed = {
+            name: s for name, s in settings.items() if s != (0, True, False) or name in with_handlers or not name
+        }
+        return cls(
+            changed,
+            with_handlers,
+            {name for name in changed if name and type(loggers[name]) is not logging.Logger},
+            logging.root.manager.disable,
+            {level: name for level in range(101) if (name := logging.getLevelName(level)) != f"Level {level}"},
+            getattr(sys.modules["warnings"].showwarning, "__module__", None) == "logging",
+        )
+
+    def apply(self, *, replace_handlers: bool) -> None:
+        """With `replace_handlers`, the parent's handlers are the only ones, as on one device.
+
+        Without it, as in the drop-ins, the worker keeps its own and `basicConfig` still works in it.
+        """
+        for level, name in self.level_names.items():
+            logging.addLevelName(level, name)
+        existing = _loggers()
+        for name, settings in self.loggers.items():
+            if name in self.special and name not in existing:
+                continue
+            logger = logging.getLogger(name)
+            logger.level, logger.propagate, logger.disabled = settings
+            if name in self.with_handlers and (replace_handlers or logger.handlers):
+                logger.handlers = [*(() if replace_handlers else logger.handlers), _Relay(name)]
+        if not replace_handlers and self.with_handlers:
+            logging.lastResort = _Relay(None)
+        logging.disable(self.disabled_up_to)  # this also empties each logger's cache of levels
+        if self.captures_warnings:
+            logging.captureWarnings(True)
+
+
+class _Relay(logging.Handler):
+    """Stands for the handlers of one logger in the parent, or with None, for all that a record would reach."""
+
+    def __init__(self, logger: str | None) -> None:
+        super().__init__()
+        self._logger = logger
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            fields = {name: value if _is_plain(value) else repr(value) for name, value in vars(record).items()}
+            fields |= {"msg": record.getMessage(), "args": None, "exc_info": None}
+            if record.exc_info and not record.exc_text:
+                fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+            beside = [] if self._logger is None else logging.getLogger(self._logger).handlers
+            served = [_destination(handler) for handler in beside if handler is not self]
+            assert home.link is not None
+            home.link.tell(home.ancestors[0], _handle, (self._logger, fields, served))
+        except Exception:
+            self.handleError(record)
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
+    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _SIMPLE  # type: ignore[call-overload]
+
+
+def _handle(name: str | None, fields: dict[str, object], served: list[str]) -> None:
+    record = logging.makeLogRecord(fields)
+    if name is None:
+        logging.getLogger(None if record.name == "root" else record.name).callHandlers(record)
+        return
+    for handler in logging.getLogger(name).handlers or filter(None, [logging.lastResort]):
+        if record.levelno >= handler.level and _destination(handler) not in served:
+            handler.handle(record)

@@ -1,0 +1,41 @@
+"""Chooses what the template imports: the installed libraries that a worker would otherwise import itself."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Iterable
+
+from torchferry._transfer import names
+
+#: An optimizer and DDP both import the compiler, which takes as long as torch itself.
+TORCH = ("torch", "torch._dynamo", "torchferry._transfer.training", "torchferry._transfer.compiled")
+
+#: Packages that are left to the workers. These start runtimes that do not survive a fork; others join as they are found.
+unfit = {"bitsandbytes", "cupy", "deepspeed", "horovod", "jax", "jaxlib", "mpi4py", "tensorflow"}
+
+
+def libraries(modules: Iterable[str]) -> list[str]:
+    """The libraries among `modules`, and those that the user's own modules among them refer to."""
+    found: list[str] = []
+    waiting, seen = list(modules), set()
+    while waiting:
+        name = waiting.pop()
+        module = sys.modules.get(name)
+        if name in seen or module is None:
+            continue
+        seen.add(name)
+        if name in names.MAIN_NAMES or not names.is_library(module):
+            waiting += filter(None, map(_module_of, list(vars(module).values())))
+        else:
+            found.append(name)
+    return sorted(found)
+
+
+def _module_of(value: object) -> str | None:
+    cls = type(value)
+    if issubclass(cls, types.ModuleType):
+        name = object.__getattribute__(value, "__dict__").get("__name__")
+    else:
+        name = value.__module__ if cls is types.FunctionType or issubclass(cls, type) else cls.__module__
+    return name if isinstance(name, str) else None

@@ -1,0 +1,127 @@
+"""The drop-in for `torch.multiprocessing.spawn`."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import multiprocessing
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.multiprocessing
+
+from torchferry._crossing import checked
+from torchferry._diagnosis import CrossingError
+from torchferry._transfer.crossing import Route
+from torchferry._workers import context, errors, process, start, threads
+from torchferry._workers.popen import Crew, Popen
+from torchferry._workers.worker import Surroundings
+
+_torch: Any = importlib.import_module("torch.multiprocessing.spawn")  # as an attribute, that name is the function
+_stock_start_processes = _torch.start_processes
+
+
+@dataclasses.dataclass(frozen=True)
+class SpawnRole(context.DropInRole):
+    """Calls `fn(index, *args)`."""
+
+    index: int
+    threads: int
+
+    def run(self, surroundings: Surroundings) -> int:
+        self.identity.assume(surroundings)
+        threads.share(self.threads, surroundings.state)
+        return self.identity.run(lambda: self._call(surroundings), surroundings)
+
+    def _call(self, surroundings: Surroundings) -> None:
+        try:
+            try:
+                fn, args = self.unpack(surroundings)
+            except CrossingError as error:
+                surroundings.link.report(context.NotUnpacked(errors.Raised.capture(error)))
+                sys.exit(1)
+            fn(self.index, *args)
+        except KeyboardInterrupt:
+            pass
+        except Exception:
+            surroundings.link.report(traceback.format_exc())
+            sys.exit(1)
+
+
+class _Context(torch.multiprocessing.ProcessContext):
+    """torch's own, except that tracebacks come down the line: there are no files to be left behind, or tampered with."""
+
+    def __init__(
+        self, processes: list[Any], reports: dict[int, object], explain: Callable[[Any], BaseException]
+    ) -> None:
+        super().__init__(processes, [""] * len(processes))
+        self._reports, self._explain = reports, explain
+
+    def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
+        try:
+            return bool(super().join(timeout, grace_period))
+        except torch.multiprocessing.ProcessExitedException as error:
+            if error.error_pid not in self._reports:
+                raise
+        # Reports are in the order of their arrival. torch blames whichever exit it happens to see first.
+        pid, report = next(iter(self._reports.items()))
+        if isinstance(report, context.NotUnpacked):
+            raise self._explain(report.raised.rebuild())
+        index = self.pids().index(pid)
+        message = f"\n\n-- Process {index:d} terminated with the following error:\n{report}"
+        raise torch.multiprocessing.ProcessRaisedException(message, index, pid)
+
+
+def spawn(
+    fn: Callable[..., object],
+    args: Sequence[object] = (),
+    nprocs: int = 1,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+) -> torch.multiprocessing.ProcessContext | None:
+    """Calls `fn(i, *args)` in `nprocs` processes, as `torch.multiprocessing.spawn` does, with its exceptions."""
+    multiprocessing.get_context(start_method)  # refuses a method that does not exist
+    if start_method == "fork":
+        return _stock_start_processes(fn, args, nprocs, join, daemon, start_method)  # type: ignore[no-any-return]
+    process.refuse_while_running_main()
+    if multiprocessing.current_process().daemon:
+        raise AssertionError("daemonic processes are not allowed to have children")
+
+    def roots() -> dict[str, object]:
+        return checked.argument_roots(fn, tuple(args), skip=1)
+
+    def explain(error: Any) -> BaseException:
+        return checked.explain_unpacking(error, (fn, args), Route.PROCESS, roots)
+
+    reports: dict[int, object] = {}
+    crew = Crew(lambda worker, report, _: reports.update({worker.pid: report}))
+    children = [context.FerryProcess(daemon=daemon) for _ in range(nprocs)]
+    count = threads.threads_for(max(1, nprocs))
+    roles = [SpawnRole(process.Identity.of(child), index, count) for index, child in enumerate(children)]
+    start.prepare()
+    while roles:
+        try:
+            payload = checked.pack((fn, args), Route.PROCESS, roots, unsendable=context.unsendable)
+        except BaseException:
+            crew.abandon()
+            raise
+        served = 1 if payload.crossing.single_use else len(roles)
+        crew.start(payload, roles[:served])
+        del roles[:served]
+    for child, worker in zip(children, crew.workers, strict=True):
+        process.started_as(child, Popen(crew, worker))
+
+    running = _Context(children, reports, explain)
+    try:
+        if join:  # calls to what was left at home run on this thread, as they do in a launch
+            crew.serve(until=lambda worker: worker.exitcode != 0)
+    finally:
+        crew.serve_in_background()
+    if not join:
+        return running
+    while not running.join():
+        pass
+    return None

@@ -1,0 +1,184 @@
+"""The parent's process state at the call, which a worker takes on."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import marshal
+import multiprocessing.process
+import os
+import re
+import signal
+import sys
+import types
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torchferry import _place
+from torchferry._transfer import home, namespaces, script
+from torchferry._workers import flags, interpreter, logs, output
+
+#: Functions without arguments that each new worker calls before any code of the user's. They cross by name.
+repeated_in_workers: list[Callable[[], object]] = []
+#: The variables that torchferry has set in this rank, with what they were before.
+_overridden: dict[str, str | None] = {}
+
+_MAIN_ATTRIBUTES = ("__file__", "__package__")
+
+
+def override(variables: Mapping[str, str]) -> None:
+    for name, value in variables.items():
+        _overridden.setdefault(name, os.environ.get(name))
+        os.environ[name] = value
+
+
+def environment_as_inherited() -> dict[str, str]:
+    """The environment without a rank's own variables, which would make its parent's template look outdated."""
+    return {name: value for name, value in (dict(os.environ) | _overridden).items() if value is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class ProcessState:
+    environment: dict[str, str]
+    directory: str
+    path: list[str]
+    argv: list[str]
+    ancestors: tuple[int, ...]
+    place: _place.Place | None
+    recursion_limit: int
+    system: _System | None
+    #: The script whose top level the worker runs, and the attributes of its module.
+    script: script.Script | None
+    main: dict[str, object]
+    repeated: list[Callable[[], object]]
+    streams: output.Streams
+    logging: logs.Settings
+    warning_filters: list[tuple[Any, ...]]
+    torch_flags: dict[str, object]
+
+    @classmethod
+    def capture(cls) -> ProcessState:
+        main = vars(sys.modules["__main__"])
+        return cls(
+            environment=dict(os.environ),
+            directory=os.getcwd(),
+            path=interpreter.search_path(),
+            argv=list(sys.argv),
+            ancestors=(os.getpid(), *home.ancestors),
+            place=_place.assigned,
+            recursion_limit=sys.getrecursionlimit(),
+            system=_System.capture() if sys.platform != "win32" else None,
+            script=script.current(starting=False),
+            main={name: main[name] for name in _MAIN_ATTRIBUTES if name in main},
+            repeated=list(repeated_in_workers),
+            streams=output.Streams.capture(),
+            logging=logs.Settings.capture(),
+            warning_filters=[(action, text, _name_of(kind), *rest) for action, text, kind, *rest in warnings.filters],
+            torch_flags=flags.capture(),
+        )
+
+    def enter(self, *, own_group: bool) -> None:
+        """Takes on what the script's top level must see."""
+        if self.system is not None:
+            self.system.apply(own_group)
+        for name in os.environ.keys() - self.environment.keys():
+            del os.environ[name]
+        os.environ.update({name: value for name, value in self.environment.items() if os.environ.get(name) != value})
+        os.chdir(self.directory)
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        for entry, finder in list(sys.path_importer_cache.items()):
+            if finder is None or not os.path.isabs(entry):
+                del sys.path_importer_cache[entry]
+        sys.setrecursionlimit(self.recursion_limit)
+        home.ancestors, _place.assigned = self.ancestors, self.place
+        script.inherited[:] = [self.script]
+        main = types.ModuleType("__mp_main__" if self.script else "__main__")
+        vars(main).update(self.main)
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+        for function in self.repeated:
+            function()
+
+    def run_main(self, *, replace_handlers: bool) -> None:
+        """Runs the script's top level, then takes on the settings that its guarded block may have changed since."""
+        if self.script is not None:
+            main = vars(sys.modules["__main__"])
+            process: Any = multiprocessing.current_process()
+            process._inheriting = True  # what `multiprocessing` looks at, to refuse a start from the top level
+            try:
+                exec(marshal.loads(self.script.code), main)
+            finally:
+                del process._inheriting
+            namespaces.adopt(main)
+        flags.apply(self.torch_flags)
+        self.logging.apply(replace_handlers=replace_handlers)
+        warnings.resetwarnings()
+        filters: Any = warnings.filters
+        filters += [(action, text, _category(kind), *rest) for action, text, kind, *rest in self.warning_filters]
+
+
+@dataclasses.dataclass(frozen=True)
+class _System:
+    """What a new child would inherit, and a fork of the template has only as it was when that started."""
+
+    group: int
+    umask: int | None
+    limits: dict[int, tuple[int, int]]
+    priority: int
+    ignores_interrupts: bool
+
+    @classmethod
+    def capture(cls) -> _System:
+        import resource
+
+        kinds = (resource.RLIMIT_NOFILE, resource.RLIMIT_CORE, resource.RLIMIT_AS, resource.RLIMIT_FSIZE)
+        limits = {kind: resource.getrlimit(kind) for kind in kinds}
+        ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+        return cls(os.getpgrp(), _umask(), limits, os.getpriority(os.PRIO_PROCESS, 0), ignored)
+
+    def apply(self, own_group: bool) -> None:
+        import resource
+
+        with contextlib.suppress(OSError):
+            os.setpgid(0, 0 if own_group else self.group)
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, 0, self.priority)
+        for kind, limit in self.limits.items():
+            with contextlib.suppress(ValueError):
+                resource.setrlimit(kind, limit)
+        if self.umask is not None:
+            os.umask(self.umask)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # discards one that was meant for the parent's group
+        signal.signal(signal.SIGINT, signal.SIG_IGN if self.ignores_interrupts else signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+
+
+def _umask() -> int | None:
+    """Read from /proc, since `os.umask` can only tell by changing it under the other threads."""
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+        if found := re.search(rb"Umask:\s*(\d+)", status.read()):
+            return int(found[1], 8)
+    return None
+
+
+def _name_of(category: Any) -> Any:
+    if isinstance(category, tuple):
+        return tuple(map(_name_of, category))
+    module = "__main__" if category.__module__ == "__mp_main__" else category.__module__
+    return category if module == "builtins" else f"{module}.{category.__qualname__}"
+
+
+class _ByName(type):
+    """Stands for a class of warnings in a filter, so that a worker need not import every library that has one."""
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return _name_of(cls) in map(_name_of, subclass.__mro__)
+
+
+def _category(name: Any) -> Any:
+    if isinstance(name, tuple):
+        return tuple(map(_category, name))
+    if not isinstance(name, str):
+        return name
+    module, _, short = name.rpartition(".")
+    return _ByName(short, (Warning,), {"__module__": module})

@@ -1,0 +1,129 @@
+"""The template process: it imports, forks a worker for each request, and reports how each ended.
+
+It has one thread and never computes, so a fork of it is as clean as a new interpreter.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import multiprocessing.connection
+import os
+import signal
+import weakref
+from typing import NoReturn
+
+from torchferry._workers import handle, imports, lifeline, start, wire, worker
+from torchferry._workers.templates import Outdated, Request
+
+
+def main(requests: int, parent: int) -> NoReturn:
+    gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    Template(wire.adopt(requests), wire.adopt(parent)).serve()
+
+
+class Template:
+    def __init__(self, client: wire.Connection, parent: wire.Connection) -> None:
+        #: The parent, and each worker, which may want workers of its own.
+        self._clients = [client]
+        self._statuses: dict[int, wire.Connection] = {}
+        self._imports = imports.Imports()
+        self._parent = parent
+        self._woken, self._waker = wire.pair()
+
+    def serve(self) -> NoReturn:
+        os.set_blocking(self._waker.fileno(), False)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: self._reap())
+        # A signal, so that the parent's death also cuts short an import.
+        signal.signal(signal.SIGIO, lambda *_: self._end())
+        lifeline.signal_on_close(self._parent, os.getpid(), signal.SIGIO)
+        while (self._clients or self._statuses) and not self._parent.poll():
+            for ready in multiprocessing.connection.wait([self._woken, self._parent, *self._clients]):
+                if ready is self._woken:
+                    os.read(self._woken.fileno(), 4096)
+                    self._reap()
+                elif ready is not self._parent:
+                    self._answer(ready)
+        self._end()
+
+    def _answer(self, client: wire.Connection) -> None:
+        try:
+            request, descriptors = wire.receive(client)
+        except (EOFError, OSError):
+            self._clients.remove(client)
+            client.close()
+            return
+        ends = [wire.adopt(fd) for fd in descriptors]
+        refusal = self._prepare(request)
+        if ends and refusal is None:
+            self._fork(*ends)
+        elif ends:
+            _tell(ends[0], refusal)
+            for end in ends:
+                end.close()
+
+    def _prepare(self, request: Request | None) -> Outdated | None:
+        if request is not None and self._imports.spoiled_by is None:
+            if not self._imports.match(request.environment, request.files):
+                return Outdated()
+            self._imports.load(request.modules, request.environment, request.path)
+            worker.prepare()
+        return Outdated(self._imports.spoiled_by) if self._imports.spoiled_by else None
+
+    def _fork(self, status: wire.Connection, line: wire.Connection, parent: wire.Connection) -> None:
+        ours, theirs = wire.pair()
+        kept = [wire.inherited(end) for end in (line, parent, theirs)]
+        template = os.getpid()
+        try:
+            pid = os.fork()
+        except OSError as error:
+            _tell(status, error)
+            kept += status, ours
+        else:
+            if pid == 0:
+                self._become_worker(template, *map(wire.private, kept))
+            self._clients.append(ours)
+            _tell(status, pid)
+            self._statuses[pid] = status
+        for end in kept:
+            end.close()
+
+    def _become_worker(
+        self, template: int, line: wire.Connection, parent: wire.Connection, requests: wire.Connection
+    ) -> NoReturn:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGIO):
+            signal.signal(number, signal.SIG_DFL)
+        # What the imports made and clean up at exit, such as a temporary folder, is in use by other workers too.
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            finalizer.atexit = False
+        gc.enable()
+        start.share_template(template, requests)
+        worker.run(line, parent)
+
+    def _reap(self) -> None:
+        for pid in list(self._statuses):
+            with contextlib.suppress(ChildProcessError):  # this also runs as a signal handler, within itself
+                ended, code = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    with self._statuses.pop(pid) as status:
+                        _tell(status, os.waitstatus_to_exitcode(code))
+
+    def _end(self) -> NoReturn:
+        signal.signal(signal.SIGIO, signal.SIG_IGN)
+        workers = list(self._statuses)
+        handle.kill_descendants([os.getpid()] if workers else [])
+        for pid in workers:
+            handle.kill_group(pid)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+        atexit._run_exitfuncs()
+        os._exit(0)
+
+
+def _tell(status: wire.Connection, message: object) -> None:
+    with contextlib.suppress(OSError):  # whoever asked has been interrupted, or has gone
+        wire.send(status, message)

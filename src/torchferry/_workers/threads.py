@@ -1,0 +1,81 @@
+"""Divides the cores among the ranks, for torch and for BLAS."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import pathlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torchferry._workers import state
+
+_CHOSEN_BY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+_pools: tuple[int, Any] = (0, None)
+
+
+def usable_cores(root: pathlib.Path = pathlib.Path("/")) -> int:
+    """The smaller of this process's affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, *map(math.floor, _quotas(root)), cores))
+
+
+def _quotas(root: pathlib.Path) -> Iterator[float]:
+    """The quota of this process's control group, and those of the groups above it, in cores."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in memberships):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = pathlib.PurePosixPath(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                if quota > 0:
+                    yield quota / period
+
+
+def threads_for(local_ranks: int) -> int:
+    return max(1, usable_cores() // local_ranks)
+
+
+def find_pools() -> Any:
+    """The thread pools of the native libraries that are loaded. Looking takes milliseconds, so the template does it."""
+    global _pools
+    if _pools[0] != len(sys.modules):
+        before = dict(os.environ)
+        import threadpoolctl
+
+        for name in os.environ.keys() - before.keys():  # its import switches off a check of Intel's OpenMP
+            del os.environ[name]
+        controller = threadpoolctl.ThreadpoolController()
+        _pools = len(sys.modules), controller
+    return _pools[1]
+
+
+def limit(count: int, *, chosen: int | None = None) -> None:
+    """Gives this rank `count` threads, or the number `chosen` by the user, unless a variable has chosen already."""
+    import torch
+
+    if chosen is None and any(name in os.environ for name in _CHOSEN_BY):
+        return
+    torch.set_num_threads(chosen or count)
+    if "OMP_NUM_THREADS" not in os.environ:
+        state.override({"OMP_NUM_THREADS": str(chosen or count)})  # for libraries that are yet to be loaded
+        for pool in (_pools[1] or find_pools()).lib_controllers:
+            if pool.user_api == "blas" and f"{pool.internal_api.upper()}_NUM_THREADS" not in os.environ:
+                pool.set_num_threads(chosen or count)
+
+
+def share(count: int, process: state.ProcessState) -> None:
+    """In a new rank: applies `limit`. The parent's number is the user's choice if it is not what torch starts with."""
+    import torch
+
+    parents = process.torch_flags.pop("get_num_threads", None)
+    limit(count, chosen=parents if isinstance(parents, int) and parents != torch.get_num_threads() else None)

@@ -1,0 +1,121 @@
+"""Private connections, and descriptors sent over them."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import multiprocessing.connection
+import multiprocessing.reduction
+import os
+import pickle
+import socket
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+#: `multiprocessing`'s connection, whose class differs by platform.
+Connection = Any
+
+_AT_ONCE = 200  # Linux takes 253 descriptors in one message
+_private: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def pair() -> tuple[Connection, Connection]:
+    one, other = multiprocessing.connection.Pipe()
+    return private(one), private(other)
+
+
+def adopt(handle: int) -> Connection:
+    if sys.platform == "win32":
+        return multiprocessing.connection.PipeConnection(handle)
+    os.set_inheritable(handle, False)
+    return private(multiprocessing.connection.Connection(handle))
+
+
+def private(connection: Connection) -> Connection:
+    """Has forks of this process close `connection`. A copy in one of them would hide this process's death."""
+    _private.add(connection)
+    return connection
+
+
+def inherited(connection: Connection) -> Connection:
+    _private.discard(connection)
+    return connection
+
+
+def _close_private() -> None:
+    for connection in list(_private):
+        connection.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_private)
+
+
+def send(connection: Connection, message: object, descriptors: Sequence[int] = ()) -> None:
+    """Sends one of torchferry's own records, which plain `pickle` can take, and copies of `descriptors`."""
+    if sys.platform == "win32":
+        connection.send_bytes(pickle.dumps((message, [_Handle(fd) for fd in descriptors])))
+        return
+    connection.send_bytes(pickle.dumps((message, len(descriptors))))
+    for start in range(0, len(descriptors), _AT_ONCE):
+        send_descriptors(connection, descriptors[start : start + _AT_ONCE])
+
+
+def receive(connection: Connection) -> tuple[Any, list[int]]:
+    message, count = pickle.loads(connection.recv_bytes())
+    if sys.platform == "win32":
+        return message, [handle.open() for handle in count]
+    descriptors: list[int] = []
+    while len(descriptors) < count:
+        descriptors += receive_descriptors(connection, min(_AT_ONCE, count - len(descriptors)))
+    return message, descriptors
+
+
+def send_descriptors(connection: Connection, descriptors: Sequence[int]) -> None:
+    with _socket(connection) as borrowed:
+        socket.send_fds(borrowed, [b"."], descriptors)
+
+
+def receive_descriptors(connection: Connection, count: int) -> list[int]:
+    with _socket(connection) as borrowed:
+        data, descriptors, _, _ = socket.recv_fds(borrowed, 1, count)
+    if not data:
+        raise EOFError
+    if len(descriptors) < count:
+        for fd in descriptors:
+            os.close(fd)
+        raise OSError(errno.EMFILE, "No file descriptors are left. Close files, or raise the limit with `ulimit -n`.")
+    for fd in descriptors:
+        os.set_inheritable(fd, False)
+    return descriptors
+
+
+@contextlib.contextmanager
+def _socket(connection: Connection) -> Iterator[socket.socket]:
+    borrowed = socket.socket(fileno=connection.fileno())
+    try:
+        borrowed.setblocking(True)  # `socket.setdefaulttimeout` would have switched the descriptor over
+        yield borrowed
+    finally:
+        borrowed.detach()
+
+
+if sys.platform == "win32":
+    import msvcrt
+
+    class _Handle:
+        """A copy of a file's handle, which the receiver takes out of the sender."""
+
+        def __init__(self, fd: int) -> None:
+            import _winapi
+
+            me = _winapi.GetCurrentProcess()
+            self.pid = os.getpid()
+            self.handle = _winapi.DuplicateHandle(
+                me, msvcrt.get_osfhandle(fd), me, 0, False, _winapi.DUPLICATE_SAME_ACCESS
+            )
+
+        def open(self) -> int:
+            return msvcrt.open_osfhandle(multiprocessing.reduction.steal_handle(self.pid, self.handle), 0)

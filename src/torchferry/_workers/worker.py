@@ -1,0 +1,95 @@
+"""A worker from its first instruction to its last, whichever way it was started and whatever it is for."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import os
+import sys
+import traceback
+from typing import ClassVar, NoReturn
+
+from torchferry._transfer import home
+from torchferry._workers import ending, lifeline, threads, wire
+from torchferry._workers.link import Link
+from torchferry._workers.state import ProcessState
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """What a role has to work with."""
+
+    state: ProcessState
+    link: Link
+    parent: wire.Connection
+    payload: list[int]
+    descriptors: list[int]
+
+
+class Role(abc.ABC):
+    """What a worker is for. It crosses by plain `pickle`, ahead of the payload."""
+
+    #: Whether the worker leads a process group, which the terminal's Ctrl-C does not reach and one signal can end.
+    own_group: ClassVar[bool] = False
+    #: Modules for the template to import.
+    imports: ClassVar[tuple[str, ...]] = ()
+
+    def descriptors(self) -> list[int]:
+        """In the parent: what to send along as `Surroundings.descriptors`."""
+        return []
+
+    @abc.abstractmethod
+    def run(self, surroundings: Surroundings) -> int:
+        """In the worker: does the work, and returns the exit code."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    state: ProcessState
+    role: Role
+    #: How many of the descriptors are the payload's. They follow the doorway and the streams, and precede the role's.
+    payload_descriptors: int
+
+
+def prepare() -> None:
+    """In the template, after its imports: does once what each worker would otherwise do for itself."""
+    threads.find_pools()
+
+
+def main(line: int, parent: int) -> NoReturn:
+    run(wire.adopt(line), wire.adopt(parent))
+
+
+def run(line: wire.Connection, parent: wire.Connection) -> NoReturn:
+    code, pid = 1, os.getpid()
+    try:
+        try:
+            start, descriptors = wire.receive(line)
+        except (EOFError, ConnectionError):  # the parent was interrupted
+            return
+        try:
+            code = _work(start, descriptors, line, parent)
+        except SystemExit as stop:  # from the script's top level
+            code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        except BaseException:
+            traceback.print_exc()
+        del start
+        ending.wind_up()
+        if os.getpid() == pid:
+            with contextlib.suppress(OSError):
+                wire.send(parent, code & 0xFF)  # in case the template, which would tell, has died
+    finally:
+        os._exit(code)
+
+
+def _work(start: Start, descriptors: list[int], line: wire.Connection, parent: wire.Connection) -> int:
+    def take(count: int) -> list[int]:
+        return [descriptors.pop(0) for _ in range(count)]
+
+    state = start.state
+    home.link = link = Link(line, None if sys.platform == "win32" else wire.adopt(*take(1)))
+    state.streams.apply(take(len(state.streams.descriptors())))
+    state.enter(own_group=start.role.own_group)
+    lifeline.watch(parent, own_group=start.role.own_group)
+    return start.role.run(Surroundings(state, link, parent, take(start.payload_descriptors), descriptors))

@@ -1,0 +1,62 @@
+import os
+
+import pytest
+import torch
+
+from tests import leaks
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("cuda"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and not item.get_closest_marker("cuda"):
+        _fail_in_ci(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    if report.skipped:
+        _fail_in_ci(report)
+    return report
+
+
+def _fail_in_ci(report):
+    if os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"Only tests marked cuda may be skipped in CI: {report.longrepr}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """Looks for leaks once the test's own fixtures have let go of what they hold."""
+    result = yield
+    before, item.funcargs = item.stash.get(_BEFORE, None), {}
+    if before is not None and (left := leaks.since(before)):
+        pytest.fail(f"The test left behind: {left}", pytrace=False)
+    return result
+
+
+_BEFORE = pytest.StashKey()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    before = leaks.snapshot()
+    result = yield
+    item.stash[_BEFORE] = before  # not after a failure, whose traceback holds on to everything
+    return result
+
+
+@pytest.fixture(params=["template", "fresh"])
+def start(request, monkeypatch):
+    """Runs a test on both ways to start workers."""
+    monkeypatch.setenv("TORCHFERRY_START", request.param)
+    return request.param
