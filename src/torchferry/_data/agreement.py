@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from torchferry._data.dealing import Seat
 
-#: Seconds to wait for rank 0's seed. Any rank's seed is as correct; rank 0's is the same in every run.
-_PATIENCE = 3.0
+#: Seconds to wait for a rank that may never come. The result is right either way, and repeatable if it does come.
+_PATIENCE = 2.0
 _READING, _ENDED, _AWAY = "reading", "ended", "away"
 
 
@@ -32,26 +32,51 @@ def _poll(ready: Callable[[], bool], seconds: float) -> bool:
 class Channel:
     """The keys of one share. Ranks match their shares by `kind`, and by how many of that kind they began before."""
 
-    def __init__(self, store: dist.Store, kind: str, seat: Seat) -> None:
-        self._store = dist.PrefixStore(f"torchferry/shard/{kind}/{seat.world_size}", store)
+    def __init__(self, store: Any, kind: str, seat: Seat) -> None:
+        self._store = dist.PrefixStore(f"torchferry/shard/{kind}/{seat.world_size}", store)  # type: ignore[attr-defined]
         self._seat = seat
         self._me = f"{dist.get_rank()}/{seat.rank}"
         self._timeout = store.timeout.total_seconds()
         self._whole_passes = 0
-        self.number = self.count("shares")
+        self.number = self._store.add(f"shares/{self._me}", 0)
+        if not (self._store.delete_key(f"glance/{self._me}") and self.glanced_alone("share")):
+            self.number = self._count("shares")
 
-    def count(self, name: str) -> int:
+    def _count(self, name: str) -> int:
         """1 at this rank's first call with this name, then 2, and so on."""
         return self._store.add(f"{name}/{self._me}", 1)
 
-    def first_word(self, name: str, mine: int) -> int:
+    def note_glance(self, only_a_glance: bool) -> None:
+        """Say whether this share has yielded no more than one batch so far."""
+        if only_a_glance:
+            self._store.set(f"glance/{self._me}", "yes")
+        else:
+            self._store.delete_key(f"glance/{self._me}")
+
+    def glanced_alone(self, what: object) -> bool:
+        """Whether some rank went without this rank's look at one batch, which then must not use up an order.
+
+        The ranks that looked meet here. All of them take the first verdict, so being late cannot put one out of step.
+        """
+        name = f"glances/{self.number}/{what}"
+        name += f"/{self._count(name)}"
+        self._store.add(name, 1)
+        everyone = _poll(lambda: self._store.add(name, 0) >= self._seat.world_size, _PATIENCE)
+        return not self._first_word(f"{name}/verdict", int(everyone))
+
+    def _first_word(self, name: str, mine: int) -> int:
         """The number that the first rank to get here gave. Never waits."""
         return int(self._store.compare_set(name, "", str(mine)))
 
+    def is_unanimous(self, name: str, mine: int) -> bool:
+        """False where another rank, at its own Nth call with this name, has already given another number."""
+        return self._first_word(f"{name}/said/{self._count(name)}", mine) == mine
+
     def seed(self, proposal: int) -> int:
+        """Rank 0's proposal, unless rank 0 is nowhere near."""
         if dist.get_rank() != 0:
             _poll(lambda: self._store.check(["seed"]), _PATIENCE)
-        return self.first_word("seed", proposal)
+        return self._first_word("seed", proposal)
 
     def in_step(
         self, batches: Iterator[Any], spare: Callable[[], Iterator[Any]], step: int, *, wait_for_all: bool

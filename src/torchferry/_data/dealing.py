@@ -32,8 +32,8 @@ class Seat:
 
 
 def start(loader: Iterable[Any]) -> Iterator[Any]:
-    """`iter(loader)`, safe to hand to itertools: their own `iter` would rewind a prefetcher that is its own iterator."""
-    return map(next, itertools.repeat(iter(loader)))
+    """`iter(loader)`, guarded from a second `iter` and from a `next` after the end. Either rewinds some loaders."""
+    return itertools.chain(map(next, itertools.repeat(iter(loader))))
 
 
 class Dealer:
@@ -148,7 +148,9 @@ class Reader:
     def __init__(self, stream: Iterable[Any], seat: Seat, seed: int, position: int = 0) -> None:
         self.seat = seat
         self.position = position
+        self.is_spent = False
         self.left_over = 0
+        self.on_opening: Callable[[list[Any]], None] | None = None
         self._isolated = randomness.Isolated(seed)
         with self._isolated:
             self._batches = start(stream)
@@ -156,7 +158,10 @@ class Reader:
     def _read(self, until: int) -> list[Any]:
         with self._isolated:
             batches = list(itertools.islice(self._batches, max(0, until - self.position)))
+        if self.position == 0 and batches and self.on_opening:
+            self.on_opening(batches[:1])
         self.position += len(batches)
+        self.is_spent |= self.position < until
         return batches
 
     def finish_round(self) -> None:
@@ -164,6 +169,7 @@ class Reader:
         self._read(self.position + -self.position % self.seat.world_size)
 
     def release(self) -> None:
+        """Let go of the stream, and so of its workers."""
         self._batches = iter(())
 
     def batches(self, skip: int) -> Iterator[Any]:

@@ -13,17 +13,20 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _place
+from torchferry._data import caution
 from torchferry._data.dealing import Seat
 
 Output = TypeVar("Output")
 
-#: The steps of this process's latest whole pass of each sort, so that `gather` can tell what its outputs came from.
+#: The steps of the latest pass of each sort, oldest first, so that `gather` can tell what its outputs came from.
 _latest: dict[str, int] = {}
 
 
 def note_pass(steps: int, seat: Seat, left_over: int, *, in_turn: bool) -> None:
     if seat.world_size > 1:
-        _latest[seat.uneven if left_over and seat.uneven != "exact" else "exact" if in_turn else "own"] = steps
+        sort = seat.uneven if left_over and seat.uneven != "exact" else "exact" if in_turn else "own"
+        _latest.pop(sort, None)
+        _latest[sort] = steps
 
 
 def gather(outputs: Iterable[Output]) -> list[Output]:
@@ -41,10 +44,11 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
     if _place.world_size() == 1:
         return mine
     # A rank that raised here alone would leave the others waiting.
+    sort = next((sort for sort, steps in reversed(_latest.items()) if steps == len(mine)), None)
     try:
-        packed, failure = _pack((mine, _latest, None)), None
+        packed, failure = _pack((mine, sort, None)), None
     except Exception as error:
-        packed, failure = _pack(([], {}, f"{type(error).__name__}: {error}")), error
+        packed, failure = _pack(([], None, f"{type(error).__name__}: {error}")), error
     received = [
         torch.load(io.BytesIO(each), map_location=_to_own_device, weights_only=False) for each in _exchange(packed)
     ]
@@ -54,18 +58,19 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
     by_rank = [theirs for theirs, _, _ in received]
     by_rank[_place.rank()] = mine
 
-    def came_from(sort: str) -> bool:
-        return all(latest.get(sort) == len(theirs) for theirs, latest, _ in received)
-
-    if not came_from("exact"):
-        if came_from("own"):
-            return _in_turn(by_rank)
-        for sort, harm in (("pad", "repeated"), ("drop", "left out")):
-            if came_from(sort):
-                raise ValueError(
-                    f"These outputs come from a pass with uneven={sort!r}, which {harm} some batches. "
-                    "Evaluate on shard(loader, uneven='exact')."
-                )
+    sorts = {theirs for _, theirs, _ in received}
+    for sort, harm in (("pad", "repeated"), ("drop", "left out")):
+        if sort in sorts and len({len(theirs) for theirs in by_rank}) == 1:
+            raise ValueError(
+                f"These outputs come from a pass with uneven={sort!r}, which {harm} some batches. "
+                "Evaluate on shard(loader, uneven='exact')."
+            )
+    if sorts == {"own"}:
+        caution.warn(
+            "These outputs come from a loader that splits itself by rank, so the one-device order is not known. "
+            "They are listed by step, and by rank within a step."
+        )
+        return _in_turn(by_rank)
     return interleave(by_rank)
 
 

@@ -37,11 +37,13 @@ class Layout:
         self.mirror = Mirror(None if is_list(loader) else loader)
         self.loader = loader if is_list(loader) else self.mirror.copy
         self.members = self.mirror.members()
-        self.loaders = {
-            path: each
-            for path, each in self.members.items()
-            if isinstance(each, data.DataLoader) and not upstream.is_accelerate_loader(each)
-        }
+        self.loaders = {path: each for path, each in self.members.items() if isinstance(each, data.DataLoader)}
+        #: Whether each batch is one of the sampler's, so that all can be worked out from the indices.
+        self.by_index = self.plain and not isinstance(loader.dataset, data.IterableDataset)
+        if self.by_index:
+            self.loaders = {"loader": self.loader}
+        #: Whether the loader splits itself in a way that may give the ranks different numbers of batches.
+        self.may_be_uneven = False
         self.dealers: list[Dealer] = []
         for each in self.loaders.values():
             self._take_over(each)
@@ -82,16 +84,18 @@ class Layout:
 
     def _obstacle(self) -> str | None:
         """Why indices cannot be dealt out. Where they can, the dealer is seated."""
+        if isinstance(self.loader, data.DataLoader) and isinstance(self.loader.dataset, data.IterableDataset):
+            return "its dataset is a stream"
         if len(self.loaders) != 1:
             return f"it holds {len(self.loaders)} DataLoaders" if self.loaders else "no DataLoader was found in it"
         if not self.dealers:
-            return "its dataset is a stream"
+            return "the dataset of its DataLoader is a stream"
         dealer = self.dealers[0]
-        if self.plain:
+        if self.by_index:
             dealer.seat = self.seat
             return None
-        for path, iterator in self.mirror.iterators.items():
-            if iterator is not self.mirror.original and "sampler" not in path:
+        for path, in_sampler in self.mirror.iterators.items():
+            if not in_sampler:
                 return f"{path} is an iterator that has already begun"
         # Code of its own stands between the sampler and the caller. Its length shows whether batches pass one for one.
         before = _length(self.loader), _length(dealer)
@@ -113,6 +117,9 @@ class Layout:
                     f"Cannot shard this {self.name}: {found[0]} is split by rank already, and {path} is not. "
                     "Call shard() on each DataLoader before you combine them."
                 )
+        self.may_be_uneven = any(
+            path in parts and not isinstance(parts[path], data.DistributedSampler) for path in found
+        )
         return True
 
     def _splits(self, path: str, part: Any) -> bool:
@@ -134,7 +141,7 @@ class Layout:
         if (rank, size) != (self.seat.rank, self.seat.world_size):
             caution.warn(
                 f"{what} was made for rank {rank} of {size}, and this is rank {self.seat.rank} of "
-                f"{self.seat.world_size}. It is not split again. Make it in the rank, or leave the splitting to shard()."
+                f"{self.seat.world_size}. It is not split again. Make it in the rank, or let shard() do the splitting."
             )
         elif not isinstance(part, data.DistributedSampler):
             caution.warn(
@@ -149,9 +156,21 @@ class Layout:
         return True
 
     def __len__(self) -> int:
-        if self.split is Split.INDICES:
-            return len(self.dealers[0]) if self.plain else len(self.loader)
-        return len(self.loader) if self.split is Split.ALREADY else self.seat.steps(len(self.loader))
+        if self.split is Split.ALREADY or (self.split is Split.INDICES and not self.by_index):
+            return len(self.loader)
+        if self.by_index:
+            # A subclass's own `__len__` may know nothing of the dealer.
+            dealt = _length(self.dealers[0])
+            return self.seat.steps(len(self.mirror.original)) if dealt is None else dealt
+        return self.seat.steps(len(self.loader))
+
+    def has_no_batches(self) -> bool:
+        return self.split is Split.INDICES and _length(self.dealers[0]) == 0
+
+    def may_shuffle(self) -> bool:
+        if self.by_index:
+            return type(self.dealers[0].leaf()) is not data.SequentialSampler
+        return self.split is not Split.LIST
 
     def listed(self) -> Iterator[Any]:
         return (self.loader[position] for position in self.seat.positions(len(self.loader)))

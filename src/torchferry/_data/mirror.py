@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import operator
 import types
 from collections.abc import Iterator
@@ -18,7 +19,17 @@ from torchferry._data import objects, randomness, upstream
 _LONG = 1000
 
 
-class Finished:
+class _NeverFinalised:
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        """The loader's own hook may want arguments, or put the class in a registry."""
+
+    def __del__(self) -> None:
+        """The loader's own would close what the original still uses."""
+
+
+class Finished(_NeverFinalised):
     """Base of the loaders that `shard` returns. A mirror does not look inside one."""
 
 
@@ -43,8 +54,9 @@ class Mirror:
     def __init__(self, loader: Any) -> None:
         self.original = loader
         self.generators: dict[str, Any] = {}
-        #: Objects that were met and not copied: the iterators, and the shares.
-        self.iterators: dict[str, Any] = {}
+        #: The paths of iterators that the copy shares with the original, and whether a sampler holds each.
+        self.iterators: dict[str, bool] = {}
+        #: The loaders inside that `shard` or accelerate has split.
         self.shares: dict[str, Any] = {}
         self._parts: list[_Part] = []
         self._copies: dict[int, tuple[Any, Any]] = {}
@@ -65,7 +77,7 @@ class Mirror:
 
     def callers(self, copy: Any, name: str) -> Any:
         """An attribute as the caller's own object has it."""
-        return next(part.attributes.get(name) for part in self._parts if part.copy is copy)
+        return next((part.attributes.get(name) for part in self._parts if part.copy is copy), None)
 
     def follow(self, *, reset: bool = False) -> list[Any]:
         """Repeat in the copies what was changed in the originals, and return those copies.
@@ -98,10 +110,10 @@ class Mirror:
         return self._copies.get(id(obj), (obj, obj))[1]
 
     def _mirror(self, obj: Any, path: str, in_sampler: bool) -> Any:
-        cls = type(obj)
+        cls: Any = type(obj)
         if cls in objects.SCALARS or id(obj) in self._copies:
             return self._known(obj)
-        if issubclass(cls, Finished):
+        if issubclass(cls, Finished) or upstream.is_accelerate_loader(obj):
             self.shares[path] = obj
             return obj
         if randomness.is_generator(obj):
@@ -110,16 +122,17 @@ class Mirror:
             return new
         if cls is types.MethodType and in_sampler and id(obj.__self__) in self._copies:
             return types.MethodType(obj.__func__, self._known(obj.__self__))
-        if issubclass(cls, Iterator):
-            self.iterators[path] = obj
         new = None
         if _is_array(obj):
             new = obj.copy() if in_sampler else None
         elif obj is self.original or _changes_in_a_pass(obj):
             with contextlib.suppress(TypeError):  # its state is in C, so it can only be shared
                 frozen = issubclass(cls, (tuple, frozenset))
-                new = objects.blank(obj, self._mirror_all(objects.contents(obj), path, in_sampler) if frozen else ())
+                elements = self._mirror_all(objects.contents(obj), path, in_sampler) if frozen else ()
+                new = objects.blank(obj, elements, _without_finaliser(cls) if hasattr(cls, "__del__") else None)
         if new is None:
+            if issubclass(cls, Iterator):
+                self.iterators[path] = in_sampler
             return obj
         self._copies[id(obj)] = obj, new
         if issubclass(cls, data.DataLoader) and not issubclass(type(obj.dataset), data.IterableDataset):
@@ -127,6 +140,12 @@ class Mirror:
         self._parts.append(part := _Part(obj, new, path, in_sampler, elements=None))
         self._refresh(part)
         return new
+
+    def _forget(self, obj: Any) -> None:
+        """Let go of a list or array that the caller has replaced. One for each epoch would add up."""
+        if (type(obj) in (list, dict) or _is_array(obj)) and self._known(obj) is not obj:
+            del self._copies[id(obj)]
+            self._parts = [part for part in self._parts if part.original is not obj]
 
     def _mirror_all(self, elements: list[Any], path: str, in_sampler: bool) -> list[Any]:
         if (len(elements) > _LONG and not in_sampler) or objects.SCALARS.issuperset(map(type, elements)):
@@ -136,9 +155,15 @@ class Mirror:
     def _refresh(self, part: _Part) -> bool:
         original, first = part.original, not part.attributes
         is_loader = isinstance(original, data.DataLoader)
-        is_stock = type(original) in upstream.STOCK_SAMPLERS
         attributes, changed = objects.attributes(original), False
-        for name, value in attributes.items():
+        # Of a class that we know, only these attributes change in a pass.
+        changing: Any = attributes
+        if type(original) in upstream.STOCK_SAMPLERS:
+            changing = ("sampler", "generator")
+        elif upstream.iterates_plainly(original):
+            changing = ("dataset", "sampler", "batch_sampler")
+        # The samplers go first, so that other names for them find the copies.
+        for name, value in sorted(attributes.items(), key=lambda item: item[0] not in ("sampler", "batch_sampler")):
             if name in part.attributes and part.attributes[name] is value:
                 continue
             if is_loader and name in upstream.PASS_STATE:
@@ -147,10 +172,11 @@ class Mirror:
                 continue
             if not first and issubclass(type(value), Iterator):  # the caller's own pass
                 continue
-            if not is_stock or name in ("sampler", "generator"):  # the rest of a stock sampler is only read
+            if name in changing:
+                self._forget(part.attributes.get(name))
                 in_sampler = part.in_sampler or (is_loader and name in ("sampler", "batch_sampler"))
                 value = self._mirror(value, f"{part.path}.{name}", in_sampler)
-            objects.put(part.copy, name, value)
+            objects.put(part.copy, name, self._known(value))
             changed = True
         part.attributes = attributes
 
@@ -165,11 +191,18 @@ class Mirror:
         return changed
 
 
+@functools.lru_cache(maxsize=256)
+def _without_finaliser(cls: type) -> type:
+    return types.new_class(cls.__name__, (_NeverFinalised, cls))
+
+
 def _changes_in_a_pass(obj: Any) -> bool:
     cls = type(obj)
     if objects.container_of(cls) or issubclass(cls, (data.DataLoader, data.Sampler)):  # type: ignore[arg-type]
         return True
-    # The end of a copy would run `__del__`, and close what the original still uses.
+    if upstream.is_loader_iterator(obj):
+        return False
+    # A copy that cannot run `__del__` is of a class that cannot be pickled for a worker.
     if hasattr(cls, "__del__") or issubclass(cls, (type, types.ModuleType, torch.nn.Module, torch.Tensor)):
         return False
     if issubclass(cls, data.IterableDataset) or (hasattr(cls, "__iter__") and not hasattr(cls, "__getitem__")):

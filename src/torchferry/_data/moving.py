@@ -39,7 +39,7 @@ def to_device(batch: Batch, device: torch.device | str | int | None = None, *, n
     constructor, and the original stays as it was. Datasets and modules that the batch refers to are left alone.
     """
     target = _place.device() if device is None else torch.device(device)
-    cls: type = type(batch)
+    cls: Any = type(batch)
     if cls is dict or cls is list or cls is tuple:
         flat: Any = batch
         values = flat.values() if cls is dict else flat
@@ -47,7 +47,7 @@ def to_device(batch: Batch, device: torch.device | str | int | None = None, *, n
             tensors = {id(value): value for value in values if type(value) is torch.Tensor}
             moved = {key: tensor.to(target, non_blocking=non_blocking) for key, tensor in tensors.items()}
             values = [moved.get(id(value), value) for value in values]
-            return cls(zip(flat, values, strict=True) if cls is dict else values)  # type: ignore[no-any-return]
+            return cls(zip(flat, values, strict=True) if cls is dict else values)  # type: ignore[return-value]
     return _Move(batch, target, non_blocking).result()  # type: ignore[no-any-return]
 
 
@@ -62,7 +62,7 @@ class _Move:
         waiting = [batch]
         while waiting:
             obj = waiting.pop()
-            cls: type = type(obj)
+            cls: Any = type(obj)
             if issubclass(cls, _NEVER_COPIED) or (obj is not batch and _is_outsider(cls)):
                 continue
             if callable(getattr(cls, "to", None)):
@@ -108,6 +108,8 @@ class _Move:
                     self.new[key] = objects.blank(obj)
                 except TypeError:  # only the class knows how to copy its state in C
                     self.new[key] = copy.copy(obj)
+                    if objects.namespace(self.new[key]) is objects.namespace(obj):
+                        self.new[key].__dict__ = dict(objects.namespace(obj))
         return self.new.get(key, obj)
 
 
@@ -118,10 +120,8 @@ def _is_outsider(cls: type) -> bool:
 
 
 def _by_own_method(obj: Any, device: torch.device, non_blocking: bool) -> Any:
-    if non_blocking and _takes_non_blocking(type(obj)):  # type: ignore[arg-type]
-        moved = obj.to(device, non_blocking=True)
-    else:
-        moved = obj.to(device)
+    options = {"non_blocking": True} if non_blocking and _takes_non_blocking(obj.__class__) else {}
+    moved = obj.to(device, **options)
     return obj if moved is None else moved
 
 

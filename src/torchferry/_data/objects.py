@@ -65,13 +65,13 @@ def contents(obj: object) -> list[Any]:
     return list(base.values(obj) if issubclass(base, dict) else base.__iter__(obj))
 
 
-def blank(obj: Any, elements: Iterable[Any] = ()) -> Any:
-    """An empty object of the same class. Raises TypeError where the class keeps state in C that cannot be copied.
+def blank(obj: Any, elements: Iterable[Any] = (), cls: Any = None) -> Any:
+    """An empty object of the same class, or of the subclass `cls`. Raises TypeError where its state is in C.
 
     A tuple or a frozenset cannot be filled later, so it takes its `elements` here.
     """
-    cls = type(obj)
-    base = container_of(cls)  # type: ignore[arg-type]
+    cls = cls or type(obj)
+    base = container_of(cls)
     if base in (tuple, frozenset):
         # The result types of torch.max and its kin refuse tuple.__new__.
         return cls(elements) if hasattr(cls, "n_sequence_fields") else base.__new__(cls, elements)
@@ -98,12 +98,20 @@ def fill(new: Any, model: Any, elements: Iterable[Any]) -> None:
         base.extend(new, elements)
 
 
+def holding(obj: Any, elements: list[Any], cls: Any = None) -> Any:
+    """A shallow copy of a container, with other elements."""
+    new = blank(obj, elements, cls)
+    fill(new, obj, elements)
+    for name, value in attributes(obj).items():
+        if namespace(obj) is not obj:
+            put(new, name, value)
+    return new
+
+
 def duplicate(obj: Any, **changes: object) -> Any:
     """A shallow copy, with some attributes replaced."""
-    elements = contents(obj)
-    new = blank(obj, elements)
-    fill(new, obj, elements)
-    for name, value in (attributes(obj) | changes).items():
+    new = holding(obj, contents(obj))
+    for name, value in changes.items():
         put(new, name, value)
     return new
 

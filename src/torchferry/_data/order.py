@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from typing import Any
 
 import torch
-from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchferry._data import caution, objects, randomness, upstream
@@ -17,14 +17,27 @@ from torchferry._data.layout import Layout, Split
 #: For each of the caller's loaders, the shares begun in a lone process. `shard` may be called anew for each epoch.
 _shares_begun = WeakIdKeyDictionary()
 
+_HOW_TO_DRAW = "draw in `__iter__`, from a global generator or from one that it keeps as an attribute."
+_SAMPLER_DIFFERS = (
+    f"its sampler does not give them one order. Pass the same `seed` in all ranks, or none, and let it {_HOW_TO_DRAW}"
+)
+_STREAM_DIFFERS = (
+    "they read different first batches. If it splits itself by rank, set `splits_by_rank = True` on it. "
+    f"If it shuffles, let it {_HOW_TO_DRAW}"
+)
+_EPOCH_DIFFERS = (
+    "they were at different epochs or seeds. That happens after a pass that only some ranks made. Make such a pass "
+    "over the loader itself, or give shard() a `seed` and call `set_epoch` before each epoch."
+)
+
 
 class Order:
     def __init__(self, layout: Layout, seed: int | None) -> None:
         self._layout = layout
         self.chosen = seed
         self._epoch = 0
-        self._shuffles = False
         self._has_warned = False
+        self._is_checked = False
         self._own_draws = [randomness.peek(each) for each in layout.mirror.generators.values()]
 
     @functools.cached_property
@@ -46,7 +59,7 @@ class Order:
         # The user who seeded a generator for the loader expects it to decide the order.
         proposal = randomness.derive(self._own_draws or torch.initial_seed())
         if self.channel:
-            agreed = self.channel.seed(proposal) if self._may_shuffle() else proposal
+            agreed = self.channel.seed(proposal) if layout.may_shuffle() else proposal
             return randomness.derive(agreed, layout.kind(), self.channel.number)
         if layout.seat.world_size > 1:
             return 0  # the only seed that ranks with no way to talk are sure to share
@@ -58,11 +71,9 @@ class Order:
             return randomness.derive(proposal, _shares_begun[original])
         return proposal
 
-    def _may_shuffle(self) -> bool:
+    def must_agree(self) -> bool:
         layout = self._layout
-        if layout.split is Split.INDICES and layout.plain:
-            return type(layout.dealers[0].leaf()) is not data.SequentialSampler
-        return layout.split in (Split.INDICES, Split.STREAM)
+        return layout.seat.world_size > 1 and layout.split is not Split.ALREADY and layout.may_shuffle()
 
     def seed_for(self, *purpose: object) -> int:
         return randomness.derive(self.seed, self._epoch, *purpose)
@@ -70,7 +81,9 @@ class Order:
     def begin(self, epoch: int) -> None:
         """Seed all that the pass draws from."""
         layout, self._epoch = self._layout, epoch
-        self._shuffles = self._may_shuffle()
+        if not self._is_checked:
+            self._is_checked = True
+            self._rehearse()
         # A loader that splits itself may count on generators that differ by rank.
         ours = layout.split is not Split.ALREADY
         if ours:
@@ -80,43 +93,57 @@ class Order:
                 randomness.reseed(generator, self.seed_for(path, layout.seat.rank if by_rank else None))
         for index, dealer in enumerate(layout.dealers):
             dealer.prepare(self.seed_for("indices", index) if ours else None)
-            if ours and self._shuffles and self.channel:
-                dealer.on_opening = functools.partial(self._compare_opening, index)
+            dealer.on_opening = (
+                functools.partial(self.compare_opening, index) if self.must_agree() and self.channel else None
+            )
         for index, loader in enumerate(layout.loaders.values()):
             # This seeds the workers. Those of a stream make its order, so they must be alike in all ranks.
             seed = self.seed_for("workers", index, None if layout.split is Split.STREAM else layout.seat.rank)
             objects.put(loader, "generator", torch.Generator(torch.get_default_device()).manual_seed(seed))
 
-    def _compare_opening(self, index: int, batches: list[Any]) -> None:
-        self._layout.dealers[index].on_opening = None
+    def _rehearse(self) -> None:
+        """With no other rank to ask, start two more copies of the sampler, to see that the seed decides its order."""
+        layout = self._layout
+        if self.channel or not (self.must_agree() and layout.by_index):
+            return
+        if layout.dealers[0].is_stock() or layout.mirror.iterators:
+            return
+        openings = []
+        for _ in range(2):
+            spare = Layout(layout.mirror.original, layout.seat)
+            for generator in spare.mirror.generators.values():
+                randomness.reseed(generator, 0)
+            spare.dealers[0].prepare(0)
+            spare.dealers[0].on_opening = lambda batches: openings.append(_sample(batches))
+            next(iter(spare.dealers[0]), None)
+        if openings[0] != openings[1]:
+            self._warn(_SAMPLER_DIFFERS)
+
+    def compare_opening(self, dealer: int | None, batches: list[Any]) -> None:
+        """Check the first indices of a dealer, or the first batch of a stream, against the other ranks'."""
         assert self.channel
-        self._compare(
-            f"opening/{self.channel.number}/{self._epoch}/{index}",
-            randomness.derive(_plain(batches)),
-            "its sampler gave them different orders. Pass the same `seed` in all ranks, or none, and let the sampler "
-            "draw in `__iter__`, from a global generator or from one that it keeps as an attribute",
-        )
+        if dealer is not None:
+            self._layout.dealers[dealer].on_opening = None
+        name = f"opening/{self.channel.number}/{self._epoch}/{dealer}"
+        if not self.channel.is_unanimous(name, randomness.derive(_sample(batches))):
+            self._warn(_STREAM_DIFFERS if dealer is None else _SAMPLER_DIFFERS)
 
     def end(self) -> None:
-        if self._shuffles and self.channel:
-            self._compare(
-                f"end/{self.channel.count('ends')}",
-                self.seed_for("end"),
-                "they were at different epochs or seeds. That happens after a pass that only some ranks began, such "
-                "as a look at one batch: take that from the loader itself, or pass `seed` and call `set_epoch`",
-            )
+        if self.must_agree() and self.channel and not self.channel.is_unanimous("end", self.seed_for("end")):
+            self._warn(_EPOCH_DIFFERS)
 
-    def _compare(self, name: str, mine: int, cause: str) -> None:
-        assert self.channel
-        if self.channel.first_word(name, mine) != mine and not self._has_warned:
+    def _warn(self, cause: str) -> None:
+        if not self._has_warned:
             self._has_warned = True
-            caution.warn(f"The ranks repeat some items of this {self._layout.name} and miss others, because {cause}.")
+            caution.warn(f"The ranks repeat some items of this {self._layout.name} and miss others, because {cause}")
 
 
-def _plain(indices: Any) -> Any:
-    """The start of some indices, in a form whose `repr` holds no address."""
-    if hasattr(indices, "tolist"):
-        indices = indices.tolist()
-    if isinstance(indices, (list, tuple)):
-        return [_plain(each) for each in itertools.islice(indices, 256)]
-    return indices if type(indices) in objects.SCALARS else None
+def _sample(obj: Any, depth: int = 4) -> Any:
+    """The first few values in a batch, in a form whose `repr` holds no address."""
+    if type(obj) in objects.SCALARS:
+        return obj
+    if hasattr(obj, "tolist"):
+        with contextlib.suppress(RuntimeError, AttributeError):  # sparse, nested and meta tensors have no such list
+            return [each for each in obj.reshape(-1)[:256].tolist() if type(each) in objects.SCALARS]
+    parts = objects.contents(obj) if isinstance(obj, (list, tuple, dict)) and depth else ()
+    return [_sample(each, depth - 1) for each in itertools.islice(parts, 32)]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -24,7 +24,8 @@ class Position:
     steps: int = 0
     #: The state of a loader that has a `state_dict` of its own, and the batches that had been read from it by then.
     own_state: Any = None
-    read: int = 0
+    #: None where it had come to its end, so that its state leads into the next pass.
+    read: int | None = 0
 
 
 class Passes:
@@ -35,21 +36,48 @@ class Passes:
         #: Where the next pass starts, and where the latest stands until it ends.
         self.next = Position()
         self.current: Position | None = None
-        #: The epoch of each pass, and the rounds that it drew, for samplers that remember their earlier passes.
+        #: The epoch of each earlier pass, and the rounds that it drew, for samplers that remember their passes.
         self.history: list[tuple[int, int]] = []
+        self._latest_start: Position | None = None
+        self._only_glanced = False
         self.reader: Reader | None = None
         self.padding = False
         self.has_ended = False
+        self._has_been_read = False
         self._epoch_was_set = False
         self._callers_epochs: dict[int, int] = {}
-        self._indices_are_used = self.layout.plain
+        self._indices_are_used = False
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.next.epoch:  # a loop that sets the epoch that it resumes must not lose its place
             self.next = Position(epoch)
         self.current, self._epoch_was_set = None, True
 
-    def counting_epochs(self) -> list[Any]:
+    def past(self) -> list[tuple[int, int]]:
+        """The history, with the latest pass."""
+        layout = self.layout
+        if self._latest_start and layout.by_index and not layout.dealers[0].is_stock():
+            return [*self.history, (self._latest_start.epoch, layout.dealers[0].rounds)]
+        return self.history
+
+    def go_to(self, position: Position, history: list[tuple[int, int]]) -> None:
+        """Make the next pass start at `position`, with the sampler as it was after `history`. Loads no items."""
+        layout = self.layout
+        if self._latest_start or self.history:
+            layout.mirror.follow(reset=True)
+        self.next, self.history = dataclasses.replace(position), list(history)
+        self.current = self.reader = self._latest_start = None
+        self._only_glanced = self.has_ended = False
+        for epoch, rounds in self.history if layout.by_index else ():
+            for part in self._counting_epochs():
+                part.set_epoch(epoch)
+            self.order.begin(epoch)
+            layout.dealers[0].on_opening = None
+            _discard(iter(layout.dealers[0]), rounds)
+            if not layout.mirror.sampler_changed_itself():
+                break
+
+    def _counting_epochs(self) -> list[Any]:
         """The samplers, streams and wrappers that want to be told the epoch."""
         return [part for part in self.layout.members.values() if callable(getattr(type(part), "set_epoch", None))]
 
@@ -59,92 +87,120 @@ class Passes:
 
     def _run(self) -> Generator[Any, None, None]:
         position = self._begin()
-        batches = self._batches(position)
+        in_turn, first_step = self.layout.split is not Split.ALREADY, position.steps
         try:
-            for batch in batches:
+            for batch in self._batches(position):
+                if position.steps == first_step + 1:
+                    self._note_glance(False)
                 position.steps += 1
                 yield batch
         finally:
-            batches.close()
-            if self.layout.plain and self.layout.dealers and not self.layout.dealers[0].is_stock():
-                self.history.append((position.epoch, self.layout.dealers[0].rounds))
-        left_over = self._left_over()
+            if self.seat.uneven == "exact":  # a loop that counts its steps never asks for the end
+                gathering.note_pass(position.steps, self.seat, 0, in_turn=in_turn)
+        gathering.note_pass(position.steps, self.seat, self._left_over(), in_turn=in_turn)
+        self._note_glance(False)
         self.reader = None
         if self.current is position:
             self.current, self.has_ended = None, True
         self.order.end()
-        gathering.note_pass(position.steps, self.seat, left_over, in_turn=self.layout.split is not Split.ALREADY)
+
+    def _in_own_seat(self) -> bool:
+        return (self.seat.rank, self.seat.world_size) == (_place.rank(), _place.world_size())
+
+    def _note_glance(self, only_a_glance: bool) -> None:
+        """`next(iter(share))` in one rank must not leave that rank an epoch ahead."""
+        if self.order.channel and self._in_own_seat() and self.layout.may_shuffle():
+            self._only_glanced = only_a_glance
+            self.order.channel.note_glance(only_a_glance and not self._has_been_read)
+            self._has_been_read |= not only_a_glance
 
     def _begin(self) -> Position:
-        layout = self.layout
         if self.reader:
             self.reader.finish_round()
+        latest, channel = self._latest_start, self.order.channel
+        if (
+            latest
+            and channel
+            and self._only_glanced
+            and not self._epoch_was_set
+            and channel.glanced_alone(latest.epoch)
+        ):
+            self.go_to(latest, self.history)
+        self.history = self.past()
         self.reader, self.padding, self.has_ended = None, False, False
-        changed = layout.mirror.follow()
-        self._indices_are_used &= layout.plain or not changed
-        counting = self.counting_epochs()
-        for part in counting:
-            # The caller has set an epoch on its own sampler, as one does with a DistributedSampler.
-            epoch = layout.mirror.callers(part, "epoch")
-            if isinstance(epoch, int) and epoch != self._callers_epochs.get(id(part), 0):
-                self._callers_epochs[id(part)] = epoch
-                if not self._epoch_was_set:
-                    self.set_epoch(epoch)
+
+        changed = self.layout.mirror.follow()
+        self._indices_are_used &= not changed  # a wrapper that the caller has used may now answer from a cache
+        self._adopt_callers_epoch()
         position, self.next = self.next, Position(self.next.epoch + 1)
-        for part in counting:
-            if self._epoch_was_set or (position.epoch and not any(part is each for each in changed)):
-                part.set_epoch(position.epoch)
-        self.current, self._epoch_was_set = position, False
-        self.order.begin(position.epoch)
+        self._start_epoch(position.epoch, changed)
+        self.current, self._latest_start, self._epoch_was_set = position, dataclasses.replace(position), False
+        self._note_glance(True)
+
         if _place.world_size() > 1:
             randomness.part_ways(self.seat.rank)
-            if self.seat.world_size == _place.world_size() and self.seat.rank != _place.rank():
+            if self.seat.world_size == _place.world_size() and not self._in_own_seat():
                 caution.warn(
                     f"Rank {_place.rank()} is reading the share of rank {self.seat.rank}. "
                     "Leave out `rank` and `world_size` in shard(), and each rank gets its own."
                 )
         return position
 
-    def _batches(self, position: Position) -> Generator[Any, None, None]:
-        layout = self.layout
-        skip = position.steps
+    def _adopt_callers_epoch(self) -> None:
+        """The caller may set the epoch on its own sampler, as one does with a DistributedSampler."""
+        for part in self._counting_epochs():
+            epoch = self.layout.mirror.callers(part, "epoch")
+            if isinstance(epoch, int) and epoch != self._callers_epochs.get(id(part), 0):
+                self._callers_epochs[id(part)] = epoch
+                if not self._epoch_was_set:
+                    self.set_epoch(epoch)
+
+    def _start_epoch(self, epoch: int, changed: list[Any]) -> None:
+        for part in self._counting_epochs():
+            # One that the caller has just changed may have been told an epoch, and keep it under another name.
+            if self._epoch_was_set or (epoch and not any(part is each for each in changed)):
+                part.set_epoch(epoch)
+        for share in self.layout.mirror.shares.values() if self._epoch_was_set else ():
+            share.set_epoch(epoch)
+        self.order.begin(epoch)
+
+    def _batches(self, position: Position) -> Iterator[Any]:
+        layout, skip = self.layout, position.steps
         if layout.split is Split.LIST:
-            yield from itertools.islice(layout.listed(), skip, None)
-            return
-        resumes_itself = position.own_state is not None
-        if resumes_itself:
+            return itertools.islice(layout.listed(), skip, None)
+        to_discard = 0
+        if position.own_state is not None:
             layout.loader.load_state_dict(position.own_state)
-        # Where each batch is one of the sampler's, a resumed pass skips indices, and loads nothing twice.
-        by_index = layout.plain and bool(layout.dealers)
-        if by_index and not resumes_itself:
-            layout.dealers[0].skip = skip
-        discard = 0 if by_index or resumes_itself else skip
+            if position.read is None:
+                return iter(())
+        elif layout.by_index:
+            layout.dealers[0].skip = skip  # so that nothing is loaded twice
+        else:
+            to_discard = skip
+        if layout.by_index and not layout.may_be_uneven:
+            return start(layout.loader)
 
         batches = self._open_dealt(position.epoch) if layout.split is Split.INDICES else None
         if layout.split is Split.STREAM:
-            self.reader = Reader(layout.loader, self.seat, self.order.seed_for("stream"), position.read)
-            batches, discard = self.reader.batches(skip), 0
-            if layout.plain and layout.loader.num_workers and not layout.loader.persistent_workers:
-                batches = self._releasing_workers(batches)
-        elif batches is None:
-            batches = start(layout.loader)
-        collections.deque(itertools.islice(batches, discard), maxlen=0)
-        yield from batches if by_index and layout.split is Split.INDICES else self._in_step(batches, skip)
+            return self._in_step(self._open_stream(position), skip)
+        batches = start(layout.loader) if batches is None else batches
+        _discard(batches, to_discard)
+        return self._in_step(batches, skip)
 
-    def _releasing_workers(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """A pass that is cut short keeps its reader, to finish the round. These workers start afresh, so need not."""
-        try:
-            yield from batches
-        finally:
-            if self.reader:
-                self.reader.release()
+    def _open_stream(self, position: Position) -> Iterator[Any]:
+        loader = self.layout.loader
+        self.reader = Reader(loader, self.seat, self.order.seed_for("stream"), position.read or 0)
+        if self.order.channel:
+            self.reader.on_opening = functools.partial(self.order.compare_opening, None)
+        batches = self.reader.batches(position.steps)
+        if self.layout.plain and loader.num_workers and not loader.persistent_workers:
+            return _releasing(self.reader, batches)
+        return batches
 
     def _open_dealt(self, epoch: int) -> Iterator[Any] | None:
         """Start the loader. Returns None, and makes it a stream, if it turns out not to use the indices it is dealt."""
         layout, dealer = self.layout, self.layout.dealers[0]
-        if layout.plain:
-            return start(layout.loader)
-        # What its own `__iter__` draws before it asks for indices may reorder the dataset, so must be alike in all ranks.
+        # Its own `__iter__` may shuffle the dataset before it asks for indices. Until then, all ranks draw alike.
         isolated = randomness.Isolated(self.order.seed_for("stream"))
         dealer.on_start = isolated.__exit__
         with isolated:
@@ -152,10 +208,8 @@ class Passes:
             first = list(itertools.islice(batches, 1))
         if dealer.laps or self._indices_are_used:
             self._indices_are_used = True
-            with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-                if not len(dealer):  # a prefetcher that is given no batch may still yield one, such as None
-                    return iter(())
-            return itertools.chain(first, batches)
+            # A prefetcher that is given no batch may still yield one, such as None.
+            return iter(()) if layout.has_no_batches() else itertools.chain(first, batches)
         layout.read_whole("its batches do not come from its sampler")
         self.order.begin(epoch)
         return None
@@ -165,9 +219,8 @@ class Passes:
         if self.seat.uneven == "exact" or self.seat.world_size == 1:
             return batches
         layout, channel = self.layout, self.order.channel
-        is_own_stream = layout.split is Split.ALREADY and not layout.dealers and not layout.mirror.shares
-        if channel is None or (self.seat.rank, self.seat.world_size) != (_place.rank(), _place.world_size()):
-            if is_own_stream:
+        if channel is None or not self._in_own_seat():
+            if layout.may_be_uneven and not layout.dealers:
                 caution.warn(
                     f"This {layout.name} splits itself by rank, and the ranks are not those of a process group, "
                     "so they cannot agree on when to stop. They may take different numbers of steps."
@@ -194,7 +247,7 @@ class Passes:
                 )
             yield from itertools.repeat(latest[0])
 
-        return channel.in_step(remembered(), spare, step, wait_for_all=is_own_stream)
+        return channel.in_step(remembered(), spare, step, wait_for_all=layout.may_be_uneven)
 
     def _left_over(self) -> int:
         """The batches of the last round, where it did not reach every rank."""
@@ -203,3 +256,15 @@ class Passes:
         if self.layout.split is Split.INDICES:
             return self.layout.dealers[0].left_over
         return self.reader.left_over if self.reader else int(self.padding)
+
+
+def _discard(batches: Iterator[Any], count: int) -> None:
+    collections.deque(itertools.islice(batches, count), maxlen=0)
+
+
+def _releasing(reader: Reader, batches: Iterator[Any]) -> Iterator[Any]:
+    """A pass that is cut short keeps its stream, to finish the round. Workers that start afresh need not be kept."""
+    try:
+        yield from batches
+    finally:
+        reader.release()

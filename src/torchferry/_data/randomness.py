@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import functools
 import hashlib
 import random
 import sys
 from typing import Any
 
 import torch
+
+from torchferry._data import upstream
 
 
 def derive(*parts: object) -> int:
@@ -57,6 +60,10 @@ def _global_generators() -> list[tuple[Any, Any, Any]]:
     ]
     if numpy := _numpy():
         found.append((numpy.get_state, numpy.set_state, numpy.seed))
+        # `default_rng()` asks the system for its seed. It is sent to `random`, which every rank has seeded alike.
+        entropy = upstream.numpy_entropy(numpy)
+        use = functools.partial(entropy.__setitem__, "randbits")
+        found.append((lambda: entropy["randbits"], use, lambda _: use(random.getrandbits)))
     if torch.cuda.is_initialized():
         found.append((torch.cuda.get_rng_state, torch.cuda.set_rng_state, torch.cuda.manual_seed))
     return found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,14 +17,14 @@ _KEYS = {"world_size", "rank", "seed", "epoch", "steps", "batches", "history", "
 def save(passes: Passes) -> dict[str, Any]:
     position = passes.current or passes.next
     own_state, read = position.own_state, position.read
-    if _worth_asking(passes):
+    reader = passes.reader if passes.current else None
+    is_spent = reader is not None and reader.is_spent
+    if _worth_asking(passes, mid_pass=passes.current is not None and not is_spent):
         own_state = passes.layout.loader.state_dict()
-        read = passes.reader.position if passes.current and passes.reader else 0
+        read = None if is_spent else reader.position if reader else 0
     elif passes.current:
         own_state, read = None, 0
-    history = passes.history
-    if passes.current and history and history[-1][0] == position.epoch:  # this very pass, cut short
-        history = history[:-1]
+    history = passes.history if passes.current else passes.past()
     if position.steps and not all(getattr(each, "in_order", True) for each in passes.layout.loaders.values()):
         caution.warn("With in_order=False, a resumed pass may repeat or miss the batches that were being loaded.")
     return {
@@ -41,16 +40,16 @@ def save(passes: Passes) -> dict[str, Any]:
     }
 
 
-def _worth_asking(passes: Passes) -> bool:
+def _worth_asking(passes: Passes, *, mid_pass: bool) -> bool:
     """Whether the loader has a state of its own that describes this place."""
     loader = passes.layout.loader
     if not (hasattr(type(loader), "state_dict") and hasattr(type(loader), "load_state_dict")):
         return False
-    if passes.current:
+    if mid_pass:
         return not passes.padding
-    # Between passes, only a stream with a state has anything to carry over. torchdata would start workers to answer.
-    if passes.next.own_state is not None or not passes.has_ended:
+    if not (passes.current or passes.has_ended):  # torchdata would start its workers to answer
         return False
+    # At the end of a pass, only a stream with a state has anything to carry over.
     return not upstream.is_torchdata(loader) or (
         isinstance(loader.dataset, data.IterableDataset) and hasattr(loader.dataset, "state_dict")
     )
@@ -79,7 +78,7 @@ def load(passes: Passes, state: Mapping[str, Any]) -> None:
             f"same dataset and batch size, or start the epoch again with `set_epoch({state['epoch']})`."
         )
     own_state = state["own_state"] if hasattr(type(layout.loader), "load_state_dict") else None
-    if own_state is not None and layout.split is Split.ALREADY and not layout.dealers and state["rank"] != seat.rank:
+    if own_state is not None and layout.may_be_uneven and state["rank"] != seat.rank:
         raise ValueError(
             f"This state holds the place of rank {state['rank']} in a stream that splits itself, and this is rank "
             f"{seat.rank}. Save a state in every rank, and give each its own."
@@ -90,26 +89,12 @@ def load(passes: Passes, state: Mapping[str, Any]) -> None:
             "Persistent workers carry a stream's random state from one epoch to the next, and new workers do not have "
             "it. If the stream shuffles, the resumed pass repeats some items and misses others."
         )
-    read = state["read"] if own_state is not None else 0
+    if state["steps"] and own_state is None and layout.mirror.shares:
+        caution.warn(
+            f"This state does not hold the order of {next(iter(layout.mirror.shares))}, which was split earlier. "
+            "Save and load the state of that loader, or the resumed pass may repeat some items and miss others."
+        )
     passes.order.chosen = state["seed"]
-    passes.history = [(epoch, rounds) for epoch, rounds in state["history"]]
-    passes.reader = None
-    passes.set_epoch(state["epoch"])
-    passes.next = Position(state["epoch"], state["steps"], own_state, read)
-    replay(passes)
-
-
-def replay(passes: Passes) -> None:
-    """Bring a sampler that remembers its passes, by shuffling in place for one, to where it was. Loads no items."""
-    layout = passes.layout
-    layout.mirror.follow(reset=True)
-    for epoch, rounds in passes.history:
-        dealer = layout.dealers[0]
-        for part in passes.counting_epochs():
-            part.set_epoch(epoch)
-        passes.order.begin(epoch)
-        dealer.on_opening = None
-        for _ in itertools.islice(dealer, rounds):
-            pass
-        if not layout.mirror.sampler_changed_itself():
-            break
+    position = Position(state["epoch"], state["steps"], own_state, state["read"] if own_state is not None else 0)
+    passes.go_to(position, [(epoch, rounds) for epoch, rounds in state["history"]])
+    passes.set_epoch(position.epoch)

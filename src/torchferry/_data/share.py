@@ -14,7 +14,7 @@ from torch.utils import data
 
 from torchferry import _place
 from torchferry._data import objects, resuming, upstream
-from torchferry._data.dealing import Seat
+from torchferry._data.dealing import Dealer, Seat
 from torchferry._data.layout import Split, is_list
 from torchferry._data.mirror import Finished
 from torchferry._data.passes import Passes, Position
@@ -59,7 +59,7 @@ def shard(
     members = objects.contents(loader)
     if (is_list(loader) or isinstance(loader, dict)) and any(_is_loader(each) for each in members):
         shares = [shard(each, rank=rank, world_size=world_size, seed=seed, uneven=uneven) for each in members]
-        return _holding(type(loader), loader, shares)  # type: ignore[no-any-return]
+        return objects.holding(loader, shares)  # type: ignore[no-any-return]
     _check(loader)
     return _make(loader, request)  # type: ignore[no-any-return]
 
@@ -95,9 +95,10 @@ def _is_loader(obj: object) -> bool:
 
 def _check(loader: object) -> None:
     name = type(loader).__name__
-    if not hasattr(type(loader), "__iter__") and hasattr(type(loader), "__getitem__"):
+    if isinstance(loader, data.Dataset) and not isinstance(loader, (data.IterableDataset, data.DataLoader)):
         raise TypeError(f"shard() takes a loader, and this {name} is a dataset. Pass DataLoader(dataset, ...).")
-    if not hasattr(type(loader), "__iter__") or isinstance(loader, (str, bytes, Mapping, Set)):
+    iterable = hasattr(type(loader), "__iter__") or hasattr(type(loader), "__getitem__")
+    if not iterable or isinstance(loader, (str, bytes, Mapping, Set)):
         raise TypeError(f"shard() takes a loader, or anything else that yields batches in order, not a {name}.")
     if upstream.has_loaded_state(loader):
         raise ValueError(
@@ -132,6 +133,8 @@ class _Core:
         self.source, self.request = source, request
         #: The attributes that were set on the share.
         self.settings: dict[str, Any] = {}
+        #: The pass that `next(share)` advances, where the loader is its own iterator.
+        self.running: Iterator[Any] | None = None
         self._passes = Passes(source, request.seat(), request.seed)
 
     def passes(self) -> Passes:
@@ -145,17 +148,11 @@ class _Core:
 
 
 def _core(share: object) -> _Core:
-    return objects.namespace(share)["core"]  # type: ignore[no-any-return]
+    return objects.namespace(share)["_torchferry"]  # type: ignore[no-any-return]
 
 
 class Share(Finished):
     """Mixed into the loader's class. Attributes and methods are those of the private copy, apart from the ones here."""
-
-    def __init_subclass__(cls) -> None:
-        """The loader's own hook may want arguments, or put the class in a registry."""
-
-    def __del__(self) -> None:
-        """The private copy is finalised in its own right."""
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("set_epoch", "state_dict", "load_state_dict", "sampler", "__reduce_ex__", "__iter__", "__len__"):
@@ -194,16 +191,21 @@ class Share(Finished):
         if isinstance(source, data.DataLoader):  # persistent workers cannot be pickled
             used = upstream.PASS_STATE.keys() & objects.namespace(source).keys()
             source = objects.duplicate(source, **{name: upstream.PASS_STATE[name] for name in used})
-        progress = passes.seat, passes.order.chosen, passes.next, passes.history
+        progress = passes.seat, passes.order.chosen, passes.next, passes.past()
         # The source goes in the arguments, since the class of the share depends on it.
         return _remake, (source, core.request, core.settings, *progress)
 
 
 class _SamplerHandle:
-    """`share.sampler`: the caller's sampler, but with the share's `set_epoch`, which is where frameworks look for it."""
+    """`share.sampler`: the copy's sampler with the share's `set_epoch`, which is where frameworks look for that."""
 
     def __init__(self, core: _Core) -> None:
-        vars(self).update(_core=core, _sampler=getattr(core.source, "sampler", None))
+        sampler = getattr(core.passes().layout.loader, "sampler", None)
+        vars(self).update(_core=core, _sampler=sampler.source if isinstance(sampler, Dealer) else sampler)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return _SamplerHandle if self._sampler is None else type(self._sampler)
 
     def set_epoch(self, epoch: int) -> None:
         self._core.passes().set_epoch(operator.index(epoch))
@@ -217,7 +219,7 @@ class _SamplerHandle:
         setattr(self._sampler, name, value)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._sampler)
+        yield from self._sampler
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -231,7 +233,9 @@ def _length(share: Share) -> int:
 
 
 def _next(share: Share) -> Any:
-    return next(objects.namespace(share).setdefault("running", iter(_core(share).passes())))
+    core = _core(share)
+    core.running = core.running or iter(core.passes())
+    return next(core.running)
 
 
 @functools.lru_cache(maxsize=256)
@@ -239,32 +243,24 @@ def _share_class(cls: type, inherit: bool) -> type:
     body: dict[str, Any] = {"__module__": __name__, "__doc__": cls.__doc__}
     if hasattr(cls, "__len__"):
         body["__len__"] = _length
+    if inherit and issubclass(cls, (list, tuple)):  # it holds its own batches, and `append` must not reach the caller's
+        body |= {"__getattribute__": object.__getattribute__, "__setattr__": object.__setattr__}
     if hasattr(cls, "__next__"):
         body["__next__"] = _next
     return types.new_class(cls.__name__, (Share, cls) if inherit else (Share,), exec_body=lambda ns: ns.update(body))
-
-
-def _holding(cls: type, model: Any, elements: list[Any]) -> Any:
-    base = objects.container_of(cls)
-    new = tuple.__new__(cls, elements) if base is tuple else base.__new__(cls)
-    objects.fill(new, model, elements)
-    if cls is type(model):
-        for name, value in objects.attributes(model).items():
-            objects.put(new, name, value)
-    return new
 
 
 def _make(loader: Any, request: _Request) -> Any:
     core = _Core(loader, request)
     cls: type = type(loader)
     if is_list(loader):  # indexing and comparing go straight to the storage
-        share = _holding(_share_class(cls, True), loader, list(core.passes().layout.listed()))
+        share = objects.holding(loader, list(core.passes().layout.listed()), _share_class(cls, True))
     else:
         # A generator's class cannot be derived from. `isinstance` holds all the same, through `__class__`.
         share = object.__new__(_share_class(cls, False))
         with contextlib.suppress(TypeError):
             share = object.__new__(_share_class(cls, True))
-    objects.namespace(share)["core"] = core
+    objects.namespace(share)["_torchferry"] = core
     return share
 
 
@@ -283,8 +279,8 @@ def _remake(
     passes = _core(share).passes()
     passes.next = Position(position.epoch)
     if passes.seat.world_size == seat.world_size:
-        passes.order.chosen, passes.next, passes.history = seed, dataclasses.replace(position), list(history)
-        resuming.replay(passes)
+        passes.order.chosen = seed
+        passes.go_to(position, history)
     elif position.steps:
         raise ValueError(
             f"This share was set to resume at world size {seat.world_size}, and the world size is now "

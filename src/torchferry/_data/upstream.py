@@ -31,12 +31,17 @@ PASS_STATE = {
 }
 
 
-def store() -> dist.Store | None:
-    """The default process group's key-value store, if there is a group."""
+def store() -> Any:
+    """The default process group's key-value store; None where there is no group."""
     # A forked loader worker has the rank's connection, and must not speak on it.
     if dist.is_available() and dist.is_initialized() and data.get_worker_info() is None:
         return dist.distributed_c10d._get_default_store()
     return None
+
+
+def numpy_entropy(numpy_random: Any) -> dict[str, Any]:
+    """The namespace whose `randbits` seeds a numpy generator that was given no seed."""
+    return vars(numpy_random.bit_generator)  # type: ignore[no-any-return]
 
 
 def index_source(loader: data.DataLoader[Any]) -> str:
@@ -59,10 +64,17 @@ def has_loaded_state(loader: object) -> bool:
 
 def iterates_plainly(loader: object) -> bool:
     """Whether the loader is known to yield one batch for each that its sampler or stream gives."""
-    if not isinstance(loader, data.DataLoader):
+    if not issubclass(type(loader), data.DataLoader):
         return False
-    owner = next(base for base in type(loader).__mro__ if "__iter__" in vars(base))
-    return owner is data.DataLoader or owner.__module__.startswith("torchdata.")
+    trusted = {
+        "__iter__": ("torch", "torchdata"),
+        "_get_iterator": ("torch", "torchdata", "torch_geometric"),
+        "_index_sampler": ("torch",),
+    }
+    return all(
+        next(base for base in type(loader).__mro__ if name in vars(base)).__module__.partition(".")[0] in packages
+        for name, packages in trusted.items()
+    )
 
 
 def restarted(loader: data.DataLoader[Any]) -> Iterator[Any]:
@@ -77,8 +89,7 @@ def is_accelerate_loader(obj: object) -> bool:
 def splits_by_rank(obj: object) -> bool:
     """Whether this is a part of another library that keeps only one rank's items."""
     return (
-        is_accelerate_loader(obj)
-        or objects.comes_from(obj, "accelerate", "BatchSamplerShard", "IterableDatasetShard")
+        objects.comes_from(obj, "accelerate", "BatchSamplerShard", "IterableDatasetShard")
         or objects.comes_from(obj, "torch", "ShardingFilterIterDataPipe")
         or (objects.comes_from(obj, "datasets", "IterableDataset") and bool(objects.namespace(obj).get("_distributed")))
     )
