@@ -36,9 +36,6 @@ class Streams:
         return [_NUMBERS[name] for name, stream in self.streams.items() if stream.is_open]
 
     def apply(self, descriptors: list[int]) -> None:
-        for number, fd in zip(self.descriptors(), descriptors, strict=True):
-            os.dup2(fd, number)
-            os.close(fd)
         for name, stream in self.streams.items():
             own = getattr(sys, name)
             if stream.relayed:
@@ -48,6 +45,10 @@ class Streams:
                 own.reconfigure(
                     encoding=stream.encoding, errors="backslashreplace", line_buffering=True, write_through=False
                 )
+        # Last: until now the streams take their files to be seekable, and `reconfigure` asks for the position.
+        for number, fd in zip(self.descriptors(), descriptors, strict=True):
+            os.dup2(fd, number)
+            os.close(fd)
 
 
 def _describe(stream: Any, number: int) -> _Stream:
