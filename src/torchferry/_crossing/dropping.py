@@ -1,0 +1,49 @@
+"""What arrives in place of an object that `unsendable="drop"` left out."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from torchferry._adapters.standins import SPECIAL, is_special
+from torchferry._transfer.crossing import Crossing, Reduced, Route
+from torchferry._transfer.home import Home
+from torchferry._transfer.registry import adapter
+
+
+class Dropped:
+    """Raises on any use, naming its path. Sent back to the process that dropped it, it is the original again."""
+
+    __slots__ = ("__weakref__", "_ferry_parts")
+
+    def __init__(self, path: str, why: str, home: Home | None) -> None:
+        object.__setattr__(self, "_ferry_parts", (path, why, home))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if is_special(name):
+            raise AttributeError(name)
+        _refuse(self)
+
+    def __repr__(self) -> str:
+        return f"<{self._ferry_parts[0]}, which was not sent to this process>"
+
+
+def _refuse(dropped: Any, /, *args: object, **kwargs: object) -> NoReturn:
+    path, why, _ = dropped._ferry_parts
+    # Not an AttributeError, which `hasattr` and a module's `__getattr__` would swallow.
+    raise RuntimeError(f"`{path}` is used here, but was not sent to this process: {why}")
+
+
+for _name in {*SPECIAL, "__setattr__", "__delattr__", "__fspath__"} - {"__str__"}:
+    setattr(Dropped, _name, _refuse)
+
+
+@adapter(f"{__name__}.Dropped")
+def reduce_dropped(dropped: Any, crossing: Crossing) -> Reduced:
+    path, why, home = dropped._ferry_parts
+    crossing.keep(home)
+    crossing.note(dropped, "dropped", "A stand-in arrives, which raises if it is used.")
+    return _arrive, (path, why, None if crossing.route is Route.BYTES else home)
+
+
+def _arrive(path: str, why: str, home: Home | None) -> object:
+    return home.value if home is not None and home.is_here else Dropped(path, why, home)

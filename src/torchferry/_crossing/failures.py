@@ -1,0 +1,68 @@
+"""What `checked` does once something has failed. A payload that crosses never imports this."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torchferry._crossing import unsendable
+from torchferry._diagnosis import CrossingError, Report, survey, trail
+from torchferry._transfer import packing
+from torchferry._transfer.crossing import Route
+
+_log = logging.getLogger("torchferry")
+
+
+def pack_without_culprits(
+    obj: object, roots: Mapping[str, object], plan: packing.Attempt, error: Exception, how: str, prefix: bytes
+) -> packing.Payload:
+    """Packs `obj`, whose pickling raised `error`, with what `how` allows left behind. Or raises `CrossingError`."""
+    if how != "error" and (done := unsendable.leave_behind(obj, roots, plan, error, how)):
+        try:
+            payload = packing.pack(obj, plan, prefix)
+        except packing.NoRoom:
+            raise
+        except Exception as remaining:
+            error = remaining
+        else:
+            _log.warning('torchferry: unsendable="%s" %s', how, done)
+            return payload
+    # The report says all that the pickler's traceback would, and the latter may quote the user's values.
+    raise CrossingError(survey.refusal(obj, roots, plan, error)) from None
+
+
+def explain(obj: object, route: Route, roots: Mapping[str, object], how: str) -> Report:
+    """The report on what `checked.pack` would do."""
+    return survey.explain(obj, roots, _plan(obj, route, roots, how))
+
+
+def _plan(obj: object, route: Route, roots: Mapping[str, object], how: str) -> packing.Attempt:
+    plan = survey.trial(route)
+    try:
+        if how != "error":
+            packing.trace(obj, plan)[0].close()
+    except Exception as error:
+        unsendable.leave_behind(obj, roots, plan, error, how)
+    return plan
+
+
+def unpacking_error(error: Exception, reader: Any, stream: bytes) -> CrossingError:
+    entry, found = trail.follow(error, reader, stream)
+    failure = CrossingError(Report([entry], action="rebuilt on arrival"))
+    failure._trail = found
+    return failure
+
+
+def with_path(error: CrossingError, obj: object, route: Route, roots: Mapping[str, object]) -> CrossingError:
+    if error._trail is None:
+        return error
+    [entry] = error.report.problems
+    # The payload may have changed since it was sent, and then the receiver's account is all there is.
+    with contextlib.suppress(Exception):
+        entry = trail.trace_back(entry, error._trail, obj, _plan(obj, route, roots, "drop"), roots)
+    explained = CrossingError(dataclasses.replace(error.report, problems=[entry], action="rebuilt in the worker"))
+    explained.__cause__ = error.__cause__
+    return explained

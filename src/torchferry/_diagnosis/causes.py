@@ -1,0 +1,160 @@
+"""Says why an object cannot cross and how to mend it, in the user's own names."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+
+from torchferry._diagnosis import discretion, owners, places
+from torchferry._diagnosis.paths import Path
+from torchferry._diagnosis.report import Entry
+from torchferry._transfer.crossing import Refusal, Route
+from torchferry._transfer.registry import type_name
+
+_KINDS = {
+    "_ctypes._Pointer": "ctypes pointer",
+    "_ctypes.CFuncPtr": "ctypes function",
+    "_cffi_backend._CDataBase": "cffi pointer",
+    "builtins.type": "class",
+    "builtins.async_generator": "async generator",
+}
+_CODES = {
+    **dict.fromkeys(
+        ("builtins.generator", "builtins.coroutine", "builtins.async_generator", "builtins.frame"), "generator"
+    ),
+    **dict.fromkeys(
+        ("_socket.socket", "_ssl._SSLSocket", "select.epoll", "select.poll", "select.kqueue"), "connection"
+    ),
+    "torch.distributed.distributed_c10d.ProcessGroup": "process-group",
+    "builtins.traceback": "generator",
+}
+_OWN_WAYS = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+#: A proxy would not cure these: it would block the one thread that serves it, or hide a mistake.
+NEVER_PROXIED = frozenset({"too-deep", "fork-only", "process-group", "needs-descriptor"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Culprit:
+    obj: object
+    error: Exception
+    #: Its own path, or that of its nearest holder that has one.
+    path: Path
+
+    @property
+    def code(self) -> str:
+        if isinstance(self.error, Refusal):
+            return self.error.code
+        cls = type(self.obj)
+        if code := next(filter(None, map(_CODES.get, map(type_name, cls.__mro__))), None):
+            return code
+        if _own_way(self.error):
+            return "self-refused"
+        if owners.is_raw(self.obj) or (isinstance(self.error, TypeError) and _has_native_state(cls)):
+            return "native-handle"
+        return "unsupported"
+
+    @property
+    def unit(self) -> Path | None:
+        """What to leave at home in order to leave the culprit: for a handle, its owner."""
+        if self.code == "native-handle":
+            return owners.owner_of(self.path)
+        return None if owners.must_cross(self.path) else self.path
+
+
+def kind_of(obj: object) -> str:
+    cls = type(obj)
+    return next(filter(None, map(_KINDS.get, map(type_name, cls.__mro__))), cls.__name__)
+
+
+def _own_way(error: Exception) -> str:
+    """The method of the object's own class that raised, if one did."""
+    names = (frame.f_code.co_name for frame, _ in places.foreign_frames(error))
+    return next((name for name in names if name in _OWN_WAYS), "")
+
+
+def _has_native_state(cls: type) -> bool:
+    def is_native(base: type) -> bool:
+        made_in_c = getattr(vars(base).get("__new__"), "__self__", None) is base
+        return made_in_c or not base.__flags__ & _HEAP_TYPE or bool(base.__flags__ & _IMMUTABLE_TYPE)
+
+    return not issubclass(cls, (type, types.FunctionType)) and any(map(is_native, cls.__mro__[:-1]))
+
+
+def describe(culprit: Culprit, route: Route) -> Entry:
+    obj, path, code = culprit.obj, culprit.path, culprit.code
+    reason, fix = _diagnose(culprit)
+    alternative, where = "", places.of_code(obj) or (places.of_error(culprit.error) if code == "self-refused" else "")
+    unit = culprit.unit
+    if code == "native-handle":
+        belongs, where, rebuild = _native_advice(path, unit)
+        reason += belongs
+        if not fix or (owners.is_raw(obj) and route.starts):
+            fix = rebuild
+    if route is Route.RESULT:
+        if not isinstance(culprit.error, Refusal) or owners.is_raw(obj):
+            fix = "leave it out of the result, and return the plain data that you need from it"
+    elif route.starts and unit is not None and code not in NEVER_PROXIED and "proxy" not in fix:
+        alternative = f"{unit} = torchferry.proxy({unit})" if unit.step.settable else 'pass unsendable="proxy"'
+    if path.value is not obj:
+        reason = f"It holds a {kind_of(obj)} that cannot cross. {reason}"
+    variable, defined = variable_of(path)
+    return Entry(str(path), code, kind_of(path.value), reason + variable, fix, alternative, where or defined)
+
+
+def variable_of(path: Path) -> tuple[str, str]:
+    """A sentence on the function's variable that `path` leads through, and where that function is."""
+    for link in path.upwards():
+        if link.step.variable and link.parent is not None:
+            name, where = getattr(link.parent.value, "__name__", ""), places.of_code(link.parent.value)
+            how = "captures the variable" if link.step.variable == "closure" else "uses the global"
+            return f" It is sent because `{name}` ({where}) {how} `{link.step.key}`.", where
+    return "", ""
+
+
+def _diagnose(culprit: Culprit) -> tuple[str, str]:
+    """The reason and the fix, as far as they follow from the object alone."""
+    obj, error, code = culprit.obj, culprit.error, culprit.code
+    name = type(obj).__name__
+    if isinstance(error, Refusal):
+        return error.reason, error.fix
+    if code == "native-handle":
+        raw = owners.is_raw(obj)
+        return "It is an address in this process." if raw else "Its state is in native code, out of Python's reach.", ""
+    if code == "generator":
+        reason = "It is code that is part of the way through running, which Python cannot copy."
+        if type(obj) is types.GeneratorType:
+            return reason, "send the function that makes it and call that in the worker, or send a list of its items"
+        if type(obj) in (types.FrameType, types.TracebackType):
+            return reason, "keep its text instead, from the `traceback` module"
+        return reason, "send the function that makes it, and call that in the worker"
+    if code == "connection":
+        return "It is a connection that only one process can use.", "send the address, and connect in the worker"
+    if code == "process-group":
+        return "It joins this process to its peers.", "call torch.distributed.new_group in the worker"
+    said = discretion.without_values(discretion.headline(error), obj)
+    register = f"say how it crosses, with torchferry.register({name}, reducer)"
+    if code == "self-refused":
+        way = _own_way(error)
+        return f"Its own `{way}` raised {said}", f"make `{name}.{way}` succeed, or {register}"
+    if issubclass(type(obj), (type, types.FunctionType, types.BuiltinFunctionType)):
+        return f"It cannot be imported by its name: {said}", "send a Python function that looks it up in the worker"
+    return f"Pickling it raised {said}", f"make it in the worker, or {register}"
+
+
+def _native_advice(handle: Path, owner: Path | None) -> tuple[str, str, str]:
+    """A sentence on the handle's owner, where its class is, and how to have each worker build its own."""
+    if owner is None or owner is handle:
+        if owners.is_raw(handle.value):
+            return "", "", "make it in the worker, or keep it in a small class of its own with @torchferry.rebuildable"
+        lazy = "torchferry.per_process(a_function_that_makes_it)"
+        how = f"{handle} = {lazy}" if handle.step.settable else f"send {lazy} in its place"
+        return "", "", f"{how}, so that each worker builds its own"
+    cls = type(owner.value)
+    where = places.of_code(cls)
+    belongs = f" It belongs to `{cls.__name__}`{where and f' ({where})'}."
+    if owners.is_installed(cls):
+        how = f"call torchferry.rebuildable({cls.__name__}) before you make one"
+    else:
+        how = f"put @torchferry.rebuildable on `{cls.__name__}`"
+    return belongs, where, f"{how}, so that each worker builds its own"

@@ -1,0 +1,75 @@
+"""Finds the object that a native handle belongs to. A raw pointer is of no use without the class that passes it to C."""
+
+from __future__ import annotations
+
+import sys
+import types
+
+from torchferry._diagnosis.paths import Path
+from torchferry._transfer import names
+from torchferry._transfer.registry import type_name
+
+_RAW = frozenset({"_ctypes._CData", "builtins.PyCapsule", "_cffi_backend._CDataBase"})
+#: What the worker is there to run. Left at home, it would run in the parent and train nothing.
+_THE_WORK = frozenset(
+    {"torch.nn.modules.module.Module", "torch.optim.optimizer.Optimizer", "multiprocessing.process.BaseProcess"}
+)
+_OPERATORS = ("__call__", "__getitem__", "__iter__", "__next__")
+_CODE = (type, types.FunctionType, types.ModuleType)
+
+
+def is_one_of(obj: object, type_names: frozenset[str]) -> bool:
+    return not type_names.isdisjoint(map(type_name, type(obj).__mro__))
+
+
+def is_raw(obj: object) -> bool:
+    return is_one_of(obj, _RAW)
+
+
+def must_cross(path: Path) -> bool:
+    """Whether leaving it behind would defeat the launch. `self` is the object whose method was launched."""
+    launched = path.parent is None and path.step.after in ("self", "fn")
+    return launched or is_one_of(path.value, _THE_WORK) or issubclass(type(path.value), _CODE)
+
+
+def owner_of(handle: Path) -> Path | None:
+    """The nearest object, from `handle` upwards, that has methods to call. None if there is no such thing."""
+    owner = None
+    for path in handle.upwards():
+        if must_cross(path):
+            break
+        if owner is None:
+            owner = path if _has_methods(path.value, itself=path is handle) else None
+        elif _is_internal(owner, path):
+            owner = path
+        else:
+            break
+    return owner
+
+
+def _package(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
+
+
+def _has_methods(obj: object, *, itself: bool) -> bool:
+    # The standard library's containers and wrappers only hold what they are given.
+    bases = [base for base in type(obj).__mro__ if _package(base) not in sys.stdlib_module_names]
+    if itself and not is_raw(obj):
+        bases = list(type(obj).__mro__[:-1])
+    return any(
+        (callable(member) or type(member) is property) and (not name.startswith("_") or name in _OPERATORS)
+        for base in bases
+        for name, member in vars(base).items()
+    )
+
+
+def is_installed(cls: type) -> bool:
+    """Whether `cls` is a library's, which the user cannot edit."""
+    module = sys.modules.get(cls.__module__)
+    return cls.__module__ not in names.MAIN_NAMES and module is not None and names.is_library(module)
+
+
+def _is_internal(part: Path, holder: Path) -> bool:
+    """Whether a library keeps `part` privately inside `holder`, which is then what its users know."""
+    inner, outer = type(part.value), type(holder.value)
+    return part.step.after.startswith("._") and _package(inner) == _package(outer) and is_installed(inner)

@@ -1,0 +1,50 @@
+"""Files and lines, as `render.py:14`."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import traceback
+import types
+from typing import Any
+
+_OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_RUNNING = {types.GeneratorType: "gi_code", types.CoroutineType: "cr_code", types.AsyncGeneratorType: "ag_code"}
+
+
+def place(file: str, line: int | None) -> str:
+    try:
+        file = file.removeprefix(os.path.join(os.getcwd(), ""))
+    except FileNotFoundError:  # the working directory was deleted
+        return f"{file}:{line}"
+    return f"{file.rpartition(f'site-packages{os.sep}')[2]}:{line}"
+
+
+def of_code(obj: Any) -> str:
+    """Where a class or a function is defined, or the code of a generator or a frame. Empty for all else."""
+    cls = type(obj)
+    if issubclass(cls, type):
+        return _of_class(obj)
+    attribute = {**_RUNNING, types.FunctionType: "__code__", types.FrameType: "f_code"}.get(cls)
+    if attribute is None:
+        return ""
+    code = getattr(obj, attribute)
+    return place(code.co_filename, code.co_firstlineno)
+
+
+def _of_class(cls: type) -> str:
+    try:
+        return place(inspect.getsourcefile(cls) or inspect.getfile(cls), inspect.getsourcelines(cls)[1])
+    except Exception:  # in a notebook, only its methods know their cell
+        return next((of_code(member) for member in vars(cls).values() if type(member) is types.FunctionType), "")
+
+
+def foreign_frames(error: BaseException) -> list[tuple[types.FrameType, int]]:
+    """The frames of `error` that are not torchferry's, outermost first."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [(frame, line) for frame, line in frames if not frame.f_code.co_filename.startswith(_OURS)]
+
+
+def of_error(error: BaseException) -> str:
+    """The outermost line that is not torchferry's: the one in `__getstate__`, not deep in what that called."""
+    return next((place(frame.f_code.co_filename, line) for frame, line in foreign_frames(error)), "")

@@ -1,0 +1,209 @@
+"""The steps that a user can type to get from one object to another. Finding them runs no code of the object's."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import itertools
+import keyword
+import math
+import re
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torchferry._transfer import uses
+from torchferry._transfer.registry import inherits
+
+#: Picks, from the ids of some objects, those that steps are wanted to. A list may have a million others.
+Wanted = Callable[[int], bool]
+
+#: The shape of the step from a dictionary to one of its keys.
+KEY = "key"
+_ITEM = "[*]"
+#: Attributes that C code computes, and that are known only to read a field.
+_FIELDS = frozenset(
+    {"args", "cell_contents", "__defaults__", "__kwdefaults__", "__self__", "__bases__", "grad", "_backward_hooks"}
+)
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+
+
+class Step(NamedTuple):
+    """The expression `before + path + after` gives `value`."""
+
+    value: object
+    after: str
+    #: What the step has in common with those to the object's siblings.
+    shape: str
+    #: The name or key under which the pickler would usually meet the value.
+    key: object = None
+    before: str = ""
+    #: Whether a user can assign to the expression.
+    settable: bool = False
+    #: "closure" or "global", for a function's variable.
+    variable: str = ""
+
+
+def steps_from(obj: Any, wanted: Wanted) -> Iterator[Step]:
+    """The steps from `obj`, the most natural first."""
+    cls = type(obj)
+    if cls not in (dict, list, tuple):
+        found = itertools.chain(_of_module(obj), _of_function(obj), _attributes(obj), _of_class(obj), _calls(obj))
+        yield from (step for step in found if wanted(id(step.value)))
+    yield from _items(obj, wanted)
+
+
+def _attribute(name: str, value: object, *, settable: bool = True) -> Step:
+    shape = "." + re.sub(r"\d+", "*", name)
+    if name.isidentifier() and not keyword.iskeyword(name):
+        return Step(value, f".{name}", shape, name, settable=settable)
+    return Step(value, f", {name!r})", _ITEM, name, "getattr(")
+
+
+def _own_dict(obj: object) -> dict[Any, Any]:
+    for base in type(obj).__mro__:
+        member = vars(base).get("__dict__")
+        if type(member) in (types.GetSetDescriptorType, types.MemberDescriptorType):
+            values = member.__get__(obj)  # type: ignore[union-attr]
+            return dict(dict.items(values) if isinstance(values, dict) else values)
+    return {}
+
+
+def _attributes(obj: object) -> Iterator[Step]:
+    cls = type(obj)
+    members: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        members.update(vars(base))
+    hidden = _MODULE_TABLES if _is_module(obj) else ("data",) if _is_user_container(cls) else ()
+    for name, value in _own_dict(obj).items():
+        if type(name) is not str or name in hidden:
+            continue
+        if hasattr(type(members.get(name)), "__set__") and not issubclass(cls, type):  # a property hides it
+            yield Step(value, f")[{name!r}]", f".{name}", name, "vars(", settable=True)
+        else:
+            yield _attribute(name, value)
+    for name, member in members.items():
+        kind = type(member)
+        if kind is types.MemberDescriptorType or (kind is types.GetSetDescriptorType and name in _FIELDS):
+            if name in ("__dict__", "__globals__", "__builtins__", "__closure__", "__mro__"):
+                continue
+            if name == "grad" and getattr(obj, "grad_fn", None) is not None:  # torch would warn
+                continue
+            with contextlib.suppress(Exception):
+                yield _attribute(name, member.__get__(obj), settable="__slots__" in vars(member.__objclass__))
+    if issubclass(cls, tuple) and type(fields := members.get("_fields")) is tuple:
+        values = tuple.__iter__(obj)  # type: ignore[arg-type]
+        yield from (_attribute(name, value, settable=False) for name, value in zip(fields, values, strict=False))
+
+
+def _is_module(obj: object) -> bool:
+    return issubclass(type(obj), getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def _is_user_container(cls: type) -> bool:
+    wrappers = collections.UserDict, collections.UserList
+    return any(wrapper in cls.__mro__ and inherits(cls, wrapper, "__getitem__") for wrapper in wrappers)
+
+
+def _of_module(module: Any) -> Iterator[Step]:
+    """The children, parameters and buffers of a torch module, as its `__getattr__` and `__getitem__` offer them."""
+    if not _is_module(module):
+        return
+    nn, cls = sys.modules["torch.nn"], type(module)
+
+    def is_a(*bases: type) -> bool:
+        return any(issubclass(cls, base) and inherits(cls, base, "__getitem__") for base in bases)
+
+    values = _own_dict(module)
+    for table in _MODULE_TABLES:
+        members = values.get(table)
+        for position, (name, value) in enumerate(list(members.items()) if isinstance(members, dict) else ()):
+            if name.isdigit() and is_a(nn.Sequential) and table == "_modules":
+                yield Step(value, f"[{position}]", _ITEM, name, settable=True)
+            elif name.isdigit() and is_a(nn.ModuleList, nn.ParameterList):
+                yield Step(value, f"[{name}]", _ITEM, name, settable=True)
+            elif is_a(nn.ModuleDict, nn.ParameterDict):
+                yield Step(value, f"[{name!r}]", _ITEM, name, settable=True)
+            elif name in values or any(name in vars(base) for base in cls.__mro__):
+                yield Step(value, f".{table}[{name!r}]", _ITEM, name, settable=True)
+            else:
+                yield _attribute(name, value)
+
+
+def _of_function(function: Any) -> Iterator[Step]:
+    if type(function) is not types.FunctionType:
+        return
+    code, captured = function.__code__, uses.cell_values(function)
+    for position, name in enumerate(code.co_freevars):
+        if name in captured:
+            after = f".__closure__[{position}].cell_contents"
+            yield Step(captured[name], after, f"closure {name}", name, variable="closure")
+    for name in uses.global_names(code):
+        if name in function.__globals__:
+            yield Step(function.__globals__[name], f".__globals__[{name!r}]", f"global {name}", name, variable="global")
+
+
+def _of_class(obj: object) -> Iterator[Step]:
+    yield Step(type(obj), ")", "type", before="type(")
+
+
+def _calls(obj: Any) -> Iterator[Step]:
+    if type(obj) in (weakref.ref, weakref.KeyedRef):
+        yield Step(obj(), "()", "()")
+
+
+def _chosen(values: Iterable[object], wanted: Wanted) -> Iterator[int]:
+    return itertools.compress(itertools.count(), map(wanted, map(id, values)))
+
+
+def _items(obj: Any, wanted: Wanted) -> Iterator[Step]:
+    cls = type(obj)
+    if _is_user_container(cls):
+        yield from _items(_own_dict(obj).get("data"), wanted)
+    if issubclass(cls, dict):
+        yield from _of_dict(obj, wanted)
+    elif cls is types.MappingProxyType:
+        yield from _items(gc.get_referents(obj)[0], wanted)
+    elif base := next((b for b in (list, tuple, collections.deque) if issubclass(cls, b)), None):
+        values = list(base.__iter__(obj))
+        for position in _chosen(values, wanted):
+            if inherits(cls, base, "__getitem__"):
+                yield Step(values[position], f"[{position}]", _ITEM, settable=base is not tuple)
+            else:
+                yield Step(values[position], f", {position})", _ITEM, before=f"{base.__name__}.__getitem__(")
+    elif issubclass(cls, (set, frozenset)):
+        yield from _listed(list((set if issubclass(cls, set) else frozenset).__iter__(obj)), wanted)
+    elif (numpy := sys.modules.get("numpy")) is not None and cls is numpy.ndarray and obj.dtype == object:
+        values = list(obj.flat)
+        for position in _chosen(values, wanted):
+            index = ", ".join(map(str, numpy.unravel_index(position, obj.shape))) or "()"
+            yield Step(values[position], f"[{index}]", _ITEM, settable=True)
+
+
+def _of_dict(obj: Any, wanted: Wanted) -> Iterator[Step]:
+    base: Any = collections.OrderedDict if issubclass(type(obj), collections.OrderedDict) else dict
+    keys, values = list(base.keys(obj)), list(base.values(obj))
+    plain = inherits(type(obj), dict, "__getitem__")
+    for position in _chosen(values, wanted):
+        key, value = keys[position], values[position]
+        if not _is_literal(key):  # its repr is user code, and may show a value
+            yield Step(value, f".values())[{position}]", _ITEM, before="list(")
+        elif plain:
+            yield Step(value, f"[{key!r}]", _ITEM, key, settable=True)
+        else:
+            yield Step(value, f", {key!r})", _ITEM, key, "dict.__getitem__(")
+    yield from _listed(keys, wanted, KEY)
+
+
+def _listed(values: list[object], wanted: Wanted, shape: str = _ITEM) -> Iterator[Step]:
+    for position in _chosen(values, wanted):
+        yield Step(values[position], f")[{position}]", shape, before="list(")
+
+
+def _is_literal(key: Any) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_literal, key))
+    return type(key) in (str, bytes, int, bool, type(None)) or (type(key) is float and math.isfinite(key))

@@ -1,0 +1,190 @@
+"""Takes a payload apart as the pickler does, but writes nothing, and goes on past each failure.
+
+It goes breadth first, so each object is met by the shortest way, and no depth can overflow a stack.
+"""
+
+from __future__ import annotations
+
+import collections
+import copyreg
+import io
+import itertools
+import pickle
+import sys
+import types
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torchferry._transfer import pickler
+from torchferry._transfer.crossing import Crossing, Reduced
+from torchferry._transfer.registry import type_name
+
+NUMBERS = frozenset({type(None), bool, int, float})
+#: Values that have no parts, and no identity worth following.
+ATOMS = NUMBERS | {str, bytes}
+SEQUENCES = frozenset({list, tuple, set, frozenset})
+#: The parent of a root.
+NOWHERE = -1
+
+_BUFFERS = frozenset({str, bytes, bytearray, pickle.PickleBuffer})
+#: Text of this length is followed like an object, since it may be what makes a payload large.
+_LONG = 256
+#: What an object, or a reference to one, adds to a pickle on average.
+_OVERHEAD = 4
+_DETOURS = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+_NEW = copyreg.__newobj__  # type: ignore[attr-defined]
+
+
+class Walk:
+    """The objects of a payload, numbered in the order they were met. A parent's number is less than its child's."""
+
+    def __init__(self, crossing: Crossing, override: Callable[[object], Reduced], protocol: int) -> None:
+        self.crossing = crossing
+        #: Holding them keeps the temporary ones alive, so that no id is used twice.
+        self.objects: list[Any] = []
+        self.numbers: dict[int, int] = {}
+        self.parents: list[int] = []
+        #: The bytes of each object, without those of the objects that have numbers of their own.
+        self.sizes: list[int] = []
+        self.roots: dict[int, str] = {}
+        self.failures: dict[int, Exception] = {}
+        #: For each of the crossing's notes, the number of the object whose reducer made it.
+        self.noted_by: list[int] = []
+        #: Whether the walk gave up on something that is nested too deep, or has no end.
+        self.cut_short = False
+        self._override, self._protocol = override, protocol
+        self._storage: Any = getattr(sys.modules.get("torch"), "UntypedStorage", None)
+        self._detours: dict[type, bool] = {}
+        self._put_off: collections.deque[int] = collections.deque()
+
+    def visit(self, roots: Mapping[str, object]) -> None:
+        start = len(self.objects)
+        for name, root in roots.items():
+            if id(root) not in self.numbers:
+                self.numbers[id(root)] = len(self.objects)
+                self.roots[len(self.objects)] = name
+                self.objects.append(root)
+                self.parents.append(NOWHERE)
+                self.sizes.append(0)
+        self._spread(start)
+        while self._put_off:
+            start = len(self.objects)
+            for _ in range(len(self._put_off)):
+                self._expand((self._put_off.popleft(),), put_off=False)
+            self._spread(start)
+
+    def _spread(self, start: int) -> None:
+        for _ in range(pickler.MAX_DEPTH):
+            level = range(start, start := len(self.objects))
+            if not level:
+                return
+            self._expand(level, put_off=True)
+        self.cut_short = True
+
+    def _expand(self, level: Collection[int], *, put_off: bool) -> None:
+        objects, numbers, parents, sizes = self.objects, self.numbers, self.parents, self.sizes
+        parts: Collection[Any]
+        for number in level:
+            obj = objects[number]
+            cls = type(obj)
+            if cls is dict:
+                parts = [*obj, *obj.values()]
+            elif cls in SEQUENCES:
+                parts = tuple(obj)  # another thread may change it
+            elif cls in _BUFFERS:
+                sizes[number] = len(obj) if cls is str else memoryview(obj).nbytes
+                continue
+            elif cls in NUMBERS:
+                continue
+            elif put_off and self._is_detour(cls):
+                self._put_off.append(number)
+                continue
+            else:
+                parts = self._take_apart(number)
+
+            size = _OVERHEAD * len(parts)
+            for part in parts:
+                kind = type(part)
+                if kind in NUMBERS:
+                    continue
+                if (kind is str or kind is bytes) and len(part) < _LONG:
+                    size += len(part)
+                elif id(part) not in numbers:
+                    numbers[id(part)] = len(objects)
+                    objects.append(part)
+                    parents.append(number)
+                    sizes.append(0)
+            sizes[number] += size
+
+    def _is_detour(self, cls: type) -> bool:
+        """Whether any other way to its parts is the better name: `model.weight`, not `optimizer.param_groups[0]...`."""
+        if cls not in self._detours:
+            optimizes = "torch.optim.optimizer.Optimizer" in map(type_name, cls.__mro__)
+            self._detours[cls] = optimizes or issubclass(cls, _DETOURS)
+        return self._detours[cls]
+
+    def _take_apart(self, number: int) -> list[object]:
+        obj, regions, notes = self.objects[number], self.crossing.arena.owners, self.crossing.notes
+        before = len(regions)
+        try:
+            parts = self._parts(obj)
+        except MemoryError:
+            raise
+        except Exception as error:
+            self.failures[number], parts = error, []
+        if len(regions) > before:
+            self.sizes[number] = sum(size for _, size in regions[before:])
+        elif self._storage and issubclass(type(obj), self._storage) and obj.device.type != "meta":  # a shared one
+            self.sizes[number] = obj.nbytes()
+        if len(notes) > len(self.noted_by):
+            self.noted_by += [number] * (len(notes) - len(self.noted_by))
+        return parts
+
+    def _parts(self, obj: Any) -> list[object]:
+        """What the pickler would go on to after `obj`."""
+        reduced = self._override(obj)
+        if reduced is NotImplemented:
+            cls = type(obj)
+            if cls in copyreg.dispatch_table:
+                reduced = copyreg.dispatch_table[cls](obj)
+            elif cls is not types.FunctionType and not issubclass(cls, type):
+                reduced = obj.__reduce_ex__(self._protocol)
+        if type(reduced) is not tuple or not _is_well_formed(obj, reduced):
+            _ask_pickle(obj, reduced, self._protocol)
+            if not isinstance(reduced, tuple):
+                return []  # it goes by name
+        parts = [reduced[0], *reduced[1], *reduced[2:3], *reduced[5:]]
+        if len(reduced) > 3 and reduced[3] is not None:
+            parts += reduced[3]
+        if len(reduced) > 4 and reduced[4] is not None:
+            parts += itertools.chain.from_iterable(reduced[4])
+        return parts
+
+    def chain(self, number: int) -> list[int]:
+        """The numbers from a root down to `number`."""
+        chain = []
+        while number != NOWHERE:
+            chain.append(number)
+            number = self.parents[number]
+        return chain[::-1]
+
+
+def _is_well_formed(obj: object, reduced: tuple[Any, ...]) -> bool:
+    if not (2 <= len(reduced) <= 6 and callable(reduced[0]) and isinstance(reduced[1], tuple)):
+        return False
+    return reduced[0] is not _NEW or (len(reduced[1]) > 0 and reduced[1][0] is obj.__class__)
+
+
+class _Asker(pickle.Pickler):
+    answers: dict[int, Reduced]
+
+    def reducer_override(self, obj: object) -> Reduced:
+        return self.answers.get(id(obj), NotImplemented)
+
+
+def _ask_pickle(obj: object, reduced: Reduced, protocol: int) -> None:
+    """Has the real pickler look up a name, or find fault with what a reducer returned."""
+
+    asker = _Asker(io.BytesIO(), protocol)
+    asker.answers = {id(obj): reduced}
+    asker.dump(obj)
