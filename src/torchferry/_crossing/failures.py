@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,11 @@ from torchferry._diagnosis import CrossingError, Report, survey, trail
 from torchferry._transfer import packing
 from torchferry._transfer.crossing import Route
 
-_log = logging.getLogger("torchferry")
+
+@functools.lru_cache(64)
+def _say_once(message: str) -> None:
+    """A loader packs its dataset for each worker, in each epoch."""
+    logging.getLogger("torchferry").warning("%s", message)
 
 
 def pack_without_culprits(
@@ -28,7 +33,7 @@ def pack_without_culprits(
         except Exception as remaining:
             error = remaining
         else:
-            _log.warning('torchferry: unsendable="%s" %s', how, done)
+            _say_once(f'torchferry: unsendable="{how}" {done}')
             return payload
     # The report says all that the pickler's traceback would, and the latter may quote the user's values.
     raise CrossingError(survey.refusal(obj, roots, plan, error)) from None

@@ -1,4 +1,4 @@
-"""Finds the object that a native handle belongs to. A raw pointer is of no use without the class that passes it to C."""
+"""Finds the object that a native handle belongs to. A raw pointer is of no use without the class that uses it."""
 
 from __future__ import annotations
 

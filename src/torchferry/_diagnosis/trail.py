@@ -109,4 +109,6 @@ def _pickle_again(obj: object, plan: packing.Attempt) -> tuple[bytes, dict[int, 
             crossing.shares_tensors = False
             while batch := spaces.take_optional():
                 writer.dump(batch)
+            if part is not obj:
+                spaces.offer_ambient()
     return stream.getvalue(), dict(writer.memo.copy().values())
