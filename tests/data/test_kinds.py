@@ -51,6 +51,36 @@ def test_a_streams_own_generator_and_epoch_are_set():
     assert sorted(together(ranks)) == [100 + n for n in ITEMS]
 
 
+def test_an_epoch_in_shared_memory_reaches_persistent_workers_and_not_the_caller():
+    class Shared(data.IterableDataset):
+        def __init__(self):
+            self.counter = torch.tensor(0).share_memory_()
+
+        epoch = property(lambda self: int(self.counter))
+
+        def set_epoch(self, epoch):
+            self.counter.fill_(epoch)
+
+        def __iter__(self):
+            yield self.epoch
+
+    stream = Shared()
+    share = shard(data.DataLoader(stream, num_workers=1, persistent_workers=True))
+    assert (items(share), items(share), stream.epoch) == ([0], [1], 0)
+    stream.set_epoch(7)
+    assert items(share) == [7]
+
+
+def test_a_method_that_loops_over_the_loader_gets_the_share():
+    class Loader(data.DataLoader):
+        def forever(self):
+            while True:
+                yield from self
+
+    share = read_whole(Loader(Stream(4)), "its dataset is a stream", 2)[1]
+    assert items(itertools.islice(share.forever(), 5)) == [1, 3, 1, 3, 1]
+
+
 def test_one_rank_reads_a_stream_in_silence():
     assert items(shard(data.DataLoader(Stream(), 4))) == ITEMS
 

@@ -144,6 +144,45 @@ def test_ranks_agree_on_when_an_uneven_stream_stops(uneven, expected):
     assert launch(run, nprocs=3) == [(own, own, own) for own in expected]
 
 
+def test_a_pass_that_was_cut_short_does_not_speak_for_the_next():
+    def run():
+        stream = Uneven([9, 9])
+        share = shard(data.DataLoader(stream), uneven="drop")
+        train(itertools.islice(share, 5))
+        stream.sizes = [9, 3]
+        dist.barrier()
+        running = iter(share)
+        first = [next(running)] if rank() == 0 else []  # before rank 1 has begun again
+        dist.barrier()
+        return len(train(itertools.chain(first, running)))
+
+    assert launch(run) == [3, 3]
+
+
+def test_a_rank_resumes_in_the_middle_of_its_padding():
+    def run():
+        share, resumed = (shard(data.DataLoader(Uneven([3, 7]))) for _ in range(2))
+        train(itertools.islice(share, 4))
+        resumed.load_state_dict(share.state_dict())
+        return items(train(resumed))
+
+    assert launch(run) == [[1, 2, 0], [104, 105, 106]]
+
+
+@pytest.mark.parametrize("uneven", ["pad", "drop"])
+def test_a_rank_that_never_comes_is_not_waited_for(uneven):
+    def run():
+        from torchferry._data import agreement
+
+        agreement._ABSENCE = 0.1
+        if rank() == 0:
+            with pytest.warns(UserWarning, match=r"Ranks \[1\] are not going through"):
+                assert items(shard(data.DataLoader(Uneven([2, 3])), uneven=uneven)) == [0, 1]
+        dist.barrier()
+
+    launch(run)
+
+
 @pytest.mark.parametrize(("uneven", "steps"), [("pad", 5), ("drop", 2)])
 def test_no_hang_where_an_uneven_stream_does_not_say_so(uneven, steps):
     def run():

@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import operator
 import pickle
 import random
 import time
@@ -75,7 +76,33 @@ class Unseeded:
         return iter(np.random.default_rng().permutation(23))
 
 
+class ShufflesWhenTold:
+    def __init__(self):
+        self.order = list(ITEMS)
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.order)
+
+    def __iter__(self):
+        return iter(self.order)
+
+
+class ShufflesToCount:
+    order = None
+
+    def __len__(self):
+        self.order = self.order or random.sample(ITEMS, 23)
+        return len(self.order)
+
+    def __iter__(self):
+        len(self)
+        order, self.order = self.order, None
+        return iter(order)
+
+
 SAMPLERS = {
+    "shuffles_when_told": ShufflesWhenTold,
+    "shuffles_to_count": ShufflesToCount,
     "torch_global": lambda: Lazy(lambda _, n: torch.randint(n, ())),
     "numpy_global": lambda: Lazy(lambda _, n: np.random.randint(n)),
     "random_global": Lazy,
@@ -102,6 +129,9 @@ def test_any_generator_gives_one_order_and_a_new_one_each_epoch(name, seed):
         shard(data.DataLoader(ITEMS, 2, sampler=SAMPLERS[name]()), rank=rank, world_size=3, seed=seed, uneven="exact")
         for rank in range(3)
     ]
+    for rank, share in enumerate(ranks):
+        seed_all(rank)
+        operator.length_hint(share)
     first, second = together(ranks), together(ranks)
     assert sorted(first) == sorted(second) == ITEMS
     assert first != second
@@ -166,6 +196,8 @@ def test_set_epoch_overrides_and_later_passes_count_on():
     share.sampler.set_epoch(0)
     assert items(share) == epochs[0]
     assert isinstance(share.sampler, data.RandomSampler)
+    share.batch_sampler.sampler.set_epoch(1)
+    assert items(share.batch_sampler) == epochs[1]
 
 
 def test_a_pass_that_is_cut_short_is_an_epoch_too():
@@ -244,14 +276,24 @@ def test_subclasses_are_not_constructed_or_registered():
     assert (ranks[0].describe(), ranks[0].batch_size, ranks[0].dataset) == ("offset 100", 4, loader.dataset)
 
 
-def test_a_subclass_that_shuffles_its_own_data_does_so_alike():
+@pytest.mark.parametrize("generator", [random, random.Random()], ids=["global", "own"])
+def test_a_subclass_shuffles_its_own_data_alike_and_augments_by_rank(generator):
+    noise = []
+
     class Loader(data.DataLoader):
         def __iter__(self):
-            random.shuffle(self.dataset)
-            return super().__iter__()
+            self.source.shuffle(self.dataset)
+            for batch in super().__iter__():
+                noise.append(self.source.random())
+                yield batch
 
-    ranks = [shard(Loader(list(ITEMS), 4), rank=rank, world_size=3, uneven="exact") for rank in range(3)]
+    ranks = []
+    for rank in range(3):
+        loader = Loader(list(ITEMS), 4)
+        loader.source = generator
+        ranks.append(shard(loader, rank=rank, world_size=3, uneven="exact"))
     assert sorted(together(ranks)) == ITEMS
+    assert len(set(noise)) == 6
 
 
 def test_one_rank_follows_the_global_seed_and_reshuffles_for_each_call():
@@ -328,6 +370,8 @@ def test_a_share_is_never_split_twice():
     assert batches(shard(share, rank=0, world_size=2)) == batches(loader)[::2]
     assert batches(shard(share, uneven="drop")) == batches(loader)[1:2]
     assert batches(shard(helpers.Wrapper(share), rank=1, world_size=4)) == batches(share)
+    rebuilt = data.DataLoader(ITEMS, batch_sampler=share.batch_sampler)
+    assert batches(shard(rebuilt, rank=1, world_size=4)) == batches(share)
 
 
 def test_integrations_can_learn_the_indices_and_restore_the_order():

@@ -12,10 +12,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from torchferry._data import caution
 from torchferry._data.dealing import Seat
 
 #: Seconds to wait for a rank that may never come. The result is right either way, and repeatable if it does come.
 _PATIENCE = 2.0
+#: Seconds after which a rank that has not begun a pass is taken not to be coming.
+_ABSENCE = 10.0
 _READING, _ENDED, _AWAY = "reading", "ended", "away"
 
 
@@ -79,11 +82,12 @@ class Channel:
         return self._first_word("seed", proposal)
 
     def in_step(
-        self, batches: Iterator[Any], spare: Callable[[], Iterator[Any]], step: int, *, wait_for_all: bool
+        self, batches: Iterator[Any], padding: Iterator[Any], step: int, *, wait_for_all: bool
     ) -> Generator[Any, None, None]:
         """Yield as many batches as the other ranks do: the most under "pad", the fewest under "drop".
 
-        Each rank posts how many batches it has had. Unless `wait_for_all`, a rank that is not in this pass is ignored.
+        Each rank posts how many batches it has had. A rank that is not in this pass has no collective here to hang in.
+        It is ignored: at once, or after a while if `wait_for_all`.
         """
         # Passes that were cut short are not counted, so one rank may look at a batch on its own.
         prefix = f"steps/{self.number}/{self._whole_passes}"
@@ -94,7 +98,10 @@ class Channel:
             self._store.set(f"{prefix}/{self._seat.rank}", f"{count} {state}")
 
         def undecided() -> list[int]:
-            behind = [rank for rank, (count, state) in others.items() if count <= step and state != _ENDED]
+            # The count of a rank that is away may be from an earlier pass, so it is read afresh each time.
+            behind = [
+                rank for rank, (count, state) in others.items() if state == _AWAY or (count <= step and state != _ENDED)
+            ]
             for rank in behind:
                 if self._store.check([f"{prefix}/{rank}"]):
                     count, state = self._store.get(f"{prefix}/{rank}").decode().split()
@@ -105,6 +112,16 @@ class Channel:
             return [rank for rank in behind if others[rank][0] <= step and others[rank][1] in awaited]
 
         def go_on() -> bool:
+            nonlocal wait_for_all
+            # A rank with no batch at all has joined no collective, so cannot tell a late rank from an absent one.
+            if wait_for_all and (step or dropping) and not _poll(lambda: not undecided(), _ABSENCE):
+                absent = [rank for rank in undecided() if others[rank][1] == _AWAY]
+                if absent:
+                    wait_for_all = False
+                    caution.warn(
+                        f"Ranks {absent} are not going through this loader, so rank {self._seat.rank} may take another "
+                        "number of steps than they do. For a pass in some ranks only, use uneven='exact'."
+                    )
             if not _poll(lambda: not undecided(), self._timeout):
                 raise TimeoutError(
                     f"Rank {self._seat.rank} waited {self._timeout:g} s to hear whether ranks {undecided()} have a "
@@ -129,7 +146,6 @@ class Channel:
             raise
         post(step, _ENDED)
         if not dropping:
-            padding = spare()
             while go_on():
                 step += 1
                 yield next(padding)

@@ -44,7 +44,7 @@ class Dealer:
         self.seat = Seat()
         #: When it is a list, it receives each batch that is dealt.
         self.dealt: list[Any] | None = None
-        self.prepare(None)
+        self.prepare(0)
 
     def prepare(self, seed: int | None) -> None:
         """Set up the next pass. With no seed, the sampler draws from the generators as they are."""
@@ -66,7 +66,9 @@ class Dealer:
         return getattr(self.source, name)
 
     def __len__(self) -> int:
-        return self.seat.steps(len(self.source))  # type: ignore[arg-type]
+        # A sampler may have to make its batches to count them, and keep them for the pass.
+        with contextlib.nullcontext() if self.seed is None or self.is_stock() else randomness.Isolated(self.seed):
+            return self.seat.steps(len(self.source))  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
         # This body runs at the first `next`. A loader with workers calls `iter` twice, and uses the second.

@@ -41,7 +41,7 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
             "Join the outputs after gathering them."
         )
     mine = list(outputs)
-    if _place.world_size() == 1:
+    if _place.current().world_size == 1:
         return mine
     # A rank that raised here alone would leave the others waiting.
     sort = next((sort for sort, steps in reversed(_latest.items()) if steps == len(mine)), None)
@@ -56,7 +56,7 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
         if problem:
             raise pickle.PicklingError(f"gather() cannot send the outputs of rank {rank}. {problem}") from failure
     by_rank = [theirs for theirs, _, _ in received]
-    by_rank[_place.rank()] = mine
+    by_rank[_place.current().rank] = mine
 
     sorts = {theirs for _, theirs, _ in received}
     for sort, harm in (("pad", "repeated"), ("drop", "left out")):

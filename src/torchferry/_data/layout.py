@@ -52,6 +52,8 @@ class Layout:
             self.split = Split.LIST
         elif self._is_distributed():
             self.split = Split.ALREADY
+            for dealer in self.dealers:
+                dealer.prepare(None)
         elif reason := self._obstacle():
             self.read_whole(reason)
         else:
@@ -98,9 +100,9 @@ class Layout:
             if not in_sampler:
                 return f"{path} is an iterator that has already begun"
         # Code of its own stands between the sampler and the caller. Its length shows whether batches pass one for one.
-        before = _length(self.loader), _length(dealer)
+        before = length(self.loader), length(dealer)
         dealer.seat = self.seat
-        if before[0] != before[1] or _length(self.loader) != _length(dealer):
+        if before[0] != before[1] or length(self.loader) != length(dealer):
             return "its length does not follow that of its sampler"
         if before[0] is None and not isinstance(self.loader, data.DataLoader):
             return "it has no length to show that it yields one batch for each of its DataLoader's"
@@ -148,7 +150,7 @@ class Layout:
                 f"{what} has a rank and a world size, so it is taken to split by rank, and is not split again. "
                 "Set `splits_by_rank` on it to True to confirm that, or to False to have it split."
             )
-        elif self.seat.uneven == "exact" and (_length(getattr(part, "dataset", None)) or 0) % size:
+        elif self.seat.uneven == "exact" and (length(getattr(part, "dataset", None)) or 0) % size:
             caution.warn(
                 f"{what} repeats or drops items to give the ranks equal shares, so this pass cannot be exact. "
                 "Leave it out, and let shard() split the loader."
@@ -160,12 +162,12 @@ class Layout:
             return len(self.loader)
         if self.by_index:
             # A subclass's own `__len__` may know nothing of the dealer.
-            dealt = _length(self.dealers[0])
+            dealt = length(self.dealers[0])
             return self.seat.steps(len(self.mirror.original)) if dealt is None else dealt
         return self.seat.steps(len(self.loader))
 
     def has_no_batches(self) -> bool:
-        return self.split is Split.INDICES and _length(self.dealers[0]) == 0
+        return self.split is Split.INDICES and length(self.dealers[0]) == 0
 
     def may_shuffle(self) -> bool:
         if self.by_index:
@@ -181,7 +183,7 @@ class Layout:
         for loader in self.loaders.values():
             kind += [type(loader.dataset).__name__, loader.batch_size]
             if self.dealers and self.split is not Split.ALREADY:
-                kind.append(_length(loader.dataset))
+                kind.append(length(loader.dataset))
         return tuple(kind)
 
 
@@ -189,7 +191,7 @@ def _within(path: str, outer: str) -> bool:
     return path == outer or path.startswith((f"{outer}.", f"{outer}["))
 
 
-def _length(obj: Any) -> int | None:
+def length(obj: Any) -> int | None:
     try:
         return len(obj)
     except (TypeError, ValueError, NotImplementedError):  # PyG's DynamicBatchSampler raises ValueError

@@ -77,7 +77,7 @@ class Mirror:
 
     def callers(self, copy: Any, name: str) -> Any:
         """An attribute as the caller's own object has it."""
-        return next((part.attributes.get(name) for part in self._parts if part.copy is copy), None)
+        return next((getattr(part.original, name, None) for part in self._parts if part.copy is copy), None)
 
     def follow(self, *, reset: bool = False) -> list[Any]:
         """Repeat in the copies what was changed in the originals, and return those copies.
@@ -172,7 +172,10 @@ class Mirror:
                 continue
             if not first and issubclass(type(value), Iterator):  # the caller's own pass
                 continue
-            if name in changing:
+            if type(value) is torch.Tensor and value.ndim == 0 and hasattr(type(original), "set_epoch"):
+                # An epoch that is set in place, in shared memory where persistent workers must see it.
+                value = value.clone().share_memory_() if value.is_shared() else value.clone()
+            elif name in changing:
                 self._forget(part.attributes.get(name))
                 in_sampler = part.in_sampler or (is_loader and name in ("sampler", "batch_sampler"))
                 value = self._mirror(value, f"{part.path}.{name}", in_sampler)

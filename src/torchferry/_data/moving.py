@@ -89,10 +89,11 @@ class _Move:
         for key in self.to_copy:
             self._counterpart(self.opened[key][0])
         for key in self.to_copy:
-            obj, elements, attributes = self.opened[key]
-            objects.fill(self.new[key], obj, map(self._counterpart, elements))
-            for name, value in attributes.items():
+            for name, value in self.opened[key][2].items():
                 objects.put(self.new[key], name, self._counterpart(value))
+        for key in self.to_copy:  # after the attributes, by which a set may hash its elements
+            obj, elements, _ = self.opened[key]
+            objects.fill(self.new[key], obj, map(self._counterpart, elements))
         return self._counterpart(self.batch)
 
     def _counterpart(self, obj: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -36,16 +37,20 @@ class Order:
         self._layout = layout
         self.chosen = seed
         self._epoch = 0
+        self._store: Any = None
+        self._channel: Channel | None = None
         self._has_warned = False
         self._is_checked = False
         self._own_draws = [randomness.peek(each) for each in layout.mirror.generators.values()]
 
-    @functools.cached_property
+    @property
     def channel(self) -> Channel | None:
-        store = upstream.store()
-        if store is None or self._layout.seat.world_size == 1:
+        store, seat = upstream.store(), self._layout.seat
+        if store is None or seat.world_size == 1:
             return None
-        return Channel(store, str(randomness.derive(*self._layout.kind())), self._layout.seat)
+        if store is not self._store:  # a share may outlive its process group
+            self._store, self._channel = store, Channel(store, str(randomness.derive(*self._layout.kind())), seat)
+        return self._channel
 
     @property
     def seed(self) -> int:
@@ -78,8 +83,8 @@ class Order:
     def seed_for(self, *purpose: object) -> int:
         return randomness.derive(self.seed, self._epoch, *purpose)
 
-    def begin(self, epoch: int) -> None:
-        """Seed all that the pass draws from."""
+    def begin(self, epoch: int, to_tell: Iterable[Any]) -> None:
+        """Seed all that the pass draws from, and call `set_epoch` on those `to_tell`."""
         layout, self._epoch = self._layout, epoch
         if not self._is_checked:
             self._is_checked = True
@@ -88,9 +93,10 @@ class Order:
         ours = layout.split is not Split.ALREADY
         if ours:
             for path, generator in layout.mirror.generators.items():
-                # Outside the sampler, a loader that is dealt indices draws only to augment.
-                by_rank = layout.split is Split.INDICES and not layout.mirror.is_in_sampler(generator)
-                randomness.reseed(generator, self.seed_for(path, layout.seat.rank if by_rank else None))
+                randomness.reseed(generator, self.seed_for(path))
+        for part in to_tell:  # some shuffle there and then
+            with randomness.Isolated(self.seed_for("set_epoch")) if ours else contextlib.nullcontext():
+                part.set_epoch(epoch)
         for index, dealer in enumerate(layout.dealers):
             dealer.prepare(self.seed_for("indices", index) if ours else None)
             dealer.on_opening = (
@@ -100,6 +106,13 @@ class Order:
             # This seeds the workers. Those of a stream make its order, so they must be alike in all ranks.
             seed = self.seed_for("workers", index, None if layout.split is Split.STREAM else layout.seat.rank)
             objects.put(loader, "generator", torch.Generator(torch.get_default_device()).manual_seed(seed))
+
+    def part_ways(self) -> None:
+        """Once a loader has asked for its indices, its generators outside the sampler draw only to augment."""
+        mirror = self._layout.mirror
+        for path, generator in mirror.generators.items():
+            if not mirror.is_in_sampler(generator):
+                randomness.reseed(generator, self.seed_for(path, self._layout.seat.rank))
 
     def _rehearse(self) -> None:
         """With no other rank to ask, start two more copies of the sampler, to see that the seed decides its order."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import itertools
@@ -12,7 +11,7 @@ from typing import Any
 from torchferry import _place
 from torchferry._data import caution, gathering, randomness
 from torchferry._data.dealing import Reader, Seat, start
-from torchferry._data.layout import Layout, Split
+from torchferry._data.layout import Layout, Split, length
 from torchferry._data.order import Order
 
 
@@ -69,9 +68,7 @@ class Passes:
         self.current = self.reader = self._latest_start = None
         self._only_glanced = self.has_ended = False
         for epoch, rounds in self.history if layout.by_index else ():
-            for part in self._counting_epochs():
-                part.set_epoch(epoch)
-            self.order.begin(epoch)
+            self.order.begin(epoch, self._counting_epochs())
             layout.dealers[0].on_opening = None
             _discard(iter(layout.dealers[0]), rounds)
             if not layout.mirror.sampler_changed_itself():
@@ -85,11 +82,19 @@ class Passes:
         self.current = None
         return self._run()
 
-    def _run(self) -> Generator[Any, None, None]:
+    def indices(self) -> Iterator[Any]:
+        """A pass that yields what the loader's dealer does, and loads nothing."""
+        self.current = None
+        return self._run(indices_only=True)
+
+    def _run(self, *, indices_only: bool = False) -> Generator[Any, None, None]:
         position = self._begin()
         in_turn, first_step = self.layout.split is not Split.ALREADY, position.steps
+        batches = (
+            itertools.islice(self.layout.dealers[0], first_step, None) if indices_only else self._batches(position)
+        )
         try:
-            for batch in self._batches(position):
+            for batch in batches:
                 if position.steps == first_step + 1:
                     self._note_glance(False)
                 position.steps += 1
@@ -105,7 +110,7 @@ class Passes:
         self.order.end()
 
     def _in_own_seat(self) -> bool:
-        return (self.seat.rank, self.seat.world_size) == (_place.rank(), _place.world_size())
+        return (self.seat.rank, self.seat.world_size) == (_place.current().rank, _place.current().world_size)
 
     def _note_glance(self, only_a_glance: bool) -> None:
         """`next(iter(share))` in one rank must not leave that rank an epoch ahead."""
@@ -137,11 +142,11 @@ class Passes:
         self.current, self._latest_start, self._epoch_was_set = position, dataclasses.replace(position), False
         self._note_glance(True)
 
-        if _place.world_size() > 1:
+        if _place.current().world_size > 1:
             randomness.part_ways(self.seat.rank)
-            if self.seat.world_size == _place.world_size() and not self._in_own_seat():
+            if self.seat.world_size == _place.current().world_size and not self._in_own_seat():
                 caution.warn(
-                    f"Rank {_place.rank()} is reading the share of rank {self.seat.rank}. "
+                    f"Rank {_place.current().rank} is reading the share of rank {self.seat.rank}. "
                     "Leave out `rank` and `world_size` in shard(), and each rank gets its own."
                 )
         return position
@@ -156,13 +161,15 @@ class Passes:
                     self.set_epoch(epoch)
 
     def _start_epoch(self, epoch: int, changed: list[Any]) -> None:
-        for part in self._counting_epochs():
-            # One that the caller has just changed may have been told an epoch, and keep it under another name.
-            if self._epoch_was_set or (epoch and not any(part is each for each in changed)):
-                part.set_epoch(epoch)
+        # One that the caller has just changed may have been told an epoch, and keep it under another name.
+        to_tell = [
+            part
+            for part in self._counting_epochs()
+            if self._epoch_was_set or (epoch and not any(part is each for each in changed))
+        ]
         for share in self.layout.mirror.shares.values() if self._epoch_was_set else ():
             share.set_epoch(epoch)
-        self.order.begin(epoch)
+        self.order.begin(epoch, to_tell)
 
     def _batches(self, position: Position) -> Iterator[Any]:
         layout, skip = self.layout, position.steps
@@ -184,8 +191,10 @@ class Passes:
         if layout.split is Split.STREAM:
             return self._in_step(self._open_stream(position), skip)
         batches = start(layout.loader) if batches is None else batches
-        _discard(batches, to_discard)
-        return self._in_step(batches, skip)
+        had = _discard(batches, to_discard)
+        if layout.by_index:
+            had = min(skip, length(layout.dealers[0]) or skip)
+        return self._in_step(batches, skip, padded=skip - had if position.own_state is None else 0)
 
     def _open_stream(self, position: Position) -> Iterator[Any]:
         loader = self.layout.loader
@@ -202,7 +211,13 @@ class Passes:
         layout, dealer = self.layout, self.layout.dealers[0]
         # Its own `__iter__` may shuffle the dataset before it asks for indices. Until then, all ranks draw alike.
         isolated = randomness.Isolated(self.order.seed_for("stream"))
-        dealer.on_start = isolated.__exit__
+
+        def part_ways() -> None:
+            dealer.on_start = None
+            isolated.__exit__()
+            self.order.part_ways()
+
+        dealer.on_start = part_ways
         with isolated:
             batches = start(layout.loader)
             first = list(itertools.islice(batches, 1))
@@ -211,11 +226,11 @@ class Passes:
             # A prefetcher that is given no batch may still yield one, such as None.
             return iter(()) if layout.has_no_batches() else itertools.chain(first, batches)
         layout.read_whole("its batches do not come from its sampler")
-        self.order.begin(epoch)
+        self.order.begin(epoch, ())
         return None
 
-    def _in_step(self, batches: Iterator[Any], step: int) -> Iterator[Any]:
-        """For loaders whose ranks cannot work out each other's number of steps."""
+    def _in_step(self, batches: Iterator[Any], step: int, padded: int = 0) -> Iterator[Any]:
+        """For loaders whose ranks cannot work out each other's steps. `padded` of those before `step` were padding."""
         if self.seat.uneven == "exact" or self.seat.world_size == 1:
             return batches
         layout, channel = self.layout, self.order.channel
@@ -247,7 +262,9 @@ class Passes:
                 )
             yield from itertools.repeat(latest[0])
 
-        return channel.in_step(remembered(), spare, step, wait_for_all=layout.may_be_uneven)
+        return channel.in_step(
+            remembered(), itertools.islice(spare(), padded, None), step, wait_for_all=layout.may_be_uneven
+        )
 
     def _left_over(self) -> int:
         """The batches of the last round, where it did not reach every rank."""
@@ -258,8 +275,8 @@ class Passes:
         return self.reader.left_over if self.reader else int(self.padding)
 
 
-def _discard(batches: Iterator[Any], count: int) -> None:
-    collections.deque(itertools.islice(batches, count), maxlen=0)
+def _discard(batches: Iterator[Any], count: int) -> int:
+    return sum(1 for _ in itertools.islice(batches, count))
 
 
 def _releasing(reader: Reader, batches: Iterator[Any]) -> Iterator[Any]:

@@ -14,7 +14,8 @@ from torch.utils import data
 
 from torchferry import _place
 from torchferry._data import objects, resuming, upstream
-from torchferry._data.dealing import Dealer, Seat
+from torchferry._data.dealing import Seat
+from torchferry._data.handle import handle
 from torchferry._data.layout import Split, is_list
 from torchferry._data.mirror import Finished
 from torchferry._data.passes import Passes, Position
@@ -115,12 +116,12 @@ class _Request:
     uneven: str
 
     def seat(self) -> Seat:
-        size = _place.world_size() if self.world_size is None else self.world_size
+        size = _place.current().world_size if self.world_size is None else self.world_size
         if size < 1:
             raise ValueError(f"world_size must be at least 1, not {size}.")
-        if self.rank is None and size not in (1, _place.world_size()):
+        if self.rank is None and size not in (1, _place.current().world_size):
             raise ValueError(f"world_size={size} needs a rank too, since this process is not one of {size} ranks.")
-        rank = self.rank if self.rank is not None else _place.rank() if size > 1 else 0
+        rank = self.rank if self.rank is not None else _place.current().rank if size > 1 else 0
         if not 0 <= rank < size:
             raise ValueError(f"rank must be from 0 to {size - 1} where world_size is {size}, not {rank}.")
         return Seat(rank, size, self.uneven)
@@ -139,7 +140,7 @@ class _Core:
 
     def passes(self) -> Passes:
         # A share that was made before the process group would otherwise give every rank the whole loader.
-        if self.request.world_size is None and self._passes.seat.world_size == 1 and _place.world_size() > 1:
+        if self.request.world_size is None and self._passes.seat.world_size == 1 and _place.current().world_size > 1:
             epoch, self._passes = self._passes.next.epoch, Passes(self.source, self.request.seat(), self.request.seed)
             self._passes.next = Position(epoch)
             for name, value in self.settings.items():
@@ -155,11 +156,20 @@ class Share(Finished):
     """Mixed into the loader's class. Attributes and methods are those of the private copy, apart from the ones here."""
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("set_epoch", "state_dict", "load_state_dict", "sampler", "__reduce_ex__", "__iter__", "__len__"):
+        if name in ("set_epoch", "state_dict", "load_state_dict", "__reduce_ex__", "__iter__", "__len__", "__next__"):
             return object.__getattribute__(self, name)
         if name in ("__copy__", "__deepcopy__"):  # the loader's own would return it unsplit
             raise AttributeError(name)
-        return getattr(_core(self).passes().layout.loader, name)
+        passes = _core(self).passes()
+        loader = passes.layout.loader
+        if name == "sampler":
+            return handle(passes, getattr(loader, name, None))
+        value = getattr(loader, name)
+        if name == "batch_sampler" and value is not None:
+            return handle(passes, value)
+        if type(value) is types.MethodType and value.__self__ is loader:
+            return types.MethodType(value.__func__, self)  # or a method that loops over `self` would miss the split
+        return value
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(_core(self).passes().layout.loader, name, value)
@@ -168,10 +178,6 @@ class Share(Finished):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(_core(self).passes())
-
-    @property
-    def sampler(self) -> Any:
-        return _SamplerHandle(_core(self))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. Later passes count on from there."""
@@ -194,38 +200,6 @@ class Share(Finished):
         progress = passes.seat, passes.order.chosen, passes.next, passes.past()
         # The source goes in the arguments, since the class of the share depends on it.
         return _remake, (source, core.request, core.settings, *progress)
-
-
-class _SamplerHandle:
-    """`share.sampler`: the copy's sampler with the share's `set_epoch`, which is where frameworks look for that."""
-
-    def __init__(self, core: _Core) -> None:
-        sampler = getattr(core.passes().layout.loader, "sampler", None)
-        vars(self).update(_core=core, _sampler=sampler.source if isinstance(sampler, Dealer) else sampler)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return _SamplerHandle if self._sampler is None else type(self._sampler)
-
-    def set_epoch(self, epoch: int) -> None:
-        self._core.passes().set_epoch(operator.index(epoch))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._sampler, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._sampler, name, value)
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self._sampler
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __bool__(self) -> bool:
-        return self._sampler is not None
 
 
 def _length(share: Share) -> int:

@@ -1,0 +1,65 @@
+"""What `share.sampler` and `share.batch_sampler` return."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torchferry._data.dealing import Dealer
+from torchferry._data.layout import Split
+from torchferry._data.mirror import Finished
+from torchferry._data.passes import Passes
+
+
+def handle(passes: Passes, sampler: Any) -> Any:
+    if not isinstance(sampler, Dealer):
+        return _Handle(passes, sampler)
+    # Where the split comes after the loading, the indices are the whole loader's.
+    return _Handle(passes, sampler.source) if passes.layout.split is Split.STREAM else _DealtHandle(passes, sampler)
+
+
+class _Handle:
+    """A sampler of the private copy, with the share's `set_epoch`. Frameworks and DDP scripts look for that here."""
+
+    def __init__(self, passes: Passes, sampler: Any) -> None:
+        vars(self).update(_passes=passes, _sampler=sampler)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return _Handle if self._sampler is None else type(self._sampler)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._passes.set_epoch(operator.index(epoch))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        value = getattr(self._sampler, name)
+        return handle(self._passes, value) if name == "sampler" else value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._sampler, name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._sampler
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __bool__(self) -> bool:
+        return self._sampler is not None
+
+
+class _DealtHandle(_Handle, Finished):
+    """The one that the loader takes its indices from. It yields this rank's, so a loader built on it is split."""
+
+    def __init__(self, passes: Passes, dealer: Dealer) -> None:
+        super().__init__(passes, dealer.source)
+        vars(self)["_dealer"] = dealer
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._passes.indices()
+
+    def __len__(self) -> int:
+        return len(self._dealer)
