@@ -211,6 +211,9 @@ def test_a_rank_with_no_batch_to_repeat_says_so():
 
 def test_one_rank_may_go_through_a_share_alone():
     def run():
+        from torchferry._data import agreement
+
+        agreement._PATIENCE = 0.1 if rank() else 1000  # rank 0 has nothing to wait for
         alone = [items(shard(LOADERS[name]())) for name in ("stream", "wrapper")] if rank() == 0 else []
         dist.barrier()
         return alone + ([items(shard(shuffled()))] if rank() == 1 else [])

@@ -36,14 +36,17 @@ class Channel:
     """The keys of one share. Ranks match their shares by `kind`, and by how many of that kind they began before."""
 
     def __init__(self, store: Any, kind: str, seat: Seat) -> None:
-        self._store = dist.PrefixStore(f"torchferry/shard/{kind}/{seat.world_size}", store)  # type: ignore[attr-defined]
+        # Short, since a file store appends the whole key at each step of a stream.
+        self._store = dist.PrefixStore(f"ferry/{kind}/{seat.world_size}", store)  # type: ignore[attr-defined]
         self._seat = seat
         self._me = f"{dist.get_rank()}/{seat.rank}"
         self._timeout = store.timeout.total_seconds()
         self._whole_passes = 0
         self.number = self._store.add(f"shares/{self._me}", 0)
-        if not (self._store.delete_key(f"glance/{self._me}") and self.glanced_alone("share")):
+        glance = f"glance/{self._me}"
+        if not (self._store.check([glance]) and self._store.get(glance) == b"1" and self.glanced_alone("share")):
             self.number = self._count("shares")
+        self.note_glance(False)
 
     def _count(self, name: str) -> int:
         """1 at this rank's first call with this name, then 2, and so on."""
@@ -51,10 +54,7 @@ class Channel:
 
     def note_glance(self, only_a_glance: bool) -> None:
         """Say whether this share has yielded no more than one batch so far."""
-        if only_a_glance:
-            self._store.set(f"glance/{self._me}", "yes")
-        else:
-            self._store.delete_key(f"glance/{self._me}")
+        self._store.set(f"glance/{self._me}", str(int(only_a_glance)))
 
     def glanced_alone(self, what: object) -> bool:
         """Whether some rank went without this rank's look at one batch, which then must not use up an order.

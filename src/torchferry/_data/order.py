@@ -49,7 +49,10 @@ class Order:
         if store is None or seat.world_size == 1:
             return None
         if store is not self._store:  # a share may outlive its process group
-            self._store, self._channel = store, Channel(store, str(randomness.derive(*self._layout.kind())), seat)
+            self._store, self._channel = (
+                store,
+                Channel(store, f"{randomness.derive(*self._layout.kind()):x}"[:10], seat),
+            )
         return self._channel
 
     @property
