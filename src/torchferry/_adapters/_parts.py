@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Collection
 from typing import Any
 
+from torchferry._transfer import registry
 from torchferry._transfer.crossing import Crossing, Reduced, filled
 from torchferry._transfer.instances import attributes, set_attributes
 
@@ -56,6 +58,13 @@ def note(
     if id(obj) not in quiet:
         crossing.note(obj, code, reason, fix)
     quiet.update(map(id, parts))
+
+
+def answer_for(part: object, crossing: Crossing) -> None:
+    """Raises the refusal, if any, of the file below another, so that the blame falls on the one that the user knows."""
+    if reduce := registry.find(type(part)):
+        with contextlib.closing(Crossing(crossing.route)) as aside:
+            reduce(part, aside)
 
 
 def field_offset(probe: object, kind: Any, matches: Callable[[int], bool]) -> int:

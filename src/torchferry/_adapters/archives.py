@@ -7,12 +7,17 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from torchferry._adapters._parts import State, bare, note, state_of, with_state
+from torchferry._adapters._parts import State, answer_for, bare, note, state_of, with_state
 from torchferry._transfer.crossing import Crossing, Reduced, Refusal, filled
 from torchferry._transfer.instances import set_attributes
 from torchferry._transfer.registry import adapter
 
 _REOPENED = "Each process reads on from this position, by itself."
+
+
+def _note_reader(crossing: Crossing, reader: object, below: object, *parts: object) -> None:
+    answer_for(below, crossing)
+    note(crossing, reader, "reopened", _REOPENED, parts=(below, *parts))
 
 
 def _being_written(what: str) -> Refusal:
@@ -31,7 +36,7 @@ def reduce_compressed(file: Any, crossing: Crossing) -> Reduced:
         return with_state(file, state_of(file, ("compress", "_compressor", "_buffer")))
     if file.writable():
         raise _being_written("a compressed file")
-    note(crossing, file, "reopened", _REOPENED, parts=vars(file).values())
+    _note_reader(crossing, file, file.fileobj if hasattr(file, "fileobj") else file._fp)
     return with_state(file, state_of(file))
 
 
@@ -50,7 +55,7 @@ def _rewind(reader: Any, state: State) -> None:
 def reduce_zip(archive: Any, crossing: Crossing) -> Reduced:
     if archive.fp is not None and archive.mode != "r":
         raise _being_written("an archive")
-    note(crossing, archive, "reopened", "Each process reads the archive by itself.", parts=(archive.fp, archive._lock))
+    _note_reader(crossing, archive, archive.fp, archive._lock)
     return with_state(archive, state_of(archive))
 
 
@@ -100,13 +105,13 @@ def reduce_tar(archive: Any, crossing: Crossing) -> Reduced:
             "It reads the archive as a stream, which cannot be taken up in the middle.",
             'open it with the mode "r:*" in place of "r|*", or open it in the worker',
         )
-    note(crossing, archive, "reopened", "Each process reads the archive by itself.", parts=[archive.fileobj])
+    _note_reader(crossing, archive, archive.fileobj)
     return with_state(archive, state_of(archive))
 
 
 @adapter("numpy.lib.npyio.NpzFile", "numpy.lib._npyio_impl.NpzFile")
 def reduce_npz(archive: Any, crossing: Crossing) -> Reduced:
-    note(crossing, archive, "reopened", "Each process reads the archive by itself.", parts=(archive.zip, archive.fid))
+    _note_reader(crossing, archive, archive.zip, archive.fid)
     bag = None if archive.f is None else type(archive.f)  # it takes each attribute's name for that of an array
     return filled(bare, (type(archive),), _fill_npz, (state_of(archive, f=None), bag))
 

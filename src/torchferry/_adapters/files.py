@@ -6,13 +6,14 @@ No file is ever opened with a flag that creates or truncates.
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import sys
 from typing import Any
 
 from torchferry._adapters import _opening
-from torchferry._adapters._parts import bare, covered, initialized, note, state_of, with_state
+from torchferry._adapters._parts import answer_for, bare, covered, initialized, note, state_of, with_state
 from torchferry._transfer import instances
 from torchferry._transfer.crossing import Crossing, Reduced, Refusal
 from torchferry._transfer.registry import adapter
@@ -71,10 +72,17 @@ class Appending(io.FileIO):
     left_off: int
 
     def write(self, data: Any, /) -> int:
-        if not self.is_appending(self.tell()):
+        position = self.tell()
+        if not self.is_appending(position):
             return super().write(data)
-        written = self.shared.write(data)
-        self.left_off = self.seek(self.shared.tell())
+        size = os.fstat(self.fileno()).st_size  # first, so that a write in between leaves the shared position past it
+        if position != self.shared.tell() < size:  # the sender has gone back to read
+            self.seek(0, os.SEEK_END)
+            written = super().write(data)
+        else:
+            written = self.shared.write(data)
+            self.seek(self.shared.tell())
+        self.left_off = self.tell()
         return written
 
     def is_appending(self, position: int) -> bool:
@@ -86,7 +94,11 @@ class Appending(io.FileIO):
 
 
 @adapter("_io.FileIO")
-def reduce_raw(raw: Any, crossing: Crossing) -> Reduced:
+def reduce_raw(raw: io.FileIO, crossing: Crossing) -> Reduced:
+    return _reduce_raw(raw, crossing.state(_positions).get(id(raw)), crossing)
+
+
+def _reduce_raw(raw: Any, position: int | None, crossing: Crossing) -> Reduced:
     cls = io.FileIO if type(raw) is Appending else type(raw)
     state = state_of(raw, ("shared", "left_off") if type(raw) is Appending else ())
     if raw.closed:
@@ -104,7 +116,7 @@ def reduce_raw(raw: Any, crossing: Crossing) -> Reduced:
         by_path = "a" in raw.mode and raw.seekable() and not crossing.route.carries_descriptors
         opened = _opening.same_file(fd, os.O_WRONLY | os.O_APPEND, crossing, name) if by_path else _share(fd, crossing)
         return with_state(raw, state, _make_raw, cls, opened, raw.mode, None)
-    position = crossing.state(_positions).get(id(raw), raw.tell())
+    position = raw.tell() if position is None else position
     flags = (os.O_RDWR if raw.writable() else os.O_RDONLY) | (os.O_APPEND if "a" in raw.mode else 0)
     if raw.writable() and "a" not in raw.mode and _is_appending(raw, position):
         shared = _share(raw.shared.fileno() if isinstance(raw, Appending) else fd, crossing)
@@ -178,6 +190,11 @@ def reduce_buffered(file: Any, crossing: Crossing) -> Reduced:
                 "read it first and send the data, or open it in the worker",
             )
         position = crossing.state(_positions)[id(raw)] = base.tell(file)
+    if isinstance(raw, io.FileIO):
+        with contextlib.closing(Crossing(crossing.route)) as aside:  # so that a refusal names this layer
+            _reduce_raw(raw, position, aside)
+    else:
+        answer_for(raw, crossing)
     if base is not io.BufferedReader:
         flush_first(file, raw, crossing)
     if isinstance(raw, io.FileIO):
@@ -187,9 +204,9 @@ def reduce_buffered(file: Any, crossing: Crossing) -> Reduced:
     return with_state(file, state_of(file), _make_buffered, base, raw, position)
 
 
-def flush_first(file: Any, below: object, crossing: Crossing) -> None:
+def flush_first(file: Any, below: Any, crossing: Crossing) -> None:
     """Has what the sender has written come before what the receivers write."""
-    if isinstance(getattr(below, "raw", below), io.FileIO):
+    if isinstance(getattr(below, "raw", below), io.FileIO) or not below.readable():
         crossing.on_commit(file.flush)
     else:  # the layer below is about to be copied, with or without it
         file.flush()

@@ -41,7 +41,7 @@ def _make_lock() -> object:
 
 @adapter("_thread.RLock", "threading._RLock")
 def reduce_reentrant_lock(lock: Any, crossing: Crossing) -> Reduced:
-    base = next(base for base in type(lock).__mro__ if base.__module__ in ("_thread", "threading"))
+    base: Any = next(base for base in type(lock).__mro__ if base.__module__ in ("_thread", "threading"))
     _note_lock(crossing, lock, base.__repr__(lock).startswith("<locked"), "RLock")  # `locked` is new in Python 3.14
     return with_state(lock, state_of(lock, ("_block", "_owner", "_count")), initialized, base)
 

@@ -26,17 +26,22 @@ def lend(owner: object, address: int, size: int, crossing: Crossing) -> Call | N
             return None
         note(crossing, owner, "shared", SHARED, parts=[lender])
         return Call(_stretch, lender, address - address_of(lender), size)
-    mapping = lender if isinstance(lender, mmap.mmap) else _mapping_at(lender, address, crossing)
-    if mapping is None:
+    mapping = _mapping_at(address, crossing) if _is_torch(lender) else lender
+    if not isinstance(mapping, mmap.mmap):
         return None
+    if mapping.closed:  # NumPy does not notice, and reading the array would end the process
+        raise Refusal("file-changed", "The mapping that holds its memory has been closed.", "map the file again")
     source = maps.source_of(mapping, crossing)
     if source.fd < 0:
         if source.access == mmap.ACCESS_WRITE:
             maps.note_mapping(crossing, owner, source)
         return None
+    is_private = source.access == mmap.ACCESS_COPY
+    if is_private and crossing.shares_tensors and _is_torch(owner):  # a drop-in's tensors see each other's writes
+        return None
     # A private mapping without a name is the payload that the array arrived in.
-    needs_name = source.access == mmap.ACCESS_COPY and not hasattr(owner, "filename")
-    if (needs_name or not crossing.route.carries_descriptors) and _opening.path_of(source.fd) is None:
+    needs_name = (is_private and not hasattr(owner, "filename")) or not crossing.route.carries_descriptors
+    if needs_name and _opening.path_of(source.fd) is None:
         return None
     maps.note_mapping(crossing, owner, source)
     crossing.state(covered).add(id(mapping))
@@ -46,43 +51,43 @@ def lend(owner: object, address: int, size: int, crossing: Crossing) -> Call | N
 def _lender(owner: Any) -> object:
     """The end of the chain of views. `as_strided` puts an object into it that only has the array's interface."""
     while True:
-        if isinstance(owner, memoryview):
-            below = owner.obj
-        else:
-            below = getattr(owner, "base", None) if hasattr(owner, "__array_interface__") else None
+        is_array = hasattr(owner, "__array_interface__")
+        below = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None) if is_array else None
         if below is None:
             return owner
         owner = below
 
 
-def _mapping_at(lender: object, address: int, crossing: Crossing) -> mmap.mmap | None:
+def _is_torch(obj: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(obj, (torch.UntypedStorage, torch.Tensor))
+
+
+def _mapping_at(address: int, crossing: Crossing) -> mmap.mmap | None:
     """A storage does not tell what it was made from, so the mapping is looked for by its address."""
-    if not type(lender).__module__.startswith("torch"):
-        return None
-    region = maps.region_at(address, crossing)
-    if region is None or (region.is_private and region.path.endswith(b" (deleted)")):
-        return None
-    return next((found for found in crossing.state(_mappings) if 0 <= address - address_of(found) < len(found)), None)
+    if sys.platform == "linux":  # it can tell that there is none, which saves a walk over all objects
+        region = maps.region_at(address, crossing)
+        if region is None or (region.is_private and region.path.endswith(b" (deleted)")):
+            return None
+    return next((mapping for addresses, mapping in crossing.state(_mappings) if address in addresses), None)
 
 
-def _mappings(crossing: Crossing) -> list[mmap.mmap]:
-    return [obj for obj in gc.get_referrers(mmap.mmap) if type(obj) is mmap.mmap and not obj.closed]
+def _mappings(crossing: Crossing) -> list[tuple[range, mmap.mmap]]:
+    found = [obj for obj in gc.get_referrers(mmap.mmap) if type(obj) is mmap.mmap and not obj.closed]
+    return [(range(address_of(obj), address_of(obj) + len(obj)), obj) for obj in found]
 
 
 def _stretch(memory: Any, start: int, size: int) -> memoryview:
     return memoryview(memory).cast("B")[start : start + size]
 
 
-getattr(registry, "lenders", []).append(lend)
+registry.lenders.append(lend)
 
 
 @adapter("numpy.memmap")
 def reduce_memmap(array: Any, crossing: Crossing) -> Reduced:
     numpy = sys.modules["numpy"]
-    mapping = array._mmap
-    if mapping is not None and mapping.closed:
-        raise Refusal("file-changed", "Its mapping has been closed.", "map the file again")
-    if mapping is not None and array.nbytes:
+    if array._mmap is not None and array.nbytes:
         first, end = _bounds(array)
         if (memory := lend(array, first, end - first, crossing)) is not None:
             start = array.__array_interface__["data"][0] - first

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import ctypes
 import dataclasses
@@ -59,7 +60,9 @@ def _file_regions(crossing: Crossing) -> list[Region]:
 
 
 def region_at(address: int, crossing: Crossing) -> Region | None:
-    return next((region for region in crossing.state(_file_regions) if region.start <= address < region.end), None)
+    regions = crossing.state(_file_regions)
+    at = bisect.bisect(regions, address, key=lambda region: region.end)
+    return regions[at] if at < len(regions) and regions[at].start <= address else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +94,7 @@ def reduce_mapping(mapping: mmap.mmap, crossing: Crossing) -> Reduced:
     note_mapping(crossing, mapping, source)
     if source.fd < 0:
         return with_state(mapping, state, _make_anonymous, mapping[:], source.access, mapping.tell())
-    if os.fstat(source.fd).st_size < source.offset + size and os.path.isfile(source.fd):
+    if os.fstat(source.fd).st_size < source.offset + size and os.path.isfile(source.fd):  # a device has no size
         raise Refusal("file-changed", "Its file has been cut short since it was mapped.", "map the file again")
     flags = os.O_RDWR if source.access == mmap.ACCESS_WRITE else os.O_RDONLY
     fd = _opening.same_file(source.fd, flags, crossing, private=False)

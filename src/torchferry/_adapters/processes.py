@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from torchferry._adapters._parts import bare, do_nothing, note, state_of, with_state
-from torchferry._adapters.semaphores import SHARED, require_start
+from torchferry._adapters.semaphores import SHARED, check_unused, require_start
 from torchferry._adapters.threads import START_THERE
 from torchferry._transfer.crossing import Crossing, Reduced, Refusal, Route
 from torchferry._transfer.home import Home
@@ -18,6 +18,7 @@ from torchferry._transfer.registry import adapter
 @adapter("multiprocessing.sharedctypes.SynchronizedBase")
 def reduce_value(value: Any, crossing: Crossing) -> Reduced:
     require_start(crossing)
+    check_unused(value, crossing)
     note(crossing, value, "shared", SHARED, parts=(value.get_obj(), value.get_lock()))
     return NotImplemented
 
@@ -33,7 +34,7 @@ def reduce_shared_ctype(obj: Any, crossing: Crossing) -> Reduced | None:
 
 @adapter("multiprocessing.heap.BufferWrapper")
 def reduce_block(block: Any, crossing: Crossing) -> Reduced:
-    """When the original goes, the heap hands its memory to the next `Value`. So it is kept, and comes back as itself."""
+    """The heap hands the memory of one that is gone to the next `Value`. So it is kept, and comes back as itself."""
     require_start(crossing)
     home = vars(block).get("_ferry_home") or crossing.leave(block)
     (arena, start, stop), size = block._state

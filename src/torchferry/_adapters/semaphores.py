@@ -6,8 +6,8 @@ a semaphore, a named one can take its place unseen. This file holds all use of t
 
 from __future__ import annotations
 
-import _multiprocessing
 import ctypes
+import importlib
 
 import multiprocessing
 import multiprocessing.synchronize
@@ -22,7 +22,7 @@ from torchferry._transfer.crossing import Crossing, Reduced, Refusal, Route
 from torchferry._transfer.home import Home
 from torchferry._transfer.registry import adapter
 
-_Native: Any = _multiprocessing.SemLock
+_Native = importlib.import_module("_multiprocessing").SemLock
 SHARED = "All processes use the same one."
 
 
@@ -81,6 +81,16 @@ def _make_own(cls: type, kind: int, value: int, maxvalue: int) -> Any:
     lock = bare(cls)
     multiprocessing.synchronize.SemLock.__init__(lock, kind, value, maxvalue, ctx=multiprocessing.get_context("spawn"))
     return lock
+
+
+def check_unused(obj: Any, crossing: Crossing) -> None:
+    """Refuses a lock, or an object made of locks, that has no name and cannot be given one."""
+    if not isinstance(obj, multiprocessing.synchronize.SemLock):
+        for part in getattr(obj, "__dict__", {}).values():
+            if type(part).__module__ == "multiprocessing.synchronize":
+                check_unused(part, crossing)
+    elif os.name != "nt" and crossing.route.starts and _name(obj) is None:
+        _check_unused(obj._semlock, crossing)  # type: ignore[attr-defined]
 
 
 def _check_unused(native: Any, crossing: Crossing) -> None:
@@ -143,5 +153,6 @@ def _handle_field(native: Any) -> ctypes.c_size_t:
 @adapter(*(f"multiprocessing.synchronize.{name}" for name in ("Condition", "Event", "Barrier")))
 def reduce_composite(composite: Any, crossing: Crossing) -> Reduced:
     require_start(crossing)
+    check_unused(composite, crossing)
     note(crossing, composite, "shared", SHARED, parts=vars(composite).values())
     return NotImplemented

@@ -23,18 +23,17 @@ def reduce_socket(sock: socket.socket, crossing: Crossing) -> Reduced:
     kind = sock.family, sock.type, sock.proto
     if sock.fileno() < 0:
         return with_state(sock, state, _make_closed, kind)
-    # One receiver, to which `multiprocessing` hands a socket as it is.
-    if crossing.route in (Route.PROCESS, Route.MESSAGE) and type(sock) is socket.socket:
-        crossing.keep(sock)
-        note(crossing, sock, "shared", "Both processes use the same socket.")
+    # A drop-in has one receiver, to which `multiprocessing` hands any socket as it is.
+    if crossing.route is Route.MESSAGE or (crossing.route is Route.PROCESS and os.name == "nt"):
         return multiprocessing.reduction._reduce_socket(sock)  # type: ignore[attr-defined]
-    if _is_unused(sock):
+    crossing.keep(sock)
+    if crossing.route is not Route.PROCESS and _is_unused(sock):
         note(crossing, sock, "renewed", "Each process gets a new socket, with the same timeout and no other options.")
         return with_state(sock, state, _make, kind, sock.gettimeout(), None)
     if os.name == "nt" or not (crossing.route in (Route.PROCESS, Route.RESULT) or _can_be_shared(sock)):
         raise Refusal(
             "connection",
-            "It is one end of a stream. Processes that shared it would mix their requests and take each other's replies.",
+            "It is one end of a stream. Processes that shared it would mix up their requests and replies.",
             _CONNECT_THERE,
         )
     note(crossing, sock, "shared", "All processes use the same socket. What comes in goes to whichever asks first.")
@@ -71,6 +70,11 @@ def _make_closed(cls: type, kind: tuple[int, int, int]) -> object:
 @adapter("ssl.SSLSocket", "ssl.SSLObject", always=True)
 def refuse_encrypted(sock: object, crossing: Crossing) -> Reduced:
     raise Refusal("connection", "The state of an encrypted connection cannot be copied or shared.", _CONNECT_THERE)
+
+
+@adapter("_io.BufferedRWPair")
+def refuse_two_way_file(file: object, crossing: Crossing) -> Reduced:
+    raise Refusal("connection", "It reads from and writes to a stream, which cannot be shared.", _CONNECT_THERE)
 
 
 @adapter("selectors.BaseSelector", "select.epoll", "select.poll", "select.kqueue")

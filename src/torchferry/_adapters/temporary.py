@@ -1,4 +1,4 @@
-"""Temporary files and folders. Each has one owner, which deletes it: the process that made it, or that it returns to."""
+"""Temporary files and folders. One process deletes each: the one that made it, or that it is returned to."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import tempfile
 import weakref
 from typing import Any
 
-from torchferry._adapters._parts import State, bare, do_nothing, note, state_of, with_state
+from torchferry._adapters._parts import State, answer_for, bare, do_nothing, note, state_of, with_state
 from torchferry._transfer.crossing import Crossing, Reduced, Route, filled
 from torchferry._transfer.instances import set_attributes
 from torchferry._transfer.registry import adapter
@@ -18,6 +18,7 @@ _DELETES = ("delete", "delete_on_close") if sys.version_info >= (3, 12) else ("d
 
 @adapter("tempfile._TemporaryFileWrapper")
 def reduce_named_file(wrapper: Any, crossing: Crossing) -> Reduced:
+    answer_for(wrapper.file, crossing)
     closer = wrapper._closer
     hands_over = crossing.route is Route.RESULT and closer.delete and not closer.close_called
     if hands_over:

@@ -12,7 +12,7 @@ import types
 from typing import Any
 
 from torchferry._adapters import files
-from torchferry._adapters._parts import field_offset, initialized, note, state_of, with_state
+from torchferry._adapters._parts import answer_for, field_offset, initialized, note, state_of, with_state
 from torchferry._transfer.crossing import Crossing, Reduced
 from torchferry._transfer.registry import adapter
 
@@ -22,7 +22,7 @@ _WORD = ctypes.sizeof(ctypes.c_size_t)
 
 @functools.cache
 def _offsets() -> tuple[int, int]:
-    """Where a text file keeps its `newline` argument, and how much it has handed out of the text that it has decoded."""
+    """Where a text file keeps its `newline` argument, and how much of its decoded text it has handed out."""
     probe = io.TextIOWrapper(io.BytesIO(bytes(2000)), "ascii", newline="\r\n")
     probe.read(1234)
     (newline,) = (value for value in gc.get_referents(probe) if value == "\r\n")
@@ -56,6 +56,7 @@ def reduce_text(file: Any, crossing: Crossing) -> Reduced:
         name, mode = files.name_and_mode(file)
         return with_state(file, state_of(file), files.make_closed_layer, io.TextIOWrapper, name, mode, *options)
     buffer, cookie, unread = file.buffer, None, 0
+    answer_for(buffer, crossing)
     if isinstance(getattr(buffer, "raw", None), io.FileIO):
         files.note_file(crossing, file, buffer)
     if file.writable():
@@ -78,8 +79,8 @@ def _make_text(cls: type, buffer: Any, options: tuple[Any, ...], cookie: int | N
     return file
 
 
-def _step_back(file: io.TextIOWrapper, unread: int, newline: str | None) -> None:
-    """Moves to `unread` characters before the position of the bytes. Text has no way back, so it is read up to there."""
+def _step_back(file: Any, unread: int, newline: str | None) -> None:
+    """Moves to `unread` characters before the position of the bytes. Text has no way back, so it is read again."""
     buffer, start = file.buffer, 0
     end = buffer.tell()
     if codecs.lookup(file.encoding).name in ("utf-8", "ascii", "iso8859-1") and file.errors == "strict":

@@ -19,18 +19,16 @@ START_THERE = (
     "or leave it behind with `torchferry.proxy(obj)`"
 )
 
-# What a thread has in any version of Python that ties it to this process.
-_THREAD_WORKINGS = (
-    *("_started", "_tstate_lock", "_is_stopped", "_handle", "_os_thread_handle"),
-    *("_ident", "_native_id", "_stderr", "_invoke_excepthook"),
-)
+#: The attributes of a thread that are the user's. Its others tie it to this process, and differ between versions.
+_THREAD_OPTIONS = {"_name", "_daemonic", "_target", "_args", "_kwargs"}
 
 
 @adapter("threading.Thread")
 def reduce_thread(thread: threading.Thread, crossing: Crossing) -> Reduced:
     if thread.is_alive():
         raise Refusal("running-thread", f"The thread {thread.name!r} is running.", START_THERE)
-    return with_state(thread, state_of(thread, _THREAD_WORKINGS), _make_thread, thread.ident is not None)
+    workings = vars(threading.Thread(name=thread.name)).keys() - _THREAD_OPTIONS
+    return with_state(thread, state_of(thread, workings), _make_thread, thread.ident is not None)
 
 
 def _make_thread(cls: type, finished: bool) -> object:

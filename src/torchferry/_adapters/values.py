@@ -26,8 +26,9 @@ def reduce_struct(layout: struct.Struct, crossing: Crossing) -> Reduced:
 
 
 def _make_struct(cls: Any, format: str) -> object:
-    layout = struct.Struct.__new__(cls, format)
-    struct.Struct.__init__(layout, format)
+    base: Any = struct.Struct
+    layout = base.__new__(cls, format)  # Python 3.12 compiles it here, and the others in `__init__`
+    base.__init__(layout, format)
     return layout
 
 

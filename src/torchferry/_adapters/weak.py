@@ -28,7 +28,7 @@ class _Anchor:
         state = arrival.current()
         if _Anchor not in state.prelude:
             anchors = state.prelude[_Anchor] = []
-            state.afterwards.append(lambda: _let_go(anchors, getattr(state, "root", None)))
+            state.afterwards.append(lambda: _let_go(anchors, state.root))
         state.prelude[_Anchor].append(self)
 
     def __call__(self, reference: object) -> None:
