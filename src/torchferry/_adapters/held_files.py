@@ -56,7 +56,7 @@ def by_name(name: str) -> Pinned:
     """The file that was opened as `name` by a library that does not show its descriptor."""
     if not os.path.isdir("/proc/self/fd"):
         return pin(name)
-    held = {*descriptors().values(), *(path for *_, path in mappings())}
+    held = {*descriptors().values(), *(mapping.path for mapping in mappings())}
     found = held & {os.path.realpath(name), os.path.realpath(name) + _DELETED}
     if not found and not os.path.isabs(name):  # it was relative to another folder
         tail = os.sep + os.sep.join(part for part in os.path.normpath(name).split(os.sep) if part != os.pardir)
@@ -70,28 +70,31 @@ def by_name(name: str) -> Pinned:
 def descriptors() -> dict[int, str]:
     """The paths of this process's open files, on Linux."""
     paths = {}
-    for number in os.listdir("/proc/self/fd"):
+    for number in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
         with contextlib.suppress(OSError):  # that of the listing itself has been closed
             paths[int(number)] = os.readlink(f"/proc/self/fd/{number}")
     return paths
 
 
-def mappings() -> list[tuple[range, str]]:
-    """The addresses and the paths of this process's mapped files, on Linux."""
+@dataclasses.dataclass(frozen=True)
+class Mapping:
+    addresses: range
+    offset: int
+    writable: bool
+    path: str
+
+    @property
+    def deleted(self) -> bool:
+        return self.path.endswith(_DELETED)
+
+
+def mappings() -> list[Mapping]:
+    """This process's mapped files, on Linux."""
     found = []
     with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", errors="surrogateescape") as lines:
         for line in lines:
-            addresses, *_, path = line.rstrip("\n").split(maxsplit=5)
+            addresses, access, offset, *_, path = line.rstrip("\n").split(maxsplit=5)
             if path.startswith("/"):
-                found.append((range(*(int(end, 16) for end in addresses.split("-"))), path))
+                start, end = (int(address, 16) for address in addresses.split("-"))
+                found.append(Mapping(range(start, end), int(offset, 16), "w" in access, path))
     return found
-
-
-def by_address(address: int) -> Pinned | None:
-    """The file that is mapped at `address`, if there is one."""
-    for addresses, path in mappings():
-        if address in addresses:
-            if path.endswith(_DELETED):
-                raise changed(path.removesuffix(_DELETED))
-            return pin(path)
-    return None

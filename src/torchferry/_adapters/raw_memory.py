@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
+from typing import Any
 
 WORD = struct.calcsize("P")
 
@@ -32,11 +33,12 @@ def words(obj: object) -> list[int]:
     return [word for (word,) in struct.iter_unpack("P", structure(obj)[object.__basicsize__ :])]
 
 
-def last_field(obj: object, cls: type) -> object | None:
-    """The last object of class `cls` to which the C structure of `obj` points."""
-    for word in reversed(words(obj)):
-        header = read(word, object.__basicsize__)  # its last word is the class
-        if header is not None and struct.unpack("P", header[-WORD:])[0] == id(cls):
-            found: object = ctypes.cast(word, ctypes.py_object).value
-            return found
-    return None
+def fields(obj: object, *classes: type) -> list[Any]:
+    """The live objects of exactly these classes to which the C structure of `obj` points, in order."""
+    found = []
+    for word in words(obj):
+        if header := read(word, object.__basicsize__):
+            count, *_, cls = struct.unpack(f"{len(header) // WORD}P", header)
+            if cls in map(id, classes) and 0 < count < 1 << 31:  # a freed object keeps its class, but not its count
+                found.append(ctypes.cast(word, ctypes.py_object).value)
+    return found

@@ -10,15 +10,7 @@ SCALARS = (type(None), bool, int, float, complex, str, bytes)
 
 
 def crosses(value: object, route: Route) -> bool:
-    return type(value) in SCALARS or _attempt(packing.attempt(route), value)
-
-
-def _attempt(plan: packing.Attempt, value: object) -> bool:
-    try:
-        packing.trace(value, plan)[0].close()
-    except Exception:
-        return False
-    return True
+    return type(value) in SCALARS or packing.attempt(route).crosses(value)
 
 
 class Trial:
@@ -34,7 +26,7 @@ class Trial:
             return True
         plan = packing.attempt(self._crossing.route)
         plan.substitutes = {**self._crossing.substitutes, id(self._owner): (tuple, ((self,),))}
-        return _attempt(plan, value)
+        return plan.crosses(value)
 
     def __reduce__(self) -> Reduced:
         self.led_back = True
