@@ -21,6 +21,14 @@ Patch = Callable[[object, str, object], None]
 #: For each module: the "module:function" to call as `function(module, patch)`, once the user has imported it.
 _TAKEOVERS = {
     "torch": f"{__name__}:_take_over_spawn",
+    "lightning.pytorch.strategies": "torchferry.lightning._strategy:take_over_spawn",
+    "lightning.fabric.strategies": "torchferry.lightning._strategy:take_over_spawn",
+    "pytorch_lightning.strategies": "torchferry.lightning._strategy:take_over_spawn",
+    "lightning_fabric.strategies": "torchferry.lightning._strategy:take_over_spawn",
+    "lightning.pytorch.trainer.connectors.accelerator_connector": "torchferry.lightning._strategy:take_over_auto",
+    "lightning.fabric.connector": "torchferry.lightning._strategy:take_over_auto",
+    "pytorch_lightning.trainer.connectors.accelerator_connector": "torchferry.lightning._strategy:take_over_auto",
+    "lightning_fabric.connector": "torchferry.lightning._strategy:take_over_auto",
 }
 
 _undo: contextlib.ExitStack | None = None

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any, NamedTuple
 
 from torchferry._workers.errors import Raised
 
 #: The file, line and function of each call, outermost first.
 Stack = list[tuple[str, int, str]]
+
+
+class Outcome(NamedTuple):
+    """What the user's function returned, with the state that goes back beside it. A diagnosis uses these names."""
+
+    result: Any
+    state: Any
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,8 @@ import torch
 from torchferry import _place
 from torchferry._crossing import checked
 from torchferry._data import to_device
-from torchferry._launch import devices, ranks, stateful
+from torchferry._launch import devices, engine, in_place, ranks, stateful
+from torchferry._launch.events import Outcome
 
 T = TypeVar("T")
 
@@ -56,21 +57,24 @@ class Job(Generic[T]):
     seed: int
     modes: Modes
 
-    def __call__(self) -> tuple[T, Any]:
+    def __call__(self) -> Outcome:
         if self.stateful:
             stateful.move(self.stateful, _place.device())
         seed_all(self.seed)
         with self.modes.entered():
             result = self.fn(*self.args)
         if not self.write_back:
-            return result, None
+            return Outcome(result, None)
         states = stateful.save(self.stateful)  # in every rank: a `state_dict` may be a collective
-        return result, to_device(states, "cpu") if _place.rank() == 0 else None
+        return Outcome(result, to_device(states, "cpu") if _place.rank() == 0 else None)
 
 
 def seed_all(seed: int) -> None:
     random.seed(seed)
-    torch.manual_seed(seed)
+    if torch.backends.cuda.is_built() or _place.device().type != "cpu":
+        torch.manual_seed(seed)
+    else:  # that one takes milliseconds, to record a stack for each kind of accelerator
+        torch.default_generator.manual_seed(seed)
     with contextlib.suppress(ImportError):
         importlib.import_module("numpy.random").seed(seed)
 
@@ -87,6 +91,8 @@ def launch(
     timeout: float | None = None,
 ) -> list[T]:
     """Calls `fn(*args)` in every rank, with the process group ready, and returns the results by rank.
+
+    In a process that torchrun or `srun` has started as a rank, it calls `fn` there, and every rank gets all results.
 
     Args:
         nprocs: The number of ranks. By default, one for each visible GPU, else one.
@@ -106,6 +112,10 @@ def launch(
         )
     if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if (here := engine.place()) is not None:
+        checked.check_unsendable(unsendable)
+        own, usual_backend = engine.choose(here, nprocs, device)
+        return _launch_in_place(fn, args, here, own, backend or usual_backend, write_back, timeout)
     places, usual_backend = devices.choose(nprocs, device)
     # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
     may_move = places[0].type != "cpu" or torch.cuda.is_initialized()
@@ -122,6 +132,35 @@ def launch(
     results = [result for result, _ in outcomes]
     if write_back:
         _write_back(held, outcomes[0][1], results)
+    return results
+
+
+def _launch_in_place(
+    fn: Callable[..., T],
+    args: tuple[object, ...],
+    here: _place.Place,
+    device: torch.device,
+    backend: str,
+    write_back: bool,
+    timeout: float | None,
+) -> list[T]:
+    held, states = stateful.find([fn, *args]), b""
+    offer = int(torch.randint(2**32, (), device="cpu")), in_place.outline(held)
+    with engine.assembled(here, device, backend, offer=offer, timeout=timeout) as team:
+        seeds, outlines = zip(*team.offers, strict=True)
+
+        def call() -> T:
+            nonlocal states
+            if len(set(outlines)) == 1:  # otherwise the script has given its ranks different models on purpose
+                in_place.start_alike(held)
+            result, final = Job(fn, args, held, write_back, seeds[0], Modes.capture())()
+            states = team.twins.pack(final, "state")
+            return result
+
+        with in_place.random_state_kept(), in_place.borrowed(held, write_back=write_back):
+            results = team.run(call)
+        if write_back:
+            _write_back(held, team.from_first(states), results)
     return results
 
 

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _place
+from torchferry._adapters import _accelerate
 from torchferry._crossing import checked
 from torchferry._launch import events
 from torchferry._launch.rendezvous import Rendezvous
@@ -72,7 +73,7 @@ class RankRole(Role):
             call = checked.unpack_file(surroundings.payload, before=lambda: self._prepare(surroundings))
             unpacking = False
             result = call()
-            payload = checked.pack(result, Route.RESULT, lambda: {"result": result})
+            payload = checked.pack(result, Route.RESULT, lambda: _roots(result))
         except BaseException as error:
             if os.getpid() != pid:  # a fork that the user's code made is leaving
                 raise
@@ -92,17 +93,26 @@ class RankRole(Role):
         _place.assigned = self.place
         for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
             del os.environ[name]  # they are about the parent's group
-        state.override(self.place.variables() | self.rendezvous.variables())
+        state.override(self.place.variables() | self.rendezvous.variables() | _accelerate.variables(self.place))
         imports.renew_ranks(self.place.rank)
         threads.share(self.threads, parent)
         if _place.device().type == "cuda":
             torch.cuda.set_device(_place.device())
 
     def _prepare(self, surroundings: Surroundings) -> None:
-        process.reseed()
-        surroundings.state.run_main(replace_handlers=True)
-        if not dist.is_initialized():
+        def join() -> None:
             self.rendezvous.join(self.place, next(iter(surroundings.descriptors), None))
+
+        process.reseed()
+        _accelerate.serve_rank(join)
+        surroundings.state.run_main(replace_handlers=True)
+        _accelerate.serve_rank()
+        if not dist.is_initialized():
+            join()
+
+
+def _roots(result: object) -> dict[str, object]:
+    return dict(result._asdict()) if isinstance(result, events.Outcome) else {"result": result}
 
 
 def _report_positions(link: Link, thread: int, pulse: float) -> None:

@@ -33,7 +33,7 @@ def edited_packages(modules: Mapping[str, types.ModuleType]) -> frozenset[str]:
 
 @functools.cache
 def _started() -> float:
-    return float(psutil.Process().create_time()) - 2  # the clock of the boot time is coarse
+    return float(psutil.Process().create_time())
 
 
 def _is_edited(module: types.ModuleType) -> bool:

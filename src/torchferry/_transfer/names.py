@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.machinery
+import itertools
 import os
 import site
 import sys
@@ -22,7 +23,7 @@ MAIN_NAMES = ("__main__", "__mp_main__")
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
-    ours = os.path.dirname(os.path.dirname(__file__))
+    ours = os.path.dirname(os.path.dirname(__file__))  # wherever it is: it may be installed in editable mode
     folders = [paths["stdlib"], paths["platstdlib"], *site.getsitepackages(), site.getusersitepackages(), ours]
     return tuple(os.path.join(folder, "") for folder in folders)
 
@@ -41,17 +42,23 @@ def is_library(module: object) -> bool:
     return file is None or file.startswith(_library_folders()) or f"{os.sep}site-packages{os.sep}" in file
 
 
-_sorted: dict[str, tuple[int, bool]] = {}
+#: At the last look: the number of modules, the newest of them, and those that were the user's.
+_last_look: tuple[int, object, dict[str, types.ModuleType]] = (0, None, {})
 
 
 def user_modules() -> dict[str, types.ModuleType]:
-    found = {}
-    for name, module in sys.modules.copy().items():
-        known = _sorted.get(name)
-        if known is None or known[0] != id(module):
-            known = _sorted[name] = id(module), name in MAIN_NAMES or is_library(module)
-        if not known[1]:
-            found[name] = module
+    """Looks only at what is new. In a fork, touching thousands of modules would copy as many pages of memory."""
+    global _last_look
+    count, newest, known = _last_look
+    total = len(sys.modules)
+    new = list(itertools.islice(reversed(sys.modules.items()), max(0, total - count) + 1))
+    if new[-1][1] is not newest:  # some were removed, or moved
+        new, known = list(reversed(sys.modules.copy().items())), {}
+    candidates = {name: sys.modules.get(name) for name in known} | dict(reversed(new))
+    found = {
+        name: m for name, m in candidates.items() if m is not None and name not in MAIN_NAMES and not is_library(m)
+    }
+    _last_look = total, new[0][1], found
     return found
 
 

@@ -7,8 +7,10 @@ shared memory.
 
 from __future__ import annotations
 
+import dataclasses
 import multiprocessing.reduction
 import os
+import weakref
 from typing import Any
 
 import torch
@@ -21,39 +23,37 @@ from torchferry._transfer.crossing import Call, Crossing, Reduced, Route
 _Storage: Any = torch.UntypedStorage
 
 
-class Pooled(torch.UntypedStorage):
-    """A storage whose memory is a slice of a pool. torch would take it for private, and move it out to share it."""
+@dataclasses.dataclass
+class _Place:
+    """Where in a pool a storage's memory is."""
 
-    pool: torch.UntypedStorage | None = None
-    offset = 0
+    pool: torch.UntypedStorage
+    offset: int
     #: Whether the user has called `share_memory_`, without which a launch keeps it private to each rank.
-    asked = False
+    asked: bool
+    storage: weakref.ref[torch.UntypedStorage]
 
-    def is_shared(self) -> bool:
-        return self.pool is not None or super().is_shared()
-
-    def share_memory_(self, *args: Any, **kwargs: Any) -> Any:
+    def share_memory_(self) -> torch.UntypedStorage | None:
         self.asked = True
-        return self if self.pool is not None else super().share_memory_(*args, **kwargs)
+        return self.storage()
 
 
-def _reduce_pooled(storage: Pooled) -> Reduced:
-    if storage.pool is None:
-        return torch.multiprocessing.reductions.reduce_storage(storage)
-    return _slice, (storage.pool, storage.offset, storage.nbytes(), storage.asked)
+def _mark(storage: torch.UntypedStorage, pool: torch.UntypedStorage, offset: int, asked: bool = False) -> Any:
+    """torch would take a slice for private, and move it out to share it. It does not allow a subclass."""
+    place = _Place(pool, offset, asked, weakref.ref(storage))
+    vars(storage).update(pooled=place, is_shared=pool.is_shared, share_memory_=place.share_memory_)
+    multiprocessing.reduction.register(torch.UntypedStorage, _reduce_for_multiprocessing)
+    return storage
 
 
-multiprocessing.reduction.register(Pooled, _reduce_pooled)
-
-
-def _mark(storage: Any, pool: torch.UntypedStorage, offset: int, asked: bool = False) -> torch.UntypedStorage:
-    storage.__class__ = Pooled
-    storage.pool, storage.offset, storage.asked = pool, offset, asked
-    return storage  # type: ignore[no-any-return]
+def _reduce_for_multiprocessing(storage: torch.UntypedStorage) -> Reduced:
+    if place := vars(storage).get("pooled"):
+        return _slice, (place.pool, place.offset, storage.nbytes(), place.asked)
+    return torch.multiprocessing.reductions.reduce_storage(storage)
 
 
 def _slice(pool: torch.UntypedStorage, offset: int, size: int, asked: bool = False) -> torch.UntypedStorage:
-    return _mark(pool[offset : offset + size], pool, offset, asked)
+    return _mark(pool[offset : offset + size], pool, offset, asked)  # type: ignore[no-any-return]
 
 
 def reduce_shared(storage: torch.UntypedStorage, crossing: Crossing) -> Reduced | None:
@@ -61,8 +61,8 @@ def reduce_shared(storage: torch.UntypedStorage, crossing: Crossing) -> Reduced 
     route = crossing.route
     if not (route.starts or route is Route.MESSAGE):
         return None
-    if isinstance(storage, Pooled) and storage.pool is not None:
-        return _reduce_pooled(storage) if storage.asked or crossing.shares_tensors else None
+    if place := vars(storage).get("pooled"):
+        return _reduce_for_multiprocessing(storage) if place.asked or crossing.shares_tensors else None
     if storage.is_shared():
         if storage.filename is not None:
             return _map_file, (os.path.abspath(storage.filename), storage.nbytes())

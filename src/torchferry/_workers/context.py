@@ -57,13 +57,16 @@ def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
     process.refuse_while_running_main()
     target, args, kwargs = process.call_of(child)
 
-    def roots() -> dict[str, object]:
-        return (checked.argument_roots(target, args, kwargs) if target else {}) | {"process": child}
+    twin = object.__new__(type(child))  # the process as it is packed: once it has started, it drops its target
+    vars(twin).update(vars(child))
+
+    def roots(packed: object = child) -> dict[str, object]:
+        return (checked.argument_roots(target, args, kwargs) if target else {}) | {"process": packed}
 
     def explain(worker: Worker, event: NotUnpacked, descriptors: list[int]) -> None:
         error = event.raised.rebuild()
         if isinstance(error, CrossingError):
-            error = checked.explain_unpacking(error, (target, args, kwargs), Route.PROCESS, roots)
+            error = checked.explain_unpacking(error, twin, Route.PROCESS, lambda: roots(twin))
         print(f"Process {child.name}:\n{type(error).__name__}: {error}", file=sys.stderr, flush=True)
 
     start.prepare()

@@ -9,34 +9,34 @@ import gc
 import io
 import sys
 import threading
-import types
 from typing import Any
 
 from torchferry._transfer import names, namespaces
 from torchferry._workers import output
 
-_NEEDED_BY_FINALIZERS = (type, types.ModuleType, types.FunctionType, str, bytes, int, float, type(None))
 _libc = None if sys.platform == "win32" else ctypes.CDLL(None)
 
 
 def wind_up() -> None:
     """Runs exit handlers and the finalizers of the user's objects, and writes out what open files still hold."""
     atexit._run_exitfuncs()
-    threading.excepthook = lambda _: (
-        None
-    )  # daemon threads, which a real shutdown freezes, are about to lose their globals
     namespaces.forget()
+    gc.collect()
+    # Daemon threads, which a real shutdown freezes, are about to lose some of their globals.
+    threading.excepthook = lambda _: None
     for module in (sys.modules["__main__"], *names.user_modules().values()):
         values = vars(module)
-        for name, value in reversed(list(values.items())):
-            if not name.startswith("__") and not issubclass(type(value), _NEEDED_BY_FINALIZERS):
-                values.pop(name, None)
-    value = None
-    gc.collect()
+        for name in reversed([name for name, value in list(values.items()) if _needs_finalizing(type(value))]):
+            values.pop(name, None)
     _flush_files()
     output.flush()
     if _libc is not None:
         _libc.fflush(None)
+
+
+def _needs_finalizing(cls: type) -> bool:
+    """All other globals stay, for those finalizers to use."""
+    return hasattr(cls, "__del__") or hasattr(cls, "close")
 
 
 def _flush_files() -> None:

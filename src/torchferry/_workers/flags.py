@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import importlib
 import operator
 import sys
@@ -59,7 +60,11 @@ def _read(name: str) -> object:
 def _overrides(config: Any) -> dict[str, object]:
     """The simple settings of the compiler that were changed. Its public way to list them copies all the others."""
     simple = (bool, int, float, str, type(None))
-    return {name: entry.user_override for name, entry in config._config.items() if type(entry.user_override) in simple}
+    changed = {name: entry.user_override for name, entry in config._config.items()}
+    changed = {
+        name: value.get(...) if type(value) is contextvars.ContextVar else value for name, value in changed.items()
+    }
+    return {name: value for name, value in changed.items() if type(value) in simple}
 
 
 def capture() -> dict[str, object]:

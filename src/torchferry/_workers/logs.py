@@ -21,8 +21,10 @@ def _destination(handler: logging.Handler) -> str:
     return str(getattr(handler, "baseFilename", type(handler).__qualname__))
 
 
-def _real_handlers(logger: logging.Logger) -> list[logging.Handler]:
-    return [handler for handler in logger.handlers if not isinstance(handler, logging.NullHandler)]
+def _has_own_handlers(logger: logging.Logger) -> bool:
+    """torch's many loggers are left out: importing it gives them the same handlers in a worker."""
+    usual = (logging.NullHandler, logging.StreamHandler) if logger.name.startswith("torch.") else (logging.NullHandler,)
+    return any(type(handler) not in usual for handler in logger.handlers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Settings:
     @classmethod
     def capture(cls) -> Settings:
         loggers = _loggers()
-        with_handlers = {name for name, logger in loggers.items() if logger.handlers and _real_handlers(logger)}
+        with_handlers = {name for name, logger in loggers.items() if logger.handlers and _has_own_handlers(logger)}
         if isinstance(logging.lastResort, _Relay):
             with_handlers.add("")
         settings = {name: (logger.level, logger.propagate, logger.disabled) for name, logger in loggers.items()}
@@ -62,17 +64,21 @@ class Settings:
         """
         for level, name in self.level_names.items():
             logging.addLevelName(level, name)
-        existing = _loggers()
+        existing = logging.root.manager.loggerDict
+        changed = logging.root.manager.disable != self.disabled_up_to
         for name, settings in self.loggers.items():
             if name in self.special and name not in existing:
                 continue
             logger = logging.getLogger(name)
-            logger.level, logger.propagate, logger.disabled = settings
+            if (logger.level, logger.propagate, logger.disabled) != settings:
+                logger.level, logger.propagate, logger.disabled = settings
+                changed = True
             if name in self.with_handlers and (replace_handlers or logger.handlers):
                 logger.handlers = [*(() if replace_handlers else logger.handlers), _Relay(name)]
         if not replace_handlers and self.with_handlers:
             logging.lastResort = _Relay(None)
-        logging.disable(self.disabled_up_to)  # this also empties each logger's cache of levels
+        if changed:
+            logging.disable(self.disabled_up_to)  # this also empties each logger's cache of levels
         if self.captures_warnings:
             logging.captureWarnings(True)
 

@@ -8,8 +8,15 @@ from collections.abc import Iterable
 
 from torchferry._transfer import names
 
-#: An optimizer and DDP both import the compiler, which takes as long as torch itself.
-TORCH = ("torch", "torch._dynamo", "torchferry._transfer.training", "torchferry._transfer.compiled")
+#: An optimizer and DDP both import the compiler, which takes as long as torch itself. What is missing is skipped.
+TORCH = (
+    "torch",
+    "torch._dynamo",
+    "torch.profiler._cupti_monitor",
+    "numpy.random",
+    "torchferry._transfer.training",
+    "torchferry._transfer.compiled",
+)
 
 #: Packages that are left to the workers. These start runtimes that do not survive a fork; others join as they are found.
 unfit = {"bitsandbytes", "cupy", "deepspeed", "horovod", "jax", "jaxlib", "mpi4py", "tensorflow"}

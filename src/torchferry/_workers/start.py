@@ -43,21 +43,18 @@ def warm(*modules: str) -> None:
         package = name.partition(".")[0]
         if package not in sys.modules and importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(f"No module named {package!r}", name=package)
-    _wanted.update(dict.fromkeys((*preload.TORCH, *modules)))
-    prepare()
+    with _lock:
+        _wanted.update(dict.fromkeys((*preload.TORCH, *modules)))
+        if start_path() == "template":
+            _current_template().prepare(_request([]))
 
 
 def prepare() -> None:
     """Has a template start importing, if there is none, so that it does so while the caller packs."""
     with _lock:
-        if start_path() == "template":
-            before = _template
-            if _current_template() is not before or _wanted.keys() - _asked:
-                _current_template().prepare(_request([]))
-                _asked.update(_wanted)
-
-
-_asked: set[str] = set()
+        before = _template
+        if start_path() == "template" and (template := _current_template()) is not before:
+            template.prepare(_request([]))
 
 
 def _request(modules: Iterable[str]) -> Request:

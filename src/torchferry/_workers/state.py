@@ -87,9 +87,9 @@ class ProcessState:
         os.environ.update({name: value for name, value in self.environment.items() if os.environ.get(name) != value})
         os.chdir(self.directory)
         sys.path[:], sys.argv[:] = self.path, self.argv
-        for entry, finder in list(sys.path_importer_cache.items()):
-            if finder is None or not os.path.isabs(entry):
-                del sys.path_importer_cache[entry]
+        for entry in self.path:  # it may have come to exist, or mean another folder, since the template looked
+            if sys.path_importer_cache.get(entry) is None or not os.path.isabs(entry):
+                sys.path_importer_cache.pop(entry, None)
         sys.setrecursionlimit(self.recursion_limit)
         home.ancestors, _place.assigned = self.ancestors, self.place
         script.inherited[:] = [self.script]

@@ -10,7 +10,7 @@ import sys
 import traceback
 from typing import ClassVar, NoReturn
 
-from torchferry._transfer import home
+from torchferry._transfer import home, names
 from torchferry._workers import ending, lifeline, threads, wire
 from torchferry._workers.link import Link
 from torchferry._workers.state import ProcessState
@@ -55,6 +55,7 @@ class Start:
 def prepare() -> None:
     """In the template, after its imports: does once what each worker would otherwise do for itself."""
     threads.find_pools()
+    names.user_modules()
 
 
 def main(line: int, parent: int) -> NoReturn:

@@ -1,0 +1,267 @@
+"""Runs one call in place, in a process that torchrun or `srun` has started as a rank.
+
+engine     the device, the variables and the threads of a rank, for as long as the call lasts
+  meeting  the store through which the ranks find the hub and make their group
+  hub      in rank 0: hears how every rank has ended, and gives all the same verdict
+  member   in each rank: reports to the hub, and stops the call when it has failed elsewhere
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import datetime
+import multiprocessing
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from torchferry import _place
+from torchferry._adapters import _accelerate
+from torchferry._launch import devices, failures, groups, hub, meeting, member, rank, supervisor
+from torchferry._launch.twins import Twins
+from torchferry._place import Place
+from torchferry._workers import threads
+
+T = TypeVar("T")
+
+#: Set during a launch. A program that the function starts inherits the engine's variables, and is not its rank.
+_INSIDE = "TORCHFERRY_INSIDE_LAUNCH"
+_TIME_TO_COME = datetime.timedelta(minutes=30)
+
+
+def place() -> Place | None:
+    """This process's place, if an engine started it. The workers of such a process launch ranks of their own."""
+    found = _place.from_engine()
+    if found is None or _INSIDE in os.environ:
+        return None
+    parent = multiprocessing.parent_process()
+    # torch's `elastic_launch` starts its ranks through multiprocessing too, but has no rank itself.
+    mark = "TORCHELASTIC_RUN_ID" if _place.from_torchrun() else "SLURM_PROCID"
+    return None if parent is not None and mark in _first_environment(parent.pid) else found
+
+
+def _first_environment(pid: int | None) -> Mapping[str, str]:
+    """The environment that a process was started with, without what it has set since."""
+    try:
+        return psutil.Process(pid).environ()
+    except psutil.Error:
+        return os.environ
+
+
+def choose(here: Place, nprocs: int | None, device: str | int | torch.device | None) -> tuple[torch.device, str]:
+    """This rank's device, and the backend that suits it."""
+    name = "torchrun" if _place.from_torchrun() else "srun"
+    if nprocs is not None and (not isinstance(nprocs, int) or isinstance(nprocs, bool)):
+        raise TypeError(f"nprocs must be a whole number, not {nprocs!r}")
+    if nprocs is not None and nprocs != here.world_size:
+        raise ValueError(
+            f"nprocs={nprocs} contradicts {name}, which has started {here.world_size} "
+            f"rank{'s' * (here.world_size > 1)} in all. Leave nprocs out, or have {name} start {nprocs}."
+        )
+    wanted, gpus = None if device is None else torch.device(device), torch.cuda.device_count()
+    # With --gpus-per-task or --gpu-bind, Slurm shows each task only its own GPUs.
+    if (
+        name == "srun"
+        and {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"} & os.environ.keys()
+        and 0 < gpus < here.local_world_size
+    ):
+        places, backend = devices.spread(1, wanted, gpus)
+        return places[0], backend
+    places, backend = devices.spread(here.local_world_size, wanted, gpus)
+    return places[here.local_rank], backend
+
+
+@dataclasses.dataclass(frozen=True)
+class Team:
+    """The ranks of one launch, once all have come."""
+
+    place: Place
+    #: What each rank offered.
+    offers: list[Any]
+    twins: Twins
+    _member: member.Member
+    _join: Callable[[str], None]
+    #: False where the script has made a group itself, which is then used and left as it is.
+    _owns_group: bool
+
+    def run(self, call: Callable[[], T]) -> list[T]:
+        """What `call()` returns in each rank. Where one fails, every rank raises its exception."""
+
+        def work() -> bytes:
+            if self._owns_group:
+                self._join("call")
+            with _accelerate.in_place(self.place):
+                return self.twins.pack(call(), "result")
+
+        try:
+            results = self._member.run(work, hangs_up=self._owns_group)
+        except BaseException:
+            groups.break_off()
+            groups.leave()
+            raise
+        if self._owns_group:
+            groups.leave()
+        return [self.twins.unpack(data) for data in results]
+
+    def from_first(self, data: bytes) -> Any:
+        """What rank 0 has packed, after `run`. It goes over a group: the hub would send it once for each rank."""
+        if is_new := not dist.is_initialized():
+            self._join("afterwards")
+        try:
+            received = self.twins.unpack(groups.from_first(data, _place.device()))
+            dist.barrier()  # a rank that left early would close connections that others still read from
+            return received
+        finally:
+            if is_new:
+                groups.leave()
+
+
+@contextlib.contextmanager
+def assembled(
+    here: Place,
+    device: torch.device,
+    backend: str,
+    *,
+    offer: object = None,
+    timeout: float | None = None,
+    group_timeout: datetime.timedelta | None = None,
+) -> Iterator[Team]:
+    """Waits for the other ranks, and makes this process a rank of a launch until the block ends."""
+    for part in backend.split(","):
+        if not dist.is_backend_available(part.rpartition(":")[2].lower()):
+            raise ValueError(f"The backend {backend!r} is not available in this build of torch.")
+    if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (here.rank, here.world_size):
+        raise RuntimeError(
+            f"This process is rank {here.rank} of {here.world_size}, and has joined a group as rank {dist.get_rank()} "
+            f"of {dist.get_world_size()}. Leave it to the launch to make the group."
+        )
+    here, twins = dataclasses.replace(here, device=str(device)), Twins()
+    member.forget_failure()
+    with contextlib.ExitStack() as stack:
+        store, me = _meet(here, (set(twins.classes), offer), timeout, group_timeout or _TIME_TO_COME, stack)
+        hellos = me.welcome.hellos
+        twins.keep_common(hello.offer[0] for hello in hellos)
+        stack.enter_context(_share_of_threads(hellos[here.rank], hellos))
+        stack.enter_context(_as_rank(here))
+
+        def join(purpose: str) -> None:
+            own = dist.PrefixStore(f"torchferry/{me.welcome.name}/{purpose}", store)  # type: ignore[attr-defined]
+            groups.join(own, here.rank, here.world_size, device, backend, group_timeout)
+
+        yield Team(here, [hello.offer[1] for hello in hellos], twins, me, join, not dist.is_initialized())
+
+
+def run(
+    call: Callable[[], T],
+    here: Place,
+    device: torch.device,
+    backend: str,
+    timeout: float | None = None,
+    group_timeout: datetime.timedelta | None = None,
+) -> list[T]:
+    """Returns what `call()` returns in each rank, where the device is chosen and the process group is ready."""
+    with assembled(here, device, backend, timeout=timeout, group_timeout=group_timeout) as team:
+        return team.run(call)
+
+
+def _meet(
+    here: Place, offer: object, timeout: float | None, patience: datetime.timedelta, stack: contextlib.ExitStack
+) -> tuple[Any, member.Member]:
+    host, port = meeting.address(here)
+    node = os.environ.get("GROUP_RANK" if _place.from_torchrun() else "SLURM_NODEID", "")
+    cores = frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    hello = hub.Hello(here.rank, socket.gethostname(), node, cores, offer)
+    if here.rank == 0:
+        store = meeting.store(here, patience)
+        thread = hub.Hub(store, here, patience.total_seconds(), timeout)
+        thread.start()
+        stack.callback(thread.join, 5)
+        return store, member.Member(thread.line, hello)
+    text = f"torchferry: rank {here.rank} is still waiting for rank 0, at {host}:{port}. {hub.EVERY_RANK}"
+    reminder = threading.Timer(supervisor.PATIENCE, lambda: print(text, file=sys.stderr))
+    reminder.start()
+    try:
+        store = meeting.store(here, patience)
+        line = hub.reach(store, here, patience.total_seconds())
+    except dist.DistError as error:
+        raise failures.RankError(f"rank 0 has gone, or is not at {host}:{port}. {hub.EVERY_RANK}") from error
+    finally:
+        reminder.cancel()
+    return store, member.Member(line, hello)
+
+
+@contextlib.contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
+
+@contextlib.contextmanager
+def _as_rank(here: Place) -> Iterator[None]:
+    host, port = meeting.address(here)
+    values = here.variables() | {"MASTER_ADDR": host, "MASTER_PORT": str(port), _INSIDE: "1"}
+    if meeting.loopback(here) and sys.platform == "linux":
+        values |= {name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    if torch.device(here.device or "cpu").type == "cuda":
+        torch.cuda.set_device(here.device)  # for good: going back would open a context on GPU 0
+    _place.assigned = here
+    rank.depth += 1
+    try:
+        with _variables(values | _accelerate.variables(here)):
+            yield
+    finally:
+        rank.depth -= 1
+        _place.assigned = None
+
+
+@contextlib.contextmanager
+def _share_of_threads(me: hub.Hello, hellos: list[hub.Hello]) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if _user_chose_threads(len(me.cores)):
+        # accelerate would choose again where it finds no variable.
+        with _variables({"OMP_NUM_THREADS": str(before)}):
+            yield
+        return
+    # A rank that Slurm has bound to cores of its own shares them with nobody.
+    sharers = sum((other.host, other.node) == (me.host, me.node) and bool(other.cores & me.cores) for other in hellos)
+    count = threads.threads_for(sharers)
+    if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+        count = max(1, min(count, int(granted)))
+    pools = [pool for pool in threads.find_pools().lib_controllers if pool.user_api == "blas"]
+    with contextlib.ExitStack() as stack:
+        for pool in pools:
+            if f"{pool.internal_api.upper()}_NUM_THREADS" not in os.environ:
+                stack.callback(pool.set_num_threads, pool.num_threads)
+                pool.set_num_threads(count)
+        stack.callback(torch.set_num_threads, before)
+        torch.set_num_threads(count)
+        with _variables({"OMP_NUM_THREADS": str(count)}):
+            yield
+
+
+def _user_chose_threads(cores: int) -> bool:
+    if "MKL_NUM_THREADS" in os.environ:
+        return True
+    if "OMP_NUM_THREADS" not in os.environ:
+        return torch.get_num_threads() not in (cores, cores // 2 or 1, min(cores, psutil.cpu_count(False) or cores))
+    # torchrun sets it to 1 where the user has not, which leaves most cores idle.
+    is_torchruns = (
+        _place.from_torchrun() is not None
+        and os.environ["OMP_NUM_THREADS"] == "1"
+        and os.environ.get("LOCAL_WORLD_SIZE") != "1"
+        and "OMP_NUM_THREADS" not in _first_environment(os.getppid())
+    )
+    return not is_torchruns or torch.get_num_threads() != 1

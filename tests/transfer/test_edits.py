@@ -1,0 +1,51 @@
+"""A worker runs the code that its parent has, whatever the files say by now."""
+
+import importlib
+import importlib.util
+import sys
+
+import pytest
+
+from tests.support import cross
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    folder = tmp_path / "edited"
+    folder.mkdir()
+    (folder / "__init__.py").write_text("from edited.layers import depth\n")
+    (folder / "layers.py").write_text("WIDTH = 1\ndef depth():\n    return WIDTH * 2\n")
+    (tmp_path / "caller.py").write_text(
+        "import os, edited\nPID = os.getpid()\ndef run(_):\n    return edited.layers.depth(), PID == os.getpid()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    yield folder
+    for name in ("caller", "edited", "edited.layers"):
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize("launched_before", [False, True])
+@pytest.mark.parametrize("edit", [("WIDTH = 1", "WIDTH = 10"), ("* 2", "* 20")])
+def test_an_edit_takes_effect_in_workers_when_it_has_in_the_parent(package, edit, launched_before):
+    caller = importlib.import_module("caller")
+    if launched_before:
+        assert cross(None, caller.run) == (2, True)
+    layers = package / "layers.py"
+    layers.write_text(layers.read_text().replace(*edit))
+    assert cross(None, caller.run) == (2, True)
+    importlib.reload(sys.modules["edited.layers"])
+    assert cross(None, caller.run) == (20, True)
+
+
+def test_a_module_that_was_loaded_from_a_path_can_be_imported_in_the_worker(tmp_path, monkeypatch):
+    (tmp_path / "plug.py").write_text("GAIN = 5\nclass Plugin:\n    def run(self):\n        return GAIN\n")
+    spec = importlib.util.spec_from_file_location("user_plugin", tmp_path / "plug.py")
+    monkeypatch.setitem(sys.modules, "user_plugin", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+
+    def probe(plugin):
+        import pickle
+
+        return pickle.loads(pickle.dumps(plugin)).run()
+
+    assert cross(module.Plugin(), probe) == 5

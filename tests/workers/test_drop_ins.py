@@ -1,0 +1,133 @@
+import concurrent.futures
+import multiprocessing
+import os
+import signal
+import sys
+import time
+
+import pytest
+import torch
+import torch.multiprocessing as mp
+
+import torchferry
+from tests.support import cross
+
+
+@pytest.fixture
+def Point():
+    class Point:
+        def __init__(self, x):
+            self.x = x
+
+    return Point
+
+
+def test_spawn_calls_with_the_index_and_returns_torchs_context(start):
+    seen = torch.zeros(2)
+    running = torchferry.spawn(
+        lambda index, seen, gain: seen[index].add_(gain + index), (seen, 5), nprocs=2, join=False
+    )
+    assert isinstance(running, mp.ProcessContext) and len(set(running.pids())) == 2
+    while not running.join():
+        pass
+    assert seen.tolist() == [5, 6]
+
+
+def test_spawn_raises_torchs_exceptions_and_ends_the_other_workers():
+    with pytest.raises(mp.ProcessRaisedException, match=r"(?s)Process 1 terminated.*ZeroDivisionError") as raised:
+        torchferry.spawn(lambda index: 1 / 0 if index else time.sleep(60), nprocs=2)
+    assert raised.value.error_index == 1
+    with pytest.raises(mp.ProcessExitedException) as exited:
+        torchferry.spawn(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    assert (exited.value.exit_code, exited.value.signal_name) == (-9, "SIGKILL")
+    with pytest.raises(mp.ProcessExitedException, match="exit code 3"):
+        torchferry.spawn(lambda _: sys.exit(3))
+
+
+def test_spawn_leaves_fork_alone():
+    parents = torch.zeros(1).share_memory_()
+    torchferry.spawn(lambda _: parents.fill_(os.getppid()), start_method="fork")
+    assert parents.item() == os.getpid()
+
+
+def test_a_pool_and_an_executor_carry_closures_and_local_classes_both_ways(Point):
+    context, gain = torchferry.get_context(), 3
+    with context.Pool(2) as pool:
+        points = pool.map(lambda point: Point(point.x * gain), [Point(1), Point(2)])
+        assert [(type(point), point.x) for point in points] == [(Point, 3), (Point, 6)]
+        assert pool.apply(lambda: lambda x: x + gain)(1) == 4
+    with concurrent.futures.ProcessPoolExecutor(2, context) as executor:
+        assert type(executor.submit(lambda: Point(gain)).result()) is Point
+        with pytest.raises(torchferry.CrossingError):
+            executor.submit(list, (n for n in ())).result(timeout=20)
+
+
+def test_queues_pipes_and_managers_do_too(Point):
+    context = torchferry.get_context()
+    near, far = context.Pipe()
+    with context.Manager() as manager:
+        shared, queues = manager.dict(), [context.Queue(), context.JoinableQueue(), context.SimpleQueue()]
+        shared["make"] = lambda: Point(1)
+        near.send(lambda: Point(2))
+
+        def work():
+            shared["made"] = shared["make"]()
+            far.send(far.recv()())
+            for queue in queues:
+                queue.put(lambda: Point(3))
+
+        child = context.Process(target=work)
+        child.start()
+        points = [near.recv(), *(queue.get()() for queue in queues), shared["made"]]
+        child.join()
+    assert [(type(point), point.x) for point in points] == [(Point, x) for x in (2, 3, 3, 3, 1)]
+
+
+def test_a_worker_learns_a_class_that_only_its_sibling_was_sent(Point):
+    context = torchferry.get_context()
+    queue, answers = context.Queue(), context.SimpleQueue()
+    children = [
+        context.Process(target=lambda queue, answers: answers.put(queue.get().x), args=(queue, answers)),
+        context.Process(target=lambda: queue.put(Point(8))),
+    ]
+    for child in children:
+        child.start()
+    assert answers.get() == 8
+    for child in children:
+        child.join()
+
+
+def test_a_loader_carries_a_lambda_out_and_local_batches_back(Point):
+    loader = torch.utils.data.DataLoader(
+        range(6),
+        batch_size=3,
+        num_workers=2,
+        collate_fn=lambda rows: Point(torch.tensor(rows)),
+        multiprocessing_context=torchferry.get_context(),
+    )
+    assert [(type(batch), batch.x.tolist()) for batch in loader] == [(Point, [0, 1, 2]), (Point, [3, 4, 5])]
+
+
+def test_install_takes_over_spawn_and_forkserver_in_workers_too_and_can_be_undone():
+    def run(method):
+        child = multiprocessing.get_context(method).Process(target=lambda: sys.exit(7))
+        child.start()
+        child.join()
+        return child.exitcode
+
+    stock, finders = mp.start_processes, list(sys.meta_path)
+    with torchferry.install():
+        torchferry.install()
+        assert [run("spawn"), run("forkserver"), cross("spawn", run)] == [7, 7, 7]
+        seen = torch.zeros(1)
+        mp.spawn(lambda _, seen: seen.add_(1), (seen,))
+        assert seen == 1
+    assert (mp.start_processes, sys.meta_path) == (stock, finders)
+    with pytest.raises(Exception, match="local object"):
+        run("spawn")
+
+
+def test_a_rank_keeps_the_parents_default_start_method():
+    before = multiprocessing.get_start_method(allow_none=True)
+    assert cross(None, lambda _: multiprocessing.get_start_method(allow_none=True)) == before
+    assert multiprocessing.get_start_method(allow_none=True) == before

@@ -1,0 +1,104 @@
+"""The template is reused while it matches the parent, and replaced when it does not."""
+
+import os
+import signal
+import sys
+
+import pytest
+import torch
+
+import torchferry
+from tests.support import cross, is_gone, until
+from torchferry._workers import preload, start
+
+
+def template():
+    return cross(None, lambda _: os.getppid())
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """Installs a module from its source, and imports it here. The template that saw it is retired afterwards."""
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    monkeypatch.syspath_prepend(folder)
+    name = f"library_{tmp_path.name}"
+
+    def install(source):
+        (folder / f"{name}.py").write_text(f"import os\nIMPORTED_IN = os.getpid()\n{source}")
+        return __import__(name)
+
+    yield install
+    sys.modules.pop(name, None)
+    preload.unfit.discard(name)
+    start._retire()
+
+
+def test_it_is_reused_whatever_happens_to_variables_that_no_import_has_read(monkeypatch):
+    first = template()
+    monkeypatch.setenv("SOME_FLAG", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+    assert cross(None, lambda _: (os.getppid(), os.environ["SOME_FLAG"])) == (first, "1")
+    assert first != os.getpid()
+
+
+def test_it_is_replaced_when_a_variable_or_a_file_that_it_imported_changes(library, monkeypatch):
+    module = library("MODE = os.environ.get('LIBRARY_MODE')")
+    probe = lambda module: (module.IMPORTED_IN == os.getppid(), module.MODE)
+    assert cross(module, probe) == (True, None)
+    old = template()
+    monkeypatch.setenv("LIBRARY_MODE", "fast")
+    assert cross(module, probe) == (True, "fast")
+    until(lambda: is_gone(old))
+    library("MODE = 'upgraded'")
+    assert cross(module, probe) == (True, "upgraded")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import threading; ready = threading.Event(); threading.Thread(target=ready.wait, daemon=True).start()",
+        "RANK = os.environ.get('RANK')",
+    ],
+    ids=["starts a thread", "reads the rank"],
+)
+def test_an_import_that_would_spoil_it_is_left_to_the_workers(library, source):
+    assert cross(library(source), lambda module: module.IMPORTED_IN == os.getpid() and "torch._dynamo" in sys.modules)
+
+
+def test_one_that_dies_or_stops_is_replaced_unnoticed():
+    def kill_template():
+        os.kill(os.getppid(), signal.SIGKILL) if torchferry.rank() == 0 else None
+        torch.distributed.barrier()
+        return torchferry.rank()
+
+    assert torchferry.launch(kill_template, nprocs=2, device="cpu") == [0, 1]
+    stopped = template()
+    os.kill(stopped, signal.SIGSTOP)
+    assert template() != stopped
+
+
+def test_a_rank_can_compute_on_threads_after_the_parent_has():
+    square = torch.ones(400, 400)
+    assert cross(square @ square, lambda m: (torch.set_num_threads(2), (m @ m)[0, 0].item())[1]) == 400**3
+
+
+def test_the_workers_of_a_rank_come_from_the_same_template():
+    def probe(_):
+        with torchferry.get_context().Pool(1) as pool:
+            return pool.apply(os.getppid) == os.getppid()
+
+    assert cross(None, probe)
+
+
+def test_warm_imports_in_the_background_and_refuses_a_wrong_name():
+    torchferry.warm("colorsys")
+    assert cross(None, lambda _: "colorsys" in sys.modules)
+    with pytest.raises(ModuleNotFoundError, match="no_such_module"):
+        torchferry.warm("no_such_module")
+
+
+def test_a_wrong_start_path_is_refused(monkeypatch):
+    monkeypatch.setenv("TORCHFERRY_START", "frsh")
+    with pytest.raises(ValueError, match="'template' or 'fresh', not 'frsh'"):
+        template()
