@@ -1,4 +1,4 @@
-"""The process group of a launch in place. The process lives on, so the group must be ended in other ways than by exit."""
+"""The process group of a launch in place, which cannot be ended by exiting: the process lives on."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a local launch gets from copying, for a launch in place: all ranks start alike, and the caller's state is kept."""
+"""For a launch in place, what a local one gets by copying: ranks start alike, and the caller's state is kept."""
 
 from __future__ import annotations
 

@@ -96,7 +96,7 @@ def launch(
 
     Args:
         nprocs: The number of ranks. By default, one for each visible GPU, else one.
-        device: "cpu" or "cuda:0" puts all ranks on that device, to rehearse. By default each has a GPU, if there are any.
+        device: "cpu" or "cuda:0" puts all ranks on that device, to rehearse. By default each has its own GPU, if any.
         backend: The process group's backend. By default NCCL with a GPU for each rank, else gloo.
         write_back: Whether to load rank 0's final state into the modules, optimizers and schedulers among `args`.
         unsendable: What to do with an object that cannot cross: "error", "proxy" or "drop".

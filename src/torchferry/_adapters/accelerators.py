@@ -1,0 +1,133 @@
+"""accelerate. Its objects copy a state that says "one process", and pickle would have every rank believe that."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+from torchferry import _place
+from torchferry._adapters import _accelerate
+from torchferry._transfer import arrival
+from torchferry._transfer.crossing import Crossing, Reduced, Refusal, Route, filled
+from torchferry._transfer.instances import set_attributes
+from torchferry._transfer.registry import adapter
+
+_PREPARED = ("_models", "_optimizers", "_schedulers", "_dataloaders")
+
+
+class OfTrainers(set[int]):
+    """The accelerators whose trainers prepare everything again for each run."""
+
+    def __init__(self, crossing: Crossing) -> None:
+        super().__init__()
+
+
+def is_for_rank() -> bool:
+    """While unpacking: whether this is the payload of a launch, and the group is ready."""
+    return arrival.current().route is Route.LAUNCH and _accelerate.has_group()
+
+
+@adapter("accelerate.accelerator.Accelerator")
+def reduce_accelerator(accelerator: Any, crossing: Crossing) -> Reduced:
+    state = vars(accelerator) | {"flag_tensor": None}
+    if id(accelerator) in crossing.state(OfTrainers):
+        state |= {name: [] for name in _PREPARED}
+    if crossing.route is Route.LAUNCH:
+        _check(state)
+        crossing.note(accelerator, "rebuilt", "It is set up again for each rank.")
+    return filled(object.__new__, (type(accelerator),), set_attributes, state)
+
+
+def _check(state: dict[str, Any]) -> None:
+    inside = "make the `Accelerator` inside the launched function"
+    plugins = [name for name in ("FSDP", "DEEPSPEED", "MEGATRON_LM") if os.getenv(f"ACCELERATE_USE_{name}") == "true"]
+    if plugins or vars(state["state"]).get("parallelism_config"):
+        raise Refusal("process-group", "It is to shard a model, and was set up for one process.", inside)
+    if any(state[name] for name in _PREPARED):
+        reason = "It has prepared a model, an optimizer or a loader for one process, so every rank would train alone."
+        raise Refusal("process-group", reason, _accelerate.PREPARED[1])
+    if state["trackers"]:
+        fix = "call `accelerator.init_trackers` inside the launched function"
+        raise Refusal("process-group", "Its trackers are running, and every rank would write to them.", fix)
+
+
+@adapter("accelerate.data_loader.DataLoaderShard", "accelerate.data_loader.DataLoaderDispatcher", always=True)
+def reduce_prepared_loader(loader: Any, crossing: Crossing) -> Reduced:
+    if crossing.route is Route.LAUNCH:
+        raise Refusal("process-group", *_accelerate.PREPARED)
+    return NotImplemented
+
+
+@adapter("accelerate.utils.operations.ConvertOutputsToFp32", always=True)
+def reduce_mixed_precision(forward: Any, crossing: Crossing) -> Reduced:
+    """It refuses because pickle cannot take the closure that it holds."""
+    return filled(object.__new__, (type(forward),), set_attributes, vars(forward))
+
+
+@adapter("accelerate.state.GradientState")
+def reduce_gradient_state(state: Any, crossing: Crossing) -> Reduced:
+    return _gradient_state, (vars(state).get("plugin_kwargs", {}),)
+
+
+def _gradient_state(settings: dict[str, Any]) -> Any:
+    """Never a copy: a loader tells the process's own one that it has ended, and that must reach the optimizer."""
+    state = _accelerate.states().GradientState()
+    if is_for_rank() or not state.plugin_kwargs:
+        state.plugin_kwargs = settings
+    return state
+
+
+@adapter("accelerate.state.PartialState", "accelerate.state.AcceleratorState", always=True)
+def reduce_state(state: Any, crossing: Crossing) -> Reduced:
+    return _state, (type(state).__name__, dict(vars(state)))
+
+
+def _state(name: str, values: dict[str, Any]) -> Any:
+    if is_for_rank():
+        is_partial = name == "PartialState"
+        return (
+            _accelerate.partial_state(cpu=values.get("_cpu", False))
+            if is_partial
+            else _accelerate.accelerator_state(values)
+        )
+    if arrival.current().route is Route.RESULT and values:
+        alone = _accelerate.states().DistributedType.NO
+        values |= {"distributed_type": alone, "backend": None, "num_processes": 1}
+        values |= {"process_index": 0, "local_process_index": 0}
+    # The receiver may be a loader's worker, which must not join a group, or may be about to make one of its own.
+    return _copy(name, values)
+
+
+def _copy(name: str, values: dict[str, Any]) -> Any:
+    state: Any = object.__new__(_guarded(name))
+    vars(state).update(values)
+    return state
+
+
+@functools.cache
+def _guarded(name: str) -> type:
+    """The class of a state's copy, which raises rather than tell a rank that it is alone."""
+    stock = getattr(_accelerate.states(), name)
+
+    def guard(attribute: str) -> property:
+        def get(state: Any) -> Any:
+            values, place = vars(state), _place.current()
+            if attribute not in values:
+                raise AttributeError(attribute)
+            if _accelerate.has_group() and values["num_processes"] < place.world_size:
+                raise RuntimeError(
+                    "This Accelerator or TrainingArguments was set up for one process, and has since been sent to "
+                    f"rank {place.rank} of {place.world_size}, which would train alone. Make it after "
+                    "init_process_group, or start the ranks with torchferry.launch, which sets it up again."
+                )
+            return values[attribute]
+
+        return property(get, lambda state, value: vars(state).update({attribute: value}))
+
+    body: dict[str, Any] = {
+        attribute: guard(attribute) for attribute in ("num_processes", "process_index", "distributed_type")
+    }
+    # A checkpoint holds its `TrainingArguments`, and must load without torchferry.
+    body["__reduce_ex__"] = lambda state, protocol: (stock.__new__, (stock,), dict(vars(state)))
+    return type(name, (stock,), body)
