@@ -1,0 +1,79 @@
+"""One `fabric.launch(function)`, with the loaders that the function sets up."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from torchferry import _place
+from torchferry._crossing import checked
+from torchferry._data import to_device
+from torchferry.lightning import _loaders
+from torchferry.lightning._packages import Package
+from torchferry.lightning._trainer import RunInRanks
+
+
+@dataclasses.dataclass
+class FabricCall:
+    package: Package
+    #: `partial(fabric._wrap_with_setup, the user's function)`.
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def roots(self) -> dict[str, object]:
+        return checked.argument_roots(self.function.args[0], self.args, self.kwargs)
+
+    def send(self, run_in_ranks: RunInRanks) -> Any:
+        if self.function.args[0] is self.package["fabric:_do_nothing"]:
+            raise TypeError(
+                "FerryStrategy sends a function to the ranks, so `.launch()` needs to be called with one, "
+                "as in `fabric.launch(train)`. Under torchrun or srun it needs none."
+            )
+        return run_in_ranks(self._run_in_rank, self.roots)[0]
+
+    def run_in_place(self) -> Any:
+        fabric = self.function.func.__self__
+        fabric._setup_dataloader = functools.partial(_set_up_loader, self.package, fabric)
+        return self.function(*self.args, **self.kwargs)
+
+    def _run_in_rank(self) -> Any:
+        result = self.run_in_place()
+        return self.package["utilities:move_data_to_device"](result, "cpu") if _place.rank() == 0 else None
+
+
+def _set_up_loader(
+    package: Package, fabric: Any, loader: Any, use_distributed_sampler: bool = True, move_to_device: bool = True
+) -> Any:
+    if use_distributed_sampler:
+
+        def rebuild(shuffle: bool) -> Any:
+            options = fabric.strategy.distributed_sampler_kwargs
+            if not fabric.strategy._stands_in:
+                options["shuffle"] = shuffle
+            sampler = fabric._get_distributed_sampler(loader, **options)
+            return package["utilities.data:_update_dataloader"](loader, sampler)
+
+        loader = _loaders.split(loader, rebuild, as_stock=fabric.strategy._stands_in)
+    wrapper = type(fabric)._setup_dataloader(fabric, loader, False, False)
+    if move_to_device:
+        wrapper.__class__, wrapper._ferry_device = _moving_class(type(wrapper)), fabric.device
+    return wrapper
+
+
+@functools.cache
+def _moving_class(wrapper: Any) -> Any:
+    class FabricDataLoader(wrapper):  # type: ignore[misc]
+        """Moves batches with `to_device`. Its base is given no device, and so moves nothing."""
+
+        @property
+        def device(self) -> Any:
+            return self._ferry_device
+
+        def __iter__(self) -> Iterator[Any]:
+            for batch in super().__iter__():
+                yield to_device(batch, self.device, non_blocking=self.device.type == "cuda")
+
+    return FabricDataLoader

@@ -1,0 +1,34 @@
+"""Has the template import what Lightning imports only as it runs, which every rank of every call would do again."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+from torchferry._workers import start
+from torchferry.lightning._packages import Package
+
+#: Packages whose modules are safe to import early. What the user's own code imports late, it may have reasons to.
+_TRUSTED = frozenset(
+    {
+        *("torch", "torchferry", "torchmetrics", "numpy", "tensorboard", "tqdm", "rich", "fsspec", "yaml"),
+        *("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"),
+        *sys.stdlib_module_names,
+    }
+)
+
+_seen: dict[str, None] = {}
+
+
+def watch() -> Callable[[], list[str]]:
+    """In a rank: returns a function that lists the imports made from now on."""
+    before = set(sys.modules)
+    return lambda: [name for name in list(sys.modules) if name not in before and name.partition(".")[0] in _TRUSTED]
+
+
+def remember(modules: list[str]) -> None:
+    _seen.update(dict.fromkeys(modules))
+
+
+def before_launch(package: Package) -> None:
+    start.warm(package.name, *_seen)

@@ -1,0 +1,107 @@
+"""Whether Lightning, which calls a loader's constructor again with a `DistributedSampler`, gets that loader right."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from torchferry._data import objects, upstream
+from torchferry.lightning._twins import SCALARS, attributes_of
+
+#: What the new sampler is meant to change, and what a loader remembers of a pass.
+_REPLACED = frozenset({"sampler", "batch_sampler", *upstream.PASS_STATE})
+_DEPTH = 8
+
+
+def sampler_of(loader: Any) -> Any:
+    """Where the indices come from. With a batch sampler of its own, a loader's `sampler` is an unused default."""
+    return loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
+
+
+def shuffles(loader: Any) -> bool:
+    return objects.comes_from(sampler_of(loader), "torch", "RandomSampler") or _is_torchdata(sampler_of(loader))
+
+
+def _is_torchdata(part: object) -> bool:
+    return type(part).__module__.startswith("torchdata.")
+
+
+def can_be_rebuilt(loader: Any, *, as_stock: bool) -> bool:
+    """Whether a `DistributedSampler` can stand for its sampler.
+
+    `as_stock` also admits the samplers that Lightning splits, if not in their own order, so that a program which worked
+    with `ddp_spawn` keeps its results.
+    """
+    sampler, batches = sampler_of(loader), loader.batch_sampler
+    if not (upstream.iterates_plainly(loader) or _calls_base(type(loader).__iter__)):
+        return False
+    if type(batches) not in (type(None), data.BatchSampler) and not (as_stock or _is_torchdata(batches)):
+        return False
+    if type(sampler) in (data.SequentialSampler, data.RandomSampler) or (shuffles(loader) and _is_torchdata(sampler)):
+        return len(sampler) == len(loader.dataset) and not getattr(sampler, "replacement", False)
+    # Lightning would ignore the first two, and split one that knows its rank a second time.
+    ignored = sampler is not loader.sampler or isinstance(sampler, (data.SequentialSampler, data.RandomSampler))
+    knows_rank = any(hasattr(sampler, name) for name in ("num_replicas", "world_size", "splits_by_rank"))
+    return as_stock and not ignored and not knows_rank
+
+
+def _calls_base(method: Any) -> bool:
+    return not {"__iter__", "_get_iterator"}.isdisjoint(getattr(getattr(method, "__code__", None), "co_names", ()))
+
+
+def is_faithful(rebuilt: Any, loader: Any) -> bool:
+    """Whether `rebuilt` differs from `loader` in its sampler alone. An argument that was not stored shows here."""
+    same = _Comparison(rebuilt, loader)
+    return (
+        isinstance(sampler_of(rebuilt), data.DistributedSampler)
+        and len(rebuilt) == len(getattr(rebuilt, upstream.index_source(rebuilt)))
+        and same(_settings(rebuilt), _settings(loader))
+        and type(rebuilt.batch_sampler) is type(loader.batch_sampler)
+        and same(_settings(rebuilt.batch_sampler), _settings(loader.batch_sampler))
+    )
+
+
+def _settings(obj: object) -> dict[str, Any]:
+    """Without the records that Lightning keeps of a constructor's arguments."""
+    return {name: value for name, value in attributes_of(obj).items() if name not in _REPLACED and name[:2] != "__"}
+
+
+class _Comparison:
+    """Compares by value. Where it cannot tell, the answer is no, and the loader is split without its constructor."""
+
+    def __init__(self, *pair: object) -> None:
+        self._assumed = {(id(pair[0]), id(pair[1])): pair}
+
+    def __call__(self, one: Any, other: Any, depth: int = _DEPTH) -> bool:
+        if one is other or (id(one), id(other)) in self._assumed:
+            return True
+        if type(one) is not type(other) or not depth:
+            return False
+        if type(one) in SCALARS or isinstance(one, (set, frozenset)):
+            return bool(one == other)
+        if isinstance(one, torch.Tensor):
+            return one.dtype is other.dtype and torch.equal(one, other)
+        self._assumed[id(one), id(other)] = one, other
+        ours, theirs = _parts(one), _parts(other)
+        if ours is None or theirs is None or ours.keys() != theirs.keys():
+            return False
+        return all(self(ours[key], theirs[key], depth - 1) for key in ours)
+
+
+def _parts(obj: Any) -> dict[Any, Any] | None:
+    if isinstance(obj, dict):
+        return obj
+    if isinstance(obj, (list, tuple)):
+        return dict(enumerate(obj))
+    if isinstance(obj, types.FunctionType):
+        cells = [cell.cell_contents for cell in obj.__closure__ or ()]
+        return dict(enumerate([obj.__code__, obj.__defaults__, obj.__kwdefaults__, *cells]))
+    if isinstance(obj, types.MethodType):
+        return dict(enumerate([obj.__func__, obj.__self__]))
+    if isinstance(obj, functools.partial):
+        return dict(enumerate([obj.func, obj.args, obj.keywords]))
+    return attributes_of(obj) if hasattr(obj, "__dict__") and not isinstance(obj, type) else None
