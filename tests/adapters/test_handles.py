@@ -23,7 +23,7 @@ from torchferry._transfer import registry
 
 
 @pytest.fixture(autouse=True)
-def forget_registrations(monkeypatch):
+def forget_registrations():
     """Every later launch would send the classes of these tests."""
     before = dict(registry.registered)
     yield
@@ -262,6 +262,7 @@ def test_a_proxy_passes_exceptions_assignments_and_writes_to_arguments():
         engine.scale_in_place(tensor := torch.ones(2))
         engine.history.append(1)
         engine.config.depth = 2
+        assert engine.config == types.SimpleNamespace(depth=2)
         return tensor.tolist(), engine.history, hasattr(engine, "missing"), callable(engine)
 
     engine = native.Engine()

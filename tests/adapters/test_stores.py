@@ -226,6 +226,14 @@ def test_lmdb_databases_transactions_and_cursors(tmp_path):
         assert cross_twice(parts, probe) == probe(parts)
 
 
+def test_an_environment_that_the_receiver_has_open_is_used(tmp_path):
+    with lmdb.open(path := write_lmdb(tmp_path / "db"), readonly=True) as env:
+        data = torchferry.dumps(env)
+    with lmdb.open(path, readonly=True) as env:
+        dataset = types.SimpleNamespace(env=env)
+        assert torchferry.loads(data) is dataset.env
+
+
 def test_ranks_write_to_one_lmdb_environment(tmp_path):
     def put(env):
         with env.begin(write=True) as writer:
@@ -300,6 +308,17 @@ def test_sqlite_is_refused_rather_than_changed(tmp_path):
         connection.execute("drop table seen")
         connection.create_function("lower", 1, str.casefold)
         assert "lower" in torchferry.explain(connection).problems[0].reason
+
+
+def test_a_connection_that_is_always_in_a_transaction_crosses_until_it_writes(tmp_path):
+    class Pep249(sqlite3.Connection):
+        autocommit = False  # an argument of `connect` from Python 3.12
+
+    with contextlib.closing(sqlite3.connect(write_sqlite(tmp_path / "a.db"), factory=Pep249)) as connection:
+        connection.execute("begin")
+        assert codes(connection) == []
+        connection.execute("delete from labels")
+        assert codes(connection) == ["open-for-writing"]
 
 
 def test_arrow_files_keep_their_position(tmp_path):

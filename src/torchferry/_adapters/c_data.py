@@ -26,7 +26,8 @@ _KEPT = "_torchferry_kept"
 def reduce_data(data: Any, crossing: Crossing) -> Reduced:
     if shared := processes.reduce_shared_ctype(data, crossing):
         return shared
-    cls, size = type(data), ctypes.sizeof(data)
+    cls: Any = type(data)
+    size = ctypes.sizeof(data)
     own = {name: value for name, value in getattr(data, "__dict__", {}).items() if name != _KEPT}
     if not data._b_needsfree_:
         others = [kept for kept in c_libraries.kept_by(data) if kept is not data]

@@ -91,7 +91,7 @@ def reduce_function(function: Any, crossing: Crossing) -> Reduced:
     library = next((kept for kept in kept_by(function) if isinstance(kept, ctypes.CDLL)), None)
     if library is not None and type(function) is library._FuncPtr and "__name__" in vars(function):
         # The library's attributes lead back to the function. Among the arguments, they would be filled first.
-        return filled(_look_up, (library, function.__name__), _fill_function, state)
+        return filled(_look_up, (library, vars(function)["__name__"]), _fill_function, state)
     parts = gc.get_referents(function)
     flags = next((p for p in parts if isinstance(p, tuple) and p and isinstance(p[0], tuple)), None)
     target = code_at(ctypes.c_void_p.from_buffer_copy(function).value, [*parts, *kept_by(function)])

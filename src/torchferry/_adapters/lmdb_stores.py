@@ -140,7 +140,7 @@ def _address(reader: Any, database: Any, key: bytes | None = None) -> int | None
         return None
     view = (ctypes.c_void_p * 16)()  # a Py_buffer, whose first field is the address
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(cursor.key()), view, 0)
-    address: int = view[0]
+    address: int | None = view[0]
     ctypes.pythonapi.PyBuffer_Release(view)
     return address
 

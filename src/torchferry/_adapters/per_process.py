@@ -89,8 +89,8 @@ def _passed_on(operation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name, _operation in SPECIAL.items():
-    # With these, libraries that sort values by their methods would take every stand-in for a number.
-    if _name not in ("__index__", "__int__", "__float__", "__str__"):
+    # With these, merely printing, comparing or sorting out a model's attributes would build the object.
+    if _name not in ("__eq__", "__index__", "__int__", "__float__", "__str__"):
         setattr(PerProcess, _name, _passed_on(_operation))
 
 

@@ -13,7 +13,7 @@ from torchferry._adapters.per_process import per_process
 from torchferry._adapters.recording import Seen, members, own_attributes, record_of
 from torchferry._adapters.trial import Trial
 from torchferry._transfer import arrival, registry
-from torchferry._transfer.crossing import Crossing, Reduced, Refusal, filled
+from torchferry._transfer.crossing import Crossing, Reduced, Refusal, filled, identity
 
 __all__ = ["per_process", "rebuildable"]
 
@@ -41,7 +41,7 @@ def rebuildable(cls: C) -> C:
             f"{cls.__name__} is written in C, so its constructor cannot be recorded: "
             f"use torchferry.per_process(lambda: {cls.__name__}(...))"
         ) from None
-    registry.registered[cls] = registry.Adapter(_Reducer(cls), always=True)
+    registry.register(cls, _Reducer(cls))
     return cls
 
 
@@ -53,7 +53,7 @@ class _Reducer:
         """A worker imports someone else's class afresh, and must record it too."""
         return _reducer_for, (self.cls,)
 
-    def __call__(self, obj: object, crossing: Crossing) -> Reduced:
+    def __call__(self, obj: object) -> Reduced:
         cls, record = type(obj), record_of(obj)
         if record is None:
             raise Refusal(
@@ -63,23 +63,41 @@ class _Reducer:
             )
         args = [seen.as_it_was() for seen in record.args]
         kwargs = {name: seen.as_it_was() for name, seen in record.kwargs.items()}
-        trial = Trial(obj, crossing)
-        for value in (*args, *kwargs.values(), *record.before.values()):
-            trial.crosses(value)
-        plan = _Plan(self.cls, record.maker, args, kwargs, record.before, in_cycle=trial.led_back)
-        left = plan.add_changes(own_attributes(obj), record.after, trial)
-        crossing.note(
-            obj,
-            "rebuilt",
-            f"{cls.__name__}'s constructor runs again, so what has been done to its native state since is lost."
-            + (f" These start as the constructor leaves them: {', '.join(left)}." if left else ""),
+        for_new = (args, kwargs) if inspect.isfunction(cls.__new__) else ([], {})
+        return filled(
+            _new, (cls, *for_new), _rebuild, Rebuilding(obj, _Plan(self.cls, record.maker, args, kwargs), record)
         )
-        new_takes_arguments = inspect.isfunction(cls.__new__)
-        return filled(_new, (cls, args, kwargs) if new_takes_arguments else (cls, [], {}), _rebuild, plan)
 
 
 def _reducer_for(cls: type) -> _Reducer:
     return _Reducer(rebuildable(cls))
+
+
+@dataclasses.dataclass
+class Rebuilding:
+    """Arrives as the finished plan. Making that takes the crossing, which a registered reducer does not see."""
+
+    obj: object
+    plan: _Plan
+    record: recording.Record
+
+
+@registry.adapter(f"{__name__}.Rebuilding")
+def reduce_rebuilding(rebuilding: Rebuilding, crossing: Crossing) -> Reduced:
+    obj, record = rebuilding.obj, rebuilding.record
+    plan = dataclasses.replace(rebuilding.plan, before=record.before, changed={}, buffers={})
+    trial = Trial(obj, crossing)
+    for value in (*plan.args, *plan.kwargs.values(), *plan.before.values()):
+        trial.crosses(value)
+    plan.in_cycle = trial.led_back
+    left = plan.add_changes(own_attributes(obj), record.after, trial)
+    crossing.note(
+        obj,
+        "rebuilt",
+        f"{type(obj).__name__}'s constructor runs again, so what has been done to its native state since is lost."
+        + (f" These start as the constructor leaves them: {', '.join(left)}." if left else ""),
+    )
+    return identity, (plan,)
 
 
 @dataclasses.dataclass
@@ -88,9 +106,9 @@ class _Plan:
     maker: Any
     args: list[object]
     kwargs: dict[str, object]
-    before: dict[str, object]
+    before: dict[str, object] = dataclasses.field(default_factory=dict)
     #: Whether the arguments lead back to the object, and so are not whole until the payload is.
-    in_cycle: bool
+    in_cycle: bool = False
     changed: dict[str, object] = dataclasses.field(default_factory=dict)
     #: Copied into the new constructor's own arrays, whose addresses it may have given to native code.
     buffers: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -26,6 +26,7 @@ _PRAGMAS = (
     "automatic_index busy_timeout cache_size cell_size_check foreign_keys ignore_check_constraints mmap_size "
     "query_only recursive_triggers reverse_unordered_selects synchronous temp_store trusted_schema"
 )
+_BUSY = 5
 _PER_PROCESS = "have each process connect for itself: `torchferry.per_process(connect)`, with your own `connect`"
 
 
@@ -64,7 +65,9 @@ def reduce_connection(connection: sqlite3.Connection, crossing: Crossing) -> Red
         if "closed" in str(error):
             return _closed, (type(connection),)
         raise Refusal("unsupported", f"sqlite3 says: {error}", "connect with `check_same_thread=False`") from None
-    if connection.in_transaction:
+    # With `autocommit=False` a connection is always in a transaction, even just after a commit.
+    always = getattr(connection, "autocommit", None) is False
+    if connection.in_transaction and (not always or any(_has_written(connection, name) for _, name, _ in listed)):
         raise Refusal(
             "open-for-writing",
             "This SQLite connection is in a transaction, whose changes no other connection can see.",
@@ -118,10 +121,29 @@ def _is_read_only(connection: sqlite3.Connection, name: str, path: str) -> bool:
     kinds = {not os.lstat(f"/proc/self/fd/{fd}").st_mode & stat.S_IWUSR for fd in held}
     if len(kinds) == 1:
         return kinds.pop()
+    _rows(connection, "savepoint torchferry")
     try:
-        _rows(connection, f"pragma {_quoted(name)}.incremental_vacuum(1)")  # a write that changes no data
+        _rows(connection, f"pragma {_quoted(name)}.incremental_vacuum(1)")  # a write that touches no table
     except sqlite3.OperationalError as error:
         return "readonly" in str(error)
+    finally:
+        _rows(connection, "rollback to torchferry")
+        _rows(connection, "release torchferry")
+    return False
+
+
+def _has_written(connection: sqlite3.Connection, name: str) -> bool:
+    """Whether its transaction holds changes, which is when SQLite will not back it up."""
+    import sqlite3
+
+    def stop(status: int, remaining: int, total: int) -> None:
+        raise StopIteration(status)
+
+    with contextlib.closing(sqlite3.connect(":memory:")) as scratch:
+        try:
+            connection.backup(scratch, pages=1, progress=stop, name=name)
+        except StopIteration as stopped:
+            return stopped.value == _BUSY  # type: ignore[no-any-return]
     return False
 
 

@@ -16,7 +16,7 @@ def _reflected(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any
 
 
 _ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
-_OPERATORS = ("getitem", "setitem", "delitem", "contains", "neg", "lt", "le", "gt", "ge", "index")
+_OPERATORS = ("getitem", "setitem", "delitem", "contains", "neg", "eq", "lt", "le", "gt", "ge", "index")
 
 #: Python looks these up on the class, where `__getattr__` cannot supply them.
 SPECIAL: dict[str, Callable[..., Any]] = {

@@ -72,7 +72,7 @@ def reduce_wandb_run(run: Any, crossing: Crossing) -> Reduced:
     state = {name: vars(run).get(name) for name in ("_attach_id", "_init_pid", "_is_finished")}
     if not state["_attach_id"]:
         return NotImplemented
-    _wandb_runs[state["_attach_id"]] = run  # type: ignore[index]
+    _wandb_runs[state["_attach_id"]] = run
     crossing.note(run, "shared", "It logs to the same Weights & Biases run.")
     return _find_wandb_run, (type(run), state)
 

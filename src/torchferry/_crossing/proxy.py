@@ -115,7 +115,8 @@ def _class_with(special: tuple[str, ...]) -> type[Proxy]:
     def passed_on(name: str) -> Callable[..., Any]:
         return lambda self, /, *args, **kwargs: _call(self, name, *args, **kwargs)
 
-    return type("Proxy", (Proxy,), {"__slots__": (), **{name: passed_on(name) for name in special}})
+    methods = {name: passed_on(name) for name in special}
+    return type("Proxy", (Proxy,), {"__slots__": (), "__hash__": object.__hash__, **methods})
 
 
 def _make(home: Home, name: str, special: tuple[str, ...]) -> Proxy:
@@ -221,9 +222,10 @@ _MUTATORS: dict[type, str] = {
 
 def _written_through(value: Any, owner: Proxy, name: str) -> Any:
     """A copy of a list, dict or set that is an attribute. Changes to it are made to the original as well."""
-    if type(value) not in _MUTATORS:
+    cls: Any = type(value)
+    if cls not in _MUTATORS:
         return value
-    copy = _writing_through(type(value))(value)
+    copy = _writing_through(cls)(value)
     copy.source = owner, name
     return copy
 
