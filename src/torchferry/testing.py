@@ -23,9 +23,10 @@ def assert_crosses(obj: T) -> T:
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     try:
-        return launch(_send_back, obj, nprocs=1, device="cpu")[0]
+        copies: list[T] = launch(_send_back, obj, nprocs=1, device="cpu")
     except CrossingError as error:
         raise DoesNotCross(error.report) from error.__cause__
+    return copies[0]
 
 
 def _send_back(obj: T) -> T:

@@ -126,7 +126,7 @@ def all_reduce(gpus: int) -> tuple[str, str]:
     if totals != (3, 3):
         raise RuntimeError(f"1 + 2 gave {totals[0]} in one rank and {totals[1]} in the other")
     return (
-        f"right, on {' and '.join(dict.fromkeys(places))} over {backends[0]}, in {time.perf_counter() - began:.1f} s from cold",
+        f"right, on {' and '.join(dict.fromkeys(places))} over {backends[0]}, in {time.perf_counter() - began:.1f} s",
         "",
     )
 
@@ -142,4 +142,4 @@ def _advice_on_group(gpus: int) -> str:
         return (
             "Run again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 cures it, the GPUs cannot reach each other directly."
         )
-    return "Check that the loopback interface is up, and that GLOO_SOCKET_IFNAME, if set, names one that exists."
+    return "The ranks meet on the loopback interface. Check that it is up, and that no firewall blocks it."

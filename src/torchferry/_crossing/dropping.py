@@ -23,6 +23,10 @@ class Dropped:
             raise AttributeError(name)
         _refuse(self)
 
+    def __reduce__(self) -> Reduced:
+        """Copying a model, or saving it, is no use of its parts."""
+        return Dropped, (*self._ferry_parts[:2], None)
+
     def __repr__(self) -> str:
         return f"<{self._ferry_parts[0]}, which was not sent to this process>"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import types
 
 from torchferry._diagnosis import discretion, owners, places
@@ -29,7 +30,8 @@ _CODES = {
     "builtins.traceback": "generator",
 }
 _OWN_WAYS = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+#: As CPython, pybind11 and Cython put it.
+_NATIVE_REFUSAL = re.compile("cannot pickle|cannot be pickled|no default __reduce__|for pickling")
 #: A proxy would not cure these: it would block the one thread that serves it, or hide a mistake.
 NEVER_PROXIED = frozenset({"too-deep", "fork-only", "process-group", "needs-descriptor"})
 
@@ -50,7 +52,7 @@ class Culprit:
             return code
         if _own_way(self.error):
             return "self-refused"
-        if owners.is_raw(self.obj) or (isinstance(self.error, TypeError) and _has_native_state(cls)):
+        if owners.is_raw(self.obj) or _has_native_state(self.obj, self.error):
             return "native-handle"
         return "unsupported"
 
@@ -59,7 +61,7 @@ class Culprit:
         """What to leave at home in order to leave the culprit: for a handle, its owner."""
         if self.code == "native-handle":
             return owners.owner_of(self.path)
-        return None if owners.must_cross(self.path) else self.path
+        return None if owners.must_cross(self.path) else owners.outermost(self.path)
 
 
 def kind_of(obj: object) -> str:
@@ -73,12 +75,12 @@ def _own_way(error: Exception) -> str:
     return next((name for name in names if name in _OWN_WAYS), "")
 
 
-def _has_native_state(cls: type) -> bool:
-    def is_native(base: type) -> bool:
-        made_in_c = getattr(vars(base).get("__new__"), "__self__", None) is base
-        return made_in_c or not base.__flags__ & _HEAP_TYPE or bool(base.__flags__ & _IMMUTABLE_TYPE)
-
-    return not issubclass(cls, (type, types.FunctionType)) and any(map(is_native, cls.__mro__[:-1]))
+def _has_native_state(obj: object, error: Exception) -> bool:
+    """Whether the refusal came from C: from `object`, which sees fields that it cannot read, or from an extension."""
+    if issubclass(type(obj), (type, types.FunctionType, types.BuiltinFunctionType)):
+        return False
+    in_python = any(frame.f_code.co_filename.endswith(".py") for frame, _ in places.foreign_frames(error))
+    return isinstance(error, TypeError) and not in_python and bool(_NATIVE_REFUSAL.search(str(error)))
 
 
 def describe(culprit: Culprit, route: Route) -> Entry:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import types
 
 from torchferry._diagnosis.paths import Path
+from torchferry._diagnosis.steps import own_dict
+from torchferry._diagnosis.walk import REST
 from torchferry._transfer import names
 from torchferry._transfer.registry import type_name
 
@@ -28,23 +31,39 @@ def is_raw(obj: object) -> bool:
 
 def must_cross(path: Path) -> bool:
     """Whether leaving it behind would defeat the launch. `self` is the object whose method was launched."""
-    launched = path.parent is None and path.step.after in ("self", "fn")
-    return launched or is_one_of(path.value, _THE_WORK) or issubclass(type(path.value), _CODE)
+    launched = path.parent is None and path.step.after in ("self", "fn", REST)
+    if launched or is_one_of(path.value, _THE_WORK) or issubclass(type(path.value), _CODE):
+        return True
+    # So would leaving an experiment that holds the model. A mere reference back up to the model is another matter.
+    held = [value for value in own_dict(path.value).values() if is_one_of(value, _THE_WORK)]
+    return any(all(value is not above.value for above in path.upwards()) for value in held)
+
+
+def whole_file(path: Path) -> Path:
+    """`job.log` for `job.log.buffer.raw`: to its user, the layers of an open file are one object."""
+    while path.parent is not None and issubclass(type(path.value), io.IOBase) and path.step.after.startswith("."):
+        holder = type(path.parent.value)
+        if _package(holder) not in sys.stdlib_module_names or not hasattr(holder, "__exit__"):
+            break
+        path = path.parent
+    return path
+
+
+def outermost(path: Path) -> Path:
+    """The object that a library's users know, where it keeps the one at `path` privately inside that."""
+    while path.parent is not None and not must_cross(path.parent) and _is_internal(path, path.parent):
+        path = path.parent
+    return path
 
 
 def owner_of(handle: Path) -> Path | None:
     """The nearest object, from `handle` upwards, that has methods to call. None if there is no such thing."""
-    owner = None
     for path in handle.upwards():
         if must_cross(path):
             break
-        if owner is None:
-            owner = path if _has_methods(path.value, itself=path is handle) else None
-        elif _is_internal(owner, path):
-            owner = path
-        else:
-            break
-    return owner
+        if _has_methods(path.value, itself=path is handle):
+            return outermost(path)
+    return None
 
 
 def _package(cls: type) -> str:
@@ -70,6 +89,5 @@ def is_installed(cls: type) -> bool:
 
 
 def _is_internal(part: Path, holder: Path) -> bool:
-    """Whether a library keeps `part` privately inside `holder`, which is then what its users know."""
     inner, outer = type(part.value), type(holder.value)
     return part.step.after.startswith("._") and _package(inner) == _package(outer) and is_installed(inner)

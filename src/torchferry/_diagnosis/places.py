@@ -9,7 +9,13 @@ import types
 from typing import Any
 
 _OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_RUNNING = {types.GeneratorType: "gi_code", types.CoroutineType: "cr_code", types.AsyncGeneratorType: "ag_code"}
+_CODE_OF: dict[type, str] = {
+    types.FunctionType: "__code__",
+    types.FrameType: "f_code",
+    types.GeneratorType: "gi_code",
+    types.CoroutineType: "cr_code",
+    types.AsyncGeneratorType: "ag_code",
+}
 
 
 def place(file: str, line: int | None) -> str:
@@ -25,10 +31,9 @@ def of_code(obj: Any) -> str:
     cls = type(obj)
     if issubclass(cls, type):
         return _of_class(obj)
-    attribute = {**_RUNNING, types.FunctionType: "__code__", types.FrameType: "f_code"}.get(cls)
-    if attribute is None:
+    if cls not in _CODE_OF:
         return ""
-    code = getattr(obj, attribute)
+    code = getattr(obj, _CODE_OF[cls])
     return place(code.co_filename, code.co_firstlineno)
 
 

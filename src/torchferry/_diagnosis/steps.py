@@ -63,7 +63,7 @@ def _attribute(name: str, value: object, *, settable: bool = True) -> Step:
     return Step(value, f", {name!r})", _ITEM, name, "getattr(")
 
 
-def _own_dict(obj: object) -> dict[Any, Any]:
+def own_dict(obj: object) -> dict[Any, Any]:
     for base in type(obj).__mro__:
         member = vars(base).get("__dict__")
         if type(member) in (types.GetSetDescriptorType, types.MemberDescriptorType):
@@ -72,13 +72,13 @@ def _own_dict(obj: object) -> dict[Any, Any]:
     return {}
 
 
-def _attributes(obj: object) -> Iterator[Step]:
+def _attributes(obj: Any) -> Iterator[Step]:
     cls = type(obj)
     members: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         members.update(vars(base))
     hidden = _MODULE_TABLES if _is_module(obj) else ("data",) if _is_user_container(cls) else ()
-    for name, value in _own_dict(obj).items():
+    for name, value in own_dict(obj).items():
         if type(name) is not str or name in hidden:
             continue
         if hasattr(type(members.get(name)), "__set__") and not issubclass(cls, type):  # a property hides it
@@ -95,7 +95,7 @@ def _attributes(obj: object) -> Iterator[Step]:
             with contextlib.suppress(Exception):
                 yield _attribute(name, member.__get__(obj), settable="__slots__" in vars(member.__objclass__))
     if issubclass(cls, tuple) and type(fields := members.get("_fields")) is tuple:
-        values = tuple.__iter__(obj)  # type: ignore[arg-type]
+        values: Iterator[object] = tuple.__iter__(obj)
         yield from (_attribute(name, value, settable=False) for name, value in zip(fields, values, strict=False))
 
 
@@ -117,7 +117,7 @@ def _of_module(module: Any) -> Iterator[Step]:
     def is_a(*bases: type) -> bool:
         return any(issubclass(cls, base) and inherits(cls, base, "__getitem__") for base in bases)
 
-    values = _own_dict(module)
+    values = own_dict(module)
     for table in _MODULE_TABLES:
         members = values.get(table)
         for position, (name, value) in enumerate(list(members.items()) if isinstance(members, dict) else ()):
@@ -162,7 +162,7 @@ def _chosen(values: Iterable[object], wanted: Wanted) -> Iterator[int]:
 def _items(obj: Any, wanted: Wanted) -> Iterator[Step]:
     cls = type(obj)
     if _is_user_container(cls):
-        yield from _items(_own_dict(obj).get("data"), wanted)
+        yield from _items(own_dict(obj).get("data"), wanted)
     if issubclass(cls, dict):
         yield from _of_dict(obj, wanted)
     elif cls is types.MappingProxyType:

@@ -20,7 +20,7 @@ from typing import Any
 from torchferry._diagnosis import sizes, stock_advice, survey
 from torchferry._diagnosis.owners import is_one_of
 from torchferry._diagnosis.report import Entry, Report
-from torchferry._diagnosis.walk import Walk
+from torchferry._diagnosis.walk import REST, Walk
 from torchferry._transfer import names, namespaces, packing
 from torchferry._transfer.crossing import Crossing, Reduced, Refusal, Route
 from torchferry._transfer.registry import inherits
@@ -36,7 +36,7 @@ def explain(obj: object, roots: Mapping[str, object]) -> Report:
     with contextlib.closing(plan.begin()) as crossing, packing.reducing(crossing):
         walk = Walk(crossing, functools.partial(_reduce, crossing=crossing), pickle.DEFAULT_PROTOCOL)
         walk.visit(roots)
-        walk.visit({survey.REST: obj})
+        walk.visit({REST: obj})
         problems = survey.problems(survey.named(walk, walk.failures), stock_advice.describe)
         if plan.main is None and _runs_main_again():
             problems.append(stock_advice.no_main_guard())

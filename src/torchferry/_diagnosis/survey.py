@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from torchferry import _adapters  # noqa: F401  (without them, a lock would be a culprit)
-from torchferry._diagnosis import causes, replay, sizes
+from torchferry._diagnosis import causes, owners, replay, sizes
 from torchferry._diagnosis.causes import Culprit
 from torchferry._diagnosis.paths import Path, Paths
 from torchferry._diagnosis.report import Entry, Report
-from torchferry._diagnosis.walk import Walk
+from torchferry._diagnosis.walk import REST, Walk
 from torchferry._transfer import namespaces, packing, pickler, script
 from torchferry._transfer.crossing import Note, Refusal, Route
 
@@ -21,8 +21,6 @@ T = TypeVar("T")
 
 #: More objects of one shape than this become one entry.
 _LISTED = 10
-#: The root of what torchferry sends besides the user's own objects.
-REST = "<payload>"
 ACTIONS = {
     Route.LAUNCH: "sent to the workers",
     Route.PROCESS: "sent to the worker",
@@ -71,7 +69,10 @@ def walking(
             walk.visit({REST: spaces.edited_modules()})
         while optional and (batch := spaces.take_optional()):
             walk.visit(dict(map(named_global, batch)))
-        yield walk
+        try:
+            yield walk
+        finally:
+            walk.failures.clear()  # their tracebacks lead back to the walk, and the cycle would hold the payload
 
 
 def named_global(entry: object) -> tuple[str, object]:
@@ -100,12 +101,17 @@ def culprits(obj: object, plan: packing.Attempt, walk: Walk, error: Exception) -
     too_deep = walk.cut_short or (isinstance(error, Refusal) and error.code == "too-deep")
     if (too_deep or not failures) and (fault := replay.find_fault(obj, plan, walk)):
         failures.setdefault(*fault)
-    return named(walk, failures or {0: error})
+    return named(walk, failures or {walk.numbers[id(obj)]: error})
 
 
 def named(walk: Walk, failures: Mapping[int, Exception]) -> list[Culprit]:
     paths = Paths(walk, failures)
-    return [Culprit(walk.objects[number], error, paths.of(number)) for number, error in failures.items()]
+    found = []
+    for number, error in failures.items():
+        path = paths.of(number)
+        whole = owners.whole_file(path)
+        found.append(Culprit(walk.objects[number] if whole is path else whole.value, error, whole))
+    return found
 
 
 def problems(found: Iterable[Culprit], describe: Callable[[Culprit], Entry]) -> list[Entry]:
@@ -122,7 +128,7 @@ def notes(walk: Walk) -> list[Entry]:
     unique: dict[tuple[Hashable, str, str], tuple[Path, Note]] = {}
     for (note, _), number in zip(made, numbers, strict=True):
         left_global = note.code == "left-behind" and type(note.obj).__name__ in ("Global", "Call")
-        path = Path.root(*named_global(note.obj)) if left_global else paths.of(number)
+        path = Path.root(*named_global(note.obj)) if left_global else owners.whole_file(paths.of(number))
         if path.shape[0] != REST:
             unique[path.shape if left_global else path, note.code, note.reason] = path, note
     return _grouped((((path.shape, type(note.obj), note.code), (path, note)) for path, note in unique.values()), _note)
@@ -134,8 +140,8 @@ def _note(both: tuple[Path, Note]) -> Entry:
     return Entry(str(path), note.code, causes.kind_of(path.value), note.reason + variable, note.fix, where=where)
 
 
-def _grouped(items: Iterable[tuple[Hashable, T]], describe: Callable[[T], Entry]) -> list[Entry]:
-    groups: dict[Hashable, list[T]] = {}
+def _grouped(items: Iterable[tuple[object, T]], describe: Callable[[T], Entry]) -> list[Entry]:
+    groups: dict[object, list[T]] = {}
     for shape, item in items:
         groups.setdefault(shape, []).append(item)
     entries: list[Entry] = []

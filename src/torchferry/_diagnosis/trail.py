@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from torchferry._diagnosis import causes, discretion, opcodes, places, survey
+from torchferry._diagnosis import causes, discretion, opcodes, owners, places, survey
 from torchferry._diagnosis.paths import Paths
 from torchferry._diagnosis.report import Entry
 from torchferry._transfer import namespaces, packing, pickler
@@ -85,7 +85,7 @@ def trace_back(entry: Entry, trail: Trail, obj: object, plan: packing.Attempt, r
         if made is None or made.number is None:
             return entry
         number = walk.numbers[id(memo[made.number])]
-        path = Paths(walk, [number]).of(number)
+        path = owners.whole_file(Paths(walk, [number]).of(number))
     variable, defined = causes.variable_of(path)
     return dataclasses.replace(
         entry,

@@ -25,6 +25,8 @@ ATOMS = NUMBERS | {str, bytes}
 SEQUENCES = frozenset({list, tuple, set, frozenset})
 #: The parent of a root.
 NOWHERE = -1
+#: The name of the record in which torchferry sends the user's objects.
+REST = "<payload>"
 
 _BUFFERS = frozenset({str, bytes, bytearray, pickle.PickleBuffer})
 #: Text of this length is followed like an object, since it may be what makes a payload large.
@@ -123,7 +125,7 @@ class Walk:
             self._detours[cls] = optimizes or issubclass(cls, _DETOURS)
         return self._detours[cls]
 
-    def _take_apart(self, number: int) -> list[object]:
+    def _take_apart(self, number: int) -> list[Any]:
         obj, regions, notes = self.objects[number], self.crossing.arena.owners, self.crossing.notes
         before = len(regions)
         try:
