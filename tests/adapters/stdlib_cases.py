@@ -1,6 +1,7 @@
+# ruff: noqa: SIM115
 """Used objects of the standard library, each with a probe.
 
-The right answer is what the probe gives for a twin that never crossed. Only `Scene.file` and the like touch the disk.
+The right answer is what the probe gives for a twin that never crossed.
 """
 
 import array
@@ -219,6 +220,11 @@ def compiled_formats(scene):
 
 
 @case
+def codec(scene):
+    return codecs.lookup("utf-16"), lambda codec: codec.encode("a")
+
+
+@case
 def regex_matches(scene):
     pattern = re.compile(r"(?P<word>a|ab)(\d)?")
     matches = [*pattern.finditer("a1 ab a2", 1), pattern.fullmatch("ab"), re.match(b".", b"xy")]
@@ -319,8 +325,10 @@ def queues(scene, cls):
 @case
 def thread_locals(scene):
     class Session(threading.local):
+        __slots__ = ("__dict__", "limits")
+
         def __init__(self, host, *, port):
-            self.address = host, port
+            self.address, self.limits = (host, port), (1, 2)
 
     session, plain = Session("here", port=1), threading.local()
     session.address, plain.own = "changed", plain
@@ -328,8 +336,9 @@ def thread_locals(scene):
     def probe(held):
         session, plain = held
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            limits = session.limits
             elsewhere = pool.submit(lambda: (session.address, hasattr(plain, "own"))).result()
-        return session.address, plain.own is plain, elsewhere
+        return limits, session.address, plain.own is plain, elsewhere
 
     return (session, plain), probe
 

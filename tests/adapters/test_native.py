@@ -163,6 +163,21 @@ def test_what_a_pointer_alone_holds_stays_alive():
     assert cross_twice(parts, probe) == (2, True, [b"one", b"two", None], "één", [1], None)
 
 
+def test_declared_types_keep_their_layout():
+    class Header(ctypes.BigEndianStructure):
+        _fields_ = [("size", ctypes.c_int), ("pair", ctypes.c_short * 2), ("flags", ctypes.c_uint, 3)]
+
+    def probe(parts):
+        header, pointers, checked, move = parts
+        fields = header.size, list(header.pair), header.flags
+        return fields, ctypes.c_double.from_address(pointers.table[1]).value, checked._dtype_, move is ctypes.memmove
+
+    rows = [np.zeros(1), np.ones(1)]
+    pointers = types.SimpleNamespace(rows=rows, table=(ctypes.c_void_p * 2)(*(row.ctypes.data for row in rows)))
+    parts = Header(1, (2, 3), 5), pointers, np.ctypeslib.ndpointer("float32"), ctypes.memmove
+    assert cross(parts, probe) == ((1, [2, 3], 5), 1, "float32", True)
+
+
 def test_an_address_is_never_copied():
     engine = native.Engine()
     address = ctypes.cast(engine.handle, ctypes.c_void_p).value

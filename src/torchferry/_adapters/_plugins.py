@@ -12,7 +12,6 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 import warnings
-from collections.abc import Iterator
 
 from torchferry._transfer import registry
 from torchferry._transfer.crossing import Crossing, Reduced, Refusal
@@ -44,7 +43,7 @@ def _describe(entry: importlib.metadata.EntryPoint) -> str:
 
 def install() -> None:
     """Runs once in a process, and in a template once for all its workers."""
-    for entry in _entries():
+    for entry in importlib.metadata.entry_points(group=GROUP):
         if "." in entry.name:
             registry.adapters[entry.name] = registry.Adapter(Plugin(entry), always=True)
         else:
@@ -53,14 +52,3 @@ def install() -> None:
                 'and must be named after the type that it is for, as in "package.module.Class".',
                 stacklevel=1,
             )
-
-
-def _entries() -> Iterator[importlib.metadata.EntryPoint]:
-    """Package by package, since `entry_points()` gives up at the first whose metadata is malformed."""
-    # Backwards, so that the copy of a package that would be imported has the last word.
-    for package in reversed(list(importlib.metadata.distributions())):
-        try:
-            if GROUP in (package.read_text("entry_points.txt") or ""):
-                yield from package.entry_points.select(group=GROUP)
-        except (TypeError, ValueError) as error:
-            warnings.warn(f"torchferry cannot read the entry points of {package.name}: {error!r}", stacklevel=1)

@@ -28,9 +28,7 @@ def _being_written(what: str) -> Refusal:
     )
 
 
-@adapter(
-    "gzip.GzipFile", "bz2.BZ2File", "lzma.LZMAFile", "compression.zstd.ZstdFile", "compression.zstd._zstdfile.ZstdFile"
-)
+@adapter("gzip.GzipFile", "bz2.BZ2File", "lzma.LZMAFile", "compression.zstd._zstdfile.ZstdFile")
 def reduce_compressed(file: Any, crossing: Crossing) -> Reduced:
     if file.closed:
         return with_state(file, state_of(file, ("compress", "_compressor", "_buffer")))
@@ -85,7 +83,6 @@ def _resume_member(member: Any, contents: tuple[State, int]) -> None:
     member._decompressor = sys.modules["zipfile"]._get_decompressor(member._compress_type)
     member._decrypter = None
     if member._pwd:
-        member._fileobj.seek(member._orig_compress_start)
         member._init_decrypter()
     member.seek(position)
 

@@ -9,7 +9,7 @@ import ctypes
 import functools
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchferry._adapters import c_libraries, processes
@@ -35,10 +35,11 @@ def reduce_data(data: Any, crossing: Crossing) -> Reduced:
             return filled(_view, (cls, *place), _fill, ([], own))
     contents, links = bytearray(ctypes.string_at(ctypes.addressof(data), size)), []
     kept = c_libraries.kept_by(data) if _slots(cls) else []
+    beside = functools.cache(functools.partial(_beside, data))
     for offset, slot in _slots(cls):
         if address := ctypes.c_void_p.from_buffer_copy(contents, offset).value:
             contents[offset : offset + ctypes.sizeof(slot)] = bytes(ctypes.sizeof(slot))
-            links.append((offset, *_link(data, slot, address, kept)))
+            links.append((offset, *_link(slot, address, kept, beside)))
     return filled(_copy, (cls, bytes(contents)), _fill, (links, own))
 
 
@@ -54,7 +55,7 @@ def _slots(cls: Any) -> tuple[tuple[int, Any], ...]:
     return ((0, cls),) if issubclass(cls, (ctypes._Pointer, _Function)) or cls._type_ in "PzZO" else ()
 
 
-def _link(data: Any, slot: Any, address: int, kept: list[Any]) -> tuple[Any, ...]:
+def _link(slot: Any, address: int, kept: list[Any], beside: Callable[[], list[object]]) -> tuple[Any, ...]:
     """How to make a pointer again: a function that returns what to keep alive and the address, and its arguments."""
     if issubclass(slot, _Function):
         return _to_function, slot, c_libraries.code_at(address, kept)
@@ -64,14 +65,15 @@ def _link(data: Any, slot: Any, address: int, kept: list[Any]) -> tuple[Any, ...
         return _to_object, objects[0]
     if slot._type_ == "Z" and any(type(part).__name__ == "PyCapsule" for part in kept):  # ctypes' own copy of a string
         return _to_memory, ctypes.create_unicode_buffer(ctypes.wstring_at(address)), 0
-    if place := _place(address, 0, _beside(data)):
+    if place := _place(address, 0, beside()):
         return _to_memory, *place
     raise c_libraries.foreign_address("a pointer to memory that Python does not own")
 
 
-def _beside(data: object) -> Iterator[object]:
+def _beside(data: object) -> list[object]:
     """`c_void_p(tensor.data_ptr())` does not hold its tensor, but whatever holds the pointer must."""
-    yield from gc.get_referents(*gc.get_referrers(data))
+    found = gc.get_referents(*gc.get_referrers(data))
+    return found + gc.get_referents(*(obj for obj in found if type(obj) in (list, tuple)))
 
 
 def _extent(owner: Any) -> tuple[int, int] | None:

@@ -6,6 +6,7 @@ import ctypes
 import gc
 import operator
 import os
+import sys
 from typing import Any
 
 from torchferry._adapters import held_files, raw_memory
@@ -41,6 +42,9 @@ def reduce_type(cls: Any, crossing: Crossing) -> Reduced:
 @adapter("_ctypes.PyCStructType", "_ctypes.UnionType", "_ctypes.PyCSimpleType")
 def reduce_declared_type(cls: Any, crossing: Crossing) -> Reduced:
     """As any class, except that ctypes' metaclasses cannot be imported by name, and are found through a base."""
+    ours, other = ("__ctype_le__", "__ctype_be__")[:: 1 if sys.byteorder == "little" else -1]
+    if vars(cls).get(other) is cls and getattr(cls, ours) is not cls:  # by value, it would lose its byte order
+        return getattr, (getattr(cls, ours), other)
     reduced = classes.reduce_class(cls, crossing)
     if reduced is NotImplemented or type(cls).__module__ != "_ctypes":
         return reduced
@@ -86,6 +90,8 @@ def _load(cls: type, source: held_files.Pinned | str | None, flags: int = 0) -> 
 
 @adapter("_ctypes.CFuncPtr", always=True)
 def reduce_function(function: Any, crossing: Crossing) -> Reduced:
+    if name := next((name for name in ("memmove", "memset") if getattr(ctypes, name) is function), None):
+        return names.load, ("ctypes", name)
     settings = {"argtypes": function.argtypes, "restype": function.restype, "errcheck": function.errcheck}
     state = settings, vars(function)
     library = next((kept for kept in kept_by(function) if isinstance(kept, ctypes.CDLL)), None)

@@ -74,7 +74,20 @@ class Source:
     access: int
 
 
+def _sources(crossing: Crossing) -> dict[int, Source]:
+    """By the mapping's id. A dataset may hold a view for each of its samples."""
+    return {}
+
+
 def source_of(mapping: mmap.mmap, crossing: Crossing) -> Source:
+    known = crossing.state(_sources)
+    if id(mapping) not in known:
+        crossing.keep(mapping)
+        known[id(mapping)] = _find_source(mapping, crossing)
+    return known[id(mapping)]
+
+
+def _find_source(mapping: mmap.mmap, crossing: Crossing) -> Source:
     name, offset = re.findall(r"access=(\w+).*offset=(\d+)", mmap.mmap.__repr__(mapping))[0]
     access = getattr(mmap, name)
     if access == mmap.ACCESS_DEFAULT:  # it was given `flags` and `prot`
@@ -90,7 +103,6 @@ def reduce_mapping(mapping: mmap.mmap, crossing: Crossing) -> Reduced:
     if mapping.closed:
         return with_state(mapping, state, _make_closed)
     source, size = source_of(mapping, crossing), len(mapping)
-    crossing.keep(mapping)
     note_mapping(crossing, mapping, source)
     if source.fd < 0:
         return with_state(mapping, state, _make_anonymous, mapping[:], source.access, mapping.tell())

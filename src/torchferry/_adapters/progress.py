@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import sys
 from typing import Any
 
@@ -16,6 +17,9 @@ _OF_THE_SCREEN = ("fp", "sp", "container", "disp", "displayed")
 @adapter("tqdm.std.tqdm")
 def reduce_bar(bar: Any, crossing: Crossing) -> Reduced:
     state = {name: value for name, value in vars(bar).items() if name not in _OF_THE_SCREEN}
+    if "iterable_iterator" in state and not state["iterable_awaitable"]:
+        # `tqdm.auto` begins a pass at once, in case of `async for`, and a loader's pass cannot cross.
+        state["iterable_iterator"] = state["iterable_next"] = None
     if bar.disable:
         return filled(object.__new__, (type(bar),), _fill_bar, (state, None))
     crossing.note(
@@ -34,6 +38,9 @@ def _fill_bar(bar: Any, both: tuple[dict[str, object], object]) -> None:
     state, stream = both
     vars(bar).update(state)
     bar.get_lock()  # the first bar of a process makes it
+    if "iterable_iterator" in state and state["iterable_iterator"] is None:
+        bar.iterable_iterator = itertools.chain(bar.iterable)
+        bar.iterable_next = bar.iterable_iterator.__next__
     if stream is not None:
         bar.fp = importlib.import_module("tqdm.utils").DisableOnWriteError(stream, tqdm_instance=bar)
         bar.sp = bar.status_printer(bar.fp)

@@ -12,6 +12,7 @@ from typing import Any
 from torchferry._adapters._parts import bare, do_nothing, initialized, note, state_of, with_state
 from torchferry._transfer import names, packing
 from torchferry._transfer.crossing import Crossing, Reduced, Refusal, filled
+from torchferry._transfer.instances import attributes, set_attributes
 from torchferry._transfer.registry import adapter
 
 START_THERE = (
@@ -65,7 +66,7 @@ def reduce_local(local: Any, crossing: Crossing) -> Reduced:
     if values is not None:
         crossing.note(local, "renewed", "It arrives with the values of this thread only.")
     arguments = _constructor_arguments(local)
-    return filled(_make_local, (type(local), *arguments), _fill_local, (*arguments, values))
+    return filled(_make_local, (type(local), *arguments), _fill_local, (*arguments, values, attributes(local)[1]))
 
 
 def _constructor_arguments(local: Any) -> tuple[tuple[object, ...], dict[str, object]]:
@@ -80,8 +81,9 @@ def _make_local(cls: Any, args: tuple[object, ...], kwargs: dict[str, object]) -
     return threading.local.__new__(cls, *args, **kwargs)
 
 
-def _fill_local(local: Any, contents: tuple[tuple[object, ...], dict[str, object], dict[str, object] | None]) -> None:
-    args, kwargs, values = contents
+def _fill_local(local: Any, contents: tuple[Any, ...]) -> None:
+    args, kwargs, values, slots = contents
+    set_attributes(local, (None, slots))  # all threads share these
     if values is None:
         type(local).__init__(local, *args, **kwargs)
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import codecs
 import contextvars
 import functools
 import gc
@@ -58,6 +59,11 @@ def reduce_json_decoder(decoder: Any, crossing: Crossing) -> Reduced:
 def _fill_json_decoder(decoder: Any, values: dict[str, object]) -> None:
     vars(decoder).update(values)
     decoder.scan_once = importlib.import_module("json.scanner").make_scanner(decoder)
+
+
+@adapter("codecs.CodecInfo")
+def reduce_codec(codec: codecs.CodecInfo, crossing: Crossing) -> Reduced:
+    return codecs.lookup, (codec.name,)
 
 
 @adapter("functools.KeyWrapper")
