@@ -142,6 +142,20 @@ def test_unpacking_fails_in_a_process(capfd):
     process.close()
 
 
+def test_unpacking_fails_in_an_attribute_of_a_process(capfd):
+    process = torchferry.get_context().Process()
+    process.sick = Homesick()
+    process.start()
+    process.join()
+    assert "process.sick    Homesick    [unpack-failed]" in capfd.readouterr().err
+    process.close()
+
+
+def test_a_message():
+    with pytest.raises(torchferry.CrossingError, match=r"message\['rows'\]"):
+        torchferry.get_context().SimpleQueue().put({"rows": running()})
+
+
 def test_a_module_that_the_worker_cannot_import(tmp_path, monkeypatch):
     source = f"import os\nassert os.getpid() == {os.getpid()}, 'not here'\nclass Thing: pass\n"
     (tmp_path / "only_here.py").write_text(source)

@@ -2,6 +2,7 @@ import html.parser
 import inspect
 import io
 import json
+import multiprocessing
 import pickle
 import threading
 
@@ -81,6 +82,14 @@ def test_notes_say_what_changes(tmp_path):
         "model.cached": "detached",
         "model.engine": "rebuilt",
     }
+
+
+def test_the_parts_of_a_queue_are_one_object():
+    job = Holder(queue=multiprocessing.get_context("spawn").Queue())
+    assert {note.path for note in torchferry.explain(job, name="job").notes} == {"job.queue"}
+    with pytest.raises(torchferry.CrossingError) as caught:
+        torchferry.dumps(job)
+    assert [problem.path for problem in caught.value.report.problems] == ["obj.queue"]
 
 
 def flattened(sizes):

@@ -90,4 +90,8 @@ def is_installed(cls: type) -> bool:
 
 def _is_internal(part: Path, holder: Path) -> bool:
     inner, outer = type(part.value), type(holder.value)
-    return part.step.after.startswith("._") and _package(inner) == _package(outer) and is_installed(inner)
+    return (
+        part.step.after.startswith("._")
+        and is_installed(outer)
+        and _package(inner) in map(_package, outer.__mro__[:-1])
+    )

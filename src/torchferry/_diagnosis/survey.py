@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 #: More objects of one shape than this become one entry.
 _LISTED = 10
+#: Faults of the locks and pipes inside a queue, for which the user has to replace the queue.
+_OF_THE_WHOLE = ("fork-only", "needs-descriptor")
 ACTIONS = {
     Route.LAUNCH: "sent to the workers",
     Route.PROCESS: "sent to the worker",
@@ -110,6 +112,8 @@ def named(walk: Walk, failures: Mapping[int, Exception]) -> list[Culprit]:
     for number, error in failures.items():
         path = paths.of(number)
         whole = owners.whole_file(path)
+        if isinstance(error, Refusal) and error.code in _OF_THE_WHOLE:
+            whole = owners.outermost(whole)
         found.append(Culprit(walk.objects[number] if whole is path else whole.value, error, whole))
     return found
 
@@ -128,7 +132,9 @@ def notes(walk: Walk) -> list[Entry]:
     unique: dict[tuple[Hashable, str, str], tuple[Path, Note]] = {}
     for (note, _), number in zip(made, numbers, strict=True):
         left_global = note.code == "left-behind" and type(note.obj).__name__ in ("Global", "Call")
-        path = Path.root(*named_global(note.obj)) if left_global else owners.whole_file(paths.of(number))
+        path = (
+            Path.root(*named_global(note.obj)) if left_global else owners.outermost(owners.whole_file(paths.of(number)))
+        )
         if path.shape[0] != REST:
             unique[path.shape if left_global else path, note.code, note.reason] = path, note
     return _grouped((((path.shape, type(note.obj), note.code), (path, note)) for path, note in unique.values()), _note)
