@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import cross
+from tests.support import cross, cross_twice
 
 
 @pytest.fixture
@@ -24,15 +24,18 @@ def package(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
-@pytest.mark.parametrize("launched_before", [False, True])
+@pytest.mark.parametrize("evidence", ["an earlier launch", "the bytecode cache", "none"])
 @pytest.mark.parametrize("edit", [("WIDTH = 1", "WIDTH = 10"), ("* 2", "* 20")])
-def test_an_edit_takes_effect_in_workers_when_it_has_in_the_parent(package, edit, launched_before):
+def test_an_edit_takes_effect_in_workers_when_it_has_in_the_parent(package, edit, evidence, monkeypatch):
+    monkeypatch.setattr(sys, 'dont_write_bytecode', evidence != 'the bytecode cache')
     caller = importlib.import_module("caller")
-    if launched_before:
+    if evidence == 'an earlier launch':
         assert cross(None, caller.run) == (2, True)
     layers = package / "layers.py"
     layers.write_text(layers.read_text().replace(*edit))
-    assert cross(None, caller.run) == (2, True)
+    assert cross(None, caller.run) == cross_twice(None, caller.run) == (2, True)
+    imported_afresh = cross(None, lambda _: importlib.import_module("edited").__spec__ is not None)
+    assert imported_afresh == (evidence != "none")
     importlib.reload(sys.modules["edited.layers"])
     assert cross(None, caller.run) == (20, True)
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import importlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -34,8 +34,7 @@ class Modes:
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_device(), autocast)
 
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self) -> contextlib.ExitStack:
         with contextlib.ExitStack() as stack:
             if self.inference:
                 stack.enter_context(torch.inference_mode())
@@ -44,7 +43,7 @@ class Modes:
                 stack.enter_context(self.default_device)
             for kind, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype))
-            yield
+            return stack.pop_all()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -56,7 +56,7 @@ def run_ranks(
             start.prepare()
             payload = checked.pack(call, Route.LAUNCH, roots, unsendable=unsendable)
             stack.callback(payload.close)
-            rendezvous = stack.enter_context(Rendezvous.open(backend, group_timeout))
+            rendezvous = Rendezvous.open(backend, group_timeout, stack)
             size, count = len(devices), threads.threads_for(len(devices))
             roles = []
             for number, device in enumerate(devices):

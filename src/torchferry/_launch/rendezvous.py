@@ -12,7 +12,6 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -34,19 +33,17 @@ class Rendezvous:
     port: int
 
     @classmethod
-    @contextlib.contextmanager
-    def open(cls, backend: str, timeout: datetime.timedelta | None) -> Iterator[Rendezvous]:
-        with contextlib.ExitStack() as stack:
-            reserved = stack.enter_context(socket.socket())
-            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            reserved.bind(("127.0.0.1", 0))
-            path = fd = None
-            if sys.platform == "linux":
-                fd = arena.anonymous_file()
-                stack.callback(os.close, fd)
-            else:
-                path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="torchferry-")), "store")
-            yield cls(backend, timeout, path, fd, reserved.getsockname()[1])
+    def open(cls, backend: str, timeout: datetime.timedelta | None, stack: contextlib.ExitStack) -> Rendezvous:
+        reserved = stack.enter_context(socket.socket())
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        path = fd = None
+        if sys.platform == "linux":
+            fd = arena.anonymous_file()
+            stack.callback(os.close, fd)
+        else:
+            path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="torchferry-")), "store")
+        return cls(backend, timeout, path, fd, reserved.getsockname()[1])
 
     def variables(self) -> dict[str, str]:
         interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK) if _LOOPBACK else {}

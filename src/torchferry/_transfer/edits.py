@@ -1,34 +1,91 @@
-"""Finds the user's modules whose files have changed since this process imported them.
+"""The user's modules whose files have changed since this process imported them.
 
-A worker that imported such a file would run other code than its parent does. Python does not record what it
-imported, so this looks for evidence: an earlier look at the file, the bytecode cache, and the code itself.
+A worker that imported such a file would run other code than its parent does. Python does not record what it imported,
+so the candidates are compared with the functions that are live: the source as it was at an earlier start, the bytecode
+cache, and the file. A worker imports the one that matches. If none does, the module crosses by value.
 """
 
 from __future__ import annotations
 
-import ast
+import contextlib
+import dataclasses
+import dis
 import functools
+import importlib.machinery
 import importlib.util
 import inspect
+import itertools
+import marshal
 import os
 import pathlib
+import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import psutil
 
+
+@dataclasses.dataclass(frozen=True)
+class Edits:
+    #: The marshalled code to import in place of a file's, by module.
+    earlier: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    #: The top-level names of what goes by value. A package goes whole, since its modules import one another.
+    by_value: frozenset[str] = frozenset()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sighting:
+    spec: object  # a reload makes a new one
+    stamp: tuple[int, int]
+    source: bytes
+
+
 #: The answer at the last start of a worker, which holds for the messages to it.
-last_found: frozenset[str] = frozenset()
+last_found = Edits()
+#: Each file as it was when it last matched its module.
+_sightings: dict[str, _Sighting] = {}
+#: In a worker: what its parent found, which its own workers need too.
+_served = Edits()
 
-#: For each file: the spec that it was imported under, which a reload renews, its stamp, and whether it was edited.
-_seen: dict[str, tuple[object, tuple[int, int], bool]] = {}
 
-
-def edited_packages(modules: Mapping[str, types.ModuleType]) -> frozenset[str]:
-    """The top-level names of the edited ones. A package goes whole, since its modules import one another."""
+def find(modules: Mapping[str, types.ModuleType]) -> Edits:
     global last_found
-    last_found = frozenset(name.partition(".")[0] for name, module in modules.items() if _is_edited(module))
+    earlier, by_value = dict(_served.earlier), set(_served.by_value)
+    for name, module in modules.items():
+        file, spec = vars(module)["__file__"], vars(module).get("__spec__")
+        if spec is None or not file.endswith(".py") or name in _served.earlier:
+            continue
+        with contextlib.suppress(OSError):  # it has gone, and so cannot be imported either
+            code = _imported_code(module, file, spec)
+            if code is None:
+                by_value.add(name.partition(".")[0])
+            elif code is not True:
+                earlier[name] = marshal.dumps(code)
+    last_found = Edits(earlier, frozenset(by_value))
     return last_found
+
+
+def _imported_code(module: types.ModuleType, file: str, spec: object) -> types.CodeType | Literal[True] | None:
+    """True if the file still holds what `module` was made from, else that code, or None if it is lost."""
+    status = os.stat(file)
+    stamp = status.st_mtime_ns, status.st_size
+    seen = _sightings.get(file)
+    if seen is not None and seen.spec is spec:
+        if seen.stamp == stamp:
+            return True
+        before = _compile(seen.source, file)
+    else:
+        before = _outdated_cache(file, status) if status.st_mtime > _started() else None
+    if before is not None and _has_the_functions_of(module, before):
+        return before
+    source = pathlib.Path(file).read_bytes()
+    if status.st_mtime > _started():
+        now = _compile(source, file)
+        if now is None or not (_has_the_functions_of(module, now) and _has_the_constants_of(module, now)):
+            return None
+    _sightings[file] = _Sighting(spec, stamp, source)
+    return True
 
 
 @functools.cache
@@ -36,50 +93,40 @@ def _started() -> float:
     return float(psutil.Process().create_time())
 
 
-def _is_edited(module: types.ModuleType) -> bool:
-    file, spec = vars(module)["__file__"], vars(module).get("__spec__")
-    if spec is None or not file.endswith(".py"):
-        return False
+@functools.lru_cache(64)
+def _compile(source: bytes, file: str) -> types.CodeType | None:
     try:
-        status = os.stat(file)
-    except OSError:
-        return False  # it cannot be imported either
-    stamp = status.st_mtime_ns, status.st_size
-    seen = _seen.get(file)
-    if seen is not None and seen[0] is spec:
-        return seen[2] or seen[1] != stamp
-    edited = status.st_mtime > _started() and (_cache_is_older(file, status) or _differs(module, file))
-    _seen[file] = spec, stamp, edited
-    return edited
-
-
-def _cache_is_older(file: str, status: os.stat_result) -> bool:
-    try:
-        with open(importlib.util.cache_from_source(file), "rb") as cache:
-            header = cache.read(16)
-    except OSError:
-        return False
-    flags, mtime, size = (int.from_bytes(header[start : start + 4], "little") for start in (4, 8, 12))
-    return flags == 0 and (mtime, size) != (int(status.st_mtime) & 0xFFFFFFFF, status.st_size & 0xFFFFFFFF)
-
-
-def _differs(module: types.ModuleType, file: str) -> bool:
-    try:
-        tree = ast.parse(pathlib.Path(file).read_bytes())
+        return compile(source, file, "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
-        return True
-    in_file = set(nested_code(compile(tree, file, "exec", dont_inherit=True)))
-    if any(code not in in_file for code in _live_code(vars(module), module.__name__) if code.co_filename == file):
-        return True
+        return None
+
+
+def _outdated_cache(file: str, status: os.stat_result) -> types.CodeType | None:
+    try:
+        data = pathlib.Path(importlib.util.cache_from_source(file)).read_bytes()
+    except OSError:
+        return None
+    flags, mtime, size = (int.from_bytes(data[start : start + 4], "little") for start in (4, 8, 12))
+    is_current = (mtime, size) == (int(status.st_mtime) & 0xFFFFFFFF, status.st_size & 0xFFFFFFFF)
+    return None if is_current or flags or data[:4] != importlib.util.MAGIC_NUMBER else marshal.loads(data[16:])
+
+
+def _has_the_functions_of(module: types.ModuleType, code: types.CodeType) -> bool:
+    # By name, since a reload leaves behind the functions that the file no longer has.
+    known = set(nested_code(code))
+    defined = {inner.co_name for inner in known}
+    live = _live_code(vars(module), module.__name__)
+    return all(c in known for c in live if c.co_filename == module.__file__ and c.co_name in defined)
+
+
+def _has_the_constants_of(module: types.ModuleType, code: types.CodeType) -> bool:
     constants = {
-        target.id: node.value.value
-        for node in tree.body
-        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)
-        for target in node.targets
-        if isinstance(target, ast.Name)
+        store.argval: load.argval
+        for load, store in itertools.pairwise(dis.get_instructions(code))
+        if load.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and store.opname in ("STORE_NAME", "STORE_GLOBAL")
     }
     live = vars(module)
-    return any(type(live.get(name)) is type(value) and live.get(name) != value for name, value in constants.items())
+    return not any(type(live.get(name)) is type(value) and live.get(name) != value for name, value in constants.items())
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -96,3 +143,27 @@ def _live_code(members: Mapping[str, object], module: str, within: str = "") -> 
                 yield code
         elif isinstance(member, type) and (member.__module__, member.__qualname__) == (module, within + name):
             yield from _live_code(vars(member), module, f"{within}{name}.")
+
+
+def serve(found: Edits) -> None:
+    """In a new worker: has modules imported from the code that the parent found."""
+    global _served
+    _served = found
+    for name in found.earlier:
+        sys.modules.pop(name, None)  # `warm` may have had the template import the file
+    sys.meta_path.insert(0, _EarlierCode)
+
+
+class _EarlierCode(importlib.machinery.SourceFileLoader):
+    @classmethod
+    def find_spec(cls, name: str, path: Sequence[str] | None, target: object = None) -> Any:
+        if name not in _served.earlier:
+            return None
+        spec = next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path if finder is not cls)), None)
+        if spec is not None and spec.origin is not None:
+            spec.loader = cls(name, spec.origin)
+        return spec
+
+    def get_code(self, fullname: str) -> types.CodeType:
+        code: types.CodeType = marshal.loads(_served.earlier[fullname])
+        return code

@@ -14,7 +14,7 @@ import types
 from typing import Any
 
 from torchferry._transfer import edits
-from torchferry._transfer.crossing import Crossing, Reduced, Route
+from torchferry._transfer.crossing import Call, Crossing, Reduced, Route
 from torchferry._transfer.script import Script
 
 MAIN_NAMES = ("__main__", "__mp_main__")
@@ -122,7 +122,10 @@ class Names:
         self._importable: dict[str, bool] = {}
         #: Set where the receiver runs the main script's top level.
         self.script: Script | None = None
-        self.edited = edits.edited_packages(user_modules()) if crossing.route.starts else edits.last_found
+        found = edits.find(user_modules()) if crossing.route.starts else edits.last_found
+        self.edited = found.by_value
+        if (found.earlier or found.by_value) and crossing.route.starts:
+            crossing.prelude["edits"] = Call(edits.serve, found)
 
     def importable(self, name: str) -> bool:
         if name not in self._importable:

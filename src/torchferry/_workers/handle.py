@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from torchferry._workers import wire
+from torchferry._workers import leftovers, wire
 
 #: The exit code of a worker whose template died first, and which ended without saying how.
 UNKNOWN = 255
@@ -54,7 +54,9 @@ class Worker:
     def _collect(self, timeout: float) -> int | None:
         if self.child is not None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                return self.child.wait(timeout)
+                if self.child.wait(timeout) != 0:
+                    leftovers.remove(self.pid)
+                return self.child.returncode
             return None
         assert self.status is not None
         if (code := _read(self.status, timeout)) is not None or _is_running(self.pid):

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 
-from torchferry._workers import handle, wire
+from torchferry._workers import handle, leftovers, wire
 
 
 def watch(lifeline: wire.Connection, *, own_group: bool) -> None:
@@ -26,6 +26,7 @@ def _end_with_parent(lifeline: wire.Connection) -> None:
     with contextlib.suppress(EOFError, OSError):
         lifeline.recv_bytes()
     handle.kill_descendants([os.getpid()])
+    leftovers.remove(os.getpid())
     handle.kill_group(os.getpid())
     os._exit(1)
 

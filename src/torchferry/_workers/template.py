@@ -14,7 +14,7 @@ import signal
 import weakref
 from typing import NoReturn
 
-from torchferry._workers import handle, imports, lifeline, start, wire, worker
+from torchferry._workers import handle, imports, leftovers, lifeline, start, wire, worker
 from torchferry._workers.templates import Outdated, Request
 
 
@@ -109,6 +109,8 @@ class Template:
             with contextlib.suppress(ChildProcessError):  # this also runs as a signal handler, within itself
                 ended, code = os.waitpid(pid, os.WNOHANG)
                 if ended:
+                    if code != 0:
+                        leftovers.remove(pid)
                     with self._statuses.pop(pid) as status:
                         _tell(status, os.waitstatus_to_exitcode(code))
 
@@ -120,6 +122,7 @@ class Template:
             handle.kill_group(pid)
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
+            leftovers.remove(pid)
         atexit._run_exitfuncs()
         os._exit(0)
 

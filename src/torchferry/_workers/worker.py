@@ -11,7 +11,7 @@ import traceback
 from typing import ClassVar, NoReturn
 
 from torchferry._transfer import home, names
-from torchferry._workers import ending, lifeline, threads, wire
+from torchferry._workers import ending, leftovers, lifeline, threads, wire
 from torchferry._workers.link import Link
 from torchferry._workers.state import ProcessState
 
@@ -92,5 +92,6 @@ def _work(start: Start, descriptors: list[int], line: wire.Connection, parent: w
     home.link = link = Link(line, None if sys.platform == "win32" else wire.adopt(*take(1)))
     state.streams.apply(take(len(state.streams.descriptors())))
     state.enter(own_group=start.role.own_group)
+    leftovers.name_after_this_process()
     lifeline.watch(parent, own_group=start.role.own_group)
     return start.role.run(Surroundings(state, link, parent, take(start.payload_descriptors), descriptors))

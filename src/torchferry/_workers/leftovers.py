@@ -1,0 +1,31 @@
+"""The folder that `multiprocessing` makes for its sockets, as in each loader worker. A killed process would leave it.
+
+Within a worker and its forks, such folders are named after the worker, so that whoever outlives it can remove them.
+"""
+
+from __future__ import annotations
+
+import multiprocessing.util
+import os
+import pathlib
+import shutil
+import tempfile
+from typing import Any
+
+
+def name_after_this_process() -> None:
+    prefix = f"pymp-{os.getpid()}-"
+
+    def get_temp_dir() -> str:
+        config: dict[str, Any] = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+        if config.get("tempdir") is None:
+            config["tempdir"] = tempfile.mkdtemp(prefix=prefix)
+            multiprocessing.util.Finalize(None, shutil.rmtree, (config["tempdir"], True), exitpriority=-100)
+        return str(config["tempdir"])
+
+    multiprocessing.util.get_temp_dir = get_temp_dir
+
+
+def remove(pid: int) -> None:
+    for folder in pathlib.Path(tempfile.gettempdir()).glob(f"pymp-{pid}-*"):
+        shutil.rmtree(folder, ignore_errors=True)
