@@ -69,7 +69,9 @@ def torchrun(*arguments, nodes, ranks=1, env=None):
         agents = []
         for node in range(nodes):
             command = [*common, f"--node-rank={node}", *map(str, arguments)]
-            agent = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+            agent = subprocess.Popen(
+                command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            )
             agents.append(stack.enter_context(agent))
             stack.callback(_end, agent)
         outputs = [agent.communicate(timeout=170)[0] for agent in agents]

@@ -148,7 +148,9 @@ def _busy():
         pass
 
 
-@pytest.mark.parametrize("meanwhile", [total, lambda: time.sleep(600), _busy, int], ids=["collective", "sleep", "loop", "done"])
+@pytest.mark.parametrize(
+    "meanwhile", [total, lambda: time.sleep(600), _busy, int], ids=["collective", "sleep", "loop", "done"]
+)
 def test_every_rank_raises_the_failure_and_can_go_on(meanwhile):
     def work(model):
         nn.init.zeros_(model.weight)
@@ -160,7 +162,13 @@ def test_every_rank_raises_the_failure_and_can_go_on(meanwhile):
         model = nn.Linear(1, 1)
         with pytest.raises(Trouble) as caught:
             launch(work, model, write_back=True)
-        return str(caught.value), caught.value.__notes__, caught.traceback[-1].name, model.weight.item() != 0, launch(total)
+        return (
+            str(caught.value),
+            caught.value.__notes__,
+            caught.traceback[-1].name,
+            model.weight.item() != 0,
+            launch(total),
+        )
 
     notes = ["Raised in rank 1.", f"Rank 1 ran on {HOST}."]
     assert as_tasks(script) == [("no luck", notes, "work", True, [3, 3])] * 2
@@ -197,7 +205,9 @@ def test_a_result_that_cannot_cross_is_named():
 def test_timeout_shows_where_each_rank_is():
     for error in as_tasks(lambda: launch(lambda: time.sleep(600) if rank() else total(), timeout=1), raises=True):
         assert isinstance(error, TimeoutError)
-        assert f"rank 1 on {HOST} is at:" in str(error) and "time.sleep(600)" in str(error) and "all_reduce" in str(error)
+        assert (
+            f"rank 1 on {HOST} is at:" in str(error) and "time.sleep(600)" in str(error) and "all_reduce" in str(error)
+        )
 
 
 def test_a_rank_that_will_not_stop_is_ended():
@@ -278,7 +288,12 @@ def test_threads(monkeypatch):
 
     half = max(1, cores // 2)
     assert as_tasks(script)[0] == ((half, str(half)), (chosen, str(chosen)))
-    apart = {"SLURM_NODEID": [0, 1], "SLURM_LOCALID": 0, "SLURM_STEP_TASKS_PER_NODE": "1(x2)", "MASTER_ADDR": "127.0.0.1"}
+    apart = {
+        "SLURM_NODEID": [0, 1],
+        "SLURM_LOCALID": 0,
+        "SLURM_STEP_TASKS_PER_NODE": "1(x2)",
+        "MASTER_ADDR": "127.0.0.1",
+    }
     assert as_tasks(script, **apart)[0][0] == (cores, str(cores))
     assert as_tasks(script, **apart, SLURM_CPUS_PER_TASK=1)[0][0] == (1, "1")
 

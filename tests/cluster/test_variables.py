@@ -56,7 +56,9 @@ def test_a_garbled_variable_is_named(given):
         torchferry.launch(print)
 
 
-@pytest.mark.parametrize(("variables", "text"), [(WORKER, "torchrun, which has started 8"), (TASK, "srun, which has started 7")])
+@pytest.mark.parametrize(
+    ("variables", "text"), [(WORKER, "torchrun, which has started 8"), (TASK, "srun, which has started 7")]
+)
 def test_nprocs_must_agree_with_the_engine(given, variables, text):
     given(variables)
     with pytest.raises(ValueError, match=f"nprocs=4 contradicts {text} ranks in all. Leave nprocs out"):
@@ -65,7 +67,13 @@ def test_nprocs_must_agree_with_the_engine(given, variables, text):
 
 @pytest.mark.parametrize(
     ("nodes", "first"),
-    [("a", "a"), ("a,b", "a"), ("gpu[007-012,3],b", "gpu007"), ("r[2,4]-n[10-11]x,b[1-2]", "r2-n10x"), ("a,b[1-2]", "a")],
+    [
+        ("a", "a"),
+        ("a,b", "a"),
+        ("gpu[007-012,3],b", "gpu007"),
+        ("r[2,4]-n[10-11]x,b[1-2]", "r2-n10x"),
+        ("a,b[1-2]", "a"),
+    ],
 )
 def test_first_host(nodes, first):
     assert meeting.first_host(nodes) == first

@@ -40,7 +40,7 @@ def running(tmp_path, source, *args, **variables):
         finally:
             parent.kill()
     # On the portable start, a parent that is killed takes its ranks with it at once, and nothing is left to clean up.
-    assert variables.get('TORCHFERRY_START') == 'fresh' or not list(scratch.iterdir())
+    assert variables.get("TORCHFERRY_START") == "fresh" or not list(scratch.iterdir())
 
 
 def semaphores(processes):

@@ -276,7 +276,9 @@ def test_the_learning_rate_finder_reports_to_the_caller():
 def test_stock_callbacks_that_hold_models_and_optimizers():
     def story(devices):
         held = [callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1), callbacks.Timer()]
-        fitter = trainer(devices, max_epochs=3, callbacks=[*held, callbacks.TQDMProgressBar()], enable_progress_bar=True)
+        fitter = trainer(
+            devices, max_epochs=3, callbacks=[*held, callbacks.TQDMProgressBar()], enable_progress_bar=True
+        )
         fitter.fit(model := Line(), rows(devices))
         assert held[1].time_elapsed("train") > 0
         return model.state_dict(), held[0].n_averaged

@@ -27,9 +27,9 @@ def package(tmp_path, monkeypatch):
 @pytest.mark.parametrize("evidence", ["an earlier launch", "the bytecode cache", "none"])
 @pytest.mark.parametrize("edit", [("WIDTH = 1", "WIDTH = 10"), ("* 2", "* 20")])
 def test_an_edit_takes_effect_in_workers_when_it_has_in_the_parent(package, edit, evidence, monkeypatch):
-    monkeypatch.setattr(sys, 'dont_write_bytecode', evidence != 'the bytecode cache')
+    monkeypatch.setattr(sys, "dont_write_bytecode", evidence != "the bytecode cache")
     caller = importlib.import_module("caller")
-    if evidence == 'an earlier launch':
+    if evidence == "an earlier launch":
         assert cross(None, caller.run) == (2, True)
     layers = package / "layers.py"
     layers.write_text(layers.read_text().replace(*edit))

@@ -44,7 +44,7 @@ def test_it_is_reused_whatever_happens_to_variables_that_no_import_has_read(monk
 
 def test_it_is_replaced_when_a_variable_or_a_file_that_it_imported_changes(library, monkeypatch):
     module = library("MODE = os.environ.get('LIBRARY_MODE')")
-    probe = lambda module: (module.IMPORTED_IN == os.getppid(), module.MODE)
+    probe = lambda module: (os.getppid() == module.IMPORTED_IN, module.MODE)
     assert cross(module, probe) == (True, None)
     old = template()
     monkeypatch.setenv("LIBRARY_MODE", "fast")
@@ -63,7 +63,7 @@ def test_it_is_replaced_when_a_variable_or_a_file_that_it_imported_changes(libra
     ids=["starts a thread", "reads the rank"],
 )
 def test_an_import_that_would_spoil_it_is_left_to_the_workers(library, source):
-    assert cross(library(source), lambda module: module.IMPORTED_IN == os.getpid() and "torch._dynamo" in sys.modules)
+    assert cross(library(source), lambda module: os.getpid() == module.IMPORTED_IN and "torch._dynamo" in sys.modules)
 
 
 def test_one_that_dies_or_stops_is_replaced_unnoticed():
