@@ -37,7 +37,7 @@ class Channel:
 
     def __init__(self, store: Any, kind: str, seat: Seat) -> None:
         # Short, since a file store appends the whole key at each step of a stream.
-        self._store = dist.PrefixStore(f"ferry/{kind}/{seat.world_size}", store)  # type: ignore[attr-defined]
+        self._store = dist.PrefixStore(f"ferry/{kind}/{seat.world_size}", store)
         self._seat = seat
         self._me = f"{dist.get_rank()}/{seat.rank}"
         self._timeout = store.timeout.total_seconds()

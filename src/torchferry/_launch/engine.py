@@ -153,7 +153,7 @@ def assembled(
         stack.enter_context(_as_rank(here))
 
         def join(purpose: str) -> None:
-            own = dist.PrefixStore(f"torchferry/{me.welcome.name}/{purpose}", store)  # type: ignore[attr-defined]
+            own = dist.PrefixStore(f"torchferry/{me.welcome.name}/{purpose}", store)
             groups.join(own, here.rank, here.world_size, device, backend, group_timeout)
 
         yield Team(here, [hello.offer[1] for hello in hellos], twins, me, join, not dist.is_initialized())

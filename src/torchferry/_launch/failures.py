@@ -23,7 +23,7 @@ _ADVICE = {
 
 
 class RankError(RuntimeError):
-    """A launch failed without an exception to raise: a rank died, exited, ran out of time or left the others waiting."""
+    """A launch failed with no exception to raise: a rank died, exited, ran out of time or left the others waiting."""
 
     #: The rank at fault, if there is one, and its exit code, negative for a signal, if it ended.
     rank: int | None = None

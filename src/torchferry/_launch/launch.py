@@ -7,7 +7,7 @@ import dataclasses
 import importlib
 import random
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 
@@ -154,7 +154,7 @@ def _launch_in_place(
                 in_place.start_alike(held)
             result, final = Job(fn, args, held, write_back, seeds[0], Modes.capture())()
             states = team.twins.pack(final, "state")
-            return result
+            return cast(T, result)
 
         with in_place.random_state_kept(), in_place.borrowed(held, write_back=write_back):
             results = team.run(call)

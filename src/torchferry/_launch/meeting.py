@@ -82,7 +82,7 @@ def store(place: Place, timeout: datetime.timedelta) -> Any:
 
 
 _stores: list[Any] = []
-_tcp_store = functools.partial(dist.TCPStore, wait_for_workers=False, multi_tenant=True)  # type: ignore[attr-defined]
+_tcp_store = functools.partial(dist.TCPStore, wait_for_workers=False, multi_tenant=True)
 
 
 def _connect(place: Place, timeout: datetime.timedelta) -> Any:

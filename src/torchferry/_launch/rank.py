@@ -84,9 +84,9 @@ class RankRole(Role):
             sys.exit(1)
         output.flush()
         # A peer that waits for this rank in a collective finds the connection closed when the time is up.
-        if link.exchange(events.Returned(), payload.descriptors, _LINGER) and dist.is_initialized():
-            if "nccl" in str(dist.get_backend()):
-                dist.destroy_process_group()
+        all_returned = link.exchange(events.Returned(), payload.descriptors, _LINGER)
+        if all_returned and dist.is_initialized() and "nccl" in str(dist.get_backend()):
+            dist.destroy_process_group()
         payload.close()
 
     def _settle(self, parent: state.ProcessState) -> None:

@@ -20,7 +20,7 @@ def render(stack: Stack) -> str:
     """A stack with its source lines, from the point where the user's code begins."""
     ours = [index for index, (file, *_) in enumerate(stack) if file.startswith(_OURS + "_launch")]
     frames = stack[ours[-1] + 1 :] or stack[-1:] if ours else stack
-    return "".join(traceback.StackSummary.from_list([(*frame, None) for frame in frames]).format())  # type: ignore[misc]
+    return "".join(traceback.StackSummary.from_list([(*frame, None) for frame in frames]).format())
 
 
 def read_dump(fd: int) -> Stack:

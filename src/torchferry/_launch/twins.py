@@ -24,7 +24,8 @@ class Twins:
         waiting: list[type] = [object]
         while waiting:
             base = waiting.pop()
-            for cls in type.__subclasses__(base):
+            subclasses: list[type] = type.__subclasses__(base)
+            for cls in subclasses:
                 if cls.__base__ is base:
                     waiting.append(cls)
                     module = vars(cls).get("__module__")

@@ -49,7 +49,7 @@ def _make_cached_property(cls: Any) -> object:
     return cached
 
 
-_DISPATCHER = functools.singledispatch(repr).__code__
+_DISPATCHER = typing.cast(Any, functools.singledispatch(repr)).__code__
 
 
 def reduce_dispatcher(function: Any, crossing: Crossing) -> Reduced:

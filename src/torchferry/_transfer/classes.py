@@ -62,7 +62,7 @@ def reduce_class(cls: type, crossing: Crossing) -> Reduced:
         name: value for name, value in vars(cls).items() if name not in _NOT_SENT and not _is_made_for(cls, value)
     }
     at_birth = {name: members.pop(name) for name in _AT_BIRTH if name in members} | {"__qualname__": cls.__qualname__}
-    if written := uses.annotations(cls):
+    if written := uses.annotations_of(cls):
         members["__annotations__"] = written
     if module := sys.modules.get(cls.__module__):
         spaces = crossing.state(namespaces.Namespaces)

@@ -35,7 +35,7 @@ def reduce_function(function: types.FunctionType, crossing: Crossing) -> Reduced
     stand_ins = crossing.state(_cells)
     cells = tuple(stand_ins.setdefault(id(cell), (cell, types.CellType()))[1] for cell in function.__closure__ or ())
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
-    attributes["__annotations__"] = uses.annotations(function)
+    attributes["__annotations__"] = uses.annotations_of(function)
     imports = [] if space.kind is namespaces.Kind.LIBRARY else uses.submodules(function)
     state = (
         [Call(importlib.import_module, name) for name in imports if known.importable(name)],
@@ -56,7 +56,8 @@ def by_name(obj: object, module: object, qualname: str, crossing: Crossing) -> R
         and module in names.MAIN_NAMES
         and (needed := crossing.state(namespaces.Namespaces).behind(obj))
     ):
-        return filled(*found, _ignore, needed)
+        make, arguments = found
+        return filled(make, arguments, _ignore, needed)
     return found
 
 

@@ -20,7 +20,7 @@ def way_for(cls: type) -> Reducer | None:
     if cls is object:
         return callables.reduce_sentinel
     if issubclass(cls, _CALL_THEIR_CLASS):
-        written_in_python = inspect.isfunction(cls.__init__) or inspect.isfunction(cls.__new__)  # type: ignore[misc]
+        written_in_python = inspect.isfunction(cls.__init__) or inspect.isfunction(cls.__new__)
         if written_in_python and inherits(cls, _native_base(cls), "__reduce__", "__reduce_ex__"):
             return _reduce_without_constructor
     elif inherits(cls, object) and not hasattr(cls, "__setstate__"):
@@ -57,7 +57,8 @@ def _reduce_without_lookups(obj: Any, crossing: Crossing) -> Reduced:
     """pickle asks the empty instance for `__setstate__`, which sends a forwarding `__getattr__` round in circles."""
     cls = type(obj)
     if hasattr(object, "__getstate__") or not _is_plain(cls):
-        make, arguments, state, items, pairs = object.__reduce_ex__(obj, 5)  # type: ignore[misc]
+        reduced: Reduced = object.__reduce_ex__(obj, 5)
+        make, arguments, state, items, pairs = reduced
     else:  # Python 3.10 asks the instance for `__getstate__` too, and gets that of the wrapped object
         make, arguments, state = copyreg.__newobj__, (cls,), attributes(obj)  # type: ignore[attr-defined]
         items, pairs = (

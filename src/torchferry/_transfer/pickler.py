@@ -55,7 +55,7 @@ def _from_multiprocessing(cls: type) -> Callable[[Any], Reduced] | None:
 
 def way_for(cls: type, route: Route) -> Reducer | None:
     """The reducer for instances of `cls`, or None where plain pickling is right."""
-    if issubclass(cls, type):
+    if issubclass(cls, type) and cls not in copyreg.dispatch_table:
         return registry.find(cls) or classes.reduce_class
     if found := registry.find_registered(cls) or _CODE.get(cls):
         return found
@@ -91,8 +91,11 @@ def overrider(crossing: Crossing) -> Callable[[object], Reduced]:
 
 class Pickler(pickle.Pickler):
     def __init__(self, file: IO[bytes], crossing: Crossing) -> None:
-        self.reducer_override = overrider(crossing)  # type: ignore[method-assign, assignment]
+        self.reducer_override = overrider(crossing)  # type: ignore[method-assign]
         super().__init__(file, PROTOCOL)
+
+
+_save: Callable[[pickle._Pickler, object], None] = vars(pickle._Pickler)["save"]
 
 
 class DeepPickler(pickle._Pickler):
@@ -103,7 +106,7 @@ class DeepPickler(pickle._Pickler):
 
     def __init__(self, file: IO[bytes], crossing: Crossing, enter: Callable[[], Any]) -> None:
         super().__init__(file, PROTOCOL)
-        self.reducer_override = overrider(crossing)  # type: ignore[method-assign, assignment]
+        self.reducer_override = overrider(crossing)  # type: ignore[method-assign]
         self._enter = enter
         self._depth = 0
 
@@ -117,7 +120,7 @@ class DeepPickler(pickle._Pickler):
                     "keep the links of the chain in a list",
                 )
             if self._depth % _LEVELS_PER_THREAD:
-                super().save(obj)
+                _save(self, obj)
             else:
                 self._save_in_thread(obj)
         finally:
@@ -129,7 +132,7 @@ class DeepPickler(pickle._Pickler):
         def save() -> None:
             try:
                 with self._enter():
-                    pickle._Pickler.save(self, obj)
+                    _save(self, obj)
             except BaseException as error:
                 errors.append(error.with_traceback(None))
 

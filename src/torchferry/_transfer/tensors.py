@@ -28,7 +28,7 @@ def reduce_tensor(tensor: torch.Tensor, crossing: Crossing) -> Reduced:
         reduced = tensor.__reduce_ex__(5)
         with torch._C.DisableTorchFunction():
             extras = _extras(tensor, crossing)
-        return filled(*reduced, _fill, (None, extras)) if len(reduced) == 2 and extras else reduced
+        return filled(reduced[0], reduced[1], _fill, (None, extras)) if len(reduced) == 2 and extras else reduced
     has_getstate = not inherits(cls, torch.Tensor, "__getstate__")
     state = tensor.__getstate__() if has_getstate else attributes(tensor)
     with torch._C.DisableTorchFunction():
@@ -183,7 +183,7 @@ def _fill(tensor: Any, both: tuple[Any, Any]) -> None:
 
 
 def reserve_hook_ids(crossing: Crossing) -> None:
-    """Hooks are filed under a counter. Left at 0 in the receiver, it would make new hooks replace those that crossed."""
+    """Hooks are filed under a counter. Left at 0 in the receiver, new hooks would replace those that crossed."""
     if "hooks" not in crossing.prelude:
         crossing.prelude["hooks"] = Call(_advance_hook_ids, RemovableHandle.next_id)
 

@@ -17,6 +17,7 @@ from torchferry._transfer.edits import nested_code
 _READS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"})
 _DYNAMIC = frozenset({"eval", "exec", "globals"})
 _SHELL = frozenset({"In", "Out", "exit", "quit", "get_ipython", "open"})  # what IPython puts among the user's names
+_IN_TORCHSCRIPT = ("Tensor", "torch", "List", "Dict", "Tuple", "Optional", "Any", "Union")
 _LOOKED_INTO = 1000
 
 
@@ -36,13 +37,10 @@ def indirect_names(function: types.FunctionType) -> list[str]:
     if _DYNAMIC.intersection(global_names(function.__code__)) - values.keys():
         return public_names(values)
     # TorchScript reads the annotations of local variables from the source; they leave no trace in the code.
-    found = [
-        name for name in ("Tensor", "torch", "List", "Dict", "Tuple", "Optional", "Any", "Union") if name in values
-    ]
-    return found + annotation_names(annotations(function))
+    return [name for name in _IN_TORCHSCRIPT if name in values] + annotation_names(annotations_of(function))
 
 
-def annotations(obj: Any) -> dict[str, object]:
+def annotations_of(obj: Any) -> dict[str, object]:
     """The annotations of a function, or a class's own. Those that cannot be evaluated yet stay text."""
     if sys.version_info >= (3, 14):
         import annotationlib

@@ -64,10 +64,9 @@ def _reducers() -> dict[type, Any]:
 
 def carry(channel: Any) -> Any:
     """Switches a queue or a connection over, in place. A subclass with its own `put` must see the user's objects."""
-    cls = type(channel)
-    if "stock" not in vars(cls) and getattr(cls, "put" if hasattr(cls, "put") else "send").__module__.startswith(
-        "multiprocessing."
-    ):
+    cls: Any = type(channel)
+    sender = cls.put if hasattr(cls, "put") else cls.send
+    if "stock" not in vars(cls) and sender.__module__.startswith("multiprocessing."):
         channel.__class__ = _carrying(cls)
     return channel
 
@@ -112,7 +111,7 @@ def _client(*args: Any, **kwargs: Any) -> Any:
 
 
 class _Serializer(str):
-    """The name under which managers find those two. A proxy takes it along, and so a stock worker comes to load them."""
+    """The name under which managers find those two. A proxy takes it along, which makes a stock worker load them."""
 
 
 _SERIALIZER = _Serializer("torchferry")

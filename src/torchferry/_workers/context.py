@@ -28,6 +28,11 @@ class NotUnpacked:
 
 
 @dataclasses.dataclass(frozen=True)
+class Unpacked:
+    """A worker's report that there is nothing to explain, so that the parent need not hold on to what it sent."""
+
+
+@dataclasses.dataclass(frozen=True)
 class DropInRole(Role):
     """Runs the `Process` that is the payload."""
 
@@ -49,32 +54,35 @@ class DropInRole(Role):
         except CrossingError as error:
             surroundings.link.report(NotUnpacked(errors.Raised.capture(error)))
             return 1
+        surroundings.link.report(Unpacked())
         return process.bootstrap(child, surroundings)
 
 
 def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
     """The `_Popen` of torchferry's processes, and under `install` that of the stock ones."""
     process.refuse_while_running_main()
-    target, args, kwargs = process.call_of(child)
-
     twin = object.__new__(type(child))  # the process as it is packed: once it has started, it drops its target
     vars(twin).update(vars(child))
 
-    def roots(packed: object = child) -> dict[str, object]:
-        return (checked.argument_roots(target, args, kwargs) if target else {}) | {"process": packed}
-
-    def explain(worker: Worker, event: NotUnpacked, descriptors: list[int]) -> None:
-        error = event.raised.rebuild()
-        if isinstance(error, CrossingError):
-            error = checked.explain_unpacking(error, twin, Route.PROCESS, lambda: roots(twin))
-        print(f"Process {child.name}:\n{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+    def hear(worker: Worker, event: NotUnpacked | Unpacked, descriptors: list[int]) -> None:
+        if isinstance(event, NotUnpacked):
+            error = event.raised.rebuild()
+            if isinstance(error, CrossingError):
+                error = checked.explain_unpacking(error, twin, Route.PROCESS, lambda: _roots(twin))
+            print(f"Process {twin.name}:\n{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        vars(twin).clear()
 
     start.prepare()
-    payload = checked.pack(child, Route.PROCESS, roots, unsendable=unsendable)
-    crew = Crew(explain)
+    payload = checked.pack(child, Route.PROCESS, lambda: _roots(child), unsendable=unsendable)
+    crew = Crew(hear)
     crew.start(payload, [DropInRole(process.Identity.of(child))])
     crew.serve_in_background()
     return Popen(crew, crew.workers[0])
+
+
+def _roots(child: multiprocessing.process.BaseProcess) -> dict[str, object]:
+    target, args, kwargs = process.call_of(child)
+    return (checked.argument_roots(target, args, kwargs) if target else {}) | {"process": child}
 
 
 class FerryProcess(process.Bare):

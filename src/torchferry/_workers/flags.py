@@ -71,9 +71,8 @@ def capture() -> dict[str, object]:
     if "torch" not in sys.modules:
         return {}
     found = {name: value for name in (*_FUNCTIONS, *_ATTRIBUTES) if (value := _read(name)) is not None}
-    found["get_default_dtype"] = str(found["get_default_dtype"]).removeprefix(
-        "torch."
-    )  # unpickling it would import torch
+    # By name, since unpickling a dtype would import torch.
+    found["get_default_dtype"] = str(found["get_default_dtype"]).removeprefix("torch.")
     return found | {
         name: changed for name in _CONFIGS if name in sys.modules and (changed := _overrides(sys.modules[name]))
     }

@@ -22,6 +22,8 @@ _READ_NATIVELY = re.compile(
 )
 _RANK = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"})
 _READ_LATE = frozenset({"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"})
+# Libraries ask whether it is set. Its value changes with each test, and each would wait for a new template.
+_ONLY_LOOKED_FOR = frozenset({"PYTEST_CURRENT_TEST"})
 # These read the rank as they are imported, and either keep nothing of it or are put right by `renew_ranks`.
 _RANK_IS_RENEWED = frozenset({"torch", "lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"})
 _HOLD_THE_RANK = ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints")
@@ -51,15 +53,16 @@ class Imports:
         self._stamps: dict[str, tuple[int, int] | None] = {}
         self._read_the_rank = False
 
-    def match(self, environment: Mapping[str, str], files: Mapping[str, str | None]) -> bool:
-        """Whether importing afresh, in that environment, would give what is loaded here."""
+    def mismatch(self, environment: Mapping[str, str], files: Mapping[str, str | None]) -> str | None:
+        """Why importing afresh, in that environment, would not give what is loaded here."""
         native = read_natively(environment)
-        for name in {*native, *self._native, *self._variables}:
+        for name in {*native, *self._native, *self._variables} - _ONLY_LOOKED_FOR:
             if environment.get(name) not in self._variables.get(name, {self._native.get(name)}):
-                return False
-        if any(name in sys.modules and names.source_file(sys.modules[name]) != file for name, file in files.items()):
-            return False
-        return all(_stamp(file) == stamp for file, stamp in self._stamps.items())
+                return f"the variable {name} has changed"
+        for name, file in files.items():
+            if name in sys.modules and names.source_file(sys.modules[name]) != file:
+                return f"the module {name} now comes from another file"
+        return next((f"{file} has changed" for file, stamp in self._stamps.items() if _stamp(file) != stamp), None)
 
     def load(self, modules: Iterable[str], environment: Mapping[str, str], path: list[str]) -> None:
         new = [name for name in modules if name not in self._tried and name not in sys.modules]

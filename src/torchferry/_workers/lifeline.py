@@ -12,14 +12,13 @@ from torchferry._workers import handle, leftovers, wire
 
 
 def watch(lifeline: wire.Connection, *, own_group: bool) -> None:
-    """A signal handler in Python would not run inside a collective, and Linux's parent-death signal follows a thread."""
+    """Python's signal handlers do not run inside a collective, and Linux's parent-death signal follows a thread."""
     if own_group and sys.platform == "linux":
         # The kernel does it, so it also works where native code keeps the interpreter's lock.
         with contextlib.suppress(OSError):
             signal_on_close(lifeline, -os.getpid(), signal.SIGKILL)
-    _thread.start_new_thread(
-        _end_with_parent, (lifeline,)
-    )  # unknown to `threading`, so the user's code sees one thread
+    # Unknown to `threading`, so that the user's code sees one thread.
+    _thread.start_new_thread(_end_with_parent, (lifeline,))
 
 
 def _end_with_parent(lifeline: wire.Connection) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import pathlib
 import sys
 import types
 from collections.abc import Iterable
@@ -18,7 +20,7 @@ TORCH = (
     "torchferry._transfer.compiled",
 )
 
-#: Packages that are left to the workers. These start runtimes that do not survive a fork; others join as they are found.
+#: Packages left to the workers. These start runtimes that do not survive a fork; others join as they are found.
 unfit = {"bitsandbytes", "cupy", "deepspeed", "horovod", "jax", "jaxlib", "mpi4py", "tensorflow"}
 
 
@@ -33,10 +35,27 @@ def libraries(modules: Iterable[str]) -> list[str]:
             continue
         seen.add(name)
         if name in names.MAIN_NAMES or not names.is_library(module):
-            waiting += filter(None, map(_module_of, list(vars(module).values())))
+            waiting += (
+                used for used in map(_module_of, list(vars(module).values())) if used and _imports(module, used)
+            )
         else:
             found.append(name)
     return sorted(found)
+
+
+def _imports(module: types.ModuleType, name: str) -> bool:
+    """A package has all its loaded submodules as attributes, whoever imported them."""
+    package, _, child = name.rpartition(".")
+    file = names.source_file(module)
+    return package != module.__name__ or file is None or child.encode() in _source(file)
+
+
+@functools.cache
+def _source(file: str) -> bytes:
+    try:
+        return pathlib.Path(file).read_bytes()
+    except OSError:
+        return b""
 
 
 def _module_of(value: object) -> str | None:

@@ -20,7 +20,7 @@ _tracker: Any = getattr(multiprocessing.resource_tracker, "_resource_tracker", N
 
 
 def refuse_while_running_main() -> None:
-    multiprocessing.spawn._check_not_importing_main()
+    multiprocessing.spawn._check_not_importing_main()  # type: ignore[attr-defined]
 
 
 def tracker_descriptors() -> list[int]:

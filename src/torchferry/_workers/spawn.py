@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch.multiprocessing
+from torch.multiprocessing.spawn import ProcessContext, ProcessExitedException, ProcessRaisedException
 
 from torchferry._crossing import checked
 from torchferry._diagnosis import CrossingError
@@ -20,7 +20,7 @@ from torchferry._workers.popen import Crew, Popen
 from torchferry._workers.worker import Surroundings
 
 _torch: Any = importlib.import_module("torch.multiprocessing.spawn")  # as an attribute, that name is the function
-_stock_start_processes = _torch.start_processes
+_stock_start_processes: Callable[..., ProcessContext | None] = _torch.start_processes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,28 +50,28 @@ class SpawnRole(context.DropInRole):
             sys.exit(1)
 
 
-class _Context(torch.multiprocessing.ProcessContext):
-    """torch's own, except that tracebacks come down the line: there are no files to be left behind, or tampered with."""
+class _Context(ProcessContext):
+    """torch's own, except that tracebacks come down the line, and leave no files that others could write to."""
 
     def __init__(
         self, processes: list[Any], reports: dict[int, object], explain: Callable[[Any], BaseException]
     ) -> None:
-        super().__init__(processes, [""] * len(processes))
+        super().__init__(processes, [""] * len(processes))  # type: ignore[no-untyped-call]
         self._reports, self._explain = reports, explain
 
     def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
         try:
             return bool(super().join(timeout, grace_period))
-        except torch.multiprocessing.ProcessExitedException as error:
+        except ProcessExitedException as error:
             if error.error_pid not in self._reports:
                 raise
         # Reports are in the order of their arrival. torch blames whichever exit it happens to see first.
         pid, report = next(iter(self._reports.items()))
         if isinstance(report, context.NotUnpacked):
             raise self._explain(report.raised.rebuild())
-        index = self.pids().index(pid)
+        index = [child.pid for child in self.processes].index(pid)
         message = f"\n\n-- Process {index:d} terminated with the following error:\n{report}"
-        raise torch.multiprocessing.ProcessRaisedException(message, index, pid)
+        raise ProcessRaisedException(message, index, pid)
 
 
 def spawn(
@@ -81,11 +81,11 @@ def spawn(
     join: bool = True,
     daemon: bool = False,
     start_method: str = "spawn",
-) -> torch.multiprocessing.ProcessContext | None:
+) -> ProcessContext | None:
     """Calls `fn(i, *args)` in `nprocs` processes, as `torch.multiprocessing.spawn` does, with its exceptions."""
     multiprocessing.get_context(start_method)  # refuses a method that does not exist
     if start_method == "fork":
-        return _stock_start_processes(fn, args, nprocs, join, daemon, start_method)  # type: ignore[no-any-return]
+        return _stock_start_processes(fn, args, nprocs, join, daemon, start_method)
     process.refuse_while_running_main()
     if multiprocessing.current_process().daemon:
         raise AssertionError("daemonic processes are not allowed to have children")

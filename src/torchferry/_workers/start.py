@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import logging
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ from torchferry._workers.switchboard import Switchboard
 from torchferry._workers.templates import Request, Template, TemplateLost
 from torchferry._workers.worker import Role, Start
 
+_log = logging.getLogger("torchferry")
 _lock = threading.RLock()
 _template: Template | None = None
 _retired: list[Template] = []
@@ -120,6 +122,7 @@ def _fork_all(workers: list[Worker], modules: list[str], count: int) -> None:
                 workers.append(worker)
                 request = None
                 continue
+            _log.debug("The template is replaced: %s.", outdated.reason)
             if outdated.spoiled_by is None:
                 setbacks += 1
             else:

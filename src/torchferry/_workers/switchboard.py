@@ -84,7 +84,7 @@ class Switchboard:
 def _answer(request: link.Request) -> object:
     try:
         if request.owner != os.getpid() and isinstance(home.link, link.Link):
-            return home.link.exchange(request) if request.wants_answer else home.link.report(request)
+            return (home.link.exchange if request.wants_answer else home.link.report)(request)
         function, args = checked.unpack(request.body)
         result = function(*args)
         return link.pack_call(result, "result", result) if request.wants_answer else None

@@ -41,9 +41,10 @@ class Template:
         signal.signal(signal.SIGIO, lambda *_: self._end())
         lifeline.signal_on_close(self._parent, os.getpid(), signal.SIGIO)
         while (self._clients or self._statuses) and not self._parent.poll():
-            for ready in multiprocessing.connection.wait([self._woken, self._parent, *self._clients]):
+            sources = [self._woken, self._parent, *self._clients]
+            for ready in multiprocessing.connection.wait(sources):
                 if ready is self._woken:
-                    os.read(self._woken.fileno(), 4096)
+                    os.read(sources[0].fileno(), 4096)
                     self._reap()
                 elif ready is not self._parent:
                     self._answer(ready)
@@ -67,11 +68,12 @@ class Template:
 
     def _prepare(self, request: Request | None) -> Outdated | None:
         if request is not None and self._imports.spoiled_by is None:
-            if not self._imports.match(request.environment, request.files):
-                return Outdated()
+            if reason := self._imports.mismatch(request.environment, request.files):
+                return Outdated(reason)
             self._imports.load(request.modules, request.environment, request.path)
             worker.prepare()
-        return Outdated(self._imports.spoiled_by) if self._imports.spoiled_by else None
+        package = self._imports.spoiled_by
+        return Outdated(f"importing {package} has made it unsafe to fork", package) if package else None
 
     def _fork(self, status: wire.Connection, line: wire.Connection, parent: wire.Connection) -> None:
         ours, theirs = wire.pair()

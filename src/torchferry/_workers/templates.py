@@ -33,6 +33,7 @@ class Request:
 class Outdated:
     """The answer of a template that must be replaced, with the package that the next one must not import."""
 
+    reason: str
     spoiled_by: str | None = None
 
 

@@ -68,7 +68,7 @@ def run(line: wire.Connection, parent: wire.Connection) -> NoReturn:
         try:
             start, descriptors = wire.receive(line)
         except (EOFError, ConnectionError):  # the parent was interrupted
-            return
+            os._exit(code)
         try:
             code = _work(start, descriptors, line, parent)
         except SystemExit as stop:  # from the script's top level

@@ -1,0 +1,120 @@
+"""The works. `python -m benchmarks.works NAME WAY` times one in this process, and prints its samples as JSON."""
+
+import contextlib
+import json
+import logging
+import sys
+import time
+import types
+import warnings
+
+import torch
+
+from benchmarks.ways import WAYS
+
+GIB = 1 << 30
+
+
+def timed(action, make=tuple, *, repeats, warm_ups=1):
+    """Seconds for `action(*make())`. Each run gets new objects: torch moves a tensor to shared memory only once."""
+    samples = []
+    for _ in range(warm_ups + repeats):
+        arguments = make()
+        began = time.perf_counter()
+        action(*arguments)
+        samples.append(time.perf_counter() - began)
+        del arguments
+    return samples[warm_ups:]
+
+
+def ddp_step(model):
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(torch.ones(4, 32)).sum().backward()
+    optimizer.step()
+
+
+def read_tensors(tensors):
+    assert all(tensor.sum() == tensor.numel() for tensor in tensors)
+
+
+def read_objects(objects):
+    assert sum(item.number for item in objects) == len(objects) * (len(objects) - 1) // 2
+
+
+def tensors(count, size):
+    return [torch.ones(size // 4) for _ in range(count)]
+
+
+def first_launch(way):
+    return timed(WAYS[way], lambda: (ddp_step, torch.nn.Linear(32, 1)), repeats=1, warm_ups=0)
+
+
+def repeated_launch(way):
+    import torch._dynamo  # as any earlier optimizer would have; it is what makes `fork` the floor
+
+    slow = way == "spawn"
+    return timed(WAYS[way], lambda: (ddp_step, torch.nn.Linear(32, 1)), repeats=1 if slow else 15, warm_ups=not slow)
+
+
+def repeated_fit(way):
+    import lightning
+
+    from benchmarks.lightning_model import Regressor
+
+    if way == "torchferry":
+        import torchferry.lightning  # noqa: F401
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+
+    def fit():
+        lightning.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy={"torchferry": "ferry", "spawn": "ddp_spawn", "fork": "ddp_fork"}[way],
+            max_steps=1,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        ).fit(Regressor(), torch.utils.data.DataLoader(torch.ones(8, 32), batch_size=4))
+
+    return timed(fit, repeats=1 if way == "spawn" else 7, warm_ups=way != "spawn")
+
+
+def large_tensors(way):
+    return timed(WAYS[way], lambda: (read_tensors, tensors(128, GIB // 128)), repeats=3)
+
+
+def small_tensors(way):
+    return timed(WAYS[way], lambda: (read_tensors, tensors(240, 1024)), repeats=15)
+
+
+def small_objects(way):
+    objects = [types.SimpleNamespace(number=number, name="item") for number in range(500_000)]
+    return timed(WAYS[way], lambda: (read_objects, objects), repeats=3)
+
+
+def loader_epoch(way):
+    if way == "torchferry":
+        import torchferry
+
+        context = torchferry.get_context()
+    else:
+        context = torch.multiprocessing.get_context({"default forkserver": "forkserver"}.get(way, way))
+    loader = torch.utils.data.DataLoader(list(range(64)), batch_size=8, num_workers=2, multiprocessing_context=context)
+    return timed(lambda: list(loader), repeats=1 if way == "default forkserver" else 15)
+
+
+def plain_dumps(way):
+    dumps = __import__(way).dumps
+    data = [{"id": number, "name": f"row {number}", "box": (0.5, 1.5, number)} for number in range(200_000)]
+    return timed(lambda: dumps(data), repeats=9)
+
+
+if __name__ == "__main__":
+    if sys.argv[2] == "fork":
+        torch.set_num_threads(1)  # a fork of a process that has computed on several threads hangs
+    with contextlib.redirect_stdout(sys.stderr) if sys.argv[1] == "repeated_fit" else contextlib.nullcontext():
+        samples = globals()[sys.argv[1]](sys.argv[2])
+    print(json.dumps(samples))
