@@ -11,7 +11,7 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from torchferry._adapters import _accelerate, accelerators
+from torchferry._adapters import _accelerate, _loss_scale, _seq2seq, accelerators
 from torchferry._transfer import arrival
 from torchferry._transfer.crossing import Crossing, Reduced, Refusal, Route, filled
 from torchferry._transfer.registry import adapter
@@ -120,6 +120,13 @@ def _renew(trainer: Any) -> None:
     if trainer.place_model_on_device and getattr(trainer.model, "quantization_method", None) != "bitsandbytes":
         trainer._move_model_to_device(trainer.model, arguments.device)
     forget_run(trainer)
+    correct(trainer)
+
+
+def correct(trainer: Any) -> None:
+    """Where transformers itself gives another result on N ranks than on one. In a lone process these change nothing."""
+    _loss_scale.watch(trainer)
+    _seq2seq.count_once(trainer)
 
 
 def forget_run(trainer: Any) -> None:
@@ -162,6 +169,7 @@ def trainer_in_place(trainer: Any) -> Iterator[None]:
         trainer.accelerator.dataloader_config.data_seed = trainer.args.seed
     batch_size = trainer._train_batch_size
     forget_run(trainer)
+    correct(trainer)
     try:
         yield
     finally:

@@ -13,6 +13,7 @@ from torchferry._adapters import trainers
 from torchferry._data import to_device
 from torchferry._launch import engine, stateful
 from torchferry._launch.launch import launch
+from torchferry.huggingface._packages import require
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -38,6 +39,7 @@ def train(
         resume_from_checkpoint: As for `Trainer.train`, and so is `ignore_keys_for_eval`.
         launch_options: `nprocs`, `device`, `backend`, `unsendable` and `timeout`, as for `torchferry.launch`.
     """
+    require("transformers")
     if not isinstance(trainer, importlib.import_module("transformers").Trainer):
         kind = f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
         raise TypeError(f"train() takes a transformers.Trainer that is already built, not {kind}")
@@ -59,10 +61,9 @@ def train(
 
 def _train(trainer: Any, options: dict[str, Any]) -> TrainOutput:
     transformers = importlib.import_module("transformers")
-    # As its constructor did in the caller.
-    (transformers.enable_full_determinism if trainer.args.full_determinism else transformers.set_seed)(
-        trainer.args.seed
-    )
+    seed = transformers.enable_full_determinism if trainer.args.full_determinism else transformers.set_seed
+    seed(trainer.args.seed)  # as its constructor did in the caller
+    trainers.correct(trainer)  # under torchrun it may have been built as a rank, and so not been set up again
     output: TrainOutput = trainer.train(**options)
     return output
 

@@ -1,0 +1,30 @@
+import gc
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState, GradientState
+
+
+@pytest.fixture(autouse=True, scope="package")
+def _quick_collections():
+    """A trainer collects garbage before each run, and would spend longer on all that is imported than on training."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True, scope="package")
+def _one_thread():
+    """On models this small, more threads only wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    """accelerate keeps one state for the whole process."""
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
