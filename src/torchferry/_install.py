@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import importlib.abc
 import multiprocessing.context
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from torchferry._crossing import checked
-from torchferry._workers import channels, context, state
+from torchferry._workers import after_import, channels, context, state
 
 #: Sets an attribute until `uninstall`.
 Patch = Callable[[object, str, object], None]
@@ -29,6 +28,7 @@ _TAKEOVERS = {
     "lightning.fabric.connector": "torchferry.lightning._strategy:take_over_auto",
     "pytorch_lightning.trainer.connectors.accelerator_connector": "torchferry.lightning._strategy:take_over_auto",
     "lightning_fabric.connector": "torchferry.lightning._strategy:take_over_auto",
+    "accelerate.launchers": "torchferry.huggingface._notebook:take_over",
 }
 
 _undo: contextlib.ExitStack | None = None
@@ -58,11 +58,7 @@ def install(*, unsendable: checked.Unsendable = "error") -> Installation:
     if _undo is None:
         _undo = contextlib.ExitStack()
         _take_over_multiprocessing()
-        watcher = _AfterImport()
-        sys.meta_path.insert(0, watcher)
-        _undo.callback(lambda: watcher in sys.meta_path and sys.meta_path.remove(watcher))
-        for name in _TAKEOVERS.keys() & sys.modules.keys():
-            _take_over(name)
+        _undo.callback(after_import.watch(_TAKEOVERS, _take_over))
     _patch(context, "unsendable", unsendable)
     _patch(state, "repeated_in_workers", [functools.partial(install, unsendable=unsendable)])
     return Installation()
@@ -103,24 +99,3 @@ def _take_over_spawn(module: ModuleType, patch: Patch) -> None:
 def _take_over(name: str) -> None:
     module, _, function = _TAKEOVERS[name].partition(":")
     getattr(importlib.import_module(module), function)(sys.modules[name], _patch)
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Takes a framework over when the user imports it, so that `install` need not import any."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
-        if name not in _TAKEOVERS:
-            return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, others), None)
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-
-            def exec_module(module: ModuleType) -> None:
-                del loader.exec_module
-                loader.exec_module(module)
-                if _undo is not None:
-                    _take_over(name)
-
-            loader.exec_module = exec_module
-        return spec

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-import importlib.abc
 import importlib.util
-import sys
-from collections.abc import Callable, Sequence
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
+
+from torchferry._workers import after_import
 
 _FABRIC_OF = {
     "lightning.pytorch": "lightning.fabric",
@@ -47,42 +46,12 @@ class Package:
 
 
 def on_import(action: Callable[[Package], None]) -> None:
-    """Calls `action` for each package once it is imported. Importing one that the user does not use costs seconds."""
+    """Calls `action` for each package once it is imported."""
     if not any(importlib.util.find_spec(name.partition(".")[0]) for name in _FABRIC_OF):
         raise ModuleNotFoundError(
             'torchferry.lightning needs Lightning: pip install "torchferry[lightning]", '
             "or pip install pytorch-lightning",
             name="lightning",
         )
-    waiting = set()
-    for name in _FABRIC_OF:
-        if f"{name}.strategies" in sys.modules:
-            action(Package(name))
-        else:
-            waiting.add(f"{name}.strategies")
-    sys.meta_path.insert(0, _Watcher(waiting, action))
-
-
-@dataclasses.dataclass(eq=False)
-class _Watcher(importlib.abc.MetaPathFinder):
-    waiting: set[str]
-    action: Callable[[Package], None]
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
-        if name not in self.waiting:
-            return None
-        self.waiting.remove(name)  # or the search below would come back here
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.waiting.add(name)
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                self.action(Package(name.removesuffix(".strategies")))
-
-            loader.exec_module = exec_module
-        return spec
+    modules = {f"{name}.strategies": Package(name) for name in _FABRIC_OF}
+    after_import.watch(modules, lambda name: action(modules[name]))

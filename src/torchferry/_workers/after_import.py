@@ -1,0 +1,53 @@
+"""Acts on a module once the user has imported it. Importing a framework that the user does not use costs seconds."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.abc
+import sys
+from collections.abc import Callable, Collection, Sequence
+from types import ModuleType
+from typing import Any
+
+
+def watch(names: Collection[str], action: Callable[[str], None]) -> Callable[[], None]:
+    """Calls `action(name)` for each of these modules: now if it is imported, else when it is. Returns how to stop."""
+    imported = [name for name in names if name in sys.modules]
+    hook = _Hook(names, action)
+    sys.meta_path.insert(0, hook)
+    try:
+        for name in imported:
+            action(name)
+    except BaseException:
+        hook.remove()
+        raise
+    return hook.remove
+
+
+@dataclasses.dataclass(eq=False)
+class _Hook(importlib.abc.MetaPathFinder):
+    names: Collection[str]
+    action: Callable[[str], None]
+
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
+        if name not in self.names or self not in sys.meta_path:
+            return None
+        # Only the later ones, or two hooks on one module would ask each other without end.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                vars(loader).pop("exec_module", None)  # the module keeps its loader, and must not keep this with it
+                execute(module)
+                if module.__name__ == name and self in sys.meta_path:
+                    self.action(name)
+
+            loader.exec_module = exec_module
+        return spec
