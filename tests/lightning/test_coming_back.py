@@ -47,9 +47,10 @@ def test_two_fits_and_a_checkpoint_equal_those_of_one_device():
         assert fitter.checkpoint_callback is best and os.path.exists(best.best_model_path)
         fitter.save_checkpoint("whole.ckpt")
         saved = torch.load("whole.ckpt", weights_only=False)
+        validated = fitter.validate(dataloaders=rows(devices), ckpt_path="best")
         numbers = [saved[key] for key in ("state_dict", "optimizer_states")], fitter.callback_metrics, weight.grad
         exact = [saved[key] for key in ("epoch", "global_step", "loops", "lr_schedulers")], sorted(vars(model))
-        return (*numbers, fitter.logged_metrics, stop.best_score, best.best_model_score), (exact, fitter.validate())
+        return (*numbers, fitter.logged_metrics, stop.best_score, best.best_model_score), (exact, validated)
 
     (two, two_exact), (one, one_exact) = story(2), story(1)
     assert_close(two, one)

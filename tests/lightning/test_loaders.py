@@ -114,6 +114,7 @@ def shared():
     events = torch.tensor(ITEMS)
     return {
         "required": Required(8),
+        "own generator": DataLoader(ITEMS, 2, True, generator=torch.Generator().manual_seed(5)),
         "forgetful": Forgetful(ITEMS, shift=0, batch_size=2),
         "listed": DataLoader(ITEMS, batch_sampler=[[0], [1, 2, 3], [4, 5], [6, 7]]),
         "batch sampler": DataLoader(range(20), batch_sampler=BatchSampler(ITEMS, 2, False)),
@@ -202,10 +203,14 @@ def test_the_batches_that_pad_a_share_do_not_count():
             self.total.update(batch)
             self.log("mean", batch.float().mean(), sync_dist=True, batch_size=len(batch))
             self.log("total", self.total)
+            self.log("own", 1.0, batch_size=len(batch))
+
+        def on_validation_end(self):
+            assert self.trainer.callback_metrics["own"] == 1, "early stopping looks at it in every rank"
 
     for count in (1, 5):
         [measured] = trainer().validate(Measuring(), Required(count), verbose=False)
-        assert measured == {"mean": (count - 1) / 2, "total": sum(range(count))}
+        assert measured == {"mean": (count - 1) / 2, "total": sum(range(count)), "own": 1}
 
 
 def test_a_checkpoint_of_a_shared_loader_resumes_on_one_device():
@@ -215,7 +220,7 @@ def test_a_checkpoint_of_a_shared_loader_resumes_on_one_device():
 
     fitter = trainer(max_steps=1, enable_checkpointing=True)
     fitter.fit(Line(), Odd(2))
-    resumed = trainer(1, max_steps=2)
+    resumed = trainer(1, max_steps=2, max_epochs=2)
     resumed.fit(Line(), Odd(4), ckpt_path=fitter.checkpoint_callback.best_model_path)
     assert resumed.global_step == 2
 

@@ -1,6 +1,5 @@
 """The ways to ask for the strategy, and what it does with objects that cannot cross."""
 
-import ctypes
 import datetime
 import os
 
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader
 import torchferry
 from tests.lightning.parts import Line, everyones, rows, trainer
 from tests.lightning.test_loaders import ITEMS, Box, Recorder, Required
+from tests.native import Engine
 from torchferry.lightning import FerryStrategy
 
 
@@ -56,22 +56,13 @@ def test_bad_options_are_refused_at_once():
         trainer(num_nodes=2)
 
 
-class Engine:
-    def __init__(self):
-        self.context, self.calls = ctypes.pointer(ctypes.c_int(7)), 0
-
-    def draw(self):
-        self.calls += 1
-        return self.context.contents.value
-
-
 class Drawing(Line):
     def __init__(self, draws=True):
         super().__init__()
         self.preview, self.draws = Engine(), draws
 
     def on_train_end(self):
-        self.drawn = self.draws and self.preview.draw()
+        self.drawn = self.draws and self.preview.scale(torch.ones(1)).item()
 
 
 def test_the_error_names_each_culprit_as_the_user_would():
@@ -80,7 +71,7 @@ def test_the_error_names_each_culprit_as_the_user_would():
     with pytest.raises(torchferry.CrossingError) as caught:
         trainer(callbacks=[callback]).fit(Drawing(), data)
     paths = {problem.path for problem in caught.value.report.problems}
-    assert paths == {"model.preview.context", "datamodule.lines", "trainer.callbacks[0].lines"}
+    assert paths == {"model.preview.handle", "datamodule.lines", "trainer.callbacks[0].lines"}
 
     with pytest.raises(torchferry.CrossingError, match=r"train_dataloaders\.dataset\[0\]"):
         trainer().fit(Line(), DataLoader([(line for line in "ab")]))
@@ -90,12 +81,12 @@ def test_a_proxied_part_runs_in_the_caller_and_stays_itself():
     model = Drawing()
     engine = model.preview
     trainer(strategy=FerryStrategy(unsendable="proxy")).fit(model, rows())
-    assert (model.drawn, engine.calls) == (7, 2) and model.preview is engine
+    assert (model.drawn, engine.calls()) == (2, 2) and model.preview is engine
 
 
 def test_a_dropped_part_stays_itself_and_raises_if_used():
     trainer(strategy=FerryStrategy(unsendable="drop")).fit(model := Drawing(draws=False), rows())
-    assert model.preview.draw() == 7 and model.global_step == 2
+    assert model.preview.gain == 2 and model.global_step == 2
     with pytest.raises(RuntimeError, match=r"model\.preview"):
         trainer(strategy=FerryStrategy(unsendable="drop")).fit(Drawing(), rows())
 
@@ -163,7 +154,7 @@ def test_fabric_runs_a_subclass_and_explains_what_it_cannot_do():
 
     fabric = Mine(accelerator="cpu", devices=2, strategy="ferry")
     assert fabric.run(None) == [0, 1]
-    with pytest.raises(torchferry.CrossingError, match=r"engine\.context"):
+    with pytest.raises(torchferry.CrossingError, match=r"engine\.handle"):
         fabric.run(Engine())
     with pytest.raises(TypeError, match=r"fabric\.launch\(train\)"):
         fabric.launch()

@@ -4,6 +4,8 @@ caller                                        rank
 FerryStrategy   joins a Trainer or Fabric                                      _strategy.py
 Launcher        sends the call           ->   runs it                          _launcher.py, _trainer.py, _fabric.py
                                               splits the loaders               _loaders.py, _rebuilding.py
+                                              follows unfrozen layers          _unfreezing.py
+                                              merges what the ranks measured   _logged.py, _metrics.py
 Chart           lists its objects        ->   Twins: finds them, and watches   _twins.py
                 repeats the changes      <-   sends what has changed           _changes.py
 """

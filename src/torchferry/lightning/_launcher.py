@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -61,7 +62,8 @@ class Launcher:
         if not self._in_place:
             return call.send(self._run_in_ranks)
         self._strategy.cluster_environment.validate_settings(self._strategy.num_processes, self._strategy.num_nodes)
-        return call.run_in_place()
+        with _on_device(self._strategy.root_device):
+            return call.run_in_place()
 
     def kill(self, signum: int) -> None:
         """Lightning asks this of a rank that is told to end. The parent ends the others."""
@@ -85,6 +87,18 @@ class Launcher:
         _randomness.restore(outcomes[0].random)  # or a second call would draw the same numbers again
         _preloading.remember(outcomes[0].imported)
         return [outcome.value for outcome in outcomes]
+
+
+@contextlib.contextmanager
+def _on_device(device: torch.device) -> Iterator[None]:
+    """Has `torchferry.device()` name Lightning's device under an engine, as it does in a rank that we start."""
+    before = _place.assigned
+    if place := _place.from_engine():
+        _place.assigned = dataclasses.replace(place, device=str(device))
+    try:
+        yield
+    finally:
+        _place.assigned = before
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ from torchferry._data import is_share, objects, shard
 from torchferry._data.layout import length
 from torchferry._data.mirror import Mirror
 from torchferry._transfer.crossing import identity
-from torchferry.lightning import _metrics, _rebuilding
+from torchferry.lightning import _logged, _metrics, _rebuilding
 from torchferry.lightning._packages import Package
 from torchferry.lightning._predictions import Predictions, says_it_splits
 
@@ -26,6 +26,8 @@ from torchferry.lightning._predictions import Predictions, says_it_splits
 def split(loader: Any, rebuild: Callable[[bool], Any], *, as_stock: bool) -> Any:
     """This rank's share, with equal steps. `rebuild(shuffle)` is Lightning's way."""
     if is_share(loader) or says_it_splits(loader):
+        return loader
+    if _place.current().world_size == 1 and not as_stock:  # a new sampler would only change the order
         return loader
     if not _has_indices(loader):
         if _place.current().world_size > 1:
@@ -37,7 +39,7 @@ def split(loader: Any, rebuild: Callable[[bool], Any], *, as_stock: bool) -> Any
             )
         return loader
     if isinstance(loader, data.DataLoader):
-        with contextlib.suppress(Exception):  # its constructor may raise anything
+        with contextlib.suppress(Exception), _rebuilding.records_kept(loader):  # its constructor may raise anything
             if _rebuilding.can_be_rebuilt(loader, as_stock=as_stock):
                 rebuilt = rebuild(_rebuilding.shuffles(loader))
                 if _rebuilding.is_faithful(rebuilt, loader):
@@ -87,6 +89,8 @@ class TrainerLoaders:
         self._package, self._trainer = package, trainer
         self._originals: Any = WeakIdKeyDictionary()
         self._stack = contextlib.ExitStack()
+        #: False once the ranks may be reading the same items, which a sum over the ranks would count twice.
+        self._all_are_split = True
         self.predictions = Predictions(trainer)
 
     @contextlib.contextmanager
@@ -103,6 +107,10 @@ class TrainerLoaders:
                 name = "test_step" if trainer.state.fn == "test" else "validation_step"
                 self._replace(
                     trainer.strategy, name, functools.partial(self._evaluate, getattr(trainer.strategy, name))
+                )
+                connector = trainer._logger_connector
+                self._replace(
+                    connector, "epoch_end_reached", functools.partial(self._end_epoch, connector.epoch_end_reached)
                 )
             yield
 
@@ -128,6 +136,8 @@ class TrainerLoaders:
             prepared = dataloader
         if prepared is not dataloader:
             self._originals[prepared] = dataloader
+        elif not (is_share(dataloader) or says_it_splits(dataloader)):
+            self._all_are_split = False
         return prepared
 
     def _prepare_to_predict(self, loader: Any, may_split: bool) -> Any:
@@ -145,6 +155,12 @@ class TrainerLoaders:
         loop = trainer._evaluation_loop
         with _metrics.uncounted(trainer) if self._is_padding(loop._combined_loader) else contextlib.nullcontext():
             return step(*args, **kwargs)
+
+    def _end_epoch(self, reached: Callable[[], None]) -> None:
+        _logged.weigh_exactly(self._trainer)
+        if _logged.can_be_merged(self._trainer):
+            _logged.merge(self._trainer, sums=self._all_are_split)
+        reached()
 
     def _is_padding(self, combined: Any) -> bool:
         if combined._mode != "sequential" or combined._iterator._iterator_idx >= len(combined.flattened):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from torchferry import _place
 from torchferry._data import objects
+from torchferry.lightning import _logged
 
 
 def _metrics_in(model: torch.nn.Module) -> list[Any]:
@@ -51,8 +52,11 @@ def merge(model: torch.nn.Module) -> None:
 def uncounted(trainer: Any) -> Iterator[None]:
     """Takes back what a step adds to the epoch's logged values and to the module's metrics."""
 
+    merged = _logged.can_be_merged(trainer)
+
     def counters() -> list[Any]:
-        logged = [result for result in trainer._results.values() if result.meta.on_epoch]
+        # A value that stays this rank's own would be NaN in a rank that has only padding.
+        logged = [each for each in _logged.over_the_epoch(trainer).values() if merged or each.meta.sync.should]
         return [*_metrics_in(trainer.lightning_module), *logged]
 
     before = {id(each): _copy({name: getattr(each, name) for name in each._defaults}) for each in counters()}

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,6 +44,8 @@ def can_be_rebuilt(loader: Any, *, as_stock: bool) -> bool:
     if type(batches) not in (type(None), data.BatchSampler) and not (as_stock or _is_torchdata(batches)):
         return False
     if type(sampler) in (data.SequentialSampler, data.RandomSampler) or (shuffles(loader) and _is_torchdata(sampler)):
+        if not as_stock and type(sampler) is data.RandomSampler and sampler.generator is not None:
+            return False  # the order would no longer follow that generator's seed
         return len(sampler) == len(loader.dataset) and not getattr(sampler, "replacement", False)
     # Lightning would ignore the first two, and split one that knows its rank a second time.
     ignored = sampler is not loader.sampler or isinstance(sampler, (data.SequentialSampler, data.RandomSampler))
@@ -51,6 +55,19 @@ def can_be_rebuilt(loader: Any, *, as_stock: bool) -> bool:
 
 def _calls_base(method: Any) -> bool:
     return not {"__iter__", "_get_iterator"}.isdisjoint(getattr(getattr(method, "__code__", None), "co_names", ()))
+
+
+@contextlib.contextmanager
+def records_kept(loader: Any) -> Iterator[None]:
+    """Lightning writes the rank's sampler into its records of the original's arguments, which go back to the caller."""
+    records = [attributes_of(part).get("__pl_saved_kwargs", {}) for part in (loader, loader.batch_sampler)]
+    copies = list(map(dict, records))
+    try:
+        yield
+    finally:
+        for record, copy in zip(records, copies, strict=True):
+            record.clear()
+            record.update(copy)
 
 
 def is_faithful(rebuilt: Any, loader: Any) -> bool:
@@ -67,7 +84,10 @@ def is_faithful(rebuilt: Any, loader: Any) -> bool:
 
 def _settings(obj: object) -> dict[str, Any]:
     """Without the records that Lightning keeps of a constructor's arguments."""
-    return {name: value for name, value in attributes_of(obj).items() if name not in _REPLACED and name[:2] != "__"}
+    ignored = _REPLACED
+    if _is_torchdata(obj) and getattr(obj, "batch_sampler", None) is not None:
+        ignored |= {"batch_size", "drop_last"}  # Lightning leaves these to the batch sampler that it passes
+    return {name: value for name, value in attributes_of(obj).items() if name not in ignored and name[:2] != "__"}
 
 
 class _Comparison:
@@ -81,7 +101,7 @@ class _Comparison:
             return True
         if type(one) is not type(other) or not depth:
             return False
-        if type(one) in SCALARS or isinstance(one, (set, frozenset)):
+        if type(one) in SCALARS or isinstance(one, (set, frozenset, types.CodeType)):
             return bool(one == other)
         if isinstance(one, torch.Tensor):
             return one.dtype is other.dtype and torch.equal(one, other)

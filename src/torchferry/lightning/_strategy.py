@@ -17,6 +17,7 @@ import torch
 from torchferry._crossing import checked
 from torchferry._data import to_device
 from torchferry._workers import context
+from torchferry.lightning import _unfreezing
 from torchferry.lightning._launcher import Launcher
 from torchferry.lightning._packages import Package
 
@@ -86,6 +87,22 @@ class _JoinedToTrainer(_Joined):
     #: Checkpoints that rank 0 wrote as it failed. The caller's hooks run next, and have only the state before the call.
     _written_by_rank: tuple[str, ...] = ()
 
+    def configure_ddp(self: Any) -> None:
+        super().configure_ddp()  # type: ignore[misc]
+        _unfreezing.note_frozen(self.model)
+
+    def on_train_batch_start(self: Any, *args: Any, **kwargs: Any) -> None:
+        super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
+        _unfreezing.follow(self)
+
+    def on_exception(self: Any, exception: BaseException) -> None:
+        super().on_exception(exception)  # type: ignore[misc]
+        # Lightning's advice on unused parameters names a strategy that would run the script again.
+        advice = exception.args[0] if exception.args else None
+        if not self._stands_in and isinstance(advice, str) and "ddp_find_unused_parameters_true" in advice:
+            advice = advice.replace("ddp_find_", "ferry_find_").replace("DDPStrategy(", "FerryStrategy(")
+            exception.args = (advice, *exception.args[1:])
+
     def batch_to_device(self: Any, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         model, device = self.lightning_module, device or self.root_device
         if model is not None and _moves_batches_itself(model, self._package):
@@ -129,6 +146,13 @@ def _blank(cls: type, package: Package) -> object:
 def register(package: Package) -> None:
     registry = package["strategies:STRATEGY_REGISTRY" if package.is_fabric else "strategies:StrategyRegistry"]
     registry.register("ferry", FerryStrategy, "DDP whose ranks start through torchferry", override=True)
+    registry.register(
+        "ferry_find_unused_parameters_true",
+        FerryStrategy,
+        "The same, for a model that leaves parameters out of some steps",
+        override=True,
+        find_unused_parameters=True,
+    )
     package["strategies:DDPStrategy"].register(FerryStrategy)
 
 
@@ -139,7 +163,6 @@ def take_over_spawn(strategies: types.ModuleType, patch: Patch) -> None:
     """For `install`. Every way to ask for `ddp_spawn` ends in this one method."""
     package, stock = Package(strategies.__name__.removesuffix(".strategies")), strategies.DDPStrategy
     configure = stock._configure_launcher
-    register(package)  # `install`'s import hook displaces the one that would
 
     def configure_launcher(strategy: Any) -> None:
         # On several machines, Lightning's own launcher starts each one's share of the ranks.

@@ -1,0 +1,44 @@
+"""DDP averages only the gradients of what was trainable when it was made. Layers unfrozen later would drift apart."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+_FROZEN = "_ferry_frozen"
+
+
+def note_frozen(wrapper: Any) -> None:
+    if isinstance(wrapper, DistributedDataParallel):
+        vars(wrapper)[_FROZEN] = [weight for weight in wrapper.parameters() if not weight.requires_grad]
+
+
+def follow(strategy: Any) -> None:
+    """Before a step: wraps the model again if some of it has been unfrozen."""
+    old = strategy.model
+    frozen = vars(old).get(_FROZEN, ())
+    if not any(weight.requires_grad for weight in frozen):
+        return
+    if strategy._stands_in:
+        note_frozen(old)
+        warnings.warn(
+            "Parameters were unfrozen during `fit`. ddp_spawn does not average their gradients, so each rank trains "
+            'them on its own share. strategy="ferry" averages them.',
+            stacklevel=2,
+        )
+        return
+    # What the old wrapper covered stays covered, or parts that take turns would need a new one at every step.
+    uncovered = set(map(id, frozen))
+    resting = [weight for weight in old.parameters() if not weight.requires_grad and id(weight) not in uncovered]
+    resting = [weight for weight in resting if weight.is_floating_point() or weight.is_complex()]
+    old._remove_autograd_hooks()
+    strategy.model = old.module
+    for weight in resting:
+        weight.requires_grad = True
+    try:
+        strategy.configure_ddp()
+    finally:
+        for weight in resting:
+            weight.requires_grad = False

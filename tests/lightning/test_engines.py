@@ -1,0 +1,83 @@
+"""The strategy in new interpreters: under torchrun, and under `torchferry run` on the portable start."""
+
+import textwrap
+
+from tests.cluster.support import ROOT, torchrun
+from tests.support import output_of, run_script
+
+ON_A_CLUSTER = """
+    import torch, torchferry, lightning as L
+    from torch.testing import assert_close
+    from torch.utils.data import DataLoader
+    from tests.lightning.parts import Line, rows, trainer
+
+    class Odd(DataLoader):
+        def __init__(self, size):
+            super().__init__(rows().dataset, batch_size=size)
+
+    alone = Line()
+    for _ in range(2):
+        optimizer = alone.configure_optimizers()
+        for batch in Odd(4):
+            optimizer.zero_grad()
+            (alone(batch) - 1).square().mean().backward()
+            optimizer.step()
+
+    class Looking(L.Callback):
+        def on_train_start(self, trainer, model):
+            with torch.device("meta"):
+                assert torchferry.device() == model.device
+
+    fitter, model = trainer(callbacks=[Looking()]), Line()
+    fitter.fit(model, Odd(2))
+    fitter.fit_loop.max_epochs = 2
+    fitter.fit(model, Odd(2))
+    fitter.save_checkpoint("whole.ckpt")
+    assert_close(Line.load_from_checkpoint("whole.ckpt").state_dict(), alone.state_dict())
+    assert_close(fitter.predict(model, Odd(3)), [alone(batch) for batch in Odd(3)])
+    assert torchferry.launch(torchferry.rank) == [0, 1]
+
+    try:
+        trainer(3)
+    except ValueError as error:
+        assert "Pass devices=2" in str(error)
+    else:
+        raise AssertionError("three devices were accepted")
+
+    fabric = L.Fabric(accelerator="cpu", devices=2, strategy="ferry")
+    fabric.launch()
+    [[first, _]] = [list(fabric.setup_dataloaders(Odd(2)))]
+    assert_close(fabric.all_gather(first).flatten(0, 1), rows().dataset[:4])
+    print(f"rank {torchferry.rank()} is done", flush=True)
+"""
+
+
+def test_under_torchrun_the_ranks_work_in_place(tmp_path):
+    (script := tmp_path / "script.py").write_text(textwrap.dedent(ON_A_CLUSTER))
+    [(code, output)] = torchrun(script, nodes=1, ranks=2, env={"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"})
+    assert code == 0 and output.count(" is done") == 2, output
+
+
+UNEDITED = """
+    import sys, torch, pytorch_lightning as pl
+
+    class Model(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.line, self.shape = torch.nn.Linear(1, 1), lambda x: x.tanh()
+
+        def training_step(self, batch):
+            return self.shape(self.line(batch)).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    if __name__ == "__main__":
+        trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp_spawn", max_epochs=1, barebones=True)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(6, 1)))
+        print(trainer.global_step, "ferry" in pl.strategies.StrategyRegistry, "lightning" in sys.modules)
+"""
+
+
+def test_an_unedited_script_on_the_portable_start(tmp_path):
+    assert output_of(run_script(tmp_path, UNEDITED, env={"TORCHFERRY_START": "fresh"})) == "3 True False\n"
