@@ -1,12 +1,18 @@
-"""The strategy in new interpreters: under torchrun, and under `torchferry run` on the portable start."""
+"""The strategy in new interpreters: under torchrun, and on the portable start."""
 
 import textwrap
 
+import torch
+from torch.testing import assert_close
+
 from tests.cluster.support import ROOT, torchrun
-from tests.support import output_of, run_script
+from tests.lightning.parts import Line, rows, trainer
 
 ON_A_CLUSTER = """
-    import torch, torchferry, lightning as L
+    import sys, torch, torchferry.lightning
+    torchferry.install()
+    assert "lightning" not in sys.modules
+    import lightning as L
     from torch.testing import assert_close
     from torch.utils.data import DataLoader
     from tests.lightning.parts import Line, rows, trainer
@@ -37,6 +43,8 @@ ON_A_CLUSTER = """
     assert_close(fitter.predict(model, Odd(3)), [alone(batch) for batch in Odd(3)])
     assert torchferry.launch(torchferry.rank) == [0, 1]
 
+    assert isinstance(trainer(strategy="ddp_spawn").strategy, torchferry.lightning.FerryStrategy)
+
     try:
         trainer(3)
     except ValueError as error:
@@ -58,26 +66,12 @@ def test_under_torchrun_the_ranks_work_in_place(tmp_path):
     assert code == 0 and output.count(" is done") == 2, output
 
 
-UNEDITED = """
-    import sys, torch, pytorch_lightning as pl
-
-    class Model(pl.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.line, self.shape = torch.nn.Linear(1, 1), lambda x: x.tanh()
-
-        def training_step(self, batch):
-            return self.shape(self.line(batch)).sum()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
-    if __name__ == "__main__":
-        trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp_spawn", max_epochs=1, barebones=True)
-        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(6, 1)))
-        print(trainer.global_step, "ferry" in pl.strategies.StrategyRegistry, "lightning" in sys.modules)
-"""
-
-
-def test_an_unedited_script_on_the_portable_start(tmp_path):
-    assert output_of(run_script(tmp_path, UNEDITED, env={"TORCHFERRY_START": "fresh"})) == "3 True False\n"
+def test_on_the_portable_start(monkeypatch):
+    monkeypatch.setenv("TORCHFERRY_START", "fresh")
+    model = Line()
+    model.forward = lambda batch: model.line(batch).tanh()
+    alone = Line()
+    alone.forward = lambda batch: alone.line(batch).tanh()
+    trainer().fit(model, rows())
+    trainer(1).fit(alone, rows(1))
+    assert_close(model(torch.ones(3)), alone(torch.ones(3)))

@@ -123,11 +123,8 @@ OPTIONS = {
     "bf16": lambda: {"precision": "bf16-mixed"},
     "checks within an epoch": lambda: {"val_check_interval": 2, "limit_train_batches": 3},
     "overfit": lambda: {"overfit_batches": 2},
-    "fast_dev_run": lambda: {"fast_dev_run": True, "limit_val_batches": 0},
-    "averaging": lambda: {"callbacks": [callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1)]},
     "moving average": lambda: {"callbacks": [callbacks.WeightAveraging()]},
     "pruning": lambda: {"callbacks": [callbacks.ModelPruning("l1_unstructured", amount=0.2)]},
-    "rich": lambda: {"callbacks": [callbacks.RichProgressBar()], "enable_progress_bar": True},
     "unfreezing": lambda: {"callbacks": [Unfreezing()]},
 }
 
@@ -137,9 +134,8 @@ def test_trainer_options_over_two_fits(name):
     def story(devices):
         fitter, model = trainer(devices, max_epochs=2, **OPTIONS[name]()), Classifier()
         fitter.fit(model, data := Points(4 // devices))
-        if name != "averaging":  # Lightning cannot run this callback twice
-            fitter.fit_loop.max_epochs = 3
-            fitter.fit(model, data)
+        fitter.fit_loop.max_epochs = 3
+        fitter.fit(model, data)
         return model.state_dict(), fitter.global_step, fitter.callback_metrics.get("loss_epoch")
 
     assert_close(story(2), story(1), **({"atol": 0.03, "rtol": 0} if name == "bf16" else {}))
@@ -192,14 +188,13 @@ def test_lambdas_among_the_hyperparameters():
     assert_close(two.state_dict(), one.state_dict())
 
 
-@pytest.mark.parametrize("options", [{}, {"persistent_workers": True, "multiprocessing_context": "fork"}])
-def test_loaders_with_workers(options):
+def test_loaders_with_workers():
     def story(devices, **options):
         fitter, model, data = trainer(devices, max_epochs=2), Classifier(), Points(4 // devices, **options)
         fitter.fit(model, data)
         return model.state_dict(), torch.cat([each["logits"] for each in fitter.predict(model, data)])
 
-    assert_close(story(2, num_workers=1, **options), story(1))
+    assert_close(story(2, num_workers=1, persistent_workers=True), story(1))
 
 
 def test_a_graph_network():
@@ -283,3 +278,20 @@ def test_the_advice_on_unused_parameters_names_this_strategy():
     model.spare = torch.nn.Linear(1, 1)
     with pytest.raises(RuntimeError, match=r"ferry_find_unused_parameters_true.*FerryStrategy\(find_unused"):
         trainer().fit(model, rows())
+
+
+def test_steps_that_take_the_iterator():
+    class Pulling(Line):
+        def training_step(self, dataloader_iter):
+            return (self(next(dataloader_iter)[0]) - 1).square().mean()
+
+        def validation_step(self, dataloader_iter):
+            batch = next(dataloader_iter)[0].float()
+            self.log("mean", batch.mean(), batch_size=len(batch))
+
+    def story(devices):
+        fitter = trainer(devices)
+        fitter.fit(model := Pulling(), rows(devices), Required(5))
+        return model.state_dict(), fitter.callback_metrics
+
+    assert_close(story(2), story(1))

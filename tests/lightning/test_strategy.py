@@ -121,13 +121,6 @@ def test_under_install_the_order_is_that_of_ddp_spawn_and_unsendable_is_installs
     assert [seen["plain"] for seen in model.by_rank] == stock and model.together("odd") == ITEMS
 
 
-def test_a_slurm_batch_script_is_a_local_launch(monkeypatch):
-    for name, value in {"NTASKS": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0, "JOB_NAME": "train"}.items():
-        monkeypatch.setenv(f"SLURM_{name}", str(value))
-    trainer().fit(model := Recorder(), {"plain": DataLoader(ITEMS, 2)})
-    assert [seen["plain"] for seen in model.by_rank] == [ITEMS[::2], ITEMS[1::2]]
-
-
 @pytest.mark.parametrize("package", [L, lightning_fabric])
 def test_fabric_launches_a_closure_and_splits_any_loader(package):
     scale = lambda: 2
@@ -158,3 +151,11 @@ def test_fabric_runs_a_subclass_and_explains_what_it_cannot_do():
         fabric.run(Engine())
     with pytest.raises(TypeError, match=r"fabric\.launch\(train\)"):
         fabric.launch()
+
+
+def test_a_slurm_batch_script_is_a_local_launch(monkeypatch):
+    """Last, because Lightning reads these as it is imported, and the next launch needs a new template."""
+    for name, value in {"NTASKS": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0, "JOB_NAME": "train"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    trainer().fit(model := Recorder(), {"plain": DataLoader(ITEMS, 2)})
+    assert [seen["plain"] for seen in model.by_rank] == [ITEMS[::2], ITEMS[1::2]]

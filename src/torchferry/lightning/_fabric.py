@@ -11,6 +11,7 @@ from torchferry import _place
 from torchferry._crossing import checked
 from torchferry._data import to_device
 from torchferry.lightning import _loaders
+from torchferry.lightning._caching import per_class
 from torchferry.lightning._packages import Package
 from torchferry.lightning._trainer import RunInRanks
 
@@ -63,7 +64,7 @@ def _set_up_loader(
     return wrapper
 
 
-@functools.cache
+@per_class
 def _moving_class(wrapper: Any) -> Any:
     class FabricDataLoader(wrapper):  # type: ignore[misc]
         """Moves batches with `to_device`. Its base is given no device, and so moves nothing."""

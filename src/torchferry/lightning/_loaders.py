@@ -19,6 +19,7 @@ from torchferry._data.layout import length
 from torchferry._data.mirror import Mirror
 from torchferry._transfer.crossing import identity
 from torchferry.lightning import _logged, _metrics, _rebuilding
+from torchferry.lightning._caching import per_class
 from torchferry.lightning._packages import Package
 from torchferry.lightning._predictions import Predictions, says_it_splits
 
@@ -62,7 +63,7 @@ def _share_of(loader: Any, uneven: Literal["pad", "exact"]) -> Any:
     return share
 
 
-@functools.lru_cache(maxsize=256)
+@per_class
 def _stateless(cls: type) -> type:
     """Lightning would put a share's place in checkpoints, which then could not be resumed on other devices."""
     body = {"__module__": cls.__module__, "state_dict": None, "load_state_dict": None}
@@ -153,7 +154,10 @@ class TrainerLoaders:
         """A share is padded with whole batches, so that every rank makes the same collective calls."""
         trainer = self._trainer
         loop = trainer._evaluation_loop
-        with _metrics.uncounted(trainer) if self._is_padding(loop._combined_loader) else contextlib.nullcontext():
+        # A step that takes `dataloader_iter` has yet to fetch its batch.
+        ahead = isinstance(loop._data_fetcher, self._package["loops.fetchers:_DataLoaderIterDataFetcher"])
+        is_padding = self._is_padding(loop._combined_loader, ahead)
+        with _metrics.uncounted(trainer) if is_padding else contextlib.nullcontext():
             return step(*args, **kwargs)
 
     def _end_epoch(self, reached: Callable[[], None]) -> None:
@@ -162,16 +166,16 @@ class TrainerLoaders:
             _logged.merge(self._trainer, sums=self._all_are_split)
         reached()
 
-    def _is_padding(self, combined: Any) -> bool:
+    def _is_padding(self, combined: Any, ahead: bool) -> bool:
         if combined._mode != "sequential" or combined._iterator._iterator_idx >= len(combined.flattened):
             return False
-        loader, steps = combined.flattened[combined._iterator._iterator_idx], combined._iterator._idx
+        loader, steps = combined.flattened[combined._iterator._iterator_idx], combined._iterator._idx + ahead
         if not is_share(loader) or loader not in self._originals:
             return False
         place, whole, own = _place.current(), length(self._originals[loader]), length(loader)
         if whole is None or own != -(-whole // place.world_size):  # it was split already
             return False
-        return (steps - 1) * place.world_size + place.rank >= whole
+        return bool(steps <= own and (steps - 1) * place.world_size + place.rank >= whole)
 
     def put_back(self) -> None:
         """In rank 0, after the call: the caller is to have its own loaders, not this rank's shares of them."""

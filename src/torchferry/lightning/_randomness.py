@@ -16,7 +16,7 @@ import torch
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    torch: torch.Tensor
+    cpu: torch.Tensor
     python: Any
     numpy: Any
     #: None where CUDA has not started. Its generators then hold only what `torch.manual_seed` gave them.
@@ -30,7 +30,7 @@ def capture() -> State:
 
 
 def restore(state: State) -> None:
-    torch.set_rng_state(state.torch)
+    torch.set_rng_state(state.cpu)
     random.setstate(state.python)
     if state.numpy is not None:
         importlib.import_module("numpy.random").set_state(state.numpy)

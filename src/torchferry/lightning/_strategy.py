@@ -119,7 +119,7 @@ class _JoinedToTrainer(_Joined):
 
 def _moves_batches_itself(model: Any, package: Package) -> bool:
     usual = _usual_transfer(package)
-    owners = filter(lambda owner: owner is not None, (model, getattr(model._trainer, "datamodule", None)))
+    owners = [owner for owner in (model, getattr(model._trainer, "datamodule", None)) if owner is not None]
     return any(getattr(owner.transfer_batch_to_device, "__func__", None) is not usual for owner in owners)
 
 
@@ -168,7 +168,7 @@ def take_over_spawn(strategies: types.ModuleType, patch: Patch) -> None:
         # On several machines, Lightning's own launcher starts each one's share of the ranks.
         if strategy._start_method not in ("spawn", "forkserver") or strategy.num_nodes > 1:
             return configure(strategy)  # type: ignore[no-any-return]
-        strategy.__class__ = _joined_class(type(strategy), package)
+        strategy.__class__ = _joined_class(strategy.__class__, package)
         strategy.unsendable, strategy._stands_in = context.unsendable, True
         _Joined._configure_launcher(strategy)
 

@@ -75,7 +75,7 @@ class TrainerCall:
     def _run_in_rank(self, links: bytes, chart: Home) -> _Report:
         trainer, model, result = self.trainer, self.trainer.lightning_module, None
         twins = Twins(links, self.roots()) if _place.rank() == 0 else None
-        watch = twins and Watch(twins)
+        watch = None if twins is None else Watch(twins)
         _metrics.count_once(model)
         loaders = TrainerLoaders(self.package, trainer)
         try:
@@ -136,6 +136,6 @@ def _without_earlier_data(trainer: Any) -> Iterator[None]:
 
 def _forget_redirection(model: Any) -> None:
     """To run each step through DDP, Lightning swaps `forward`, and puts it back as an attribute of the instance."""
-    forward = vars(model).get("forward")
-    if isinstance(forward, types.MethodType) and forward.__self__ is model and forward.__func__ is type(model).forward:
+    forward, cls = vars(model).get("forward"), model.__class__
+    if isinstance(forward, types.MethodType) and forward.__self__ is model and forward.__func__ is cls.forward:
         del vars(model)["forward"]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import enum
-import functools
 import logging
 import pickle
 import random
@@ -22,6 +21,7 @@ from torch.utils import data
 
 from torchferry._transfer import names, registry
 from torchferry._transfer.instances import attributes
+from torchferry.lightning._caching import per_class
 from torchferry.lightning._packages import Package
 
 #: Values, whose identity means nothing.
@@ -41,7 +41,7 @@ class Kind(enum.Enum):
     OBJECT = "its attributes can change, and its items if it is a container"
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def kind_of(cls: type) -> Kind:
     numpy: Any = sys.modules.get("numpy")
     if issubclass(cls, torch.Tensor):
@@ -108,7 +108,7 @@ def _parts(obj: Any, in_dataset: bool) -> Iterable[tuple[Link, Any]]:
             yield (key,) if type(key) in (str, int) else (place, size), item
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _is_dataset(cls: type) -> bool:
     return issubclass(cls, (data.Dataset, data.DataLoader)) or cls.__name__.endswith("Dataset")
 
