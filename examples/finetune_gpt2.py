@@ -58,8 +58,8 @@ def measure(model, batch):
     return loss_of(model.eval(), batch).item()
 
 
-def read_passages(path, encoding):
-    """The text in passages of whole words, however its lines were broken."""
+def read_passages(path, encoding, steps):
+    """As much of the text as `steps` can use, in passages of whole words, however its lines were broken."""
     try:
         text = path.read_text(encoding=encoding)
     except OSError as error:
@@ -68,11 +68,11 @@ def read_passages(path, encoding):
         raise SystemExit(f"Cannot read {path} ({error}). Name its encoding: --encoding cp1252, or utf-16.") from None
     if "\0" in text:
         raise SystemExit(f"{path} is not plain text in {encoding}. If it is UTF-16, pass --encoding utf-16.")
-    text, least = " ".join(text.split()), RANKS * BATCH_SIZE * PASSAGE
-    if len(text) < least:
-        raise SystemExit(f"{path} is too short: it has {len(text)} characters of text, and one step takes {least}.")
+    text, per_step = " ".join(text.split()), RANKS * BATCH_SIZE * PASSAGE
+    if len(text) < per_step:
+        raise SystemExit(f"{path} is too short: it has {len(text)} characters of text, and one step takes {per_step}.")
     # A last scrap may be a single token, which has nothing to predict.
-    return [passage for passage in textwrap.wrap(text, PASSAGE) if len(passage) > 20]
+    return [passage for passage in textwrap.wrap(text[: steps * per_step], PASSAGE) if len(passage) > 20]
 
 
 def main():
@@ -83,7 +83,7 @@ def main():
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")
-    passages = read_passages(options.file, options.encoding)[: options.steps * RANKS * BATCH_SIZE]
+    passages = read_passages(options.file, options.encoding, options.steps)
 
     print(f"Fine-tuning {MODEL} on {len(passages)} passages of {options.file.name}, on {RANKS} ranks", flush=True)
     torch.manual_seed(0)

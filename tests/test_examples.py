@@ -33,7 +33,7 @@ def read_passages():
 )
 def test_the_demo_reads_the_same_words_however_they_were_saved(read_passages, tmp_path, saved_as, newline, read_as):
     (tmp_path / "text").write_text(TEXT, encoding=saved_as, newline=newline)
-    assert " ".join(read_passages(tmp_path / "text", read_as)).split() == TEXT.split()
+    assert " ".join(read_passages(tmp_path / "text", read_as, steps=9)).split() == TEXT.split()
 
 
 @pytest.mark.parametrize(
@@ -52,4 +52,4 @@ def test_the_demo_says_what_is_wrong_with_a_file(read_passages, tmp_path, conten
     if content is not None:
         (tmp_path / "text").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
-        read_passages(tmp_path / "text", "utf-8-sig")
+        read_passages(tmp_path / "text", "utf-8-sig", steps=9)

@@ -67,7 +67,7 @@ def test_what_was_prepared_for_one_process_is_refused():
 
 def test_one_from_a_drop_in_does_not_say_that_a_rank_is_alone(tmp_path):
     accelerator = make()
-    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="start the ranks with torchferry.launch"):
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match=r"start the ranks with torchferry\.launch"):
         spawn(lambda: fit(accelerator, linear()), tmp_path)
 
 

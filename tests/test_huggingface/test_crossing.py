@@ -53,12 +53,12 @@ def assert_ranks_equal(results, reference):
 
 @pytest.mark.parametrize("way", ["argument", "closure", "spawn", "made inside", "arguments only"])
 def test_a_trainer_trains_as_its_rank(tmp_path, way):
-    reference = parts.alone(tmp_path, optim="sgd", built_with={"optimizer_cls_and_kwargs": None})
-    arguments, model = parts.arguments(tmp_path, optim="sgd"), parts.gpt2()
+    reference = parts.alone(tmp_path, model=parts.t5, optim="sgd", built_with={"optimizer_cls_and_kwargs": None})
+    arguments, model = parts.arguments(tmp_path, optim="sgd"), parts.t5()
     trainer = Trainer(model, arguments, train_dataset=parts.examples())
 
     def inside(arguments):
-        return run(Trainer(parts.gpt2(), arguments, train_dataset=parts.examples()))
+        return run(Trainer(parts.t5(), arguments, train_dataset=parts.examples()))
 
     results = {
         "argument": lambda: launch(run, trainer),
@@ -70,7 +70,7 @@ def test_a_trainer_trains_as_its_rank(tmp_path, way):
     assert_ranks_equal(results, reference)
     assert place(trainer.args) == (0, 1, True)
     if way != "spawn":  # whose workers share CPU tensors with the caller, as torch's do
-        assert_same(model, parts.gpt2())
+        assert_same(model, parts.t5())
 
 
 def test_write_back_reaches_a_trainers_model(tmp_path):

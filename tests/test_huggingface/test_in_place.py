@@ -60,7 +60,7 @@ def test_an_accelerator_that_the_script_made():
         accelerator = test_accelerate.make()
         results = torchferry.launch(test_accelerate.fit, accelerator, test_accelerate.linear(), device="cpu")
         early = accelerator.prepare(DataLoader(range(4)))
-        with pytest.raises(RuntimeError, match="call `accelerator.prepare` inside the launched function"):
+        with pytest.raises(RuntimeError, match=r"call `accelerator\.prepare` inside the launched function"):
             torchferry.launch(lambda: list(early), device="cpu")
         return results, accelerator.num_processes, len(list(early))
 

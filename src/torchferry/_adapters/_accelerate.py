@@ -17,6 +17,7 @@ from typing import Any
 from torchferry import _place
 
 _HOME = "accelerate.accelerator"
+_TRAINERS = "transformers.trainer"
 _SHARED = ("PartialState", "AcceleratorState", "GradientState")
 
 PREPARED = (
@@ -77,17 +78,17 @@ _join: list[Callable[[], object]] = []
 
 
 def serve_rank(join: Callable[[], object] | None = None) -> None:
-    """Has accelerate see the launch that this process is a rank of, whenever it is imported."""
+    """Has accelerate and transformers see the launch that this process is a rank of, whenever they are imported."""
     _join[:] = filter(None, [join])
-    if _HOME in sys.modules:
-        _mend(sys.modules[_HOME])
-    elif not any(isinstance(finder, _MendAfterImport) for finder in sys.meta_path):
+    for name in sys.modules.keys() & {_HOME, _TRAINERS}:
+        _mend(sys.modules[name])
+    if not any(isinstance(finder, _MendAfterImport) for finder in sys.meta_path):
         sys.meta_path.insert(0, _MendAfterImport())
 
 
 class _MendAfterImport(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == _HOME else None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in (_HOME, _TRAINERS) else None
         if spec is not None:
             execute = spec.loader.exec_module
 
@@ -110,9 +111,21 @@ def _mend(module: ModuleType) -> None:
 
         setattr(cls, name, method)
 
-    wrap(module.PartialState, "__init__", _make_state)
-    wrap(module.Accelerator, "prepare_data_loader", _prepare_loader)
-    wrap(module.Accelerator, "prepare_model", _prepare_model)
+    if module.__name__ == _TRAINERS:
+        wrap(module.Trainer, "__init__", _make_trainer)
+    else:
+        wrap(module.PartialState, "__init__", _make_state)
+        wrap(module.Accelerator, "prepare_data_loader", _prepare_loader)
+        wrap(module.Accelerator, "prepare_model", _prepare_model)
+
+
+def _make_trainer(stock: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    from torchferry._adapters import trainers
+
+    stock(trainer, *args, **kwargs)
+    trainers.correct(trainer)
+    if _join:  # the launch has yet to seed this rank
+        trainers.keep_order(trainer)
 
 
 def _make_state(stock: Callable[..., None], state: Any, /, cpu: bool = False, **options: Any) -> None:

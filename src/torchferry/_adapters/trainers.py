@@ -112,8 +112,7 @@ def _renew(trainer: Any) -> None:
     # The old one keeps its place, with the hooks and objects that were registered on it.
     vars(kept).update({name: getattr(trainer.accelerator, name) for name in ("state", "scaler", "native_amp")})
     trainer.accelerator, trainer.gather_function = kept, gather
-    if kept.dataloader_config.data_seed is None:  # otherwise the order follows torch's seed, which a launch draws anew
-        kept.dataloader_config.data_seed = arguments.seed
+    keep_order(trainer)
     tracker = importlib.import_module("transformers.trainer_utils").TrainerMemoryTracker
     trainer._memory_tracker = tracker(arguments.skip_memory_metrics)
     trainer._memory_tracker.init_reported = True
@@ -121,6 +120,12 @@ def _renew(trainer: Any) -> None:
         trainer._move_model_to_device(trainer.model, arguments.device)
     forget_run(trainer)
     correct(trainer)
+
+
+def keep_order(trainer: Any) -> None:
+    """Without a seed of its own, the order of the data follows torch's, which a launch draws anew."""
+    if trainer.accelerator.dataloader_config.data_seed is None:
+        trainer.accelerator.dataloader_config.data_seed = trainer.args.seed
 
 
 def correct(trainer: Any) -> None:
@@ -165,8 +170,7 @@ def trainer_in_place(trainer: Any) -> Iterator[None]:
     if "_train_batch_size" not in vars(trainer):  # its constructor raised
         yield
         return
-    if trainer.accelerator.dataloader_config.data_seed is None:
-        trainer.accelerator.dataloader_config.data_seed = trainer.args.seed
+    keep_order(trainer)
     batch_size = trainer._train_batch_size
     forget_run(trainer)
     correct(trainer)
