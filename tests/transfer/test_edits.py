@@ -52,3 +52,14 @@ def test_a_module_that_was_loaded_from_a_path_can_be_imported_in_the_worker(tmp_
         return pickle.loads(pickle.dumps(plugin)).run()
 
     assert cross(module.Plugin(), probe) == 5
+
+
+def test_a_new_file_that_an_import_hook_has_rewritten_is_not_taken_for_edited(tmp_path, monkeypatch):
+    (tmp_path / "rewritten.py").write_text("def check(value):\n    assert value == 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    pytest.register_assert_rewrite("rewritten")
+    module = importlib.import_module("rewritten")
+    try:
+        assert cross(module, lambda arrived: arrived.__spec__ is not None)
+    finally:
+        del sys.modules["rewritten"]

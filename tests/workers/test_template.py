@@ -102,3 +102,10 @@ def test_a_wrong_start_path_is_refused(monkeypatch):
     monkeypatch.setenv("TORCHFERRY_START", "frsh")
     with pytest.raises(ValueError, match="'template' or 'fresh', not 'frsh'"):
         template()
+
+
+def test_a_library_that_looks_for_pytest_does_not_cost_each_test_a_template(library, monkeypatch):
+    module = library("TESTING = 'PYTEST_CURRENT_TEST' in os.environ")
+    first = cross(module, lambda _: os.getppid())
+    monkeypatch.setenv("PYTEST_CURRENT_TEST", "the next test")
+    assert template() == first

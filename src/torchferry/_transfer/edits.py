@@ -49,7 +49,7 @@ _sightings: dict[str, _Sighting] = {}
 _served = Edits()
 
 
-def find(modules: Mapping[str, types.ModuleType]) -> Edits:
+def find(modules: Mapping[str, types.ModuleType]) -> None:
     global last_found
     earlier, by_value = dict(_served.earlier), set(_served.by_value)
     for name, module in modules.items():
@@ -63,7 +63,6 @@ def find(modules: Mapping[str, types.ModuleType]) -> Edits:
             elif code is not True:
                 earlier[name] = marshal.dumps(code)
     last_found = Edits(earlier, frozenset(by_value))
-    return last_found
 
 
 def _imported_code(module: types.ModuleType, file: str, spec: object) -> types.CodeType | Literal[True] | None:
@@ -80,7 +79,9 @@ def _imported_code(module: types.ModuleType, file: str, spec: object) -> types.C
     if before is not None and _has_the_functions_of(module, before):
         return before
     source = pathlib.Path(file).read_bytes()
-    if status.st_mtime > _started():
+    # Another loader, such as pytest's, may have rewritten the code, which then matches no file.
+    is_plain = type(getattr(spec, "loader", None)) is importlib.machinery.SourceFileLoader
+    if status.st_mtime > _started() and (is_plain or (seen is not None and seen.spec is spec)):
         now = _compile(source, file)
         if now is None or not (_has_the_functions_of(module, now) and _has_the_constants_of(module, now)):
             return None

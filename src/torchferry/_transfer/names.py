@@ -122,7 +122,7 @@ class Names:
         self._importable: dict[str, bool] = {}
         #: Set where the receiver runs the main script's top level.
         self.script: Script | None = None
-        found = edits.find(user_modules()) if crossing.route.starts else edits.last_found
+        found = edits.last_found
         self.edited = found.by_value
         if (found.earlier or found.by_value) and crossing.route.starts:
             crossing.prelude["edits"] = Call(edits.serve, found)

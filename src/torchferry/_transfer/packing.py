@@ -13,7 +13,7 @@ import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torchferry._transfer import arena, names, namespaces, pickler, script, unpacking
+from torchferry._transfer import arena, edits, names, namespaces, pickler, script, unpacking
 from torchferry._transfer.crossing import Call, Crossing, Reduced, Route
 
 
@@ -100,6 +100,10 @@ class Attempt:
     left_out: set[namespaces.Key] = dataclasses.field(default_factory=set)
     deep: bool = False
 
+    def __post_init__(self) -> None:
+        if self.route.starts:
+            edits.find(names.user_modules())
+
     def begin(self) -> Crossing:
         crossing = Crossing(self.route)
         crossing.substitutes.update(self.substitutes)
@@ -145,6 +149,7 @@ def attempt(route: Route) -> Attempt:
 
 def trace(obj: object, plan: Attempt) -> tuple[Crossing, io.BytesIO]:
     """Pickles `obj` and commits to nothing. Raises whatever stopped the pickler."""
+    tried: set[namespaces.Key] = set()
     while True:
         crossing = plan.begin()
         try:
@@ -154,10 +159,12 @@ def trace(obj: object, plan: Attempt) -> tuple[Crossing, io.BytesIO]:
             crossing.close()
             if isinstance(error, RecursionError) and not plan.deep:
                 plan.deep = True
-            elif isinstance(error, Exception) and (bad := {k for k, v in optional.items() if not plan.crosses(v)}):
-                plan.left_out |= bad
-            else:
+                continue
+            untried = optional.keys() - tried if isinstance(error, Exception) else set()
+            if not (bad := {key for key in untried if not plan.crosses(optional[key])}):
                 raise
+            tried |= untried
+            plan.left_out |= bad
 
 
 def pack(obj: object, plan: Attempt, prefix: bytes = b"") -> Payload:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import importlib.util
 import logging
@@ -91,11 +92,17 @@ def share_template(pid: int, requests: wire.Connection) -> None:
     _template = Template(pid, requests)
 
 
-def _forget_template() -> None:
-    global _lock, _template
+@atexit.register
+def _disown_templates() -> None:
+    """They end with their parent. `subprocess` would warn that they have not been waited for."""
     for template in filter(None, (_template, *_retired)):
         if template.child is not None:
-            template.child.returncode = 0  # it is not this process's child, to wait for or to warn about
+            template.child.returncode = 0
+
+
+def _forget_template() -> None:
+    global _lock, _template
+    _disown_templates()
     _lock, _template = threading.RLock(), None
     _retired.clear()
 

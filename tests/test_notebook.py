@@ -1,0 +1,158 @@
+"""In a real Jupyter kernel. The tests share one, as the cells of a notebook do."""
+
+import json
+import pathlib
+import re
+import textwrap
+
+import pytest
+from jupyter_client.manager import KernelManager
+
+from tests.support import is_gone, until
+
+TUTORIAL = pathlib.Path(__file__).parents[1] / "examples" / "tutorial.ipynb"
+
+
+class Notebook:
+    def __init__(self, manager, folder):
+        self.manager, self.folder, self.client = manager, folder, manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(60)
+
+    def run(self, source, watch=lambda text: None):
+        """What the cell shows. `watch` sees it grow."""
+        request, shown = self.client.execute(textwrap.dedent(source)), ""
+        while True:
+            message = self.client.get_iopub_msg(timeout=120)
+            content = message["content"]
+            if message["parent_header"].get("msg_id") != request:
+                continue
+            if content.get("execution_state") == "idle":
+                return re.sub(r"\x1b\[[\d;]*m", "", shown)
+            shown += content.get("text") or content.get("data", {}).get("text/plain") or ""
+            shown += "\n".join(content.get("traceback", ()))
+            watch(shown)
+
+
+@pytest.fixture(scope="module")
+def notebook(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("notebook")
+    manager = KernelManager(ip="127.0.0.1")
+    manager.start_kernel(cwd=folder)
+    notebook = Notebook(manager, folder)
+    notebook.run("import functools, torchferry; launch = functools.partial(torchferry.launch, nprocs=2, device='cpu')")
+    yield notebook
+    notebook.client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+def test_the_tutorial(notebook):
+    cells = [cell for cell in json.loads(TUTORIAL.read_text())["cells"] if cell["cell_type"] == "code"]
+    shown = "\n".join(notebook.run("".join(cell["source"])) for cell in cells)
+    assert "Traceback" not in shown, shown
+    assert shown.count("rank 0 took 16 steps") == 1 and shown.count("rank 1 took 8 steps") == 2
+    before, after = map(float, re.search(r"fell from (\S+) to (\S+)", shown).groups())
+    assert after < before / 2
+    assert re.search(r"model\.noise +generator", shown)
+
+
+def test_a_class_that_is_edited_between_launches(notebook):
+    notebook.run("class Greeter:\n    def greet(self): return 'hello'\nold = Greeter()")
+    assert notebook.run("launch(lambda one: one.greet(), old)") == "['hello', 'hello']"
+    notebook.run("class Greeter:\n    def greet(self): return 'bonjour'")
+    shown = notebook.run(
+        "launch(lambda one: (one.greet(), Greeter().greet()), old)[0], type(launch(Greeter)[1]) is Greeter"
+    )
+    assert shown == "(('hello', 'bonjour'), True)"
+
+
+def test_a_traceback_shows_the_lines_of_the_cell(notebook):
+    notebook.run("def divide(by):\n    return 12345 / (by - torchferry.rank())")
+    shown = notebook.run("launch(divide, 1)")
+    assert "ZeroDivisionError" in shown and "12345 / (by - torchferry.rank())" in shown and "rank 1" in shown
+
+
+def test_output_logs_and_progress_show_while_the_ranks_run(notebook):
+    seen = notebook.folder / "seen"
+    source = """
+        import logging, os, sys, time, tqdm, warnings
+        logging.basicConfig(level=logging.INFO, format="[%(levelname)s] %(message)s", force=True)
+
+        def work():
+            print("printed by", torchferry.rank())
+            logging.getLogger("training").info("logged by %d", torchferry.rank())
+            warnings.warn(f"warned by {torchferry.rank()}")
+            for _ in tqdm.tqdm(range(1), desc=f"bar of {torchferry.rank()}"):
+                while not os.path.exists("seen"):
+                    time.sleep(0.01)
+
+        launch(work, timeout=60)
+    """
+    once = [
+        f"{text} {rank}" for text in ("printed by", "[INFO] logged by", "UserWarning: warned by") for rank in (0, 1)
+    ]
+    live = [*once, "bar of 0", "bar of 1"]
+    shown = notebook.run(source, lambda text: all(part in text for part in live) and seen.touch())
+    assert shown.endswith("[None, None]") and [shown.count(part) for part in once] == [1] * 6, shown
+
+
+def test_an_interrupt_ends_the_ranks_and_the_next_launch_works(notebook):
+    source = """
+        import os, time, torch
+        def stuck():
+            print(f"pid={os.getpid()};")
+            time.sleep(600) if torchferry.rank() else torch.distributed.barrier()
+        launch(stuck)
+    """
+    pids = []
+
+    def interrupt(text):
+        if not pids and len(found := re.findall(r"pid=(\d+);", text)) == 2:
+            pids.extend(map(int, found))
+            notebook.manager.interrupt_kernel()
+
+    assert len(re.findall(r"^KeyboardInterrupt: ?$", notebook.run(source, interrupt), re.MULTILINE)) == 1
+    until(lambda: all(map(is_gone, pids)), seconds=5)
+    assert notebook.run("launch(torchferry.rank)") == "[0, 1]"
+
+
+def test_an_edited_file_takes_effect_when_autoreload_has_seen_it(notebook):
+    module = notebook.folder / "layers.py"
+    module.write_text("def depth():\n    return 1\n")
+    assert notebook.run("%load_ext autoreload\nimport layers\nlaunch(layers.depth)") == "[1, 1]"
+    module.write_text("def depth():\n    return 22\n")
+    assert notebook.run("layers.depth(), launch(layers.depth)") == "(1, [1, 1])"
+    notebook.run("%autoreload 2")
+    module.write_text("def depth():\n    return 333\n")
+    assert notebook.run("layers.depth(), launch(layers.depth)") == "(333, [333, 333])"
+    notebook.run("%autoreload 0")
+
+
+def test_a_loader_and_a_pool_use_what_the_cells_define(notebook):
+    source = """
+        import multiprocessing, torch
+        class Squares(torch.utils.data.Dataset):
+            __len__ = lambda self: 3
+            __getitem__ = lambda self, index: index**2
+        with torchferry.install(), multiprocessing.get_context("spawn").Pool(1) as pool:
+            loader = torch.utils.data.DataLoader(Squares(), None, num_workers=1, multiprocessing_context="spawn")
+            print(list(loader), pool.map(lambda index: Squares()[index], [4]))
+    """
+    assert notebook.run(source) == "[0, 1, 4] [16]\n"
+
+
+def test_lightning_accepts_the_strategy(notebook):
+    source = """
+        import lightning, torch, torchferry.lightning
+        class Line(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.ones(()))
+            training_step = lambda self, batch: self.weight * batch.mean()
+            configure_optimizers = lambda self: torch.optim.SGD(self.parameters(), lr=1)
+        line, quiet = Line(), {"logger": False, "enable_checkpointing": False}
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ferry", max_epochs=1, **quiet)
+        trainer.fit(line, torch.utils.data.DataLoader(torch.tensor([2.0, 4.0])))
+        print("came back:", line.weight.item(), trainer.global_step)
+    """
+    assert "came back: -2.0 1" in notebook.run(source)
