@@ -23,7 +23,7 @@ class Notebook:
         """What the cell shows. `watch` sees it grow."""
         request, shown = self.client.execute(textwrap.dedent(source)), ""
         while True:
-            message = self.client.get_iopub_msg(timeout=120)
+            message = self.client.get_iopub_msg(timeout=60)
             content = message["content"]
             if message["parent_header"].get("msg_id") != request:
                 continue
@@ -41,6 +41,7 @@ def notebook(tmp_path_factory):
     manager.start_kernel(cwd=folder)
     notebook = Notebook(manager, folder)
     notebook.run("import functools, torchferry; launch = functools.partial(torchferry.launch, nprocs=2, device='cpu')")
+    notebook.run("launch(int)")  # the template that this starts lasts as long as the kernel
     yield notebook
     notebook.client.stop_channels()
     manager.shutdown_kernel(now=True)

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from torchferry import _after_import
 from torchferry._crossing import checked
-from torchferry._workers import after_import, channels, context, state
+from torchferry._workers import channels, context, state
 
 #: Sets an attribute until `uninstall`.
 Patch = Callable[[object, str, object], None]
@@ -58,7 +59,7 @@ def install(*, unsendable: checked.Unsendable = "error") -> Installation:
     if _undo is None:
         _undo = contextlib.ExitStack()
         _take_over_multiprocessing()
-        _undo.callback(after_import.watch(_TAKEOVERS, _take_over))
+        _undo.callback(_after_import.watch(_TAKEOVERS, _take_over))
     _patch(context, "unsendable", unsendable)
     _patch(state, "repeated_in_workers", [functools.partial(install, unsendable=unsendable)])
     return Installation()

@@ -1,6 +1,7 @@
 """A worker runs the code that its parent has, whatever the files say by now."""
 
 import importlib
+import importlib.machinery
 import importlib.util
 import sys
 
@@ -63,3 +64,10 @@ def test_a_new_file_that_an_import_hook_has_rewritten_is_not_taken_for_edited(tm
         assert cross(module, lambda arrived: arrived.__spec__ is not None)
     finally:
         del sys.modules["rewritten"]
+
+
+def test_a_package_that_a_test_runner_made_up_goes_by_value(monkeypatch):
+    package = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("made_up", None, is_package=True))
+    exec("def answer():\n    return 42", vars(package))
+    monkeypatch.setitem(sys.modules, "made_up", package)
+    assert cross(package.answer, lambda answer: answer()) == 42

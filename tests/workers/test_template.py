@@ -42,6 +42,13 @@ def test_it_is_reused_whatever_happens_to_variables_that_no_import_has_read(monk
     assert first != os.getpid()
 
 
+def test_a_library_that_copies_the_environment_does_not_make_every_variable_matter(library, monkeypatch):
+    monkeypatch.setenv("SOME_FLAG", "1")
+    first = cross(library("ALL = dict(os.environ), os.environ.copy(), [*os.environ.items()]"), lambda _: os.getppid())
+    monkeypatch.setenv("SOME_FLAG", "2")
+    assert template() == first
+
+
 def test_it_is_replaced_when_a_variable_or_a_file_that_it_imported_changes(library, monkeypatch):
     module = library("MODE = os.environ.get('LIBRARY_MODE')")
     probe = lambda module: (os.getppid() == module.IMPORTED_IN, module.MODE)

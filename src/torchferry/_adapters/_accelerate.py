@@ -6,15 +6,13 @@ import contextlib
 import functools
 import gc
 import importlib
-import importlib.abc
-import importlib.machinery
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from torchferry import _place
+from torchferry import _after_import, _place
 
 _HOME = "accelerate.accelerator"
 _TRAINERS = "transformers.trainer"
@@ -80,24 +78,12 @@ _join: list[Callable[[], object]] = []
 def serve_rank(join: Callable[[], object] | None = None) -> None:
     """Has accelerate and transformers see the launch that this process is a rank of, whenever they are imported."""
     _join[:] = filter(None, [join])
-    for name in sys.modules.keys() & {_HOME, _TRAINERS}:
-        _mend(sys.modules[name])
-    if not any(isinstance(finder, _MendAfterImport) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _MendAfterImport())
+    _mend_on_import()
 
 
-class _MendAfterImport(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in (_HOME, _TRAINERS) else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                _mend(module)
-
-            spec.loader.exec_module = exec_module
-        return spec
+@functools.cache
+def _mend_on_import() -> None:
+    _after_import.watch((_HOME, _TRAINERS), lambda name: _mend(sys.modules[name]))
 
 
 @functools.cache

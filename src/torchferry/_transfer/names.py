@@ -81,7 +81,7 @@ def _can_be_found(name: str, module: types.ModuleType) -> bool:
     ):
         if found := finder.find_spec(name, path):
             return _same_origin(found.origin, spec.origin)
-    return is_library(module) or any(
+    return (source_file(module) is not None and is_library(module)) or any(
         "editable" in getattr(finder, "__module__", "").lower() and finder.find_spec(name, path) is not None
         for finder in sys.meta_path
     )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
+import inspect
 import traceback
 import types
 from typing import Any
-
-import tblib
 
 from torchferry._crossing import checked
 from torchferry._transfer import packing
@@ -49,17 +49,13 @@ class Raised:
 
     def rebuild(self) -> BaseException:
         error = self._unpack()
-        entry: dict[str, object] | None = None
-        for file, line, function, module in reversed(self.frames):
-            code = {"co_filename": file, "co_name": function}
-            frame = {"f_globals": {"__name__": module}, "f_code": code, "f_lineno": line}
-            entry = {"tb_frame": frame, "tb_lineno": line, "tb_next": entry}
+        entry = None
+        for frame in reversed(self.frames):
+            entry = _stand_in(*frame, entry)
         # Through the base class: a frozen dataclass, for one, refuses to have attributes set.
         if self.earlier is not None:
             BaseException.__setattr__(error, "__cause__" if self.is_caused else "__context__", self.earlier.rebuild())
-        return error.with_traceback(
-            _without_columns(tblib.Traceback.from_dict(entry).as_traceback()) if entry else None
-        )
+        return error.with_traceback(entry)
 
     def _unpack(self) -> BaseException:
         for data in self.candidates:
@@ -72,12 +68,17 @@ class Raised:
         return "".join(traceback.format_exception(self.rebuild()))
 
 
-def _without_columns(entry: types.TracebackType | None) -> types.TracebackType | None:
-    """The frames are stand-ins, whose instructions would have the wrong part of each line underlined."""
-    result = None
-    for frame, line in reversed(list(traceback.walk_tb(entry))):
-        result = types.TracebackType(result, frame, -1, line)
-    return result
+def _stand_in(
+    file: str, line: int, function: str, module: str, inner: types.TracebackType | None
+) -> types.TracebackType:
+    """An entry whose frame has run one expression on that line. It has no columns, so nothing is underlined amiss."""
+    tree = ast.parse("here(), here().f_lasti", mode="eval")
+    for node in ast.walk(tree):
+        vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+    code = compile(tree, file, "eval").replace(co_name=function)
+    # The instruction must be a real one: IPython searches for it, without end.
+    frame, instruction = eval(code, {"__name__": module, "here": inspect.currentframe}, {})
+    return types.TracebackType(inner, frame, instruction, line)
 
 
 def _try_pack(value: object) -> bytes | None:

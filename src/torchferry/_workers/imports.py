@@ -10,15 +10,15 @@ import pathlib
 import re
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
 from torchferry._transfer import names
 
-# What native libraries and the interpreter read as they load. What Python code reads is seen as it happens.
+# What native libraries and the interpreter read as they load. What Python code asks for is seen as it happens.
 _READ_NATIVELY = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|BLIS|NPY|TORCH|PYTORCH|ATEN|C10|DNNL|ONEDNN|CUDA|CUBLAS|CUDNN|HIP|HSA|HDF5|OPENCV|ARROW"
-    r"|MALLOC|GLIBC|LD|LC)_.*|PYTHON.*|.*_NUM_THREADS|LANG|TZ|TMPDIR"
+    r"|FSSPEC|MALLOC|GLIBC|LD|LC)_.*|PYTHON.*|.*_NUM_THREADS|LANG|TZ|TMPDIR"
 )
 _RANK = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"})
 _READ_LATE = frozenset({"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"})
@@ -100,22 +100,26 @@ class Imports:
         """Records the variables that are looked up by name."""
         plain: Any = type(os.environ)
         imports = self
+        listed: dict[int, str] = {}
 
         class Watched(plain):  # type: ignore[misc]
             def __getitem__(self, name: str) -> str:
-                imports._saw(name, self._lookup(name))
-                return super().__getitem__(name)  # type: ignore[no-any-return]
+                value = None
+                try:
+                    value = str(super().__getitem__(name))
+                    return value
+                finally:
+                    if listed.pop(id(name), None) is None:
+                        imports._saw(name, value)
 
-            def _lookup(self, name: str) -> str | None:
-                with contextlib.suppress(KeyError):
-                    return super().__getitem__(name)  # type: ignore[no-any-return]
-                return None
+            def keys(self) -> KeysView[str]:
+                """`dict(os.environ)` looks up these very strings, which does not show that any of them matters."""
+                found = dict.fromkeys(self)
+                listed.update((id(name), name) for name in found)
+                return found.keys()
 
-            def copy(self) -> dict[str, str | None]:
-                return {name: self._lookup(name) for name in self}
-
-            def items(self) -> Any:
-                return self.copy().items()
+            def items(self) -> ItemsView[str, str]:
+                return dict(self).items()
 
         os.environ.__class__ = Watched
         try:

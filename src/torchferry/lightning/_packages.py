@@ -8,7 +8,7 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any
 
-from torchferry._workers import after_import
+from torchferry import _after_import
 
 _FABRIC_OF = {
     "lightning.pytorch": "lightning.fabric",
@@ -54,4 +54,4 @@ def on_import(action: Callable[[Package], None]) -> None:
             name="lightning",
         )
     modules = {f"{name}.strategies": Package(name) for name in _FABRIC_OF}
-    after_import.watch(modules, lambda name: action(modules[name]))
+    _after_import.watch(modules, lambda name: action(modules[name]))
