@@ -1,6 +1,6 @@
 """The works. `python -m benchmarks.works NAME WAY` times one in this process, and prints its samples as JSON."""
 
-import contextlib
+import importlib
 import json
 import logging
 import sys
@@ -51,7 +51,7 @@ def first_launch(way):
 
 
 def repeated_launch(way):
-    import torch._dynamo  # as any earlier optimizer would have; it is what makes `fork` the floor
+    importlib.import_module("torch._dynamo")  # as any earlier optimizer would have; it is what makes `fork` the floor
 
     slow = way == "spawn"
     return timed(WAYS[way], lambda: (ddp_step, torch.nn.Linear(32, 1)), repeats=1 if slow else 15, warm_ups=not slow)
@@ -63,7 +63,7 @@ def repeated_fit(way):
     from benchmarks.lightning_model import Regressor
 
     if way == "torchferry":
-        import torchferry.lightning  # noqa: F401
+        importlib.import_module("torchferry.lightning")
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
 
@@ -71,7 +71,7 @@ def repeated_fit(way):
         lightning.Trainer(
             accelerator="cpu",
             devices=2,
-            strategy={"torchferry": "ferry", "spawn": "ddp_spawn", "fork": "ddp_fork"}[way],
+            strategy="ferry" if way == "torchferry" else way,
             max_steps=1,
             logger=False,
             enable_checkpointing=False,
@@ -79,7 +79,7 @@ def repeated_fit(way):
             enable_model_summary=False,
         ).fit(Regressor(), torch.utils.data.DataLoader(torch.ones(8, 32), batch_size=4))
 
-    return timed(fit, repeats=1 if way == "spawn" else 7, warm_ups=way != "spawn")
+    return timed(fit, repeats=1 if way == "ddp_spawn" else 7, warm_ups=0 if way == "ddp_spawn" else 2)
 
 
 def large_tensors(way):
@@ -107,14 +107,12 @@ def loader_epoch(way):
 
 
 def plain_dumps(way):
-    dumps = __import__(way).dumps
+    dumps = importlib.import_module(way).dumps
     data = [{"id": number, "name": f"row {number}", "box": (0.5, 1.5, number)} for number in range(200_000)]
     return timed(lambda: dumps(data), repeats=9)
 
 
 if __name__ == "__main__":
-    if sys.argv[2] == "fork":
+    if sys.argv[2] in ("fork", "ddp_fork"):
         torch.set_num_threads(1)  # a fork of a process that has computed on several threads hangs
-    with contextlib.redirect_stdout(sys.stderr) if sys.argv[1] == "repeated_fit" else contextlib.nullcontext():
-        samples = globals()[sys.argv[1]](sys.argv[2])
-    print(json.dumps(samples))
+    print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))

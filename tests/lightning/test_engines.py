@@ -33,6 +33,7 @@ ON_A_CLUSTER = """
         def on_train_start(self, trainer, model):
             with torch.device("meta"):
                 assert torchferry.device() == model.device
+            assert torch.get_num_threads() == torchferry._workers.threads.threads_for(2)
 
     fitter, model = trainer(callbacks=[Looking()]), Line()
     fitter.fit(model, Odd(2))

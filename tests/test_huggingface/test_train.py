@@ -264,4 +264,4 @@ def test_a_missing_package_says_what_to_install():
         importlib.reload(importlib.import_module("torchferry.huggingface"))
 
     answers = cross(None, lambda _: [without("transformers", lambda: train(None)), without("accelerate", import_again)])
-    assert answers == [(name, 'pip install "torchferry[huggingface]"') for name in ("transformers", "accelerate")]
+    assert answers == [(name, "pip install transformers accelerate") for name in ("transformers", "accelerate")]

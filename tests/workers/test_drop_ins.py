@@ -5,12 +5,13 @@ import signal
 import sys
 import time
 
+import h5py
 import pytest
 import torch
 import torch.multiprocessing as mp
 
 import torchferry
-from tests.support import cross
+from tests.support import cross, output_of, run_script
 
 
 @pytest.fixture
@@ -131,3 +132,31 @@ def test_a_rank_keeps_the_parents_default_start_method():
     before = multiprocessing.get_start_method(allow_none=True)
     assert cross(None, lambda _: multiprocessing.get_start_method(allow_none=True)) == before
     assert multiprocessing.get_start_method(allow_none=True) == before
+
+
+LOADER_SCRIPT = """
+    import multiprocessing, sys, h5py, torch
+
+    class Rows(torch.utils.data.Dataset):
+        def __init__(self, path):
+            self.file, self.transform = h5py.File(path), lambda row: row * 2
+
+        def __len__(self):
+            return len(self.file["rows"])
+
+        def __getitem__(self, index):
+            return self.transform(self.file["rows"][index])
+
+    if __name__ == "__main__":
+        if sys.version_info < (3, 14) and sys.platform == "linux":
+            multiprocessing.set_start_method("forkserver")  # the default from 3.14 on
+        print([batch.tolist() for batch in torch.utils.data.DataLoader(Rows(sys.argv[1]), 2, num_workers=2)])
+"""
+
+
+def test_a_loader_script_that_python_314_breaks_runs_unchanged(tmp_path):
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file["rows"] = [1, 2, 3]
+    stock = run_script(tmp_path, LOADER_SCRIPT, "rows.h5", ferry=False)
+    assert stock.returncode == 1 and "h5py objects cannot be pickled" in stock.stderr
+    assert output_of(run_script(tmp_path, LOADER_SCRIPT, "rows.h5")) == "[[2, 4], [6]]\n"

@@ -1,6 +1,7 @@
 """Runs one call in place, in a process that torchrun or `srun` has started as a rank.
 
-engine     the device, the variables and the threads of a rank, for as long as the call lasts
+engine     the device and the group of a rank, for as long as the call lasts
+  settings its variables and its threads
   meeting  the store through which the ranks find the hub and make their group
   hub      in rank 0: hears how every rank has ended, and gives all the same verdict
   member   in each rank: reports to the hub, and stops the call when it has failed elsewhere
@@ -16,19 +17,17 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from torchferry import _place
 from torchferry._adapters import _accelerate
-from torchferry._launch import devices, failures, groups, hub, meeting, member, rank, supervisor
+from torchferry._launch import devices, failures, groups, hub, meeting, member, rank, settings, supervisor
 from torchferry._launch.twins import Twins
 from torchferry._place import Place
-from torchferry._workers import threads
 
 T = TypeVar("T")
 
@@ -45,15 +44,7 @@ def place() -> Place | None:
     parent = multiprocessing.parent_process()
     # torch's `elastic_launch` starts its ranks through multiprocessing too, but has no rank itself.
     mark = "TORCHELASTIC_RUN_ID" if _place.from_torchrun() else "SLURM_PROCID"
-    return None if parent is not None and mark in _first_environment(parent.pid) else found
-
-
-def _first_environment(pid: int | None) -> Mapping[str, str]:
-    """The environment that a process was started with, without what it has set since."""
-    try:
-        return psutil.Process(pid).environ()
-    except psutil.Error:
-        return os.environ
+    return None if parent is not None and mark in settings.first_environment(parent.pid) else found
 
 
 def choose(here: Place, nprocs: int | None, device: str | int | torch.device | None) -> tuple[torch.device, str]:
@@ -149,7 +140,7 @@ def assembled(
         store, me = _meet(here, (set(twins.classes), offer), timeout, group_timeout or _TIME_TO_COME, stack)
         hellos = me.welcome.hellos
         twins.keep_common(hello.offer[0] for hello in hellos)
-        stack.enter_context(_share_of_threads(hellos[here.rank], hellos))
+        stack.enter_context(settings.share_of_threads(_sharers(hellos[here.rank], hellos)))
         stack.enter_context(_as_rank(here))
 
         def join(purpose: str) -> None:
@@ -177,8 +168,7 @@ def _meet(
 ) -> tuple[Any, member.Member]:
     host, port = meeting.address(here)
     node = os.environ.get("GROUP_RANK" if _place.from_torchrun() else "SLURM_NODEID", "")
-    cores = frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-    hello = hub.Hello(here.rank, socket.gethostname(), node, cores, offer)
+    hello = hub.Hello(here.rank, socket.gethostname(), node, settings.cores(), offer)
     if here.rank == 0:
         store = meeting.store(here, patience)
         thread = hub.Hub(store, here, patience.total_seconds(), timeout)
@@ -199,17 +189,6 @@ def _meet(
 
 
 @contextlib.contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-
-
-@contextlib.contextmanager
 def _as_rank(here: Place) -> Iterator[None]:
     host, port = meeting.address(here)
     values = here.variables() | {"MASTER_ADDR": host, "MASTER_PORT": str(port), _INSIDE: "1"}
@@ -220,48 +199,13 @@ def _as_rank(here: Place) -> Iterator[None]:
     _place.assigned = here
     rank.depth += 1
     try:
-        with _variables(values | _accelerate.variables(here)):
+        with settings.variables(values | _accelerate.variables(here)):
             yield
     finally:
         rank.depth -= 1
         _place.assigned = None
 
 
-@contextlib.contextmanager
-def _share_of_threads(me: hub.Hello, hellos: list[hub.Hello]) -> Iterator[None]:
-    before = torch.get_num_threads()
-    if _user_chose_threads(len(me.cores)):
-        # accelerate would choose again where it finds no variable.
-        with _variables({"OMP_NUM_THREADS": str(before)}):
-            yield
-        return
-    # A rank that Slurm has bound to cores of its own shares them with nobody.
-    sharers = sum((other.host, other.node) == (me.host, me.node) and bool(other.cores & me.cores) for other in hellos)
-    count = threads.threads_for(sharers)
-    if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
-        count = max(1, min(count, int(granted)))
-    pools = [pool for pool in threads.find_pools().lib_controllers if pool.user_api == "blas"]
-    with contextlib.ExitStack() as stack:
-        for pool in pools:
-            if f"{pool.internal_api.upper()}_NUM_THREADS" not in os.environ:
-                stack.callback(pool.set_num_threads, pool.num_threads)
-                pool.set_num_threads(count)
-        stack.callback(torch.set_num_threads, before)
-        torch.set_num_threads(count)
-        with _variables({"OMP_NUM_THREADS": str(count)}):
-            yield
-
-
-def _user_chose_threads(cores: int) -> bool:
-    if "MKL_NUM_THREADS" in os.environ:
-        return True
-    if "OMP_NUM_THREADS" not in os.environ:
-        return torch.get_num_threads() not in (cores, cores // 2 or 1, min(cores, psutil.cpu_count(False) or cores))
-    # torchrun sets it to 1 where the user has not, which leaves most cores idle.
-    is_torchruns = (
-        _place.from_torchrun() is not None
-        and os.environ["OMP_NUM_THREADS"] == "1"
-        and os.environ.get("LOCAL_WORLD_SIZE") != "1"
-        and "OMP_NUM_THREADS" not in _first_environment(os.getppid())
-    )
-    return not is_torchruns or torch.get_num_threads() != 1
+def _sharers(me: hub.Hello, hellos: list[hub.Hello]) -> int:
+    """A rank that Slurm has bound to cores of its own shares them with nobody."""
+    return sum((other.host, other.node) == (me.host, me.node) and bool(other.cores & me.cores) for other in hellos)

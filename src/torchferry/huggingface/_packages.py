@@ -5,5 +5,5 @@ import importlib.util
 
 def require(package: str) -> None:
     if importlib.util.find_spec(package) is None:
-        advice = 'torchferry.huggingface needs transformers and accelerate: pip install "torchferry[huggingface]"'
+        advice = "torchferry.huggingface needs the extra torchferry[huggingface]: pip install transformers accelerate"
         raise ModuleNotFoundError(advice, name=package)

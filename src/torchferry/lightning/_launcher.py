@@ -12,7 +12,7 @@ import torch
 
 from torchferry import _place
 from torchferry._crossing import checked
-from torchferry._launch import ranks
+from torchferry._launch import ranks, settings
 from torchferry._workers import state
 from torchferry.lightning import _fabric, _preloading, _randomness, _trainer
 from torchferry.lightning._packages import Package
@@ -62,7 +62,7 @@ class Launcher:
         if not self._in_place:
             return call.send(self._run_in_ranks)
         self._strategy.cluster_environment.validate_settings(self._strategy.num_processes, self._strategy.num_nodes)
-        with _on_device(self._strategy.root_device):
+        with _as_rank(self._strategy.root_device):
             return call.run_in_place()
 
     def kill(self, signum: int) -> None:
@@ -90,15 +90,14 @@ class Launcher:
 
 
 @contextlib.contextmanager
-def _on_device(device: torch.device) -> Iterator[None]:
-    """Has `torchferry.device()` name Lightning's device under an engine, as it does in a rank that we start."""
-    before = _place.assigned
-    if place := _place.from_engine():
-        _place.assigned = dataclasses.replace(place, device=str(device))
-    try:
+def _as_rank(device: torch.device) -> Iterator[None]:
+    """Under an engine: the threads, and the answer of `torchferry.device()`, are as in a rank that we start."""
+    with contextlib.ExitStack() as stack:
+        if place := _place.from_engine():
+            stack.enter_context(settings.share_of_threads(settings.likely_sharers(place)))
+            stack.callback(setattr, _place, "assigned", None)
+            _place.assigned = dataclasses.replace(place, device=str(device))
         yield
-    finally:
-        _place.assigned = before
 
 
 @dataclasses.dataclass(frozen=True)

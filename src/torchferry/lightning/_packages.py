@@ -49,8 +49,7 @@ def on_import(action: Callable[[Package], None]) -> None:
     """Calls `action` for each package once it is imported."""
     if not any(importlib.util.find_spec(name.partition(".")[0]) for name in _FABRIC_OF):
         raise ModuleNotFoundError(
-            'torchferry.lightning needs Lightning: pip install "torchferry[lightning]", '
-            "or pip install pytorch-lightning",
+            "torchferry.lightning needs the extra torchferry[lightning]: pip install lightning, or pytorch-lightning",
             name="lightning",
         )
     modules = {f"{name}.strategies": Package(name) for name in _FABRIC_OF}

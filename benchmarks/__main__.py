@@ -1,0 +1,78 @@
+"""Runs torchferry and its peers in turn on the same work, and prints the tables. Exits with 1 if a target is missed."""
+
+import argparse
+import collections
+import dataclasses
+import importlib
+import json
+import pathlib
+import statistics
+import subprocess
+import sys
+
+from benchmarks import report
+
+ROOT = pathlib.Path(__file__).parents[1]
+TUNED = "tuned forkserver"
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    #: The function in works.py.
+    name: str
+    title: str
+    #: For each peer, the largest ratio of our time to its time. None for one that is only shown.
+    peers: dict[str, float | None]
+
+
+WORKS = [
+    Work("first_launch", "First launch: join the group, one DDP step", {"spawn": 0.85, "fork": None}),
+    Work("repeated_launch", "The same, repeated", {"spawn": 1 / 25, TUNED: 1.1, "fork": None}),
+    Work("repeated_fit", "Repeated Lightning `fit` of one step", {"ddp_spawn": 1 / 20, "ddp_fork": None}),
+    Work("large_tensors", "1 GiB in 128 tensors, read by each rank", {TUNED: 0.9, "fork": None}),
+    Work("small_tensors", "240 small tensors", {TUNED: 0.8, "fork": None}),
+    Work("small_objects", "500,000 small Python objects", {TUNED: 0.8, "fork": None}),
+    Work("loader_epoch", "A loader epoch with 2 new workers", {"default forkserver": 0.1, "fork": 4}),
+    Work("plain_dumps", "`dumps` of plain data", {"cloudpickle": 1.2}),
+]
+OTHERS = ["growth", "data", "diagnosis"]
+
+
+def medians(work, rounds):
+    """Each way gets a new process in each round, so that none inherits another's imports or heap."""
+    samples = collections.defaultdict(list)
+    for _ in range(rounds):
+        for way in ("torchferry", *work.peers):
+            print(f"{work.name}: {way}", file=sys.stderr)
+            printed = subprocess.check_output([sys.executable, "-m", "benchmarks.works", work.name, way], cwd=ROOT)
+            samples[way] += json.loads(printed.splitlines()[-1])
+    return {way: statistics.median(times) for way, times in samples.items()}
+
+
+def main():
+    names = [*(work.name for work in WORKS), *OTHERS]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--only", nargs="+", choices=names, default=names, metavar="WORK", help=", ".join(names))
+    what.add_argument("--write", action="store_true", help="put the tables and the plot into docs/benchmarks.md")
+    options = parser.parse_args()
+
+    timed = [(work, medians(work, options.rounds)) for work in WORKS if work.name in options.only]
+    rows = [
+        (work.title, times["torchferry"] * 1000, peer, times[peer] * 1000, "ms", limit)
+        for work, times in timed
+        for peer, limit in work.peers.items()
+    ]
+    modules = [importlib.import_module(f"benchmarks.{name}") for name in OTHERS if name in options.only]
+    others = [row for module in modules for row in module.measure()]
+    text = report.tables(rows, others)
+    print(text)
+    if options.write:
+        report.write(ROOT / "docs" / "benchmarks.md", text)
+        report.plot(ROOT / "docs" / "benchmarks.svg", [(work.title, times) for work, times in timed])
+    return int(report.MISSED in text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
