@@ -156,6 +156,35 @@ def test_cores_are_divided_among_the_ranks(monkeypatch):
     assert torchferry.launch(thread_counts, nprocs=2, device="cpu") == [(3, {3})] * 2
 
 
+def test_a_worker_does_not_keep_the_blas_threads_of_an_earlier_rank(monkeypatch):
+    def in_a_pool():
+        with torchferry.get_context().Pool(1) as pool:
+            return pool.apply(thread_counts)[1]
+
+    before = in_a_pool()
+    monkeypatch.setattr(threads, "usable_cores", lambda: max(before) + 1)
+    assert torchferry.launch(in_a_pool, nprocs=1, device="cpu") == [{max(before) + 1}]
+    assert in_a_pool() == before
+
+
+def test_limiting_blas_starts_no_threads_that_would_spin(monkeypatch):
+    def count_threads(cores):
+        monkeypatch.setattr(threads, "usable_cores", lambda: cores)
+        return torchferry.launch(lambda: len(os.listdir("/proc/self/task")), nprocs=1, device="cpu")
+
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    untouched = count_threads(1)
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS")
+    assert count_threads(1) == untouched
+
+
+def test_only_gloos_threads_have_the_batch_policy():
+    def policies():
+        return os.sched_getscheduler(0), {os.sched_getscheduler(int(task)) for task in os.listdir("/proc/self/task")}
+
+    assert torchferry.launch(policies, nprocs=1, device="cpu") == [(os.SCHED_OTHER, {os.SCHED_OTHER, os.SCHED_BATCH})]
+
+
 def test_the_users_own_number_of_threads_wins():
     usual = torch.get_num_threads()
     torch.set_num_threads(usual + 3)

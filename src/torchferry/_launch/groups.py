@@ -1,10 +1,12 @@
-"""The process group of a launch in place, which cannot be ended by exiting: the process lives on."""
+"""The default process group: joining it, and leaving it in a launch in place, where the process lives on."""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
+import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,16 +20,31 @@ def join(
     store: Any, rank: int, size: int, device: torch.device, backend: str, timeout: datetime.timedelta | None
 ) -> None:
     hook = sys.excepthook
-    dist.init_process_group(
-        backend,
-        store=store,
-        rank=rank,
-        world_size=size,
-        timeout=timeout,
-        # Otherwise a barrier guesses the device, and may open a context on GPU 0.
-        device_id=device if "nccl" in backend and device.type == "cuda" else None,
-    )
+    with _new_threads_wait_their_turn() if backend == "gloo" else contextlib.nullcontext():
+        dist.init_process_group(
+            backend,
+            store=store,
+            rank=rank,
+            world_size=size,
+            timeout=timeout,
+            # Otherwise a barrier guesses the device, and may open a context on GPU 0.
+            device_id=device if "nccl" in backend and device.type == "cuda" else None,
+        )
     sys.excepthook = hook  # each new group would put its rank before every line of a traceback once more
+
+
+@contextlib.contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Gives them Linux's batch policy, with the same share of the cores but no right to cut in as they wake.
+
+    gloo's network thread spins on a lock. On full cores it would displace the very thread that holds the lock.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def leave() -> None:

@@ -50,6 +50,9 @@ class RankRole(Role):
 
     own_group: ClassVar[bool] = True
 
+    def thread_count(self) -> int:
+        return self.threads
+
     def descriptors(self) -> list[int]:
         store = [] if self.rendezvous.fd is None else [self.rendezvous.fd]
         return [*process.tracker_descriptors(), self.stacks, *store]

@@ -17,7 +17,7 @@ from torchferry._diagnosis import CrossingError
 from torchferry._launch import rank, supervisor
 from torchferry._launch.rendezvous import Rendezvous
 from torchferry._place import Place
-from torchferry._transfer import arena
+from torchferry._transfer import scratch
 from torchferry._transfer.crossing import Route
 from torchferry._workers import process, start, threads
 from torchferry._workers.handle import Worker
@@ -60,7 +60,7 @@ def run_ranks(
             size, count = len(devices), threads.threads_for(len(devices))
             roles = []
             for number, device in enumerate(devices):
-                stack.callback(os.close, stacks := arena.anonymous_file())
+                stack.callback(os.close, stacks := scratch.anonymous_file())
                 identity = process.Identity.of(process.Bare(name=f"Rank-{number}", daemon=False))
                 place = Place(number, number, size, size, str(device))
                 pulse = supervisor.PATIENCE / 12

@@ -16,8 +16,9 @@ import tempfile
 import torch
 import torch.distributed as dist
 
+from torchferry._launch import groups
 from torchferry._place import Place
-from torchferry._transfer import arena
+from torchferry._transfer import scratch
 
 _LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 
@@ -39,7 +40,7 @@ class Rendezvous:
         reserved.bind(("127.0.0.1", 0))
         path = fd = None
         if sys.platform == "linux":
-            fd = arena.anonymous_file()
+            fd = scratch.anonymous_file()
             stack.callback(os.close, fd)
         else:
             path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="torchferry-")), "store")
@@ -50,13 +51,6 @@ class Rendezvous:
         return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.port), **interfaces}
 
     def join(self, place: Place, fd: int | None) -> None:
+        store = dist.FileStore(self.path or f"/proc/self/fd/{fd}", -1)
         device = torch.device(place.device or "cpu")
-        dist.init_process_group(
-            self.backend,
-            store=dist.FileStore(self.path or f"/proc/self/fd/{fd}", -1),
-            rank=place.rank,
-            world_size=place.world_size,
-            timeout=self.timeout,
-            # Otherwise a barrier guesses the device, and may open a context on GPU 0.
-            device_id=device if "nccl" in self.backend and device.type == "cuda" else None,
-        )
+        groups.join(store, place.rank, place.world_size, device, self.backend, self.timeout)

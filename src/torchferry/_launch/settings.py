@@ -53,12 +53,11 @@ def share_of_threads(sharers: int) -> Iterator[None]:
     count = threads.threads_for(sharers)
     if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
         count = max(1, min(count, int(granted)))
-    pools = [pool for pool in threads.find_pools().lib_controllers if pool.user_api == "blas"]
+    threads.find_pools()
     with contextlib.ExitStack() as stack:
-        for pool in pools:
-            if f"{pool.internal_api.upper()}_NUM_THREADS" not in os.environ:
-                stack.callback(pool.set_num_threads, pool.num_threads)
-                pool.set_num_threads(count)
+        for pool in threads.blas_pools():
+            stack.callback(pool.set_num_threads, pool.num_threads)
+            pool.set_num_threads(count)
         stack.callback(torch.set_num_threads, before)
         torch.set_num_threads(count)
         with variables({"OMP_NUM_THREADS": str(count)}):

@@ -5,7 +5,7 @@
         names                 can the far side import it?         find their tensors' bytes and their
         functions, classes    if not, its code and state          descriptors in `arrival.current()`
         registry              is there an adapter for its type?
-      and writes the stream, then the `arena`'s bytes, then a manifest.
+      and writes the stream, then the `arena`'s bytes, then a manifest, into a `scratch` file.
 
 Everything that one `pack` has learnt so far is in its `Crossing`, which adapters are handed.
 """

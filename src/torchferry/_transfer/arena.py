@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-import os
-import tempfile
-from collections.abc import Iterable
 
 _ALIGNMENT = 64
-_LARGEST_WRITE = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,25 +62,3 @@ def memory_at(address: int, size: int) -> memoryview:
     """A view of raw memory. (A ctypes array would make, and keep, a class for each size.)"""
     view: memoryview = _from_memory(address, size, _PYBUF_WRITE)
     return view
-
-
-def anonymous_file() -> int:
-    """A file with no name, which goes with its last descriptor. On Linux it is memory, outside /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("torchferry")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
-def write(fd: int, pieces: Iterable[tuple[int, bytes | memoryview]]) -> None:
-    """Writes each piece at its offset, in rising order, into an empty file.
-
-    Where space runs out this raises, whereas a store through a mapping would end the process with SIGBUS.
-    """
-    with open(fd, "wb", buffering=1 << 16, closefd=False) as file:
-        position = 0
-        for offset, piece in pieces:
-            file.write(bytes(offset - position))
-            for start in range(0, len(piece), _LARGEST_WRITE):
-                file.write(piece[start : start + _LARGEST_WRITE])
-            position = offset + len(piece)

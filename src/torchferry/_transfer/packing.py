@@ -13,7 +13,7 @@ import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torchferry._transfer import arena, edits, names, namespaces, pickler, script, unpacking
+from torchferry._transfer import edits, names, namespaces, pickler, scratch, script, unpacking
 from torchferry._transfer.crossing import Call, Crossing, Reduced, Route
 
 
@@ -201,8 +201,8 @@ def _write(payload: Payload, stream: memoryview, prefix: bytes) -> None:
     pieces: list[tuple[int, bytes | memoryview]] = [(0, stream), *blocks]
     pieces.append((layout.end, manifest + unpacking.TRAILER.pack(layout.end, layout.end + len(manifest))))
     if crossing.route.carries_descriptors:
-        payload.fd = arena.anonymous_file()
-        arena.write(payload.fd, pieces)
+        payload.fd = scratch.anonymous_file()
+        scratch.write(payload.fd, pieces)
     else:
         parts: list[bytes | memoryview] = [prefix]
         position = 0

@@ -17,7 +17,7 @@ import torch
 import torch.multiprocessing
 import torch.multiprocessing.reductions
 
-from torchferry._transfer import arena, arrival
+from torchferry._transfer import arena, arrival, scratch
 from torchferry._transfer.crossing import Call, Crossing, Reduced, Route
 
 _Storage: Any = torch.UntypedStorage
@@ -120,9 +120,9 @@ class _Pool:
 
     def _fill(self) -> None:
         if hasattr(os, "memfd_create") and torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
-            fd = arena.anonymous_file()
+            fd = scratch.anonymous_file()
             try:
-                arena.write(fd, ((at, arena.memory_at(s.data_ptr(), s.nbytes())) for at, s in self._members))
+                scratch.write(fd, ((at, arena.memory_at(s.data_ptr(), s.nbytes())) for at, s in self._members))
                 pool = _Storage._new_shared_fd_cpu(fd, self._size)
             finally:
                 os.close(fd)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import gc
 import importlib
@@ -50,7 +51,7 @@ class Imports:
         #: The values that each variable which mattered had, before the imports and after them.
         self._variables: dict[str, set[str | None]] = {}
         self._native = read_natively(os.environ)
-        self._stamps: dict[str, tuple[int, int] | None] = {}
+        self._sources = _Sources()
         self._read_the_rank = False
 
     def mismatch(self, environment: Mapping[str, str], files: Mapping[str, str | None]) -> str | None:
@@ -62,7 +63,7 @@ class Imports:
         for name, file in files.items():
             if name in sys.modules and names.source_file(sys.modules[name]) != file:
                 return f"the module {name} now comes from another file"
-        return next((f"{file} has changed" for file, stamp in self._stamps.items() if _stamp(file) != stamp), None)
+        return next((f"{file} has changed" for file in self._sources.changed()), None)
 
     def load(self, modules: Iterable[str], environment: Mapping[str, str], path: list[str]) -> None:
         new = [name for name in modules if name not in self._tried and name not in sys.modules]
@@ -89,9 +90,7 @@ class Imports:
             if package not in (*sys.stdlib_module_names, "torchferry") and (self._read_the_rank or not _can_fork()):
                 self.spoiled_by = package
                 return
-        for module in sys.modules.copy().values():
-            if (file := names.source_file(module)) and file not in self._stamps:
-                self._stamps[file] = _stamp(file)
+        self._sources.add(filter(None, map(names.source_file, sys.modules.copy().values())))
         # A collection in a worker would otherwise write to, and so copy, every page of these objects.
         gc.freeze()
 
@@ -138,12 +137,30 @@ class Imports:
             self._read_the_rank = True
 
 
-def _stamp(file: str) -> tuple[int, int] | None:
+class _Sources:
+    """The imported files as they were, in two buffers: after a fork, each object that is touched costs a page fault."""
+
+    def __init__(self) -> None:
+        self._files, self._stamps = bytearray(), array.array("q")
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (found[0] for found in re.finditer(rb"[^\0]+", self._files))
+
+    def add(self, files: Iterable[str]) -> None:
+        for file in set(map(os.fsencode, files)) - set(self):
+            self._files += file + b"\0"
+            self._stamps.append(_stamp(file))
+
+    def changed(self) -> Iterator[str]:
+        return (os.fsdecode(file) for file, stamp in zip(self, self._stamps, strict=True) if _stamp(file) != stamp)
+
+
+def _stamp(file: bytes) -> int:
     try:
         status = os.stat(file)
     except OSError:
-        return None
-    return status.st_mtime_ns, status.st_size
+        return 0
+    return hash((status.st_mtime_ns, status.st_size))
 
 
 def _can_fork() -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 
 from torchferry._transfer import names
 from torchferry._transfer.packing import Payload
-from torchferry._workers import interpreter, preload, state, wire
+from torchferry._workers import interpreter, preload, state, threads, wire
 from torchferry._workers.handle import Worker
 from torchferry._workers.switchboard import Switchboard
 from torchferry._workers.templates import Request, Template, TemplateLost
@@ -111,14 +111,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_template)
 
 
-def _fork_all(workers: list[Worker], modules: list[str], count: int) -> None:
+def _fork_all(workers: list[Worker], modules: list[str], count: int, blas_threads: int | None) -> None:
     """Adds workers from the template, which is replaced as need be. It gives up on one that keeps dying."""
     request: Request | None = _request(modules)
     setbacks = 0
     while len(workers) < count and setbacks < 3 and start_path() == "template":
         worker = Worker()
         try:
-            outdated = _current_template().fork(worker, request)
+            outdated = _current_template().fork(worker, request, blas_threads)
         except TemplateLost:
             setbacks += 1
         except BaseException:
@@ -148,7 +148,7 @@ def start_workers(payload: Payload, roles: Sequence[Role], switchboard: Switchbo
     workers: list[Worker] = []
     try:
         with _lock:
-            _fork_all(workers, modules, len(roles))
+            _fork_all(workers, modules, len(roles), threads.for_worker(roles[0].thread_count()))
         while len(workers) < len(roles):
             workers.append(worker := Worker())
             worker.child = interpreter.start("torchferry._workers.worker", worker.far_ends, process.environment)

@@ -14,7 +14,7 @@ import signal
 import weakref
 from typing import NoReturn
 
-from torchferry._workers import handle, imports, leftovers, lifeline, start, wire, worker
+from torchferry._workers import handle, imports, leftovers, lifeline, start, threads, wire, worker
 from torchferry._workers.templates import Outdated, Request
 
 
@@ -52,7 +52,7 @@ class Template:
 
     def _answer(self, client: wire.Connection) -> None:
         try:
-            request, descriptors = wire.receive(client)
+            (request, blas_threads), descriptors = wire.receive(client)
         except (EOFError, OSError):
             self._clients.remove(client)
             client.close()
@@ -60,6 +60,7 @@ class Template:
         ends = [wire.adopt(fd) for fd in descriptors]
         refusal = self._prepare(request)
         if ends and refusal is None:
+            threads.preset(blas_threads)
             self._fork(*ends)
         elif ends:
             _tell(ends[0], refusal)

@@ -70,15 +70,16 @@ class Template:
 
     def prepare(self, request: Request) -> None:
         with contextlib.suppress(OSError):  # the next request for a worker finds out
-            wire.send(self.requests, request)
+            wire.send(self.requests, (request, None))
 
-    def fork(self, worker: Worker, request: Request | None) -> Outdated | None:
+    def fork(self, worker: Worker, request: Request | None, blas_threads: int | None) -> Outdated | None:
         """Starts `worker`. Without a request, the template's imports are taken to have just been checked."""
         status, far_status = wire.pair()
         try:
             try:
                 with far_status:
-                    wire.send(self.requests, request, [end.fileno() for end in (far_status, *worker.far_ends)])
+                    ends = [end.fileno() for end in (far_status, *worker.far_ends)]
+                    wire.send(self.requests, (request, blas_threads), ends)
                 self._await(status)
                 answer, _ = wire.receive(status)
             except (EOFError, ConnectionError) as error:

@@ -14,6 +14,10 @@ from torchferry._workers import state
 
 _CHOSEN_BY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _pools: tuple[int, Any] = (0, None)
+#: In a rank: the number of threads that `limit` gave BLAS.
+_given: int | None = None
+#: In the template: the number that each library started with.
+_at_first: dict[str, int] = {}
 
 
 def usable_cores(root: pathlib.Path = pathlib.Path("/")) -> int:
@@ -59,18 +63,43 @@ def find_pools() -> Any:
     return _pools[1]
 
 
+def blas_pools() -> list[Any]:
+    """Those whose size the user has not chosen by their own variable."""
+    pools = [pool for pool in (_pools[1] or find_pools()).lib_controllers if pool.user_api == "blas"]
+    return [pool for pool in pools if f"{pool.internal_api.upper()}_NUM_THREADS" not in os.environ]
+
+
+def for_worker(count: int | None) -> int | None:
+    """BLAS's threads in a new worker: its `count` if it is a rank, or this rank's. None leaves them as they start."""
+    return _given if count is None or any(name in os.environ for name in _CHOSEN_BY) else count
+
+
+def preset(count: int | None) -> None:
+    """In the template, before a fork. If told after it, OpenBLAS starts a thread for each core, and they all spin."""
+    for pool in blas_pools():
+        if pool.internal_api == "openblas" and pool.threading_layer == "pthreads":
+            at_first = _at_first.setdefault(pool.filepath, pool.num_threads)
+            _resize(pool, count or at_first)
+
+
+def _resize(pool: Any, count: int) -> None:
+    if pool.num_threads != count:
+        pool.set_num_threads(count)
+
+
 def limit(count: int, *, chosen: int | None = None) -> None:
     """Gives this rank `count` threads, or the number `chosen` by the user, unless a variable has chosen already."""
+    global _given
     import torch
 
     if chosen is None and any(name in os.environ for name in _CHOSEN_BY):
         return
     torch.set_num_threads(chosen or count)
     if "OMP_NUM_THREADS" not in os.environ:
-        state.override({"OMP_NUM_THREADS": str(chosen or count)})  # for libraries that are yet to be loaded
-        for pool in (_pools[1] or find_pools()).lib_controllers:
-            if pool.user_api == "blas" and f"{pool.internal_api.upper()}_NUM_THREADS" not in os.environ:
-                pool.set_num_threads(chosen or count)
+        _given = chosen or count
+        state.override({"OMP_NUM_THREADS": str(_given)})  # for libraries that are yet to be loaded
+        for pool in blas_pools():
+            _resize(pool, _given)
 
 
 def share(count: int, process: state.ProcessState) -> None:

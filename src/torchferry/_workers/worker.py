@@ -35,6 +35,10 @@ class Role(abc.ABC):
     #: Modules for the template to import.
     imports: ClassVar[tuple[str, ...]] = ()
 
+    def thread_count(self) -> int | None:
+        """The threads that it will limit itself to, if it will."""
+        return None
+
     def descriptors(self) -> list[int]:
         """In the parent: what to send along as `Surroundings.descriptors`."""
         return []
