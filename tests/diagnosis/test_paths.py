@@ -239,7 +239,7 @@ def test_a_culprit_that_no_expression_gives_is_blamed_on_its_holder():
     assert problem.path == "job.rows"
     [problem] = torchferry.explain(Holder(rows=enumerate(running())), name="job").problems
     assert (problem.path, problem.kind, problem.code) == ("job.rows", "enumerate", "generator")
-    assert "It holds a generator" in problem.reason
+    assert "The generator that it holds" in problem.reason
 
 
 def test_a_weak_reference_is_called():

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
+import tempfile
 
 import psutil
 import pytest
@@ -29,8 +31,8 @@ STUCK = """
 
 @contextlib.contextmanager
 def running(tmp_path, source, *args, **variables):
-    (scratch := tmp_path / "tmp").mkdir()
-    environment = os.environ | {"TMPDIR": str(scratch), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)} | variables
+    scratch = tempfile.mkdtemp()  # sockets go elsewhere if the path is as long as pytest's
+    environment = os.environ | {"TMPDIR": scratch, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(
         command(tmp_path, source, *args, ferry=False), env=environment, start_new_session=True, **pipes
@@ -39,8 +41,10 @@ def running(tmp_path, source, *args, **variables):
             yield parent
         finally:
             parent.kill()
+    left = os.listdir(scratch)
+    shutil.rmtree(scratch)
     # On the portable start, a parent that is killed takes its ranks with it at once, and nothing is left to clean up.
-    assert variables.get("TORCHFERRY_START") == "fresh" or not list(scratch.iterdir())
+    assert variables.get("TORCHFERRY_START") == "fresh" or not left
 
 
 def semaphores(processes):

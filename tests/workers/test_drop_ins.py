@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import time
 
 import h5py
@@ -61,6 +62,29 @@ def test_a_pool_and_an_executor_carry_closures_and_local_classes_both_ways(Point
         assert type(executor.submit(lambda: Point(gain)).result()) is Point
         with pytest.raises(torchferry.CrossingError):
             executor.submit(list, (n for n in ())).result(timeout=20)
+
+
+def test_a_batch_that_cannot_cross_is_raised_by_the_loader():
+    def collate(rows):
+        return {"rows": (row for row in rows) if 2 in rows else rows}
+
+    context = torchferry.get_context()
+    batches = iter(
+        torch.utils.data.DataLoader(range(6), 2, num_workers=1, collate_fn=collate, multiprocessing_context=context)
+    )
+    assert next(batches) == {"rows": [0, 1]}
+    with pytest.raises(torchferry.CrossingError, match=r"batch\['rows'\] +generator"):
+        next(batches)
+    assert list(batches) == [{"rows": [4, 5]}]
+
+
+def test_a_loader_works_where_the_temporary_folder_is_too_long_for_a_socket(tmp_path):
+    def total(folder):
+        tempfile.tempdir = folder
+        return sum(torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork", timeout=20))
+
+    (folder := tmp_path / ("deep" * 25)).mkdir()
+    assert cross(str(folder), total) == 6
 
 
 def test_queues_pipes_and_managers_do_too(Point):

@@ -99,7 +99,7 @@ def describe(culprit: Culprit, route: Route) -> Entry:
     elif route.starts and unit is not None and code not in NEVER_PROXIED and "proxy" not in fix:
         alternative = f"{unit} = torchferry.proxy({unit})" if unit.step.settable else 'pass unsendable="proxy"'
     if path.value is not obj:
-        reason = f"It holds a {kind_of(obj)} that cannot cross. {reason}"
+        reason = f"The {kind_of(obj)} that it holds cannot cross. {reason}"
     variable, defined = variable_of(path)
     return Entry(str(path), code, kind_of(path.value), reason + variable, fix, alternative, where or defined)
 

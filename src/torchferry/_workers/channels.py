@@ -12,9 +12,11 @@ import multiprocessing.connection
 import multiprocessing.managers
 import multiprocessing.queues
 import multiprocessing.reduction
+import sys
 from typing import Any
 
 from torchferry._crossing import checked
+from torchferry._diagnosis import CrossingError
 from torchferry._transfer.crossing import Crossing, Reduced, Refusal, Route
 from torchferry._transfer.registry import adapter
 
@@ -22,14 +24,33 @@ from torchferry._transfer.registry import adapter
 class Envelope:
     __slots__ = ("content",)
 
-    def __init__(self, content: object) -> None:
+    def __init__(self, content: Any) -> None:
         self.content = content
 
     def __reduce__(self) -> Reduced:
-        content = self.content
-        payload = checked.pack(content, Route.MESSAGE, lambda: {"message": content})
-        payload.close()
-        return checked.unpack, (payload.data,)
+        return _reduce(self.content, {"message": self.content})
+
+
+class _Batch(Envelope):
+    """A loader worker's (number, batch). A queue only prints what it cannot send, and the loader would hang."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> Reduced:
+        from torch._utils import ExceptionWrapper
+
+        number, batch = self.content
+        try:
+            return _reduce(self.content, {"batch": batch})
+        except CrossingError as error:
+            failure = ExceptionWrapper((type(error), error.with_traceback(None), None), "in a DataLoader worker")
+            return tuple, ([number, failure],)
+
+
+def _reduce(content: object, roots: dict[str, object]) -> Reduced:
+    payload = checked.pack(content, Route.MESSAGE, lambda: roots)
+    payload.close()
+    return checked.unpack, (payload.data,)
 
 
 def _wrap(obj: object) -> object:
@@ -39,7 +60,8 @@ def _wrap(obj: object) -> object:
 @functools.cache
 def _carrying(stock: type) -> type:
     def put(self: Any, obj: object, *args: Any, **kwargs: Any) -> None:
-        super(cls, self).put(_wrap(obj), *args, **kwargs)
+        is_batch = sys._getframe(1).f_globals.get("__name__") == "torch.utils.data._utils.worker"
+        super(cls, self).put(_Batch(obj) if is_batch else _wrap(obj), *args, **kwargs)
 
     def send(self: Any, obj: object) -> None:
         super(cls, self).send(_wrap(obj))

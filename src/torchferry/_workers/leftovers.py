@@ -12,6 +12,14 @@ import shutil
 import tempfile
 from typing import Any
 
+#: A socket's path may have 103 bytes on macOS. The folder's and the socket's names take 40 at most.
+_LONGEST_BASE = 63
+
+
+def _base() -> str:
+    usual = tempfile.gettempdir()
+    return "/tmp" if os.name == "posix" and len(os.fsencode(usual)) > _LONGEST_BASE else usual
+
 
 def name_after_this_process() -> None:
     prefix = f"pymp-{os.getpid()}-"
@@ -19,7 +27,7 @@ def name_after_this_process() -> None:
     def get_temp_dir() -> str:
         config: dict[str, Any] = multiprocessing.current_process()._config  # type: ignore[attr-defined]
         if config.get("tempdir") is None:
-            config["tempdir"] = tempfile.mkdtemp(prefix=prefix)
+            config["tempdir"] = tempfile.mkdtemp(prefix=prefix, dir=_base())
             multiprocessing.util.Finalize(None, shutil.rmtree, (config["tempdir"], True), exitpriority=-100)
         return str(config["tempdir"])
 
@@ -27,5 +35,5 @@ def name_after_this_process() -> None:
 
 
 def remove(pid: int) -> None:
-    for folder in pathlib.Path(tempfile.gettempdir()).glob(f"pymp-{pid}-*"):
+    for folder in pathlib.Path(_base()).glob(f"pymp-{pid}-*"):
         shutil.rmtree(folder, ignore_errors=True)
