@@ -23,7 +23,7 @@ def watch(lifeline: wire.Connection, *, own_group: bool) -> None:
 
 def _end_with_parent(lifeline: wire.Connection) -> None:
     with contextlib.suppress(EOFError, OSError):
-        lifeline.recv_bytes()
+        lifeline.poll(None)  # Linux withholds the signal from a socket on which a `read` is waiting
     handle.kill_descendants([os.getpid()])
     leftovers.remove(os.getpid())
     handle.kill_group(os.getpid())
