@@ -1,6 +1,7 @@
 """What tests of all kinds share."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -64,7 +65,12 @@ def run_script(tmp_path, source, *args, ferry=True, env=None, **options):
 
 def output_of(done):
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return without_greetings(done.stdout)
+
+
+def without_greetings(text):
+    """Some versions of torch print a line whenever a rank joins a gloo group."""
+    return re.sub(r"\[Gloo\] Rank \d+ is connected to .*\n", "", text)
 
 
 def until(condition, seconds=20):

@@ -114,4 +114,5 @@ def device() -> torch.device:
     import torch
 
     name = current().device
-    return torch.get_default_device() if name is None else torch.device(name)
+    # Older versions of `torch.get_default_device` overlook `with torch.device(...)`.
+    return torch.empty(0).device if name is None else torch.device(name)

@@ -21,7 +21,7 @@ import torch
 import torchferry
 from tests.adapters.stdlib_cases import DATA, Holder
 from tests.adapters.test_threads import copied, notes, problems
-from tests.support import cross, cross_twice
+from tests.support import cross, cross_twice, without_greetings
 from torchferry._adapters import _opening, maps
 from torchferry._transfer import packing, unpacking
 from torchferry._transfer.crossing import Refusal, Route
@@ -132,7 +132,8 @@ def test_standard_streams_are_the_workers_own(capfd):
         return streams[0]
 
     assert cross((sys.stdout, sys.stderr.buffer), write) is sys.stdout
-    assert capfd.readouterr() == ("text\n", "bytes\n")
+    out, err = capfd.readouterr()
+    assert (without_greetings(out), err) == ("text\n", "bytes\n")
 
 
 @pytest.mark.parametrize("buffering", [0, -1])

@@ -155,11 +155,11 @@ class Link:
 def chain_kept_in_a_list(job, folder, patch):
     patch.setattr(pickler, "MAX_DEPTH", 2000)
     job.part = None
-    for _ in range(6000):
+    for _ in range(60_000):  # more than the C pickler takes by itself, on any version of Python
         job.part = Link(job.part)
     yield "keep the links of the chain in a list"
-    job.part = [Link() for _ in range(6000)]
-    yield lambda job: len(job.part), 6000
+    job.part = [Link() for _ in range(60_000)]
+    yield lambda job: len(job.part), 60_000
 
 
 @case("too-deep")

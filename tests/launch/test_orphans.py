@@ -1,6 +1,7 @@
 """Whatever becomes of the parent, nothing that it started stays."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -10,7 +11,7 @@ import tempfile
 import psutil
 import pytest
 
-from tests.support import command, is_gone, until
+from tests.support import command, is_gone, until, without_greetings
 
 STUCK = """
     import ctypes, signal, sys, torch, torchferry
@@ -65,7 +66,7 @@ def semaphores(processes):
 )
 def test_nothing_is_left_after_a_signal_to_the_parent(tmp_path, how, number, path):
     with running(tmp_path, STUCK, how, TORCHFERRY_START=path) as parent:
-        assert [parent.stdout.readline() for _ in range(2)] == ["stuck\n"] * 2
+        assert list(itertools.islice(filter(without_greetings, parent.stdout), 2)) == ["stuck\n"] * 2
         family = psutil.Process(parent.pid).children(recursive=True)
         files = semaphores(family)
         assert len(family) >= 5 and files

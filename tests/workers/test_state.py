@@ -15,7 +15,7 @@ import threadpoolctl
 import torch
 
 import torchferry
-from tests.support import cross
+from tests.support import cross, without_greetings
 from torchferry._workers import flags, threads
 
 
@@ -117,7 +117,7 @@ def test_output_and_records_reach_the_parents_streams_and_handlers_once(run, cap
 
 def test_native_output_reaches_the_parents_present_descriptor(capfd):
     cross(None, lambda _: os.write(1, b"native\n"))
-    assert capfd.readouterr().out == "native\n"
+    assert without_greetings(capfd.readouterr().out) == "native\n"
 
 
 def test_a_drop_ins_worker_can_still_configure_logging_itself(tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import sys
 from typing import Any
 
 import torch
@@ -73,9 +72,17 @@ def reduce_operator(operator: Any, crossing: Crossing) -> Reduced:
 @adapter("torch._dynamo.eval_frame.OptimizeContext")
 def reduce_compiler(context: Any, crossing: Crossing) -> Reduced:
     """torch's own `__reduce__` forgets `fullgraph` and `dynamic`."""
-    frames = sys.modules["torch._dynamo.eval_frame"]
-    innermost = getattr(frames, "innermost_backend", frames.innermost_fn)
-    return _make_compiler, (innermost(context.callback), getattr(context, "fullgraph", False), context._dynamic)
+    return _make_compiler, (_backend_in(context.callback), getattr(context, "fullgraph", False), context._dynamic)
+
+
+def _backend_in(wrapper: object) -> object:
+    """Each of dynamo's wrappers links to the next, by a name that depends on the version of torch."""
+    link = "_torchdynamo_orig_backend"
+    if not hasattr(wrapper, link):
+        link = "_torchdynamo_orig_callable"
+    while hasattr(wrapper, link):
+        wrapper = getattr(wrapper, link)
+    return wrapper
 
 
 def _make_compiler(backend: object, fullgraph: bool, dynamic: bool | None) -> object:

@@ -63,6 +63,11 @@ def reduce_shared(storage: torch.UntypedStorage, crossing: Crossing) -> Reduced 
         return None
     if place := vars(storage).get("pooled"):
         return _reduce_for_multiprocessing(storage) if place.asked or crossing.shares_tensors else None
+    if "unasked" in vars(storage):
+        if not crossing.shares_tensors:
+            return None
+        if route.starts:
+            return crossing.state(_Singles).add(storage)
     if storage.is_shared():
         if storage.filename is not None:
             return _map_file, (os.path.abspath(storage.filename), storage.nbytes())
@@ -72,8 +77,8 @@ def reduce_shared(storage: torch.UntypedStorage, crossing: Crossing) -> Reduced 
         return None
     if route is Route.MESSAGE:
         return torch.multiprocessing.reductions.reduce_storage(storage)
-    if not hasattr(storage, "_swap_data_ptr_"):  # older torch: a descriptor for each storage
-        return _reduce_already_shared(storage.share_memory_(), crossing)
+    if not hasattr(storage, "_swap_data_ptr_"):
+        return crossing.state(_Singles).add(storage)
     return crossing.state(_Pool).add(storage)
 
 
@@ -142,3 +147,38 @@ class _Pool:
 
 def _slice_of_arrived(offset: int, size: int) -> torch.UntypedStorage:
     return _slice(arrival.current().prelude["pool"], offset, size)
+
+
+class _Singles:
+    """Takes the pool's place on a torch that cannot give a storage other memory. Each has a descriptor of its own."""
+
+    def __init__(self, crossing: Crossing) -> None:
+        self._crossing = crossing
+        self._members: list[torch.UntypedStorage] = []
+        crossing.on_commit(self._share)
+
+    def add(self, storage: torch.UntypedStorage) -> Reduced:
+        self._members.append(storage)
+        return _single_arrived, (len(self._members) - 1,)
+
+    def _share(self) -> None:
+        for index, storage in enumerate(self._members):
+            _mark_unasked(_Storage.share_memory_(storage))
+            make, arguments = _reduce_already_shared(storage, self._crossing)  # type: ignore[misc]
+            self._crossing.prelude[f"single {index}"] = Call(make, *arguments)
+
+
+def _mark_unasked(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Until the user calls `share_memory_`, a launch keeps the storage private to each rank."""
+    alive = weakref.ref(storage)
+
+    def share_memory_() -> torch.UntypedStorage | None:
+        vars(alive()).pop("unasked", None)
+        return alive()
+
+    vars(storage).update(unasked=True, share_memory_=share_memory_)
+    return storage
+
+
+def _single_arrived(index: int) -> torch.UntypedStorage:
+    return _mark_unasked(arrival.current().prelude[f"single {index}"])

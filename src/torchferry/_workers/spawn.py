@@ -63,7 +63,7 @@ class _Context(ProcessContext):
         try:
             return bool(super().join(timeout, grace_period))
         except ProcessExitedException as error:
-            if error.error_pid not in self._reports:
+            if self.processes[error.error_index].pid not in self._reports:
                 raise
         # Reports are in the order of their arrival. torch blames whichever exit it happens to see first.
         pid, report = next(iter(self._reports.items()))
