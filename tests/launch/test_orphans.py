@@ -1,7 +1,6 @@
 """Whatever becomes of the parent, nothing that it started stays."""
 
 import contextlib
-import itertools
 import os
 import shutil
 import signal
@@ -11,7 +10,7 @@ import tempfile
 import psutil
 import pytest
 
-from tests.support import command, is_gone, until, without_greetings
+from tests.support import command, is_gone, until
 
 STUCK = """
     import ctypes, signal, sys, torch, torchferry
@@ -66,7 +65,8 @@ def semaphores(processes):
 )
 def test_nothing_is_left_after_a_signal_to_the_parent(tmp_path, how, number, path):
     with running(tmp_path, STUCK, how, TORCHFERRY_START=path) as parent:
-        assert list(itertools.islice(filter(without_greetings, parent.stdout), 2)) == ["stuck\n"] * 2
+        stuck = (line for line in parent.stdout if "stuck" in line)  # some versions of torch print, too
+        assert next(stuck) and next(stuck)
         family = psutil.Process(parent.pid).children(recursive=True)
         files = semaphores(family)
         assert len(family) >= 5 and files
