@@ -85,3 +85,24 @@ def test_the_template_goes_with_a_parent_that_dies_during_its_imports(tmp_path):
         [template] = psutil.Process(parent.pid).children()
         parent.kill()
         until(lambda: is_gone(template.pid), seconds=5)
+
+
+def test_the_templates_signal_handlers_need_no_lock_that_they_may_have_interrupted(tmp_path):
+    (tmp_path / "endless.py").write_text(
+        "import pathlib, tempfile, time\n"
+        "with tempfile._once_lock:  # as in the middle of the first `gettempdir`\n"
+        "    pathlib.Path(__file__ + '.began').touch()\n"
+        "    time.sleep(600)"
+    )
+    script = """
+        import time, torchferry
+
+        torchferry.get_context().Process(target=time.sleep, args=(600,)).start()
+        torchferry.warm("endless")
+        time.sleep(600)
+    """
+    with running(tmp_path, script) as parent:
+        until((tmp_path / "endless.py.began").exists, seconds=90)
+        family = psutil.Process(parent.pid).children(recursive=True)
+        parent.kill()
+        until(lambda: all(is_gone(process.pid) for process in family), seconds=5)

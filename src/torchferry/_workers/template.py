@@ -11,6 +11,7 @@ import gc
 import multiprocessing.connection
 import os
 import signal
+import tempfile
 import weakref
 from typing import NoReturn
 
@@ -36,6 +37,8 @@ class Template:
     def serve(self) -> NoReturn:
         os.set_blocking(self._waker.fileno(), False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        with contextlib.suppress(FileNotFoundError):
+            tempfile.gettempdir()  # both handlers call it, and the first call takes a lock that is not reentrant
         signal.signal(signal.SIGCHLD, lambda *_: self._reap())
         # A signal, so that the parent's death also cuts short an import.
         signal.signal(signal.SIGIO, lambda *_: self._end())
