@@ -55,7 +55,7 @@ def measure() -> list[tuple[str, float, float, str, float]]:
     rows = [(f"Find one culprit among a million {name}, against pickle", *timed[name], "s", 15.0) for name in SHAPES]
     each, each_of_fewer = timed["instances"][0] / MANY, seconds(Sample, FEWER)[0] / FEWER
     # Linear growth gives 1, and quadratic 10. The margin is for caches, which hold the smaller payload.
-    rows.append(("The same for each instance, against 100,000 instances", each * 1e6, each_of_fewer * 1e6, "us", 2.0))
+    rows.append(("The same for each instance, against 100,000 instances", each * 1e6, each_of_fewer * 1e6, "µs", 2.0))
     return rows
 
 
