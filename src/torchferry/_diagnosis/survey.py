@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gc
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
@@ -14,7 +13,7 @@ from torchferry._diagnosis.causes import Culprit
 from torchferry._diagnosis.paths import Path, Paths
 from torchferry._diagnosis.report import Entry, Report
 from torchferry._diagnosis.walk import REST, Walk
-from torchferry._transfer import namespaces, packing, pickler, script
+from torchferry._transfer import collector, namespaces, packing, pickler, script
 from torchferry._transfer.crossing import Note, Refusal, Route
 
 T = TypeVar("T")
@@ -62,7 +61,7 @@ def walking(
     obj: object, roots: Mapping[str, object], plan: packing.Attempt, *, optional: bool = False
 ) -> Iterator[Walk]:
     """`optional` adds the globals that are sent if they can cross. `plan` must have learnt which cannot."""
-    with contextlib.closing(plan.begin()) as crossing, packing.reducing(crossing), _collector_paused():
+    with contextlib.closing(plan.begin()) as crossing, packing.reducing(crossing), collector.paused():
         walk = Walk(crossing, pickler.overrider(crossing), pickler.PROTOCOL)
         walk.visit(roots)
         walk.visit({REST: obj})
@@ -83,18 +82,6 @@ def named_global(entry: object) -> tuple[str, object]:
         return f"{entry.space.name}.{entry.name}".removeprefix("__main__."), entry.value
     cls, attribute, value = entry.args  # type: ignore[attr-defined]
     return f"{cls.__qualname__}.{attribute}", value
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The walk keeps all that it makes, so collections would find nothing, and would double its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def culprits(obj: object, plan: packing.Attempt, walk: Walk, error: Exception) -> list[Culprit]:

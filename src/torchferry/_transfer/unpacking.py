@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import io
 import mmap
 import os
 import pickle
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchferry._transfer import arrival
+from torchferry._transfer import arrival, collector
 from torchferry._transfer.arena import Layout
 from torchferry._transfer.crossing import Route
 
@@ -68,20 +66,8 @@ def unpack(
 
 
 def _load_part(reader: Any) -> Any:
-    with _collector_paused():
+    with collector.paused():
         part = reader.load()
         while reader.load() is not None:  # optional globals, which put themselves in place
             pass
     return part
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Collections while many objects are made find nothing, and take longer than the unpickling does."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
