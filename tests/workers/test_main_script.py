@@ -127,3 +127,28 @@ def test_a_launch_under_plain_python_with_logging_set_up_at_the_top_level(tmp_pa
             print(model.weight.is_shared())
     """
     assert output_of(run_script(tmp_path, source, ferry=False)) == "once\nTrue 3.0\nonce\nFalse\n"
+
+
+def test_a_running_pool_keeps_the_globals_that_it_started_with(tmp_path):
+    source = """
+        import multiprocessing as mp, sys
+        SCALE, OFFSETS = 1, [0]
+
+        def scaled(number):
+            return number * SCALE + OFFSETS[0]
+
+        if __name__ == "__main__":
+            SCALE, OFFSETS = 2, [10]
+            with mp.get_context(sys.argv[1]).Pool(1) as pool:
+                tasks = []
+                for SCALE in range(3, 50):
+                    OFFSETS = [SCALE]
+                    tasks.append(pool.apply_async(scaled, (1,)))
+                print({task.get() for task in tasks})
+                with mp.get_context(sys.argv[1]).Pool(1) as later:
+                    print(later.apply(scaled, (1,)), pool.apply(scaled, (1,)))
+                if sys.argv[1] == "spawn":
+                    assert pool.apply(lambda: SCALE) == 49
+    """
+    forked = output_of(run_script(tmp_path, source, "fork", ferry=False))
+    assert output_of(run_script(tmp_path, source, "spawn")) == forked == "{12}\n98 12\n"

@@ -58,9 +58,11 @@ class Global:
     space: Namespace
     name: str
     value: object
+    #: Whether it is only to replace what the script's top level made.
+    once: bool = False
 
     def __reduce__(self) -> Reduced:
-        return deliver, (self.space, self.name, self.value)
+        return deliver, (self.space, self.name, self.value, self.once)
 
 
 class Namespaces:
@@ -76,6 +78,8 @@ class Namespaces:
         #: The globals that are sent if they can cross, and those of them that were found not to.
         self.offered: dict[Key, object] = {}
         self.left_out: set[Key] = set()
+        if crossing.route is Route.PROCESS and self._names.script:
+            crossing.on_commit(self._names.script.note_start)
 
     def of(self, values: dict[str, Any]) -> Namespace:
         if id(values) not in self._spaces:
@@ -102,7 +106,9 @@ class Namespaces:
         ]
         return [[self.of(vars(module)) for module in modules], modules]
 
-    def needed(self, space: Namespace, used: Iterable[str], *, required: bool = True) -> list[Global]:
+    def needed(
+        self, space: Namespace, used: Iterable[str], *, required: bool = True, by_name: bool = False
+    ) -> list[Global]:
         """The globals to send with code that uses these names. Optional ones are put aside for `take_optional`."""
         route, script = self._crossing.route, self._names.script
         found: list[Global] = []
@@ -118,10 +124,13 @@ class Namespaces:
                 ):  # a bare `object` is a sentinel: only its identity counts
                     self._offer(space, name)
             elif space.kind is Kind.SCRIPT and script is not None and name in script.top_level:
-                if name in script.rebound or (name in script.touched and not isinstance(value, _CONSTANT + _CODE)):
-                    self._offer(space, name)
-                else:
+                if name not in script.rebound and (name not in script.touched or isinstance(value, _CONSTANT + _CODE)):
                     found += self.behind(value, required=required)
+                elif not (by_name and route is Route.MESSAGE):
+                    self._offer(space, name)
+                else:  # multiprocessing can send this code too, and never shows a running worker a later value
+                    for first in script.at_start(name):
+                        self._put_aside((id(space.values), name), first, Global(space, name, first, once=True))
             elif not required:
                 self._offer(space, name)
             elif (key := (id(space.values), name)) not in self._required:
@@ -137,7 +146,7 @@ class Namespaces:
         self._followed[id(value)] = value
         found: list[Global] = []
         if isinstance(value, types.FunctionType) and value.__globals__ is main:
-            found += self.used_by(value, required=required)
+            found += self.used_by(value, required=required, by_name=True)
         elif isinstance(value, type):
             if value.__module__ not in names.MAIN_NAMES:
                 return []
@@ -151,13 +160,13 @@ class Namespaces:
             found += self.behind(part, required=required)
         return found
 
-    def used_by(self, function: types.FunctionType, *, required: bool = True) -> list[Global]:
+    def used_by(self, function: types.FunctionType, *, required: bool = True, by_name: bool = False) -> list[Global]:
         space = self.of(function.__globals__)
         if space.kind is Kind.LIBRARY:
             return []
-        found = self.needed(space, uses.global_names(function.__code__), required=required)
+        found = self.needed(space, uses.global_names(function.__code__), required=required, by_name=by_name)
         if space.kind is not Kind.USER:
-            self.needed(space, uses.indirect_names(function), required=False)
+            self.needed(space, uses.indirect_names(function), required=False, by_name=by_name)
         return found
 
     def offer_ambient(self) -> None:
@@ -225,15 +234,12 @@ def _is_inherited(values: dict[str, Any], name: str) -> bool:
     return key in _inherited and _inherited[key] is values[name]
 
 
-def deliver(module: types.ModuleType, name: str, value: object) -> None:
+def deliver(module: types.ModuleType, name: str, value: object, once: bool) -> None:
     """Sets a global. After the start, a message must not undo what a pool's initializer has set up or filled."""
     values = vars(module)
     key = id(values), name
-    if (
-        arrival.current().route.starts
-        or name not in values
-        or (_is_inherited(values, name) and (key in _from_top_level or isinstance(value, (*_CONSTANT, *_CODE, tuple))))
-    ):
+    may_replace = key in _from_top_level or (not once and isinstance(value, (*_CONSTANT, *_CODE, tuple)))
+    if arrival.current().route.starts or name not in values or (may_replace and _is_inherited(values, name)):
         values[name] = value
         if home.ancestors and sys.modules.get(module.__name__) is module:
             _inherited[key] = value

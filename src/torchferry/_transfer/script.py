@@ -12,6 +12,7 @@ import pathlib
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -33,6 +34,25 @@ class Script:
     def defines(self, name: str) -> bool:
         return name in self.top_level and name not in self.rebound
 
+    def note_start(self) -> None:
+        """Remembers what the names that the guarded block may change stand for, as a worker starts."""
+        main = vars(sys.modules["__main__"])
+        _values_at_start.clear()
+        for name in self.top_level & (self.rebound | self.touched) & main.keys():
+            try:
+                _values_at_start[name] = weakref.ref(main[name])  # `del model` must still free it
+            except TypeError:
+                _values_at_start[name] = (main[name],)
+
+    def at_start(self, name: str) -> tuple[object, ...]:
+        """That value, or nothing if it is gone."""
+        kept = _values_at_start.get(name, ())
+        if isinstance(kept, tuple):
+            return kept
+        return () if (value := kept()) is None else (value,)
+
+
+_values_at_start: dict[str, weakref.ref[object] | tuple[object]] = {}
 
 #: In a worker, its parent's answer to `current`.
 inherited: list[Script | None] = []
