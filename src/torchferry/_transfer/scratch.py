@@ -19,13 +19,18 @@ Piece = tuple[int, bytes | memoryview]
 _BATCH = 4 << 20
 #: With fewer batches, threads cost more than they save. More threads only wait for the kernel's locks.
 _FEWEST_BATCHES, _MOST_THREADS = 16, 4
-_MADV_POPULATE_WRITE = 23
+_MADV_POPULATE_WRITE, _MFD_CLOEXEC = 23, 1
+# A Python that was built against an old C library, as conda's are, has no `os.memfd_create`.
+_memfd_create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None) if sys.platform == "linux" else None
+IN_MEMORY = _memfd_create is not None
 
 
 def anonymous_file() -> int:
     """A file that goes with its last descriptor. On Linux it is memory, outside /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("torchferry")
+    if _memfd_create is not None:
+        if (fd := _memfd_create(b"torchferry", _MFD_CLOEXEC)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return int(fd)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

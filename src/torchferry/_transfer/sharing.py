@@ -124,7 +124,7 @@ class _Pool:
         return _slice_of_arrived, (offset, storage.nbytes())
 
     def _fill(self) -> None:
-        if hasattr(os, "memfd_create") and torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
+        if scratch.IN_MEMORY and torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
             fd = scratch.anonymous_file()
             try:
                 scratch.write(fd, ((at, arena.memory_at(s.data_ptr(), s.nbytes())) for at, s in self._members))
