@@ -304,3 +304,44 @@ def test_gather_fails_in_every_rank_or_in_none():
         return gather(items(shard(loader, uneven="exact")))
 
     assert launch(run) == [[0, 1, 2, 3, 4]] * 2
+
+
+def test_gather_warns_of_an_output_for_each_item_and_of_nothing_else():
+    def run():
+        long, short = (list(shard(data.DataLoader(range(size), 2), uneven="exact")) for size in (12, 8))
+        return [warned(lambda mine=mine: gather(mine)) for mine in (long, short, [0.5], torch.cat(short).tolist())]
+
+    for *quiet, loud in launch(run):
+        assert quiet == [""] * 3 and "not for each item" in loud
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: data.DataLoader(data.random_split(range(40), [32, 8])[0], 2),
+        lambda: data.DataLoader(data.random_split(range(40), [32, 8])[0], 2, shuffle=True),
+        lambda: torch.randperm(32).split(2),
+    ],
+    ids=["split", "shuffled split", "list"],
+)
+def test_data_that_was_drawn_after_the_ranks_parted_ways_gets_a_warning(make):
+    first, second = zip(*launch(lambda: [warned(lambda: train(shard(make()))) for _ in range(2)]), strict=True)
+    assert first == ("", "") and "they hold different data" in "".join(second)
+
+
+def test_a_sampler_that_counts_its_passes_wants_one_share():
+    class Window(data.Sampler):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return iter(range(4 * self.passes, 4 * self.passes + 4))
+
+    def run():
+        loader, seen = data.DataLoader(range(40), sampler=Window()), []
+        share = shard(loader)
+        quiet = warned(lambda: seen.extend(gather(items(share)) for _ in range(2)))
+        return seen, quiet, warned(lambda: items(shard(loader)))
+
+    for seen, quiet, loud in launch(run):
+        assert (seen, quiet) == ([[4, 5, 6, 7], [8, 9, 10, 11]], "") and "loader.sampler.passes counts passes" in loud

@@ -20,6 +20,8 @@ Output = TypeVar("Output")
 
 #: The steps of the latest pass of each sort, oldest first, so that `gather` can tell what its outputs came from.
 _latest: dict[str, int] = {}
+#: The steps of every exact pass so far.
+_exact_steps: set[int] = set()
 
 
 def note_pass(steps: int, seat: Seat, left_over: int, *, in_turn: bool) -> None:
@@ -27,6 +29,8 @@ def note_pass(steps: int, seat: Seat, left_over: int, *, in_turn: bool) -> None:
         sort = seat.uneven if left_over and seat.uneven != "exact" else "exact" if in_turn else "own"
         _latest.pop(sort, None)
         _latest[sort] = steps
+        if sort == "exact":
+            _exact_steps.add(steps)
 
 
 def gather(outputs: Iterable[Output]) -> list[Output]:
@@ -35,7 +39,7 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
     `outputs` holds one object for each batch of a pass over `shard(loader, uneven="exact")`. Every rank must call this.
     Tensors that were on another rank's accelerator arrive on this rank's.
     """
-    if isinstance(outputs, (torch.Tensor, Mapping, str, bytes)):
+    if isinstance(outputs, (torch.Tensor, Mapping, str, bytes, int, float)):
         raise TypeError(
             f"gather() takes a list with one output for each batch, not a {type(outputs).__name__}. "
             "Join the outputs after gathering them."
@@ -44,7 +48,7 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
     if _place.current().world_size == 1:
         return mine
     # A rank that raised here alone would leave the others waiting.
-    sort = next((sort for sort, steps in reversed(_latest.items()) if steps == len(mine)), None)
+    sort = _sort_of(len(mine))
     try:
         packed, failure = _pack((mine, sort, None)), None
     except Exception as error:
@@ -71,7 +75,22 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
             "They are listed by step, and by rank within a step."
         )
         return _in_turn(by_rank)
-    return interleave(by_rank)
+    ordered = interleave(by_rank)
+    if "surplus" in sorts:
+        caution.warn(
+            f"A rank has more outputs than its last exact pass had batches, so these {len(ordered)} may not be in the "
+            "one-device order. Keep one output for each batch, not for each item: `append`, and not `extend`."
+        )
+    return ordered
+
+
+def _sort_of(count: int) -> str | None:
+    """The sort of pass that gave this rank so many outputs."""
+    for sort, steps in reversed(_latest.items()):
+        if steps == count:
+            return sort
+    # One output from each rank, such as a total, has no order to lose.
+    return "surplus" if count > max(_latest.get("exact", count), 1) and count not in _exact_steps else None
 
 
 def interleave(by_rank: Sequence[Sequence[Output]]) -> list[Output]:

@@ -106,6 +106,16 @@ class Mirror:
                     return True
         return False
 
+    def pass_counter(self) -> str | None:
+        """The path of a number that is one greater in a sampler's copy than in the caller's, with no `set_epoch`."""
+        for part in self._parts:
+            if part.in_sampler and not hasattr(type(part.copy), "set_epoch"):
+                for name, now in objects.attributes(part.copy).items():
+                    before = getattr(part.original, name, None) if type(now) is int else None
+                    if type(before) is int and now == before + 1:
+                        return f"{part.path}.{name}"
+        return None
+
     def _known(self, obj: Any) -> Any:
         return self._copies.get(id(obj), (obj, obj))[1]
 

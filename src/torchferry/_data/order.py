@@ -9,14 +9,17 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchferry._data import caution, objects, randomness, upstream
 from torchferry._data.agreement import Channel
-from torchferry._data.layout import Layout, Split
+from torchferry._data.layout import Layout, Split, length
 
 #: For each of the caller's loaders, the shares begun in a lone process. `shard` may be called anew for each epoch.
 _shares_begun = WeakIdKeyDictionary()
+#: The caller's loaders whose samplers have counted a pass in a share's copy, with the count's path by seat.
+_counts_left_behind = WeakIdKeyDictionary()
 
 _HOW_TO_DRAW = "draw in `__iter__`, from a global generator or from one that it keeps as an attribute."
 _SAMPLER_DIFFERS = (
@@ -25,6 +28,10 @@ _SAMPLER_DIFFERS = (
 _STREAM_DIFFERS = (
     "they read different first batches. If it splits itself by rank, set `splits_by_rank = True` on it. "
     f"If it shuffles, let it {_HOW_TO_DRAW}"
+)
+_DATA_DIFFERS = (
+    "they hold different data, or the same in another order. Their random states differ once a share has been "
+    "iterated, so split or shuffle before that, or with a generator that has one seed in all ranks."
 )
 _EPOCH_DIFFERS = (
     "they were at different epochs or seeds. That happens after a pass that only some ranks made. Make such a pass "
@@ -92,6 +99,8 @@ class Order:
         if not self._is_checked:
             self._is_checked = True
             self._rehearse()
+            self._warn_of_lost_count()
+        self._compare_data()
         # A loader that splits itself may count on generators that differ by rank.
         ours = layout.split is not Split.ALREADY
         if ours:
@@ -135,6 +144,26 @@ class Order:
         if openings[0] != openings[1]:
             self._warn(_SAMPLER_DIFFERS)
 
+    def _warn_of_lost_count(self) -> None:
+        original = self._layout.mirror.original
+        if self._layout.by_index and (path := _counts_left_behind.get(original, {}).get(self._layout.seat)):
+            caution.warn(
+                f"{path} counts passes, and starts again with each call of shard(), which copies the sampler. "
+                "Call shard() once, before the loop over epochs."
+            )
+
+    def _compare_data(self) -> None:
+        """Check what a random split or a shuffle decides before `shard` sees it."""
+        layout = self._layout
+        if layout.split is Split.ALREADY or not self.channel:
+            return
+        datasets = [loader.dataset for loader in layout.loaders.values()]
+        datasets += [part for dataset in datasets for part in objects.attributes(dataset).values()]
+        chosen = [getattr(each, "indices", ()) for each in datasets if issubclass(type(each), data.Subset)]
+        for items in [layout.loader] if layout.split is Split.LIST else chosen:
+            if not self.channel.is_unanimous(f"data/{length(items)}", randomness.derive(_sample(items))):
+                self._warn(_DATA_DIFFERS)
+
     def compare_opening(self, dealer: int | None, batches: list[Any]) -> None:
         """Check the first indices of a dealer, or the first batch of a stream, against the other ranks'."""
         assert self.channel
@@ -145,6 +174,9 @@ class Order:
             self._warn(_STREAM_DIFFERS if dealer is None else _SAMPLER_DIFFERS)
 
     def end(self) -> None:
+        layout = self._layout
+        if layout.by_index and (path := layout.mirror.pass_counter()):
+            _counts_left_behind.setdefault(layout.mirror.original, {})[layout.seat] = path
         if self.must_agree() and self.channel and not self.channel.is_unanimous("end", self.seed_for("end")):
             self._warn(_EPOCH_DIFFERS)
 
