@@ -10,6 +10,7 @@ import os
 import pickle
 import threading
 import types
+import warnings
 import weakref
 
 import numpy as np
@@ -319,3 +320,17 @@ def test_a_launch_lets_go_of_a_proxied_object():
     del engine
     gc.collect()
     assert alive() is None
+
+
+def test_a_proxy_that_cuts_a_gradient_warns():
+    def use(engine):
+        weight = torch.ones(2, requires_grad=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            engine.double(weight.detach())
+            engine.note(weight)
+        with pytest.warns(UserWarning, match="no gradient flows back"):
+            return engine.double(weight).tolist()
+
+    engine = types.SimpleNamespace(double=lambda tensor: tensor * 2, note=lambda tensor: None)
+    assert cross(torchferry.proxy(engine), use) == [2, 2]

@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -168,7 +169,25 @@ def _run(stand_in: Proxy, function: Callable[..., Any], /, *args: Any, **kwargs:
     given = [*args, *kwargs.values()]
     for position, values in written.items():
         (given[position].data if _is_tensor(values) else given[position])[...] = values
+    if _cuts_gradient(given, result):
+        warnings.warn(
+            f"A tensor that requires a gradient went through the proxy of a {stand_in._ferry_name}, and no gradient "
+            "flows back. Make the class `torchferry.rebuildable`, or pass `tensor.detach()` if none should.",
+            stacklevel=3,
+        )
     return result
+
+
+def _cuts_gradient(given: list[Any], result: Any) -> bool:
+    def tensors(value: Any) -> list[Any]:
+        parts = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+        return list(filter(_is_tensor, parts))
+
+    return (
+        any(tensor.is_floating_point() for tensor in tensors(result))
+        and any(tensor.requires_grad for value in given for tensor in tensors(value))
+        and sys.modules["torch"].is_grad_enabled()
+    )
 
 
 def _serve(kept: _Kept, function: Callable[..., Any], args: Any, kwargs: dict[str, object]) -> tuple[object, Any]:
