@@ -298,3 +298,8 @@ def test_batches_move_through_to_device_unless_the_hook_is_overridden(overrider)
     if overrider:
         classes[overrider].transfer_batch_to_device = lambda *_: "own"
     assert trainer().predict(Looking(), Data()) == [["own" if overrider else "moved"]]
+
+
+def test_evaluation_drops_the_items_that_one_device_drops():
+    trainer().test(model := Recorder(), DataLoader(range(13), 4, drop_last=True))
+    assert set(model.together(0)) == set(range(12))

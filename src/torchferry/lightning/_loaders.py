@@ -48,6 +48,13 @@ def split(loader: Any, rebuild: Callable[[bool], Any], *, as_stock: bool) -> Any
     return _share_of(loader, "pad")
 
 
+def _drops_more_when_split(loader: Any) -> bool:
+    """With Lightning's sampler each rank drops a last batch of its own, so items that one device sees go unseen."""
+    if not isinstance(loader, data.DataLoader) or is_share(loader) or says_it_splits(loader):
+        return False
+    return loader.drop_last and _has_indices(loader) and _place.current().world_size > 1
+
+
 def _has_indices(loader: Any) -> bool:
     """Whether it is a DataLoader over an indexed dataset, or is built on such."""
     members = [loader] if isinstance(loader, data.DataLoader) else Mirror(loader).members().values()
@@ -131,6 +138,8 @@ class TrainerLoaders:
         may_split, as_stock = trainer._accelerator_connector.use_distributed_sampler, trainer.strategy._stands_in
         if mode == "predict":
             prepared = self._prepare_to_predict(dataloader, may_split)
+        elif may_split and mode != "train" and not as_stock and _drops_more_when_split(dataloader):
+            prepared = _share_of(dataloader, "pad")
         elif may_split:
             prepared = split(dataloader, lambda own: stock(shuffle if as_stock else own, mode), as_stock=as_stock)
         else:
