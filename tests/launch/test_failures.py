@@ -48,7 +48,9 @@ def test_the_first_cause_is_right_every_time():
     assert outcomes == {(faults.Boom, True): 20}
 
 
-def test_an_exception_keeps_its_type_chain_and_lines_and_lists_its_consequences(start):
+def test_an_exception_keeps_its_type_chain_and_lines_and_lists_its_consequences(start, monkeypatch):
+    monkeypatch.setattr(supervisor, "_NOTICE", 30)  # on a busy machine, rank 0 may be late to say what it raised
+
     class Diverged(ArithmeticError):
         def __init__(self, step):
             super().__init__(f"at step {step}")

@@ -90,6 +90,30 @@ def test_a_write_back_that_cannot_load_loses_nothing():
     assert raised.value.results == ["done"] * 2 and "head.weight" in raised.value.states[0]
 
 
+def test_write_back_names_a_model_that_it_cannot_reach(recwarn):
+    model, frozen = nn.Linear(1, 1), nn.Linear(1, 1).requires_grad_(False)
+    with pytest.raises(ValueError, match="has `model` as a global or from a closure"):
+        launch(lambda: model(frozen(torch.ones(1))), write_back=True)
+    with pytest.warns(UserWarning, match="has `model` as a global or from a closure"):
+        launch(lambda loss: model.training, nn.MSELoss(), write_back=True)
+    with pytest.warns(UserWarning, match="there are none"):
+        launch(len, torch.ones(1, requires_grad=True), write_back=True)
+    assert launch(lambda same: same is model and frozen.training, model, write_back=True) == [True] * 2
+    assert not [each for each in recwarn if "write_back" in str(each.message)]
+
+
+def test_write_back_warns_if_the_ranks_have_not_trained_together(recwarn):
+    def step(model, wrap):
+        wrapped = wrap(model)
+        wrapped(torch.full((1,), torchferry.rank() + 1.0)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+
+    with pytest.warns(UserWarning, match="ended with different weights"):
+        launch(step, nn.Linear(1, 1), lambda model: model, write_back=True)
+    launch(step, nn.Linear(1, 1), nn.parallel.DistributedDataParallel, write_back=True)
+    assert not [each for each in recwarn if "write_back" in str(each.message)]
+
+
 def test_modules_arrive_on_the_ranks_device_and_other_tensors_stay():
     def look(model, optimizer, rows):
         return model.weight.device.type, optimizer.param_groups[0]["params"][0].device.type, rows.device.type

@@ -16,6 +16,8 @@ class Outcome(NamedTuple):
 
     result: Any
     state: Any
+    #: Of the rank's final weights, where they are to be written back.
+    fingerprint: str = ""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,14 +29,7 @@ def _tensors(held: list[Any]) -> list[torch.Tensor]:
 
 
 def _dense(held: list[Any]) -> list[torch.Tensor]:
-    return [
-        tensor
-        for tensor in _tensors(held)
-        if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # a DTensor is meant to differ by rank
-        and not torch.nn.parameter.is_lazy(tensor)
-        and tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_quantized)
-    ]
+    return list(filter(stateful.is_dense, _tensors(held)))
 
 
 def outline(held: list[Any]) -> int:

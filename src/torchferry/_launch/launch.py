@@ -14,7 +14,7 @@ import torch
 from torchferry import _place
 from torchferry._crossing import checked
 from torchferry._data import to_device
-from torchferry._launch import devices, engine, in_place, ranks, stateful
+from torchferry._launch import devices, engine, in_place, ranks, stateful, writing_back
 from torchferry._launch.events import Outcome
 
 T = TypeVar("T")
@@ -65,7 +65,9 @@ class Job(Generic[T]):
         if not self.write_back:
             return Outcome(result, None)
         states = stateful.save(self.stateful)  # in every rank: a `state_dict` may be a collective
-        return Outcome(result, to_device(states, "cpu") if _place.rank() == 0 else None)
+        return Outcome(
+            result, to_device(states, "cpu") if _place.rank() == 0 else None, writing_back.fingerprint(self.stateful)
+        )
 
 
 def seed_all(seed: int) -> None:
@@ -111,14 +113,17 @@ def launch(
         )
     if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    held = stateful.find([fn, *args]) if write_back else []
+    if write_back:
+        writing_back.check_reach(fn, held)
     if (here := engine.place()) is not None:
         checked.check_unsendable(unsendable)
         own, usual_backend = engine.choose(here, nprocs, device)
         return _launch_in_place(fn, args, here, own, backend or usual_backend, write_back, timeout)
     places, usual_backend = devices.choose(nprocs, device)
     # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
-    may_move = places[0].type != "cpu" or torch.cuda.is_initialized()
-    held = stateful.find([fn, *args]) if write_back or may_move else []
+    if not write_back and (places[0].type != "cpu" or torch.cuda.is_initialized()):
+        held = stateful.find([fn, *args])
     seed = int(torch.randint(2**32, (), device="cpu"))
     outcomes = ranks.run_ranks(
         Job(fn, args, held, write_back, seed, Modes.capture()),
@@ -128,9 +133,10 @@ def launch(
         unsendable=unsendable,
         timeout=timeout,
     )
-    results = [result for result, _ in outcomes]
+    results = [outcome.result for outcome in outcomes]
     if write_back:
-        _write_back(held, outcomes[0][1], results)
+        writing_back.load(held, outcomes[0].state, results)
+        writing_back.check_alike([outcome.fingerprint for outcome in outcomes])
     return results
 
 
@@ -152,24 +158,12 @@ def _launch_in_place(
             nonlocal states
             if len(set(outlines)) == 1:  # otherwise the script has given its ranks different models on purpose
                 in_place.start_alike(held)
-            result, final = Job(fn, args, held, write_back, seeds[0], Modes.capture())()
+            result, final, _ = Job(fn, args, held, write_back, seeds[0], Modes.capture())()
             states = team.twins.pack(final, "state")
             return cast(T, result)
 
         with in_place.random_state_kept(), in_place.borrowed(held, write_back=write_back):
             results = team.run(call)
         if write_back:
-            _write_back(held, team.from_first(states), results)
+            writing_back.load(held, team.from_first(states), results)
     return results
-
-
-def _write_back(held: list[Any], states: Any, results: list[Any]) -> None:
-    try:
-        stateful.load(held, states)
-    except (RuntimeError, ValueError) as cause:
-        error = RuntimeError(
-            "write_back cannot load rank 0's state: the function changed the structure of a module or an optimizer. "
-            f"Make that change before the launch. Nothing is lost: see this error's `results` and `states`.\n{cause}"
-        )
-        vars(error).update(results=results, states=[state for state, _ in states])
-        raise error from cause

@@ -56,6 +56,15 @@ def _parts(value: Any) -> Iterable[object]:
     return [part for group in attributes(value) if group for part in group.values()]
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # a DTensor is meant to differ by rank
+        and not torch.nn.parameter.is_lazy(tensor)
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_quantized)
+    )
+
+
 def move(objects: list[Any], device: torch.device) -> None:
     for module in objects:
         if isinstance(module, Module):

@@ -1,0 +1,71 @@
+"""`write_back`, and the ways in which it could lose a run."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from torchferry._launch import stateful
+from torchferry._transfer import uses
+
+
+def check_reach(fn: Callable[..., object], held: list[Any]) -> None:
+    """Says, before the run, what `fn` could train that would not come back."""
+    ours = {id(weight) for obj in held for weight in _trainable(obj)}
+    used = {}
+    if inspect.isfunction(fn):
+        used = {name: fn.__globals__.get(name) for name in uses.global_names(fn.__code__)} | uses.cell_values(fn)
+    missed = [f"`{name}`" for name, obj in used.items() if any(id(weight) not in ours for weight in _trainable(obj))]
+    rule = "write_back reaches only the modules, optimizers and schedulers among the arguments"
+    if missed:
+        message = (
+            f"{rule}, and the function has {' and '.join(missed)} as a global or from a closure. "
+            "Pass what it trains as arguments, as in launch(train, model, optimizer, write_back=True)."
+        )
+        if not held:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=3)
+    elif not held:
+        warnings.warn(f"{rule}, and there are none. Pass the model as an argument, or return it.", stacklevel=3)
+
+
+def _trainable(obj: Any) -> list[torch.Tensor]:
+    weights: Any = ()
+    if issubclass(type(obj), Module):
+        weights = obj.parameters()
+    elif issubclass(type(obj), Optimizer):
+        weights = (weight for group in obj.param_groups for weight in group["params"])
+    return [weight for weight in weights if weight.requires_grad]
+
+
+def fingerprint(held: list[Any]) -> str:
+    """A few values of each weight, which are equal in ranks that have trained together."""
+    weights = filter(stateful.is_dense, (weight for obj in held for weight in _trainable(obj)))
+    return repr([weight.detach().flatten()[:4].tolist() for weight in weights])
+
+
+def check_alike(fingerprints: list[str]) -> None:
+    if len(set(fingerprints)) > 1:
+        warnings.warn(
+            "The ranks ended with different weights, and write_back has kept only those of rank 0. "
+            "To train one model on the data of all ranks, wrap it in DistributedDataParallel inside the function.",
+            stacklevel=3,
+        )
+
+
+def load(held: list[Any], states: Any, results: list[Any]) -> None:
+    try:
+        stateful.load(held, states)
+    except (RuntimeError, ValueError) as cause:
+        error = RuntimeError(
+            "write_back cannot load rank 0's state: the function changed the structure of a module or an optimizer. "
+            f"Make that change before the launch. Nothing is lost: see this error's `results` and `states`.\n{cause}"
+        )
+        vars(error).update(results=results, states=[state for state, _ in states])
+        raise error from cause
