@@ -52,13 +52,18 @@ def test_with_any_number_of_descriptors_left_a_launch_works_or_says_why_not():
     assert 5 < len(refusals) < 25 and [text for text in refusals if "ulimit -n" not in text] == []
 
 
-def test_nothing_large_goes_through_dev_shm():
-    def mapped_from(tensor):
-        with open("/proc/self/maps") as regions:
-            spans = [(*(int(end, 16) for end in line.split()[0].split("-")), line) for line in regions]
-        return next(line for low, high, line in spans if low <= tensor.data_ptr() < high)
+def mapped_from(tensor):
+    with open("/proc/self/maps") as regions:
+        spans = [(*(int(end, 16) for end in line.split()[0].split("-")), line) for line in regions]
+    return next(line for low, high, line in spans if low <= tensor.data_ptr() < high)
 
+
+def test_a_launchs_payload_is_in_memory_outside_dev_shm():
     assert "/memfd:torchferry" in cross(torch.ones(1 << 20), mapped_from)
+
+
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot pool storages")
+def test_what_a_drop_in_shares_is_outside_dev_shm():
     shared = torch.ones(1 << 20)
     torchferry.spawn(lambda *_: None, (shared,))
     assert "/memfd:torchferry" in mapped_from(shared)

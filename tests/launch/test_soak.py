@@ -1,6 +1,7 @@
 """What takes minutes to show."""
 
 import collections
+import ctypes
 import gc
 import itertools
 import os
@@ -34,6 +35,7 @@ def launches(count):
         else:
             assert [gradient.sum().item() for gradient in results] == [2 * 600 * 600] * 2
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps tens of MiB of freed tensors, which would pass for a leak
 
 
 def test_a_thousand_launches_leave_nothing(tmp_path, monkeypatch):
