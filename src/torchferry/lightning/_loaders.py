@@ -24,7 +24,7 @@ from torchferry.lightning._packages import Package
 from torchferry.lightning._predictions import Predictions, says_it_splits
 
 
-def split(loader: Any, rebuild: Callable[[bool], Any], *, as_stock: bool) -> Any:
+def split(loader: Any, rebuild: Callable[[bool], Any], *, as_stock: bool, evaluating: bool = False) -> Any:
     """This rank's share, with equal steps. `rebuild(shuffle)` is Lightning's way."""
     if is_share(loader) or says_it_splits(loader):
         return loader
@@ -39,20 +39,14 @@ def split(loader: Any, rebuild: Callable[[bool], Any], *, as_stock: bool) -> Any
                 stacklevel=2,
             )
         return loader
-    if isinstance(loader, data.DataLoader):
+    # With Lightning's sampler each rank drops a last batch of its own, so items that one device evaluates go unseen.
+    if isinstance(loader, data.DataLoader) and (as_stock or not (evaluating and loader.drop_last)):
         with contextlib.suppress(Exception), _rebuilding.records_kept(loader):  # its constructor may raise anything
             if _rebuilding.can_be_rebuilt(loader, as_stock=as_stock):
                 rebuilt = rebuild(_rebuilding.shuffles(loader))
                 if _rebuilding.is_faithful(rebuilt, loader):
                     return rebuilt
     return _share_of(loader, "pad")
-
-
-def _drops_more_when_split(loader: Any) -> bool:
-    """With Lightning's sampler each rank drops a last batch of its own, so items that one device sees go unseen."""
-    if not isinstance(loader, data.DataLoader) or is_share(loader) or says_it_splits(loader):
-        return False
-    return loader.drop_last and _has_indices(loader) and _place.current().world_size > 1
 
 
 def _has_indices(loader: Any) -> bool:
@@ -138,10 +132,13 @@ class TrainerLoaders:
         may_split, as_stock = trainer._accelerator_connector.use_distributed_sampler, trainer.strategy._stands_in
         if mode == "predict":
             prepared = self._prepare_to_predict(dataloader, may_split)
-        elif may_split and mode != "train" and not as_stock and _drops_more_when_split(dataloader):
-            prepared = _share_of(dataloader, "pad")
         elif may_split:
-            prepared = split(dataloader, lambda own: stock(shuffle if as_stock else own, mode), as_stock=as_stock)
+            prepared = split(
+                dataloader,
+                lambda own: stock(shuffle if as_stock else own, mode),
+                as_stock=as_stock,
+                evaluating=mode != "train",
+            )
         else:
             prepared = dataloader
         if prepared is not dataloader:
