@@ -47,8 +47,8 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
     mine = list(outputs)
     if _place.current().world_size == 1:
         return mine
-    # A rank that raised here alone would leave the others waiting.
     sort = _sort_of(len(mine))
+    # A rank that raised here alone would leave the others waiting.
     try:
         packed, failure = _pack((mine, sort, None)), None
     except Exception as error:

@@ -12,24 +12,13 @@ from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
-from torch.optim import Optimizer
 
 from torchferry import _place
 from torchferry._launch import groups, stateful
 
 
-def _tensors(held: list[Any]) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    for obj in held:
-        if isinstance(obj, Module):
-            found += (*obj.parameters(), *obj.buffers())
-        elif isinstance(obj, Optimizer):
-            found += (tensor for group in obj.param_groups for tensor in group["params"])
-    return list({id(tensor): tensor for tensor in found}.values())
-
-
 def _dense(held: list[Any]) -> list[torch.Tensor]:
-    return list(filter(stateful.is_dense, _tensors(held)))
+    return list(filter(stateful.is_dense, stateful.tensors(held)))
 
 
 def outline(held: list[Any]) -> int:
@@ -62,8 +51,8 @@ def borrowed(held: list[Any], *, write_back: bool) -> Iterator[None]:
     """Hands the objects back on their devices, and as they were unless the launch succeeds and is to write back."""
     modules = [module for obj in held if isinstance(obj, Module) for module in obj.modules()]
     modes = [module.training for module in modules]
-    weights = [(p, p.requires_grad, _copy(p.grad)) for p in _tensors(held) if isinstance(p, Parameter)]
-    homes = [(obj, {tensor.device for tensor in _tensors([obj])}) for obj in held if isinstance(obj, Module)]
+    weights = [(p, p.requires_grad, _copy(p.grad)) for p in stateful.tensors(held) if isinstance(p, Parameter)]
+    homes = [(obj, {tensor.device for tensor in stateful.tensors([obj])}) for obj in held if isinstance(obj, Module)]
     states, restore = _copy(stateful.save(held)), True
     try:
         yield

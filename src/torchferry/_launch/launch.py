@@ -113,13 +113,14 @@ def launch(
         )
     if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    held = stateful.find([fn, *args]) if write_back else []
+    here = engine.place()
+    held = stateful.find([fn, *args]) if write_back or here is not None else []
     if write_back:
         writing_back.check_reach(fn, held)
-    if (here := engine.place()) is not None:
+    if here is not None:
         checked.check_unsendable(unsendable)
         own, usual_backend = engine.choose(here, nprocs, device)
-        return _launch_in_place(fn, args, here, own, backend or usual_backend, write_back, timeout)
+        return _launch_in_place(fn, args, held, here, own, backend or usual_backend, write_back, timeout)
     places, usual_backend = devices.choose(nprocs, device)
     # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
     if not write_back and (places[0].type != "cpu" or torch.cuda.is_initialized()):
@@ -143,13 +144,14 @@ def launch(
 def _launch_in_place(
     fn: Callable[..., T],
     args: tuple[object, ...],
+    held: list[Any],
     here: _place.Place,
     device: torch.device,
     backend: str,
     write_back: bool,
     timeout: float | None,
 ) -> list[T]:
-    held, states = stateful.find([fn, *args]), b""
+    states = b""
     offer = int(torch.randint(2**32, (), device="cpu")), in_place.outline(held)
     with engine.assembled(here, device, backend, offer=offer, timeout=timeout) as team:
         seeds, outlines = zip(*team.offers, strict=True)

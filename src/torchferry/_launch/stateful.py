@@ -56,6 +56,17 @@ def _parts(value: Any) -> Iterable[object]:
     return [part for group in attributes(value) if group for part in group.values()]
 
 
+def tensors(objects: list[Any], *, buffers: bool = True) -> list[torch.Tensor]:
+    """Those of the modules and optimizers among `objects`, once each."""
+    found: list[torch.Tensor] = []
+    for obj in objects:
+        if issubclass(type(obj), Module):
+            found += (*obj.parameters(), *(obj.buffers() if buffers else ()))
+        elif issubclass(type(obj), Optimizer):
+            found += (tensor for group in obj.param_groups for tensor in group["params"])
+    return list({id(tensor): tensor for tensor in found}.values())
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     return (
         type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # a DTensor is meant to differ by rank

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn import Module
-from torch.optim import Optimizer
 
 from torchferry._launch import stateful
 from torchferry._transfer import uses
@@ -17,11 +15,11 @@ from torchferry._transfer import uses
 
 def check_reach(fn: Callable[..., object], held: list[Any]) -> None:
     """Says, before the run, what `fn` could train that would not come back."""
-    ours = {id(weight) for obj in held for weight in _trainable(obj)}
+    ours = set(map(id, _trainable(held)))
     used = {}
     if inspect.isfunction(fn):
         used = {name: fn.__globals__.get(name) for name in uses.global_names(fn.__code__)} | uses.cell_values(fn)
-    missed = [f"`{name}`" for name, obj in used.items() if any(id(weight) not in ours for weight in _trainable(obj))]
+    missed = [f"`{name}`" for name, obj in used.items() if not ours.issuperset(map(id, _trainable([obj])))]
     rule = "write_back reaches only the modules, optimizers and schedulers among the arguments"
     if missed:
         message = (
@@ -35,18 +33,13 @@ def check_reach(fn: Callable[..., object], held: list[Any]) -> None:
         warnings.warn(f"{rule}, and there are none. Pass the model as an argument, or return it.", stacklevel=3)
 
 
-def _trainable(obj: Any) -> list[torch.Tensor]:
-    weights: Any = ()
-    if issubclass(type(obj), Module):
-        weights = obj.parameters()
-    elif issubclass(type(obj), Optimizer):
-        weights = (weight for group in obj.param_groups for weight in group["params"])
-    return [weight for weight in weights if weight.requires_grad]
+def _trainable(objects: list[Any]) -> list[torch.Tensor]:
+    return [weight for weight in stateful.tensors(objects, buffers=False) if weight.requires_grad]
 
 
 def fingerprint(held: list[Any]) -> str:
     """A few values of each weight, which are equal in ranks that have trained together."""
-    weights = filter(stateful.is_dense, (weight for obj in held for weight in _trainable(obj)))
+    weights = filter(stateful.is_dense, _trainable(held))
     return repr([weight.detach().flatten()[:4].tolist() for weight in weights])
 
 
