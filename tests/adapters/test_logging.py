@@ -149,7 +149,7 @@ def test_a_summary_writer_made_in_a_rank_comes_back(tmp_path):
 
 def test_a_bar_draws_only_where_it_is_used(capfd):
     loader = torch.utils.data.DataLoader(range(3))
-    with tqdm.auto.tqdm(loader, desc="busy") as busy, tqdm.tqdm(total=1, desc="idle") as idle:
+    with tqdm.auto.tqdm(loader, desc="busy", mininterval=60) as busy, tqdm.tqdm(total=1, desc="idle") as idle:
         capfd.readouterr()
         assert cross((busy, idle), lambda bars: len(list(bars[0]))) == 3
         drawn = capfd.readouterr().err

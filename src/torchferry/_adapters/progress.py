@@ -46,3 +46,4 @@ def _fill_bar(bar: Any, both: tuple[dict[str, object], object]) -> None:
         bar.sp = bar.status_printer(bar.fp)
         # tqdm takes this to mean that the bar was never drawn. Otherwise each idle copy would print a line as it ends.
         bar.delay = max(bar.delay, bar.last_print_t - bar.start_t + 1e-3)
+        bar.last_print_t -= bar.mininterval  # so that the first step draws, or a quick pass would count as idle too
