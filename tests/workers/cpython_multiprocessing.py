@@ -4,6 +4,7 @@ They set the default start method, so they need a process to themselves: test_cp
 """
 
 import importlib
+import signal
 import unittest
 
 import torchferry
@@ -19,6 +20,8 @@ DIFFERENCES = {
     "Pool.test_map_unplicklable": "what `__reduce__` raises is reported in a CrossingError, with its path",
 }
 
+# Some wait for Ctrl-C, which a shell's background job ignores.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 torchferry.install()
 _found = {"__name__": __name__}
 importlib.import_module("test._test_multiprocessing").install_tests_in_module_dict(_found, "spawn")
