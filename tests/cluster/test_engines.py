@@ -102,3 +102,49 @@ def test_slurm(weights, tmp_path):
 
 def test_the_docs_show_the_batch_file():
     assert (ROOT / "examples" / "train.sbatch").read_text() in (ROOT / "docs" / "clusters.md").read_text()
+
+
+ENDING_ON_A_COLLECTIVE = """
+    import atexit, sys, time, torch, torch.distributed as dist, torchferry
+    {imports}
+
+    atexit._clear()  # the libraries' handlers give the GIL away now and then, which would hide the fault
+    {work}
+    kept = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))  # its threads outlive a destroyed group
+
+    class Slow:
+        def __del__(self, sleep=time.sleep):
+            sleep(0.2)
+
+    sys.slow = Slow()  # gives the GIL away while Python shuts down
+
+    @atexit.register
+    def leave_gloo_waiting_for_the_gil():
+        if dist.get_rank() == 0:
+            sys.setswitchinterval(100)
+            dist.all_reduce(torch.ones(1), async_op=True)
+            until = time.monotonic() + 1
+            while time.monotonic() < until:
+                pass
+        else:
+            time.sleep(0.2)
+            dist.all_reduce(torch.ones(1))
+"""
+
+
+@pytest.mark.parametrize(
+    "imports, work",
+    [
+        ("import torch._dynamo", "dist.init_process_group('gloo'); torchferry.launch(torchferry.rank)"),
+        (
+            "import lightning, torchferry.lightning",
+            "lightning.Fabric(accelerator='cpu', devices=2, strategy=torchferry.lightning.FerryStrategy()).launch()",
+        ),
+    ],
+    ids=["launch", "fabric"],
+)
+def test_a_rank_that_ends_on_a_collective_exits_cleanly(imports, work, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(textwrap.dedent(ENDING_ON_A_COLLECTIVE).format(imports=imports, work=work))
+    [(code, output)] = torchrun(script, nodes=1, ranks=2, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert code == 0, output

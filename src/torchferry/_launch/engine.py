@@ -136,6 +136,7 @@ def assembled(
         )
     here, twins = dataclasses.replace(here, device=str(device)), Twins()
     member.forget_failure()
+    groups.settle_at_exit()
     with contextlib.ExitStack() as stack:
         store, me = _meet(here, (set(twins.classes), offer), timeout, group_timeout or _TIME_TO_COME, stack)
         hellos = me.welcome.hellos

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import datetime
+import functools
 import os
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +17,7 @@ import torch.distributed as dist
 
 _UNUSED_TAG = 0x7F3E11
 _PIECE = 1 << 26
+_SECONDS_TO_SETTLE = 0.25
 
 
 def join(
@@ -50,6 +54,16 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
 def leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+@functools.cache
+def settle_at_exit() -> None:
+    """For a rank that ends through Python's own shutdown, where a thread that waits for the GIL aborts the process.
+
+    gloo's threads need the GIL to let go of a collective's tensors, after its caller has moved on. They cannot be
+    joined: a DDP wrapper keeps them beyond `destroy_process_group`. So they are given the GIL, and time to use it.
+    """
+    atexit.register(time.sleep, _SECONDS_TO_SETTLE)
 
 
 def _all_groups() -> list[Any]:

@@ -12,7 +12,7 @@ import torch
 
 from torchferry import _place
 from torchferry._crossing import checked
-from torchferry._launch import ranks, settings
+from torchferry._launch import groups, ranks, settings
 from torchferry._workers import state
 from torchferry.lightning import _fabric, _preloading, _randomness, _trainer
 from torchferry.lightning._packages import Package
@@ -62,6 +62,7 @@ class Launcher:
         if not self._in_place:
             return call.send(self._run_in_ranks)
         self._strategy.cluster_environment.validate_settings(self._strategy.num_processes, self._strategy.num_nodes)
+        groups.settle_at_exit()
         with _as_rank(self._strategy.root_device):
             return call.run_in_place()
 
