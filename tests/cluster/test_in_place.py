@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 
 import numpy
 import psutil
@@ -129,6 +130,22 @@ def test_the_callers_objects_end_as_after_a_local_launch(write_back):
     assert local[3] == 2 * write_back
     for answer in as_tasks(lambda: torchferry.dumps(_after_launches(write_back=write_back))):
         torch.testing.assert_close(torchferry.loads(answer), local)
+
+
+def test_every_rank_is_warned_if_the_ranks_have_not_trained_together():
+    def step(model, wrap):
+        wrapped = wrap(model)
+        wrapped(torch.full((1,), rank() + 1.0)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+
+    def warned(wrap):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            launch(step, nn.Linear(1, 1), wrap, write_back=True)
+        return any("ended with different weights" in str(each.message) for each in caught)
+
+    wraps = [lambda model: model, nn.parallel.DistributedDataParallel]
+    assert as_tasks(lambda: list(map(warned, wraps))) == [[True, False]] * 2
 
 
 def test_a_change_that_cannot_be_undone_is_told():

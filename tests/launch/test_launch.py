@@ -1,5 +1,6 @@
 import concurrent.futures
 import dataclasses
+import functools
 import os
 import threading
 
@@ -99,6 +100,22 @@ def test_write_back_names_a_model_that_it_cannot_reach(recwarn):
     with pytest.warns(UserWarning, match="there are none"):
         launch(len, torch.ones(1, requires_grad=True), write_back=True)
     assert launch(lambda same: same is model and frozen.training, model, write_back=True) == [True] * 2
+    assert not [each for each in recwarn if "write_back" in str(each.message)]
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, functools.partial, torch.no_grad()], ids=["bare", "partial", "decorated"]
+)
+def test_write_back_names_a_model_that_only_a_helper_has(wrap, recwarn):
+    head = nn.Linear(1, 1)
+
+    @wrap
+    def step(times):
+        return step(times - 1) if times else head.training
+
+    with pytest.warns(UserWarning, match="has `head` as a global or from a closure"):
+        launch(wrap(lambda body: step(1)), nn.Linear(1, 1), write_back=True)
+    assert launch(wrap(lambda same: step(1)), head, write_back=True) == [True] * 2
     assert not [each for each in recwarn if "write_back" in str(each.message)]
 
 

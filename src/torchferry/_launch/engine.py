@@ -90,7 +90,7 @@ class Team:
             if self._owns_group:
                 self._join("call")
             with _accelerate.in_place(self.place):
-                return self.twins.pack(call(), "result")
+                return self.twins.pack(call())
 
         try:
             results = self._member.run(work, hangs_up=self._owns_group)
@@ -149,19 +149,6 @@ def assembled(
             groups.join(own, here.rank, here.world_size, device, backend, group_timeout)
 
         yield Team(here, [hello.offer[1] for hello in hellos], twins, me, join, not dist.is_initialized())
-
-
-def run(
-    call: Callable[[], T],
-    here: Place,
-    device: torch.device,
-    backend: str,
-    timeout: float | None = None,
-    group_timeout: datetime.timedelta | None = None,
-) -> list[T]:
-    """Returns what `call()` returns in each rank, where the device is chosen and the process group is ready."""
-    with assembled(here, device, backend, timeout=timeout, group_timeout=group_timeout) as team:
-        return team.run(call)
 
 
 def _meet(

@@ -46,3 +46,8 @@ class Failed:
     #: Set if the exception was `SystemExit`.
     exit_code: object = None
     exited: bool = False
+
+
+def roots(result: object) -> dict[str, object]:
+    """The names from which a path starts, if something in a rank's result cannot cross."""
+    return dict(result._asdict()) if isinstance(result, Outcome) else {"result": result}

@@ -7,7 +7,7 @@ import dataclasses
 import importlib
 import random
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -120,20 +120,21 @@ def launch(
     if here is not None:
         checked.check_unsendable(unsendable)
         own, usual_backend = engine.choose(here, nprocs, device)
-        return _launch_in_place(fn, args, held, here, own, backend or usual_backend, write_back, timeout)
-    places, usual_backend = devices.choose(nprocs, device)
-    # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
-    if not write_back and (places[0].type != "cpu" or torch.cuda.is_initialized()):
-        held = stateful.find([fn, *args])
-    seed = int(torch.randint(2**32, (), device="cpu"))
-    outcomes = ranks.run_ranks(
-        Job(fn, args, held, write_back, seed, Modes.capture()),
-        lambda: checked.argument_roots(fn, args),
-        devices=places,
-        backend=backend or usual_backend,
-        unsendable=unsendable,
-        timeout=timeout,
-    )
+        outcomes = _launch_in_place(fn, args, held, here, own, backend or usual_backend, write_back, timeout)
+    else:
+        places, usual_backend = devices.choose(nprocs, device)
+        # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
+        if not write_back and (places[0].type != "cpu" or torch.cuda.is_initialized()):
+            held = stateful.find([fn, *args])
+        seed = int(torch.randint(2**32, (), device="cpu"))
+        outcomes = ranks.run_ranks(
+            Job(fn, args, held, write_back, seed, Modes.capture()),
+            lambda: checked.argument_roots(fn, args),
+            devices=places,
+            backend=backend or usual_backend,
+            unsendable=unsendable,
+            timeout=timeout,
+        )
     results = [outcome.result for outcome in outcomes]
     if write_back:
         writing_back.load(held, outcomes[0].state, results)
@@ -150,22 +151,21 @@ def _launch_in_place(
     backend: str,
     write_back: bool,
     timeout: float | None,
-) -> list[T]:
+) -> list[Outcome]:
     states = b""
     offer = int(torch.randint(2**32, (), device="cpu")), in_place.outline(held)
     with engine.assembled(here, device, backend, offer=offer, timeout=timeout) as team:
         seeds, outlines = zip(*team.offers, strict=True)
 
-        def call() -> T:
+        def call() -> Outcome:
             nonlocal states
             if len(set(outlines)) == 1:  # otherwise the script has given its ranks different models on purpose
                 in_place.start_alike(held)
-            result, final, _ = Job(fn, args, held, write_back, seeds[0], Modes.capture())()
-            states = team.twins.pack(final, "state")
-            return cast(T, result)
+            outcome = Job(fn, args, held, write_back, seeds[0], Modes.capture())()
+            states = team.twins.pack(Outcome(None, outcome.state))
+            return outcome._replace(state=None)
 
         with in_place.random_state_kept(), in_place.borrowed(held, write_back=write_back):
-            results = team.run(call)
-        if write_back:
-            writing_back.load(held, team.from_first(states), results)
-    return results
+            outcomes = team.run(call)
+        outcomes[0] = outcomes[0]._replace(state=team.from_first(states).state if write_back else None)
+    return outcomes

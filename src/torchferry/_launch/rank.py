@@ -76,7 +76,7 @@ class RankRole(Role):
             call = checked.unpack_file(surroundings.payload, before=lambda: self._prepare(surroundings))
             unpacking = False
             result = call()
-            payload = checked.pack(result, Route.RESULT, lambda: _roots(result))
+            payload = checked.pack(result, Route.RESULT, lambda: events.roots(result))
         except BaseException as error:
             if os.getpid() != pid:  # a fork that the user's code made is leaving
                 raise
@@ -112,10 +112,6 @@ class RankRole(Role):
         _accelerate.serve_rank()
         if not dist.is_initialized():
             join()
-
-
-def _roots(result: object) -> dict[str, object]:
-    return dict(result._asdict()) if isinstance(result, events.Outcome) else {"result": result}
 
 
 def _report_positions(link: Link, thread: int, pulse: float) -> None:

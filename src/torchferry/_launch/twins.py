@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchferry._crossing import checked
+from torchferry._launch import events
 from torchferry._transfer import names, packing
 from torchferry._transfer.crossing import Route
 
@@ -35,14 +36,14 @@ class Twins:
     def keep_common(self, by_rank: Iterable[set[Name]]) -> None:
         self.classes = {name: self.classes[name] for name in set(self.classes).intersection(*by_rank)}
 
-    def pack(self, obj: object, name: str) -> bytes:
+    def pack(self, obj: object) -> bytes:
         plan = packing.attempt(Route.CALL)
         plan.substitutes = {id(cls): (_twin, key) for key, cls in self.classes.items()}
         try:
             payload = packing.pack(obj, plan)
         except Exception:
             payload = None
-        payload = payload or checked.pack(obj, Route.CALL, lambda: {name: obj})  # which names the culprit
+        payload = payload or checked.pack(obj, Route.CALL, lambda: events.roots(obj))  # which names the culprit
         payload.close()
         return payload.data
 

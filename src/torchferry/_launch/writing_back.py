@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
+import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from torchferry._launch import stateful
-from torchferry._transfer import uses
+from torchferry._transfer import names, uses
 
 
 def check_reach(fn: Callable[..., object], held: list[Any]) -> None:
     """Says, before the run, what `fn` could train that would not come back."""
     ours = set(map(id, _trainable(held)))
-    used = {}
-    if inspect.isfunction(fn):
-        used = {name: fn.__globals__.get(name) for name in uses.global_names(fn.__code__)} | uses.cell_values(fn)
-    missed = [f"`{name}`" for name, obj in used.items() if not ours.issuperset(map(id, _trainable([obj])))]
+    missed = sorted({f"`{name}`" for name, obj in _named_by(fn) if not ours.issuperset(map(id, _trainable([obj])))})
     rule = "write_back reaches only the modules, optimizers and schedulers among the arguments"
     if missed:
         message = (
-            f"{rule}, and the function has {' and '.join(missed)} as a global or from a closure. "
+            f"{rule}, and the function or its helper has {' and '.join(missed)} as a global or from a closure. "
             "Pass what it trains as arguments, as in launch(train, model, optimizer, write_back=True)."
         )
         if not held:
@@ -31,6 +29,25 @@ def check_reach(fn: Callable[..., object], held: list[Any]) -> None:
         warnings.warn(message, stacklevel=3)
     elif not held:
         warnings.warn(f"{rule}, and there are none. Pass the model as an argument, or return it.", stacklevel=3)
+
+
+def _named_by(fn: object) -> Iterator[tuple[str, object]]:
+    """The globals and closure variables of `fn`, and of the user's own helpers that it calls, however deep."""
+    own = {*names.MAIN_NAMES, *names.user_modules()}
+    waiting, seen = [fn], set()
+    while waiting:
+        helper = waiting.pop()
+        if id(helper) in seen:
+            continue
+        seen.add(id(helper))
+        if type(helper) in (functools.partial, types.MethodType):
+            waiting += uses.code_inside(helper)
+        elif type(helper) is types.FunctionType:
+            used = uses.cell_values(helper)  # a library's decorator holds the user's function there
+            if helper is fn or helper.__globals__.get("__name__") in own:
+                used |= {name: helper.__globals__.get(name) for name in uses.global_names(helper.__code__)}
+                yield from used.items()
+            waiting += used.values()
 
 
 def _trainable(objects: list[Any]) -> list[torch.Tensor]:
