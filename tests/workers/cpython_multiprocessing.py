@@ -30,3 +30,6 @@ setUpModule, tearDownModule = _found["setUpModule"], _found["tearDownModule"]
 
 for _case, _test in (name.split(".") for name in DIFFERENCES):
     unittest.expectedFailure(getattr(_found[f"WithProcessesTest{_case}"], _test))
+
+# A third difference. It passes if the orphan speaks before it is ended, and otherwise waits for five minutes.
+_found["WithProcessesTestProcess"].test_parent_process = lambda self: self.skipTest("a worker ends with its parent")

@@ -184,3 +184,26 @@ def test_a_loader_script_that_python_314_breaks_runs_unchanged(tmp_path):
     stock = run_script(tmp_path, LOADER_SCRIPT, "rows.h5", ferry=False)
     assert stock.returncode == 1 and "h5py objects cannot be pickled" in stock.stderr
     assert output_of(run_script(tmp_path, LOADER_SCRIPT, "rows.h5")) == "[[2, 4], [6]]\n"
+
+
+def test_a_worker_ends_when_the_worker_that_started_it_is_killed():
+    def wait(line):
+        line.send(multiprocessing.parent_process().is_alive())
+        time.sleep(300)
+
+    def start_and_wait(line):
+        torchferry.get_context().Process(target=wait, args=(line,)).start()
+        time.sleep(300)
+
+    context = torchferry.get_context()
+    ours, theirs = context.Pipe()
+    with theirs:
+        child = context.Process(target=start_and_wait, args=(theirs,))
+        child.start()
+    try:
+        assert ours.recv() is True
+    finally:
+        child.kill()
+        child.join()
+    with ours, pytest.raises(EOFError):  # the grandchild had the last open end
+        ours.recv()
