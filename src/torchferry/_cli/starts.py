@@ -106,8 +106,7 @@ def _roots(target: Any, args: tuple[object, ...], kwargs: Mapping[str, object], 
     """Looks through the wrappers of torch and Lightning, which take the user's function and its `args`."""
     roots = checked.argument_roots(target, args, kwargs, skip)
     inner, inner_args = roots.get("fn", roots.get("function")), roots.get("args")
-    module = getattr(target, "__module__", None) or "__main__"
-    if module in names.MAIN_NAMES or not names.is_library(sys.modules.get(module)):
+    if names.is_users(getattr(target, "__module__", None) or "__main__"):
         return roots
     if inner is target or not callable(inner) or not isinstance(inner_args, (tuple, list)):
         return roots

@@ -84,8 +84,7 @@ def _has_methods(obj: object, *, itself: bool) -> bool:
 
 def is_installed(cls: type) -> bool:
     """Whether `cls` is a library's, which the user cannot edit."""
-    module = sys.modules.get(cls.__module__)
-    return cls.__module__ not in names.MAIN_NAMES and module is not None and names.is_library(module)
+    return sys.modules.get(cls.__module__) is not None and not names.is_users(cls.__module__)
 
 
 def _is_internal(part: Path, holder: Path) -> bool:

@@ -123,7 +123,6 @@ def assembled(
     *,
     offer: object = None,
     timeout: float | None = None,
-    group_timeout: datetime.timedelta | None = None,
 ) -> Iterator[Team]:
     """Waits for the other ranks, and makes this process a rank of a launch until the block ends."""
     for part in backend.split(","):
@@ -138,7 +137,7 @@ def assembled(
     member.forget_failure()
     groups.settle_at_exit()
     with contextlib.ExitStack() as stack:
-        store, me = _meet(here, (set(twins.classes), offer), timeout, group_timeout or _TIME_TO_COME, stack)
+        store, me = _meet(here, (set(twins.classes), offer), timeout, _TIME_TO_COME, stack)
         hellos = me.welcome.hellos
         twins.keep_common(hello.offer[0] for hello in hellos)
         stack.enter_context(settings.share_of_threads(_sharers(hellos[here.rank], hellos)))
@@ -146,7 +145,7 @@ def assembled(
 
         def join(purpose: str) -> None:
             own = dist.PrefixStore(f"torchferry/{me.welcome.name}/{purpose}", store)
-            groups.join(own, here.rank, here.world_size, device, backend, group_timeout)
+            groups.join(own, here.rank, here.world_size, device, backend, timeout=None)
 
         yield Team(here, [hello.offer[1] for hello in hellos], twins, me, join, not dist.is_initialized())
 

@@ -167,5 +167,6 @@ def _launch_in_place(
 
         with in_place.random_state_kept(), in_place.borrowed(held, write_back=write_back):
             outcomes = team.run(call)
-        outcomes[0] = outcomes[0]._replace(state=team.from_first(states).state if write_back else None)
+        if write_back:
+            outcomes[0] = outcomes[0]._replace(state=team.from_first(states).state)
     return outcomes

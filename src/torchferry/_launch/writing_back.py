@@ -33,7 +33,6 @@ def check_reach(fn: Callable[..., object], held: list[Any]) -> None:
 
 def _named_by(fn: object) -> Iterator[tuple[str, object]]:
     """The globals and closure variables of `fn`, and of the user's own helpers that it calls, however deep."""
-    own = {*names.MAIN_NAMES, *names.user_modules()}
     waiting, seen = [fn], set()
     while waiting:
         helper = waiting.pop()
@@ -44,7 +43,7 @@ def _named_by(fn: object) -> Iterator[tuple[str, object]]:
             waiting += uses.code_inside(helper)
         elif type(helper) is types.FunctionType:
             used = uses.cell_values(helper)  # a library's decorator holds the user's function there
-            if helper is fn or helper.__globals__.get("__name__") in own:
+            if helper is fn or names.is_users(helper.__globals__.get("__name__", "")):
                 used |= {name: helper.__globals__.get(name) for name in uses.global_names(helper.__code__)}
                 yield from used.items()
             waiting += used.values()

@@ -42,6 +42,11 @@ def is_library(module: object) -> bool:
     return file is None or file.startswith(_library_folders()) or f"{os.sep}site-packages{os.sep}" in file
 
 
+def is_users(name: str) -> bool:
+    """Whether the module of that name is the user's own. The main one always is: in a notebook it has no file."""
+    return name in MAIN_NAMES or not is_library(sys.modules.get(name))
+
+
 #: At the last look: the number of modules, the newest of them, and those that were the user's.
 _last_look: tuple[int, object, dict[str, types.ModuleType]] = (0, None, {})
 

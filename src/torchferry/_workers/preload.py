@@ -34,7 +34,7 @@ def libraries(modules: Iterable[str]) -> list[str]:
         if name in seen or module is None:
             continue
         seen.add(name)
-        if name in names.MAIN_NAMES or not names.is_library(module):
+        if names.is_users(name):
             waiting += (
                 used for used in map(_module_of, list(vars(module).values())) if used and _imports(module, used)
             )

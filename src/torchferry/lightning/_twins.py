@@ -59,7 +59,7 @@ def kind_of(cls: type) -> Kind:
     # What an adapter renews, or a library rebuilds in its own way, holds what belongs to one process.
     if registry.find_registered(cls) or registry.find(cls):
         return Kind.OPAQUE
-    if names.is_library(sys.modules.get(cls.__module__)) and cls.__module__ not in names.MAIN_NAMES:
+    if not names.is_users(cls.__module__):
         return Kind.OBJECT if registry.inherits(cls, object, "__reduce__", "__reduce_ex__") else Kind.OPAQUE
     return Kind.OBJECT
 
