@@ -2,7 +2,9 @@ import concurrent.futures
 import dataclasses
 import functools
 import os
+import re
 import threading
+import types
 
 import pytest
 import torch
@@ -116,6 +118,52 @@ def test_write_back_names_a_model_that_only_a_helper_has(wrap, recwarn):
     with pytest.warns(UserWarning, match="has `head` as a global or from a closure"):
         launch(wrap(lambda body: step(1)), nn.Linear(1, 1), write_back=True)
     assert launch(wrap(lambda same: step(1)), head, write_back=True) == [True] * 2
+    assert not [each for each in recwarn if "write_back" in str(each.message)]
+
+
+@dataclasses.dataclass(slots=True)
+class Run:
+    model: nn.Module
+
+    def step(self):
+        return self.model.training
+
+
+def behind_something(head):
+    state, models, run = types.SimpleNamespace(net=head), {"heads": [head]}, Run(head)
+
+    class Steps:
+        def step(self):
+            return head.training
+
+    steps = Steps()
+    return {
+        "state.net": lambda body: state.net.training,
+        "models[...][...]": lambda body: models["heads"][0].training,
+        "run.model": lambda body: run.step(),
+        "head": lambda body: steps.step(),
+    }
+
+
+@pytest.mark.parametrize("path", behind_something(None))
+def test_write_back_names_a_model_behind_an_attribute_or_in_a_container(path, recwarn):
+    head = nn.Linear(1, 1)
+    train = behind_something(head)[path]
+    with pytest.warns(UserWarning, match=re.escape(f"has `{path}` as a global")):
+        launch(train, nn.Linear(1, 1), write_back=True)
+    assert launch(train, head, write_back=True) == [True] * 2
+    assert not [each for each in recwarn if "write_back" in str(each.message)]
+
+
+def test_write_back_follows_only_what_is_used_of_the_users_module(tmp_path, monkeypatch, recwarn):
+    source = "import torch\nhead = torch.nn.Linear(1, 1)\nstep = lambda: head.training\nrate = 0.5\n"
+    (tmp_path / "own_steps.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    import own_steps
+
+    with pytest.warns(UserWarning, match="has `head` as a global"):
+        launch(lambda body: own_steps.step(), nn.Linear(1, 1), write_back=True)
+    assert launch(lambda body: own_steps.rate, nn.Linear(1, 1), write_back=True) == [0.5] * 2
     assert not [each for each in recwarn if "write_back" in str(each.message)]
 
 

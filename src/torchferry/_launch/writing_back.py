@@ -12,6 +12,11 @@ import torch
 
 from torchferry._launch import stateful
 from torchferry._transfer import names, uses
+from torchferry._transfer.edits import nested_code
+from torchferry._transfer.instances import attributes
+
+_LOOKED_AT = 1000  # behind each name: a global may be a whole dataset
+_ENDS = (str, bytes, int, float, type(None), types.FunctionType, torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 
 
 def check_reach(fn: Callable[..., object], held: list[Any]) -> None:
@@ -32,21 +37,53 @@ def check_reach(fn: Callable[..., object], held: list[Any]) -> None:
 
 
 def _named_by(fn: object) -> Iterator[tuple[str, object]]:
-    """The globals and closure variables of `fn`, and of the user's own helpers that it calls, however deep."""
+    """What `fn` reaches through globals and closures, and what the user's helpers that it calls do, however deep."""
     waiting, seen = [fn], set()
     while waiting:
         helper = waiting.pop()
         if id(helper) in seen:
             continue
         seen.add(id(helper))
-        if type(helper) in (functools.partial, types.MethodType):
+        if type(helper) in (functools.partial, types.MethodType, classmethod, staticmethod):
             waiting += uses.code_inside(helper)
         elif type(helper) is types.FunctionType:
-            used = uses.cell_values(helper)  # a library's decorator holds the user's function there
+            used = list(uses.cell_values(helper).items())  # a library's decorator holds the user's function there
             if helper is fn or names.is_users(helper.__globals__.get("__name__", "")):
-                used |= {name: helper.__globals__.get(name) for name in uses.global_names(helper.__code__)}
-                yield from used.items()
-            waiting += used.values()
+                used += ((name, helper.__globals__.get(name)) for name in uses.global_names(helper.__code__))
+                mentioned = {name for code in nested_code(helper.__code__) for name in code.co_names}
+                used = [part for name, root in used for part in _with_parts(name, root, mentioned)]
+                yield from used
+            waiting += (value for _, value in used)
+
+
+def _with_parts(name: str, root: object, mentioned: set[str]) -> list[tuple[str, object]]:
+    """`root` and the objects nearest behind it, each under its shortest path."""
+    found, seen = [(name, root)], {id(root)}
+    for path, value in found:
+        if len(found) > _LOOKED_AT:
+            break
+        for step, part in _parts(value, mentioned):
+            if id(part) not in seen:
+                seen.add(id(part))
+                found.append((path + step, part))
+    return found
+
+
+def _parts(value: Any, mentioned: set[str]) -> Iterator[tuple[str, object]]:
+    """The items of a container, and the attributes within reach of code that mentions these names."""
+    cls = type(value)
+    if issubclass(cls, _ENDS) or (issubclass(cls, types.ModuleType) and names.is_library(value)):
+        return
+    if issubclass(cls, (dict, list, tuple)):
+        yield from (("[...]", item) for item in uses.code_inside(value))
+        return
+    own = names.is_users(cls.__module__)  # then its methods may use any attribute
+    for group in filter(None, attributes(value)):
+        yield from ((f".{name}", part) for name, part in group.items() if own or name in mentioned)
+    if own:
+        yield "", cls
+    if issubclass(cls, type):
+        yield from (("", base) for base in value.__bases__)
 
 
 def _trainable(objects: list[Any]) -> list[torch.Tensor]:
