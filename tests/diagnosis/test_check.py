@@ -102,16 +102,28 @@ def test_a_manager_is_let_through(tmp_path):
     assert found(check(tmp_path, source, "--json")) == [("initargs[0][1]", "generator")]
 
 
-def test_a_start_from_a_thread_ends_the_script(tmp_path):
-    source = """
-        import multiprocessing, threading, time
+@pytest.mark.parametrize(
+    "on_ctrl_c",
+    ["signal.default_int_handler", "signal.SIG_IGN", "print"],
+    ids=["raises", "ignored, as in a shell's background job", "handled"],
+)
+def test_a_start_from_a_thread_ends_the_script(tmp_path, on_ctrl_c):
+    source = f"""
+        import multiprocessing, queue, signal, threading
 
         if __name__ == "__main__":
-            threading.Thread(target=multiprocessing.Process(target=print).start).start()
-            while True:
-                time.sleep(0.01)
+            signal.signal(signal.SIGINT, {on_ctrl_c})
+            try:
+                threading.Thread(target=multiprocessing.Process(target=print, args=[(n for n in ())]).start).start()
+                queue.Queue().get()
+            except KeyboardInterrupt:
+                open("checkpoint", "w")
+            finally:
+                open("tidied", "w")
     """
-    assert check(tmp_path, source).returncode == 0
+    done = check(tmp_path, source, "--json")
+    assert (done.returncode, [code for _, code in found(done)]) == (1, ["generator"])
+    assert sorted(os.listdir(tmp_path)) == ["script.py", "tidied"]
 
 
 def test_ranks_that_are_new_programs_are_not_started(tmp_path):

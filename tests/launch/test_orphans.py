@@ -25,6 +25,7 @@ STUCK = """
             torch.distributed.barrier()
         ctypes.PyDLL(None).system(b"sleep 600")
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     torchferry.launch(work, nprocs=2, device="cpu") if sys.argv[1] == "launch" else torchferry.spawn(work, nprocs=2)
 """
 

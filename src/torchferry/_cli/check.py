@@ -46,6 +46,7 @@ def main(options: argparse.Namespace) -> int:
         except KeyboardInterrupt:
             if watch.start is None:
                 raise
+        watch.program_ended = True
         if not sys.stdout.closed:
             sys.stdout.flush()
         if watch.start is None and isinstance(status, str):

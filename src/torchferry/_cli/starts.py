@@ -9,11 +9,13 @@ import multiprocessing.context
 import multiprocessing.managers
 import multiprocessing.process
 import os
+import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from torchferry._crossing import checked, failures
 from torchferry._diagnosis import Report, places, stock
@@ -37,6 +39,8 @@ class Watch:
 
     def __init__(self, *, as_stock: bool, unsendable: checked.Unsendable) -> None:
         self.start: Start | None = None
+        #: Whether the main thread has left the program or is leaving it, and so must not be interrupted.
+        self.program_ended = False
         self._as_stock, self._unsendable = as_stock, unsendable
         self._letting_through = False
 
@@ -49,6 +53,8 @@ class Watch:
         base: Any = multiprocessing.process.BaseProcess
         base.start = self._in_place_of(base.start)
         sys.addaudithook(self._on_audit)
+        if sys.platform != "win32":
+            signal.signal(signal.SIGURG, self._on_signal)
 
     def _on_pack(self, obj: object, route: Route, roots: checked.Roots, unsendable: checked.Unsendable) -> None:
         if not self._letting_through:
@@ -85,9 +91,23 @@ class Watch:
         if self.start is None:
             self.start = Start(_users_line(), method, explain())
             if threading.current_thread() is not threading.main_thread():
-                _thread.interrupt_main()  # which may be waiting for the worker
+                self._end_main_thread()  # which may be waiting for the worker
         # Not `os._exit`: the program's `finally` blocks remove its temporary files.
         raise SystemExit
+
+    def _end_main_thread(self) -> None:
+        """Only a real signal ends a wait for a lock. Ctrl-C's may be ignored, or make the program save a checkpoint."""
+        if sys.platform == "win32":
+            _thread.interrupt_main()
+        else:
+            while not self.program_ended:  # a signal that comes just before the wait does not end it
+                signal.pthread_kill(cast(int, threading.main_thread().ident), signal.SIGURG)
+                time.sleep(0.01)
+
+    def _on_signal(self, *_: object) -> None:
+        if self.start is not None and not self.program_ended:
+            self.program_ended = True
+            raise SystemExit
 
 
 def _default_as_in_python_3_14() -> None:
