@@ -102,12 +102,24 @@ def test_a_manager_is_let_through(tmp_path):
     assert found(check(tmp_path, source, "--json")) == [("initargs[0][1]", "generator")]
 
 
+def test_a_start_from_a_thread_ends_the_script(tmp_path):
+    source = """
+        import multiprocessing, threading, time
+
+        if __name__ == "__main__":
+            threading.Thread(target=multiprocessing.Process(target=print).start).start()
+            while True:
+                time.sleep(0.01)
+    """
+    assert check(tmp_path, source).returncode == 0
+
+
 @pytest.mark.parametrize(
     "on_ctrl_c",
     ["signal.default_int_handler", "signal.SIG_IGN", "print"],
     ids=["raises", "ignored, as in a shell's background job", "handled"],
 )
-def test_a_start_from_a_thread_ends_the_script(tmp_path, on_ctrl_c):
+def test_a_waiting_main_thread_is_ended_whatever_ctrl_c_does(tmp_path, on_ctrl_c):
     source = f"""
         import multiprocessing, queue, signal, threading
 
