@@ -138,6 +138,7 @@ def test_a_loader_and_a_pool_use_what_the_cells_define(notebook):
         with torchferry.install(), multiprocessing.get_context("spawn").Pool(1) as pool:
             loader = torch.utils.data.DataLoader(Squares(), None, num_workers=1, multiprocessing_context="spawn")
             print(list(loader), pool.map(lambda index: Squares()[index], [4]))
+        del pool  # its semaphores would outlast the kernel, which is killed along with their tracker
     """
     assert notebook.run(source) == "[0, 1, 4] [16]\n"
 
