@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from torchferry import _after_import
+from torchferry._util import import_hooks
 
 
 @pytest.fixture
@@ -19,12 +19,12 @@ def late(tmp_path, monkeypatch):
 
 def test_every_hook_acts_once_the_module_has_run(late):
     seen, finders = [], list(sys.meta_path)
-    stops = [_after_import.watch([late], lambda name, n=n: seen.append((n, sys.modules[name].value))) for n in range(3)]
+    stops = [import_hooks.watch([late], lambda name, n=n: seen.append((n, sys.modules[name].value))) for n in range(3)]
     stops.pop()()
     assert importlib.util.find_spec(late) and not seen
     module = importlib.import_module(late)
     assert seen == [(0, 1), (1, 1)] and "exec_module" not in vars(module.__loader__)
-    stops.append(_after_import.watch([late], seen.append))
+    stops.append(import_hooks.watch([late], seen.append))
     for stop in stops * 2:
         stop()
     assert seen[2:] == [late] and sys.meta_path == finders

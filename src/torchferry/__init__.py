@@ -10,30 +10,30 @@ from torchferry._version import VERSION as __version__
 TYPE_CHECKING = False  # importing `typing` would cost more than all the rest of this import
 if TYPE_CHECKING:
     from torchferry._adapters.rebuilding import per_process, rebuildable
-    from torchferry._crossing.bytes import dumps, loads
-    from torchferry._crossing.proxy import proxy
+    from torchferry._context import device, local_rank, rank, world_size
     from torchferry._data import gather, shard, to_device
     from torchferry._diagnosis import CrossingError, Report, explain
     from torchferry._install import install, uninstall
     from torchferry._launch.failures import RankError
     from torchferry._launch.launch import launch
-    from torchferry._place import device, local_rank, rank, world_size
-    from torchferry._transfer.registry import register
+    from torchferry._pickling.registry import register
+    from torchferry._transport.bytes import dumps, loads
+    from torchferry._transport.proxy import proxy
     from torchferry._workers.context import get_context
     from torchferry._workers.spawn import spawn
     from torchferry._workers.start import warm
 
 _HOMES = {
     "_adapters.rebuilding": ("per_process", "rebuildable"),
-    "_crossing.bytes": ("dumps", "loads"),
-    "_crossing.proxy": ("proxy",),
+    "_transport.bytes": ("dumps", "loads"),
+    "_transport.proxy": ("proxy",),
     "_data": ("gather", "shard", "to_device"),
     "_diagnosis": ("CrossingError", "Report", "explain"),
     "_install": ("install", "uninstall"),
     "_launch.failures": ("RankError",),
     "_launch.launch": ("launch",),
-    "_place": ("device", "local_rank", "rank", "world_size"),
-    "_transfer.registry": ("register",),
+    "_context": ("device", "local_rank", "rank", "world_size"),
+    "_pickling.registry": ("register",),
     "_workers.context": ("get_context",),
     "_workers.spawn": ("spawn",),
     "_workers.start": ("warm",),

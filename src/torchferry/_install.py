@@ -11,8 +11,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from torchferry import _after_import
-from torchferry._crossing import checked
+from torchferry._transport import checked
+from torchferry._util import import_hooks
 from torchferry._workers import channels, context, state
 
 #: Sets an attribute until `uninstall`.
@@ -59,7 +59,7 @@ def install(*, unsendable: checked.Unsendable = "error") -> Installation:
     if _undo is None:
         _undo = contextlib.ExitStack()
         _take_over_multiprocessing()
-        _undo.callback(_after_import.watch(_TAKEOVERS, _take_over))
+        _undo.callback(import_hooks.watch(_TAKEOVERS, _take_over))
     _patch(context, "unsendable", unsendable)
     _patch(state, "repeated_in_workers", [functools.partial(install, unsendable=unsendable)])
     return Installation()

@@ -22,9 +22,10 @@ import torchferry
 from tests.adapters.stdlib_cases import DATA, Holder
 from tests.adapters.test_threads import copied, notes, problems
 from tests.support import cross, cross_twice, without_greetings
-from torchferry._adapters import _opening, maps
-from torchferry._transfer import packing, unpacking
-from torchferry._transfer.crossing import Refusal, Route
+from torchferry._adapters import _opening
+from torchferry._adapters.stdlib import maps
+from torchferry._pickling import packing, unpacking
+from torchferry._pickling.pack_context import Refusal, Route
 
 
 def on_two_ranks(function, *args):

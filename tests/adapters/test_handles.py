@@ -20,7 +20,7 @@ import torch
 import torchferry
 from tests import native
 from tests.support import cross, cross_twice
-from torchferry._transfer import registry
+from torchferry._pickling import registry
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ import torchferry
 from tests.adapters.stdlib_cases import Holder
 from tests.adapters.test_threads import notes, problems, running
 from tests.support import cross, cross_twice, until
-from torchferry._adapters import semaphores
+from torchferry._adapters.stdlib import semaphores
 
 FORK = multiprocessing.get_context("fork")
 

@@ -6,7 +6,7 @@ import pathlib
 import re
 
 import torchferry
-from torchferry._transfer import registry
+from torchferry._pickling import registry
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "objects.md"
 

@@ -23,7 +23,7 @@ from torch import nn
 import torchferry
 from tests.cluster.support import as_tasks, free_port
 from torchferry import launch, rank
-from torchferry._launch import member
+from torchferry._launch.external import client
 from torchferry._workers import threads
 
 HOST = socket.gethostname()
@@ -237,7 +237,7 @@ def test_a_rank_that_will_not_stop_is_ended():
         raise Trouble
 
     def script():
-        member._GRACE = 0.3
+        client._GRACE = 0.3
         launch(work)
 
     stubborn, error = as_tasks(script, raises=True)
@@ -246,7 +246,7 @@ def test_a_rank_that_will_not_stop_is_ended():
 
 def test_a_rank_that_never_comes_is_named():
     def script():
-        torchferry._launch.engine._TIME_TO_COME /= 1800
+        torchferry._launch.external.session._TIME_TO_COME /= 1800
         return launch(total) if rank() == 0 else None
 
     error, _ = as_tasks(script, raises=True)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import torchferry
-from torchferry import _place
-from torchferry._launch import engine, meeting
-from torchferry._place import Place
+from torchferry import _context
+from torchferry._context import RankInfo
+from torchferry._launch.external import rendezvous, session
 
 TASK = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 7, "SLURM_PROCID": 6, "SLURM_LOCALID": 0}
 TASK |= {"SLURM_STEP_TASKS_PER_NODE": "3(x2),1", "SLURM_NODEID": 2, "SLURM_STEP_NODELIST": "gpu[08-10]"}
@@ -25,10 +25,10 @@ def given(monkeypatch):
 @pytest.mark.parametrize(
     ("variables", "place"),
     [
-        (TASK, Place(6, 0, 7, 1)),
-        (TASK | {"SLURM_NODEID": 1, "SLURM_PROCID": 4, "SLURM_LOCALID": 1}, Place(4, 1, 7, 3)),
-        (WORKER, Place(5, 1, 8, 4)),
-        (TASK | WORKER, Place(5, 1, 8, 4)),  # srun torchrun
+        (TASK, RankInfo(6, 0, 7, 1)),
+        (TASK | {"SLURM_NODEID": 1, "SLURM_PROCID": 4, "SLURM_LOCALID": 1}, RankInfo(4, 1, 7, 3)),
+        (WORKER, RankInfo(5, 1, 8, 4)),
+        (TASK | WORKER, RankInfo(5, 1, 8, 4)),  # srun torchrun
         ({"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_NTASKS": 4}, None),  # a batch script
         (TASK | {"SLURM_STEP_NUM_TASKS": 1, "SLURM_NTASKS": 7}, None),
         (TASK | {"SLURM_STEP_ID": 4294967290}, None),  # salloc's shell
@@ -39,8 +39,8 @@ def given(monkeypatch):
 )
 def test_place(given, variables, place):
     given(variables)
-    assert _place.from_engine() == engine.place() == place
-    place = place or Place()
+    assert _context.from_engine() == session.place() == place
+    place = place or RankInfo()
     assert (torchferry.rank(), torchferry.local_rank()) == (place.rank, place.local_rank)
     assert torchferry.world_size() == place.world_size
 
@@ -76,33 +76,33 @@ def test_nprocs_must_agree_with_the_engine(given, variables, text):
     ],
 )
 def test_first_host(nodes, first):
-    assert meeting.first_host(nodes) == first
+    assert rendezvous.first_host(nodes) == first
 
 
 def test_address(given):
     given(TASK)
-    place = engine.place()
-    host, port = meeting.address(place)
-    assert (host, meeting.loopback(place)) == ("gpu08", None)
+    place = session.place()
+    host, port = rendezvous.address(place)
+    assert (host, rendezvous.loopback(place)) == ("gpu08", None)
     given({"SLURM_STEP_ID": 1})
-    assert meeting.address(place)[1] != port
+    assert rendezvous.address(place)[1] != port
     given({"SLURM_STEP_RESV_PORTS": "12001-12004"})
-    assert meeting.address(place) == ("gpu08", 12001)
+    assert rendezvous.address(place) == ("gpu08", 12001)
     given({"MASTER_ADDR": "head", "MASTER_PORT": 999})
-    assert meeting.address(place) == ("head", 999)
+    assert rendezvous.address(place) == ("head", 999)
     given({"MASTER_PORT": "http"})
     with pytest.raises(ValueError, match="MASTER_PORT must be a number"):
-        meeting.address(place)
+        rendezvous.address(place)
 
 
 def test_which_gpu(given, monkeypatch):
     """Only the count of GPUs is made up: choosing touches none."""
     given(TASK | {"SLURM_NODEID": 1, "SLURM_LOCALID": 2})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert engine.choose(engine.place(), None, None)[0] == torch.device("cuda:2")
-    assert engine.choose(engine.place(), 7, "cpu") == (torch.device("cpu"), "gloo")
+    assert session.choose(session.place(), None, None)[0] == torch.device("cuda:2")
+    assert session.choose(session.place(), 7, "cpu") == (torch.device("cpu"), "gloo")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(ValueError, match="1 GPU is visible"):
-        engine.choose(engine.place(), None, None)
+        session.choose(session.place(), None, None)
     given({"SLURM_GPUS_PER_TASK": 1})
-    assert engine.choose(engine.place(), None, None)[0] == torch.device("cuda:0")
+    assert session.choose(session.place(), None, None)[0] == torch.device("cuda:0")

@@ -19,8 +19,8 @@ from tests.data import helpers
 from tests.data.helpers import ITEMS, Counting, Lazy, batches, draw_all, items, seed_all, shares, together
 from torchferry import gather, shard
 from torchferry._data import interleave, is_share, track_indices
-from torchferry._data.dealing import Dealer
-from torchferry._data.randomness import derive
+from torchferry._data.batch_sampler import ShardedBatchSampler
+from torchferry._util.rng import derive
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader", "ignore:Every rank .* stream")
 
@@ -147,7 +147,7 @@ def test_a_sampler_that_no_seed_governs_is_reported():
 
 
 def test_the_quick_path_gives_the_samplers_own_order():
-    dealer = Dealer(data.BatchSampler(data.RandomSampler(ITEMS), 4, False))
+    dealer = ShardedBatchSampler(data.BatchSampler(data.RandomSampler(ITEMS), 4, False))
     dealer.prepare(5)
     generator = torch.Generator().manual_seed(derive(5, 0))
     assert list(dealer) == list(data.BatchSampler(data.RandomSampler(ITEMS, generator=generator), 4, False))

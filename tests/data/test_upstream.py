@@ -1,4 +1,4 @@
-"""Each fact about another library's insides that `torchferry._data.upstream` relies on."""
+"""Each fact about another library's insides that `torchferry._compat.dataloader` relies on."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.data.helpers import ITEMS, Stream, items
 from torchferry import shard
-from torchferry._data import upstream
+from torchferry._compat import dataloader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
 
@@ -16,23 +16,23 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
 def test_a_pass_changes_only_the_attributes_that_we_reset():
     loader = StatefulDataLoader(Stream())
     before = dict(vars(loader))
-    assert {name: before[name] for name in upstream.PASS_STATE} == upstream.PASS_STATE
+    assert {name: before[name] for name in dataloader.PASS_STATE} == dataloader.PASS_STATE
     list(loader)
     loader.load_state_dict(loader.state_dict())
-    assert upstream.has_loaded_state(loader)
-    assert {name for name, value in vars(loader).items() if value is not before[name]} <= upstream.PASS_STATE.keys()
+    assert dataloader.has_loaded_state(loader)
+    assert {name for name, value in vars(loader).items() if value is not before[name]} <= dataloader.PASS_STATE.keys()
 
 
 @pytest.mark.parametrize("batch_size", [None, 2])
 def test_where_a_loader_takes_its_indices(batch_size):
     loader = data.DataLoader(ITEMS, batch_size)
-    assert getattr(loader, upstream.index_source(loader)) is loader._index_sampler
-    assert upstream.iterates_plainly(loader)
-    assert upstream.is_loader_iterator(iter(loader))
+    assert getattr(loader, dataloader.index_source(loader)) is loader._index_sampler
+    assert dataloader.iterates_plainly(loader)
+    assert dataloader.is_loader_iterator(iter(loader))
 
 
 def test_where_numpy_finds_a_seed(monkeypatch):
-    monkeypatch.setitem(upstream.numpy_entropy(np.random), "randbits", lambda bits: 7)
+    monkeypatch.setitem(dataloader.numpy_entropy(np.random), "randbits", lambda bits: 7)
     assert np.random.default_rng().random() == np.random.default_rng(7).random()
 
 

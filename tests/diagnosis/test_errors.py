@@ -12,8 +12,8 @@ from torch import nn
 import torchferry
 from tests.diagnosis.things import Holder, Homesick, running
 from tests.native import Engine
-from torchferry._crossing import checked
-from torchferry._transfer.crossing import Route
+from torchferry._pickling.pack_context import Route
+from torchferry._transport import checked
 from torchferry.testing import assert_crosses
 
 

@@ -23,7 +23,7 @@ import torchferry
 from tests.diagnosis.things import Holder, Homesick, running
 from tests.native import Engine
 from tests.support import cross
-from torchferry._transfer import pickler, registry
+from torchferry._pickling import pickler, registry
 
 CASES = {}
 #: Only `check --stock` gives these. test_stock.py applies their fixes.

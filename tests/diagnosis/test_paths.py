@@ -17,8 +17,8 @@ from torch import nn
 
 import torchferry
 from tests.diagnosis.things import Holder, blamed, raw_pointer, running
-from torchferry._crossing import checked
-from torchferry._transfer import script
+from torchferry._pickling import script
+from torchferry._transport import checked
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -17,11 +17,11 @@ from torch import nn
 from tests.diagnosis.test_check import check, found
 from tests.diagnosis.things import Holder, raw_pointer, running
 from tests.support import run_script
-from torchferry._diagnosis import stock
+from torchferry._diagnosis import plain_pickle
 
 
 def explain(job):
-    report = stock.explain(job, {"job": job})
+    report = plain_pickle.explain(job, {"job": job})
     assert "torchferry" not in str(report).replace(__file__, "")
     return report
 

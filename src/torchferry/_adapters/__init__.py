@@ -8,6 +8,6 @@ import pkgutil
 
 from torchferry._adapters import _plugins
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 _plugins.install()

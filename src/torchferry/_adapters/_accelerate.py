@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from torchferry import _after_import, _place
+from torchferry import _context
+from torchferry._util import import_hooks
 
 _HOME = "accelerate.accelerator"
 _TRAINERS = "transformers.trainer"
@@ -38,7 +39,7 @@ def has_group() -> bool:
     return dist is not None and dist.is_available() and dist.is_initialized()
 
 
-def variables(place: _place.Place) -> dict[str, str]:
+def variables(place: _context.RankInfo) -> dict[str, str]:
     """accelerate takes a rank's GPU to be that of its local rank, unless it is told otherwise."""
     if place.device is None or place.device in ("cpu", f"cuda:{place.local_rank}"):
         return {}
@@ -47,7 +48,7 @@ def variables(place: _place.Place) -> dict[str, str]:
 
 def partial_state(*, cpu: bool) -> Any:
     """This process's `PartialState`, made anew if it does not know of the group that the process has joined since."""
-    place, known = _place.current(), shared("PartialState")
+    place, known = _context.current(), shared("PartialState")
     if not has_group() or (known.get("process_index"), known.get("num_processes")) == (place.rank, place.world_size):
         return states().PartialState(cpu=cpu)
     import torch
@@ -83,7 +84,7 @@ def serve_rank(join: Callable[[], object] | None = None) -> None:
 
 @functools.cache
 def _mend_on_import() -> None:
-    _after_import.watch((_HOME, _TRAINERS), lambda name: _mend(sys.modules[name]))
+    import_hooks.watch((_HOME, _TRAINERS), lambda name: _mend(sys.modules[name]))
 
 
 @functools.cache
@@ -93,7 +94,7 @@ def _mend(module: ModuleType) -> None:
 
         @functools.wraps(stock)
         def method(*args: Any, **kwargs: Any) -> Any:
-            return stock(*args, **kwargs) if _place.assigned is None else wrapper(stock, *args, **kwargs)
+            return stock(*args, **kwargs) if _context.assigned is None else wrapper(stock, *args, **kwargs)
 
         setattr(cls, name, method)
 
@@ -118,7 +119,7 @@ def _make_state(stock: Callable[..., None], state: Any, /, cpu: bool = False, **
     if _join and not has_group():
         _join[0]()  # accelerate would open a store of its own, on every interface
     # Without `cpu`, ranks on CPUs each report one process. ACCELERATE_USE_CPU does not reach a bare `PartialState()`.
-    stock(state, cpu or _place.device().type == "cpu", **options)
+    stock(state, cpu or _context.device().type == "cpu", **options)
 
 
 def _prepare_loader(stock: Callable[..., Any], accelerator: Any, /, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -145,7 +146,7 @@ def _prepare_model(stock: Callable[..., Any], accelerator: Any, /, model: Any, *
 
 
 @contextlib.contextmanager
-def in_place(place: _place.Place) -> Iterator[None]:
+def in_place(place: _context.RankInfo) -> Iterator[None]:
     """Under torchrun or srun nothing crosses. This sets up what the script has built, until the launch ends."""
     serve_rank()
     with contextlib.ExitStack() as stack:

@@ -8,7 +8,7 @@ import stat
 import sys
 from collections.abc import Iterator
 
-from torchferry._transfer.crossing import Call, Crossing, Refusal, Route
+from torchferry._pickling.pack_context import Call, PackContext, Refusal, Route
 
 #: Whether a descriptor can be opened again, with a position of its own, even if its file has lost its name.
 CAN_REOPEN = sys.platform == "linux"
@@ -37,13 +37,13 @@ def _candidates(fd: int, name: object) -> Iterator[str]:
         yield os.path.abspath(os.fsdecode(name))
 
 
-def same_file(fd: int, flags: int, crossing: Crossing, name: object = None, *, private: bool = True) -> Call:
+def same_file(fd: int, flags: int, ctx: PackContext, name: object = None, *, private: bool = True) -> Call:
     """Arrives as a descriptor opened with `flags`. Unless `private`, it may share its position with `fd`."""
-    route, path = crossing.route, path_of(fd, name)
+    route, path = ctx.route, path_of(fd, name)
     can_pass = route.carries_descriptors and os.name != "nt" and (CAN_REOPEN or not private)
     # A path costs no descriptor on the way. But a rank's temporary files lose their names when it ends.
     if can_pass and (path is None or route is Route.RESULT):
-        return Call(_reopen, crossing.descriptor(fd), flags) if private else crossing.descriptor(fd)
+        return Call(_reopen, ctx.descriptor(fd), flags) if private else ctx.descriptor(fd)
     if path is None and not isinstance(name, int):
         raise Refusal("file-changed", "Its file has been replaced or deleted since it was opened.", _OPEN_AGAIN)
     if path is None:

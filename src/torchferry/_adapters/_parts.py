@@ -7,9 +7,9 @@ import ctypes
 from collections.abc import Callable, Collection
 from typing import Any
 
-from torchferry._transfer import registry
-from torchferry._transfer.crossing import Crossing, Reduced, filled
-from torchferry._transfer.instances import attributes, set_attributes
+from torchferry._pickling import registry
+from torchferry._pickling.instances import attributes, set_attributes
+from torchferry._pickling.pack_context import PackContext, Reduced, filled
 
 State = tuple[dict[str, object], dict[str, object]]
 
@@ -46,24 +46,24 @@ def do_nothing() -> None:
     """Takes the place of a method that would end or delete what another process owns."""
 
 
-def covered(crossing: Crossing) -> set[int]:
-    """For `crossing.state`: the ids of the inner parts of objects that have a note, which need none of their own."""
+def covered(ctx: PackContext) -> set[int]:
+    """For `ctx.state`: the ids of the inner parts of objects that have a note, which need none of their own."""
     return set()
 
 
 def note(
-    crossing: Crossing, obj: object, code: str, reason: str, fix: str = "", *, parts: Collection[object] = ()
+    ctx: PackContext, obj: object, code: str, reason: str, fix: str = "", *, parts: Collection[object] = ()
 ) -> None:
-    quiet = crossing.state(covered)
+    quiet = ctx.state(covered)
     if id(obj) not in quiet:
-        crossing.note(obj, code, reason, fix)
+        ctx.note(obj, code, reason, fix)
     quiet.update(map(id, parts))
 
 
-def answer_for(part: object, crossing: Crossing) -> None:
+def answer_for(part: object, ctx: PackContext) -> None:
     """Raises the refusal, if any, of the file below another, so that the blame falls on the one that the user knows."""
     if reduce := registry.find(type(part)):
-        with contextlib.closing(Crossing(crossing.route)) as aside:
+        with contextlib.closing(PackContext(ctx.route)) as aside:
             reduce(part, aside)
 
 

@@ -13,8 +13,8 @@ import dataclasses
 import importlib.metadata
 import warnings
 
-from torchferry._transfer import registry
-from torchferry._transfer.crossing import Crossing, Reduced, Refusal
+from torchferry._pickling import registry
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
 
 GROUP = "torchferry.adapters"
 
@@ -23,7 +23,7 @@ GROUP = "torchferry.adapters"
 class Plugin:
     entry: importlib.metadata.EntryPoint
 
-    def __call__(self, obj: object, crossing: Crossing) -> Reduced:
+    def __call__(self, obj: object, ctx: PackContext) -> Reduced:
         try:
             return self.entry.load()(obj)
         except (Refusal, RecursionError):

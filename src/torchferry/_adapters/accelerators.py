@@ -6,12 +6,12 @@ import functools
 import os
 from typing import Any
 
-from torchferry import _place
+from torchferry import _context
 from torchferry._adapters import _accelerate
-from torchferry._transfer import arrival
-from torchferry._transfer.crossing import Crossing, Reduced, Refusal, Route, filled
-from torchferry._transfer.instances import set_attributes
-from torchferry._transfer.registry import adapter
+from torchferry._pickling import unpack_context
+from torchferry._pickling.instances import set_attributes
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, filled
+from torchferry._pickling.registry import adapter
 
 _PREPARED = ("_models", "_optimizers", "_schedulers", "_dataloaders")
 
@@ -19,23 +19,23 @@ _PREPARED = ("_models", "_optimizers", "_schedulers", "_dataloaders")
 class OfTrainers(set[int]):
     """The accelerators whose trainers prepare everything again for each run."""
 
-    def __init__(self, crossing: Crossing) -> None:
+    def __init__(self, ctx: PackContext) -> None:
         super().__init__()
 
 
 def is_for_rank() -> bool:
     """While unpacking: whether this is the payload of a launch, and the group is ready."""
-    return arrival.current().route is Route.LAUNCH and _accelerate.has_group()
+    return unpack_context.current().route is Route.LAUNCH and _accelerate.has_group()
 
 
 @adapter("accelerate.accelerator.Accelerator")
-def reduce_accelerator(accelerator: Any, crossing: Crossing) -> Reduced:
+def reduce_accelerator(accelerator: Any, ctx: PackContext) -> Reduced:
     state = vars(accelerator) | {"flag_tensor": None}
-    if id(accelerator) in crossing.state(OfTrainers):
+    if id(accelerator) in ctx.state(OfTrainers):
         state |= {name: [] for name in _PREPARED}
-    if crossing.route is Route.LAUNCH:
+    if ctx.route is Route.LAUNCH:
         _check(state)
-        crossing.note(accelerator, "rebuilt", "It is set up again for each rank.")
+        ctx.note(accelerator, "rebuilt", "It is set up again for each rank.")
     return filled(object.__new__, (type(accelerator),), set_attributes, state)
 
 
@@ -53,20 +53,20 @@ def _check(state: dict[str, Any]) -> None:
 
 
 @adapter("accelerate.data_loader.DataLoaderShard", "accelerate.data_loader.DataLoaderDispatcher", always=True)
-def reduce_prepared_loader(loader: Any, crossing: Crossing) -> Reduced:
-    if crossing.route is Route.LAUNCH:
+def reduce_prepared_loader(loader: Any, ctx: PackContext) -> Reduced:
+    if ctx.route is Route.LAUNCH:
         raise Refusal("process-group", *_accelerate.PREPARED)
     return NotImplemented
 
 
 @adapter("accelerate.utils.operations.ConvertOutputsToFp32", always=True)
-def reduce_mixed_precision(forward: Any, crossing: Crossing) -> Reduced:
+def reduce_mixed_precision(forward: Any, ctx: PackContext) -> Reduced:
     """It refuses because pickle cannot take the closure that it holds."""
     return filled(object.__new__, (type(forward),), set_attributes, vars(forward))
 
 
 @adapter("accelerate.state.GradientState")
-def reduce_gradient_state(state: Any, crossing: Crossing) -> Reduced:
+def reduce_gradient_state(state: Any, ctx: PackContext) -> Reduced:
     return _gradient_state, (vars(state).get("plugin_kwargs", {}),)
 
 
@@ -79,7 +79,7 @@ def _gradient_state(settings: dict[str, Any]) -> Any:
 
 
 @adapter("accelerate.state.PartialState", "accelerate.state.AcceleratorState", always=True)
-def reduce_state(state: Any, crossing: Crossing) -> Reduced:
+def reduce_state(state: Any, ctx: PackContext) -> Reduced:
     return _state, (type(state).__name__, dict(vars(state)))
 
 
@@ -91,7 +91,7 @@ def _state(name: str, values: dict[str, Any]) -> Any:
             if is_partial
             else _accelerate.accelerator_state(values)
         )
-    if arrival.current().route is Route.RESULT and values:
+    if unpack_context.current().route is Route.RESULT and values:
         alone = _accelerate.states().DistributedType.NO
         values |= {"distributed_type": alone, "backend": None, "num_processes": 1}
         values |= {"process_index": 0, "local_process_index": 0}
@@ -112,7 +112,7 @@ def _guarded(name: str) -> type:
 
     def guard(attribute: str) -> property:
         def get(state: Any) -> Any:
-            values, place = vars(state), _place.current()
+            values, place = vars(state), _context.current()
             if attribute not in values:
                 raise AttributeError(attribute)
             if _accelerate.has_group() and values["num_processes"] < place.world_size:

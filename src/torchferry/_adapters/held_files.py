@@ -7,7 +7,7 @@ import dataclasses
 import os
 import platform
 
-from torchferry._transfer.crossing import Refusal
+from torchferry._pickling.pack_context import Refusal
 
 _DELETED = " (deleted)"
 

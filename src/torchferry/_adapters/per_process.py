@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from torchferry._adapters.standins import SPECIAL, is_special
-from torchferry._transfer.crossing import Crossing, Reduced
-from torchferry._transfer.registry import adapter
+from torchferry._pickling.pack_context import PackContext, Reduced
+from torchferry._pickling.registry import adapter
 
 T = TypeVar("T")
 
@@ -95,6 +95,6 @@ for _name, _operation in SPECIAL.items():
 
 
 @adapter(f"{__name__}.PerProcess")
-def reduce_per_process(lazy: PerProcess, crossing: Crossing) -> Reduced:
-    crossing.note(lazy, "rebuilt", "Each process builds its own on first use.")
+def reduce_per_process(lazy: PerProcess, ctx: PackContext) -> Reduced:
+    ctx.note(lazy, "rebuilt", "Each process builds its own on first use.")
     return lazy.__reduce__()

@@ -12,8 +12,8 @@ from torchferry._adapters import raw_memory, recording
 from torchferry._adapters.per_process import per_process
 from torchferry._adapters.recording import Seen, members, own_attributes, record_of
 from torchferry._adapters.trial import Trial
-from torchferry._transfer import arrival, registry
-from torchferry._transfer.crossing import Crossing, Reduced, Refusal, filled, identity
+from torchferry._pickling import registry, unpack_context
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled, identity
 
 __all__ = ["per_process", "rebuildable"]
 
@@ -83,15 +83,15 @@ class Rebuilding:
 
 
 @registry.adapter(f"{__name__}.Rebuilding")
-def reduce_rebuilding(rebuilding: Rebuilding, crossing: Crossing) -> Reduced:
+def reduce_rebuilding(rebuilding: Rebuilding, ctx: PackContext) -> Reduced:
     obj, record = rebuilding.obj, rebuilding.record
     plan = dataclasses.replace(rebuilding.plan, before=record.before, changed={}, buffers={})
-    trial = Trial(obj, crossing)
+    trial = Trial(obj, ctx)
     for value in (*plan.args, *plan.kwargs.values(), *plan.before.values()):
         trial.crosses(value)
     plan.in_cycle = trial.led_back
     left = plan.add_changes(own_attributes(obj), record.after, trial)
-    crossing.note(
+    ctx.note(
         obj,
         "rebuilt",
         f"{type(obj).__name__}'s constructor runs again, so what has been done to its native state since is lost."
@@ -181,6 +181,6 @@ def _new(cls: Any, args: list[object], kwargs: dict[str, object]) -> object:
 
 def _rebuild(obj: object, plan: _Plan) -> None:
     if plan.in_cycle:
-        arrival.current().afterwards.append(functools.partial(plan.run, obj))
+        unpack_context.current().afterwards.append(functools.partial(plan.run, obj))
     else:
         plan.run(obj)

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torchferry._transfer.crossing import Reduced
-from torchferry._transfer.instances import attributes
+from torchferry._pickling.instances import attributes
+from torchferry._pickling.pack_context import Reduced
 
 _RECORD = "_torchferry_record"
 _CONTAINERS = (list, dict, set, bytearray)

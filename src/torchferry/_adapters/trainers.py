@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchferry._adapters import _accelerate, _loss_scale, _seq2seq, accelerators
-from torchferry._transfer import arrival
-from torchferry._transfer.crossing import Crossing, Reduced, Refusal, Route, filled
-from torchferry._transfer.registry import adapter
+from torchferry._pickling import unpack_context
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, filled
+from torchferry._pickling.registry import adapter
 
 #: What `TrainingArguments` works out about the machine, once.
 _DEVICES = ("_setup_devices", "_n_gpu", "distributed_state")
@@ -22,11 +22,11 @@ _FIRST_USES = ("train", "evaluate", "predict", "save_model")
 
 
 @adapter("transformers.training_args.TrainingArguments")
-def reduce_arguments(arguments: Any, crossing: Crossing) -> Reduced:
-    if crossing.route is Route.LAUNCH:
+def reduce_arguments(arguments: Any, ctx: PackContext) -> Reduced:
+    if ctx.route is Route.LAUNCH:
         if arguments.deepspeed or arguments.parallelism_config:
             raise _made_too_early("They are to shard a model, and were set up for one process.")
-        crossing.note(arguments, "rebuilt", "Their device and their rank are set up again in each rank.")
+        ctx.note(arguments, "rebuilt", "Their device and their rank are set up again in each rank.")
     return filled(object.__new__, (type(arguments),), _fill_arguments, vars(arguments))
 
 
@@ -38,7 +38,7 @@ def _made_too_early(reason: str) -> Refusal:
 def _fill_arguments(arguments: Any, state: dict[str, Any]) -> None:
     vars(arguments).update(state)
     if accelerators.is_for_rank():
-        arrival.current().afterwards.insert(0, functools.partial(_renew_arguments, arguments))
+        unpack_context.current().afterwards.insert(0, functools.partial(_renew_arguments, arguments))
 
 
 def _renew_arguments(arguments: Any) -> None:
@@ -51,7 +51,7 @@ def _renew_arguments(arguments: Any) -> None:
 
 
 @adapter("transformers.trainer_callback.CallbackHandler")
-def reduce_handler(handler: Any, crossing: Crossing) -> Reduced:
+def reduce_handler(handler: Any, ctx: PackContext) -> Reduced:
     """Without the loaders of the last run, which were prepared for the sender."""
     state = vars(handler) | {"train_dataloader": None, "eval_dataloader": None}
     return filled(object.__new__, (type(handler),), _fill, state)
@@ -62,12 +62,12 @@ def _fill(obj: object, state: dict[str, Any]) -> None:
 
 
 @adapter("transformers.trainer.Trainer")
-def reduce_trainer(trainer: Any, crossing: Crossing) -> Reduced:
-    if crossing.route is Route.LAUNCH:
+def reduce_trainer(trainer: Any, ctx: PackContext) -> Reduced:
+    if ctx.route is Route.LAUNCH:
         if trainer.is_model_parallel or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
             raise _made_too_early("Its model is spread over several devices, which the ranks cannot share.")
-        crossing.note(trainer, "rebuilt", "Its accelerator is set up again for each rank, and only rank 0 writes.")
-    crossing.state(accelerators.OfTrainers).add(id(trainer.accelerator))
+        ctx.note(trainer, "rebuilt", "Its accelerator is set up again for each rank, and only rank 0 writes.")
+    ctx.state(accelerators.OfTrainers).add(id(trainer.accelerator))
     state = {name: value for name, value in vars(trainer).items() if getattr(value, "func", None) is not _first_use}
     state.pop("_eval_dataloaders", None)
     state.update(model_wrapped=trainer.model, _memory_tracker=None)
@@ -77,7 +77,7 @@ def reduce_trainer(trainer: Any, crossing: Crossing) -> Reduced:
 def _fill_trainer(trainer: Any, state: dict[str, Any]) -> None:
     vars(trainer).update(state)
     if accelerators.is_for_rank():
-        arrival.current().afterwards.append(functools.partial(_renew_for_rank, trainer))
+        unpack_context.current().afterwards.append(functools.partial(_renew_for_rank, trainer))
     else:  # only its first use shows whether this process is to be a rank, or holds it for some other reason
         vars(trainer).update(
             {name: functools.partial(_first_use, trainer, name) for name in _FIRST_USES if name not in state}

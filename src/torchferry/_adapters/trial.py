@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from torchferry._transfer import packing
-from torchferry._transfer.crossing import Crossing, Reduced, Route
+from torchferry._pickling import packing
+from torchferry._pickling.pack_context import PackContext, Reduced, Route
 
 #: These cross on every route, and refer to nothing.
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
@@ -16,16 +16,16 @@ def crosses(value: object, route: Route) -> bool:
 class Trial:
     """Tries the parts of `owner`, which is being reduced and so must not be entered again."""
 
-    def __init__(self, owner: object, crossing: Crossing) -> None:
-        self._owner, self._crossing = owner, crossing
+    def __init__(self, owner: object, ctx: PackContext) -> None:
+        self._owner, self._ctx = owner, ctx
         #: Whether anything tried so far refers to the owner.
         self.led_back = False
 
     def crosses(self, value: object) -> bool:
         if type(value) in SCALARS:
             return True
-        plan = packing.attempt(self._crossing.route)
-        plan.substitutes = {**self._crossing.substitutes, id(self._owner): (tuple, ((self,),))}
+        plan = packing.attempt(self._ctx.route)
+        plan.substitutes = {**self._ctx.substitutes, id(self._owner): (tuple, ((self,),))}
         return plan.crosses(value)
 
     def __reduce__(self) -> Reduced:

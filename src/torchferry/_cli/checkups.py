@@ -16,7 +16,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from torchferry import _place
+from torchferry import _context
 from torchferry._diagnosis.rendering import in_units
 from torchferry._launch.launch import launch
 from torchferry._version import VERSION
@@ -132,9 +132,9 @@ def all_reduce(gpus: int) -> tuple[str, str]:
 
 
 def _add_up() -> tuple[float, str, str]:
-    total = torch.tensor(_place.rank() + 1.0, device=_place.device())
+    total = torch.tensor(_context.rank() + 1.0, device=_context.device())
     dist.all_reduce(total)
-    return total.item(), str(dist.get_backend()), str(_place.device())
+    return total.item(), str(dist.get_backend()), str(_context.device())
 
 
 def _advice_on_group(gpus: int) -> str:

@@ -17,11 +17,11 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, cast
 
-from torchferry._crossing import checked, failures
-from torchferry._diagnosis import Report, places, stock
+from torchferry._diagnosis import Report, places, plain_pickle
 from torchferry._install import install
-from torchferry._transfer import names
-from torchferry._transfer.crossing import Route
+from torchferry._pickling import names
+from torchferry._pickling.pack_context import Route
+from torchferry._transport import checked, failures
 from torchferry._workers import context, process
 
 
@@ -85,7 +85,7 @@ class Watch:
                 self._stop("script", Report)
 
     def _explain(self, obj: object, route: Route, roots: Mapping[str, object], unsendable: str) -> Report:
-        return stock.explain(obj, roots) if self._as_stock else failures.explain(obj, route, roots, unsendable)
+        return plain_pickle.explain(obj, roots) if self._as_stock else failures.explain(obj, route, roots, unsendable)
 
     def _stop(self, method: str, explain: Callable[[], Report]) -> NoReturn:
         if self.start is None:

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torchferry._data import caution
-from torchferry._data.dealing import Seat
+from torchferry._data.batch_sampler import Seat
+from torchferry._util import warn
 
 #: Seconds to wait for a rank that may never come. The result is right either way, and repeatable if it does come.
 _PATIENCE = 2.0
@@ -118,7 +118,7 @@ class Channel:
                 absent = [rank for rank in undecided() if others[rank][1] == _AWAY]
                 if absent:
                     wait_for_all = False
-                    caution.warn(
+                    warn.warn(
                         f"Ranks {absent} are not going through this loader, so rank {self._seat.rank} may take another "
                         "number of steps than they do. For a pass in some ranks only, use uneven='exact'."
                     )

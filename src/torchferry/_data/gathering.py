@@ -12,9 +12,9 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from torchferry import _place
-from torchferry._data import caution
-from torchferry._data.dealing import Seat
+from torchferry import _context
+from torchferry._data.batch_sampler import Seat
+from torchferry._util import warn
 
 Output = TypeVar("Output")
 
@@ -45,7 +45,7 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
             "Join the outputs after gathering them."
         )
     mine = list(outputs)
-    if _place.current().world_size == 1:
+    if _context.current().world_size == 1:
         return mine
     sort = _sort_of(len(mine))
     # A rank that raised here alone would leave the others waiting.
@@ -60,7 +60,7 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
         if problem:
             raise pickle.PicklingError(f"gather() cannot send the outputs of rank {rank}. {problem}") from failure
     by_rank = [theirs for theirs, _, _ in received]
-    by_rank[_place.current().rank] = mine
+    by_rank[_context.current().rank] = mine
 
     sorts = {theirs for _, theirs, _ in received}
     for sort, harm in (("pad", "repeated"), ("drop", "left out")):
@@ -70,14 +70,14 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
                 "Evaluate on shard(loader, uneven='exact')."
             )
     if sorts == {"own"}:
-        caution.warn(
+        warn.warn(
             "These outputs come from a loader that splits itself by rank, so the one-device order is not known. "
             "They are listed by step, and by rank within a step."
         )
         return _in_turn(by_rank)
     ordered = interleave(by_rank)
     if "surplus" in sorts:
-        caution.warn(
+        warn.warn(
             f"A rank has more outputs than its last exact pass had batches, so these {len(ordered)} may not be in the "
             "one-device order. Keep one output for each batch, not for each item: `append`, and not `extend`."
         )
@@ -119,7 +119,7 @@ def _pack(message: object) -> bytearray:
 
 
 def _accelerator() -> torch.device:
-    device = _place.device()
+    device = _context.device()
     return torch.device("cuda", torch.cuda.current_device()) if device.type == "cpu" else device
 
 

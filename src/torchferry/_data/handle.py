@@ -6,14 +6,14 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from torchferry._data.dealing import Dealer
+from torchferry._data.batch_sampler import ShardedBatchSampler
 from torchferry._data.layout import Split
-from torchferry._data.mirror import Finished
+from torchferry._data.loader_copy import Finished
 from torchferry._data.passes import Passes
 
 
 def handle(passes: Passes, sampler: Any) -> Any:
-    if not isinstance(sampler, Dealer):
+    if not isinstance(sampler, ShardedBatchSampler):
         return _Handle(passes, sampler)
     # Where the split comes after the loading, the indices are the whole loader's.
     return _Handle(passes, sampler.source) if passes.layout.split is Split.STREAM else _DealtHandle(passes, sampler)
@@ -54,7 +54,7 @@ class _Handle:
 class _DealtHandle(_Handle, Finished):
     """The one that the loader takes its indices from. It yields this rank's, so a loader built on it is split."""
 
-    def __init__(self, passes: Passes, dealer: Dealer) -> None:
+    def __init__(self, passes: Passes, dealer: ShardedBatchSampler) -> None:
         super().__init__(passes, dealer.source)
         vars(self)["_dealer"] = dealer
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch.utils import data
 
-from torchferry._data import caution, objects, upstream
-from torchferry._data.dealing import Dealer, Seat
-from torchferry._data.mirror import Mirror
+from torchferry._compat import dataloader
+from torchferry._data.batch_sampler import Seat, ShardedBatchSampler
+from torchferry._data.loader_copy import LoaderCopy
+from torchferry._util import objects, warn
 
 _SIZE_NAMES = ("num_replicas", "world_size", "_world_size")
 _RANK_NAMES = ("rank", "_rank")
@@ -33,8 +34,8 @@ class Layout:
     def __init__(self, loader: Any, seat: Seat) -> None:
         self.seat = seat
         self.name = type(loader).__name__
-        self.plain = upstream.iterates_plainly(loader)
-        self.mirror = Mirror(None if is_list(loader) else loader)
+        self.plain = dataloader.iterates_plainly(loader)
+        self.mirror = LoaderCopy(None if is_list(loader) else loader)
         self.loader = loader if is_list(loader) else self.mirror.copy
         self.members = self.mirror.members()
         self.loaders = {path: each for path, each in self.members.items() if isinstance(each, data.DataLoader)}
@@ -44,7 +45,7 @@ class Layout:
             self.loaders = {"loader": self.loader}
         #: Whether the loader splits itself in a way that may give the ranks different numbers of batches.
         self.may_be_uneven = False
-        self.dealers: list[Dealer] = []
+        self.dealers: list[ShardedBatchSampler] = []
         for each in self.loaders.values():
             self._take_over(each)
 
@@ -63,13 +64,13 @@ class Layout:
         if self.seat.uneven == "exact":
             objects.put(loader, "in_order", True)  # `gather` knows a batch only by its step
         if not isinstance(loader.dataset, data.IterableDataset):
-            name = upstream.index_source(loader)
-            self.dealers.append(Dealer(getattr(loader, name)))
+            name = dataloader.index_source(loader)
+            self.dealers.append(ShardedBatchSampler(getattr(loader, name)))
             objects.put(loader, name, self.dealers[-1])
         for name, value in objects.attributes(loader).items():
             # That iterator is the caller's, and may have drawn its order from a generator that differs by rank.
-            if upstream.is_loader_iterator(value):
-                objects.put(loader, name, upstream.restarted(loader))
+            if dataloader.is_loader_iterator(value):
+                objects.put(loader, name, dataloader.restarted(loader))
 
     def read_whole(self, reason: str) -> None:
         self.split = Split.STREAM
@@ -78,7 +79,7 @@ class Layout:
         for loader in self.loaders.values():
             objects.put(loader, "in_order", True)  # or the ranks would count the batches differently
         if self.seat.world_size > 1:
-            caution.warn(
+            warn.warn(
                 f"Every rank reads all of this {self.name} and keeps one batch in {self.seat.world_size}, because "
                 f"{reason}. If it gives each rank its own items already, say so with `splits_by_rank = True` on "
                 "the loader or its dataset."
@@ -130,7 +131,7 @@ class Layout:
             said = part.splits_by_rank
         if said is not None:
             return bool(said)
-        if upstream.splits_by_rank(part):
+        if dataloader.splits_by_rank(part):
             return True
         stored = objects.attributes(part)
         rank, size = (
@@ -141,17 +142,17 @@ class Layout:
             return False
         what = f"{path} ({type(part).__name__})"
         if (rank, size) != (self.seat.rank, self.seat.world_size):
-            caution.warn(
+            warn.warn(
                 f"{what} was made for rank {rank} of {size}, and this is rank {self.seat.rank} of "
                 f"{self.seat.world_size}. It is not split again. Make it in the rank, or let shard() do the splitting."
             )
         elif not isinstance(part, data.DistributedSampler):
-            caution.warn(
+            warn.warn(
                 f"{what} has a rank and a world size, so it is taken to split by rank, and is not split again. "
                 "Set `splits_by_rank` on it to True to confirm that, or to False to have it split."
             )
         elif self.seat.uneven == "exact" and (length(getattr(part, "dataset", None)) or 0) % size:
-            caution.warn(
+            warn.warn(
                 f"{what} repeats or drops items to give the ranks equal shares, so this pass cannot be exact. "
                 "Leave it out, and let shard() split the loader."
             )

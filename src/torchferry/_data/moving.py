@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
-from torchferry import _place
-from torchferry._data import objects
+from torchferry import _context
+from torchferry._util import objects
 
 Batch = TypeVar("Batch")
 
@@ -38,7 +38,7 @@ def to_device(batch: Batch, device: torch.device | str | int | None = None, *, n
     An object with a `to` method is moved by that method. Any other object that holds a tensor is copied, without its
     constructor, and the original stays as it was. Datasets and modules that the batch refers to are left alone.
     """
-    target = _place.device() if device is None else torch.device(device)
+    target = _context.device() if device is None else torch.device(device)
     cls: Any = type(batch)
     if cls is dict or cls is list or cls is tuple:
         flat: Any = batch

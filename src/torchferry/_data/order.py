@@ -12,9 +12,10 @@ import torch
 from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchferry._data import caution, objects, randomness, upstream
+from torchferry._compat import dataloader
 from torchferry._data.agreement import Channel
 from torchferry._data.layout import Layout, Split, length
+from torchferry._util import objects, rng, warn
 
 #: For each of the caller's loaders, the shares begun in a lone process. `shard` may be called anew for each epoch.
 _shares_begun = WeakIdKeyDictionary()
@@ -48,17 +49,17 @@ class Order:
         self._channel: Channel | None = None
         self._has_warned = False
         self._is_checked = False
-        self._own_draws = [randomness.peek(each) for each in layout.mirror.generators.values()]
+        self._own_draws = [rng.peek(each) for each in layout.mirror.generators.values()]
 
     @property
     def channel(self) -> Channel | None:
-        store, seat = upstream.store(), self._layout.seat
+        store, seat = dataloader.store(), self._layout.seat
         if store is None or seat.world_size == 1:
             return None
         if store is not self._store:  # a share may outlive its process group
             self._store, self._channel = (
                 store,
-                Channel(store, f"{randomness.derive(*self._layout.kind()):x}"[:10], seat),
+                Channel(store, f"{rng.derive(*self._layout.kind()):x}"[:10], seat),
             )
         return self._channel
 
@@ -72,10 +73,10 @@ class Order:
     def _choose(self) -> int:
         layout = self._layout
         # The user who seeded a generator for the loader expects it to decide the order.
-        proposal = randomness.derive(self._own_draws or torch.initial_seed())
+        proposal = rng.derive(self._own_draws or torch.initial_seed())
         if self.channel:
             agreed = self.channel.seed(proposal) if layout.may_shuffle() else proposal
-            return randomness.derive(agreed, layout.kind(), self.channel.number)
+            return rng.derive(agreed, layout.kind(), self.channel.number)
         if layout.seat.world_size > 1:
             return 0  # the only seed that ranks with no way to talk are sure to share
         if not self._own_draws:
@@ -83,7 +84,7 @@ class Order:
         original = layout.mirror.original
         if hasattr(type(original), "__weakref__"):
             _shares_begun[original] = _shares_begun.get(original, 0) + 1
-            return randomness.derive(proposal, _shares_begun[original])
+            return rng.derive(proposal, _shares_begun[original])
         return proposal
 
     def must_agree(self) -> bool:
@@ -91,7 +92,7 @@ class Order:
         return layout.seat.world_size > 1 and layout.split is not Split.ALREADY and layout.may_shuffle()
 
     def seed_for(self, *purpose: object) -> int:
-        return randomness.derive(self.seed, self._epoch, *purpose)
+        return rng.derive(self.seed, self._epoch, *purpose)
 
     def begin(self, epoch: int, to_tell: Iterable[Any]) -> None:
         """Seed all that the pass draws from, and call `set_epoch` on those `to_tell`."""
@@ -105,9 +106,9 @@ class Order:
         ours = layout.split is not Split.ALREADY
         if ours:
             for path, generator in layout.mirror.generators.items():
-                randomness.reseed(generator, self.seed_for(path))
+                rng.reseed(generator, self.seed_for(path))
         for part in to_tell:  # some shuffle there and then
-            with randomness.Isolated(self.seed_for("set_epoch")) if ours else contextlib.nullcontext():
+            with rng.Isolated(self.seed_for("set_epoch")) if ours else contextlib.nullcontext():
                 part.set_epoch(epoch)
         for index, dealer in enumerate(layout.dealers):
             dealer.prepare(self.seed_for("indices", index) if ours else None)
@@ -124,7 +125,7 @@ class Order:
         mirror = self._layout.mirror
         for path, generator in mirror.generators.items():
             if not mirror.is_in_sampler(generator):
-                randomness.reseed(generator, self.seed_for(path, self._layout.seat.rank))
+                rng.reseed(generator, self.seed_for(path, self._layout.seat.rank))
 
     def _rehearse(self) -> None:
         """With no other rank to ask, start two more copies of the sampler, to see that the seed decides its order."""
@@ -137,7 +138,7 @@ class Order:
         for _ in range(2):
             spare = Layout(layout.mirror.original, layout.seat)
             for generator in spare.mirror.generators.values():
-                randomness.reseed(generator, 0)
+                rng.reseed(generator, 0)
             spare.dealers[0].prepare(0)
             spare.dealers[0].on_opening = lambda batches: openings.append(_sample(batches))
             next(iter(spare.dealers[0]), None)
@@ -147,7 +148,7 @@ class Order:
     def _warn_of_lost_count(self) -> None:
         original = self._layout.mirror.original
         if self._layout.by_index and (path := _counts_left_behind.get(original, {}).get(self._layout.seat)):
-            caution.warn(
+            warn.warn(
                 f"{path} counts passes, and starts again with each call of shard(), which copies the sampler. "
                 "Call shard() once, before the loop over epochs."
             )
@@ -161,7 +162,7 @@ class Order:
         datasets += [part for dataset in datasets for part in objects.attributes(dataset).values()]
         chosen = [getattr(each, "indices", ()) for each in datasets if issubclass(type(each), data.Subset)]
         for items in [layout.loader] if layout.split is Split.LIST else chosen:
-            if not self.channel.is_unanimous(f"data/{length(items)}", randomness.derive(_sample(items))):
+            if not self.channel.is_unanimous(f"data/{length(items)}", rng.derive(_sample(items))):
                 self._warn(_DATA_DIFFERS)
 
     def compare_opening(self, dealer: int | None, batches: list[Any]) -> None:
@@ -170,7 +171,7 @@ class Order:
         if dealer is not None:
             self._layout.dealers[dealer].on_opening = None
         name = f"opening/{self.channel.number}/{self._epoch}/{dealer}"
-        if not self.channel.is_unanimous(name, randomness.derive(_sample(batches))):
+        if not self.channel.is_unanimous(name, rng.derive(_sample(batches))):
             self._warn(_STREAM_DIFFERS if dealer is None else _SAMPLER_DIFFERS)
 
     def end(self) -> None:
@@ -183,7 +184,7 @@ class Order:
     def _warn(self, cause: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            caution.warn(f"The ranks repeat some items of this {self._layout.name} and miss others, because {cause}")
+            warn.warn(f"The ranks repeat some items of this {self._layout.name} and miss others, because {cause}")
 
 
 def _sample(obj: Any, depth: int = 4) -> Any:

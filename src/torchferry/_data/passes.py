@@ -8,11 +8,12 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from torchferry import _place
-from torchferry._data import caution, gathering, randomness
-from torchferry._data.dealing import Reader, Seat, start
+from torchferry import _context
+from torchferry._data import gathering
+from torchferry._data.batch_sampler import Reader, Seat, start
 from torchferry._data.layout import Layout, Split, length
 from torchferry._data.order import Order
+from torchferry._util import rng, warn
 
 
 @dataclasses.dataclass
@@ -110,7 +111,7 @@ class Passes:
         self.order.end()
 
     def _in_own_seat(self) -> bool:
-        return (self.seat.rank, self.seat.world_size) == (_place.current().rank, _place.current().world_size)
+        return (self.seat.rank, self.seat.world_size) == (_context.current().rank, _context.current().world_size)
 
     def _note_glance(self, only_a_glance: bool) -> None:
         """`next(iter(share))` in one rank must not leave that rank an epoch ahead."""
@@ -142,11 +143,11 @@ class Passes:
         self.current, self._latest_start, self._epoch_was_set = position, dataclasses.replace(position), False
         self._note_glance(True)
 
-        if _place.current().world_size > 1:
-            randomness.part_ways(self.seat.rank)
-            if self.seat.world_size == _place.current().world_size and not self._in_own_seat():
-                caution.warn(
-                    f"Rank {_place.current().rank} is reading the share of rank {self.seat.rank}. "
+        if _context.current().world_size > 1:
+            rng.part_ways(self.seat.rank)
+            if self.seat.world_size == _context.current().world_size and not self._in_own_seat():
+                warn.warn(
+                    f"Rank {_context.current().rank} is reading the share of rank {self.seat.rank}. "
                     "Leave out `rank` and `world_size` in shard(), and each rank gets its own."
                 )
         return position
@@ -210,7 +211,7 @@ class Passes:
         """Start the loader. Returns None, and makes it a stream, if it turns out not to use the indices it is dealt."""
         layout, dealer = self.layout, self.layout.dealers[0]
         # Its own `__iter__` may shuffle the dataset before it asks for indices. Until then, all ranks draw alike.
-        isolated = randomness.Isolated(self.order.seed_for("stream"))
+        isolated = rng.Isolated(self.order.seed_for("stream"))
 
         def part_ways() -> None:
             dealer.on_start = None
@@ -236,7 +237,7 @@ class Passes:
         layout, channel = self.layout, self.order.channel
         if channel is None or not self._in_own_seat():
             if layout.may_be_uneven and not layout.dealers:
-                caution.warn(
+                warn.warn(
                     f"This {layout.name} splits itself by rank, and the ranks are not those of a process group, "
                     "so they cannot agree on when to stop. They may take different numbers of steps."
                 )

@@ -12,13 +12,15 @@ from typing import Any, Literal, TypeVar
 
 from torch.utils import data
 
-from torchferry import _place
-from torchferry._data import objects, resuming, upstream
-from torchferry._data.dealing import Seat
+from torchferry import _context
+from torchferry._compat import dataloader
+from torchferry._data import resuming
+from torchferry._data.batch_sampler import Seat
 from torchferry._data.handle import handle
 from torchferry._data.layout import Split, is_list
-from torchferry._data.mirror import Finished
+from torchferry._data.loader_copy import Finished
 from torchferry._data.passes import Passes, Position
+from torchferry._util import objects
 
 Loader = TypeVar("Loader")
 
@@ -55,7 +57,7 @@ def shard(
             return loader
         loader = earlier.source
     request.seat()
-    if upstream.is_accelerate_loader(loader):
+    if dataloader.is_accelerate_loader(loader):
         return loader
     members = objects.contents(loader)
     if (is_list(loader) or isinstance(loader, dict)) and any(_is_loader(each) for each in members):
@@ -101,7 +103,7 @@ def _check(loader: object) -> None:
     iterable = hasattr(type(loader), "__iter__") or hasattr(type(loader), "__getitem__")
     if not iterable or isinstance(loader, (str, bytes, Mapping, Set)):
         raise TypeError(f"shard() takes a loader, or anything else that yields batches in order, not a {name}.")
-    if upstream.has_loaded_state(loader):
+    if dataloader.has_loaded_state(loader):
         raise ValueError(
             f"This {name} has been given a state to resume from, which its share would lose. "
             "Call state_dict() and load_state_dict() on the result of shard()."
@@ -116,12 +118,12 @@ class _Request:
     uneven: str
 
     def seat(self) -> Seat:
-        size = _place.current().world_size if self.world_size is None else self.world_size
+        size = _context.current().world_size if self.world_size is None else self.world_size
         if size < 1:
             raise ValueError(f"world_size must be at least 1, not {size}.")
-        if self.rank is None and size not in (1, _place.current().world_size):
+        if self.rank is None and size not in (1, _context.current().world_size):
             raise ValueError(f"world_size={size} needs a rank too, since this process is not one of {size} ranks.")
-        rank = self.rank if self.rank is not None else _place.current().rank if size > 1 else 0
+        rank = self.rank if self.rank is not None else _context.current().rank if size > 1 else 0
         if not 0 <= rank < size:
             raise ValueError(f"rank must be from 0 to {size - 1} where world_size is {size}, not {rank}.")
         return Seat(rank, size, self.uneven)
@@ -140,7 +142,7 @@ class _Core:
 
     def passes(self) -> Passes:
         # A share that was made before the process group would otherwise give every rank the whole loader.
-        if self.request.world_size is None and self._passes.seat.world_size == 1 and _place.current().world_size > 1:
+        if self.request.world_size is None and self._passes.seat.world_size == 1 and _context.current().world_size > 1:
             epoch, self._passes = self._passes.next.epoch, Passes(self.source, self.request.seat(), self.request.seed)
             self._passes.next = Position(epoch)
             for name, value in self.settings.items():
@@ -173,7 +175,7 @@ class Share(Finished):
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(_core(self).passes().layout.loader, name, value)
-        if name not in upstream.PASS_STATE:
+        if name not in dataloader.PASS_STATE:
             _core(self).settings[name] = value
 
     def __iter__(self) -> Iterator[Any]:
@@ -195,8 +197,8 @@ class Share(Finished):
         core = _core(self)
         passes, source = core.passes(), core.source
         if isinstance(source, data.DataLoader):  # persistent workers cannot be pickled
-            used = upstream.PASS_STATE.keys() & objects.namespace(source).keys()
-            source = objects.duplicate(source, **{name: upstream.PASS_STATE[name] for name in used})
+            used = dataloader.PASS_STATE.keys() & objects.namespace(source).keys()
+            source = objects.duplicate(source, **{name: dataloader.PASS_STATE[name] for name in used})
         progress = passes.seat, passes.order.chosen, passes.next, passes.past()
         # The source goes in the arguments, since the class of the share depends on it.
         return _remake, (source, core.request, core.settings, *progress)

@@ -21,8 +21,8 @@ def explain(obj: object, *, name: str | None = None) -> Report:
 
     Paths in the report start from `name`, which is `obj` unless given.
     """
-    from torchferry._diagnosis import survey
+    from torchferry._diagnosis import scan
 
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string, not an instance of {type(name).__name__}")
-    return survey.explain(obj, {name or "obj": obj})
+    return scan.explain(obj, {name or "obj": obj})

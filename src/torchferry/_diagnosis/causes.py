@@ -6,11 +6,11 @@ import dataclasses
 import re
 import types
 
-from torchferry._diagnosis import discretion, owners, places
+from torchferry._diagnosis import owners, places, redaction
 from torchferry._diagnosis.paths import Path
 from torchferry._diagnosis.report import Entry
-from torchferry._transfer.crossing import Refusal, Route
-from torchferry._transfer.registry import type_name
+from torchferry._pickling.pack_context import Refusal, Route
+from torchferry._pickling.registry import type_name
 
 _KINDS = {
     "_ctypes._Pointer": "ctypes pointer",
@@ -134,7 +134,7 @@ def _diagnose(culprit: Culprit) -> tuple[str, str]:
         return "It is a connection that only one process can use.", "send the address, and connect in the worker"
     if code == "process-group":
         return "It joins this process to its peers.", "call torch.distributed.new_group in the worker"
-    said = discretion.without_values(discretion.headline(error), obj)
+    said = redaction.without_values(redaction.headline(error), obj)
     register = f"say how it crosses, with torchferry.register({name}, reducer)"
     if code == "self-refused":
         way = _own_way(error)

@@ -9,8 +9,8 @@ import types
 from torchferry._diagnosis.paths import Path
 from torchferry._diagnosis.steps import own_dict
 from torchferry._diagnosis.walk import REST
-from torchferry._transfer import names
-from torchferry._transfer.registry import type_name
+from torchferry._pickling import names
+from torchferry._pickling.registry import type_name
 
 _RAW = frozenset({"_ctypes._CData", "builtins.PyCapsule", "_cffi_backend._CDataBase"})
 #: What the worker is there to run. Left at home, it would run in the parent and train nothing.

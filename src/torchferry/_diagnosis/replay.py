@@ -9,15 +9,15 @@ import io
 from collections.abc import Collection
 
 from torchferry._diagnosis.walk import SEQUENCES, Walk
-from torchferry._transfer import packing, pickler
-from torchferry._transfer.crossing import Crossing, Refusal
+from torchferry._pickling import packing, pickler
+from torchferry._pickling.pack_context import PackContext, Refusal
 
 
 class _Watched(pickler.DeepPickler):
     """After a failure, `stack` holds the objects that it was inside."""
 
-    def __init__(self, crossing: Crossing, skipped: Collection[int]) -> None:
-        super().__init__(io.BytesIO(), crossing, functools.partial(packing.reducing, crossing))
+    def __init__(self, ctx: PackContext, skipped: Collection[int]) -> None:
+        super().__init__(io.BytesIO(), ctx, functools.partial(packing.reducing, ctx))
         self.stack: list[object] = []
         self._skipped = skipped
 
@@ -29,8 +29,8 @@ class _Watched(pickler.DeepPickler):
 
 def find_fault(obj: object, plan: packing.Attempt, walk: Walk) -> tuple[int, Exception] | None:
     """The number of the object at fault and its error, if pickling fails even without the culprits of `walk`."""
-    with contextlib.closing(plan.begin()) as crossing, packing.reducing(crossing):
-        watched = _Watched(crossing, {id(walk.objects[number]) for number in walk.failures})
+    with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx):
+        watched = _Watched(ctx, {id(walk.objects[number]) for number in walk.failures})
         try:
             watched.dump(obj)
         except Exception as error:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from torchferry._diagnosis.trail import Trail
+    from torchferry._diagnosis.unpack_path import Trail
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,8 +15,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torchferry._transfer import uses
-from torchferry._transfer.registry import inherits
+from torchferry._pickling import code_refs
+from torchferry._pickling.registry import inherits
 
 #: Picks, from the ids of some objects, those that steps are wanted to. A list may have a million others.
 Wanted = Callable[[int], bool]
@@ -136,12 +136,12 @@ def _of_module(module: Any) -> Iterator[Step]:
 def _of_function(function: Any) -> Iterator[Step]:
     if type(function) is not types.FunctionType:
         return
-    code, captured = function.__code__, uses.cell_values(function)
+    code, captured = function.__code__, code_refs.cell_values(function)
     for position, name in enumerate(code.co_freevars):
         if name in captured:
             after = f".__closure__[{position}].cell_contents"
             yield Step(captured[name], after, f"closure {name}", name, variable="closure")
-    for name in uses.global_names(code):
+    for name in code_refs.global_names(code):
         if name in function.__globals__:
             yield Step(function.__globals__[name], f".__globals__[{name!r}]", f"global {name}", name, variable="global")
 

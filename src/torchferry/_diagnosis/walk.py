@@ -15,9 +15,9 @@ import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from torchferry._transfer import pickler
-from torchferry._transfer.crossing import Crossing, Reduced
-from torchferry._transfer.registry import type_name
+from torchferry._pickling import pickler
+from torchferry._pickling.pack_context import PackContext, Reduced
+from torchferry._pickling.registry import type_name
 
 NUMBERS = frozenset({type(None), bool, int, float})
 #: Values that have no parts, and no identity worth following.
@@ -40,8 +40,8 @@ _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 class Walk:
     """The objects of a payload, numbered in the order they were met. A parent's number is less than its child's."""
 
-    def __init__(self, crossing: Crossing, override: Callable[[object], Reduced], protocol: int) -> None:
-        self.crossing = crossing
+    def __init__(self, ctx: PackContext, override: Callable[[object], Reduced], protocol: int) -> None:
+        self.ctx = ctx
         #: Holding them keeps the temporary ones alive, so that no id is used twice.
         self.objects: list[Any] = []
         self.numbers: dict[int, int] = {}
@@ -126,7 +126,7 @@ class Walk:
         return self._detours[cls]
 
     def _take_apart(self, number: int) -> list[Any]:
-        obj, regions, notes = self.objects[number], self.crossing.arena.owners, self.crossing.notes
+        obj, regions, notes = self.objects[number], self.ctx.arena.owners, self.ctx.notes
         before = len(regions)
         try:
             parts = self._parts(obj)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from torchferry import _place
+from torchferry import _context
 from torchferry._launch import groups, stateful
 
 
@@ -28,15 +28,15 @@ def outline(held: list[Any]) -> int:
 
 def start_alike(held: list[Any]) -> None:
     """Each rank has built its own modules, from its own random state."""
-    stateful.move(held, _place.device())
+    stateful.move(held, _context.device())
     for tensor in _dense(held):
-        groups.follow_first(tensor, _place.device())
+        groups.follow_first(tensor, _context.device())
 
 
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
     numpy = sys.modules.get("numpy.random")
-    python, theirs, device = random.getstate(), numpy and numpy.get_state(), _place.device()
+    python, theirs, device = random.getstate(), numpy and numpy.get_state(), _context.device()
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield

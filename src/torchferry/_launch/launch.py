@@ -11,11 +11,13 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from torchferry import _place
-from torchferry._crossing import checked
+from torchferry import _context
 from torchferry._data import to_device
-from torchferry._launch import devices, engine, in_place, ranks, stateful, writing_back
+from torchferry._launch import devices, in_place, stateful, writing_back
 from torchferry._launch.events import Outcome
+from torchferry._launch.external import session
+from torchferry._launch.local import ranks
+from torchferry._transport import checked
 
 T = TypeVar("T")
 
@@ -58,7 +60,7 @@ class Job(Generic[T]):
 
     def __call__(self) -> Outcome:
         if self.stateful:
-            stateful.move(self.stateful, _place.device())
+            stateful.move(self.stateful, _context.device())
         seed_all(self.seed)
         with self.modes.entered():
             result = self.fn(*self.args)
@@ -66,13 +68,13 @@ class Job(Generic[T]):
             return Outcome(result, None)
         states = stateful.save(self.stateful)  # in every rank: a `state_dict` may be a collective
         return Outcome(
-            result, to_device(states, "cpu") if _place.rank() == 0 else None, writing_back.fingerprint(self.stateful)
+            result, to_device(states, "cpu") if _context.rank() == 0 else None, writing_back.fingerprint(self.stateful)
         )
 
 
 def seed_all(seed: int) -> None:
     random.seed(seed)
-    if torch.backends.cuda.is_built() or _place.device().type != "cpu":
+    if torch.backends.cuda.is_built() or _context.device().type != "cpu":
         torch.manual_seed(seed)
     else:  # that one takes milliseconds, to record a stack for each kind of accelerator
         torch.default_generator.manual_seed(seed)
@@ -113,13 +115,13 @@ def launch(
         )
     if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    here = engine.place()
+    here = session.place()
     held = stateful.find([fn, *args]) if write_back or here is not None else []
     if write_back:
         writing_back.check_reach(fn, held)
     if here is not None:
         checked.check_unsendable(unsendable)
-        own, usual_backend = engine.choose(here, nprocs, device)
+        own, usual_backend = session.choose(here, nprocs, device)
         outcomes = _launch_in_place(fn, args, held, here, own, backend or usual_backend, write_back, timeout)
     else:
         places, usual_backend = devices.choose(nprocs, device)
@@ -146,7 +148,7 @@ def _launch_in_place(
     fn: Callable[..., T],
     args: tuple[object, ...],
     held: list[Any],
-    here: _place.Place,
+    here: _context.RankInfo,
     device: torch.device,
     backend: str,
     write_back: bool,
@@ -154,7 +156,7 @@ def _launch_in_place(
 ) -> list[Outcome]:
     states = b""
     offer = int(torch.randint(2**32, (), device="cpu")), in_place.outline(held)
-    with engine.assembled(here, device, backend, offer=offer, timeout=timeout) as team:
+    with session.assembled(here, device, backend, offer=offer, timeout=timeout) as team:
         seeds, outlines = zip(*team.offers, strict=True)
 
         def call() -> Outcome:

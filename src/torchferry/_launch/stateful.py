@@ -14,7 +14,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchferry._transfer.instances import attributes
+from torchferry._pickling.instances import attributes
 
 _STATEFUL = (Module, Optimizer, LRScheduler, torch.amp.GradScaler)
 # A transform inside a dataset is a module too, and must stay on the CPU.

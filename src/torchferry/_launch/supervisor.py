@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torchferry._crossing import checked
 from torchferry._launch import events, failures, stacks
-from torchferry._launch.rank import STACK_SIGNAL
+from torchferry._launch.local.rank import STACK_SIGNAL
+from torchferry._transport import checked
 from torchferry._workers import handle, wire
+from torchferry._workers.dispatcher import Dispatcher
 from torchferry._workers.handle import Worker
-from torchferry._workers.switchboard import Switchboard
 
 #: How long ranks wait in a collective before the parent says where each is.
 PATIENCE = 60.0
@@ -39,7 +39,7 @@ class Rank:
 
 class Supervisor:
     def __init__(self, timeout: float | None, explain: Callable[[BaseException], BaseException]) -> None:
-        self.switchboard = Switchboard(self._hear)
+        self.dispatcher = Dispatcher(self._hear)
         self._timeout, self._explain = timeout, explain
         self._ranks: list[Rank] = []
         self._failures: dict[int, failures.Failure] = {}
@@ -62,7 +62,7 @@ class Supervisor:
     def _step(self, deadline: float | None) -> None:
         alive = self._alive()
         timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
-        self.switchboard.serve(timeout, [rank.worker for rank in alive])
+        self.dispatcher.serve(timeout, [rank.worker for rank in alive])
         for rank in alive:
             if rank.worker.lifeline.poll():
                 self._bury(rank)
@@ -72,7 +72,7 @@ class Supervisor:
         if code is None:
             return
         rank.ended = True
-        self.switchboard.drain(rank.worker)
+        self.dispatcher.drain(rank.worker)
         if (code != 0 or not rank.returned) and not self._is_ending:
             death = failures.Died(now, code, stacks.read_dump(rank.stack_file), rank.returned)
             self._failures.setdefault(self._ranks.index(rank), death)
@@ -180,7 +180,7 @@ class Supervisor:
                 for worker in workers:
                     worker.wait(2)
             try:
-                self.switchboard.close()
+                self.dispatcher.close()
             finally:
                 for worker in workers:
                     worker.close()

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from torchferry._launch import stateful
-from torchferry._transfer import names, uses
-from torchferry._transfer.edits import nested_code
-from torchferry._transfer.instances import attributes
+from torchferry._pickling import code_refs, names
+from torchferry._pickling.changed_sources import nested_code
+from torchferry._pickling.instances import attributes
 
 _LOOKED_AT = 1000  # behind each name: a global may be a whole dataset
 _ENDS = (str, bytes, int, float, type(None), types.FunctionType, torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
@@ -45,11 +45,11 @@ def _named_by(fn: object) -> Iterator[tuple[str, object]]:
             continue
         seen.add(id(helper))
         if type(helper) in (functools.partial, types.MethodType, classmethod, staticmethod):
-            waiting += uses.code_inside(helper)
+            waiting += code_refs.code_inside(helper)
         elif type(helper) is types.FunctionType:
-            used = list(uses.cell_values(helper).items())  # a library's decorator holds the user's function there
+            used = list(code_refs.cell_values(helper).items())  # a library's decorator holds the user's function there
             if helper is fn or names.is_users(helper.__globals__.get("__name__", "")):
-                used += ((name, helper.__globals__.get(name)) for name in uses.global_names(helper.__code__))
+                used += ((name, helper.__globals__.get(name)) for name in code_refs.global_names(helper.__code__))
                 mentioned = {name for code in nested_code(helper.__code__) for name in code.co_names}
                 used = [part for name, root in used for part in _with_parts(name, root, mentioned)]
                 yield from used
@@ -75,7 +75,7 @@ def _parts(value: Any, mentioned: set[str]) -> Iterator[tuple[str, object]]:
     if issubclass(cls, _ENDS) or (issubclass(cls, types.ModuleType) and names.is_library(value)):
         return
     if issubclass(cls, (dict, list, tuple)):
-        yield from (("[...]", item) for item in uses.code_inside(value))
+        yield from (("[...]", item) for item in code_refs.code_inside(value))
         return
     own = names.is_users(cls.__module__)  # then its methods may use any attribute
     for group in filter(None, attributes(value)):

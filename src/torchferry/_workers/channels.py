@@ -15,10 +15,10 @@ import multiprocessing.reduction
 import sys
 from typing import Any
 
-from torchferry._crossing import checked
 from torchferry._diagnosis import CrossingError
-from torchferry._transfer.crossing import Crossing, Reduced, Refusal, Route
-from torchferry._transfer.registry import adapter
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
+from torchferry._pickling.registry import adapter
+from torchferry._transport import checked
 
 
 class Envelope:
@@ -102,23 +102,23 @@ def _make_connection(make: Any, arguments: tuple[object, ...]) -> object:
 
 
 @adapter("multiprocessing.queues.Queue", "multiprocessing.queues.SimpleQueue", always=True)
-def reduce_queue(queue: Any, crossing: Crossing) -> Reduced:
-    if not crossing.route.starts:
+def reduce_queue(queue: Any, ctx: PackContext) -> Reduced:
+    if not ctx.route.starts:
         raise Refusal(
             "needs-descriptor",
-            f"A multiprocessing queue is shared only as a worker starts, and cannot go {crossing.route.value}.",
+            f"A multiprocessing queue is shared only as a worker starts, and cannot go {ctx.route.value}.",
             "pass it as an argument when the worker starts, or use a manager's queue",
         )
-    crossing.keep(queue)
-    crossing.on_commit(lambda: carry(queue))
+    ctx.keep(queue)
+    ctx.on_commit(lambda: carry(queue))
     return _make_queue, (vars(type(queue)).get("stock", type(queue)),), queue.__getstate__()
 
 
 @adapter("multiprocessing.connection.Connection", "multiprocessing.connection.PipeConnection")
-def reduce_connection(connection: Any, crossing: Crossing) -> Reduced:
-    if crossing.route is Route.BYTES:
-        crossing.descriptor(connection.fileno())  # refuses
-    crossing.on_commit(lambda: carry(connection))
+def reduce_connection(connection: Any, ctx: PackContext) -> Reduced:
+    if ctx.route is Route.BYTES:
+        ctx.descriptor(connection.fileno())  # refuses
+    ctx.on_commit(lambda: carry(connection))
     reduce = next(_reducers()[cls] for cls in type(connection).__mro__ if cls in _reducers())
     return _make_connection, reduce(connection)
 

@@ -8,9 +8,9 @@ import multiprocessing.process
 import sys
 from typing import Any
 
-from torchferry._crossing import checked
 from torchferry._diagnosis import CrossingError
-from torchferry._transfer.crossing import Route
+from torchferry._pickling.pack_context import Route
+from torchferry._transport import checked
 from torchferry._workers import channels, errors, process, start
 from torchferry._workers.handle import Worker
 from torchferry._workers.popen import Crew, Popen

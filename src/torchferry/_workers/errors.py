@@ -10,9 +10,9 @@ import traceback
 import types
 from typing import Any
 
-from torchferry._crossing import checked
-from torchferry._transfer import packing
-from torchferry._transfer.crossing import Call, Route
+from torchferry._pickling import packing
+from torchferry._pickling.pack_context import Call, Route
+from torchferry._transport import checked
 
 _LONGEST_CHAIN = 20
 
@@ -91,12 +91,12 @@ def _try_pack(value: object) -> bytes | None:
 
 
 def _stripped(error: BaseException) -> Call:
-    def crossing(value: object) -> object:
+    def ctx(value: object) -> object:
         if type(value) in (str, int, float) or _try_pack(value) is not None:
             return value
         return object.__repr__(value)
 
-    return Call(_make, type(error), tuple(map(crossing, error.args)), {k: crossing(v) for k, v in vars(error).items()})
+    return Call(_make, type(error), tuple(map(ctx, error.args)), {k: ctx(v) for k, v in vars(error).items()})
 
 
 def _make(cls: Any, args: tuple[object, ...], attributes: dict[str, object]) -> BaseException:

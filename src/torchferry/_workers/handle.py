@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from torchferry._workers import leftovers, wire
+from torchferry._workers import temp_folder, wire
 
 #: The exit code of a worker whose template died first, and which ended without saying how.
 UNKNOWN = 255
@@ -55,7 +55,7 @@ class Worker:
         if self.child is not None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 if self.child.wait(timeout) != 0:
-                    leftovers.remove(self.pid)
+                    temp_folder.remove(self.pid)
                 return self.child.returncode
             return None
         assert self.status is not None

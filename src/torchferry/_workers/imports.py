@@ -14,7 +14,7 @@ import threading
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
-from torchferry._transfer import names
+from torchferry._pickling import names
 
 # What native libraries and the interpreter read as they load. What Python code asks for is seen as it happens.
 _READ_NATIVELY = re.compile(

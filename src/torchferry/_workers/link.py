@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchferry._crossing import checked
-from torchferry._transfer.crossing import Route
+from torchferry._pickling.pack_context import Route
+from torchferry._transport import checked
 from torchferry._workers import errors, wire
 
 

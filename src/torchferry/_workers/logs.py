@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import sys
 
-from torchferry._transfer import home
+from torchferry._pickling import remote
 
 _SIMPLE = (str, int, float, bool, type(None))
 
@@ -98,8 +98,8 @@ class _Relay(logging.Handler):
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
             beside = [] if self._logger is None else logging.getLogger(self._logger).handlers
             served = [_destination(handler) for handler in beside if handler is not self]
-            assert home.link is not None
-            home.link.tell(home.ancestors[0], _handle, (self._logger, fields, served))
+            assert remote.link is not None
+            remote.link.tell(remote.ancestors[0], _handle, (self._logger, fields, served))
         except Exception:
             self.handleError(record)
 

@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Any
 
-from torchferry._transfer import home
+from torchferry._pickling import remote
 
 _NUMBERS = {"stdout": 1, "stderr": 2}
 
@@ -100,8 +100,8 @@ class _Relay(io.TextIOBase):
 
     def flush(self) -> None:
         text, self._pending = self._pending, ""
-        if text and home.link is not None:
-            home.link.tell(home.ancestors[0], _write, (self._stream, text))
+        if text and remote.link is not None:
+            remote.link.tell(remote.ancestors[0], _write, (self._stream, text))
 
 
 def _write(name: str, text: str) -> None:

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchferry._transfer.packing import Payload
+from torchferry._pickling.packing import Payload
 from torchferry._workers import start
+from torchferry._workers.dispatcher import Dispatcher, Listener
 from torchferry._workers.handle import Worker
-from torchferry._workers.switchboard import Listener, Switchboard
 from torchferry._workers.worker import Role
 
 
@@ -20,7 +20,7 @@ class Crew:
 
     def __init__(self, listener: Listener) -> None:
         self.workers: list[Worker] = []
-        self._switchboard = Switchboard(listener)
+        self._dispatcher = Dispatcher(listener)
         self._payloads: list[Payload] = []
         self._heard_out: dict[Worker, threading.Event] = {}
         self._server: threading.Thread | None = None
@@ -28,7 +28,7 @@ class Crew:
     def start(self, payload: Payload, roles: Sequence[Role]) -> None:
         self._payloads.append(payload)
         try:
-            self.workers += start.start_workers(payload, roles, self._switchboard)
+            self.workers += start.start_workers(payload, roles, self._dispatcher)
         except BaseException:
             self.abandon()
             raise
@@ -47,10 +47,10 @@ class Crew:
     def serve(self, until: Callable[[Worker], bool] = lambda worker: False) -> None:
         """Returns when all workers have ended, or one that `until` accepts has."""
         while running := [worker for worker, heard in self._heard_out.items() if not heard.is_set()]:
-            self._switchboard.serve(None, running)
+            self._dispatcher.serve(None, running)
             for worker in [worker for worker in running if worker.lifeline.closed or worker.lifeline.poll()]:
                 worker.wait()
-                self._switchboard.drain(worker)
+                self._dispatcher.drain(worker)
                 if all(heard.is_set() or other is worker for other, heard in self._heard_out.items()):
                     self._close()
                 self._heard_out[worker].set()
@@ -58,7 +58,7 @@ class Crew:
                     return
 
     def _close(self) -> None:
-        self._switchboard.close()
+        self._dispatcher.close()
         while self._payloads:
             self._payloads.pop().close()
 

@@ -8,7 +8,7 @@ import sys
 import types
 from collections.abc import Iterable
 
-from torchferry._transfer import names
+from torchferry._pickling import names
 
 #: An optimizer and DDP both import the compiler, which takes as long as torch itself. What is missing is skipped.
 TORCH = (
@@ -16,8 +16,8 @@ TORCH = (
     "torch._dynamo",
     "torch.profiler._cupti_monitor",
     "numpy.random",
-    "torchferry._transfer.training",
-    "torchferry._transfer.compiled",
+    "torchferry._pickling.training",
+    "torchferry._pickling.compiled",
 )
 
 #: Packages left to the workers. These start runtimes that do not survive a fork; others join as they are found.

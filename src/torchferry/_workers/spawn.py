@@ -12,9 +12,9 @@ from typing import Any
 
 from torch.multiprocessing.spawn import ProcessContext, ProcessExitedException, ProcessRaisedException
 
-from torchferry._crossing import checked
 from torchferry._diagnosis import CrossingError
-from torchferry._transfer.crossing import Route
+from torchferry._pickling.pack_context import Route
+from torchferry._transport import checked
 from torchferry._workers import context, errors, process, start, threads
 from torchferry._workers.popen import Crew, Popen
 from torchferry._workers.worker import Surroundings
@@ -108,7 +108,7 @@ def spawn(
         except BaseException:
             crew.abandon()
             raise
-        served = 1 if payload.crossing.single_use else len(roles)
+        served = 1 if payload.ctx.single_use else len(roles)
         crew.start(payload, roles[:served])
         del roles[:served]
     for child, worker in zip(children, crew.workers, strict=True):

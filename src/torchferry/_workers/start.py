@@ -11,11 +11,11 @@ import sys
 import threading
 from collections.abc import Iterable, Sequence
 
-from torchferry._transfer import names
-from torchferry._transfer.packing import Payload
+from torchferry._pickling import names
+from torchferry._pickling.packing import Payload
 from torchferry._workers import interpreter, preload, state, threads, wire
+from torchferry._workers.dispatcher import Dispatcher
 from torchferry._workers.handle import Worker
-from torchferry._workers.switchboard import Switchboard
 from torchferry._workers.templates import Request, Template, TemplateLost
 from torchferry._workers.worker import Role, Start
 
@@ -139,9 +139,9 @@ def _fork_all(workers: list[Worker], modules: list[str], count: int, blas_thread
         request = _request(modules)
 
 
-def start_workers(payload: Payload, roles: Sequence[Role], switchboard: Switchboard) -> list[Worker]:
-    """Starts a worker for each role. All get the one payload, and report to `switchboard`."""
-    modules = [*payload.crossing.modules, *(type(role).__module__ for role in roles[:1]), *roles[0].imports]
+def start_workers(payload: Payload, roles: Sequence[Role], dispatcher: Dispatcher) -> list[Worker]:
+    """Starts a worker for each role. All get the one payload, and report to `dispatcher`."""
+    modules = [*payload.ctx.modules, *(type(role).__module__ for role in roles[:1]), *roles[0].imports]
     process = state.ProcessState.capture()
     if process.script is not None:
         modules.append("__main__")
@@ -155,9 +155,9 @@ def start_workers(payload: Payload, roles: Sequence[Role], switchboard: Switchbo
             worker.started(worker.child.pid)
         streams = process.streams.descriptors()
         for worker, role in zip(workers, roles, strict=True):
-            switchboard.connect(worker)
+            dispatcher.connect(worker)
             with contextlib.suppress(ConnectionError):  # it has died, which whoever waits for it will report
-                descriptors = [*switchboard.doorway(), *streams, *payload.descriptors, *role.descriptors()]
+                descriptors = [*dispatcher.doorway(), *streams, *payload.descriptors, *role.descriptors()]
                 wire.send(worker.line, Start(process, role, len(payload.descriptors)), descriptors)
     except BaseException:
         for worker in workers:

@@ -15,7 +15,7 @@ import tempfile
 import weakref
 from typing import NoReturn
 
-from torchferry._workers import handle, imports, leftovers, lifeline, start, threads, wire, worker
+from torchferry._workers import handle, imports, parent_watch, start, temp_folder, threads, wire, worker
 from torchferry._workers.templates import Outdated, Request
 
 
@@ -42,7 +42,7 @@ class Template:
         signal.signal(signal.SIGCHLD, lambda *_: self._reap())
         # A signal, so that the parent's death also cuts short an import.
         signal.signal(signal.SIGIO, lambda *_: self._end())
-        lifeline.signal_on_close(self._parent, os.getpid(), signal.SIGIO)
+        parent_watch.signal_on_close(self._parent, os.getpid(), signal.SIGIO)
         while (self._clients or self._statuses) and not self._parent.poll():
             sources = [self._woken, self._parent, *self._clients]
             for ready in multiprocessing.connection.wait(sources):
@@ -116,7 +116,7 @@ class Template:
                 ended, code = os.waitpid(pid, os.WNOHANG)
                 if ended:
                     if code != 0:
-                        leftovers.remove(pid)
+                        temp_folder.remove(pid)
                     with self._statuses.pop(pid) as status:
                         _tell(status, os.waitstatus_to_exitcode(code))
 
@@ -128,7 +128,7 @@ class Template:
             handle.kill_group(pid)
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
-            leftovers.remove(pid)
+            temp_folder.remove(pid)
         atexit._run_exitfuncs()
         os._exit(0)
 

@@ -10,8 +10,8 @@ import sys
 import traceback
 from typing import ClassVar, NoReturn
 
-from torchferry._transfer import home, names
-from torchferry._workers import ending, leftovers, lifeline, threads, wire
+from torchferry._pickling import names, remote
+from torchferry._workers import parent_watch, shutdown, temp_folder, threads, wire
 from torchferry._workers.link import Link
 from torchferry._workers.state import ProcessState
 
@@ -80,7 +80,7 @@ def run(line: wire.Connection, parent: wire.Connection) -> NoReturn:
         except BaseException:
             traceback.print_exc()
         del start
-        ending.wind_up()
+        shutdown.wind_up()
         if os.getpid() == pid:
             with contextlib.suppress(OSError):
                 wire.send(parent, code & 0xFF)  # in case the template, which would tell, has died
@@ -93,9 +93,9 @@ def _work(start: Start, descriptors: list[int], line: wire.Connection, parent: w
         return [descriptors.pop(0) for _ in range(count)]
 
     state = start.state
-    home.link = link = Link(line, None if sys.platform == "win32" else wire.adopt(*take(1)))
+    remote.link = link = Link(line, None if sys.platform == "win32" else wire.adopt(*take(1)))
     state.streams.apply(take(len(state.streams.descriptors())))
     state.enter(own_group=start.role.own_group)
-    leftovers.name_after_this_process()
-    lifeline.watch(parent, own_group=start.role.own_group)
+    temp_folder.name_after_this_process()
+    parent_watch.watch(parent, own_group=start.role.own_group)
     return start.role.run(Surroundings(state, link, parent, take(start.payload_descriptors), descriptors))

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchferry import _place
+from torchferry import _context
 from torchferry._adapters import trainers
 from torchferry._data import to_device
-from torchferry._launch import engine, stateful
+from torchferry._launch import stateful
+from torchferry._launch.external import session
 from torchferry._launch.launch import launch
 from torchferry.huggingface._packages import require
 
@@ -51,7 +52,7 @@ def train(
         launch_options["device"] = launch_options.get("device") or "cpu"
     given = {"resume_from_checkpoint": resume_from_checkpoint, "ignore_keys_for_eval": ignore_keys_for_eval}
     options = {name: value for name, value in given.items() if value is not None}  # a subclass may not take them all
-    if engine.place() is not None:
+    if session.place() is not None:
         return launch(_train, trainer, options, write_back=True, **launch_options)[0]
     run = launch(_train_and_report, trainer, options, **launch_options)[0]
     assert run is not None
@@ -72,7 +73,7 @@ def _train_and_report(trainer: Any, options: dict[str, Any]) -> _Run | None:
     output = _train(trainer, options)
     parts = [trainer.model, trainers.bare(trainer.optimizer), trainer.lr_scheduler]
     model, optimizer, schedule = stateful.save(parts[:1]), parts[1].state_dict(), parts[2].state_dict()
-    if _place.rank() != 0:
+    if _context.rank() != 0:
         return None
     return _Run(
         output,

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from torchferry._transfer import arena
-from torchferry._transfer.instances import attributes, set_attributes
+from torchferry._pickling import arena
+from torchferry._pickling.instances import attributes, set_attributes
 from torchferry.lightning._twins import SCALARS, SEQUENCES, Kind, Link, Twins, attributes_of, container_base, kind_of
 
 _GONE: Any = object()

@@ -7,9 +7,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from torchferry import _place
-from torchferry._crossing import checked
+from torchferry import _context
 from torchferry._data import to_device
+from torchferry._transport import checked
 from torchferry.lightning import _loaders
 from torchferry.lightning._caching import per_class
 from torchferry.lightning._packages import Package
@@ -42,7 +42,7 @@ class FabricCall:
 
     def _run_in_rank(self) -> Any:
         result = self.run_in_place()
-        return self.package["utilities:move_data_to_device"](result, "cpu") if _place.rank() == 0 else None
+        return self.package["utilities:move_data_to_device"](result, "cpu") if _context.rank() == 0 else None
 
 
 def _set_up_loader(

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
-from torchferry import _place
-from torchferry._crossing import checked
-from torchferry._launch import groups, ranks, settings
+from torchferry import _context
+from torchferry._launch import groups
+from torchferry._launch.external import settings
+from torchferry._launch.local import ranks
+from torchferry._transport import checked
 from torchferry._workers import state
 from torchferry.lightning import _fabric, _preloading, _randomness, _trainer
 from torchferry.lightning._packages import Package
@@ -31,7 +33,7 @@ class Launcher:
         """Whether this process is a rank already."""
         strategy, local = self._strategy, self._package.fabric["plugins.environments:LightningEnvironment"]
         environment = strategy.cluster_environment
-        if place := _place.from_engine():
+        if place := _context.from_engine():
             if strategy.num_nodes == 1 and strategy.num_processes == place.local_world_size:
                 strategy.num_nodes = place.world_size // place.local_world_size
             if strategy.num_nodes * strategy.num_processes != place.world_size:
@@ -94,10 +96,10 @@ class Launcher:
 def _as_rank(device: torch.device) -> Iterator[None]:
     """Under an engine: the threads, and the answer of `torchferry.device()`, are as in a rank that we start."""
     with contextlib.ExitStack() as stack:
-        if place := _place.from_engine():
+        if place := _context.from_engine():
             stack.enter_context(settings.share_of_threads(settings.likely_sharers(place)))
-            stack.callback(setattr, _place, "assigned", None)
-            _place.assigned = dataclasses.replace(place, device=str(device))
+            stack.callback(setattr, _context, "assigned", None)
+            _context.assigned = dataclasses.replace(place, device=str(device))
         yield
 
 

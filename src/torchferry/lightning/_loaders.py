@@ -13,11 +13,12 @@ from typing import Any, Literal
 from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchferry import _place
-from torchferry._data import is_share, objects, shard
+from torchferry import _context
+from torchferry._data import is_share, shard
 from torchferry._data.layout import length
-from torchferry._data.mirror import Mirror
-from torchferry._transfer.crossing import identity
+from torchferry._data.loader_copy import LoaderCopy
+from torchferry._pickling.pack_context import identity
+from torchferry._util import objects
 from torchferry.lightning import _logged, _metrics, _rebuilding
 from torchferry.lightning._caching import per_class
 from torchferry.lightning._packages import Package
@@ -28,10 +29,10 @@ def split(loader: Any, rebuild: Callable[[bool], Any], *, as_stock: bool, evalua
     """This rank's share, with equal steps. `rebuild(shuffle)` is Lightning's way."""
     if is_share(loader) or says_it_splits(loader):
         return loader
-    if _place.current().world_size == 1 and not as_stock:  # a new sampler would only change the order
+    if _context.current().world_size == 1 and not as_stock:  # a new sampler would only change the order
         return loader
     if not _has_indices(loader):
-        if _place.current().world_size > 1:
+        if _context.current().world_size > 1:
             warnings.warn(
                 f"This {type(loader).__name__} is a stream, which Lightning does not split: unless it looks at its "
                 "rank, every rank reads all of it. Pass torchferry.shard(loader) to give each rank every Nth batch. "
@@ -51,7 +52,7 @@ def split(loader: Any, rebuild: Callable[[bool], Any], *, as_stock: bool, evalua
 
 def _has_indices(loader: Any) -> bool:
     """Whether it is a DataLoader over an indexed dataset, or is built on such."""
-    members = [loader] if isinstance(loader, data.DataLoader) else Mirror(loader).members().values()
+    members = [loader] if isinstance(loader, data.DataLoader) else LoaderCopy(loader).members().values()
     inner = [member for member in members if isinstance(member, data.DataLoader)]
     return bool(inner) and not any(isinstance(each.dataset, data.IterableDataset) for each in inner)
 
@@ -178,7 +179,7 @@ class TrainerLoaders:
         loader, steps = combined.flattened[combined._iterator._iterator_idx], combined._iterator._idx + ahead
         if not is_share(loader) or loader not in self._originals:
             return False
-        place, whole, own = _place.current(), length(self._originals[loader]), length(loader)
+        place, whole, own = _context.current(), length(self._originals[loader]), length(loader)
         if whole is None or own != -(-whole // place.world_size):  # it was split already
             return False
         return bool(steps <= own and (steps - 1) * place.world_size + place.rank >= whole)

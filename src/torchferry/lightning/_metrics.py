@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchferry import _place
-from torchferry._data import objects
+from torchferry import _context
+from torchferry._util import objects
 from torchferry.lightning import _logged
 
 
@@ -25,7 +25,7 @@ def _adds_up(metric: Any) -> bool:
 
 def count_once(model: torch.nn.Module) -> None:
     """What a metric has counted before the call has arrived in every rank, and `compute` would add those up."""
-    for metric in _metrics_in(model) if _place.rank() else ():
+    for metric in _metrics_in(model) if _context.rank() else ():
         if metric.update_called and _adds_up(metric):
             metric.reset()
 
@@ -33,14 +33,14 @@ def count_once(model: torch.nn.Module) -> None:
 def merge(model: torch.nn.Module) -> None:
     """After the call: a metric that nobody has reset would otherwise come back knowing rank 0's batches alone."""
     metrics = [metric for metric in _metrics_in(model) if _adds_up(metric) and not metric._is_synced]
-    if not metrics or _place.world_size() == 1:
+    if not metrics or _context.world_size() == 1:
         return
-    counts = torch.tensor([metric._update_count for metric in metrics], device=_place.device())
+    counts = torch.tensor([metric._update_count for metric in metrics], device=_context.device())
     dist.all_reduce(counts)
     for metric, count in zip(metrics, counts.tolist(), strict=True):
         if count:
             home = metric.device
-            metric.to(_place.device()).sync()  # NCCL takes no tensor that is on the CPU
+            metric.to(_context.device()).sync()  # NCCL takes no tensor that is on the CPU
             for name, default in metric._defaults.items():
                 if isinstance(default, list) and not isinstance(merged := getattr(metric, name), list):
                     setattr(metric, name, [merged])

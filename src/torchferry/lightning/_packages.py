@@ -8,7 +8,7 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any
 
-from torchferry import _after_import
+from torchferry._util import import_hooks
 
 _FABRIC_OF = {
     "lightning.pytorch": "lightning.fabric",
@@ -53,4 +53,4 @@ def on_import(action: Callable[[Package], None]) -> None:
             name="lightning",
         )
     modules = {f"{name}.strategies": Package(name) for name in _FABRIC_OF}
-    _after_import.watch(modules, lambda name: action(modules[name]))
+    import_hooks.watch(modules, lambda name: action(modules[name]))

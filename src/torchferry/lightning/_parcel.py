@@ -15,10 +15,10 @@ from typing import Any
 from torch.utils import data
 
 from torchferry._data import is_share
-from torchferry._transfer import packing, pickler
-from torchferry._transfer.crossing import Crossing, Reduced, Refusal, Route
-from torchferry._transfer.home import Home
-from torchferry._transfer.registry import adapter
+from torchferry._pickling import packing, pickler
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
+from torchferry._pickling.registry import adapter
+from torchferry._pickling.remote import RemoteRef
 from torchferry.lightning import _changes
 from torchferry.lightning._changes import Change
 from torchferry.lightning._twins import Chart, Twins
@@ -32,7 +32,7 @@ class _Parcel:
 
     changes: list[Change]
     numbers: dict[int, int]
-    chart: Home
+    chart: RemoteRef
 
 
 class _Pickler(pickler.Pickler):
@@ -54,14 +54,14 @@ class _Unpickler(pickle.Unpickler):
 
 
 @adapter(f"{__name__}._Parcel")
-def _reduce_parcel(parcel: _Parcel, crossing: Crossing) -> Reduced:
-    writer = _Pickler(stream := io.BytesIO(), crossing)
+def _reduce_parcel(parcel: _Parcel, ctx: PackContext) -> Reduced:
+    writer = _Pickler(stream := io.BytesIO(), ctx)
     writer.numbers = parcel.numbers
     writer.dump(parcel.changes)
     return _open, (stream.getvalue(), parcel.chart)
 
 
-def _open(stream: bytes, chart: Home) -> list[Change] | Exception:
+def _open(stream: bytes, chart: RemoteRef) -> list[Change] | Exception:
     reader = _Unpickler(io.BytesIO(stream))
     reader.objects = chart.value.objects
     try:
@@ -80,7 +80,7 @@ class Delivery:
 
     @classmethod
     def of(
-        cls, values: list[Change], rest: list[Change], twins: Twins, chart: Home, optional: Collection[str]
+        cls, values: list[Change], rest: list[Change], twins: Twins, chart: RemoteRef, optional: Collection[str]
     ) -> Delivery:
         """In rank 0. A finished run must not fail for an attribute that cannot cross, so such a one is left out."""
         left = []

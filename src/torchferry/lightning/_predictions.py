@@ -11,8 +11,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils import data
 
-from torchferry._crossing.bytes import dumps, loads
-from torchferry._data import is_share, objects, track_indices, upstream
+from torchferry._compat import dataloader
+from torchferry._data import is_share, track_indices
+from torchferry._transport.bytes import dumps, loads
+from torchferry._util import objects
 from torchferry.lightning import _changes, _rebuilding
 from torchferry.lightning._packages import Package
 from torchferry.lightning._twins import SCALARS, Kind, kind_of
@@ -27,7 +29,7 @@ def says_it_splits(loader: Any) -> bool:
     if isinstance(sampler, data.DistributedSampler):
         return True
     parts = loader, getattr(loader, "dataset", None)
-    return any(getattr(part, "splits_by_rank", False) is True or upstream.splits_by_rank(part) for part in parts)
+    return any(getattr(part, "splits_by_rank", False) is True or dataloader.splits_by_rank(part) for part in parts)
 
 
 @dataclasses.dataclass(frozen=True)

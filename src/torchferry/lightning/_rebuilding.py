@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from torchferry._data import objects, upstream
+from torchferry._compat import dataloader
+from torchferry._util import objects
 from torchferry.lightning._twins import SCALARS, attributes_of
 
 #: What the new sampler is meant to change, and what a loader remembers of a pass.
-_REPLACED = frozenset({"sampler", "batch_sampler", *upstream.PASS_STATE})
+_REPLACED = frozenset({"sampler", "batch_sampler", *dataloader.PASS_STATE})
 _DEPTH = 8
 
 
@@ -39,7 +40,7 @@ def can_be_rebuilt(loader: Any, *, as_stock: bool) -> bool:
     with `ddp_spawn` keeps its results.
     """
     sampler, batches = sampler_of(loader), loader.batch_sampler
-    if not (upstream.iterates_plainly(loader) or _calls_base(type(loader).__iter__)):
+    if not (dataloader.iterates_plainly(loader) or _calls_base(type(loader).__iter__)):
         return False
     if type(batches) not in (type(None), data.BatchSampler) and not (as_stock or _is_torchdata(batches)):
         return False
@@ -75,7 +76,7 @@ def is_faithful(rebuilt: Any, loader: Any) -> bool:
     same = _Comparison(rebuilt, loader)
     return (
         isinstance(sampler_of(rebuilt), data.DistributedSampler)
-        and len(rebuilt) == len(getattr(rebuilt, upstream.index_source(rebuilt)))
+        and len(rebuilt) == len(getattr(rebuilt, dataloader.index_source(rebuilt)))
         and same(_settings(rebuilt), _settings(loader))
         and type(rebuilt.batch_sampler) is type(loader.batch_sampler)
         and same(_settings(rebuilt.batch_sampler), _settings(loader.batch_sampler))

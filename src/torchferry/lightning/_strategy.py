@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from torchferry._crossing import checked
 from torchferry._data import to_device
+from torchferry._transport import checked
 from torchferry._workers import context
 from torchferry.lightning import _unfreezing
 from torchferry.lightning._launcher import Launcher

@@ -10,9 +10,9 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchferry import _place
-from torchferry._crossing import checked
-from torchferry._transfer.home import Home
+from torchferry import _context
+from torchferry._pickling.remote import RemoteRef
+from torchferry._transport import checked
 from torchferry.lightning import _metrics, _predictions
 from torchferry.lightning._changes import Watch
 from torchferry.lightning._loaders import TrainerLoaders, loops_of
@@ -45,7 +45,7 @@ class TrainerCall:
         trainer = self.trainer
         with _without_earlier_data(trainer):
             chart = Chart(self.roots())
-            home = Home(chart)
+            home = RemoteRef(chart)
             reports = run_in_ranks(functools.partial(self._run_in_rank, chart.links, home), self.roots)
             try:
                 reports[0].delivery.hand_over(chart)
@@ -72,9 +72,9 @@ class TrainerCall:
             return loaders.predictions.part()
         return result
 
-    def _run_in_rank(self, links: bytes, chart: Home) -> _Report:
+    def _run_in_rank(self, links: bytes, chart: RemoteRef) -> _Report:
         trainer, model, result = self.trainer, self.trainer.lightning_module, None
-        twins = Twins(links, self.roots()) if _place.rank() == 0 else None
+        twins = Twins(links, self.roots()) if _context.rank() == 0 else None
         watch = None if twins is None else Watch(twins)
         _metrics.count_once(model)
         loaders = TrainerLoaders(self.package, trainer)
@@ -95,7 +95,7 @@ class TrainerCall:
         _forget_redirection(model)
         return _Report(result, Delivery.of(*watch.changes(), twins, chart, optional=["_combined_loader"]))
 
-    def _rescue(self, chart: Home) -> None:
+    def _rescue(self, chart: RemoteRef) -> None:
         """Lightning runs its hooks for a failure in the caller, which has neither rank 0's logs nor its progress."""
         trainer = self.trainer
         for logger in trainer.loggers:

@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from torchferry._transfer import names, registry
-from torchferry._transfer.instances import attributes
+from torchferry._pickling import names, registry
+from torchferry._pickling.instances import attributes
 from torchferry.lightning._caching import per_class
 from torchferry.lightning._packages import Package
 

@@ -1,0 +1,238 @@
+"""Binary files. A file object is a stack (text, buffer, raw file), and each layer arrives around the one below it.
+
+A reader gets a position of its own. A writer shares the sender's, so that nobody writes over what another has written.
+No file is ever opened with a flag that creates or truncates.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+from typing import Any
+
+from torchferry._adapters import _opening
+from torchferry._adapters._parts import answer_for, bare, covered, initialized, note, state_of, with_state
+from torchferry._pickling import instances
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
+from torchferry._pickling.registry import adapter
+
+_STANDARD = ("stdout", "stderr", "stdin", "__stdout__", "__stderr__", "__stdin__")
+
+
+def standard_stream(file: object, ctx: PackContext) -> Reduced | None:
+    """The receiver's own stream, if `file` is one of this process's, or the binary layer under one."""
+    for name in _STANDARD:
+        stream = getattr(sys, name, None)
+        if file is stream or (isinstance(stream, io.TextIOWrapper) and file is stream.buffer):
+            if "stdin" in name:
+                note(ctx, file, "renewed", "It arrives as the worker's standard input, which is empty.")
+            return _standard_stream, (name, file is not stream)
+    return None
+
+
+def _standard_stream(name: str, binary: bool) -> object:
+    stream = getattr(sys, name)
+    if binary and not hasattr(stream, "buffer"):  # a notebook's
+        stream = getattr(sys, f"__{name}__")
+    return stream.buffer if binary else stream
+
+
+@adapter("_io._IOBase", always=True)
+def reduce_any_stream(file: object, ctx: PackContext) -> Reduced:
+    """A notebook's or a test runner's standard stream may be of any class."""
+    way = instances.way_for(type(file))
+    return standard_stream(file, ctx) or (way(file, ctx) if way else NotImplemented)
+
+
+@adapter("_io.BytesIO", "_io.StringIO")
+def reduce_in_memory(file: Any, ctx: PackContext) -> Reduced:
+    if file.closed:
+        return with_state(
+            file, state_of(file), _make_closed, io.BytesIO if isinstance(file, io.BytesIO) else io.StringIO
+        )
+    return standard_stream(file, ctx) or NotImplemented
+
+
+def _make_closed(cls: type, base: Any, *args: object) -> object:
+    file = initialized(cls, base, *args)
+    base.close(file)
+    return file
+
+
+class Appending(io.FileIO):
+    """A file for reading and writing that was at its end: a log, or a scratch file that has just been filled.
+
+    It reads and seeks by a position of its own. What it writes where it left off goes through the position that all
+    processes share, and so lands after what the others have written.
+    """
+
+    shared: io.FileIO
+    left_off: int
+
+    def write(self, data: Any, /) -> int:
+        position = self.tell()
+        if not self.is_appending(position):
+            return super().write(data)
+        size = os.fstat(self.fileno()).st_size  # first, so that a write in between leaves the shared position past it
+        if position != self.shared.tell() < size:  # the sender has gone back to read
+            self.seek(0, os.SEEK_END)
+            written = super().write(data)
+        else:
+            written = self.shared.write(data)
+            self.seek(self.shared.tell())
+        self.left_off = self.tell()
+        return written
+
+    def is_appending(self, position: int) -> bool:
+        return position in (self.left_off, self.shared.tell())
+
+    def close(self) -> None:
+        self.shared.close()
+        super().close()
+
+
+@adapter("_io.FileIO")
+def reduce_raw(raw: io.FileIO, ctx: PackContext) -> Reduced:
+    return _reduce_raw(raw, ctx.state(_positions).get(id(raw)), ctx)
+
+
+def _reduce_raw(raw: Any, position: int | None, ctx: PackContext) -> Reduced:
+    cls = io.FileIO if type(raw) is Appending else type(raw)
+    state = state_of(raw, ("shared", "left_off") if type(raw) is Appending else ())
+    if raw.closed:
+        return with_state(raw, state, _make_closed_raw, cls, raw.mode)
+    ctx.keep(raw)
+    fd, name = raw.fileno(), getattr(raw, "name", None)
+    if not raw.seekable() and raw.readable():
+        raise Refusal(
+            "connection",
+            "It reads from a pipe or a terminal, so what one process read would be lost to the others.",
+            "read it first and send the data, or open it in the worker",
+        )
+    note_file(ctx, raw)
+    if not raw.readable():
+        by_path = "a" in raw.mode and raw.seekable() and not ctx.route.carries_descriptors
+        opened = _opening.same_file(fd, os.O_WRONLY | os.O_APPEND, ctx, name) if by_path else _share(fd, ctx)
+        return with_state(raw, state, _make_raw, cls, opened, raw.mode, None)
+    position = raw.tell() if position is None else position
+    flags = (os.O_RDWR if raw.writable() else os.O_RDONLY) | (os.O_APPEND if "a" in raw.mode else 0)
+    if raw.writable() and "a" not in raw.mode and _is_appending(raw, position):
+        shared = _share(raw.shared.fileno() if isinstance(raw, Appending) else fd, ctx)
+        if cls is not io.FileIO or not (_opening.CAN_REOPEN or _opening.path_of(fd, name)):
+            return with_state(raw, state, _make_raw, cls, shared, raw.mode, None)
+        own = _opening.same_file(fd, flags, ctx, name)
+        return with_state(raw, state, _make_appending, own, shared, raw.mode, position)
+    return with_state(raw, state, _make_raw, cls, _opening.same_file(fd, flags, ctx, name), raw.mode, position)
+
+
+def _positions(ctx: PackContext) -> dict[int, int]:
+    """Where the users of buffered files stand, by the raw file's id. That has read ahead, or is yet to be written."""
+    return {}
+
+
+def _is_appending(raw: io.FileIO, position: int) -> bool:
+    at_end = position >= os.fstat(raw.fileno()).st_size
+    return at_end or (isinstance(raw, Appending) and raw.is_appending(position))
+
+
+def _share(fd: int, ctx: PackContext) -> object:
+    if os.name == "nt":
+        raise Refusal("needs-descriptor", "Windows cannot share a file that is being written.", "open it in the worker")
+    return ctx.descriptor(fd)
+
+
+def note_file(ctx: PackContext, file: Any, below: object = None) -> None:
+    """Puts the note of a whole stack on its top layer, which is the one that the user knows."""
+    if file.writable():
+        reason = (
+            "All processes write to the same file. What they add at its end is kept, in the order of their flushes."
+        )
+        note(ctx, file, "shared", reason, parts=[below])
+    else:
+        note(ctx, file, "reopened", "Each process reads on from this position, by itself.", parts=[below])
+
+
+def _make_raw(_: type, cls: type, fd: int, mode: str, position: int | None) -> Any:
+    raw: Any = initialized(cls, io.FileIO, fd, mode)
+    if position is not None:
+        io.FileIO.seek(raw, position)
+    return raw
+
+
+def _make_appending(_: type, own: int, shared: int, mode: str, position: int) -> object:
+    raw = _make_raw(_, Appending, own, mode, position)
+    raw.shared, raw.left_off = io.FileIO(shared, "w"), position
+    return raw
+
+
+def _make_closed_raw(_: type, cls: type, mode: str) -> object:
+    return _make_closed(cls, io.FileIO, os.open(os.devnull, os.O_RDWR), mode)
+
+
+_BUFFERS = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+
+
+@adapter("_io.BufferedReader", "_io.BufferedWriter", "_io.BufferedRandom")
+def reduce_buffered(file: Any, ctx: PackContext) -> Reduced:
+    if found := standard_stream(file, ctx):
+        return found
+    base, raw = next(base for base in _BUFFERS if isinstance(file, base)), file.raw
+    if file.closed:
+        return with_state(file, state_of(file), make_closed_layer, base, *name_and_mode(file))
+    position = None
+    if base is not io.BufferedWriter:
+        if not file.seekable():
+            raise Refusal(
+                "connection",
+                "It reads from a pipe or a socket, so what one process read would be lost to the others.",
+                "read it first and send the data, or open it in the worker",
+            )
+        position = ctx.state(_positions)[id(raw)] = base.tell(file)
+    if isinstance(raw, io.FileIO):
+        with contextlib.closing(PackContext(ctx.route)) as aside:  # so that a refusal names this layer
+            _reduce_raw(raw, position, aside)
+    else:
+        answer_for(raw, ctx)
+    if base is not io.BufferedReader:
+        flush_first(file, raw, ctx)
+    if isinstance(raw, io.FileIO):
+        note_file(ctx, file, raw)
+    elif id(file) in ctx.state(covered):
+        ctx.state(covered).add(id(raw))
+    return with_state(file, state_of(file), _make_buffered, base, raw, position)
+
+
+def flush_first(file: Any, below: Any, ctx: PackContext) -> None:
+    """Has what the sender has written come before what the receivers write."""
+    if isinstance(getattr(below, "raw", below), io.FileIO) or not below.readable():
+        ctx.on_commit(file.flush)
+    else:  # the layer below is about to be copied, with or without it
+        file.flush()
+
+
+def _make_buffered(cls: type, base: Any, raw: Any, position: int | None) -> object:
+    file = initialized(cls, base, raw)
+    # A file that writes is in place already, and may share its position with others who have moved on.
+    if position is not None and not (isinstance(raw, io.FileIO) and raw.writable() and _is_appending(raw, raw.tell())):
+        base.seek(file, position)
+    return file
+
+
+def name_and_mode(file: Any) -> tuple[object, object]:
+    return getattr(file, "name", None), getattr(file, "mode", None)
+
+
+def make_closed_layer(cls: type, base: Any, name: Any, mode: object, *options: object) -> object:
+    """A layer cannot be put around a closed file, so it is put around an empty one, which is then closed."""
+    below: Any = _Blank()
+    below.name, below.mode = name, mode
+    file = bare(cls)
+    base.__init__(file, below, *options)
+    base.close(file)
+    return file
+
+
+class _Blank(io.BytesIO):
+    pass

@@ -1,0 +1,121 @@
+"""`logging`. A named logger needs no adapter: it goes by name, and a worker forwards its records."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+from typing import Any
+
+from torchferry._adapters import trial
+from torchferry._pickling.instances import set_attributes
+from torchferry._pickling.pack_context import PackContext, Reduced, Route, filled, identity
+from torchferry._pickling.registry import adapter
+from torchferry._pickling.remote import RemoteRef
+
+_RELAYS = "torchferry._workers.logs"
+
+
+@adapter("logging.Logger")
+def reduce_logger(logger: logging.Logger, ctx: PackContext) -> Reduced:
+    """One made by calling the class is not in the tree of loggers, so it takes its handlers along."""
+    if logger.manager.loggerDict.get(logger.name) is logger:
+        return NotImplemented
+    return filled(object.__new__, (type(logger),), set_attributes, vars(logger) | {"_cache": {}})
+
+
+class Forwarded(logging.Handler):
+    """Hands each record to a handler that has stayed in the parent, which alone writes, rotates and closes."""
+
+    def __init__(self, home: RemoteRef, level: int, filename: str | None) -> None:
+        super().__init__(level)
+        self.home = home
+        if filename is not None:
+            self.baseFilename = filename
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.home.post(_handle, _sendable(record), self._relayed(record))
+        except Exception:
+            self.handleError(record)
+
+    def _relayed(self, record: logging.LogRecord) -> list[str]:
+        """The loggers whose handlers in the parent get this record anyway. The original may be one of them."""
+        chain = []
+        logger: Any = logging.root if record.name == "root" else logging.root.manager.loggerDict.get(record.name)
+        while isinstance(logger, logging.Logger):
+            chain.append(logger)
+            logger = logger.parent if logger.propagate else None
+        if not any(self in logger.handlers for logger in chain):
+            return []
+        return [
+            logger.name
+            for logger in chain
+            if any(type(handler).__module__ == _RELAYS for handler in logger.handlers)
+            # A relay leaves a file to the handler beside it that has the file's name.
+            and not (self in logger.handlers and "baseFilename" in vars(self))
+        ]
+
+    def flush(self) -> None:
+        # `logging` flushes every handler at exit, when the parent may have gone.
+        with contextlib.suppress(ReferenceError, OSError, EOFError):
+            self.home.post(_flush)
+
+    def setFormatter(self, fmt: logging.Formatter | None) -> None:
+        super().setFormatter(fmt)
+        self.home.post(logging.Handler.setFormatter, fmt)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("home", "baseFilename"):
+            raise AttributeError(name)
+        return self.home.call(getattr, name)
+
+
+def _sendable(record: logging.LogRecord) -> logging.LogRecord:
+    record = copy.copy(record)
+    if record.exc_info and not record.exc_text:
+        record.exc_text = logging.Formatter().formatException(record.exc_info)
+    record.msg, record.args, record.exc_info = record.getMessage(), None, None
+    vars(record).update({k: repr(v) for k, v in vars(record).items() if not trial.crosses(v, Route.CALL)})
+    return record
+
+
+def _handle(handler: logging.Handler, record: logging.LogRecord, relayed: list[str]) -> None:
+    if not any(handler in logging.getLogger(name).handlers for name in relayed):
+        handler.handle(record)
+
+
+def _flush(handler: logging.Handler) -> None:
+    handler.flush()
+
+
+@adapter("logging.Handler")
+def reduce_handler(handler: logging.Handler, ctx: PackContext) -> Reduced:
+    if handler.lock is None:  # such as a NullHandler, which plain pickle takes
+        return NotImplemented
+    settings = handler.level, vars(handler).get("baseFilename")
+    if isinstance(handler, Forwarded):
+        if ctx.route is Route.BYTES:
+            return identity, (handler.home.call(identity),)
+        return _forwarded, (handler.home, *settings)
+    if ctx.route.starts:
+        ctx.note(handler, "forwarded", "The handler stays in the parent, and records are sent to it.")
+        return _forwarded, (ctx.leave(handler), *settings)
+    ctx.note(handler, "renewed", "The handler arrives as a copy, which appends to its file if it has one.")
+    ctx.on_commit(handler.flush)
+    state = {name: value for name, value in vars(handler).items() if name != "lock"}
+    if isinstance(handler, logging.FileHandler):
+        state.update(stream=None, mode="a", delay=True)
+    if "buffer" in state:  # the sender still has these records to write
+        state["buffer"] = []
+    return filled(_make_handler, (type(handler),), set_attributes, state)
+
+
+def _forwarded(home: RemoteRef, level: int, filename: str | None) -> Any:
+    return home.value if home.is_here else Forwarded(home, level, filename)
+
+
+def _make_handler(cls: type[logging.Handler]) -> logging.Handler:
+    handler = object.__new__(cls)
+    logging.Handler.__init__(handler)
+    return handler

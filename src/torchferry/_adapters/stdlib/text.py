@@ -1,0 +1,142 @@
+"""Text files, which arrive at the same character, and the CSV readers and writers on top of them."""
+
+from __future__ import annotations
+
+import codecs
+import ctypes
+import functools
+import gc
+import importlib
+import io
+import types
+from typing import Any
+
+from torchferry._adapters._parts import answer_for, field_offset, initialized, note, state_of, with_state
+from torchferry._adapters.stdlib import files
+from torchferry._pickling.pack_context import PackContext, Reduced
+from torchferry._pickling.registry import adapter
+
+_CHUNK = 1 << 20
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+
+
+@functools.cache
+def _offsets() -> tuple[int, int]:
+    """Where a text file keeps its `newline` argument, and how much of its decoded text it has handed out."""
+    probe = io.TextIOWrapper(io.BytesIO(bytes(2000)), "ascii", newline="\r\n")
+    probe.read(1234)
+    (newline,) = (value for value in gc.get_referents(probe) if value == "\r\n")
+    return (
+        field_offset(probe, ctypes.c_size_t, lambda word: word == id(newline)),
+        field_offset(probe, ctypes.c_size_t, lambda word: word == 1234),
+    )
+
+
+def _string_at(file: io.TextIOWrapper, offset: int) -> str | None:
+    address = ctypes.c_size_t.from_address(id(file) + offset).value
+    return next((value for value in gc.get_referents(file) if id(value) == address), None)
+
+
+def _newline(file: io.TextIOWrapper) -> str | None:
+    return _string_at(file, _offsets()[0])
+
+
+def _unread(file: io.TextIOWrapper) -> int:
+    """How many characters it has decoded ahead."""
+    used = _offsets()[1]
+    return len(_string_at(file, used - _WORD) or "") - ctypes.c_size_t.from_address(id(file) + used).value
+
+
+@adapter("_io.TextIOWrapper")
+def reduce_text(file: Any, ctx: PackContext) -> Reduced:
+    if found := files.standard_stream(file, ctx):
+        return found
+    options = file.encoding, file.errors, _newline(file), file.line_buffering, file.write_through
+    if file.closed:
+        name, mode = files.name_and_mode(file)
+        return with_state(file, state_of(file), files.make_closed_layer, io.TextIOWrapper, name, mode, *options)
+    buffer, cookie, unread = file.buffer, None, 0
+    answer_for(buffer, ctx)
+    if isinstance(getattr(buffer, "raw", None), io.FileIO):
+        files.note_file(ctx, file, buffer)
+    if file.writable():
+        files.flush_first(file, buffer, ctx)
+    if file.readable() and file.seekable():
+        try:
+            cookie = io.TextIOWrapper.tell(file)
+        except OSError:  # `next` has been called on it, as a `for` loop and `csv` do
+            unread = _unread(file)
+            cookie = -1
+    return with_state(file, state_of(file), _make_text, buffer, options, cookie, unread)
+
+
+def _make_text(cls: type, buffer: Any, options: tuple[Any, ...], cookie: int | None, unread: int) -> object:
+    file: Any = initialized(cls, io.TextIOWrapper, buffer, *options)
+    if cookie == -1:
+        _step_back(file, unread, options[2])
+    elif cookie is not None:
+        io.TextIOWrapper.seek(file, cookie)
+    return file
+
+
+def _step_back(file: Any, unread: int, newline: str | None) -> None:
+    """Moves to `unread` characters before the position of the bytes. Text has no way back, so it is read again."""
+    buffer, start = file.buffer, 0
+    end = buffer.tell()
+    if codecs.lookup(file.encoding).name in ("utf-8", "ascii", "iso8859-1") and file.errors == "strict":
+        start = buffer.seek(max(0, end - 4 * (unread + 4)))  # these can be taken up at any character
+        while start and buffer.read(1)[0] & 0xC0 == 0x80 and start < end - 4 * (unread + 3):
+            start += 1
+    decoder: Any = codecs.getincrementaldecoder(file.encoding)(file.errors or "strict")
+    if not newline:
+        decoder = io.IncrementalNewlineDecoder(decoder, translate=newline is None)
+    buffer.seek(start)
+    decoded = sum(len(decoder.decode(buffer.read(min(_CHUNK, end - at)))) for at in range(start, end, _CHUNK))
+    io.TextIOWrapper.seek(file, start)
+    for left in range(decoded - unread, 0, -_CHUNK):
+        io.TextIOWrapper.read(file, min(left, _CHUNK))
+
+
+@adapter("codecs.StreamReaderWriter", "codecs.StreamReader", "codecs.StreamWriter", "codecs.StreamRecoder")
+def reduce_codec_stream(stream: object, ctx: PackContext) -> Reduced:
+    """What `codecs.open` returns. It refuses only because its file would, and keeps all its state in attributes."""
+    return with_state(stream, state_of(stream))
+
+
+_DIALECT = (
+    "delimiter",
+    "doublequote",
+    "escapechar",
+    "lineterminator",
+    "quotechar",
+    "quoting",
+    "skipinitialspace",
+    "strict",
+)
+
+
+@adapter("_csv.Dialect")
+def reduce_dialect(dialect: Any, ctx: PackContext) -> Reduced:
+    return _make_dialect, ({name: getattr(dialect, name) for name in _DIALECT},)
+
+
+def _make_dialect(options: dict[str, Any]) -> object:
+    return importlib.import_module("csv").reader((), **options).dialect
+
+
+@adapter("_csv.reader")
+def reduce_csv_reader(reader: Any, ctx: PackContext) -> Reduced:
+    lines = next(part for part in gc.get_referents(reader) if hasattr(type(part), "__next__"))
+    if reader.line_num:
+        note(ctx, reader, "renewed", "It reads on from the same row, but `line_num` starts again at 0.")
+    return importlib.import_module("csv").reader, (lines, reader.dialect)
+
+
+@adapter("_csv.writer")
+def reduce_csv_writer(writer: Any, ctx: PackContext) -> Reduced:
+    write = next(part for part in gc.get_referents(writer) if callable(part) and not isinstance(part, type))
+    return _make_csv_writer, (write, writer.dialect)
+
+
+def _make_csv_writer(write: object, dialect: object) -> object:
+    return importlib.import_module("csv").writer(types.SimpleNamespace(write=write), dialect)

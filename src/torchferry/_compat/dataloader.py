@@ -1,0 +1,95 @@
+"""What `_data` knows of other libraries' insides. tests/data/test_upstream.py fails when one of them moves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils import data
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from torchferry._util import objects
+
+#: Samplers that change nothing in themselves, and draw only from their `generator` when they have one.
+STOCK_SAMPLERS = frozenset(
+    {
+        data.BatchSampler,
+        data.RandomSampler,
+        data.SequentialSampler,
+        data.SubsetRandomSampler,
+        data.WeightedRandomSampler,
+    }
+)
+
+#: What torch's and torchdata's loaders remember of a pass, with the values that they have before the first.
+PASS_STATE = {
+    "_iterator": None,
+    "_IterableDataset_len_called": None,
+    "_initial_iter_for_state_dict": False,
+    "next_iter_state": None,
+}
+
+
+def store() -> Any:
+    """The default process group's key-value store; None where there is no group."""
+    # A forked loader worker has the rank's connection, and must not speak on it.
+    if dist.is_available() and dist.is_initialized() and data.get_worker_info() is None:
+        return dist.distributed_c10d._get_default_store()
+    return None
+
+
+def numpy_entropy(numpy_random: Any) -> dict[str, Any]:
+    """The namespace whose `randbits` seeds a numpy generator that was given no seed."""
+    return vars(numpy_random.bit_generator)  # type: ignore[no-any-return]
+
+
+def index_source(loader: data.DataLoader[Any]) -> str:
+    """The name of the attribute that the loader takes its indices from."""
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
+def is_loader_iterator(obj: object) -> bool:
+    return isinstance(obj, _BaseDataLoaderIter)
+
+
+def is_torchdata(loader: object) -> bool:
+    return objects.comes_from(loader, "torchdata", "StatefulDataLoader")
+
+
+def has_loaded_state(loader: object) -> bool:
+    """Whether a torchdata loader was given a state that it has not used yet."""
+    return is_torchdata(loader) and objects.namespace(loader).get("next_iter_state") is not None
+
+
+def iterates_plainly(loader: object) -> bool:
+    """Whether the loader is known to yield one batch for each that its sampler or stream gives."""
+    if not issubclass(type(loader), data.DataLoader):
+        return False
+    trusted = {
+        "__iter__": ("torch", "torchdata"),
+        "_get_iterator": ("torch", "torchdata", "torch_geometric"),
+        "_index_sampler": ("torch",),
+    }
+    return all(
+        next(base for base in type(loader).__mro__ if name in vars(base)).__module__.partition(".")[0] in packages
+        for name, packages in trusted.items()
+    )
+
+
+def restarted(loader: data.DataLoader[Any]) -> Iterator[Any]:
+    """Stands in for the `super().__iter__()` that a subclass made in its constructor, and starts on first use."""
+    yield from data.DataLoader.__iter__(loader)
+
+
+def is_accelerate_loader(obj: object) -> bool:
+    return objects.comes_from(obj, "accelerate", "DataLoaderShard", "DataLoaderDispatcher")
+
+
+def splits_by_rank(obj: object) -> bool:
+    """Whether this is a part of another library that keeps only one rank's items."""
+    return (
+        objects.comes_from(obj, "accelerate", "BatchSamplerShard", "IterableDatasetShard")
+        or objects.comes_from(obj, "torch", "ShardingFilterIterDataPipe")
+        or (objects.comes_from(obj, "datasets", "IterableDataset") and bool(objects.namespace(obj).get("_distributed")))
+    )

@@ -1,0 +1,194 @@
+"""Deal whole batches to the ranks in turn: batch `i` goes to rank `i % world_size`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from torchferry._compat import dataloader
+from torchferry._util import objects, rng
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """Whose batches to keep, and what to do when the last round does not reach every rank."""
+
+    rank: int = 0
+    world_size: int = 1
+    uneven: str = "exact"
+
+    def steps(self, total: int) -> int:
+        rounds, rest = divmod(total, self.world_size)
+        return rounds + {"pad": rest > 0, "drop": False, "exact": self.rank < rest}[self.uneven]
+
+    def positions(self, total: int) -> Iterator[int]:
+        """Where this rank's batches stand in a pass of `total`. Padding goes on from the start."""
+        return ((step * self.world_size + self.rank) % total for step in range(self.steps(total)))
+
+
+def start(loader: Iterable[Any]) -> Iterator[Any]:
+    """`iter(loader)`, guarded from a second `iter` and from a `next` after the end. Either rewinds some loaders."""
+    return itertools.chain(map(next, itertools.repeat(iter(loader))))
+
+
+class ShardedBatchSampler:
+    """Takes the place of a loader's batch sampler, and passes on only this rank's batches of indices."""
+
+    def __init__(self, source: Iterable[Any]) -> None:
+        self.source = source
+        self.seat = Seat()
+        #: When it is a list, it receives each batch that is dealt.
+        self.dealt: list[Any] | None = None
+        self.prepare(0)
+
+    def prepare(self, seed: int | None) -> None:
+        """Set up the next pass. With no seed, the sampler draws from the generators as they are."""
+        self.seed = seed
+        self.skip = 0
+        self.on_start: Callable[[], None] | None = None
+        #: Told the first indices of the whole order, which are the same in all ranks if all is well.
+        self.on_opening: Callable[[list[Any]], None] | None = None
+        self.laps = 0
+        self.rounds = 0
+        self.left_over = 0
+        if self.dealt:
+            self.dealt.clear()
+
+    def __getattr__(self, name: str) -> Any:
+        # torchdata would save the sampler's place in the whole order, and restore it as the place in this share.
+        if name.startswith("__") or name in ("source", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+    def __len__(self) -> int:
+        # A sampler may have to make its batches to count them, and keep them for the pass.
+        with contextlib.nullcontext() if self.seed is None or self.is_stock() else rng.Isolated(self.seed):
+            return self.seat.steps(len(self.source))  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        # This body runs at the first `next`. A loader with workers calls `iter` twice, and uses the second.
+        if self.on_start:
+            self.on_start()
+        # A wrapper may go through its loader several times in one pass, and expects a new order each time.
+        seed = None if self.seed is None else rng.derive(self.seed, self.laps)
+        self.laps += 1
+        skip, self.skip = self.skip, 0
+        for batch in itertools.islice(self._deal(seed), skip, None):
+            if self.dealt is not None:
+                self.dealt.append(batch)
+            yield batch
+
+    def leaf(self) -> Any:
+        """The sampler, or the one inside it where it only makes batches in the usual way."""
+        source: Any = self.source
+        return source.sampler if type(source) is data.BatchSampler else source
+
+    def is_stock(self) -> bool:
+        return type(self.leaf()) in dataloader.STOCK_SAMPLERS - {data.BatchSampler}
+
+    def _deal(self, seed: int | None) -> Iterator[Any]:
+        source, leaf = self.source, self.leaf()
+        if seed is None:
+            return self._in_rounds(source, contextlib.nullcontext())
+        if not self.is_stock():
+            return self._in_rounds(source, rng.Isolated(seed))
+        device = leaf.weights.device if type(leaf) is data.WeightedRandomSampler else "cpu"
+        generator = torch.Generator(device).manual_seed(seed)
+        if isinstance(source, data.BatchSampler):
+            if type(leaf) is data.SequentialSampler:
+                return self._in_slices(torch.arange(len(leaf), device="cpu"), source)
+            if type(leaf) is data.RandomSampler and not leaf.replacement and len(leaf) == len(leaf.data_source):
+                return self._in_slices(torch.randperm(len(leaf), generator=generator, device="cpu"), source)
+        seeded = objects.duplicate(leaf, generator=generator)
+        whole = seeded if leaf is source else objects.duplicate(source, sampler=seeded)
+        return self._in_rounds(whole, contextlib.nullcontext())
+
+    def _in_slices(self, order: torch.Tensor, batching: data.BatchSampler) -> Iterator[list[int]]:
+        """The usual samplers' batches, without making a Python number of every other rank's indices."""
+        size, total, seat = batching.batch_size, len(batching), self.seat
+        self.left_over = total % seat.world_size
+        if self.on_opening:
+            self.on_opening(order[:32].tolist())
+        rounds = len(order) // (size * seat.world_size)
+        mine = order[: rounds * seat.world_size * size].view(rounds, seat.world_size, size)[:, seat.rank]
+        for chunk in mine.split(max(1, 4096 // size)):
+            yield from chunk.tolist()
+        for step in range(rounds, seat.steps(total)):
+            begin = (step * seat.world_size + seat.rank) % total * size
+            yield order[begin : begin + size].tolist()
+
+    def _in_rounds(self, source: Iterable[Any], isolated: contextlib.AbstractContextManager[None]) -> Iterator[Any]:
+        """Reads a batch for every rank at once, so that all ranks leave the sampler at the same place."""
+        rank, world_size, uneven = dataclasses.astuple(self.seat)
+        with isolated:
+            # Some samplers yield one list again and again, refilled.
+            batches = (batch.copy() if type(batch) is list else batch for batch in source)
+            first = current = list(itertools.islice(batches, world_size))
+        if self.on_opening:
+            self.on_opening(first)
+        self.rounds = 1
+        while len(current) == world_size:
+            yield current[rank]
+            with isolated:
+                current = list(itertools.islice(batches, world_size))
+            self.rounds += 1
+        self.left_over = len(current)
+        if rank < len(current) and uneven != "drop":
+            yield current[rank]
+        elif current and uneven == "pad":
+            yield first[(rank - len(current)) % len(first)]
+
+
+class Reader:
+    """Reads every batch of a stream, and keeps this rank's."""
+
+    def __init__(self, stream: Iterable[Any], seat: Seat, seed: int, position: int = 0) -> None:
+        self.seat = seat
+        self.position = position
+        self.is_spent = False
+        self.left_over = 0
+        self.on_opening: Callable[[list[Any]], None] | None = None
+        self._isolated = rng.Isolated(seed)
+        with self._isolated:
+            self._batches = start(stream)
+
+    def _read(self, until: int) -> list[Any]:
+        with self._isolated:
+            batches = list(itertools.islice(self._batches, max(0, until - self.position)))
+        if self.position == 0 and batches and self.on_opening:
+            self.on_opening(batches[:1])
+        self.position += len(batches)
+        self.is_spent |= self.position < until
+        return batches
+
+    def finish_round(self) -> None:
+        """Catch up with the last rank. A stream that goes on where it stopped would otherwise be out of step."""
+        self._read(self.position + -self.position % self.seat.world_size)
+
+    def release(self) -> None:
+        """Let go of the stream, and so of its workers."""
+        self._batches = iter(())
+
+    def batches(self, skip: int) -> Iterator[Any]:
+        rank, world_size, uneven = dataclasses.astuple(self.seat)
+        while self.position < skip * world_size:
+            if not self._read(self.position + 1):
+                self.left_over = self.position % world_size
+                return
+        # Reading no further than needed keeps a batch whole where the stream refills one buffer.
+        needed = world_size if uneven == "drop" else rank + 1
+        while len(current := self._read(self.position + needed)) == needed:
+            yield current[rank]
+            self.finish_round()
+            if self.position % world_size:
+                current = []
+                break
+        self.left_over = self.position % world_size
+        if current and uneven == "pad":
+            yield current[rank % len(current)]

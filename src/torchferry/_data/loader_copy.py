@@ -1,0 +1,241 @@
+"""A private copy of the parts of a loader that a pass changes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import operator
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from torchferry._compat import dataloader
+from torchferry._util import objects, rng
+
+#: A longer container is taken for data, unless a sampler holds it. It is copied, and its elements are not.
+_LONG = 1000
+
+
+class _NeverFinalised:
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        """The loader's own hook may want arguments, or put the class in a registry."""
+
+    def __del__(self) -> None:
+        """The loader's own would close what the original still uses."""
+
+
+class Finished(_NeverFinalised):
+    """Base of the loaders that `shard` returns. A mirror does not look inside one."""
+
+
+@dataclasses.dataclass
+class _Part:
+    original: Any
+    copy: Any
+    path: str
+    in_sampler: bool
+    #: What the original held when it was last copied.
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    elements: Any = ()
+
+
+class LoaderCopy:
+    """Copies loaders, samplers, streams and generators, and the containers between them. Data is shared.
+
+    Samplers shuffle their lists in place and count their epochs, which must not reach the caller's loader. The caller
+    sets weights and epochs on the objects that it knows, which must reach the copy: `follow` brings those across.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.original = loader
+        self.generators: dict[str, Any] = {}
+        #: The paths of iterators that the copy shares with the original, and whether a sampler holds each.
+        self.iterators: dict[str, bool] = {}
+        #: The loaders inside that `shard` or accelerate has split.
+        self.shares: dict[str, Any] = {}
+        self._parts: list[_Part] = []
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self.copy = self._mirror(loader, "loader", in_sampler=False)
+
+    def members(self) -> dict[str, Any]:
+        """The copies that are more than plain containers, by path."""
+        return {part.path: part.copy for part in self._parts if objects.attributes(part.copy) or part.copy is self.copy}
+
+    def is_in_sampler(self, copy: Any) -> bool:
+        """Whether a sampler refers to this copy."""
+        return any(
+            self._known(value) is copy
+            for part in self._parts
+            if part.in_sampler and not _is_array(part.copy)
+            for value in (*part.attributes.values(), *part.elements[:_LONG])
+        )
+
+    def callers(self, copy: Any, name: str) -> Any:
+        """An attribute as the caller's own object has it."""
+        return next((getattr(part.original, name, None) for part in self._parts if part.copy is copy), None)
+
+    def follow(self, *, reset: bool = False) -> list[Any]:
+        """Repeat in the copies what was changed in the originals, and return those copies.
+
+        `reset` also undoes what the samplers' copies did to themselves.
+        """
+        changed = []
+        for part in list(self._parts):
+            if reset and part.in_sampler:
+                objects.namespace(part.copy).clear()
+                part.attributes, part.elements = {}, None
+            if self._refresh(part):
+                changed.append(part.copy)
+        return changed
+
+    def sampler_changed_itself(self) -> bool:
+        """Whether a pass left a trace that the next one may depend on."""
+        for part in self._parts:
+            if part.in_sampler:
+                now = objects.attributes(part.copy)
+                names = now.keys() - {"epoch"} if hasattr(type(part.copy), "set_epoch") else now.keys()
+                if any(now[name] is not self._known(part.attributes.get(name)) for name in names):
+                    return True
+                before = part.elements if _is_array(part.copy) else [self._known(each) for each in part.elements]
+                if not _same(_elements(part.copy), before):
+                    return True
+        return False
+
+    def pass_counter(self) -> str | None:
+        """The path of a number that is one greater in a sampler's copy than in the caller's, with no `set_epoch`."""
+        for part in self._parts:
+            if part.in_sampler and not hasattr(type(part.copy), "set_epoch"):
+                for name, now in objects.attributes(part.copy).items():
+                    before = getattr(part.original, name, None) if type(now) is int else None
+                    if type(before) is int and now == before + 1:
+                        return f"{part.path}.{name}"
+        return None
+
+    def _known(self, obj: Any) -> Any:
+        return self._copies.get(id(obj), (obj, obj))[1]
+
+    def _mirror(self, obj: Any, path: str, in_sampler: bool) -> Any:
+        cls: Any = type(obj)
+        if cls in objects.SCALARS or id(obj) in self._copies:
+            return self._known(obj)
+        if issubclass(cls, Finished) or dataloader.is_accelerate_loader(obj):
+            self.shares[path] = obj
+            return obj
+        if rng.is_generator(obj):
+            self.generators[path] = new = rng.clone(obj)
+            self._copies[id(obj)] = obj, new
+            return new
+        if cls is types.MethodType and in_sampler and id(obj.__self__) in self._copies:
+            return types.MethodType(obj.__func__, self._known(obj.__self__))
+        new = None
+        if _is_array(obj):
+            new = obj.copy() if in_sampler else None
+        elif obj is self.original or _changes_in_a_pass(obj):
+            with contextlib.suppress(TypeError):  # its state is in C, so it can only be shared
+                frozen = issubclass(cls, (tuple, frozenset))
+                elements = self._mirror_all(objects.contents(obj), path, in_sampler) if frozen else ()
+                new = objects.blank(obj, elements, _without_finaliser(cls) if hasattr(cls, "__del__") else None)
+        if new is None:
+            if issubclass(cls, Iterator):
+                self.iterators[path] = in_sampler
+            return obj
+        self._copies[id(obj)] = obj, new
+        if issubclass(cls, data.DataLoader) and not issubclass(type(obj.dataset), data.IterableDataset):
+            self._copies.setdefault(id(obj.dataset), (obj.dataset, obj.dataset))
+        self._parts.append(part := _Part(obj, new, path, in_sampler, elements=None))
+        self._refresh(part)
+        return new
+
+    def _forget(self, obj: Any) -> None:
+        """Let go of a list or array that the caller has replaced. One for each epoch would add up."""
+        if (type(obj) in (list, dict) or _is_array(obj)) and self._known(obj) is not obj:
+            del self._copies[id(obj)]
+            self._parts = [part for part in self._parts if part.original is not obj]
+
+    def _mirror_all(self, elements: list[Any], path: str, in_sampler: bool) -> list[Any]:
+        if (len(elements) > _LONG and not in_sampler) or objects.SCALARS.issuperset(map(type, elements)):
+            return elements
+        return [self._mirror(each, f"{path}[{index}]", in_sampler) for index, each in enumerate(elements)]
+
+    def _refresh(self, part: _Part) -> bool:
+        original, first = part.original, not part.attributes
+        is_loader = isinstance(original, data.DataLoader)
+        attributes, changed = objects.attributes(original), False
+        # Of a class that we know, only these attributes change in a pass.
+        changing: Any = attributes
+        if type(original) in dataloader.STOCK_SAMPLERS:
+            changing = ("sampler", "generator")
+        elif dataloader.iterates_plainly(original):
+            changing = ("dataset", "sampler", "batch_sampler")
+        # The samplers go first, so that other names for them find the copies.
+        for name, value in sorted(attributes.items(), key=lambda item: item[0] not in ("sampler", "batch_sampler")):
+            if name in part.attributes and part.attributes[name] is value:
+                continue
+            if is_loader and name in dataloader.PASS_STATE:
+                if first:
+                    objects.put(part.copy, name, dataloader.PASS_STATE[name])
+                continue
+            if not first and issubclass(type(value), Iterator):  # the caller's own pass
+                continue
+            if type(value) is torch.Tensor and value.ndim == 0 and hasattr(type(original), "set_epoch"):
+                # An epoch that is set in place, in shared memory where persistent workers must see it.
+                value = value.clone().share_memory_() if value.is_shared() else value.clone()
+            elif name in changing:
+                self._forget(part.attributes.get(name))
+                in_sampler = part.in_sampler or (is_loader and name in ("sampler", "batch_sampler"))
+                value = self._mirror(value, f"{part.path}.{name}", in_sampler)
+            objects.put(part.copy, name, self._known(value))
+            changed = True
+        part.attributes = attributes
+
+        elements = _elements(original)
+        if part.elements is None or not _same(elements, part.elements):
+            if _is_array(original):
+                part.copy[...] = part.elements = elements.copy()
+            else:
+                part.elements = elements
+                objects.fill(part.copy, original, self._mirror_all(elements, part.path, part.in_sampler))
+            changed = True
+        return changed
+
+
+@functools.lru_cache(maxsize=256)
+def _without_finaliser(cls: type) -> type:
+    return types.new_class(cls.__name__, (_NeverFinalised, cls))
+
+
+def _changes_in_a_pass(obj: Any) -> bool:
+    cls = type(obj)
+    if objects.container_of(cls) or issubclass(cls, (data.DataLoader, data.Sampler)):  # type: ignore[arg-type]
+        return True
+    if dataloader.is_loader_iterator(obj):
+        return False
+    # A copy that cannot run `__del__` is of a class that cannot be pickled for a worker.
+    if hasattr(cls, "__del__") or issubclass(cls, (type, types.ModuleType, torch.nn.Module, torch.Tensor)):
+        return False
+    if issubclass(cls, data.IterableDataset) or (hasattr(cls, "__iter__") and not hasattr(cls, "__getitem__")):
+        return True
+    return not issubclass(cls, data.Dataset) and any(
+        rng.is_generator(value) or (hasattr(cls, "__iter__") and isinstance(value, data.DataLoader))
+        for value in objects.attributes(obj).values()
+    )
+
+
+def _is_array(obj: object) -> bool:
+    return (type(obj).__module__, type(obj).__name__) == ("numpy", "ndarray")
+
+
+def _elements(obj: Any) -> Any:
+    return obj if _is_array(obj) else objects.contents(obj)
+
+
+def _same(these: Any, those: Any) -> bool:
+    if _is_array(these):
+        return bool(these.tobytes() == those.tobytes())
+    return len(these) == len(those) and all(map(operator.is_, these, those))

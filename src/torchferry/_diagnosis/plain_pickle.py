@@ -1,0 +1,185 @@
+"""What plain `multiprocessing` would refuse or silently change, under `spawn` or `forkserver`.
+
+Every fix here works without torchferry. The walk is the same; only the way of taking objects apart differs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import multiprocessing.reduction
+import multiprocessing.synchronize
+import pickle
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from torchferry._diagnosis import plain_pickle_advice, scan, sizes
+from torchferry._diagnosis.owners import is_one_of
+from torchferry._diagnosis.report import Entry, Report
+from torchferry._diagnosis.walk import REST, Walk
+from torchferry._pickling import names, namespaces, packing
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
+from torchferry._pickling.registry import inherits
+
+#: What an object reduces to when none of its parts matter.
+_WHOLE = tuple, ()
+_CACHED = type(functools.cache(repr))
+_STORAGES = frozenset({"torch.storage.UntypedStorage"})
+
+
+def explain(obj: object, roots: Mapping[str, object]) -> Report:
+    plan = scan.trial(Route.PROCESS)
+    with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx):
+        walk = Walk(ctx, functools.partial(_reduce, ctx=ctx), pickle.DEFAULT_PROTOCOL)
+        walk.visit(roots)
+        walk.visit({REST: obj})
+        problems = scan.problems(scan.named(walk, walk.failures), plain_pickle_advice.describe)
+        if plan.main is None and _runs_main_again():
+            problems.append(plain_pickle_advice.no_main_guard())
+        problems += _too_deep(walk)
+        return Report(problems, _merged(scan.notes(walk)), sizes.measure(walk), "sent by plain multiprocessing")
+
+
+def _runs_main_again() -> bool:
+    main = vars(sys.modules["__main__"])
+    return "__file__" in main and getattr(main.get("__spec__"), "name", "").rpartition(".")[2] != "__main__"
+
+
+def _too_deep(walk: Walk) -> list[Entry]:
+    """Has the C pickler descend the longest way of the walk. Its limit differs with the version of Python."""
+    chain = walk.chain(len(walk.objects) - 1) if walk.objects else []
+    nested: object = None
+    for _ in chain:
+        nested = (nested,)
+    try:
+        pickle.dumps(nested)
+    except RecursionError:
+        refusal = Refusal("too-deep", "It is nested too deep for pickle.", "keep the links of the chain in a list")
+        return scan.problems(scan.named(walk, {chain[0]: refusal}), plain_pickle_advice.describe)
+    return []
+
+
+def _merged(notes: list[Entry]) -> list[Entry]:
+    """One entry for each kind of change. Every weight of a model would otherwise have its own."""
+    merged: dict[tuple[str, str], Entry] = {}
+    for note in notes:
+        first = merged.get(key := (note.code, note.reason))
+        merged[key] = dataclasses.replace(first, count=first.count + note.count) if first else note
+    return list(merged.values())
+
+
+def _reduce(obj: Any, ctx: PackContext) -> Reduced:
+    cls = type(obj)
+    if issubclass(cls, type) or cls in (types.FunctionType, _CACHED):
+        _check_name(obj, ctx)
+        return NotImplemented
+    if issubclass(cls, multiprocessing.synchronize.SemLock) and obj._semlock.name is None and sys.platform != "win32":
+        raise Refusal(
+            "fork-only",
+            "It was made by the fork context, and only a forked process can inherit it.",
+            "make it with the context that starts the process, as in `context.Lock()`",
+        )
+    if issubclass(cls, logging.Logger) and obj.handlers:
+        ctx.note(obj, "left-behind", "It arrives without its handlers and its level.", "set them in the worker")
+    for library, reduce in (("torch", _reduce_torch), ("numpy", _reduce_numpy)):
+        if library in sys.modules and (reduced := reduce(obj, sys.modules[library], ctx)) is not None:
+            return reduced
+    theirs = multiprocessing.reduction.ForkingPickler._extra_reducers.get(cls)  # type: ignore[attr-defined]
+    return theirs(obj) if theirs else NotImplemented
+
+
+def _check_name(obj: Any, ctx: PackContext) -> None:
+    """Code goes by name, so a new process must find it under that name."""
+    module, name = obj.__module__, obj.__qualname__
+    what = "class" if isinstance(obj, type) else "function"
+    move = f"define the {what} at the top level of a module"
+    if name.endswith("<lambda>"):
+        reason = "A lambda has no name that the worker could import."
+    elif "<locals>" in name:
+        reason = f"It is defined inside `{name.rpartition('.<locals>')[0]}`, where the worker cannot import it."
+    elif module == "builtins":
+        return
+    elif not names.holds(sys.modules.get(module), name, obj):
+        reason, move = f"`{module}.{name}` is not this {what}.", f"{move}, once, under its own name"
+    elif module in names.MAIN_NAMES:
+        script = ctx.state(names.Names).script
+        if script is not None and name.partition(".")[0] in script.top_level:
+            return _note_globals(obj, ctx)
+        if script is None and _runs_main_again():
+            return
+        reason = "The worker does not run the code that defines it."
+        move = f'{move}, above any `if __name__ == "__main__":`'
+    elif not ctx.state(names.Names).importable(module):
+        reason, move = f"The worker cannot import its module, `{module}`.", f"{move} that is on `sys.path`"
+    else:
+        return
+    if getattr(obj, "__closure__", None):
+        move += ", and bind the variables that it captures with functools.partial"
+    raise Refusal("not-importable", reason, move)
+
+
+def _note_globals(code: object, ctx: PackContext) -> None:
+    spaces = ctx.state(namespaces.Namespaces)
+    spaces.behind(code, required=False)
+    for entry in spaces.take_optional():
+        name, _ = scan.named_global(entry)
+        ctx.note(
+            entry,
+            "left-behind",
+            f"The guarded block sets `{name}` or may change it. The worker has only what the top level makes of it.",
+            "pass it as an argument",
+        )
+
+
+def _reduce_torch(obj: Any, torch: Any, ctx: PackContext) -> Reduced | None:
+    """torch's own reducers would move the tensors into shared memory."""
+    cls = type(obj)
+    if cls in (torch.Tensor, torch.nn.Parameter):
+        if obj.requires_grad and not obj.is_leaf:
+            raise Refusal(
+                "unsupported", "It is part of an autograd graph, which torch refuses.", "send `.detach()` of it"
+            )
+        for has, what in (
+            (obj.grad is not None, "`.grad`"),
+            (obj._backward_hooks or obj._post_accumulate_grad_hooks, "hooks"),
+            (vars(obj), "Python attributes"),
+        ):
+            if has:
+                ctx.note(obj, "left-behind", f"It arrives without its {what}.", "set them again in the worker")
+        if obj.layout is not torch.strided or obj.is_nested:
+            return _WHOLE
+        if obj.device.type == "cpu" and obj.numel() and not obj.is_shared():
+            ctx.note(
+                obj,
+                "shared",
+                "It is moved to shared memory. Unlike after a fork, a write by one process is seen by all.",
+                "clone it in the worker before writing to it",
+            )
+        return tuple, (obj.untyped_storage(),)
+    if is_one_of(obj, _STORAGES):
+        return _WHOLE
+    if issubclass(cls, torch.optim.Optimizer) and inherits(cls, torch.optim.Optimizer):
+        kept = obj.__getstate__()
+        lost = [n for n, value in vars(obj).items() if n not in kept and (n[0] != "_" or ("hooks" in n and value))]
+        if lost := [name for name in lost if name != "step"]:
+            reason = f"It arrives without its attributes {', '.join(lost)}."
+            ctx.note(obj, "left-behind", reason, "build the optimizer in the worker")
+    return None
+
+
+def _reduce_numpy(obj: Any, numpy: Any, ctx: PackContext) -> Reduced | None:
+    cls = type(obj)
+    if not issubclass(cls, numpy.ndarray) or not inherits(cls, numpy.ndarray) or obj.dtype.hasobject:
+        return None
+    if issubclass(cls, numpy.memmap):
+        reason = "Its contents are copied in full, and the copy is no longer tied to the file."
+        ctx.note(obj, "detached", reason, "send the file's path, and map it in the worker")
+    elif cls is not numpy.ndarray and getattr(obj, "__dict__", None):
+        reason = "It arrives without its Python attributes."
+        ctx.note(obj, "left-behind", reason, "give its class a `__reduce__` that keeps them")
+    ctx.arena.add(obj, 0, obj.nbytes)  # for its size. This arena is never written.
+    return tuple, (cls,)

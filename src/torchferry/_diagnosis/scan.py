@@ -1,0 +1,144 @@
+"""Makes the report on a payload."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from torchferry import _adapters  # noqa: F401  (without them, a lock would be a culprit)
+from torchferry._diagnosis import causes, owners, replay, sizes
+from torchferry._diagnosis.causes import Culprit
+from torchferry._diagnosis.paths import Path, Paths
+from torchferry._diagnosis.report import Entry, Report
+from torchferry._diagnosis.walk import REST, Walk
+from torchferry._pickling import collector, namespaces, packing, pickler, script
+from torchferry._pickling.pack_context import Note, Refusal, Route
+
+T = TypeVar("T")
+
+#: More objects of one shape than this become one entry.
+_LISTED = 10
+#: Faults of the locks and pipes inside a queue, for which the user has to replace the queue.
+_OF_THE_WHOLE = ("fork-only", "needs-descriptor")
+ACTIONS = {
+    Route.LAUNCH: "sent to the workers",
+    Route.PROCESS: "sent to the worker",
+    Route.RESULT: "sent back from the worker",
+    Route.MESSAGE: "sent through a queue or a pipe",
+    Route.CALL: "passed to or from an object that was left at home",
+    Route.BYTES: "turned into bytes",
+}
+
+
+def trial(route: Route) -> packing.Attempt:
+    """Like `packing.attempt`, which would take a start for granted and remember it."""
+    return packing.Attempt(route, script.current(starting=False))
+
+
+def explain(obj: object, roots: Mapping[str, object], plan: packing.Attempt | None = None) -> Report:
+    plan = plan or trial(Route.LAUNCH)
+    try:
+        packing.trace(obj, plan)[0].close()
+    except MemoryError:
+        raise
+    except Exception as error:
+        return refusal(obj, roots, plan, error)
+    with walking(obj, roots, plan, optional=True) as walk:
+        return Report([], notes(walk), sizes.measure(walk), ACTIONS[plan.route])
+
+
+def refusal(obj: object, roots: Mapping[str, object], plan: packing.Attempt, error: Exception) -> Report:
+    """The report on a payload whose pickling has raised `error`."""
+    with walking(obj, roots, plan) as walk:
+        found = problems(culprits(obj, plan, walk, error), lambda culprit: causes.describe(culprit, plan.route))
+        return Report(found, notes(walk), sizes.measure(walk), ACTIONS[plan.route])
+
+
+@contextlib.contextmanager
+def walking(
+    obj: object, roots: Mapping[str, object], plan: packing.Attempt, *, optional: bool = False
+) -> Iterator[Walk]:
+    """`optional` adds the globals that are sent if they can cross. `plan` must have learnt which cannot."""
+    with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx), collector.paused():
+        walk = Walk(ctx, pickler.overrider(ctx), pickler.PROTOCOL)
+        walk.visit(roots)
+        walk.visit({REST: obj})
+        spaces = ctx.state(namespaces.Namespaces)
+        if optional:
+            walk.visit({REST: spaces.edited_modules()})
+        while optional and (batch := spaces.take_optional()):
+            walk.visit(dict(map(named_global, batch)))
+        try:
+            yield walk
+        finally:
+            walk.failures.clear()  # their tracebacks lead back to the walk, and the cycle would hold the payload
+
+
+def named_global(entry: object) -> tuple[str, object]:
+    """The name and the value of one of `Namespaces.take_optional`."""
+    if isinstance(entry, namespaces.Global):
+        return f"{entry.space.name}.{entry.name}".removeprefix("__main__."), entry.value
+    cls, attribute, value = entry.args  # type: ignore[attr-defined]
+    return f"{cls.__qualname__}.{attribute}", value
+
+
+def culprits(obj: object, plan: packing.Attempt, walk: Walk, error: Exception) -> list[Culprit]:
+    """There is at least one, since pickling has raised `error`."""
+    failures = dict(walk.failures)
+    too_deep = walk.cut_short or (isinstance(error, Refusal) and error.code == "too-deep")
+    if (too_deep or not failures) and (fault := replay.find_fault(obj, plan, walk)):
+        failures.setdefault(*fault)
+    return named(walk, failures or {walk.numbers[id(obj)]: error})
+
+
+def named(walk: Walk, failures: Mapping[int, Exception]) -> list[Culprit]:
+    paths = Paths(walk, failures)
+    found = []
+    for number, error in failures.items():
+        path = paths.of(number)
+        whole = owners.whole_file(path)
+        if isinstance(error, Refusal) and error.code in _OF_THE_WHOLE:
+            whole = owners.outermost(whole)
+        found.append(Culprit(walk.objects[number] if whole is path else whole.value, error, whole))
+    return found
+
+
+def problems(found: Iterable[Culprit], describe: Callable[[Culprit], Entry]) -> list[Entry]:
+    unique = {(culprit.path, culprit.code): culprit for culprit in found}
+    return _grouped(
+        (((path.shape, type(culprit.obj), code), culprit) for (path, code), culprit in unique.items()), describe
+    )
+
+
+def notes(walk: Walk) -> list[Entry]:
+    made = list(zip(walk.ctx.notes, walk.noted_by, strict=False))
+    numbers = [walk.numbers.get(id(note.obj), noted_by) for note, noted_by in made]
+    paths = Paths(walk, numbers)
+    unique: dict[tuple[Hashable, str, str], tuple[Path, Note]] = {}
+    for (note, _), number in zip(made, numbers, strict=True):
+        left_global = note.code == "left-behind" and type(note.obj).__name__ in ("Global", "Call")
+        path = (
+            Path.root(*named_global(note.obj)) if left_global else owners.outermost(owners.whole_file(paths.of(number)))
+        )
+        if path.shape[0] != REST:
+            unique[path.shape if left_global else path, note.code, note.reason] = path, note
+    return _grouped((((path.shape, type(note.obj), note.code), (path, note)) for path, note in unique.values()), _note)
+
+
+def _note(both: tuple[Path, Note]) -> Entry:
+    path, note = both
+    variable, where = causes.variable_of(path)
+    return Entry(str(path), note.code, causes.kind_of(path.value), note.reason + variable, note.fix, where=where)
+
+
+def _grouped(items: Iterable[tuple[object, T]], describe: Callable[[T], Entry]) -> list[Entry]:
+    groups: dict[object, list[T]] = {}
+    for shape, item in items:
+        groups.setdefault(shape, []).append(item)
+    entries: list[Entry] = []
+    for group in groups.values():
+        many = len(group) > _LISTED
+        entries += [dataclasses.replace(describe(group[0]), count=len(group))] if many else map(describe, group)
+    return entries

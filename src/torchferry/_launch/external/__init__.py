@@ -1,0 +1,1 @@
+"""Ranks that an external launcher, torchrun or `srun`, has started."""

@@ -1,0 +1,103 @@
+"""Where an engine's ranks find each other: the store at torchrun's address, or on the first node of Slurm's step."""
+
+from __future__ import annotations
+
+import datetime
+import errno
+import functools
+import ipaddress
+import os
+import re
+import socket
+import zlib
+from typing import Any
+
+import torch.distributed as dist
+
+from torchferry._compat import dataloader
+from torchferry._context import RankInfo
+
+#: Below torch's usual 29500, and below the ports that the system hands out.
+_PORTS = range(20000, 29400)
+
+
+def address(place: RankInfo) -> tuple[str, int]:
+    """`MASTER_ADDR` and `MASTER_PORT` where they are set, else what every task of this step works out alike."""
+    variables = os.environ
+    host, port = variables.get("MASTER_ADDR"), variables.get("MASTER_PORT")
+    if not host:
+        nodes = variables.get("SLURM_STEP_NODELIST") or variables.get("SLURM_JOB_NODELIST")
+        if not (nodes or _is_one_machine(place)):
+            raise RuntimeError("The ranks cannot find each other. Set MASTER_ADDR to the machine of rank 0.")
+        host = "127.0.0.1" if _is_one_machine(place) else first_host(nodes or "")
+    if not port:
+        reserved = re.match(r"\d+", variables.get("SLURM_STEP_RESV_PORTS", ""))
+        return host, int(reserved[0]) if reserved else _PORTS[zlib.crc32(job().encode()) % len(_PORTS)]
+    if not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"MASTER_PORT must be a number from 1 to 65535, not {port!r}")
+    return host, int(port)
+
+
+def job() -> str:
+    """The same in all ranks, and different in another job that happens on their port."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return "torchrun"
+    return f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
+
+
+def first_host(nodes: str) -> str:
+    """The first name in a list such as `rack[2-3]-gpu[07,09-12],login1`."""
+    return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]
+
+
+def _is_one_machine(place: RankInfo) -> bool:
+    return place.local_world_size == place.world_size
+
+
+def loopback(place: RankInfo) -> str | None:
+    """The loopback address on which the ranks can reach each other, if they need no other."""
+    host = address(place)[0]
+    try:
+        if ipaddress.ip_address(host).is_loopback:
+            return host
+    except ValueError:  # a name is not looked up: Debian gives a machine's own name a loopback address
+        pass
+    return "127.0.0.1" if host == "localhost" or _is_one_machine(place) else None
+
+
+def listen(host: str | None, port: int, backlog: int) -> socket.socket:
+    """A listener on `host`, or on every interface."""
+    everywhere = host is None and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if everywhere or ":" in (host or "") else socket.AF_INET
+    return socket.create_server((host or "", port), family=family, backlog=backlog, dualstack_ipv6=everywhere)
+
+
+def store(place: RankInfo, timeout: datetime.timedelta) -> Any:
+    """The store of a group that the script has made itself, which holds the port, or else one at `address`."""
+    hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if not _stores:
+        # Kept for good: a rank that is early for the next launch would reach a server that is about to close.
+        _stores.append(dataloader.store() or (_serve if hosts else _connect)(place, timeout))
+    return _stores[0]
+
+
+_stores: list[Any] = []
+_tcp_store = functools.partial(dist.TCPStore, wait_for_workers=False, multi_tenant=True)
+
+
+def _connect(place: RankInfo, timeout: datetime.timedelta) -> Any:
+    return _tcp_store(*address(place), timeout=timeout)
+
+
+def _serve(place: RankInfo, timeout: datetime.timedelta) -> Any:
+    host, port = address(place)
+    try:
+        # torch itself would listen on every interface, whatever the host.
+        listener = listen(loopback(place) if host in ("localhost", loopback(place)) else None, port, place.world_size)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise OSError(
+            error.errno, f"Port {port} on {socket.gethostname()} is in use. Set MASTER_PORT to a free one."
+        ) from None
+    return _tcp_store(host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach())

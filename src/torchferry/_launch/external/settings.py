@@ -1,0 +1,79 @@
+"""The variables and the threads of a rank that runs in place, each changed only for as long as the call lasts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+
+import psutil
+import torch
+
+from torchferry import _context
+from torchferry._workers import threads
+
+
+def first_environment(pid: int | None) -> Mapping[str, str]:
+    """The environment that a process was started with, without what it has set since."""
+    try:
+        return psutil.Process(pid).environ()
+    except psutil.Error:
+        return os.environ
+
+
+@contextlib.contextmanager
+def variables(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
+
+def cores() -> frozenset[int]:
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def likely_sharers(here: _context.RankInfo) -> int:
+    """For a rank that has not heard from the others: all of this machine's, unless Slurm has given it its own cores."""
+    return 1 if os.environ.get("SLURM_CPUS_PER_TASK") == str(len(cores())) else here.local_world_size
+
+
+@contextlib.contextmanager
+def share_of_threads(sharers: int) -> Iterator[None]:
+    """Divides this rank's cores among the `sharers` that may run on them."""
+    before = torch.get_num_threads()
+    if _user_chose_threads(len(cores())):
+        # accelerate would choose again where it finds no variable.
+        with variables({"OMP_NUM_THREADS": str(before)}):
+            yield
+        return
+    count = threads.threads_for(sharers)
+    if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+        count = max(1, min(count, int(granted)))
+    threads.find_pools()
+    with contextlib.ExitStack() as stack:
+        for pool in threads.blas_pools():
+            stack.callback(pool.set_num_threads, pool.num_threads)
+            pool.set_num_threads(count)
+        stack.callback(torch.set_num_threads, before)
+        torch.set_num_threads(count)
+        with variables({"OMP_NUM_THREADS": str(count)}):
+            yield
+
+
+def _user_chose_threads(cores: int) -> bool:
+    if "MKL_NUM_THREADS" in os.environ:
+        return True
+    if "OMP_NUM_THREADS" not in os.environ:
+        return torch.get_num_threads() not in (cores, cores // 2 or 1, min(cores, psutil.cpu_count(False) or cores))
+    # torchrun sets it to 1 where the user has not, which leaves most cores idle.
+    is_torchruns = (
+        _context.from_torchrun() is not None
+        and os.environ["OMP_NUM_THREADS"] == "1"
+        and os.environ.get("LOCAL_WORLD_SIZE") != "1"
+        and "OMP_NUM_THREADS" not in first_environment(os.getppid())
+    )
+    return not is_torchruns or torch.get_num_threads() != 1

@@ -1,0 +1,1 @@
+"""Ranks that torchferry starts itself, on this machine."""

@@ -1,0 +1,168 @@
+"""Way 1: whether the receiver can import that very module, class or function."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.machinery
+import itertools
+import os
+import site
+import sys
+import sysconfig
+import types
+from typing import Any
+
+from torchferry._pickling import changed_sources
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
+from torchferry._pickling.script import Script
+
+MAIN_NAMES = ("__main__", "__mp_main__")
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    ours = os.path.dirname(os.path.dirname(__file__))  # wherever it is: it may be installed in editable mode
+    folders = [paths["stdlib"], paths["platstdlib"], *site.getsitepackages(), site.getusersitepackages(), ours]
+    return tuple(os.path.join(folder, "") for folder in folders)
+
+
+def source_file(module: object) -> str | None:
+    """A module's file, found without waking a module that loads itself lazily."""
+    if not issubclass(type(module), types.ModuleType):
+        return None
+    file = object.__getattribute__(module, "__dict__").get("__file__")
+    return file if isinstance(file, str) else None
+
+
+def is_library(module: object) -> bool:
+    """Whether a module is installed, rather than the user's own."""
+    file = source_file(module)
+    return file is None or file.startswith(_library_folders()) or f"{os.sep}site-packages{os.sep}" in file
+
+
+def is_users(name: str) -> bool:
+    """Whether the module of that name is the user's own. The main one always is: in a notebook it has no file."""
+    return name in MAIN_NAMES or not is_library(sys.modules.get(name))
+
+
+#: At the last look: the number of modules, the newest of them, and those that were the user's.
+_last_look: tuple[int, object, dict[str, types.ModuleType]] = (0, None, {})
+
+
+def user_modules() -> dict[str, types.ModuleType]:
+    """Looks only at what is new. In a fork, touching thousands of modules would copy as many pages of memory."""
+    global _last_look
+    count, newest, known = _last_look
+    total = len(sys.modules)
+    new = list(itertools.islice(reversed(sys.modules.items()), max(0, total - count) + 1))
+    if new[-1][1] is not newest:  # some were removed, or moved
+        new, known = list(reversed(sys.modules.copy().items())), {}
+    candidates = {name: sys.modules.get(name) for name in known} | dict(reversed(new))
+    found = {
+        name: m for name, m in candidates.items() if m is not None and name not in MAIN_NAMES and not is_library(m)
+    }
+    _last_look = total, new[0][1], found
+    return found
+
+
+def _can_be_found(name: str, module: types.ModuleType) -> bool:
+    """Whether `import name` in a new process would give this module, provided that its package is importable."""
+    package, _, _ = name.rpartition(".")
+    if package and is_library(module) and is_library(sys.modules.get(package)):
+        return True  # a library may make its own submodules as it is imported, as `os.path` and `torch._C._nn` are
+    spec = getattr(module, "__spec__", None)
+    if spec is None:
+        return source_file(module) is not None and is_library(module)
+    if getattr(spec, "_initializing", False) and not is_library(module):
+        return False  # its top level is what makes this call, and would make it again
+    path = getattr(sys.modules.get(package), "__path__", None)
+    # Finders that a test runner or a library has added to this process will not be in the receiver.
+    for finder in (
+        importlib.machinery.BuiltinImporter,
+        importlib.machinery.FrozenImporter,
+        importlib.machinery.PathFinder,
+    ):
+        if found := finder.find_spec(name, path):
+            return _same_origin(found.origin, spec.origin)
+    return (source_file(module) is not None and is_library(module)) or any(
+        "editable" in getattr(finder, "__module__", "").lower() and finder.find_spec(name, path) is not None
+        for finder in sys.meta_path
+    )
+
+
+def _same_origin(one: str | None, other: str | None) -> bool:
+    return one == other or (one is not None and other is not None and os.path.realpath(one) == os.path.realpath(other))
+
+
+def resolve(module: object, qualname: str) -> Any:
+    """What `qualname` names in `module`, as it was defined: a method's function, not the bound method."""
+    found = module
+    for part in qualname.split("."):
+        member = vars(found).get(part) if isinstance(found, type) else None
+        found = member.__func__ if type(member) in (classmethod, staticmethod) else getattr(found, part)  # type: ignore[union-attr]
+    return found
+
+
+def load(module: str, qualname: str) -> Any:
+    return resolve(importlib.import_module(module), qualname)
+
+
+def holds(module: object, qualname: str, obj: object) -> bool:
+    try:
+        return resolve(module, qualname) is obj
+    except Exception:
+        return False
+
+
+_libraries: dict[str, types.ModuleType] = {}
+
+
+class Names:
+    """The answers for one crossing, during which the modules and `sys.path` are taken to stand still."""
+
+    def __init__(self, ctx: PackContext) -> None:
+        self._ctx = ctx
+        self._importable: dict[str, bool] = {}
+        #: Set where the receiver runs the main script's top level.
+        self.script: Script | None = None
+        found = changed_sources.last_found
+        self.edited = found.by_value
+        if (found.earlier or found.by_value) and ctx.route.starts:
+            ctx.prelude["edits"] = Call(changed_sources.serve, found)
+
+    def importable(self, name: str) -> bool:
+        if name not in self._importable:
+            self._importable[name] = self._check(name)
+            if self._importable[name]:
+                self._ctx.modules.add(name)
+        return self._importable[name]
+
+    def _check(self, name: str) -> bool:
+        module = sys.modules.get(name)
+        if module is None or name in MAIN_NAMES:
+            return False
+        if _libraries.get(name) is module:
+            return True
+        package = name.rpartition(".")[0]
+        if name.partition(".")[0] in self.edited and self._ctx.route is not Route.BYTES:
+            return False
+        if (package and not self.importable(package)) or not _can_be_found(name, module):
+            return False
+        if is_library(module):
+            _libraries[name] = module
+        return True
+
+    def by_name(self, obj: object, module: object, qualname: str) -> Reduced | None:
+        """How to look `obj` up in the receiver, or None if it must go by value."""
+        if not isinstance(module, str) or not holds(sys.modules.get(module), qualname, obj):
+            return None
+        if module in MAIN_NAMES:
+            if self.script is None or not self.script.defines(qualname.partition(".")[0]):
+                return None
+            return load, ("__main__", qualname)
+        if not self.importable(module):
+            return None
+        # pickle's own lookup is the one that ends the recursion: `load` is itself sent by name.
+        return (load, (module, qualname)) if "." in qualname and isinstance(obj, types.FunctionType) else NotImplemented

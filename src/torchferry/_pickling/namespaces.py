@@ -1,0 +1,265 @@
+"""The globals that code needs: which of them are sent, and into which module they go on arrival.
+
+A function that crosses by value gets a real module as its globals wherever the receiver has one, so it shares its
+state with the code that crossed by name, and plain `pickle` can find its classes there.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import importlib
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from torchferry._pickling import code_refs, names, registry, remote, unpack_context
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
+
+#: One global: the id of its namespace, and its name.
+Key = tuple[int, str]
+
+_IDENTITY = ("__name__", "__package__", "__path__", "__file__")
+_MACHINERY = frozenset({*_IDENTITY, "__builtins__", "__loader__", "__spec__", "__cached__", "__warningregistry__"})
+_CONSTANT = (type(None), bool, int, float, complex, str, bytes)
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+
+
+class Kind(enum.Enum):
+    LIBRARY = "imported afresh"
+    USER = "imported afresh, then given the sender's values of what code by value uses"
+    SCRIPT = "run again, then given what the guarded block changed"
+    SENT = "made from what is sent, under its own name"
+    PRIVATE = "made from what is sent, and known to nothing else"
+
+
+@dataclasses.dataclass(eq=False)
+class Namespace:
+    """A dictionary of globals. It arrives as a module."""
+
+    values: dict[str, Any]
+    name: str
+    kind: Kind
+
+    def __reduce__(self) -> Reduced:
+        if self.kind in (Kind.LIBRARY, Kind.USER, Kind.SCRIPT):
+            return importlib.import_module, (self.name,)
+        attributes = {name: self.values[name] for name in _IDENTITY if name in self.values}
+        if "__path__" in attributes:
+            attributes["__path__"] = list(attributes["__path__"])
+        return _make_module, (self.name, attributes, self.kind is Kind.SENT)
+
+
+@dataclasses.dataclass(frozen=True)
+class Global:
+    """Puts its value in place as it arrives."""
+
+    space: Namespace
+    name: str
+    value: object
+    #: Whether it is only to replace what the script's top level made.
+    once: bool = False
+
+    def __reduce__(self) -> Reduced:
+        return deliver, (self.space, self.name, self.value, self.once)
+
+
+class Namespaces:
+    """The globals of one crossing."""
+
+    def __init__(self, ctx: PackContext) -> None:
+        self._ctx = ctx
+        self._names = ctx.state(names.Names)
+        self._spaces: dict[int, Namespace] = {}
+        self._required: set[Key] = set()
+        self._waiting: list[Global | Call] = []
+        self._followed: dict[int, object] = {}
+        #: The globals that are sent if they can cross, and those of them that were found not to.
+        self.offered: dict[Key, object] = {}
+        self.left_out: set[Key] = set()
+        if ctx.route is Route.PROCESS and self._names.script:
+            ctx.on_commit(self._names.script.note_start)
+
+    def of(self, values: dict[str, Any]) -> Namespace:
+        if id(values) not in self._spaces:
+            self._spaces[id(values)] = self._classify(values)
+        return self._spaces[id(values)]
+
+    def _classify(self, values: dict[str, Any]) -> Namespace:
+        name = values.get("__name__")
+        name = "__main__" if name in names.MAIN_NAMES else str(name)
+        module = sys.modules.get(name)
+        own = getattr(module, "__dict__", None) is values
+        if own and self._names.importable(name):
+            return Namespace(values, name, Kind.LIBRARY if names.is_library(module) else Kind.USER)
+        if not own or self._ctx.route is Route.BYTES:
+            return Namespace(values, name, Kind.PRIVATE)
+        return Namespace(values, name, Kind.SCRIPT if name == "__main__" and self._names.script else Kind.SENT)
+
+    def edited_modules(self) -> list[object]:
+        """The modules that a new worker must not import from their files."""
+        if not (self._names.edited and self._ctx.route.starts):
+            return []
+        modules = [
+            m for name, m in sorted(names.user_modules().items()) if name.partition(".")[0] in self._names.edited
+        ]
+        return [[self.of(vars(module)) for module in modules], modules]
+
+    def needed(
+        self, space: Namespace, used: Iterable[str], *, required: bool = True, by_name: bool = False
+    ) -> list[Global]:
+        """The globals to send with code that uses these names. Optional ones are put aside for `take_optional`."""
+        route, script = self._ctx.route, self._names.script
+        found: list[Global] = []
+        for name in used:
+            if space.kind is Kind.LIBRARY or name not in space.values or name in _MACHINERY:
+                continue
+            value = space.values[name]
+            if route in (Route.RESULT, Route.CALL) and _is_inherited(space.values, name):
+                continue
+            if space.kind is Kind.USER:
+                if (
+                    route.starts and type(value) is not object
+                ):  # a bare `object` is a sentinel: only its identity counts
+                    self._offer(space, name)
+            elif space.kind is Kind.SCRIPT and script is not None and name in script.top_level:
+                if name not in script.rebound and (name not in script.touched or isinstance(value, _CONSTANT + _CODE)):
+                    found += self.behind(value, required=required)
+                elif not (by_name and route is Route.MESSAGE):
+                    self._offer(space, name)
+                else:  # multiprocessing can send this code too, and never shows a running worker a later value
+                    for first in script.at_start(name):
+                        self._put_aside((id(space.values), name), first, Global(space, name, first, once=True))
+            elif not required:
+                self._offer(space, name)
+            elif (key := (id(space.values), name)) not in self._required:
+                self._required.add(key)
+                found.append(Global(space, name, value))
+        return found
+
+    def behind(self, value: object, *, required: bool = True) -> list[Global]:
+        """The globals used by the script's own code in `value`, which the worker makes itself."""
+        script, main = self._names.script, vars(sys.modules["__main__"])
+        if script is None or id(value) in self._followed or isinstance(value, _CONSTANT):
+            return []
+        self._followed[id(value)] = value
+        found: list[Global] = []
+        if isinstance(value, types.FunctionType) and value.__globals__ is main:
+            found += self.used_by(value, required=required, by_name=True)
+        elif isinstance(value, type):
+            if value.__module__ not in names.MAIN_NAMES:
+                return []
+            # A program that works under multiprocessing may well have methods that only its parent calls.
+            required = required and self._ctx.route is Route.LAUNCH
+            for name, attribute in script.attributes:
+                if main.get(name) is value and attribute in vars(value):
+                    member = vars(value)[attribute]
+                    self._put_aside((id(value), attribute), member, Call(setattr, value, attribute, member))
+        for part in code_refs.code_inside(value):
+            found += self.behind(part, required=required)
+        return found
+
+    def used_by(self, function: types.FunctionType, *, required: bool = True, by_name: bool = False) -> list[Global]:
+        space = self.of(function.__globals__)
+        if space.kind is Kind.LIBRARY:
+            return []
+        found = self.needed(space, code_refs.global_names(function.__code__), required=required, by_name=by_name)
+        if space.kind is not Kind.USER:
+            self.needed(space, code_refs.indirect_names(function), required=False, by_name=by_name)
+        return found
+
+    def offer_ambient(self) -> None:
+        for source in registry.ambient if self._ctx.route.starts else ():
+            for number, value in enumerate(source(self._ctx.route)):
+                if (key := (id(source), str(number))) not in self.left_out:
+                    self._put_aside(key, value, Call(identity, value))
+
+    def _offer(self, space: Namespace, name: str) -> None:
+        value = space.values[name]
+        self._put_aside((id(space.values), name), value, Global(space, name, value))
+
+    def _put_aside(self, key: Key, value: object, entry: Global | Call) -> None:
+        if key in self.left_out:
+            reason = f"The global `{key[1]}` cannot cross. The worker has the value that its own import gives, if any."
+            self._ctx.note(entry, "left-behind", reason, "pass it as an argument, to be told what is in the way")
+        elif key not in self.offered and key not in self._required:
+            self.offered[key] = value
+            self._waiting.append(entry)
+
+    def take_optional(self) -> list[Global | Call]:
+        waiting, self._waiting = self._waiting, []
+        return waiting
+
+
+def reduce_module(module: types.ModuleType, ctx: PackContext) -> Reduced:
+    name = getattr(module, "__name__", "")
+    known = ctx.state(names.Names)
+    if sys.modules.get(name) is module and known.importable(name):
+        return importlib.import_module, (name,)
+    package, _, attribute = name.partition(".")  # such as `torch.ops.aten`, which is only an attribute
+    if (
+        attribute
+        and known.importable(package)
+        and names.is_library(sys.modules[package])
+        and names.holds(sys.modules[package], attribute, module)
+    ):
+        return names.load, (package, attribute)
+    spaces = ctx.state(Namespaces)
+    space = spaces.of(vars(module))
+    spaces.needed(
+        space, code_refs.public_names(space.values) if space.name == "__main__" else list(space.values), required=False
+    )
+    return identity, (space,)
+
+
+#: What each global was when the parent last set it. One that the worker has rebound since is the worker's own.
+_inherited: dict[Key, object] = {}
+#: The globals that are still as the script's top level made them.
+_from_top_level: set[Key] = set()
+
+
+def adopt(values: dict[str, Any]) -> None:
+    """Records the globals that running the script's top level has made."""
+    _inherited.update({(id(values), name): value for name, value in values.items()})
+    _from_top_level.update((id(values), name) for name in values)
+
+
+def forget() -> None:
+    _inherited.clear()
+
+
+def _is_inherited(values: dict[str, Any], name: str) -> bool:
+    key = id(values), name
+    return key in _inherited and _inherited[key] is values[name]
+
+
+def deliver(module: types.ModuleType, name: str, value: object, once: bool) -> None:
+    """Sets a global. After the start, a message must not undo what a pool's initializer has set up or filled."""
+    values = vars(module)
+    key = id(values), name
+    may_replace = key in _from_top_level or (not once and isinstance(value, (*_CONSTANT, *_CODE, tuple)))
+    if unpack_context.current().route.starts or name not in values or (may_replace and _is_inherited(values, name)):
+        values[name] = value
+        if remote.ancestors and sys.modules.get(module.__name__) is module:
+            _inherited[key] = value
+            _from_top_level.discard(key)
+
+
+#: The names in `sys.modules` that are already those of sent modules.
+_made = {"__main__"}
+
+
+def _make_module(name: str, attributes: dict[str, object], public: bool) -> types.ModuleType:
+    replaces = unpack_context.current().route.starts and name not in _made
+    if public and name in sys.modules and not replaces:
+        return sys.modules[name]
+    module = types.ModuleType(name)
+    vars(module).update(attributes)
+    if public:
+        _made.add(name)
+        sys.modules[name] = module
+        package, _, attribute = name.rpartition(".")
+        if package in sys.modules:
+            setattr(sys.modules[package], attribute, module)
+    return module

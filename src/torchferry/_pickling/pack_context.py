@@ -1,0 +1,156 @@
+"""What adapters see of a crossing in progress, and the few values that they build their answers from."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torchferry._pickling import unpack_context
+from torchferry._pickling.arena import Arena
+from torchferry._pickling.remote import RemoteRef
+
+T = TypeVar("T")
+
+#: What `__reduce__` may return, or `NotImplemented` to leave the object to its class.
+Reduced = Any
+
+
+class Route(enum.Enum):
+    LAUNCH = "to the ranks of a launch"
+    PROCESS = "to a worker of a drop-in"
+    RESULT = "back from a rank"
+    MESSAGE = "through a queue or a pipe"
+    CALL = "to or from an object that was left at home"
+    BYTES = "as self-contained bytes"
+
+    @property
+    def starts(self) -> bool:
+        """Whether the receiver is a new child, which the sender outlives and which can call home."""
+        return self in (Route.LAUNCH, Route.PROCESS)
+
+    @property
+    def carries_descriptors(self) -> bool:
+        return self in (Route.LAUNCH, Route.PROCESS, Route.RESULT)
+
+
+class Refusal(Exception):
+    """Raised by an adapter for an object that cannot cross. The diagnosis adds the path."""
+
+    def __init__(self, code: str, reason: str, fix: str) -> None:
+        super().__init__(code, reason, fix)
+        self.code, self.reason, self.fix = code, reason, fix
+
+    def __str__(self) -> str:
+        return f"{self.reason} Fix: {self.fix}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Note:
+    """An object that crosses, but not as an exact copy."""
+
+    obj: object
+    code: str
+    reason: str
+    fix: str = ""
+
+
+class Call:
+    """Arrives as `function(*args)`."""
+
+    __slots__ = ("args", "function")
+
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self.function, self.args = function, args
+
+    def __reduce__(self) -> Reduced:
+        return self.function, self.args
+
+
+def identity(value: T) -> T:
+    return value
+
+
+def filled(
+    make: Callable[..., object], args: tuple[object, ...], fill: Callable[[Any, Any], object], state: object
+) -> Reduced:
+    """Reduces to `obj = make(*args); fill(obj, state)`. Unlike `args`, `state` may lead back to the object."""
+    return make, args, state, None, None, fill
+
+
+class PackContext:
+    """The state of one `pack`. Until `commit`, nothing of the sender's may change."""
+
+    def __init__(self, route: Route) -> None:
+        self.route = route
+        self.arena = Arena()
+        self.descriptors: list[int] = []
+        self.notes: list[Note] = []
+        #: Modules that the receiver will import.
+        self.modules: set[str] = set()
+        #: Reduced values that take the place of objects, by the object's id.
+        self.substitutes: dict[int, Reduced] = {}
+        #: Runs in the receiver before anything is unpacked. Plain `pickle` must be able to take these.
+        self.prelude: dict[object, Call] = {}
+        #: True once the payload holds something that only one process may unpack.
+        self.single_use = False
+        #: False while packing what the user did not pass, whose tensors a drop-in must not share.
+        self.shares_tensors = route in (Route.PROCESS, Route.MESSAGE)
+        self._states: dict[object, Any] = {}
+        self._kept: list[object] = []
+        self._commits: list[Callable[[], object]] = []
+        self._closing = contextlib.ExitStack()
+
+    def state(self, factory: Callable[[PackContext], T]) -> T:
+        """The one result of `factory(self)` in this crossing: a place for what an adapter must remember."""
+        if factory not in self._states:
+            self._states[factory] = factory(self)
+        state: T = self._states[factory]
+        return state
+
+    def note(self, obj: object, code: str, reason: str, fix: str = "") -> None:
+        self.notes.append(Note(obj, code, reason, fix))
+
+    def keep(self, obj: object) -> None:
+        """Holds `obj` until the receivers have ended."""
+        self._kept.append(obj)
+
+    def descriptor(self, fd: int, *, close: bool = False) -> Call:
+        """Arrives as a descriptor for the same open file, which the receiver owns.
+
+        `fd` must stay open until the payload is sent. With `close`, it is the crossing's to close.
+        """
+        if close:
+            self._closing.callback(os.close, fd)
+        if not self.route.carries_descriptors:
+            raise Refusal(
+                "needs-descriptor",
+                f"It is an open file or channel, which cannot go {self.route.value}.",
+                "pass it as an argument when the worker starts, or send its path and open it on the other side",
+            )
+        self.descriptors.append(fd)
+        return Call(unpack_context.take_descriptor, len(self.descriptors) - 1)
+
+    def leave(self, obj: object) -> RemoteRef:
+        """Keeps `obj` in this process. Its `RemoteRef` crosses instead, and runs calls here."""
+        home = RemoteRef(obj)
+        self.keep(home)
+        return home
+
+    def on_commit(self, action: Callable[[], object]) -> None:
+        """Puts off a change to the sender's objects, such as a flush, until the whole payload is known to cross."""
+        self._commits.append(action)
+
+    def commit(self) -> None:
+        for action in self._commits:
+            action()
+        self._commits.clear()
+
+    def close(self) -> None:
+        self._closing.close()
+        # These refer back to the crossing, and the cycle would hold the user's tensors until a collection.
+        for holder in (self._states, self._kept, self._commits):
+            holder.clear()

@@ -1,0 +1,213 @@
+"""Makes a payload: the pickle stream, then the arena's bytes, then a manifest and where that lies."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import functools
+import io
+import multiprocessing.context
+import os
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torchferry._pickling import changed_sources, memory_file, names, namespaces, pickler, script, unpacking
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
+
+
+class NoRoom(OSError):
+    """The payload is sound, but the machine has no memory, disk or descriptors left for it."""
+
+
+@dataclasses.dataclass
+class Payload:
+    ctx: PackContext
+    #: The payload, on a route without descriptors.
+    data: bytes = b""
+    #: The file that holds it, on the others.
+    fd: int | None = None
+
+    @property
+    def descriptors(self) -> list[int]:
+        assert self.fd is not None
+        return [self.fd, *self.ctx.descriptors]
+
+    def sent(self) -> None:
+        """Gives up the file, so that its memory is free as soon as the receivers have done with it."""
+        if self.fd is not None:
+            os.close(self.fd)
+            self.fd = None
+
+    def close(self) -> None:
+        self.sent()
+        self.ctx.close()
+
+
+class _Inherited:
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def detach(self) -> int:
+        return self._fd
+
+
+@dataclasses.dataclass
+class _Spawning:
+    """The part of a `Popen` that multiprocessing's locks, queues and pipes ask for while they are pickled."""
+
+    ctx: PackContext
+    DupFd = _Inherited
+
+    def duplicate_for_child(self, fd: int) -> Call:
+        if os.name == "nt":  # there it is a handle, which the receiver takes from this process
+            return Call(_duplicate_handle, os.getpid(), fd)
+        return self.ctx.descriptor(fd)
+
+
+def _duplicate_handle(pid: int, handle: int) -> int:
+    winapi: Any = __import__("_winapi")
+    source = winapi.OpenProcess(winapi.PROCESS_DUP_HANDLE, False, pid)
+    try:
+        return int(
+            winapi.DuplicateHandle(source, handle, winapi.GetCurrentProcess(), 0, False, winapi.DUPLICATE_SAME_ACCESS)
+        )
+    finally:
+        winapi.CloseHandle(source)
+
+
+@contextlib.contextmanager
+def reducing(ctx: PackContext) -> Iterator[None]:
+    """The surroundings in which this thread may run reducers for `ctx`."""
+    previous = multiprocessing.context.get_spawning_popen()
+    spawning: Any = _Spawning(ctx) if ctx.route.carries_descriptors else None
+    multiprocessing.context.set_spawning_popen(spawning)
+    try:
+        yield
+    finally:
+        multiprocessing.context.set_spawning_popen(previous)
+
+
+@dataclasses.dataclass
+class Attempt:
+    """What one try at pickling is told, and what it passes on to the next."""
+
+    route: Route
+    main: script.Script | None
+    substitutes: Mapping[int, Reduced] = dataclasses.field(default_factory=dict)
+    #: The optional globals that were found not to cross.
+    left_out: set[namespaces.Key] = dataclasses.field(default_factory=set)
+    deep: bool = False
+
+    def __post_init__(self) -> None:
+        if self.route.starts:
+            changed_sources.find(names.user_modules())
+
+    def begin(self) -> PackContext:
+        ctx = PackContext(self.route)
+        ctx.substitutes.update(self.substitutes)
+        ctx.state(names.Names).script = self.main
+        ctx.state(namespaces.Namespaces).left_out = self.left_out
+        return ctx
+
+    def dump(self, obj: object, ctx: PackContext, *, optional: bool = True) -> io.BytesIO:
+        """Writes four pickles: edited modules, their optional globals, `obj`, and its optional globals."""
+        stream = io.BytesIO()
+        enter = functools.partial(reducing, ctx)
+        writer = pickler.DeepPickler(stream, ctx, enter) if self.deep else pickler.Pickler(stream, ctx)
+        spaces, shares = ctx.state(namespaces.Namespaces), ctx.shares_tensors
+
+        def write(part: object, shares_tensors: bool) -> None:
+            ctx.shares_tensors = shares_tensors
+            writer.dump(part)
+            ctx.shares_tensors = False
+            while optional and (batch := spaces.take_optional()):
+                writer.dump(batch)
+            writer.dump(None)
+
+        with enter():
+            write(spaces.edited_modules() if optional else [], False)
+            spaces.offer_ambient()
+            write(obj, shares)
+        return stream
+
+    def crosses(self, obj: object) -> bool:
+        ctx = self.begin()
+        try:
+            self.dump(obj, ctx, optional=False)
+        except Exception:
+            return False
+        finally:
+            ctx.close()
+        return True
+
+
+def attempt(route: Route) -> Attempt:
+    return Attempt(route, None if route is Route.BYTES else script.current(starting=route.starts))
+
+
+def trace(obj: object, plan: Attempt) -> tuple[PackContext, io.BytesIO]:
+    """Pickles `obj` and commits to nothing. Raises whatever stopped the pickler."""
+    tried: set[namespaces.Key] = set()
+    while True:
+        ctx = plan.begin()
+        try:
+            return ctx, plan.dump(obj, ctx)
+        except BaseException as error:
+            optional = ctx.state(namespaces.Namespaces).offered
+            ctx.close()
+            if isinstance(error, RecursionError) and not plan.deep:
+                plan.deep = True
+                continue
+            untried = optional.keys() - tried if isinstance(error, Exception) else set()
+            if not (bad := {key for key in untried if not plan.crosses(optional[key])}):
+                raise
+            tried |= untried
+            plan.left_out |= bad
+
+
+def pack(obj: object, plan: Attempt, prefix: bytes = b"") -> Payload:
+    """Packs `obj`, to be unpacked any number of times unless the crossing says `single_use`."""
+    ctx, stream = trace(obj, plan)
+    payload = Payload(ctx)
+    try:
+        ctx.commit()
+        _write(payload, stream.getbuffer(), prefix)
+    except BaseException as error:
+        payload.close()
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SCARCE):
+            size = stream.tell() + sum(size for _, size in ctx.arena.owners)
+            number = getattr(error, "errno", errno.ENOMEM)
+            raise NoRoom(number, f"No room for a payload of {size:,} bytes: {_SCARCE[number]}") from error
+        raise
+    return payload
+
+
+_SCARCE = {
+    errno.ENOMEM: "memory has run out. Send paths or memory maps in place of the largest tensors and arrays.",
+    errno.ENOSPC: "the memory or disk for temporary files is full. Free some, or send paths in place of large data.",
+    errno.EFBIG: "it is over this process's limit on the size of a file. Raise that with `ulimit -f`.",
+    errno.EMFILE: "this process has no file descriptors left. Close files, or raise the limit with `ulimit -n`.",
+    errno.ENFILE: "the system has no file descriptors left.",
+}
+
+
+def _write(payload: Payload, stream: memoryview, prefix: bytes) -> None:
+    ctx = payload.ctx
+    layout, blocks = ctx.arena.lay_out(len(stream))
+    prelude = pickle.dumps(ctx.prelude, pickler.PROTOCOL)
+    manifest = pickle.dumps((ctx.route.name, len(stream), vars(layout), prelude), pickler.PROTOCOL)
+    pieces: list[tuple[int, bytes | memoryview]] = [(0, stream), *blocks]
+    pieces.append((layout.end, manifest + unpacking.TRAILER.pack(layout.end, layout.end + len(manifest))))
+    if ctx.route.carries_descriptors:
+        payload.fd = memory_file.anonymous_file()
+        memory_file.write(payload.fd, pieces)
+    else:
+        parts: list[bytes | memoryview] = [prefix]
+        position = 0
+        for offset, piece in pieces:
+            parts += bytes(offset - position), piece
+            position = offset + len(piece)
+        payload.data = b"".join(parts)
+    ctx.arena.owners.clear()

@@ -1,0 +1,143 @@
+"""Picks the way for each object, and drives the C pickler with it."""
+
+from __future__ import annotations
+
+import abc
+import copyreg
+import multiprocessing.reduction
+import pickle
+import threading
+import types
+import typing
+from collections.abc import Callable
+from typing import IO, Any
+
+import cloudpickle
+
+from torchferry._pickling import classes, functions, instances, namespaces, registry
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
+from torchferry._pickling.registry import Reducer
+
+PROTOCOL = 5
+#: How deep containers and attribute dictionaries may nest.
+MAX_DEPTH = 100_000
+_LEVELS_PER_THREAD = 100
+
+_CODE: dict[type, Reducer] = {types.FunctionType: functions.reduce_function, types.CodeType: functions.reduce_code}
+
+# The parts of code that cloudpickle copies exactly. Its other reducers change the meaning of files and views.
+_FROM_CLOUDPICKLE = (
+    classmethod,
+    staticmethod,
+    property,
+    abc.abstractclassmethod,
+    abc.abstractstaticmethod,
+    abc.abstractproperty,
+    types.CellType,
+    types.GetSetDescriptorType,
+    types.MappingProxyType,
+    types.MethodType,
+    typing.TypeVar,
+)
+
+
+def _stock(reduce: Callable[[Any], Reduced]) -> Reducer:
+    return lambda obj, ctx: reduce(obj)
+
+
+def _from_multiprocessing(cls: type) -> Callable[[Any], Reduced] | None:
+    """What a library has registered with `multiprocessing` for `cls`: pipes, sockets, shared arrays."""
+    if cls.__module__ in ("builtins", "functools"):  # there to serve old protocols, and they drop attributes
+        return None
+    reducers: dict[type, Callable[[Any], Reduced]] = multiprocessing.reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    return reducers.get(cls)
+
+
+def way_for(cls: type, route: Route) -> Reducer | None:
+    """The reducer for instances of `cls`, or None where plain pickling is right."""
+    if issubclass(cls, type) and cls not in copyreg.dispatch_table:
+        return registry.find(cls) or classes.reduce_class
+    if found := registry.find_registered(cls) or _CODE.get(cls):
+        return found
+    if cls in copyreg.dispatch_table:
+        return _stock(copyreg.dispatch_table[cls])
+    if issubclass(cls, types.ModuleType):
+        return namespaces.reduce_module
+    if found := registry.find(cls):
+        return found
+    if cls in _FROM_CLOUDPICKLE:
+        return _stock(cloudpickle.Pickler.dispatch_table[cls])
+    if route is not Route.BYTES and (theirs := _from_multiprocessing(cls)):
+        return _stock(theirs)
+    return instances.way_for(cls)
+
+
+def overrider(ctx: PackContext) -> Callable[[object], Reduced]:
+    """The pickler's `reducer_override`. It runs for each object but the builtin values and containers."""
+    ways: dict[type, Reducer | None] = {}
+
+    def reduce(obj: object) -> Reduced:
+        try:
+            way = ways[type(obj)]
+        except KeyError:
+            way = ways[type(obj)] = way_for(type(obj), ctx.route)
+        return NotImplemented if way is None else way(obj, ctx)
+
+    def reduce_or_substitute(obj: object) -> Reduced:
+        return ctx.substitutes.get(id(obj)) or reduce(obj)
+
+    return reduce_or_substitute if ctx.substitutes else reduce
+
+
+class Pickler(pickle.Pickler):
+    def __init__(self, file: IO[bytes], ctx: PackContext) -> None:
+        self.reducer_override = overrider(ctx)  # type: ignore[method-assign]
+        super().__init__(file, PROTOCOL)
+
+
+_save: Callable[[pickle._Pickler, object], None] = vars(pickle._Pickler)["save"]
+
+
+class DeepPickler(pickle._Pickler):
+    """For what is nested too deep for the C pickler. It moves to a new thread, with a new stack, as it descends.
+
+    Raising the recursion limit instead would affect every thread, and turn a runaway `__getattr__` into a crash.
+    """
+
+    def __init__(self, file: IO[bytes], ctx: PackContext, enter: Callable[[], Any]) -> None:
+        super().__init__(file, PROTOCOL)
+        self.reducer_override = overrider(ctx)  # type: ignore[method-assign]
+        self._enter = enter
+        self._depth = 0
+
+    def save(self, obj: object, save_persistent_id: bool = True) -> None:
+        self._depth += 1
+        try:
+            if self._depth > MAX_DEPTH:
+                raise Refusal(
+                    "too-deep",
+                    f"It is nested more than {MAX_DEPTH:,} levels deep.",
+                    "keep the links of the chain in a list",
+                )
+            if self._depth % _LEVELS_PER_THREAD:
+                _save(self, obj)
+            else:
+                self._save_in_thread(obj)
+        finally:
+            self._depth -= 1
+
+    def _save_in_thread(self, obj: object) -> None:
+        errors: list[BaseException] = []
+
+        def save() -> None:
+            try:
+                with self._enter():
+                    _save(self, obj)
+            except BaseException as error:
+                errors.append(error.with_traceback(None))
+
+        thread = threading.Thread(target=save, daemon=True)
+        thread.start()
+        thread.join()
+        if errors:
+            raise errors.pop()

@@ -1,0 +1,73 @@
+"""Objects that stay in the process that owns them, and the way back to it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+
+class Link(Protocol):
+    """A worker's line to its parent. A request goes up from parent to parent until it reaches process `owner`."""
+
+    def ask(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> Any: ...
+
+    def tell(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> None: ...
+
+
+#: Set in a worker, and good in the processes that it forks as well.
+link: Link | None = None
+#: The ids of the processes above this one, its parent first.
+ancestors: tuple[int, ...] = ()
+
+_homes: weakref.WeakValueDictionary[tuple[int, int], RemoteRef] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_AWAY = object()
+
+
+class RemoteRef:
+    """A handle on `value`. It can cross any number of times; the value lives while the first handle does."""
+
+    def __init__(self, value: object, key: tuple[int, int] | None = None) -> None:
+        self.value: Any = value
+        self.key = key or (os.getpid(), next(_numbers))
+        _homes[self.key] = self
+
+    @property
+    def is_here(self) -> bool:
+        return self.value is not _AWAY
+
+    def call(self, function: Callable[..., Any], *args: object) -> Any:
+        """Returns `function(value, *args)`, run where the value is, or raises what that raised."""
+        if self.is_here:
+            return function(self.value, *args)
+        return self._link().ask(self.key[0], _run, (self, function, args))
+
+    def post(self, function: Callable[..., object], *args: object) -> None:
+        """Like `call`, without waiting. Posts run in order, and all have run by the time the worker is joined."""
+        if self.is_here:
+            function(self.value, *args)
+        else:
+            self._link().tell(self.key[0], _run, (self, function, args))
+
+    def _link(self) -> Link:
+        if link is None or self.key[0] not in ancestors:
+            raise ReferenceError(
+                f"This object was left in process {self.key[0]}, and only the workers of that process can use it."
+            )
+        return link
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _find, (self.key,)
+
+
+def _find(key: tuple[int, int]) -> RemoteRef:
+    return _homes.get(key) or RemoteRef(_AWAY, key)
+
+
+def _run(home: RemoteRef, function: Callable[..., Any], args: tuple[object, ...]) -> Any:
+    if not home.is_here:
+        raise ReferenceError("The object that was left at home no longer exists.")
+    return function(home.value, *args)

@@ -1,0 +1,66 @@
+"""What rebuilders see of the payload that is being unpacked."""
+
+from __future__ import annotations
+
+import contextvars
+import ctypes
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torchferry._pickling.arena import Layout
+
+if TYPE_CHECKING:
+    from torchferry._pickling.pack_context import Route
+
+#: Anything smaller is copied out of a mapped arena, since mapped memory cannot be resized.
+SMALL = 1 << 20
+
+
+@dataclasses.dataclass
+class UnpackContext:
+    route: Route
+    data: memoryview
+    layout: Layout
+    descriptors: list[int | None]
+    #: Whether `data` is a private mapping that what arrives may go on using.
+    mapped: bool
+    #: Run in order once everything has arrived, for rebuilders that need the objects of a cycle to be whole.
+    afterwards: list[Callable[[], object]] = dataclasses.field(default_factory=list)
+    #: What the calls of `PackContext.prelude` returned.
+    prelude: dict[object, Any] = dataclasses.field(default_factory=dict)
+    #: The whole object, while `afterwards` runs.
+    root: object = None
+    _copies: dict[int, memoryview] = dataclasses.field(default_factory=dict)
+
+    def region(self, number: int, size: int) -> tuple[memoryview, bool]:
+        """A region's bytes, and whether to copy them. If not, they are writable and are to be used in place."""
+        block, offset = self.layout.regions[number]
+        start, length, alone = self.layout.blocks[block]
+        memory = self.data[start : start + length]
+        if alone:
+            return memory, size < SMALL or not self.mapped
+        if not self.mapped:
+            if block not in self._copies:
+                self._copies[block] = _aligned_copy(memory, start)
+            memory = self._copies[block]
+        return memory[offset : offset + size], False
+
+
+def _aligned_copy(memory: memoryview, like: int) -> memoryview:
+    room = bytearray(len(memory) + 64)
+    start = (like - ctypes.addressof(ctypes.c_char.from_buffer(room))) % 64
+    copy = memoryview(room)[start : start + len(memory)]
+    copy[:] = memory
+    return copy
+
+
+active: contextvars.ContextVar[UnpackContext] = contextvars.ContextVar("arrival")
+current = active.get
+
+
+def take_descriptor(number: int) -> int:
+    descriptors = current().descriptors
+    fd, descriptors[number] = descriptors[number], None
+    assert fd is not None
+    return fd
