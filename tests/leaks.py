@@ -30,7 +30,7 @@ def processes():
 
 def descriptors():
     """The kinds of descriptor that torchferry makes: payloads and socket pairs."""
-    ends = [end for template in _templates() for end in (template.requests, template.lifeline) if end is not None]
+    ends = [end for template in _templates() for end in (template.requests, template.sentinel) if end is not None]
     lasting = {str(end.fileno()) for end in ends if not end.closed}
     found = set()
     for fd in set(os.listdir("/proc/self/fd")) - lasting if os.path.isdir("/proc/self/fd") else ():

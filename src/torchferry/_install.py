@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from torchferry import _context
 from torchferry._transport import checked
 from torchferry._util import import_hooks
 from torchferry._workers import channels, context, state
@@ -60,7 +61,7 @@ def install(*, unsendable: checked.Unsendable = "error") -> Installation:
         _undo = contextlib.ExitStack()
         _take_over_multiprocessing()
         _undo.callback(import_hooks.watch(_TAKEOVERS, _take_over))
-    _patch(context, "unsendable", unsendable)
+    _patch(_context.process, "unsendable", unsendable)
     _patch(state, "repeated_in_workers", [functools.partial(install, unsendable=unsendable)])
     return Installation()
 

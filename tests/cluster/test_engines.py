@@ -39,7 +39,7 @@ def test_example_on_two_torchrun_nodes(weights, tmp_path):
 
 RESTARTING = """
     import dataclasses, json, os, sys, time, torch, torch.distributed as dist, torchferry
-    from torchferry._launch.external import session
+    from torchferry import _context
     from torchferry._workers import threads
 
     threads.usable_cores = lambda: 6  # on two cores, a share could not be told from torchrun's own 1
@@ -61,7 +61,7 @@ RESTARTING = """
 
     seen = torchferry.launch(work)
     with torch.multiprocessing.get_context("fork").Pool(1) as pool:
-        child = pool.apply(session.place)
+        child = pool.apply(_context.external_rank)
     if torchferry.rank() == 0:
         with open(sys.argv[1], "a") as file:
             print(json.dumps([os.environ["TORCHELASTIC_RESTART_COUNT"], seen == [Seen(3, 3)] * 2, child]), file=file)

@@ -39,7 +39,7 @@ def given(monkeypatch):
 )
 def test_place(given, variables, place):
     given(variables)
-    assert _context.from_engine() == session.place() == place
+    assert _context.external_rank() == place
     place = place or RankInfo()
     assert (torchferry.rank(), torchferry.local_rank()) == (place.rank, place.local_rank)
     assert torchferry.world_size() == place.world_size
@@ -81,7 +81,7 @@ def test_first_host(nodes, first):
 
 def test_address(given):
     given(TASK)
-    place = session.place()
+    place = _context.external_rank()
     host, port = rendezvous.address(place)
     assert (host, rendezvous.loopback(place)) == ("gpu08", None)
     given({"SLURM_STEP_ID": 1})
@@ -99,10 +99,10 @@ def test_which_gpu(given, monkeypatch):
     """Only the count of GPUs is made up: choosing touches none."""
     given(TASK | {"SLURM_NODEID": 1, "SLURM_LOCALID": 2})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert session.choose(session.place(), None, None)[0] == torch.device("cuda:2")
-    assert session.choose(session.place(), 7, "cpu") == (torch.device("cpu"), "gloo")
+    assert session.choose(_context.external_rank(), None, None)[0] == torch.device("cuda:2")
+    assert session.choose(_context.external_rank(), 7, "cpu") == (torch.device("cpu"), "gloo")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(ValueError, match="1 GPU is visible"):
-        session.choose(session.place(), None, None)
+        session.choose(_context.external_rank(), None, None)
     given({"SLURM_GPUS_PER_TASK": 1})
-    assert session.choose(session.place(), None, None)[0] == torch.device("cuda:0")
+    assert session.choose(_context.external_rank(), None, None)[0] == torch.device("cuda:0")

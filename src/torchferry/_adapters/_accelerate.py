@@ -94,7 +94,7 @@ def _mend(module: ModuleType) -> None:
 
         @functools.wraps(stock)
         def method(*args: Any, **kwargs: Any) -> Any:
-            return stock(*args, **kwargs) if _context.assigned is None else wrapper(stock, *args, **kwargs)
+            return stock(*args, **kwargs) if _context.process.rank is None else wrapper(stock, *args, **kwargs)
 
         setattr(cls, name, method)
 

@@ -17,12 +17,13 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, cast
 
+from torchferry import _context
 from torchferry._diagnosis import Report, places, plain_pickle
 from torchferry._install import install
 from torchferry._pickling import names
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked, failures
-from torchferry._workers import context, process
+from torchferry._workers import process
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Watch:
             if not _serves_a_manager(target):
                 method = child._start_method or multiprocessing.get_start_method()
                 roots = {**(_roots(target, args, kwargs) if target else {}), "process": child}
-                self._stop(method, lambda: self._explain(child, Route.PROCESS, roots, context.unsendable))
+                self._stop(method, lambda: self._explain(child, Route.PROCESS, roots, _context.process.unsendable))
             # A manager is given nothing of the user's, and the workers that follow need it.
             self._letting_through = True
             try:

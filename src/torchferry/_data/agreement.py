@@ -12,8 +12,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torchferry._data.batch_sampler import Seat
-from torchferry._util import warn
+from torchferry._data.batch_sampler import ShardSpec
+from torchferry._util.user_warnings import warn
 
 #: Seconds to wait for a rank that may never come. The result is right either way, and repeatable if it does come.
 _PATIENCE = 2.0
@@ -35,7 +35,7 @@ def _poll(ready: Callable[[], bool], seconds: float) -> bool:
 class Channel:
     """The keys of one share. Ranks match their shares by `kind`, and by how many of that kind they began before."""
 
-    def __init__(self, store: Any, kind: str, seat: Seat) -> None:
+    def __init__(self, store: Any, kind: str, seat: ShardSpec) -> None:
         # Short, since a file store appends the whole key at each step of a stream.
         self._store = dist.PrefixStore(f"ferry/{kind}/{seat.world_size}", store)
         self._seat = seat
@@ -118,7 +118,7 @@ class Channel:
                 absent = [rank for rank in undecided() if others[rank][1] == _AWAY]
                 if absent:
                     wait_for_all = False
-                    warn.warn(
+                    warn(
                         f"Ranks {absent} are not going through this loader, so rank {self._seat.rank} may take another "
                         "number of steps than they do. For a pass in some ranks only, use uneven='exact'."
                     )

@@ -16,7 +16,7 @@ from torchferry._util import objects, rng
 
 
 @dataclasses.dataclass(frozen=True)
-class Seat:
+class ShardSpec:
     """Whose batches to keep, and what to do when the last round does not reach every rank."""
 
     rank: int = 0
@@ -42,7 +42,7 @@ class ShardedBatchSampler:
 
     def __init__(self, source: Iterable[Any]) -> None:
         self.source = source
-        self.seat = Seat()
+        self.seat = ShardSpec()
         #: When it is a list, it receives each batch that is dealt.
         self.dealt: list[Any] | None = None
         self.prepare(0)
@@ -148,7 +148,7 @@ class ShardedBatchSampler:
 class Reader:
     """Reads every batch of a stream, and keeps this rank's."""
 
-    def __init__(self, stream: Iterable[Any], seat: Seat, seed: int, position: int = 0) -> None:
+    def __init__(self, stream: Iterable[Any], seat: ShardSpec, seed: int, position: int = 0) -> None:
         self.seat = seat
         self.position = position
         self.is_spent = False

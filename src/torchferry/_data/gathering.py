@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _context
-from torchferry._data.batch_sampler import Seat
-from torchferry._util import warn
+from torchferry._data.batch_sampler import ShardSpec
+from torchferry._util.user_warnings import warn
 
 Output = TypeVar("Output")
 
@@ -24,7 +24,7 @@ _latest: dict[str, int] = {}
 _exact_steps: set[int] = set()
 
 
-def note_pass(steps: int, seat: Seat, left_over: int, *, in_turn: bool) -> None:
+def note_pass(steps: int, seat: ShardSpec, left_over: int, *, in_turn: bool) -> None:
     if seat.world_size > 1:
         sort = seat.uneven if left_over and seat.uneven != "exact" else "exact" if in_turn else "own"
         _latest.pop(sort, None)
@@ -70,14 +70,14 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
                 "Evaluate on shard(loader, uneven='exact')."
             )
     if sorts == {"own"}:
-        warn.warn(
+        warn(
             "These outputs come from a loader that splits itself by rank, so the one-device order is not known. "
             "They are listed by step, and by rank within a step."
         )
         return _in_turn(by_rank)
     ordered = interleave(by_rank)
     if "surplus" in sorts:
-        warn.warn(
+        warn(
             f"A rank has more outputs than its last exact pass had batches, so these {len(ordered)} may not be in the "
             "one-device order. Keep one output for each batch, not for each item: `append`, and not `extend`."
         )
@@ -96,7 +96,7 @@ def _sort_of(count: int) -> str | None:
 def interleave(by_rank: Sequence[Sequence[Output]]) -> list[Output]:
     """Put the outputs of an exact pass, one for each batch and listed by rank, in the one-device order."""
     counts = [len(outputs) for outputs in by_rank]
-    if counts != [Seat(rank, len(counts)).steps(sum(counts)) for rank in range(len(counts))]:
+    if counts != [ShardSpec(rank, len(counts)).steps(sum(counts)) for rank in range(len(counts))]:
         raise ValueError(
             f"The ranks have {counts} outputs, which no exact pass gives, so their order is not known. "
             "Keep one output for each batch, not for each item, and None for a batch that has none."

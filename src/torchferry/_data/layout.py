@@ -9,9 +9,10 @@ from typing import Any
 from torch.utils import data
 
 from torchferry._compat import dataloader
-from torchferry._data.batch_sampler import Seat, ShardedBatchSampler
+from torchferry._data.batch_sampler import ShardedBatchSampler, ShardSpec
 from torchferry._data.loader_copy import LoaderCopy
-from torchferry._util import objects, warn
+from torchferry._util import objects
+from torchferry._util.user_warnings import warn
 
 _SIZE_NAMES = ("num_replicas", "world_size", "_world_size")
 _RANK_NAMES = ("rank", "_rank")
@@ -31,7 +32,7 @@ def is_list(loader: object) -> bool:
 class Layout:
     """The copy of a loader that a share iterates, and how it is split."""
 
-    def __init__(self, loader: Any, seat: Seat) -> None:
+    def __init__(self, loader: Any, seat: ShardSpec) -> None:
         self.seat = seat
         self.name = type(loader).__name__
         self.plain = dataloader.iterates_plainly(loader)
@@ -75,11 +76,11 @@ class Layout:
     def read_whole(self, reason: str) -> None:
         self.split = Split.STREAM
         for dealer in self.dealers:
-            dealer.seat = Seat()
+            dealer.seat = ShardSpec()
         for loader in self.loaders.values():
             objects.put(loader, "in_order", True)  # or the ranks would count the batches differently
         if self.seat.world_size > 1:
-            warn.warn(
+            warn(
                 f"Every rank reads all of this {self.name} and keeps one batch in {self.seat.world_size}, because "
                 f"{reason}. If it gives each rank its own items already, say so with `splits_by_rank = True` on "
                 "the loader or its dataset."
@@ -142,17 +143,17 @@ class Layout:
             return False
         what = f"{path} ({type(part).__name__})"
         if (rank, size) != (self.seat.rank, self.seat.world_size):
-            warn.warn(
+            warn(
                 f"{what} was made for rank {rank} of {size}, and this is rank {self.seat.rank} of "
                 f"{self.seat.world_size}. It is not split again. Make it in the rank, or let shard() do the splitting."
             )
         elif not isinstance(part, data.DistributedSampler):
-            warn.warn(
+            warn(
                 f"{what} has a rank and a world size, so it is taken to split by rank, and is not split again. "
                 "Set `splits_by_rank` on it to True to confirm that, or to False to have it split."
             )
         elif self.seat.uneven == "exact" and (length(getattr(part, "dataset", None)) or 0) % size:
-            warn.warn(
+            warn(
                 f"{what} repeats or drops items to give the ranks equal shares, so this pass cannot be exact. "
                 "Leave it out, and let shard() split the loader."
             )

@@ -15,7 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchferry._compat import dataloader
 from torchferry._data.agreement import Channel
 from torchferry._data.layout import Layout, Split, length
-from torchferry._util import objects, rng, warn
+from torchferry._util import objects, rng
+from torchferry._util.user_warnings import warn
 
 #: For each of the caller's loaders, the shares begun in a lone process. `shard` may be called anew for each epoch.
 _shares_begun = WeakIdKeyDictionary()
@@ -148,7 +149,7 @@ class Order:
     def _warn_of_lost_count(self) -> None:
         original = self._layout.mirror.original
         if self._layout.by_index and (path := _counts_left_behind.get(original, {}).get(self._layout.seat)):
-            warn.warn(
+            warn(
                 f"{path} counts passes, and starts again with each call of shard(), which copies the sampler. "
                 "Call shard() once, before the loop over epochs."
             )
@@ -184,7 +185,7 @@ class Order:
     def _warn(self, cause: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warn.warn(f"The ranks repeat some items of this {self._layout.name} and miss others, because {cause}")
+            warn(f"The ranks repeat some items of this {self._layout.name} and miss others, because {cause}")
 
 
 def _sample(obj: Any, depth: int = 4) -> Any:

@@ -10,10 +10,11 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._data import gathering
-from torchferry._data.batch_sampler import Reader, Seat, start
+from torchferry._data.batch_sampler import Reader, ShardSpec, start
 from torchferry._data.layout import Layout, Split, length
 from torchferry._data.order import Order
-from torchferry._util import rng, warn
+from torchferry._util import rng
+from torchferry._util.user_warnings import warn
 
 
 @dataclasses.dataclass
@@ -29,7 +30,7 @@ class Position:
 
 
 class Passes:
-    def __init__(self, loader: Any, seat: Seat, seed: int | None) -> None:
+    def __init__(self, loader: Any, seat: ShardSpec, seed: int | None) -> None:
         self.seat = seat
         self.layout = Layout(loader, seat)
         self.order = Order(self.layout, seed)
@@ -146,7 +147,7 @@ class Passes:
         if _context.current().world_size > 1:
             rng.part_ways(self.seat.rank)
             if self.seat.world_size == _context.current().world_size and not self._in_own_seat():
-                warn.warn(
+                warn(
                     f"Rank {_context.current().rank} is reading the share of rank {self.seat.rank}. "
                     "Leave out `rank` and `world_size` in shard(), and each rank gets its own."
                 )
@@ -237,7 +238,7 @@ class Passes:
         layout, channel = self.layout, self.order.channel
         if channel is None or not self._in_own_seat():
             if layout.may_be_uneven and not layout.dealers:
-                warn.warn(
+                warn(
                     f"This {layout.name} splits itself by rank, and the ranks are not those of a process group, "
                     "so they cannot agree on when to stop. They may take different numbers of steps."
                 )

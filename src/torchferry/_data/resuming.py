@@ -10,7 +10,7 @@ from torch.utils import data
 from torchferry._compat import dataloader
 from torchferry._data.layout import Layout, Split
 from torchferry._data.passes import Passes, Position
-from torchferry._util import warn
+from torchferry._util.user_warnings import warn
 
 _KEYS = {"world_size", "rank", "seed", "epoch", "steps", "batches", "history", "own_state", "read"}
 
@@ -27,7 +27,7 @@ def save(passes: Passes) -> dict[str, Any]:
         own_state, read = None, 0
     history = passes.history if passes.current else passes.past()
     if position.steps and not all(getattr(each, "in_order", True) for each in passes.layout.loaders.values()):
-        warn.warn("With in_order=False, a resumed pass may repeat or miss the batches that were being loaded.")
+        warn("With in_order=False, a resumed pass may repeat or miss the batches that were being loaded.")
     return {
         "world_size": passes.seat.world_size,
         "rank": passes.seat.rank,
@@ -86,12 +86,12 @@ def load(passes: Passes, state: Mapping[str, Any]) -> None:
         )
     persistent = any(each.persistent_workers for each in layout.loaders.values())
     if persistent and not layout.dealers and own_state is None and state["epoch"] and state["steps"]:
-        warn.warn(
+        warn(
             "Persistent workers carry a stream's random state from one epoch to the next, and new workers do not have "
             "it. If the stream shuffles, the resumed pass repeats some items and misses others."
         )
     if state["steps"] and own_state is None and layout.mirror.shares:
-        warn.warn(
+        warn(
             f"This state does not hold the order of {next(iter(layout.mirror.shares))}, which was split earlier. "
             "Save and load the state of that loader, or the resumed pass may repeat some items and miss others."
         )

@@ -15,7 +15,7 @@ from torch.utils import data
 from torchferry import _context
 from torchferry._compat import dataloader
 from torchferry._data import resuming
-from torchferry._data.batch_sampler import Seat
+from torchferry._data.batch_sampler import ShardSpec
 from torchferry._data.handle import handle
 from torchferry._data.layout import Split, is_list
 from torchferry._data.loader_copy import Finished
@@ -117,7 +117,7 @@ class _Request:
     seed: int | None
     uneven: str
 
-    def seat(self) -> Seat:
+    def seat(self) -> ShardSpec:
         size = _context.current().world_size if self.world_size is None else self.world_size
         if size < 1:
             raise ValueError(f"world_size must be at least 1, not {size}.")
@@ -126,7 +126,7 @@ class _Request:
         rank = self.rank if self.rank is not None else _context.current().rank if size > 1 else 0
         if not 0 <= rank < size:
             raise ValueError(f"rank must be from 0 to {size - 1} where world_size is {size}, not {rank}.")
-        return Seat(rank, size, self.uneven)
+        return ShardSpec(rank, size, self.uneven)
 
 
 class _Core:
@@ -244,7 +244,7 @@ def _remake(
     source: Any,
     request: _Request,
     settings: dict[str, Any],
-    seat: Seat,
+    seat: ShardSpec,
     seed: int | None,
     position: Position,
     history: list[tuple[int, int]],

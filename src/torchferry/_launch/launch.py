@@ -115,7 +115,7 @@ def launch(
         )
     if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    here = session.place()
+    here = _context.external_rank()
     held = stateful.find([fn, *args]) if write_back or here is not None else []
     if write_back:
         writing_back.check_reach(fn, held)

@@ -64,7 +64,7 @@ class Supervisor:
         timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
         self.dispatcher.serve(timeout, [rank.worker for rank in alive])
         for rank in alive:
-            if rank.worker.lifeline.poll():
+            if rank.worker.sentinel.poll():
                 self._bury(rank)
 
     def _bury(self, rank: Rank) -> None:

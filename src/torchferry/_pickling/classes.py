@@ -19,7 +19,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torchferry._pickling import code_refs, functions, names, namespaces, remote
+from torchferry import _context
+from torchferry._pickling import code_refs, functions, names, namespaces
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, filled
 from torchferry._pickling.registry import adapter
 
@@ -55,7 +56,7 @@ def reduce_class(cls: type, ctx: PackContext) -> Reduced:
     ctx.keep(cls)
     if ctx.route in (Route.PROCESS, Route.MESSAGE):
         _in_messages.add(cls)
-    if token[0] in remote.ancestors and ctx.route in (Route.RESULT, Route.MESSAGE, Route.CALL):
+    if token[0] in _context.process.ancestors and ctx.route in (Route.RESULT, Route.MESSAGE, Route.CALL):
         return _find_class, (token,)
 
     members = {
@@ -193,8 +194,8 @@ def _takes_keywords(hook: Any) -> int:
 def _find_class(token: Token) -> type:
     """The class that an ancestor sent. A sibling of the sender may not have met it, and asks."""
     cls = _classes.get(token)
-    if cls is None and remote.link is not None and token[0] in remote.ancestors:
-        cls = remote.link.ask(token[0], _find_class, (token,))
+    if cls is None and _context.process.parent is not None and token[0] in _context.process.ancestors:
+        cls = _context.process.parent.ask(token[0], _find_class, (token,))
     if cls is None:
         raise LookupError(f"This object's class was defined in process {token[0]}, which cannot be asked for it.")
     return cls

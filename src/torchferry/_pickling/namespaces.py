@@ -14,7 +14,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from torchferry._pickling import code_refs, names, registry, remote, unpack_context
+from torchferry import _context
+from torchferry._pickling import code_refs, names, registry, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
 
 #: One global: the id of its namespace, and its name.
@@ -241,7 +242,7 @@ def deliver(module: types.ModuleType, name: str, value: object, once: bool) -> N
     may_replace = key in _from_top_level or (not once and isinstance(value, (*_CONSTANT, *_CODE, tuple)))
     if unpack_context.current().route.starts or name not in values or (may_replace and _is_inherited(values, name)):
         values[name] = value
-        if remote.ancestors and sys.modules.get(module.__name__) is module:
+        if _context.process.ancestors and sys.modules.get(module.__name__) is module:
             _inherited[key] = value
             _from_top_level.discard(key)
 

@@ -6,21 +6,9 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
-
-class Link(Protocol):
-    """A worker's line to its parent. A request goes up from parent to parent until it reaches process `owner`."""
-
-    def ask(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> Any: ...
-
-    def tell(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> None: ...
-
-
-#: Set in a worker, and good in the processes that it forks as well.
-link: Link | None = None
-#: The ids of the processes above this one, its parent first.
-ancestors: tuple[int, ...] = ()
+from torchferry import _context
 
 _homes: weakref.WeakValueDictionary[tuple[int, int], RemoteRef] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -52,8 +40,9 @@ class RemoteRef:
         else:
             self._link().tell(self.key[0], _run, (self, function, args))
 
-    def _link(self) -> Link:
-        if link is None or self.key[0] not in ancestors:
+    def _link(self) -> _context.ParentLink:
+        link = _context.process.parent
+        if link is None or self.key[0] not in _context.process.ancestors:
             raise ReferenceError(
                 f"This object was left in process {self.key[0]}, and only the workers of that process can use it."
             )

@@ -66,7 +66,7 @@ def reduce_device(device: torch.device, ctx: PackContext) -> Reduced:
 
 def own_gpu() -> torch.device:
     """What takes the place of another process's GPU: the rank's device, or the launching process's current GPU."""
-    if _context.assigned is not None:
+    if _context.process.rank is not None:
         return _context.device()
     return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
 

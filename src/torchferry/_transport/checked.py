@@ -6,8 +6,9 @@ import functools
 import io
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
+from torchferry._context import Unsendable
 from torchferry._diagnosis import CrossingError
 from torchferry._pickling import packing, unpacking
 from torchferry._pickling.pack_context import Route
@@ -24,7 +25,6 @@ __all__ = [
     "unpack_file",
 ]
 
-Unsendable = Literal["error", "proxy", "drop"]
 #: The parts of a payload under the names that the user knows them by. It is called only to explain.
 Roots = Callable[[], Mapping[str, object]]
 

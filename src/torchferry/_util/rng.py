@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import dataclasses
 import functools
 import hashlib
+import importlib
 import random
 import sys
 from typing import Any
@@ -30,6 +33,19 @@ def is_generator(obj: object) -> bool:
     return issubclass(type(obj), kinds)
 
 
+def state_of(generator: Any) -> Any:
+    if hasattr(generator, "bit_generator"):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+
+
 def clone(generator: Any) -> Any:
     """An independent generator in the same state. One that has no state gives way to one that can be seeded."""
     return random.Random(0) if isinstance(generator, random.SystemRandom) else copy.deepcopy(generator)
@@ -50,6 +66,43 @@ def peek(generator: Any) -> float:
     if isinstance(spare, torch.Generator):
         return torch.rand((), dtype=torch.float64, generator=spare, device=spare.device).item()
     return float(spare.random())
+
+
+@dataclasses.dataclass(frozen=True)
+class GlobalState:
+    """The state of the global generators. Capturing it does not start CUDA."""
+
+    cpu: torch.Tensor
+    python: Any
+    numpy: Any
+    #: None where CUDA has not started. Its generators then hold only what `torch.manual_seed` gave them.
+    cuda: torch.Tensor | None
+
+    @classmethod
+    def capture(cls) -> GlobalState:
+        numpy, cuda = _numpy(), torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        return cls(torch.get_rng_state(), random.getstate(), numpy and numpy.get_state(), cuda)
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.cpu)
+        random.setstate(self.python)
+        if self.numpy is not None:
+            importlib.import_module("numpy.random").set_state(self.numpy)
+        if self.cuda is not None:
+            torch.cuda.set_rng_state(self.cuda)
+        elif torch.cuda.is_initialized():
+            torch.cuda.manual_seed(torch.initial_seed())
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seeds every global generator with a number below 2**32. `device` is the one that this process computes on."""
+    random.seed(seed)
+    if torch.backends.cuda.is_built() or (device is not None and device.type != "cpu"):
+        torch.manual_seed(seed)
+    else:  # that one takes milliseconds, to record a stack for each kind of accelerator
+        torch.default_generator.manual_seed(seed)
+    with contextlib.suppress(ImportError):
+        importlib.import_module("numpy.random").seed(seed)
 
 
 def _global_generators() -> list[tuple[Any, Any, Any]]:

@@ -8,16 +8,14 @@ import multiprocessing.process
 import sys
 from typing import Any
 
+from torchferry import _context
 from torchferry._diagnosis import CrossingError
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
 from torchferry._workers import channels, errors, process, start
 from torchferry._workers.handle import Worker
-from torchferry._workers.popen import Crew, Popen
-from torchferry._workers.worker import Role, Surroundings
-
-#: What the drop-ins do with an object that cannot cross. `install` sets it.
-unsendable: checked.Unsendable = "error"
+from torchferry._workers.popen import Popen, WorkerGroup
+from torchferry._workers.worker import Role, WorkerContext
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,21 +39,19 @@ class DropInRole(Role):
     def descriptors(self) -> list[int]:
         return process.tracker_descriptors()
 
-    def unpack(self, surroundings: Surroundings) -> Any:
+    def unpack(self, worker_ctx: WorkerContext) -> Any:
         process.reseed()
-        return checked.unpack_file(
-            surroundings.payload, before=lambda: surroundings.state.run_main(replace_handlers=False)
-        )
+        return checked.unpack_file(worker_ctx.payload, before=lambda: worker_ctx.state.run_main(replace_handlers=False))
 
-    def run(self, surroundings: Surroundings) -> int:
-        self.identity.assume(surroundings)
+    def run(self, worker_ctx: WorkerContext) -> int:
+        self.identity.assume(worker_ctx)
         try:
-            child = self.unpack(surroundings)
+            child = self.unpack(worker_ctx)
         except CrossingError as error:
-            surroundings.link.report(NotUnpacked(errors.Raised.capture(error)))
+            worker_ctx.link.report(NotUnpacked(errors.Raised.capture(error)))
             return 1
-        surroundings.link.report(Unpacked())
-        return process.bootstrap(child, surroundings)
+        worker_ctx.link.report(Unpacked())
+        return process.bootstrap(child, worker_ctx)
 
 
 def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
@@ -73,11 +69,11 @@ def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
         vars(twin).clear()
 
     start.prepare()
-    payload = checked.pack(child, Route.PROCESS, lambda: _roots(child), unsendable=unsendable)
-    crew = Crew(hear)
-    crew.start(payload, [DropInRole(process.Identity.of(child))])
-    crew.serve_in_background()
-    return Popen(crew, crew.workers[0])
+    payload = checked.pack(child, Route.PROCESS, lambda: _roots(child), unsendable=_context.process.unsendable)
+    group = WorkerGroup(hear)
+    group.start(payload, [DropInRole(process.Identity.of(child))])
+    group.serve_in_background()
+    return Popen(group, group.workers[0])
 
 
 def _roots(child: multiprocessing.process.BaseProcess) -> dict[str, object]:
@@ -98,9 +94,9 @@ class FerryContext(channels.Factories, multiprocessing.context.SpawnContext):
         return get_context, ()
 
 
-_context = FerryContext()
+_CONTEXT = FerryContext()
 
 
 def get_context() -> multiprocessing.context.SpawnContext:
     """A `multiprocessing` context, for `Process`, `Pool`, `ProcessPoolExecutor` and `DataLoader`."""
-    return _context
+    return _CONTEXT

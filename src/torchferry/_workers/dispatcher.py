@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torchferry._pickling import remote
+from torchferry import _context
 from torchferry._transport import checked
 from torchferry._workers import errors, link, wire
 from torchferry._workers.handle import Worker
@@ -37,7 +37,7 @@ class Dispatcher:
     def serve(self, timeout: float | None, workers: Iterable[Worker] = ()) -> bool:
         """Takes a message from each line that has one, waiting for that or for one of `workers` to end."""
         sources = [*self._lines, *self._door[:1]]
-        ready = multiprocessing.connection.wait([*sources, *(worker.lifeline for worker in workers)], timeout)
+        ready = multiprocessing.connection.wait([*sources, *(worker.sentinel for worker in workers)], timeout)
         lines = [source for source in sources if source in ready]
         for line in lines:
             if line in self._lines:
@@ -83,8 +83,10 @@ class Dispatcher:
 
 def _answer(request: link.Request) -> object:
     try:
-        if request.owner != os.getpid() and isinstance(remote.link, link.Link):
-            return (remote.link.exchange if request.wants_answer else remote.link.report)(request)
+        if request.owner != os.getpid() and isinstance(_context.process.parent, link.Link):
+            return (_context.process.parent.exchange if request.wants_answer else _context.process.parent.report)(
+                request
+            )
         function, args = checked.unpack(request.body)
         result = function(*args)
         return link.pack_call(result, "result", result) if request.wants_answer else None

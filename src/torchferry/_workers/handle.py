@@ -29,8 +29,8 @@ class Worker:
         self._lock = threading.Lock()
         self.line, far_line = wire.pair()
         #: Becomes readable when the worker ends. Closing it ends the worker.
-        self.lifeline, far_lifeline = wire.pair()
-        self.far_ends = [far_line, far_lifeline]
+        self.sentinel, far_sentinel = wire.pair()
+        self.far_ends = [far_line, far_sentinel]
 
     def started(self, pid: int) -> None:
         self.pid = pid
@@ -40,7 +40,7 @@ class Worker:
     def wait(self, timeout: float | None = None) -> int | None:
         """The exit code, negative for a signal, or None if the worker is still alive after `timeout` seconds."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        if self.exitcode is None and (self.lifeline.closed or not self.lifeline.poll(timeout)):
+        if self.exitcode is None and (self.sentinel.closed or not self.sentinel.poll(timeout)):
             return self.exitcode
         while self.exitcode is None:
             left = 0.05 if deadline is None else min(0.05, max(0.0, deadline - time.monotonic()))
@@ -64,7 +64,7 @@ class Worker:
         # It is dead, and the template is about to say how, unless the template is dead or stuck itself.
         code = _read(self.status, 2)
         if code is None:
-            code = _read(self.lifeline, 0)
+            code = _read(self.sentinel, 0)
         return UNKNOWN if code is None else code
 
     def signal(self, number: int) -> None:
@@ -76,7 +76,7 @@ class Worker:
         self.signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
 
     def close(self) -> None:
-        for connection in (self.line, self.lifeline, self.status, *self.far_ends):
+        for connection in (self.line, self.sentinel, self.status, *self.far_ends):
             if connection is not None:
                 connection.close()
 

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import sys
 
-from torchferry._pickling import remote
+from torchferry import _context
 
 _SIMPLE = (str, int, float, bool, type(None))
 
@@ -98,8 +98,8 @@ class _Relay(logging.Handler):
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
             beside = [] if self._logger is None else logging.getLogger(self._logger).handlers
             served = [_destination(handler) for handler in beside if handler is not self]
-            assert remote.link is not None
-            remote.link.tell(remote.ancestors[0], _handle, (self._logger, fields, served))
+            assert _context.process.parent is not None
+            _context.process.parent.tell(_context.process.ancestors[0], _handle, (self._logger, fields, served))
         except Exception:
             self.handleError(record)
 

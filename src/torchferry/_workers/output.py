@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Any
 
-from torchferry._pickling import remote
+from torchferry import _context
 
 _NUMBERS = {"stdout": 1, "stderr": 2}
 
@@ -100,8 +100,8 @@ class _Relay(io.TextIOBase):
 
     def flush(self) -> None:
         text, self._pending = self._pending, ""
-        if text and remote.link is not None:
-            remote.link.tell(remote.ancestors[0], _write, (self._stream, text))
+        if text and _context.process.parent is not None:
+            _context.process.parent.tell(_context.process.ancestors[0], _write, (self._stream, text))
 
 
 def _write(name: str, text: str) -> None:

@@ -11,19 +11,19 @@ import sys
 from torchferry._workers import handle, temp_folder, wire
 
 
-def watch(lifeline: wire.Connection, *, own_group: bool) -> None:
+def watch(sentinel: wire.Connection, *, own_group: bool) -> None:
     """Python's signal handlers do not run inside a collective, and Linux's parent-death signal follows a thread."""
     if own_group and sys.platform == "linux":
         # The kernel does it, so it also works where native code keeps the interpreter's lock.
         with contextlib.suppress(OSError):
-            signal_on_close(lifeline, -os.getpid(), signal.SIGKILL)
+            signal_on_close(sentinel, -os.getpid(), signal.SIGKILL)
     # Unknown to `threading`, so that the user's code sees one thread.
-    _thread.start_new_thread(_end_with_parent, (lifeline,))
+    _thread.start_new_thread(_end_with_parent, (sentinel,))
 
 
-def _end_with_parent(lifeline: wire.Connection) -> None:
+def _end_with_parent(sentinel: wire.Connection) -> None:
     with contextlib.suppress(EOFError, OSError):
-        lifeline.poll(None)  # Linux withholds the signal from a socket on which a `read` is waiting
+        sentinel.poll(None)  # Linux withholds the signal from a socket on which a `read` is waiting
     handle.kill_descendants([os.getpid()])
     temp_folder.remove(os.getpid())
     handle.kill_group(os.getpid())

@@ -15,7 +15,7 @@ from torchferry._workers.handle import Worker
 from torchferry._workers.worker import Role
 
 
-class Crew:
+class WorkerGroup:
     """The workers of one start. A thread relays their output and makes their calls until all have ended."""
 
     def __init__(self, listener: Listener) -> None:
@@ -48,7 +48,7 @@ class Crew:
         """Returns when all workers have ended, or one that `until` accepts has."""
         while running := [worker for worker, heard in self._heard_out.items() if not heard.is_set()]:
             self._dispatcher.serve(None, running)
-            for worker in [worker for worker in running if worker.lifeline.closed or worker.lifeline.poll()]:
+            for worker in [worker for worker in running if worker.sentinel.closed or worker.sentinel.poll()]:
                 worker.wait()
                 self._dispatcher.drain(worker)
                 if all(heard.is_set() or other is worker for other, heard in self._heard_out.items()):
@@ -72,17 +72,17 @@ class Crew:
 
 
 class Popen:
-    def __init__(self, crew: Crew, worker: Worker) -> None:
-        self._crew, self._worker = crew, worker
+    def __init__(self, group: WorkerGroup, worker: Worker) -> None:
+        self._group, self._worker = group, worker
         self._parent = os.getpid()
         self.pid = worker.pid
         self.returncode: int | None = None
         child: Any = worker.child
-        self.sentinel = int(child._handle) if os.name == "nt" else worker.lifeline.fileno()
+        self.sentinel = int(child._handle) if os.name == "nt" else worker.sentinel.fileno()
 
     def wait(self, timeout: float | None = None) -> int | None:
         if self.returncode is None and os.getpid() == self._parent and self._worker.wait(timeout) is not None:
-            self._crew.hear_out(self._worker)
+            self._group.hear_out(self._worker)
             self.returncode = self._worker.exitcode
         return self.returncode
 

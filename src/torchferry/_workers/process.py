@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torchferry._workers.worker import Surroundings
+from torchferry._workers.worker import WorkerContext
 
 _tracker: Any = getattr(multiprocessing.resource_tracker, "_resource_tracker", None)
 
@@ -41,19 +41,19 @@ class Identity:
         found["_config"] = found["_config"] | {"authkey": bytes(process.authkey)}
         return cls(found, multiprocessing.get_start_method(allow_none=True))
 
-    def assume(self, surroundings: Surroundings) -> None:
+    def assume(self, worker_ctx: WorkerContext) -> None:
         """Comes before the script's top level and the unpacking, which may both make locks or reach a manager."""
         current = multiprocessing.current_process()
         current.name, current.authkey = self.attributes["_name"], self.attributes["_config"]["authkey"]
         multiprocessing.set_start_method(self.default_start_method, force=True)
         if sys.platform != "win32":
-            _tracker._fd = surroundings.descriptors.pop(0)
+            _tracker._fd = worker_ctx.descriptors.pop(0)
 
-    def run(self, target: Callable[[], object], surroundings: Surroundings) -> int:
+    def run(self, target: Callable[[], object], worker_ctx: WorkerContext) -> int:
         process = Bare(target=target)
         vars(process).update(self.attributes)
         process.authkey = self.attributes["_config"]["authkey"]
-        return bootstrap(process, surroundings)
+        return bootstrap(process, worker_ctx)
 
 
 class Bare(multiprocessing.process.BaseProcess):
@@ -62,10 +62,10 @@ class Bare(multiprocessing.process.BaseProcess):
     _start_method = None
 
 
-def bootstrap(process: Any, surroundings: Surroundings) -> int:
+def bootstrap(process: Any, worker_ctx: WorkerContext) -> int:
     """Runs `process` as `multiprocessing` would in a child, and returns its exit code."""
     process._after_fork = lambda: None  # nothing here was inherited: it was all made, or unpacked, in this process
-    return int(process._bootstrap(surroundings.parent.fileno()))
+    return int(process._bootstrap(worker_ctx.parent.fileno()))
 
 
 def started_as(process: Any, popen: object) -> None:

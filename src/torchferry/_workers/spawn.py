@@ -12,12 +12,13 @@ from typing import Any
 
 from torch.multiprocessing.spawn import ProcessContext, ProcessExitedException, ProcessRaisedException
 
+from torchferry import _context
 from torchferry._diagnosis import CrossingError
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
 from torchferry._workers import context, errors, process, start, threads
-from torchferry._workers.popen import Crew, Popen
-from torchferry._workers.worker import Surroundings
+from torchferry._workers.popen import Popen, WorkerGroup
+from torchferry._workers.worker import WorkerContext
 
 _torch: Any = importlib.import_module("torch.multiprocessing.spawn")  # as an attribute, that name is the function
 _stock_start_processes: Callable[..., ProcessContext | None] = _torch.start_processes
@@ -30,23 +31,23 @@ class SpawnRole(context.DropInRole):
     index: int
     threads: int
 
-    def run(self, surroundings: Surroundings) -> int:
-        self.identity.assume(surroundings)
-        threads.share(self.threads, surroundings.state)
-        return self.identity.run(lambda: self._call(surroundings), surroundings)
+    def run(self, worker_ctx: WorkerContext) -> int:
+        self.identity.assume(worker_ctx)
+        threads.share(self.threads, worker_ctx.state)
+        return self.identity.run(lambda: self._call(worker_ctx), worker_ctx)
 
-    def _call(self, surroundings: Surroundings) -> None:
+    def _call(self, worker_ctx: WorkerContext) -> None:
         try:
             try:
-                fn, args = self.unpack(surroundings)
+                fn, args = self.unpack(worker_ctx)
             except CrossingError as error:
-                surroundings.link.report(context.NotUnpacked(errors.Raised.capture(error)))
+                worker_ctx.link.report(context.NotUnpacked(errors.Raised.capture(error)))
                 sys.exit(1)
             fn(self.index, *args)
         except KeyboardInterrupt:
             pass
         except Exception:
-            surroundings.link.report(traceback.format_exc())
+            worker_ctx.link.report(traceback.format_exc())
             sys.exit(1)
 
 
@@ -97,29 +98,29 @@ def spawn(
         return checked.explain_unpacking(error, (fn, args), Route.PROCESS, roots)
 
     reports: dict[int, object] = {}
-    crew = Crew(lambda worker, report, _: reports.update({worker.pid: report}))
+    group = WorkerGroup(lambda worker, report, _: reports.update({worker.pid: report}))
     children = [context.FerryProcess(daemon=daemon) for _ in range(nprocs)]
     count = threads.threads_for(max(1, nprocs))
     roles = [SpawnRole(process.Identity.of(child), index, count) for index, child in enumerate(children)]
     start.prepare()
     while roles:
         try:
-            payload = checked.pack((fn, args), Route.PROCESS, roots, unsendable=context.unsendable)
+            payload = checked.pack((fn, args), Route.PROCESS, roots, unsendable=_context.process.unsendable)
         except BaseException:
-            crew.abandon()
+            group.abandon()
             raise
         served = 1 if payload.ctx.single_use else len(roles)
-        crew.start(payload, roles[:served])
+        group.start(payload, roles[:served])
         del roles[:served]
-    for child, worker in zip(children, crew.workers, strict=True):
-        process.started_as(child, Popen(crew, worker))
+    for child, worker in zip(children, group.workers, strict=True):
+        process.started_as(child, Popen(group, worker))
 
     running = _Context(children, reports, explain)
     try:
         if join:  # calls to what was left at home run on this thread, as they do in a launch
-            crew.serve(until=lambda worker: worker.exitcode != 0)
+            group.serve(until=lambda worker: worker.exitcode != 0)
     finally:
-        crew.serve_in_background()
+        group.serve_in_background()
     if not join:
         return running
     while not running.join():

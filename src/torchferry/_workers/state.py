@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchferry import _context
-from torchferry._pickling import namespaces, remote, script
+from torchferry._pickling import namespaces, script
 from torchferry._workers import flags, interpreter, logs, output
 
 #: Functions without arguments that each new worker calls before any code of the user's. They cross by name.
@@ -65,8 +65,8 @@ class ProcessState:
             directory=os.getcwd(),
             path=interpreter.search_path(),
             argv=list(sys.argv),
-            ancestors=(os.getpid(), *remote.ancestors),
-            place=_context.assigned,
+            ancestors=(os.getpid(), *_context.process.ancestors),
+            place=_context.process.rank,
             recursion_limit=sys.getrecursionlimit(),
             system=_System.capture() if sys.platform != "win32" else None,
             script=script.current(starting=False),
@@ -91,7 +91,7 @@ class ProcessState:
             if sys.path_importer_cache.get(entry) is None or not os.path.isabs(entry):
                 sys.path_importer_cache.pop(entry, None)
         sys.setrecursionlimit(self.recursion_limit)
-        remote.ancestors, _context.assigned = self.ancestors, self.place
+        _context.process.ancestors, _context.process.rank = self.ancestors, self.place
         script.inherited[:] = [self.script]
         main = types.ModuleType("__mp_main__" if self.script else "__main__")
         vars(main).update(self.main)

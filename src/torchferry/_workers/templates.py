@@ -52,18 +52,18 @@ class Template:
     requests: wire.Connection
     #: Set in the process that started it.
     child: subprocess.Popen[bytes] | None = None
-    lifeline: wire.Connection | None = None
+    sentinel: wire.Connection | None = None
     settings: object = dataclasses.field(default_factory=_inherited_settings)
 
     @classmethod
     def start(cls, environment: Mapping[str, str]) -> Template:
         requests, far_requests = wire.pair()
-        lifeline, far_lifeline = wire.pair()
-        with far_requests, far_lifeline:
+        sentinel, far_sentinel = wire.pair()
+        with far_requests, far_sentinel:
             child = interpreter.start(
-                "torchferry._workers.template", [far_requests, far_lifeline], environment, quiet=True
+                "torchferry._workers.template", [far_requests, far_sentinel], environment, quiet=True
             )
-        return cls(child.pid, requests, child, lifeline)
+        return cls(child.pid, requests, child, sentinel)
 
     def is_usable(self) -> bool:
         return not self.requests.closed and not self.requests.poll() and self.settings == _inherited_settings()
@@ -109,6 +109,6 @@ class Template:
         """Releases a template that was retired, by closing `requests`, once its last worker has gone."""
         if self.child is not None and self.child.poll() is None:
             return False
-        if self.lifeline is not None:
-            self.lifeline.close()
+        if self.sentinel is not None:
+            self.sentinel.close()
         return True

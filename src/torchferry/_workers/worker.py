@@ -10,14 +10,15 @@ import sys
 import traceback
 from typing import ClassVar, NoReturn
 
-from torchferry._pickling import names, remote
+from torchferry import _context
+from torchferry._pickling import names
 from torchferry._workers import parent_watch, shutdown, temp_folder, threads, wire
 from torchferry._workers.link import Link
 from torchferry._workers.state import ProcessState
 
 
 @dataclasses.dataclass(frozen=True)
-class Surroundings:
+class WorkerContext:
     """What a role has to work with."""
 
     state: ProcessState
@@ -40,11 +41,11 @@ class Role(abc.ABC):
         return None
 
     def descriptors(self) -> list[int]:
-        """In the parent: what to send along as `Surroundings.descriptors`."""
+        """In the parent: what to send along as `WorkerContext.descriptors`."""
         return []
 
     @abc.abstractmethod
-    def run(self, surroundings: Surroundings) -> int:
+    def run(self, worker_ctx: WorkerContext) -> int:
         """In the worker: does the work, and returns the exit code."""
 
 
@@ -93,9 +94,9 @@ def _work(start: Start, descriptors: list[int], line: wire.Connection, parent: w
         return [descriptors.pop(0) for _ in range(count)]
 
     state = start.state
-    remote.link = link = Link(line, None if sys.platform == "win32" else wire.adopt(*take(1)))
+    _context.process.parent = link = Link(line, None if sys.platform == "win32" else wire.adopt(*take(1)))
     state.streams.apply(take(len(state.streams.descriptors())))
     state.enter(own_group=start.role.own_group)
     temp_folder.name_after_this_process()
     parent_watch.watch(parent, own_group=start.role.own_group)
-    return start.role.run(Surroundings(state, link, parent, take(start.payload_descriptors), descriptors))
+    return start.role.run(WorkerContext(state, link, parent, take(start.payload_descriptors), descriptors))

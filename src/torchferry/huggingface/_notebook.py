@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
+from torchferry import _context
 from torchferry._adapters import _accelerate
 from torchferry._launch.launch import launch
-from torchferry._workers import context
 
 
 def take_over(module: types.ModuleType, patch: Callable[[object, str, object], None]) -> None:
@@ -61,7 +61,7 @@ def _launcher(stock: Callable[..., None], /, *args: object, **kwargs: object) ->
     with utils.patch_environment(**variables):
         for restarts in itertools.count():
             try:
-                launch(function, *given["args"], nprocs=given["num_processes"], unsendable=context.unsendable)
+                launch(function, *given["args"], nprocs=given["num_processes"], unsendable=_context.process.unsendable)
             except Exception:
                 if restarts >= given["max_restarts"]:
                     raise

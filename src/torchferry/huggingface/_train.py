@@ -12,7 +12,6 @@ from torchferry import _context
 from torchferry._adapters import trainers
 from torchferry._data import to_device
 from torchferry._launch import stateful
-from torchferry._launch.external import session
 from torchferry._launch.launch import launch
 from torchferry.huggingface._packages import require
 
@@ -52,7 +51,7 @@ def train(
         launch_options["device"] = launch_options.get("device") or "cpu"
     given = {"resume_from_checkpoint": resume_from_checkpoint, "ignore_keys_for_eval": ignore_keys_for_eval}
     options = {name: value for name, value in given.items() if value is not None}  # a subclass may not take them all
-    if session.place() is not None:
+    if _context.external_rank() is not None:
         return launch(_train, trainer, options, write_back=True, **launch_options)[0]
     run = launch(_train_and_report, trainer, options, **launch_options)[0]
     assert run is not None

@@ -33,7 +33,7 @@ class Launcher:
         """Whether this process is a rank already."""
         strategy, local = self._strategy, self._package.fabric["plugins.environments:LightningEnvironment"]
         environment = strategy.cluster_environment
-        if place := _context.from_engine():
+        if place := _context.external_rank():
             if strategy.num_nodes == 1 and strategy.num_processes == place.local_world_size:
                 strategy.num_nodes = place.world_size // place.local_world_size
             if strategy.num_nodes * strategy.num_processes != place.world_size:
@@ -96,10 +96,10 @@ class Launcher:
 def _as_rank(device: torch.device) -> Iterator[None]:
     """Under an engine: the threads, and the answer of `torchferry.device()`, are as in a rank that we start."""
     with contextlib.ExitStack() as stack:
-        if place := _context.from_engine():
+        if place := _context.external_rank():
             stack.enter_context(settings.share_of_threads(settings.likely_sharers(place)))
-            stack.callback(setattr, _context, "assigned", None)
-            _context.assigned = dataclasses.replace(place, device=str(device))
+            stack.callback(setattr, _context.process, "rank", None)
+            _context.process.rank = dataclasses.replace(place, device=str(device))
         yield
 
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from torchferry import _context
 from torchferry._data import to_device
 from torchferry._transport import checked
-from torchferry._workers import context
 from torchferry.lightning import _unfreezing
 from torchferry.lightning._launcher import Launcher
 from torchferry.lightning._packages import Package
@@ -169,7 +169,7 @@ def take_over_spawn(strategies: types.ModuleType, patch: Patch) -> None:
         if strategy._start_method not in ("spawn", "forkserver") or strategy.num_nodes > 1:
             return configure(strategy)  # type: ignore[no-any-return]
         strategy.__class__ = _joined_class(strategy.__class__, package)
-        strategy.unsendable, strategy._stands_in = context.unsendable, True
+        strategy.unsendable, strategy._stands_in = _context.process.unsendable, True
         _Joined._configure_launcher(strategy)
 
     patch(stock, "_configure_launcher", configure_launcher)

@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
-import multiprocessing
 import os
 import socket
 import sys
@@ -29,29 +28,15 @@ from torchferry._context import RankInfo
 from torchferry._launch import devices, failures, groups, supervisor
 from torchferry._launch.class_identity import Twins
 from torchferry._launch.external import client, coordinator, rendezvous, settings
-from torchferry._launch.local import rank
 
 T = TypeVar("T")
 
-#: Set during a launch. A program that the function starts inherits the engine's variables, and is not its rank.
-_INSIDE = "TORCHFERRY_INSIDE_LAUNCH"
 _TIME_TO_COME = datetime.timedelta(minutes=30)
-
-
-def place() -> RankInfo | None:
-    """This process's place, if an engine started it. The workers of such a process launch ranks of their own."""
-    found = _context.from_engine()
-    if found is None or _INSIDE in os.environ:
-        return None
-    parent = multiprocessing.parent_process()
-    # torch's `elastic_launch` starts its ranks through multiprocessing too, but has no rank itself.
-    mark = "TORCHELASTIC_RUN_ID" if _context.from_torchrun() else "SLURM_PROCID"
-    return None if parent is not None and mark in settings.first_environment(parent.pid) else found
 
 
 def choose(here: RankInfo, nprocs: int | None, device: str | int | torch.device | None) -> tuple[torch.device, str]:
     """This rank's device, and the backend that suits it."""
-    name = "torchrun" if _context.from_torchrun() else "srun"
+    name = "torchrun" if _context.is_torchrun() else "srun"
     if nprocs is not None and (not isinstance(nprocs, int) or isinstance(nprocs, bool)):
         raise TypeError(f"nprocs must be a whole number, not {nprocs!r}")
     if nprocs is not None and nprocs != here.world_size:
@@ -156,7 +141,7 @@ def _meet(
     here: RankInfo, offer: object, timeout: float | None, patience: datetime.timedelta, stack: contextlib.ExitStack
 ) -> tuple[Any, client.Member]:
     host, port = rendezvous.address(here)
-    node = os.environ.get("GROUP_RANK" if _context.from_torchrun() else "SLURM_NODEID", "")
+    node = os.environ.get("GROUP_RANK" if _context.is_torchrun() else "SLURM_NODEID", "")
     hello = coordinator.Hello(here.rank, socket.gethostname(), node, settings.cores(), offer)
     if here.rank == 0:
         store = rendezvous.store(here, patience)
@@ -180,19 +165,19 @@ def _meet(
 @contextlib.contextmanager
 def _as_rank(here: RankInfo) -> Iterator[None]:
     host, port = rendezvous.address(here)
-    values = here.variables() | {"MASTER_ADDR": host, "MASTER_PORT": str(port), _INSIDE: "1"}
+    values = here.variables() | {"MASTER_ADDR": host, "MASTER_PORT": str(port), _context.INSIDE_LAUNCH: "1"}
     if rendezvous.loopback(here) and sys.platform == "linux":
         values |= {name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
     if torch.device(here.device or "cpu").type == "cuda":
         torch.cuda.set_device(here.device)  # for good: going back would open a context on GPU 0
-    _context.assigned = here
-    rank.depth += 1
+    _context.process.rank = here
+    _context.process.launch_depth += 1
     try:
         with settings.variables(values | _accelerate.variables(here)):
             yield
     finally:
-        rank.depth -= 1
-        _context.assigned = None
+        _context.process.launch_depth -= 1
+        _context.process.rank = None
 
 
 def _sharers(me: coordinator.Hello, hellos: list[coordinator.Hello]) -> int:

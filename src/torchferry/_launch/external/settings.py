@@ -13,14 +13,6 @@ from torchferry import _context
 from torchferry._workers import threads
 
 
-def first_environment(pid: int | None) -> Mapping[str, str]:
-    """The environment that a process was started with, without what it has set since."""
-    try:
-        return psutil.Process(pid).environ()
-    except psutil.Error:
-        return os.environ
-
-
 @contextlib.contextmanager
 def variables(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
@@ -71,9 +63,9 @@ def _user_chose_threads(cores: int) -> bool:
         return torch.get_num_threads() not in (cores, cores // 2 or 1, min(cores, psutil.cpu_count(False) or cores))
     # torchrun sets it to 1 where the user has not, which leaves most cores idle.
     is_torchruns = (
-        _context.from_torchrun() is not None
+        _context.is_torchrun()
         and os.environ["OMP_NUM_THREADS"] == "1"
         and os.environ.get("LOCAL_WORLD_SIZE") != "1"
-        and "OMP_NUM_THREADS" not in first_environment(os.getppid())
+        and "OMP_NUM_THREADS" not in _context.initial_environment(os.getppid())
     )
     return not is_torchruns or torch.get_num_threads() != 1

@@ -25,15 +25,12 @@ from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
 from torchferry._workers import errors, imports, output, process, state, threads
 from torchferry._workers.link import Link
-from torchferry._workers.worker import Role, Surroundings
+from torchferry._workers.worker import Role, WorkerContext
 
 #: Asks a rank for its stacks. A process that is not listening for it yet ignores it.
 STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
 #: How long a rank that has returned keeps its connections for peers that are still reading from them.
 _LINGER = 1.0
-
-#: How many launches this process is inside.
-depth = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,23 +54,22 @@ class RankRole(Role):
         store = [] if self.rendezvous.fd is None else [self.rendezvous.fd]
         return [*process.tracker_descriptors(), self.stacks, *store]
 
-    def run(self, surroundings: Surroundings) -> int:
-        global depth
-        depth = self.depth
-        self.identity.assume(surroundings)
-        stacks = surroundings.descriptors.pop(0)
+    def run(self, worker_ctx: WorkerContext) -> int:
+        _context.process.launch_depth = self.depth
+        self.identity.assume(worker_ctx)
+        stacks = worker_ctx.descriptors.pop(0)
         faulthandler.enable(stacks)
         if STACK_SIGNAL is not None:
             faulthandler.register(STACK_SIGNAL, stacks)
-        return self.identity.run(lambda: self._work(surroundings), surroundings)
+        return self.identity.run(lambda: self._work(worker_ctx), worker_ctx)
 
-    def _work(self, surroundings: Surroundings) -> None:
-        link, unpacking, pid = surroundings.link, True, os.getpid()
+    def _work(self, worker_ctx: WorkerContext) -> None:
+        link, unpacking, pid = worker_ctx.link, True, os.getpid()
         link.report(events.Ready())
         _thread.start_new_thread(_report_positions, (link, threading.get_ident(), self.pulse))
         try:
-            self._settle(surroundings.state)
-            call = checked.unpack_file(surroundings.payload, before=lambda: self._prepare(surroundings))
+            self._settle(worker_ctx.state)
+            call = checked.unpack_file(worker_ctx.payload, before=lambda: self._prepare(worker_ctx))
             unpacking = False
             result = call()
             payload = checked.pack(result, Route.RESULT, lambda: events.roots(result))
@@ -93,7 +89,7 @@ class RankRole(Role):
         payload.close()
 
     def _settle(self, parent: state.ProcessState) -> None:
-        _context.assigned = self.place
+        _context.process.rank = self.place
         for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
             del os.environ[name]  # they are about the parent's group
         state.override(self.place.variables() | self.rendezvous.variables() | _accelerate.variables(self.place))
@@ -102,13 +98,13 @@ class RankRole(Role):
         if _context.device().type == "cuda":
             torch.cuda.set_device(_context.device())
 
-    def _prepare(self, surroundings: Surroundings) -> None:
+    def _prepare(self, worker_ctx: WorkerContext) -> None:
         def join() -> None:
-            self.rendezvous.join(self.place, next(iter(surroundings.descriptors), None))
+            self.rendezvous.join(self.place, next(iter(worker_ctx.descriptors), None))
 
         process.reseed()
         _accelerate.serve_rank(join)
-        surroundings.state.run_main(replace_handlers=True)
+        worker_ctx.state.run_main(replace_handlers=True)
         _accelerate.serve_rank()
         if not dist.is_initialized():
             join()

@@ -12,6 +12,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from torchferry import _context
 from torchferry._context import RankInfo
 from torchferry._diagnosis import CrossingError
 from torchferry._launch import supervisor
@@ -41,7 +42,7 @@ def run_ranks(
 ) -> list[T]:
     """Returns what `call()` returns in each rank, where the device is chosen and the process group is ready."""
     process.refuse_while_running_main()
-    if rank.depth >= MAX_NESTING:
+    if _context.process.launch_depth >= MAX_NESTING:
         raise RuntimeError(f"Launches may be nested {MAX_NESTING} deep, and no more. Does the function launch itself?")
     for part in backend.split(","):
         if not dist.is_backend_available(part.rpartition(":")[2].lower()):
@@ -65,7 +66,9 @@ def run_ranks(
                 identity = process.Identity.of(process.Bare(name=f"Rank-{number}", daemon=False))
                 place = RankInfo(number, number, size, size, str(device))
                 pulse = supervisor.PATIENCE / 12
-                roles.append(rank.RankRole(identity, place, rendezvous, count, rank.depth + 1, pulse, stacks))
+                roles.append(
+                    rank.RankRole(identity, place, rendezvous, count, _context.process.launch_depth + 1, pulse, stacks)
+                )
 
             watcher = supervisor.Supervisor(timeout, explain)
             workers: list[Worker] = []
