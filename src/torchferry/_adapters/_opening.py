@@ -49,7 +49,7 @@ def same_file(fd: int, flags: int, ctx: PackContext, name: object = None, *, pri
     if path is None:
         raise Refusal(
             "needs-descriptor",
-            f"Its file has no name, so it cannot go {route.value}.",
+            f"Its file has no name, so it cannot go {route.phrase}.",
             "use a file with a name, such as a `NamedTemporaryFile`",
         )
     # Nothing holds the file open for these bytes, so its number may be given to a new one.

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from torchferry._pickling import registry
-from torchferry._pickling.instances import attributes, set_attributes
 from torchferry._pickling.pack_context import PackContext, Reduced, filled
+from torchferry._util.objects import attribute_state, set_attributes
 
 State = tuple[dict[str, object], dict[str, object]]
 
@@ -23,7 +23,7 @@ def bare(cls: Any) -> Any:
 
 
 def state_of(obj: object, without: Collection[str] = (), **replaced: object) -> State:
-    values, slots = attributes(obj)
+    values, slots = attribute_state(obj)
     return (
         {name: value for name, value in (values or {}).items() if name not in without} | replaced,
         {name: value for name, value in slots.items() if name not in without},

@@ -9,9 +9,9 @@ from typing import Any
 from torchferry import _context
 from torchferry._adapters import _accelerate
 from torchferry._pickling import unpack_context
-from torchferry._pickling.instances import set_attributes
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import set_attributes
 
 _PREPARED = ("_models", "_optimizers", "_schedulers", "_dataloaders")
 

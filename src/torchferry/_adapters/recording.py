@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torchferry._pickling.instances import attributes
 from torchferry._pickling.pack_context import Reduced
+from torchferry._util.objects import attribute_state
 
 _RECORD = "_torchferry_record"
 _CONTAINERS = (list, dict, set, bytearray)
@@ -107,12 +107,12 @@ class Record:
 
 
 def own_attributes(obj: object) -> dict[str, object]:
-    values, slots = attributes(obj)
+    values, slots = attribute_state(obj)
     return {name: value for name, value in ((values or {}) | slots).items() if name != _RECORD}
 
 
 def record_of(obj: object) -> Record | None:
-    values = attributes(obj)[0]
+    values = attribute_state(obj)[0]
     record = _outside.get(id(obj)) if values is None else values.get(_RECORD)
     return record if isinstance(record, Record) else None
 
@@ -128,7 +128,7 @@ def _construct(obj: Any, maker: type, run: Callable[..., object], args: Any, kwa
     finally:
         _running.discard(id(obj))
     record.after = {name: Seen(value) for name, value in own_attributes(obj).items()}
-    if (values := attributes(obj)[0]) is not None:
+    if (values := attribute_state(obj)[0]) is not None:
         values[_RECORD] = record
         return
     _outside[id(obj)] = record

@@ -93,7 +93,7 @@ def describe(culprit: Culprit, route: Route) -> Entry:
         reason += belongs
         if not fix or (owners.is_raw(obj) and route.starts):
             fix = rebuild
-    if route is Route.RESULT:
+    if route.is_result:
         if not isinstance(culprit.error, Refusal) or owners.is_raw(obj):
             fix = "leave it out of the result, and return the plain data that you need from it"
     elif route.starts and unit is not None and code not in NEVER_PROXIED and "proxy" not in fix:

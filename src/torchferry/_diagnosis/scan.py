@@ -29,6 +29,8 @@ ACTIONS = {
     Route.MESSAGE: "sent through a queue or a pipe",
     Route.CALL: "passed to or from an object that was left at home",
     Route.BYTES: "turned into bytes",
+    Route.GATHER: "sent to the other ranks",
+    Route.EXTERNAL_RESULT: "sent back from the worker",
 }
 
 

@@ -14,7 +14,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchferry._pickling.instances import attributes
+from torchferry._util.objects import attribute_state
 
 _STATEFUL = (Module, Optimizer, LRScheduler, torch.amp.GradScaler)
 # A transform inside a dataset is a module too, and must stay on the CPU.
@@ -53,7 +53,7 @@ def _parts(value: Any) -> Iterable[object]:
         return [value.func, *value.args, *value.keywords.values()]
     if hasattr(cls, "__getitem__") and hasattr(cls, "__len__") and not dataclasses.is_dataclass(cls):
         return []  # a dataset in all but name
-    return [part for group in attributes(value) if group for part in group.values()]
+    return [part for group in attribute_state(value) if group for part in group.values()]
 
 
 def tensors(objects: list[Any], *, buffers: bool = True) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ import torch
 from torchferry._launch import stateful
 from torchferry._pickling import code_refs, names
 from torchferry._pickling.changed_sources import nested_code
-from torchferry._pickling.instances import attributes
+from torchferry._util.objects import attribute_state
 
 _LOOKED_AT = 1000  # behind each name: a global may be a whole dataset
 _ENDS = (str, bytes, int, float, type(None), types.FunctionType, torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
@@ -78,7 +78,7 @@ def _parts(value: Any, mentioned: set[str]) -> Iterator[tuple[str, object]]:
         yield from (("[...]", item) for item in code_refs.code_inside(value))
         return
     own = names.is_users(cls.__module__)  # then its methods may use any attribute
-    for group in filter(None, attributes(value)):
+    for group in filter(None, attribute_state(value)):
         yield from ((f".{name}", part) for name, part in group.items() if own or name in mentioned)
     if own:
         yield "", cls

@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from torchferry._pickling import unpack_context
-from torchferry._pickling.instances import attributes, set_attributes
 from torchferry._pickling.pack_context import PackContext, Reduced, Route, filled
 from torchferry._pickling.registry import adapter, lent
+from torchferry._util.objects import attribute_state, set_attributes
 
 
 @adapter("numpy.ndarray")
 def reduce_array(array: np.ndarray[Any, Any], ctx: PackContext) -> Reduced:
     cls = type(array)
     if cls is not np.ndarray:  # NumPy's own pickle drops a subclass's attributes
-        return filled(np.ndarray.view, (np.ndarray.view(array, np.ndarray), cls), set_attributes, attributes(array))
+        return filled(
+            np.ndarray.view, (np.ndarray.view(array, np.ndarray), cls), set_attributes, attribute_state(array)
+        )
     if array.dtype.hasobject or array.dtype.kind not in "biufcmMSUV" or not array.nbytes or ctx.route is Route.MESSAGE:
         return NotImplemented
     address = array.__array_interface__["data"][0]

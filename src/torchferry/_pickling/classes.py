@@ -56,7 +56,7 @@ def reduce_class(cls: type, ctx: PackContext) -> Reduced:
     ctx.keep(cls)
     if ctx.route in (Route.PROCESS, Route.MESSAGE):
         _in_messages.add(cls)
-    if token[0] in _context.process.ancestors and ctx.route in (Route.RESULT, Route.MESSAGE, Route.CALL):
+    if token[0] in _context.process.ancestors and (ctx.route.is_exchange or ctx.route is Route.MESSAGE):
         return _find_class, (token,)
 
     members = {

@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 import copyreg
 import inspect
-import types
 from typing import Any
 
 from torchferry._pickling import callables
 from torchferry._pickling.pack_context import PackContext, Reduced
 from torchferry._pickling.registry import Reducer, inherits
+from torchferry._util.objects import attribute_state, set_attributes
 
 # Their `__reduce__` calls the subclass with the arguments of the base's constructor.
 _CALL_THEIR_CLASS = (BaseException, collections.OrderedDict, collections.defaultdict, collections.deque, set, frozenset)
@@ -41,7 +41,7 @@ def _reduce_without_constructor(obj: Any, ctx: PackContext) -> Reduced:
     if make is not type(obj):
         return NotImplemented
     if isinstance(obj, collections.defaultdict):  # its `__reduce__` leaves the attributes to the constructor
-        state = attributes(obj)
+        state = attribute_state(obj)
     has_setter = inspect.isfunction(getattr(make, "__setstate__", None))
     return _construct_base, (make, arguments), state, *items, None if has_setter else set_attributes
 
@@ -60,7 +60,7 @@ def _reduce_without_lookups(obj: Any, ctx: PackContext) -> Reduced:
         reduced: Reduced = object.__reduce_ex__(obj, 5)
         make, arguments, state, items, pairs = reduced
     else:  # Python 3.10 asks the instance for `__getstate__` too, and gets that of the wrapped object
-        make, arguments, state = copyreg.__newobj__, (cls,), attributes(obj)  # type: ignore[attr-defined]
+        make, arguments, state = copyreg.__newobj__, (cls,), attribute_state(obj)  # type: ignore[attr-defined]
         items, pairs = (
             iter(obj) if isinstance(obj, list) else None,
             iter(obj.items()) if isinstance(obj, dict) else None,
@@ -78,26 +78,3 @@ def _is_plain(cls: type) -> bool:
 
 def _be_own_attributes(obj: dict[str, object], state: object) -> None:
     object.__setattr__(obj, "__dict__", obj)
-
-
-def attributes(obj: object) -> tuple[dict[str, object] | None, dict[str, object]]:
-    """The `__dict__` and the slots of `obj`, read without running any code of its class."""
-    cls = type(obj)
-    slots = {}
-    for base in cls.__mro__:
-        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-            if isinstance(member, types.MemberDescriptorType):
-                try:
-                    slots[name] = member.__get__(obj)
-                except AttributeError:
-                    continue
-    return object.__getattribute__(obj, "__dict__") if cls.__dictoffset__ else None, slots
-
-
-def set_attributes(obj: object, state: Any) -> None:
-    """Restores `attributes`, or the state that pickle takes by default, without running any code of the class."""
-    values, slots = state if isinstance(state, tuple) else (state, None)
-    if values:
-        object.__getattribute__(obj, "__dict__").update(values)
-    for name, value in (slots or {}).items():
-        inspect.getattr_static(type(obj), name).__set__(obj, value)

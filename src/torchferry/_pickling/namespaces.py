@@ -117,7 +117,7 @@ class Namespaces:
             if space.kind is Kind.LIBRARY or name not in space.values or name in _MACHINERY:
                 continue
             value = space.values[name]
-            if route in (Route.RESULT, Route.CALL) and _is_inherited(space.values, name):
+            if route.is_exchange and _is_inherited(space.values, name):
                 continue
             if space.kind is Kind.USER:
                 if (

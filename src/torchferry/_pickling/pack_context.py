@@ -26,6 +26,28 @@ class Route(enum.Enum):
     MESSAGE = "through a queue or a pipe"
     CALL = "to or from an object that was left at home"
     BYTES = "as self-contained bytes"
+    GATHER = "to the other ranks"
+    EXTERNAL_RESULT = "back from a rank under torchrun or srun"
+
+    @property
+    def phrase(self) -> str:
+        """How a message ends "It cannot go ...". A result reads the same whatever started the ranks."""
+        return (Route.RESULT if self.is_result else self).value
+
+    @property
+    def is_result(self) -> bool:
+        """Whether the payload is what a rank returned. Only `RESULT` can hand anything over to the receiver."""
+        return self in (Route.RESULT, Route.EXTERNAL_RESULT)
+
+    @property
+    def is_one_way(self) -> bool:
+        """Whether the receiver has no connection to the sender, and so cannot use a proxy that the sender made."""
+        return self.is_result or self is Route.GATHER
+
+    @property
+    def is_exchange(self) -> bool:
+        """Whether it is a result, a gather or a remote call: values for a process that has its code and its device."""
+        return self.is_one_way or self is Route.CALL
 
     @property
     def starts(self) -> bool:
@@ -128,7 +150,7 @@ class PackContext:
         if not self.route.carries_descriptors:
             raise Refusal(
                 "needs-descriptor",
-                f"It is an open file or channel, which cannot go {self.route.value}.",
+                f"It is an open file or channel, which cannot go {self.route.phrase}.",
                 "pass it as an argument when the worker starts, or send its path and open it on the other side",
             )
         self.descriptors.append(fd)

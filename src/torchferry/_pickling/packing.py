@@ -167,6 +167,11 @@ def trace(obj: object, plan: Attempt) -> tuple[PackContext, io.BytesIO]:
             plan.left_out |= bad
 
 
+def check(obj: object, plan: Attempt) -> None:
+    """Raises whatever would stop `pack`. Meanwhile `plan` learns the depth, and which globals to leave out."""
+    trace(obj, plan)[0].close()
+
+
 def pack(obj: object, plan: Attempt, prefix: bytes = b"") -> Payload:
     """Packs `obj`, to be unpacked any number of times unless the crossing says `single_use`."""
     ctx, stream = trace(obj, plan)
@@ -182,6 +187,15 @@ def pack(obj: object, plan: Attempt, prefix: bytes = b"") -> Payload:
             raise NoRoom(number, f"No room for a payload of {size:,} bytes: {_SCARCE[number]}") from error
         raise
     return payload
+
+
+def try_pack(obj: object, plan: Attempt) -> bytes | None:
+    """The payload's bytes on a route without descriptors, or None if `obj` cannot cross."""
+    try:
+        with contextlib.closing(pack(obj, plan)) as payload:
+            return payload.data
+    except Exception:
+        return None
 
 
 _SCARCE = {

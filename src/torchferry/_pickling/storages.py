@@ -59,7 +59,7 @@ def _make_storage(region: int, size: int) -> torch.UntypedStorage:
 @adapter("torch.device")
 def reduce_device(device: torch.device, ctx: PackContext) -> Reduced:
     """A GPU that was named on one device must mean the rank's own on N."""
-    if device.type == "cuda" and ctx.route in (Route.LAUNCH, Route.RESULT, Route.CALL):
+    if device.type == "cuda" and (ctx.route is Route.LAUNCH or ctx.route.is_exchange):
         return own_gpu, ()
     return NotImplemented
 

@@ -9,9 +9,9 @@ import torch.multiprocessing.reductions
 from torch.utils.hooks import RemovableHandle
 
 from torchferry._pickling import storages
-from torchferry._pickling.instances import attributes, set_attributes
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, filled
 from torchferry._pickling.registry import adapter, inherits
+from torchferry._util.objects import attribute_state, set_attributes
 
 __all__ = ["storages"]
 
@@ -30,7 +30,7 @@ def reduce_tensor(tensor: torch.Tensor, ctx: PackContext) -> Reduced:
             extras = _extras(tensor, ctx)
         return filled(reduced[0], reduced[1], _fill, (None, extras)) if len(reduced) == 2 and extras else reduced
     has_getstate = not inherits(cls, torch.Tensor, "__getstate__")
-    state = tensor.__getstate__() if has_getstate else attributes(tensor)
+    state = tensor.__getstate__() if has_getstate else attribute_state(tensor)
     with torch._C.DisableTorchFunction():
         return _reduce(tensor, ctx, state)
 

@@ -18,9 +18,7 @@ _HEADER = _MAGIC + _VERSIONS + b"\n"
 
 def dumps(obj: object) -> bytes:
     """Self-contained bytes for `loads`, in the same versions of torchferry and Python. Not a storage format."""
-    payload = checked.pack(obj, Route.BYTES, lambda: {"obj": obj}, prefix=_HEADER)
-    payload.close()
-    return payload.data
+    return checked.pack_bytes(obj, Route.BYTES, lambda: {"obj": obj}, prefix=_HEADER)
 
 
 def loads(data: bytes | bytearray | memoryview) -> Any:

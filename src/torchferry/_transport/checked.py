@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import pickle
@@ -21,6 +22,7 @@ __all__ = [
     "check_unsendable",
     "explain_unpacking",
     "pack",
+    "pack_bytes",
     "unpack",
     "unpack_file",
 ]
@@ -59,6 +61,12 @@ def pack(
         )
     finally:
         del failure  # its traceback holds this frame, and the cycle would hold the payload
+
+
+def pack_bytes(obj: object, route: Route, roots: Roots, *, prefix: bytes = b"") -> bytes:
+    """Packs for a route without descriptors. Nothing is kept alive for the receiver."""
+    with contextlib.closing(pack(obj, route, roots, prefix=prefix)) as payload:
+        return payload.data
 
 
 def unpack(data: bytes | memoryview) -> Any:

@@ -48,7 +48,7 @@ def _plan(obj: object, route: Route, roots: Mapping[str, object], how: str) -> p
     plan = scan.trial(route)
     try:
         if how != "error":
-            packing.trace(obj, plan)[0].close()
+            packing.check(obj, plan)
     except Exception as error:
         unsendable.leave_behind(obj, roots, plan, error, how)
     return plan

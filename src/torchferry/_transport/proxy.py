@@ -136,10 +136,11 @@ def _is_at_home(home: RemoteRef) -> bool:
 @adapter(f"{__name__}.Proxy")
 def reduce_proxy(stand_in: Proxy, ctx: PackContext) -> Reduced:
     home, route = stand_in._ferry_home, ctx.route
-    if route is Route.BYTES or (route is Route.RESULT and _is_at_home(home)):
+    if route is Route.BYTES or (route.is_one_way and _is_at_home(home)):
         raise Refusal(
             "unsupported",
-            f"It is a proxy, which works only in the workers of the process that made it, and cannot go {route.value}.",
+            "It is a proxy, which works only in the workers of the process that made it, "
+            f"and cannot go {route.phrase}.",
             "send the values that are needed from it, or make its class `torchferry.rebuildable`",
         )
     ctx.keep(stand_in)

@@ -1,7 +1,5 @@
 """Look inside any object, and copy it, without running any of its class's code."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
@@ -40,13 +38,30 @@ def namespace(obj: object) -> dict[str, Any]:
         return {}
 
 
-def attributes(obj: object) -> dict[str, Any]:
-    """What the instance itself stores, slots included."""
-    found = dict(namespace(obj))
+def _with_slots(obj: object, found: dict[str, Any]) -> dict[str, Any]:
     for name, slot in _slots(type(obj)).items():  # type: ignore[arg-type]
         with contextlib.suppress(AttributeError):  # a slot that was never set
             found[name] = slot.__get__(obj)
     return found
+
+
+def attributes(obj: object) -> dict[str, Any]:
+    """What the instance itself stores, slots included."""
+    return _with_slots(obj, dict(namespace(obj)))
+
+
+def attribute_state(obj: object) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """The same in the form of pickle's state: the object's very `__dict__` if it has one, and its slots."""
+    return namespace(obj) if type(obj).__dictoffset__ else None, _with_slots(obj, {})
+
+
+def set_attributes(obj: object, state: Any) -> None:
+    """Restores `attribute_state`, or the state that pickle takes by default."""
+    values, slots = state if isinstance(state, tuple) else (state, None)
+    if values:
+        object.__getattribute__(obj, "__dict__").update(values)
+    for name, value in (slots or {}).items():
+        put(obj, name, value)
 
 
 def put(obj: object, name: str, value: object) -> None:

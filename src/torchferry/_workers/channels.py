@@ -106,7 +106,7 @@ def reduce_queue(queue: Any, ctx: PackContext) -> Reduced:
     if not ctx.route.starts:
         raise Refusal(
             "needs-descriptor",
-            f"A multiprocessing queue is shared only as a worker starts, and cannot go {ctx.route.value}.",
+            f"A multiprocessing queue is shared only as a worker starts, and cannot go {ctx.route.phrase}.",
             "pass it as an argument when the worker starts, or use a manager's queue",
         )
     ctx.keep(queue)

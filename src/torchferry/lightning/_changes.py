@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torchferry._pickling import arena
-from torchferry._pickling.instances import attributes, set_attributes
+from torchferry._util.objects import attribute_state, set_attributes
 from torchferry.lightning._twins import SCALARS, SEQUENCES, Kind, Link, Twins, attributes_of, container_base, kind_of
 
 _GONE: Any = object()
@@ -171,7 +171,7 @@ def _set_attribute(obj: Any, name: str, value: object) -> None:
 
 
 def _delete_attribute(obj: Any, name: str, value: None) -> None:
-    values, slots = attributes(obj)
+    values, slots = attribute_state(obj)
     if name in slots:
         object.__delattr__(obj, name)
     elif values:

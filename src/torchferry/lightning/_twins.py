@@ -20,7 +20,7 @@ import torch
 from torch.utils import data
 
 from torchferry._pickling import names, registry
-from torchferry._pickling.instances import attributes
+from torchferry._util.objects import attribute_state
 from torchferry.lightning._caching import per_class
 from torchferry.lightning._packages import Package
 
@@ -73,7 +73,7 @@ _ALWAYS_ENTERED = (dict, set, *SEQUENCES, types.SimpleNamespace, torch.nn.Module
 def attributes_of(obj: object) -> dict[str, Any]:
     if type(obj) in (dict, list, tuple):
         return {}
-    values, slots = attributes(obj)
+    values, slots = attribute_state(obj)
     return {**(values if values is not None and values is not obj else {}), **slots}
 
 

@@ -8,9 +8,9 @@ import sys
 from typing import Any
 
 from torchferry._adapters._parts import State, answer_for, bare, note, state_of, with_state
-from torchferry._pickling.instances import set_attributes
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import set_attributes
 
 _REOPENED = "Each process reads on from this position, by itself."
 

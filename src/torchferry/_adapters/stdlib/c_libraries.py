@@ -11,9 +11,9 @@ from typing import Any
 
 from torchferry._adapters import held_files, raw_memory
 from torchferry._pickling import classes, names
-from torchferry._pickling.instances import set_attributes
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import set_attributes
 
 _Function: Any = ctypes._CFuncPtr  # type: ignore[attr-defined]
 

@@ -11,9 +11,9 @@ import threading
 from typing import Any
 
 from torchferry._adapters._parts import bare, covered, initialized, note, state_of, with_state
-from torchferry._pickling.instances import set_attributes
 from torchferry._pickling.pack_context import PackContext, Reduced, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import set_attributes
 
 
 def _note_copy(ctx: PackContext, obj: object, reason: str, shared: str, *parts: object) -> None:

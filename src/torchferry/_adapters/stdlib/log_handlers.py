@@ -8,10 +8,10 @@ import logging
 from typing import Any
 
 from torchferry._adapters import trial
-from torchferry._pickling.instances import set_attributes
 from torchferry._pickling.pack_context import PackContext, Reduced, Route, filled, identity
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.remote import RemoteRef
+from torchferry._util.objects import set_attributes
 
 _RELAYS = "torchferry._workers.logs"
 

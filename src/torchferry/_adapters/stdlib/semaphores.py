@@ -30,7 +30,7 @@ def require_start(ctx: PackContext) -> None:
     if not ctx.route.carries_descriptors:
         raise Refusal(
             "needs-descriptor",
-            f"It is shared between processes, and cannot go {ctx.route.value}.",
+            f"It is shared between processes, and cannot go {ctx.route.phrase}.",
             "pass it as an argument when the worker starts (for a pool, in `initargs`), or use one from a `Manager`",
         )
 

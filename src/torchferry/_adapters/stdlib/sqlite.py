@@ -14,9 +14,9 @@ import tempfile
 from typing import TYPE_CHECKING, Any
 
 from torchferry._adapters import held_files, raw_memory
-from torchferry._pickling.instances import attributes, set_attributes
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import attribute_state, set_attributes
 
 if TYPE_CHECKING:
     import sqlite3
@@ -89,7 +89,7 @@ def reduce_connection(connection: sqlite3.Connection, ctx: PackContext) -> Reduc
         for name in ("isolation_level", "row_factory", "text_factory", "autocommit")
         if hasattr(sqlite3.Connection, name)
     }
-    state = settings, dict(sqlite3.converters) if detect_types else {}, attributes(connection)
+    state = settings, dict(sqlite3.converters) if detect_types else {}, attribute_state(connection)
     return filled(_connect, (type(connection), databases, pragmas, detect_types), _fill_connection, state)
 
 
@@ -216,7 +216,7 @@ def reduce_cursor(cursor: sqlite3.Cursor, ctx: PackContext) -> Reduced:
             "call `fetchall()` and send the rows, or keep only the connection",
         )
     ctx.note(cursor, "renewed", "The cursor arrives as a new one, with no query run.")
-    state = cursor.row_factory, cursor.arraysize, attributes(cursor)
+    state = cursor.row_factory, cursor.arraysize, attribute_state(cursor)
     return filled(_make_cursor, (type(cursor), cursor.connection), _fill_cursor, state)
 
 

@@ -8,9 +8,9 @@ import weakref
 from typing import Any
 
 from torchferry._adapters._parts import State, answer_for, bare, do_nothing, note, state_of, with_state
-from torchferry._pickling.instances import set_attributes
 from torchferry._pickling.pack_context import PackContext, Reduced, Route, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import set_attributes
 
 _Wrapper: Any = tempfile._TemporaryFileWrapper
 _DELETES = ("delete", "delete_on_close") if sys.version_info >= (3, 12) else ("delete",)

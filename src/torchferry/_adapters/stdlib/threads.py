@@ -11,9 +11,9 @@ from typing import Any
 
 from torchferry._adapters._parts import bare, do_nothing, initialized, note, state_of, with_state
 from torchferry._pickling import names, packing
-from torchferry._pickling.instances import attributes, set_attributes
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import attribute_state, set_attributes
 
 START_THERE = (
     "start it in the worker, for example with `torchferry.per_process(factory)`, "
@@ -66,7 +66,7 @@ def reduce_local(local: Any, ctx: PackContext) -> Reduced:
     if values is not None:
         ctx.note(local, "renewed", "It arrives with the values of this thread only.")
     arguments = _constructor_arguments(local)
-    return filled(_make_local, (type(local), *arguments), _fill_local, (*arguments, values, attributes(local)[1]))
+    return filled(_make_local, (type(local), *arguments), _fill_local, (*arguments, values, attribute_state(local)[1]))
 
 
 def _constructor_arguments(local: Any) -> tuple[tuple[object, ...], dict[str, object]]:

@@ -13,9 +13,9 @@ from typing import Any
 
 from torchferry._adapters._parts import State, bare, covered, initialized, note, state_of, with_state
 from torchferry._pickling import unpack_context
-from torchferry._pickling.instances import set_attributes
 from torchferry._pickling.pack_context import PackContext, Reduced, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import set_attributes
 
 
 class _Anchor:
