@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
-from torchferry._workers.errors import Raised
+from torchferry._workers.errors import CapturedError
 
 #: The file, line and function of each call, outermost first.
 Stack = list[tuple[str, int, str]]
@@ -41,7 +41,7 @@ class Returned:
 @dataclasses.dataclass(frozen=True)
 class Failed:
     time: float
-    raised: Raised
+    raised: CapturedError
     while_unpacking: bool
     #: Set if the exception was `SystemExit`.
     exit_code: object = None

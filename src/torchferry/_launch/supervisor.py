@@ -14,7 +14,7 @@ from typing import Any
 from torchferry._launch import events, failures, stacks
 from torchferry._launch.local.rank import STACK_SIGNAL
 from torchferry._transport import checked
-from torchferry._workers import handle, wire
+from torchferry._workers import handle, ipc
 from torchferry._workers.dispatcher import Dispatcher
 from torchferry._workers.handle import Worker
 
@@ -97,7 +97,7 @@ class Supervisor:
             if all(other.returned for other in self._ranks):
                 for other in self._alive():
                     with contextlib.suppress(OSError):
-                        wire.send(other.worker.line, True)
+                        ipc.send(other.worker.connection, True)
         elif isinstance(event, events.Position):
             if (
                 rank.position is None

@@ -4,7 +4,7 @@
       |  <----- status -------    (or, on the portable start, a new interpreter)    |
       |  <----------------- line -----------------------> |                         |
       |  ------------------ lifeline -------------------- |                         |
-      |  <----------------- doorway: a line of its own for each fork ---------------+
+      |  <----------------- fork_socket: a line of its own for each fork ---------------+
 
 The status pipe gives the worker's id and, in the end, its exit code. The line carries the start, then output, log
 records, calls home and results. The lifeline is silent: its closing tells each side that the other has gone.

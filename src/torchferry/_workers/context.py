@@ -22,7 +22,7 @@ from torchferry._workers.worker import Role, WorkerContext
 class NotUnpacked:
     """A worker's report that its payload would not unpack. The parent, which has the objects, can say where."""
 
-    raised: errors.Raised
+    raised: errors.CapturedError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Unpacked:
 class DropInRole(Role):
     """Runs the `Process` that is the payload."""
 
-    identity: process.Identity
+    identity: process.ProcessIdentity
 
     def descriptors(self) -> list[int]:
         return process.tracker_descriptors()
@@ -44,11 +44,11 @@ class DropInRole(Role):
         return checked.unpack_file(worker_ctx.payload, before=lambda: worker_ctx.state.run_main(replace_handlers=False))
 
     def run(self, worker_ctx: WorkerContext) -> int:
-        self.identity.assume(worker_ctx)
+        self.identity.apply(worker_ctx)
         try:
             child = self.unpack(worker_ctx)
         except CrossingError as error:
-            worker_ctx.link.report(NotUnpacked(errors.Raised.capture(error)))
+            worker_ctx.link.report(NotUnpacked(errors.CapturedError.capture(error)))
             return 1
         worker_ctx.link.report(Unpacked())
         return process.bootstrap(child, worker_ctx)
@@ -71,7 +71,7 @@ def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
     start.prepare()
     payload = checked.pack(child, Route.PROCESS, lambda: _roots(child), unsendable=_context.process.unsendable)
     group = WorkerGroup(hear)
-    group.start(payload, [DropInRole(process.Identity.of(child))])
+    group.start(payload, [DropInRole(process.ProcessIdentity.of(child))])
     group.serve_in_background()
     return Popen(group, group.workers[0])
 
@@ -81,7 +81,7 @@ def _roots(child: multiprocessing.process.BaseProcess) -> dict[str, object]:
     return (checked.argument_roots(target, args, kwargs) if target else {}) | {"process": child}
 
 
-class FerryProcess(process.Bare):
+class FerryProcess(process.WorkerProcess):
     _Popen = staticmethod(start_process)
 
 

@@ -1,4 +1,4 @@
-"""The parent's end of the lines: makes the calls that workers ask for, and passes on what else they report."""
+"""The parent's end of the connections: makes the calls that workers ask for, and passes on what else they report."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._transport import checked
-from torchferry._workers import errors, link, wire
+from torchferry._workers import errors, ipc, link
 from torchferry._workers.handle import Worker
 
 #: Called with a worker, what it reported and the descriptors that came with that.
@@ -24,61 +24,61 @@ Listener = Callable[[Worker, Any, list[int]], None]
 class Dispatcher:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
-        #: Each open line, with its worker, or None for that of a worker's fork.
-        self._lines: dict[wire.Connection, Worker | None] = {}
-        self._door = [] if sys.platform == "win32" else list(wire.pair())
+        #: Each open connection, with its worker, or None for that of a worker's fork.
+        self._connections: dict[ipc.Connection, Worker | None] = {}
+        self._fork_sockets = [] if sys.platform == "win32" else list(ipc.pair())
 
-    def doorway(self) -> list[int]:
-        return [end.fileno() for end in self._door[1:]]
+    def fork_socket(self) -> list[int]:
+        return [end.fileno() for end in self._fork_sockets[1:]]
 
     def connect(self, worker: Worker) -> None:
-        self._lines[worker.line] = worker
+        self._connections[worker.connection] = worker
 
     def serve(self, timeout: float | None, workers: Iterable[Worker] = ()) -> bool:
-        """Takes a message from each line that has one, waiting for that or for one of `workers` to end."""
-        sources = [*self._lines, *self._door[:1]]
+        """Takes a message from each connection that has one, waiting for that or for one of `workers` to end."""
+        sources = [*self._connections, *self._fork_sockets[:1]]
         ready = multiprocessing.connection.wait([*sources, *(worker.sentinel for worker in workers)], timeout)
-        lines = [source for source in sources if source in ready]
-        for line in lines:
-            if line in self._lines:
-                self._take(line)
+        connections = [source for source in sources if source in ready]
+        for connection in connections:
+            if connection in self._connections:
+                self._take(connection)
             else:
-                self._lines[wire.adopt(*wire.receive_descriptors(line, 1))] = None
-        return bool(lines)
+                self._connections[ipc.adopt(*ipc.receive_descriptors(connection, 1))] = None
+        return bool(connections)
 
     def drain(self, worker: Worker) -> None:
         """Takes all that `worker` said before it ended."""
-        while worker.line in self._lines and worker.line.poll():
-            self._take(worker.line)
+        while worker.connection in self._connections and worker.connection.poll():
+            self._take(worker.connection)
 
-    def _take(self, line: wire.Connection) -> None:
+    def _take(self, connection: ipc.Connection) -> None:
         try:
-            message, descriptors = wire.receive(line)
+            message, descriptors = ipc.receive(connection)
         except (EOFError, OSError) as error:
             if getattr(error, "errno", None) == errno.EMFILE:
                 raise
-            if self._lines.pop(line) is None:
-                line.close()
+            if self._connections.pop(connection) is None:
+                connection.close()
             return
         if isinstance(message, link.Request):
             answer = _answer(message)
             if message.wants_answer:
                 with contextlib.suppress(ConnectionError):
-                    wire.send(line, answer)
-        elif (worker := self._lines[line]) is not None:
+                    ipc.send(connection, answer)
+        elif (worker := self._connections[connection]) is not None:
             self._listener(worker, message, descriptors)
 
     def close(self) -> None:
-        """Takes what is left on the lines, but not without end: a fork of a worker may live on, and keep talking."""
+        """Takes the remaining messages, but only until a deadline: a fork of a worker may live on, and keep sending."""
         deadline = time.monotonic() + 2
         try:
             while self.serve(0) and time.monotonic() < deadline:
                 pass
         finally:
-            for end in (*self._lines, *self._door):
+            for end in (*self._connections, *self._fork_sockets):
                 end.close()
-            self._lines.clear()
-            self._door.clear()
+            self._connections.clear()
+            self._fork_sockets.clear()
 
 
 def _answer(request: link.Request) -> object:
@@ -93,4 +93,4 @@ def _answer(request: link.Request) -> object:
     except Exception as error:
         if not request.wants_answer:
             traceback.print_exc()
-        return errors.Raised.capture(error)
+        return errors.CapturedError.capture(error)

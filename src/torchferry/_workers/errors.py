@@ -18,7 +18,7 @@ _LONGEST_CHAIN = 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Raised:
+class CapturedError:
     #: The exception packed whole, then with only what of it can cross. The first that unpacks is used.
     candidates: list[bytes]
     #: Its type and message, as a traceback ends.
@@ -26,11 +26,11 @@ class Raised:
     #: The file, line, function and module of each frame.
     frames: list[tuple[str, int, str, str]]
     #: The exception before it, and whether that was given with `from`.
-    earlier: Raised | None
+    earlier: CapturedError | None
     is_caused: bool
 
     @classmethod
-    def capture(cls, error: BaseException, depth: int = 0) -> Raised:
+    def capture(cls, error: BaseException, depth: int = 0) -> CapturedError:
         before = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         earlier = cls.capture(before, depth + 1) if before is not None and depth < _LONGEST_CHAIN else None
         frames = [
@@ -44,14 +44,14 @@ class Raised:
         return cls(candidates, summary, frames, earlier, error.__cause__ is not None)
 
     @property
-    def first(self) -> Raised:
+    def first(self) -> CapturedError:
         return self if self.earlier is None else self.earlier.first
 
     def rebuild(self) -> BaseException:
         error = self._unpack()
         entry = None
         for frame in reversed(self.frames):
-            entry = _stand_in(*frame, entry)
+            entry = _traceback_entry(*frame, entry)
         # Through the base class: a frozen dataclass, for one, refuses to have attributes set.
         if self.earlier is not None:
             BaseException.__setattr__(error, "__cause__" if self.is_caused else "__context__", self.earlier.rebuild())
@@ -68,7 +68,7 @@ class Raised:
         return "".join(traceback.format_exception(self.rebuild()))
 
 
-def _stand_in(
+def _traceback_entry(
     file: str, line: int, function: str, module: str, inner: types.TracebackType | None
 ) -> types.TracebackType:
     """An entry whose frame has run one expression on that line. It has no columns, so nothing is underlined amiss."""
@@ -91,12 +91,12 @@ def _try_pack(value: object) -> bytes | None:
 
 
 def _stripped(error: BaseException) -> Call:
-    def ctx(value: object) -> object:
+    def sendable(value: object) -> object:
         if type(value) in (str, int, float) or _try_pack(value) is not None:
             return value
         return object.__repr__(value)
 
-    return Call(_make, type(error), tuple(map(ctx, error.args)), {k: ctx(v) for k, v in vars(error).items()})
+    return Call(_make, type(error), tuple(map(sendable, error.args)), {k: sendable(v) for k, v in vars(error).items()})
 
 
 def _make(cls: Any, args: tuple[object, ...], attributes: dict[str, object]) -> BaseException:

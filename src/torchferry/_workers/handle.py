@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from torchferry._workers import temp_folder, wire
+from torchferry._workers import ipc, temp_folder
 
 #: The exit code of a worker whose template died first, and which ended without saying how.
 UNKNOWN = 255
@@ -24,13 +24,13 @@ class Worker:
         self.pid = 0
         self.exitcode: int | None = None
         #: How the exit code is learnt: from the template, or from the system where the worker is this process's child.
-        self.status: wire.Connection | None = None
+        self.status: ipc.Connection | None = None
         self.child: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
-        self.line, far_line = wire.pair()
+        self.connection, far_connection = ipc.pair()
         #: Becomes readable when the worker ends. Closing it ends the worker.
-        self.sentinel, far_sentinel = wire.pair()
-        self.far_ends = [far_line, far_sentinel]
+        self.sentinel, far_sentinel = ipc.pair()
+        self.far_ends = [far_connection, far_sentinel]
 
     def started(self, pid: int) -> None:
         self.pid = pid
@@ -76,14 +76,14 @@ class Worker:
         self.signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
 
     def close(self) -> None:
-        for connection in (self.line, self.sentinel, self.status, *self.far_ends):
+        for connection in (self.connection, self.sentinel, self.status, *self.far_ends):
             if connection is not None:
                 connection.close()
 
 
-def _read(connection: wire.Connection, timeout: float) -> int | None:
+def _read(connection: ipc.Connection, timeout: float) -> int | None:
     try:
-        return int(wire.receive(connection)[0]) if connection.poll(timeout) else None
+        return int(ipc.receive(connection)[0]) if connection.poll(timeout) else None
     except (EOFError, OSError):
         time.sleep(min(timeout, 0.002))
         return None

@@ -25,7 +25,7 @@ _RANK = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MAST
 _READ_LATE = frozenset({"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"})
 # Libraries ask whether it is set. Its value changes with each test, and each would wait for a new template.
 _ONLY_LOOKED_FOR = frozenset({"PYTEST_CURRENT_TEST"})
-# These read the rank as they are imported, and either keep nothing of it or are put right by `renew_ranks`.
+# These read the rank as they are imported, and either keep nothing of it or are put right by `update_cached_ranks`.
 _RANK_IS_RENEWED = frozenset({"torch", "lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"})
 _HOLD_THE_RANK = ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints")
 _FORK_SAFE_THREADS = ("jemalloc",)
@@ -37,7 +37,7 @@ def read_natively(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def renew_ranks(rank: int) -> None:
+def update_cached_ranks(rank: int) -> None:
     for name in _HOLD_THE_RANK:
         if module := sys.modules.get(name):
             module.rank_zero_only.rank = rank

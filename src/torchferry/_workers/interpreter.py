@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from torchferry._workers import wire
+from torchferry._workers import ipc
 
 _PROGRAM = """\
 import sys; sys.path[:] = sys.argv[2:]
@@ -27,7 +27,7 @@ def flags() -> list[str]:
 
 
 def start(
-    module: str, connections: Sequence[wire.Connection], environment: Mapping[str, str], *, quiet: bool = False
+    module: str, connections: Sequence[ipc.Connection], environment: Mapping[str, str], *, quiet: bool = False
 ) -> subprocess.Popen[bytes]:
     """Runs `module.main` with the handles of `connections`."""
     handles = [connection.fileno() for connection in connections]

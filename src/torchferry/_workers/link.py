@@ -1,4 +1,4 @@
-"""The worker's end of its line."""
+"""The worker's end of its connection."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
-from torchferry._workers import errors, wire
+from torchferry._workers import errors, ipc
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +30,11 @@ def pack_call(value: object, name: str, parts: object) -> bytes:
 
 
 class Link:
-    def __init__(self, line: wire.Connection, doorway: wire.Connection | None) -> None:
-        self._line, self._doorway = line, doorway
+    def __init__(self, connection: ipc.Connection, fork_socket: ipc.Connection | None) -> None:
+        self._connection, self._fork_socket = connection, fork_socket
         self._make_locks()
-        if doorway is not None:
-            wire.inherited(doorway)
+        if fork_socket is not None:
+            ipc.inherited(fork_socket)
             os.register_at_fork(after_in_child=self._make_locks)
 
     def _make_locks(self) -> None:
@@ -42,17 +42,17 @@ class Link:
 
     def report(self, event: object, descriptors: Sequence[int] = ()) -> None:
         with self._sending:
-            if self._line.closed:  # this is a fork of the worker, whose messages must not mix with the worker's
-                self._line, far = wire.pair()
+            if self._connection.closed:  # this is a fork of the worker, whose messages must not mix with the worker's
+                self._connection, far = ipc.pair()
                 with far:
-                    wire.send_descriptors(self._doorway, [far.fileno()])
-            wire.send(self._line, event, descriptors)
+                    ipc.send_descriptors(self._fork_socket, [far.fileno()])
+            ipc.send(self._connection, event, descriptors)
 
     def exchange(self, event: object, descriptors: Sequence[int] = (), timeout: float | None = None) -> Any:
         """Reports `event`, and returns the parent's answer, or None if there is none in time."""
         with self._asking:
             self.report(event, descriptors)
-            return wire.receive(self._line)[0] if self._line.poll(timeout) else None
+            return ipc.receive(self._connection)[0] if self._connection.poll(timeout) else None
 
     def tell(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> None:
         with contextlib.suppress(ConnectionError):  # the parent has stopped listening, and is about to end this worker
@@ -60,6 +60,6 @@ class Link:
 
     def ask(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> Any:
         answer = self.exchange(Request(owner, pack_call((function, args), "arguments", args), wants_answer=True))
-        if isinstance(answer, errors.Raised):
+        if isinstance(answer, errors.CapturedError):
             raise answer.rebuild()
         return checked.unpack(answer)

@@ -8,10 +8,10 @@ import os
 import signal
 import sys
 
-from torchferry._workers import handle, temp_folder, wire
+from torchferry._workers import handle, ipc, temp_folder
 
 
-def watch(sentinel: wire.Connection, *, own_group: bool) -> None:
+def watch(sentinel: ipc.Connection, *, own_group: bool) -> None:
     """Python's signal handlers do not run inside a collective, and Linux's parent-death signal follows a thread."""
     if own_group and sys.platform == "linux":
         # The kernel does it, so it also works where native code keeps the interpreter's lock.
@@ -21,7 +21,7 @@ def watch(sentinel: wire.Connection, *, own_group: bool) -> None:
     _thread.start_new_thread(_end_with_parent, (sentinel,))
 
 
-def _end_with_parent(sentinel: wire.Connection) -> None:
+def _end_with_parent(sentinel: ipc.Connection) -> None:
     with contextlib.suppress(EOFError, OSError):
         sentinel.poll(None)  # Linux withholds the signal from a socket on which a `read` is waiting
     handle.kill_descendants([os.getpid()])
@@ -30,7 +30,7 @@ def _end_with_parent(sentinel: wire.Connection) -> None:
     os._exit(1)
 
 
-def signal_on_close(connection: wire.Connection, receiver: int, number: int) -> None:
+def signal_on_close(connection: ipc.Connection, receiver: int, number: int) -> None:
     """Has Linux signal a process, or with a negative id a group, when the far end of a silent connection closes."""
     import fcntl
 

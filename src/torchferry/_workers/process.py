@@ -29,19 +29,19 @@ def tracker_descriptors() -> list[int]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Identity:
+class ProcessIdentity:
     """What a worker needs in order to be `multiprocessing.current_process()`."""
 
     attributes: dict[str, Any]
     default_start_method: str | None
 
     @classmethod
-    def of(cls, process: multiprocessing.process.BaseProcess) -> Identity:
+    def of(cls, process: multiprocessing.process.BaseProcess) -> ProcessIdentity:
         found = {name: vars(process)[name] for name in ("_identity", "_name", "_parent_pid", "_parent_name", "_config")}
         found["_config"] = found["_config"] | {"authkey": bytes(process.authkey)}
         return cls(found, multiprocessing.get_start_method(allow_none=True))
 
-    def assume(self, worker_ctx: WorkerContext) -> None:
+    def apply(self, worker_ctx: WorkerContext) -> None:
         """Comes before the script's top level and the unpacking, which may both make locks or reach a manager."""
         current = multiprocessing.current_process()
         current.name, current.authkey = self.attributes["_name"], self.attributes["_config"]["authkey"]
@@ -50,13 +50,13 @@ class Identity:
             _tracker._fd = worker_ctx.descriptors.pop(0)
 
     def run(self, target: Callable[[], object], worker_ctx: WorkerContext) -> int:
-        process = Bare(target=target)
+        process = WorkerProcess(target=target)
         vars(process).update(self.attributes)
         process.authkey = self.attributes["_config"]["authkey"]
         return bootstrap(process, worker_ctx)
 
 
-class Bare(multiprocessing.process.BaseProcess):
+class WorkerProcess(multiprocessing.process.BaseProcess):
     """A process that leaves the default start method as it was in the parent."""
 
     _start_method = None

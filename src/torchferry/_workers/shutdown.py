@@ -17,7 +17,7 @@ from torchferry._workers import output
 _libc = None if sys.platform == "win32" else ctypes.CDLL(None)
 
 
-def wind_up() -> None:
+def finalize() -> None:
     """Runs exit handlers and the finalizers of the user's objects, and writes out what open files still hold."""
     atexit._run_exitfuncs()
     namespaces.forget()

@@ -32,7 +32,7 @@ class SpawnRole(context.DropInRole):
     threads: int
 
     def run(self, worker_ctx: WorkerContext) -> int:
-        self.identity.assume(worker_ctx)
+        self.identity.apply(worker_ctx)
         threads.share(self.threads, worker_ctx.state)
         return self.identity.run(lambda: self._call(worker_ctx), worker_ctx)
 
@@ -41,7 +41,7 @@ class SpawnRole(context.DropInRole):
             try:
                 fn, args = self.unpack(worker_ctx)
             except CrossingError as error:
-                worker_ctx.link.report(context.NotUnpacked(errors.Raised.capture(error)))
+                worker_ctx.link.report(context.NotUnpacked(errors.CapturedError.capture(error)))
                 sys.exit(1)
             fn(self.index, *args)
         except KeyboardInterrupt:
@@ -101,7 +101,7 @@ def spawn(
     group = WorkerGroup(lambda worker, report, _: reports.update({worker.pid: report}))
     children = [context.FerryProcess(daemon=daemon) for _ in range(nprocs)]
     count = threads.threads_for(max(1, nprocs))
-    roles = [SpawnRole(process.Identity.of(child), index, count) for index, child in enumerate(children)]
+    roles = [SpawnRole(process.ProcessIdentity.of(child), index, count) for index, child in enumerate(children)]
     start.prepare()
     while roles:
         try:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 
 from torchferry._pickling import names
 from torchferry._pickling.packing import Payload
-from torchferry._workers import interpreter, preload, state, threads, wire
+from torchferry._workers import interpreter, ipc, preload, state, threads
 from torchferry._workers.dispatcher import Dispatcher
 from torchferry._workers.handle import Worker
 from torchferry._workers.templates import Request, Template, TemplateLost
@@ -86,7 +86,7 @@ def _retire() -> None:
         _template = None
 
 
-def share_template(pid: int, requests: wire.Connection) -> None:
+def share_template(pid: int, requests: ipc.Connection) -> None:
     """In a worker: the template that forked it forks its workers too."""
     global _template
     _template = Template(pid, requests)
@@ -157,8 +157,8 @@ def start_workers(payload: Payload, roles: Sequence[Role], dispatcher: Dispatche
         for worker, role in zip(workers, roles, strict=True):
             dispatcher.connect(worker)
             with contextlib.suppress(ConnectionError):  # it has died, which whoever waits for it will report
-                descriptors = [*dispatcher.doorway(), *streams, *payload.descriptors, *role.descriptors()]
-                wire.send(worker.line, Start(process, role, len(payload.descriptors)), descriptors)
+                descriptors = [*dispatcher.fork_socket(), *streams, *payload.descriptors, *role.descriptors()]
+                ipc.send(worker.connection, Start(process, role, len(payload.descriptors)), descriptors)
     except BaseException:
         for worker in workers:
             worker.close()

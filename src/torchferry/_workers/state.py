@@ -27,7 +27,7 @@ _overridden: dict[str, str | None] = {}
 _MAIN_ATTRIBUTES = ("__file__", "__package__")
 
 
-def override(variables: Mapping[str, str]) -> None:
+def override_environment(variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
         _overridden.setdefault(name, os.environ.get(name))
         os.environ[name] = value
@@ -45,7 +45,7 @@ class ProcessState:
     path: list[str]
     argv: list[str]
     ancestors: tuple[int, ...]
-    place: _context.RankInfo | None
+    rank: _context.RankInfo | None
     recursion_limit: int
     system: _System | None
     #: The script whose top level the worker runs, and the attributes of its module.
@@ -66,7 +66,7 @@ class ProcessState:
             path=interpreter.search_path(),
             argv=list(sys.argv),
             ancestors=(os.getpid(), *_context.process.ancestors),
-            place=_context.process.rank,
+            rank=_context.process.rank,
             recursion_limit=sys.getrecursionlimit(),
             system=_System.capture() if sys.platform != "win32" else None,
             script=script.current(starting=False),
@@ -91,7 +91,7 @@ class ProcessState:
             if sys.path_importer_cache.get(entry) is None or not os.path.isabs(entry):
                 sys.path_importer_cache.pop(entry, None)
         sys.setrecursionlimit(self.recursion_limit)
-        _context.process.ancestors, _context.process.rank = self.ancestors, self.place
+        _context.process.ancestors, _context.process.rank = self.ancestors, self.rank
         script.inherited[:] = [self.script]
         main = types.ModuleType("__mp_main__" if self.script else "__main__")
         vars(main).update(self.main)

@@ -15,24 +15,24 @@ import tempfile
 import weakref
 from typing import NoReturn
 
-from torchferry._workers import handle, imports, parent_watch, start, temp_folder, threads, wire, worker
+from torchferry._workers import handle, imports, ipc, parent_watch, start, temp_folder, threads, worker
 from torchferry._workers.templates import Outdated, Request
 
 
 def main(requests: int, parent: int) -> NoReturn:
     gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    Template(wire.adopt(requests), wire.adopt(parent)).serve()
+    Template(ipc.adopt(requests), ipc.adopt(parent)).serve()
 
 
 class Template:
-    def __init__(self, client: wire.Connection, parent: wire.Connection) -> None:
+    def __init__(self, client: ipc.Connection, parent: ipc.Connection) -> None:
         #: The parent, and each worker, which may want workers of its own.
         self._clients = [client]
-        self._statuses: dict[int, wire.Connection] = {}
+        self._statuses: dict[int, ipc.Connection] = {}
         self._imports = imports.Imports()
         self._parent = parent
-        self._woken, self._waker = wire.pair()
+        self._woken, self._waker = ipc.pair()
 
     def serve(self) -> NoReturn:
         os.set_blocking(self._waker.fileno(), False)
@@ -53,14 +53,14 @@ class Template:
                     self._answer(ready)
         self._end()
 
-    def _answer(self, client: wire.Connection) -> None:
+    def _answer(self, client: ipc.Connection) -> None:
         try:
-            (request, blas_threads), descriptors = wire.receive(client)
+            (request, blas_threads), descriptors = ipc.receive(client)
         except (EOFError, OSError):
             self._clients.remove(client)
             client.close()
             return
-        ends = [wire.adopt(fd) for fd in descriptors]
+        ends = [ipc.adopt(fd) for fd in descriptors]
         refusal = self._prepare(request)
         if ends and refusal is None:
             threads.preset(blas_threads)
@@ -79,9 +79,9 @@ class Template:
         package = self._imports.spoiled_by
         return Outdated(f"importing {package} has made it unsafe to fork", package) if package else None
 
-    def _fork(self, status: wire.Connection, line: wire.Connection, parent: wire.Connection) -> None:
-        ours, theirs = wire.pair()
-        kept = [wire.inherited(end) for end in (line, parent, theirs)]
+    def _fork(self, status: ipc.Connection, connection: ipc.Connection, parent: ipc.Connection) -> None:
+        ours, theirs = ipc.pair()
+        kept = [ipc.inherited(end) for end in (connection, parent, theirs)]
         template = os.getpid()
         try:
             pid = os.fork()
@@ -90,7 +90,7 @@ class Template:
             kept += status, ours
         else:
             if pid == 0:
-                self._become_worker(template, *map(wire.private, kept))
+                self._become_worker(template, *map(ipc.private, kept))
             self._clients.append(ours)
             _tell(status, pid)
             self._statuses[pid] = status
@@ -98,7 +98,7 @@ class Template:
             end.close()
 
     def _become_worker(
-        self, template: int, line: wire.Connection, parent: wire.Connection, requests: wire.Connection
+        self, template: int, connection: ipc.Connection, parent: ipc.Connection, requests: ipc.Connection
     ) -> NoReturn:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGIO):
@@ -108,7 +108,7 @@ class Template:
             finalizer.atexit = False
         gc.enable()
         start.share_template(template, requests)
-        worker.run(line, parent)
+        worker.run(connection, parent)
 
     def _reap(self) -> None:
         for pid in list(self._statuses):
@@ -133,6 +133,6 @@ class Template:
         os._exit(0)
 
 
-def _tell(status: wire.Connection, message: object) -> None:
+def _tell(status: ipc.Connection, message: object) -> None:
     with contextlib.suppress(OSError):  # whoever asked has been interrupted, or has gone
-        wire.send(status, message)
+        ipc.send(status, message)

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 import psutil
 
-from torchferry._workers import interpreter, wire
+from torchferry._workers import interpreter, ipc
 from torchferry._workers.handle import Worker
 
 #: A template that has used no processor time for this long is taken to be stuck.
@@ -49,16 +49,16 @@ def _inherited_settings() -> object:
 @dataclasses.dataclass
 class Template:
     pid: int
-    requests: wire.Connection
+    requests: ipc.Connection
     #: Set in the process that started it.
     child: subprocess.Popen[bytes] | None = None
-    sentinel: wire.Connection | None = None
+    sentinel: ipc.Connection | None = None
     settings: object = dataclasses.field(default_factory=_inherited_settings)
 
     @classmethod
     def start(cls, environment: Mapping[str, str]) -> Template:
-        requests, far_requests = wire.pair()
-        sentinel, far_sentinel = wire.pair()
+        requests, far_requests = ipc.pair()
+        sentinel, far_sentinel = ipc.pair()
         with far_requests, far_sentinel:
             child = interpreter.start(
                 "torchferry._workers.template", [far_requests, far_sentinel], environment, quiet=True
@@ -70,18 +70,18 @@ class Template:
 
     def prepare(self, request: Request) -> None:
         with contextlib.suppress(OSError):  # the next request for a worker finds out
-            wire.send(self.requests, (request, None))
+            ipc.send(self.requests, (request, None))
 
     def fork(self, worker: Worker, request: Request | None, blas_threads: int | None) -> Outdated | None:
         """Starts `worker`. Without a request, the template's imports are taken to have just been checked."""
-        status, far_status = wire.pair()
+        status, far_status = ipc.pair()
         try:
             try:
                 with far_status:
                     ends = [end.fileno() for end in (far_status, *worker.far_ends)]
-                    wire.send(self.requests, (request, blas_threads), ends)
+                    ipc.send(self.requests, (request, blas_threads), ends)
                 self._await(status)
-                answer, _ = wire.receive(status)
+                answer, _ = ipc.receive(status)
             except (EOFError, ConnectionError) as error:
                 raise TemplateLost from error
             if isinstance(answer, OSError):
@@ -95,7 +95,7 @@ class Template:
             if worker.status is not status:
                 status.close()
 
-    def _await(self, status: wire.Connection) -> None:
+    def _await(self, status: ipc.Connection) -> None:
         used, since = None, time.monotonic()
         while not status.poll(0.5):
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -97,7 +97,7 @@ def limit(count: int, *, chosen: int | None = None) -> None:
     torch.set_num_threads(chosen or count)
     if "OMP_NUM_THREADS" not in os.environ:
         _given = chosen or count
-        state.override({"OMP_NUM_THREADS": str(_given)})  # for libraries that are yet to be loaded
+        state.override_environment({"OMP_NUM_THREADS": str(_given)})  # for libraries that are yet to be loaded
         for pool in blas_pools():
             _resize(pool, _given)
 

@@ -12,7 +12,7 @@ from typing import ClassVar, NoReturn
 
 from torchferry import _context
 from torchferry._pickling import names
-from torchferry._workers import parent_watch, shutdown, temp_folder, threads, wire
+from torchferry._workers import ipc, parent_watch, shutdown, temp_folder, threads
 from torchferry._workers.link import Link
 from torchferry._workers.state import ProcessState
 
@@ -23,7 +23,7 @@ class WorkerContext:
 
     state: ProcessState
     link: Link
-    parent: wire.Connection
+    parent: ipc.Connection
     payload: list[int]
     descriptors: list[int]
 
@@ -53,7 +53,7 @@ class Role(abc.ABC):
 class Start:
     state: ProcessState
     role: Role
-    #: How many of the descriptors are the payload's. They follow the doorway and the streams, and precede the role's.
+    #: How many of the descriptors are the payload's. They follow the fork socket and the streams; the role's come last.
     payload_descriptors: int
 
 
@@ -63,38 +63,38 @@ def prepare() -> None:
     names.user_modules()
 
 
-def main(line: int, parent: int) -> NoReturn:
-    run(wire.adopt(line), wire.adopt(parent))
+def main(connection: int, parent: int) -> NoReturn:
+    run(ipc.adopt(connection), ipc.adopt(parent))
 
 
-def run(line: wire.Connection, parent: wire.Connection) -> NoReturn:
+def run(connection: ipc.Connection, parent: ipc.Connection) -> NoReturn:
     code, pid = 1, os.getpid()
     try:
         try:
-            start, descriptors = wire.receive(line)
+            start, descriptors = ipc.receive(connection)
         except (EOFError, ConnectionError):  # the parent was interrupted
             os._exit(code)
         try:
-            code = _work(start, descriptors, line, parent)
+            code = _work(start, descriptors, connection, parent)
         except SystemExit as stop:  # from the script's top level
             code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         except BaseException:
             traceback.print_exc()
         del start
-        shutdown.wind_up()
+        shutdown.finalize()
         if os.getpid() == pid:
             with contextlib.suppress(OSError):
-                wire.send(parent, code & 0xFF)  # in case the template, which would tell, has died
+                ipc.send(parent, code & 0xFF)  # in case the template, which would tell, has died
     finally:
         os._exit(code)
 
 
-def _work(start: Start, descriptors: list[int], line: wire.Connection, parent: wire.Connection) -> int:
+def _work(start: Start, descriptors: list[int], connection: ipc.Connection, parent: ipc.Connection) -> int:
     def take(count: int) -> list[int]:
         return [descriptors.pop(0) for _ in range(count)]
 
     state = start.state
-    _context.process.parent = link = Link(line, None if sys.platform == "win32" else wire.adopt(*take(1)))
+    _context.process.parent = link = Link(connection, None if sys.platform == "win32" else ipc.adopt(*take(1)))
     state.streams.apply(take(len(state.streams.descriptors())))
     state.enter(own_group=start.role.own_group)
     temp_folder.name_after_this_process()

@@ -121,7 +121,7 @@ class _Job:
 
     def __call__(self) -> _Outcome:
         strategy, imported = self.strategy, _preloading.watch()
-        state.override({name: "0" for name in ("NODE_RANK", "GROUP_RANK") if name in os.environ})
+        state.override_environment({name: "0" for name in ("NODE_RANK", "GROUP_RANK") if name in os.environ})
         strategy.parallel_devices[:] = map(torch.device, self.devices)
         (strategy._set_world_ranks if self.package.is_fabric else strategy.set_world_ranks)()
         _randomness.restore(self.random)

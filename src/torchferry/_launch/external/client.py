@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from torchferry._launch import events, failures, groups, stacks
 from torchferry._launch.external import coordinator
 from torchferry._launch.local.rank import STACK_SIGNAL
-from torchferry._workers import errors, output, wire
+from torchferry._workers import errors, ipc, output
 
 #: How long a rank that has returned keeps its connections for peers that are still reading from them.
 _LINGER = 1.0
@@ -29,7 +29,7 @@ class _Stopped(BaseException):
 
 
 class Member:
-    def __init__(self, line: wire.Connection, hello: coordinator.Hello) -> None:
+    def __init__(self, line: ipc.Connection, hello: coordinator.Hello) -> None:
         self._line, self._rank = line, hello.rank
         self._thread = threading.get_ident()
         self._sending = threading.Lock()
@@ -83,7 +83,7 @@ class Member:
                 raise
             self._raised, exited = error, isinstance(error, SystemExit)
             code = repr(error.code) if isinstance(error, SystemExit) else None
-            self._send(events.Failed(0.0, errors.Raised.capture(error), False, code, exited))
+            self._send(events.Failed(0.0, errors.CapturedError.capture(error), False, code, exited))
         else:
             self._send(result)
 

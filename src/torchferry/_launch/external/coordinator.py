@@ -24,7 +24,7 @@ from typing import Any
 from torchferry._context import RankInfo
 from torchferry._launch import events, failures, stacks, supervisor
 from torchferry._launch.external import rendezvous
-from torchferry._workers import handle, wire
+from torchferry._workers import handle, ipc
 
 #: After a failure: the time for the others to report, and for a cause to follow its consequences.
 _NOTICE, _AWAIT_CAUSE = 0.3, 2.5
@@ -74,11 +74,11 @@ def _key() -> str:
     return f"torchferry/{rendezvous.job()}/hub"
 
 
-def _line(connected: socket.socket) -> wire.Connection:
+def _line(connected: socket.socket) -> ipc.Connection:
     connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connected.setblocking(True)
-    return wire.private(multiprocessing.connection.Connection(connected.detach()))
+    return ipc.private(multiprocessing.connection.Connection(connected.detach()))
 
 
 def _hears(peer: socket.socket, secret: bytes) -> bool:
@@ -91,7 +91,7 @@ def _hears(peer: socket.socket, secret: bytes) -> bool:
     return hmac.compare_digest(heard, secret)
 
 
-def reach(store: Any, place: RankInfo, patience: float) -> wire.Connection:
+def reach(store: Any, place: RankInfo, patience: float) -> ipc.Connection:
     """A line to the hub. Until rank 0 is here the store has no address, or the dead one of an earlier attempt."""
     host, began, pause = rendezvous.loopback(place) or rendezvous.address(place)[0], time.monotonic(), 0.001
     while time.monotonic() < began + patience:
@@ -110,7 +110,7 @@ class Hub(threading.Thread):
         """Waits for all the ranks to arrive. Rank 0 takes part like any other, over `line`."""
         super().__init__(name="torchferry hub", daemon=True)
         self._size, self._timeout = place.world_size, timeout
-        self._lines: dict[int, wire.Connection] = {}
+        self._lines: dict[int, ipc.Connection] = {}
         self._hellos: dict[int, Hello] = {}
         self._verdict = Verdict(timeout=timeout or 0.0)
         if self._size > 1:
@@ -119,7 +119,7 @@ class Hub(threading.Thread):
             except BaseException:
                 self._close()
                 raise
-        self.line, self._lines[0] = wire.pair()
+        self.line, self._lines[0] = ipc.pair()
 
     def _admit(self, store: Any, place: RankInfo, patience: float) -> None:
         knock, answer, began = secrets.token_bytes(_SECRET), secrets.token_bytes(_SECRET), time.monotonic()

@@ -35,7 +35,7 @@ _LINGER = 1.0
 
 @dataclasses.dataclass(frozen=True)
 class RankRole(Role):
-    identity: process.Identity
+    identity: process.ProcessIdentity
     place: _context.RankInfo
     rendezvous: Rendezvous
     threads: int
@@ -56,7 +56,7 @@ class RankRole(Role):
 
     def run(self, worker_ctx: WorkerContext) -> int:
         _context.process.launch_depth = self.depth
-        self.identity.assume(worker_ctx)
+        self.identity.apply(worker_ctx)
         stacks = worker_ctx.descriptors.pop(0)
         faulthandler.enable(stacks)
         if STACK_SIGNAL is not None:
@@ -79,7 +79,7 @@ class RankRole(Role):
             now, exited = time.monotonic(), isinstance(error, SystemExit)
             output.flush()
             code = repr(error.code) if isinstance(error, SystemExit) else None
-            link.report(events.Failed(now, errors.Raised.capture(error), unpacking, code, exited))
+            link.report(events.Failed(now, errors.CapturedError.capture(error), unpacking, code, exited))
             sys.exit(1)
         output.flush()
         # A peer that waits for this rank in a collective finds the connection closed when the time is up.
@@ -92,8 +92,10 @@ class RankRole(Role):
         _context.process.rank = self.place
         for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
             del os.environ[name]  # they are about the parent's group
-        state.override(self.place.variables() | self.rendezvous.variables() | _accelerate.variables(self.place))
-        imports.renew_ranks(self.place.rank)
+        state.override_environment(
+            self.place.variables() | self.rendezvous.variables() | _accelerate.variables(self.place)
+        )
+        imports.update_cached_ranks(self.place.rank)
         threads.share(self.threads, parent)
         if _context.device().type == "cuda":
             torch.cuda.set_device(_context.device())

@@ -63,7 +63,7 @@ def run_ranks(
             roles = []
             for number, device in enumerate(devices):
                 stack.callback(os.close, stacks := memory_file.anonymous_file())
-                identity = process.Identity.of(process.Bare(name=f"Rank-{number}", daemon=False))
+                identity = process.ProcessIdentity.of(process.WorkerProcess(name=f"Rank-{number}", daemon=False))
                 place = RankInfo(number, number, size, size, str(device))
                 pulse = supervisor.PATIENCE / 12
                 roles.append(
