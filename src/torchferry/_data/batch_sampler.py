@@ -12,6 +12,7 @@ import torch
 from torch.utils import data
 
 from torchferry._compat import dataloader
+from torchferry._data import seeding
 from torchferry._util import objects, rng
 
 
@@ -68,7 +69,7 @@ class ShardedBatchSampler:
 
     def __len__(self) -> int:
         # A sampler may have to make its batches to count them, and keep them for the pass.
-        with contextlib.nullcontext() if self.seed is None or self.is_stock() else rng.Isolated(self.seed):
+        with contextlib.nullcontext() if self.seed is None or self.is_stock() else seeding.Isolated(self.seed):
             return self.seat.steps(len(self.source))  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
@@ -97,7 +98,7 @@ class ShardedBatchSampler:
         if seed is None:
             return self._in_rounds(source, contextlib.nullcontext())
         if not self.is_stock():
-            return self._in_rounds(source, rng.Isolated(seed))
+            return self._in_rounds(source, seeding.Isolated(seed))
         device = leaf.weights.device if type(leaf) is data.WeightedRandomSampler else "cpu"
         generator = torch.Generator(device).manual_seed(seed)
         if isinstance(source, data.BatchSampler):
@@ -154,7 +155,7 @@ class Reader:
         self.is_spent = False
         self.left_over = 0
         self.on_opening: Callable[[list[Any]], None] | None = None
-        self._isolated = rng.Isolated(seed)
+        self._isolated = seeding.Isolated(seed)
         with self._isolated:
             self._batches = start(stream)
 

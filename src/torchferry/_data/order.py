@@ -13,6 +13,7 @@ from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchferry._compat import dataloader
+from torchferry._data import seeding
 from torchferry._data.agreement import Channel
 from torchferry._data.layout import Layout, Split, length
 from torchferry._util import objects, rng
@@ -109,7 +110,7 @@ class Order:
             for path, generator in layout.mirror.generators.items():
                 rng.reseed(generator, self.seed_for(path))
         for part in to_tell:  # some shuffle there and then
-            with rng.Isolated(self.seed_for("set_epoch")) if ours else contextlib.nullcontext():
+            with seeding.Isolated(self.seed_for("set_epoch")) if ours else contextlib.nullcontext():
                 part.set_epoch(epoch)
         for index, dealer in enumerate(layout.dealers):
             dealer.prepare(self.seed_for("indices", index) if ours else None)

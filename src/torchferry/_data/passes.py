@@ -9,11 +9,10 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from torchferry import _context
-from torchferry._data import gathering
+from torchferry._data import gathering, seeding
 from torchferry._data.batch_sampler import Reader, ShardSpec, start
 from torchferry._data.layout import Layout, Split, length
 from torchferry._data.order import Order
-from torchferry._util import rng
 from torchferry._util.user_warnings import warn
 
 
@@ -145,7 +144,7 @@ class Passes:
         self._note_glance(True)
 
         if _context.current().world_size > 1:
-            rng.part_ways(self.seat.rank)
+            seeding.seed_by_rank(self.seat.rank)
             if self.seat.world_size == _context.current().world_size and not self._in_own_seat():
                 warn(
                     f"Rank {_context.current().rank} is reading the share of rank {self.seat.rank}. "
@@ -212,7 +211,7 @@ class Passes:
         """Start the loader. Returns None, and makes it a stream, if it turns out not to use the indices it is dealt."""
         layout, dealer = self.layout, self.layout.dealers[0]
         # Its own `__iter__` may shuffle the dataset before it asks for indices. Until then, all ranks draw alike.
-        isolated = rng.Isolated(self.order.seed_for("stream"))
+        isolated = seeding.Isolated(self.order.seed_for("stream"))
 
         def part_ways() -> None:
             dealer.on_start = None

@@ -1,20 +1,20 @@
-"""Seeds, and the generators of torch, numpy and `random` behind one set of verbs."""
+"""Seeds, and the generators of torch, numpy and `random` behind one set of verbs.
 
-from __future__ import annotations
+Importing this does not import torch, which a worker may never need.
+"""
 
 import contextlib
 import copy
 import dataclasses
-import functools
 import hashlib
 import importlib
+import os
 import random
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from torchferry._compat import dataloader
+if TYPE_CHECKING:
+    import torch
 
 
 def derive(*parts: object) -> int:
@@ -22,14 +22,15 @@ def derive(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big") >> 1
 
 
-def _numpy() -> Any:
+def numpy_random() -> Any:
+    """`numpy.random`, or None where numpy is not imported."""
     # numpy loads its `random` on first use, which may be inside a sampler, after the seeding.
     return sys.modules["numpy"].random if sys.modules.get("numpy") else None
 
 
 def is_generator(obj: object) -> bool:
-    numpy = _numpy()
-    kinds = (torch.Generator, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ()))
+    numpy, of_torch = numpy_random(), getattr(sys.modules.get("torch"), "Generator", ())
+    kinds = (of_torch, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ()))
     return issubclass(type(obj), kinds)
 
 
@@ -52,6 +53,8 @@ def clone(generator: Any) -> Any:
 
 
 def reseed(generator: Any, seed: int) -> None:
+    import torch
+
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif hasattr(generator, "bit_generator"):
@@ -62,6 +65,8 @@ def reseed(generator: Any, seed: int) -> None:
 
 def peek(generator: Any) -> float:
     """The next number that `generator` would give."""
+    import torch
+
     spare = clone(generator)
     if isinstance(spare, torch.Generator):
         return torch.rand((), dtype=torch.float64, generator=spare, device=spare.device).item()
@@ -72,96 +77,60 @@ def peek(generator: Any) -> float:
 class GlobalState:
     """The state of the global generators. Capturing it does not start CUDA."""
 
-    cpu: torch.Tensor
+    cpu: "torch.Tensor"
     python: Any
     numpy: Any
     #: None where CUDA has not started. Its generators then hold only what `torch.manual_seed` gave them.
-    cuda: torch.Tensor | None
+    cuda: "torch.Tensor | None"
 
     @classmethod
-    def capture(cls) -> GlobalState:
-        numpy, cuda = _numpy(), torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    def capture(cls) -> "GlobalState":
+        import torch
+
+        numpy, cuda = numpy_random(), torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
         return cls(torch.get_rng_state(), random.getstate(), numpy and numpy.get_state(), cuda)
 
-    def restore(self) -> None:
+    def restore(self, *, seed_cuda: bool = True) -> None:
+        """With `seed_cuda`, a CUDA that has started since the capture gets the seed that it would have started with."""
+        import torch
+
         torch.set_rng_state(self.cpu)
         random.setstate(self.python)
         if self.numpy is not None:
             importlib.import_module("numpy.random").set_state(self.numpy)
         if self.cuda is not None:
             torch.cuda.set_rng_state(self.cuda)
-        elif torch.cuda.is_initialized():
+        elif seed_cuda and torch.cuda.is_initialized():
             torch.cuda.manual_seed(torch.initial_seed())
 
 
-def seed_all(seed: int, device: torch.device | None = None) -> None:
-    """Seeds every global generator with a number below 2**32. `device` is the one that this process computes on."""
+def seed_in_use(seed: int) -> None:
+    """Seeds just the generators that `GlobalState` captures, with a number below 2**32."""
+    import torch
+
+    torch.default_generator.manual_seed(seed)
     random.seed(seed)
-    if torch.backends.cuda.is_built() or (device is not None and device.type != "cpu"):
-        torch.manual_seed(seed)
-    else:  # that one takes milliseconds, to record a stack for each kind of accelerator
-        torch.default_generator.manual_seed(seed)
-    with contextlib.suppress(ImportError):
-        importlib.import_module("numpy.random").seed(seed)
-
-
-def _global_generators() -> list[tuple[Any, Any, Any]]:
-    """The functions that get, set and seed each global generator."""
-    found: list[tuple[Any, Any, Any]] = [
-        (torch.get_rng_state, torch.set_rng_state, torch.default_generator.manual_seed),
-        (random.getstate, random.setstate, random.seed),
-    ]
-    if numpy := _numpy():
-        found.append((numpy.get_state, numpy.set_state, numpy.seed))
-        # `default_rng()` asks the system for its seed. It is sent to `random`, which every rank has seeded alike.
-        entropy = dataloader.numpy_entropy(numpy)
-        use = functools.partial(entropy.__setitem__, "randbits")
-        found.append((lambda: entropy["randbits"], use, lambda _: use(random.getrandbits)))
+    if numpy := numpy_random():
+        numpy.seed(seed)
     if torch.cuda.is_initialized():
-        found.append((torch.cuda.get_rng_state, torch.cuda.set_rng_state, torch.cuda.manual_seed))
-    return found
+        torch.cuda.manual_seed(seed)
 
 
-class Isolated:
-    """While entered, the global generators follow a sequence of their own, which goes on at the next entry.
+def seed_all(seed: int, device: "torch.device | None" = None) -> None:
+    """Seeds every global generator with a number below 2**32. `device` is the one that this process computes on."""
+    import torch
 
-    So a lazy sampler draws the same numbers in every rank, whatever the training loop draws between two batches.
-    """
-
-    def __init__(self, seed: int) -> None:
-        self._seed = seed % 2**32
-        self._generators = _global_generators()
-        self._inside: list[Any] = []
-        self._outside: list[Any] = []
-
-    def __enter__(self) -> None:
-        self._outside = [get() for get, _, _ in self._generators]
-        for index, (_, restore, seed) in enumerate(self._generators):
-            if self._inside:
-                restore(self._inside[index])
-            else:
-                seed(self._seed)
-
-    def __exit__(self, *_: object) -> None:
-        """Leaving early is allowed; the second exit does nothing."""
-        outside, self._outside = self._outside, []
-        if outside:
-            self._inside = [get() for get, _, _ in self._generators]
-            for (_get, restore, _seed), state in zip(self._generators, outside, strict=True):
-                restore(state)
+    with contextlib.suppress(ImportError):
+        importlib.import_module("numpy.random")
+    seed_in_use(seed)
+    if torch.backends.cuda.is_built() or (device is not None and device.type != "cpu"):
+        torch.manual_seed(seed)  # this takes milliseconds, to record a stack for each kind of accelerator
 
 
-def part_ways(rank: int) -> None:
-    """Give this rank global generators of its own, so that dropout and augmentation differ. Rank 0 keeps what it has.
-
-    The seed's upper half marks it as ours. It is part of torch's random state, so a state restored from a checkpoint
-    is left alone, and one that the user has seeded again is not.
-    """
-    mark = derive("rank", rank) >> 32
-    if rank == 0 or torch.initial_seed() >> 32 == mark:
-        return
-    seed = derive(peek(torch.default_generator), rank) % 2**32
-    torch.manual_seed(mark << 32 | seed)
-    random.seed(derive(seed, "random"))
-    if numpy := _numpy():
-        numpy.seed(derive(seed, "numpy") % 2**32)
+def seed_from_entropy() -> None:
+    """Seeds the generators that are loaded from the system. Forks of one process would all draw the same numbers."""
+    random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.seed(int.from_bytes(os.urandom(4), "little"))
