@@ -17,8 +17,10 @@ from torch import nn
 
 import torchferry
 from tests.diagnosis.things import Holder, blamed, raw_pointer, running
+from torchferry._diagnosis.paths import Paths
 from torchferry._pickling import script
 from torchferry._transport import checked
+from torchferry._util.walk import Walk
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -304,3 +306,15 @@ def test_roots_have_the_names_of_the_parameters():
     assert list(checked.argument_roots(nn.Linear(1, 1), (1,))) == ["input", "fn"]
     assert list(checked.argument_roots(lambda fn: fn, (1,))) == ["fn", "fn_"]
     assert list(checked.argument_roots(max, (1, 2))) == ["args", "fn"]
+
+
+def test_the_objects_of_a_plain_walk_have_paths_too():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    model.line = torch.nn.Identity()
+    model.line.stream = stream = iter(())
+    model.spare = collections.deque([{"head": torch.nn.ReLU()}])
+    walk = Walk({"model": model})
+    list(walk)
+    numbers = [walk.numbers[id(obj)] for obj in (stream, model[0].weight, model.spare[0]["head"])]
+    paths = Paths(walk, numbers)
+    assert [str(paths.of(n)) for n in numbers] == ["model.line.stream", "model[0].weight", "model.spare[0]['head']"]

@@ -13,7 +13,8 @@ import types
 from collections.abc import Iterable, Iterator
 
 from torchferry._diagnosis.steps import Step, steps_from
-from torchferry._diagnosis.walk import ATOMS, NOWHERE, Walk
+from torchferry._diagnosis.walk import ATOMS
+from torchferry._util.walk import NOWHERE, Walk
 
 #: How many objects in a row the pickler may pass that have no name.
 _LOOK_AHEAD = 16
@@ -55,7 +56,7 @@ class Path:
 
 
 class Paths:
-    """Names some of the objects of a walk."""
+    """Names the objects of any walk that have these `numbers`."""
 
     def __init__(self, walk: Walk, numbers: Iterable[int]) -> None:
         self._walk = walk

@@ -20,7 +20,7 @@ from typing import Any
 from torchferry._diagnosis import plain_pickle_advice, scan, sizes
 from torchferry._diagnosis.owners import is_one_of
 from torchferry._diagnosis.report import Entry, Report
-from torchferry._diagnosis.walk import REST, Walk
+from torchferry._diagnosis.walk import REST, PickleWalk
 from torchferry._pickling import names, namespaces, packing
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import inherits
@@ -34,7 +34,7 @@ _STORAGES = frozenset({"torch.storage.UntypedStorage"})
 def explain(obj: object, roots: Mapping[str, object]) -> Report:
     plan = scan.trial(Route.PROCESS)
     with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx):
-        walk = Walk(ctx, functools.partial(_reduce, ctx=ctx), pickle.DEFAULT_PROTOCOL)
+        walk = PickleWalk(ctx, functools.partial(_reduce, ctx=ctx), pickle.DEFAULT_PROTOCOL)
         walk.visit(roots)
         walk.visit({REST: obj})
         problems = scan.problems(scan.named(walk, walk.failures), plain_pickle_advice.describe)
@@ -49,7 +49,7 @@ def _runs_main_again() -> bool:
     return "__file__" in main and getattr(main.get("__spec__"), "name", "").rpartition(".")[2] != "__main__"
 
 
-def _too_deep(walk: Walk) -> list[Entry]:
+def _too_deep(walk: PickleWalk) -> list[Entry]:
     """Has the C pickler descend the longest way of the walk. Its limit differs with the version of Python."""
     chain = walk.chain(len(walk.objects) - 1) if walk.objects else []
     nested: object = None

@@ -8,7 +8,7 @@ import functools
 import io
 from collections.abc import Collection
 
-from torchferry._diagnosis.walk import SEQUENCES, Walk
+from torchferry._diagnosis.walk import SEQUENCES, PickleWalk
 from torchferry._pickling import packing, pickler
 from torchferry._pickling.pack_context import PackContext, Refusal
 
@@ -27,7 +27,7 @@ class _Watched(pickler.DeepPickler):
         self.stack.pop()
 
 
-def find_fault(obj: object, plan: packing.Attempt, walk: Walk) -> tuple[int, Exception] | None:
+def find_fault(obj: object, plan: packing.Attempt, walk: PickleWalk) -> tuple[int, Exception] | None:
     """The number of the object at fault and its error, if pickling fails even without the culprits of `walk`."""
     with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx):
         watched = _Watched(ctx, {id(walk.objects[number]) for number in walk.failures})

@@ -12,7 +12,7 @@ from torchferry._diagnosis import causes, owners, replay, sizes
 from torchferry._diagnosis.causes import Culprit
 from torchferry._diagnosis.paths import Path, Paths
 from torchferry._diagnosis.report import Entry, Report
-from torchferry._diagnosis.walk import REST, Walk
+from torchferry._diagnosis.walk import REST, PickleWalk
 from torchferry._pickling import collector, namespaces, packing, pickler, script
 from torchferry._pickling.pack_context import Note, Refusal, Route
 
@@ -61,10 +61,10 @@ def refusal(obj: object, roots: Mapping[str, object], plan: packing.Attempt, err
 @contextlib.contextmanager
 def walking(
     obj: object, roots: Mapping[str, object], plan: packing.Attempt, *, optional: bool = False
-) -> Iterator[Walk]:
+) -> Iterator[PickleWalk]:
     """`optional` adds the globals that are sent if they can cross. `plan` must have learnt which cannot."""
     with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx), collector.paused():
-        walk = Walk(ctx, pickler.overrider(ctx), pickler.PROTOCOL)
+        walk = PickleWalk(ctx, pickler.overrider(ctx), pickler.PROTOCOL)
         walk.visit(roots)
         walk.visit({REST: obj})
         spaces = ctx.state(namespaces.Namespaces)
@@ -86,7 +86,7 @@ def named_global(entry: object) -> tuple[str, object]:
     return f"{cls.__qualname__}.{attribute}", value
 
 
-def culprits(obj: object, plan: packing.Attempt, walk: Walk, error: Exception) -> list[Culprit]:
+def culprits(obj: object, plan: packing.Attempt, walk: PickleWalk, error: Exception) -> list[Culprit]:
     """There is at least one, since pickling has raised `error`."""
     failures = dict(walk.failures)
     too_deep = walk.cut_short or (isinstance(error, Refusal) and error.code == "too-deep")
@@ -95,7 +95,7 @@ def culprits(obj: object, plan: packing.Attempt, walk: Walk, error: Exception) -
     return named(walk, failures or {walk.numbers[id(obj)]: error})
 
 
-def named(walk: Walk, failures: Mapping[int, Exception]) -> list[Culprit]:
+def named(walk: PickleWalk, failures: Mapping[int, Exception]) -> list[Culprit]:
     paths = Paths(walk, failures)
     found = []
     for number, error in failures.items():
@@ -114,7 +114,7 @@ def problems(found: Iterable[Culprit], describe: Callable[[Culprit], Entry]) -> 
     )
 
 
-def notes(walk: Walk) -> list[Entry]:
+def notes(walk: PickleWalk) -> list[Entry]:
     made = list(zip(walk.ctx.notes, walk.noted_by, strict=False))
     numbers = [walk.numbers.get(id(note.obj), noted_by) for note, noted_by in made]
     paths = Paths(walk, numbers)

@@ -8,7 +8,8 @@ import itertools
 from torchferry._diagnosis.causes import kind_of
 from torchferry._diagnosis.paths import Path, Paths
 from torchferry._diagnosis.report import Size
-from torchferry._diagnosis.walk import NOWHERE, Walk
+from torchferry._diagnosis.walk import PickleWalk
+from torchferry._util.walk import NOWHERE
 
 #: A part is listed if it is this share of the whole, and not tiny.
 _SHARE, _SMALLEST = 0.05, 10_000
@@ -17,7 +18,7 @@ _NAMED = 200
 _DEEPEST = 6
 
 
-def measure(walk: Walk) -> list[Size]:
+def measure(walk: PickleWalk) -> list[Size]:
     """Each object is counted once, under the shortest way to it."""
     totals, parents = [*walk.sizes, 0], walk.parents  # the last is at NOWHERE
     for number in range(len(parents) - 1, -1, -1):

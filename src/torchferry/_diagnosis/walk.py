@@ -1,7 +1,4 @@
-"""Takes a payload apart as the pickler does, but writes nothing, and goes on past each failure.
-
-It goes breadth first, so each object is met by the shortest way, and no depth can overflow a stack.
-"""
+"""Takes a payload apart as the pickler does, but writes nothing, and goes on past each failure."""
 
 from __future__ import annotations
 
@@ -18,13 +15,12 @@ from typing import Any
 from torchferry._pickling import pickler
 from torchferry._pickling.pack_context import PackContext, Reduced
 from torchferry._pickling.registry import type_name
+from torchferry._util.walk import Walk
 
 NUMBERS = frozenset({type(None), bool, int, float})
 #: Values that have no parts, and no identity worth following.
 ATOMS = NUMBERS | {str, bytes}
 SEQUENCES = frozenset({list, tuple, set, frozenset})
-#: The parent of a root.
-NOWHERE = -1
 #: The name of the record in which torchferry sends the user's objects.
 REST = "<payload>"
 
@@ -37,18 +33,14 @@ _DETOURS = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionTyp
 _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
-class Walk:
+class PickleWalk(Walk):
     """The objects of a payload, numbered in the order they were met. A parent's number is less than its child's."""
 
     def __init__(self, ctx: PackContext, override: Callable[[object], Reduced], protocol: int) -> None:
+        super().__init__({}, lambda _: ())  # `visit` finds the children, in a loop that is several times quicker
         self.ctx = ctx
-        #: Holding them keeps the temporary ones alive, so that no id is used twice.
-        self.objects: list[Any] = []
-        self.numbers: dict[int, int] = {}
-        self.parents: list[int] = []
         #: The bytes of each object, without those of the objects that have numbers of their own.
         self.sizes: list[int] = []
-        self.roots: dict[int, str] = {}
         self.failures: dict[int, Exception] = {}
         #: For each of the crossing's notes, the number of the object whose reducer made it.
         self.noted_by: list[int] = []
@@ -61,13 +53,8 @@ class Walk:
 
     def visit(self, roots: Mapping[str, object]) -> None:
         start = len(self.objects)
-        for name, root in roots.items():
-            if id(root) not in self.numbers:
-                self.numbers[id(root)] = len(self.objects)
-                self.roots[len(self.objects)] = name
-                self.objects.append(root)
-                self.parents.append(NOWHERE)
-                self.sizes.append(0)
+        self.add_roots(roots)
+        self.sizes += [0] * (len(self.objects) - start)
         self._spread(start)
         while self._put_off:
             start = len(self.objects)
@@ -161,14 +148,6 @@ class Walk:
         if len(reduced) > 4 and reduced[4] is not None:
             parts += itertools.chain.from_iterable(reduced[4])
         return parts
-
-    def chain(self, number: int) -> list[int]:
-        """The numbers from a root down to `number`."""
-        chain = []
-        while number != NOWHERE:
-            chain.append(number)
-            number = self.parents[number]
-        return chain[::-1]
 
 
 def _is_well_formed(obj: object, reduced: tuple[Any, ...]) -> bool:
