@@ -8,8 +8,8 @@ import torchferry
 from tests import leaks
 
 PUBLIC = """
-    CrossingError RankError Report __version__ device dumps explain gather get_context install launch loads local_rank
-    per_process proxy rank rebuildable register shard spawn to_device uninstall warm world_size
+    CrossingError Entry RankError Refusal Report Size __version__ device dumps explain gather get_context install launch
+    loads local_rank per_process proxy rank rebuildable register shard spawn to_device uninstall warm world_size
 """
 
 
@@ -39,3 +39,8 @@ def test_the_leak_check_can_fail(monkeypatch):
         done.set()
         child.communicate(b"\n")
     assert left.keys() == before.keys()
+
+
+def test_random_state_is_seeded_without_importing_torch():
+    program = "import sys, torchferry._util.rng as rng; rng.seed_from_entropy(); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from torchferry._adapters.rebuilding import per_process, rebuildable
     from torchferry._context import device, local_rank, rank, world_size
     from torchferry._data import gather, shard, to_device
-    from torchferry._diagnosis import CrossingError, Report, explain
+    from torchferry._diagnosis import CrossingError, Entry, Report, Size, explain
     from torchferry._install import install, uninstall
     from torchferry._launch.failures import RankError
     from torchferry._launch.launch import launch
+    from torchferry._pickling.pack_context import Refusal
     from torchferry._pickling.registry import register
     from torchferry._transport.bytes import dumps, loads
     from torchferry._transport.proxy import proxy
@@ -23,16 +24,17 @@ if TYPE_CHECKING:
     from torchferry._workers.spawn import spawn
     from torchferry._workers.start import warm
 
-_HOMES = {
+_MODULES = {
     "_adapters.rebuilding": ("per_process", "rebuildable"),
     "_transport.bytes": ("dumps", "loads"),
     "_transport.proxy": ("proxy",),
     "_data": ("gather", "shard", "to_device"),
-    "_diagnosis": ("CrossingError", "Report", "explain"),
+    "_diagnosis": ("CrossingError", "Entry", "Report", "Size", "explain"),
     "_install": ("install", "uninstall"),
     "_launch.failures": ("RankError",),
     "_launch.launch": ("launch",),
     "_context": ("device", "local_rank", "rank", "world_size"),
+    "_pickling.pack_context": ("Refusal",),
     "_pickling.registry": ("register",),
     "_workers.context": ("get_context",),
     "_workers.spawn": ("spawn",),
@@ -41,8 +43,11 @@ _HOMES = {
 
 __all__ = [
     "CrossingError",
+    "Entry",
     "RankError",
+    "Refusal",
     "Report",
+    "Size",
     "__version__",
     "device",
     "dumps",
@@ -66,13 +71,14 @@ __all__ = [
     "world_size",
 ]
 
+if not TYPE_CHECKING:  # a type checker that saw this function would accept any misspelt name
 
-def __getattr__(name: str) -> object:
-    for home, names in _HOMES.items():
-        if name in names:
-            globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{home}"), name)
-            return value
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from torchferry._diagnosis import CrossingError
 from torchferry._launch.launch import launch
 
-__all__ = ["assert_crosses"]
+__all__ = ["DoesNotCross", "assert_crosses"]
 
 T = TypeVar("T")
 

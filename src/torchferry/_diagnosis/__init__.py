@@ -11,9 +11,9 @@ Only the record and the error are imported here: a payload that crosses must not
 
 from __future__ import annotations
 
-from torchferry._diagnosis.report import CrossingError, Report
+from torchferry._diagnosis.report import CrossingError, Entry, Report, Size
 
-__all__ = ["CrossingError", "Report", "explain"]
+__all__ = ["CrossingError", "Entry", "Report", "Size", "explain"]
 
 
 def explain(obj: object, *, name: str | None = None) -> Report:

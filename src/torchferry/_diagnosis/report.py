@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class Entry:
     """An object that cannot cross, or that crosses changed."""
 
+    __module__ = "torchferry"
+
     #: The expression that gives the object.
     path: str
     code: str
@@ -34,6 +36,8 @@ class Entry:
 class Size:
     """About how many bytes a part of the payload takes, with those of its own parts that are large."""
 
+    __module__ = "torchferry"
+
     path: str
     kind: str
     bytes: int
@@ -43,6 +47,8 @@ class Size:
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """What stops a payload from crossing, what changes on the way, and what makes it large."""
+
+    __module__ = "torchferry"
 
     problems: list[Entry] = dataclasses.field(default_factory=list)
     notes: list[Entry] = dataclasses.field(default_factory=list)

@@ -62,6 +62,8 @@ class Route(enum.Enum):
 class Refusal(Exception):
     """Raised by an adapter for an object that cannot cross. The diagnosis adds the path."""
 
+    __module__ = "torchferry"
+
     def __init__(self, code: str, reason: str, fix: str) -> None:
         super().__init__(code, reason, fix)
         self.code, self.reason, self.fix = code, reason, fix
