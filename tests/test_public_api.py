@@ -47,8 +47,6 @@ SIGNATURES = """
     torchferry.huggingface.train(trainer, *, resume_from_checkpoint=None, ignore_keys_for_eval=None, **launch_options)
 """  # noqa: E501
 PINNED = {line.partition("(")[0].strip(): line[line.index("(") :] for line in SIGNATURES.strip().splitlines()}
-    name: f"({rest}" for name, _, rest in (line.strip().partition("(") for line in SIGNATURES.strip().split("\n"))
-}
 #: The bases that a program may catch or test for, and the attributes that it may read.
 CLASSES = {
     "torchferry.CrossingError": ((pickle.PicklingError,), ()),
