@@ -20,16 +20,17 @@ import torch
 import torchferry
 from tests import native
 from tests.support import cross, cross_twice
+from torchferry import _context
 from torchferry._pickling import registry
 
 
 @pytest.fixture(autouse=True)
 def forget_registrations():
     """Every later launch would send the classes of these tests."""
-    before = dict(registry.registered)
+    before = dict(_context.process.state(registry.Registrations))
     yield
-    registry.registered.clear()
-    registry.registered.update(before)
+    _context.process.state(registry.Registrations).clear()
+    _context.process.state(registry.Registrations).update(before)
 
 
 @pytest.fixture

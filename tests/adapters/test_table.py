@@ -21,8 +21,8 @@ def adapted_types():
     for path in package.rglob("*.py"):  # some are imported only when their library is met
         if re.search(r"\badapter\(", path.read_text(encoding="utf-8")):
             importlib.import_module(".".join(("torchferry", *path.relative_to(package).with_suffix("").parts)))
-    ours = {name for name, found in registry.adapters.items() if found.reduce.__module__.startswith("torchferry.")}
-    plugins = {name for name in ours if registry.adapters[name].reduce.__module__.endswith("._plugins")}
+    ours = {name for name, found in registry.ADAPTERS.items() if found.reduce.__module__.startswith("torchferry.")}
+    plugins = {name for name in ours if registry.ADAPTERS[name].reduce.__module__.endswith("._plugins")}
     internal = {name for name in ours if re.fullmatch(r"torchferry\..*\._\w+", name)}
     return ours - plugins - internal
 

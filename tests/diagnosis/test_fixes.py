@@ -23,6 +23,7 @@ import torchferry
 from tests.diagnosis.things import Holder, Homesick, running
 from tests.native import Engine
 from tests.support import cross
+from torchferry import _context
 from torchferry._pickling import pickler, registry
 
 CASES = {}
@@ -223,10 +224,10 @@ def made_in_the_worker(job, folder, patch):
 
 @pytest.fixture(autouse=True)
 def registrations_undone():
-    before = dict(registry.registered)
+    before = dict(_context.process.state(registry.Registrations))
     yield
-    registry.registered.clear()
-    registry.registered.update(before)
+    _context.process.state(registry.Registrations).clear()
+    _context.process.state(registry.Registrations).update(before)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -45,7 +45,7 @@ def install() -> None:
     """Runs once in a process, and in a template once for all its workers."""
     for entry in importlib.metadata.entry_points(group=GROUP):
         if "." in entry.name:
-            registry.adapters[entry.name] = registry.Adapter(Plugin(entry), always=True)
+            registry.ADAPTERS[entry.name] = registry.Adapter(Plugin(entry), always=True)
         else:
             warnings.warn(
                 f"torchferry ignores the adapter {_describe(entry)}. Its entry point is named {entry.name!r}, "

@@ -50,7 +50,7 @@ class Watch:
         if not self._as_stock:
             install(unsendable=self._unsendable)
         _default_as_in_python_3_14()
-        checked.before_start = self._on_pack
+        _context.process.state(checked.StartHook).before_start = self._on_pack
         base: Any = multiprocessing.process.BaseProcess
         base.start = self._in_place_of(base.start)
         sys.addaudithook(self._on_audit)

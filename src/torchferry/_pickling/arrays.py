@@ -8,7 +8,7 @@ import numpy as np
 
 from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Route, filled
-from torchferry._pickling.registry import adapter, lent
+from torchferry._pickling.registry import adapter, reduce_buffer
 from torchferry._util.objects import attribute_state, set_attributes
 
 
@@ -25,7 +25,7 @@ def reduce_array(array: np.ndarray[Any, Any], ctx: PackContext) -> Reduced:
     reach = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
     before = -sum(step for step in reach if step < 0)
     size = before + sum(step for step in reach if step > 0) + array.itemsize
-    if array.base is not None and (memory := lent(array, address - before, size, ctx)):
+    if array.base is not None and (memory := reduce_buffer(array, address - before, size, ctx)):
         return _array_over, (memory, before, array.dtype, array.shape, array.strides, array.flags.writeable)
     region = ctx.arena.add(array, address - before, size)
     return _make_array, (region, size, before, array.dtype, array.shape, array.strides, array.flags.writeable)

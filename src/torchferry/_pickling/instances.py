@@ -16,7 +16,7 @@ from torchferry._util.objects import attribute_state, set_attributes
 _CALL_THEIR_CLASS = (BaseException, collections.OrderedDict, collections.defaultdict, collections.deque, set, frozenset)
 
 
-def way_for(cls: type) -> Reducer | None:
+def reducer_for(cls: type) -> Reducer | None:
     if cls is object:
         return callables.reduce_sentinel
     if issubclass(cls, _CALL_THEIR_CLASS):

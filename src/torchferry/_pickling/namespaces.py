@@ -171,7 +171,7 @@ class Namespaces:
         return found
 
     def offer_ambient(self) -> None:
-        for source in registry.ambient if self._ctx.route.starts else ():
+        for source in registry.AMBIENT if self._ctx.route.starts else ():
             for number, value in enumerate(source(self._ctx.route)):
                 if (key := (id(source), str(number))) not in self.left_out:
                     self._put_aside(key, value, Call(identity, value))

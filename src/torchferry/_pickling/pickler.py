@@ -1,4 +1,4 @@
-"""Picks the way for each object, and drives the C pickler with it."""
+"""Picks the reducer for each object, and drives the C pickler with it."""
 
 from __future__ import annotations
 
@@ -41,10 +41,6 @@ _FROM_CLOUDPICKLE = (
 )
 
 
-def _stock(reduce: Callable[[Any], Reduced]) -> Reducer:
-    return lambda obj, ctx: reduce(obj)
-
-
 def _from_multiprocessing(cls: type) -> Callable[[Any], Reduced] | None:
     """What a library has registered with `multiprocessing` for `cls`: pipes, sockets, shared arrays."""
     if cls.__module__ in ("builtins", "functools"):  # there to serve old protocols, and they drop attributes
@@ -53,35 +49,35 @@ def _from_multiprocessing(cls: type) -> Callable[[Any], Reduced] | None:
     return reducers.get(cls)
 
 
-def way_for(cls: type, route: Route) -> Reducer | None:
+def reducer_for(cls: type, route: Route) -> Reducer | None:
     """The reducer for instances of `cls`, or None where plain pickling is right."""
     if issubclass(cls, type) and cls not in copyreg.dispatch_table:
         return registry.find(cls) or classes.reduce_class
     if found := registry.find_registered(cls) or _CODE.get(cls):
         return found
     if cls in copyreg.dispatch_table:
-        return _stock(copyreg.dispatch_table[cls])
+        return registry.without_context(copyreg.dispatch_table[cls])
     if issubclass(cls, types.ModuleType):
         return namespaces.reduce_module
     if found := registry.find(cls):
         return found
     if cls in _FROM_CLOUDPICKLE:
-        return _stock(cloudpickle.Pickler.dispatch_table[cls])
+        return registry.without_context(cloudpickle.Pickler.dispatch_table[cls])
     if route is not Route.BYTES and (theirs := _from_multiprocessing(cls)):
-        return _stock(theirs)
-    return instances.way_for(cls)
+        return registry.without_context(theirs)
+    return instances.reducer_for(cls)
 
 
 def overrider(ctx: PackContext) -> Callable[[object], Reduced]:
     """The pickler's `reducer_override`. It runs for each object but the builtin values and containers."""
-    ways: dict[type, Reducer | None] = {}
+    reducers: dict[type, Reducer | None] = {}
 
     def reduce(obj: object) -> Reduced:
         try:
-            way = ways[type(obj)]
+            reducer = reducers[type(obj)]
         except KeyError:
-            way = ways[type(obj)] = way_for(type(obj), ctx.route)
-        return NotImplemented if way is None else way(obj, ctx)
+            reducer = reducers[type(obj)] = reducer_for(type(obj), ctx.route)
+        return NotImplemented if reducer is None else reducer(obj, ctx)
 
     def reduce_or_substitute(obj: object) -> Reduced:
         return ctx.substitutes.get(id(obj)) or reduce(obj)

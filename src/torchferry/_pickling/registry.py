@@ -7,12 +7,13 @@ import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torchferry import _context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
 
 Reducer = Callable[[Any, PackContext], Reduced]
 R = TypeVar("R", bound=Reducer)
 
-_OWN_WAYS = ("__reduce_ex__", "__reduce__", "__getstate__")
+_PICKLE_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,16 +23,22 @@ class Adapter:
     always: bool = False
 
 
+class Registrations(dict[type | str, Callable[[Any], Reduced]]):
+    """The reducers that users have registered in this process, by class or by name. They come before all else."""
+
+
+def _registrations(route: Route) -> list[Call]:
+    return [Call(register, *entry) for entry in _context.process.state(Registrations).items()]
+
+
 #: Built-in adapters, by `type_name`, so that none has to import its library.
-adapters: dict[str, Adapter] = {}
-#: What users have registered, by class or by name. It comes before all else.
-registered: dict[type | str, Adapter] = {}
+ADAPTERS: dict[str, Adapter] = {}
 #: Asked about `size` bytes at `address` that an array or a storage does not own, such as those of a mapped file.
 #: The answer arrives as a memoryview of them.
-lenders: list[Callable[[object, int, int, PackContext], Call | None]] = []
+BUFFER_REDUCERS: list[Callable[[object, int, int, PackContext], Call | None]] = []
 #: Asked at each start for what code reaches without being handed it, such as a tracker's active run.
-ambient: list[Callable[[Route], list[Any]]] = []
-_deferred: dict[str, tuple[str, ...]] = {}
+AMBIENT: list[Callable[[Route], list[Any]]] = [_registrations]
+_DEFERRED: dict[str, tuple[str, ...]] = {}
 
 
 def type_name(cls: type) -> str:
@@ -42,7 +49,7 @@ def adapter(*names: str, always: bool = False) -> Callable[[R], R]:
     """Makes the decorated function the reducer of the named types and of their subclasses."""
 
     def add(reduce: R) -> R:
-        adapters.update(dict.fromkeys(names, Adapter(reduce, always)))
+        ADAPTERS.update(dict.fromkeys(names, Adapter(reduce, always)))
         return reduce
 
     return add
@@ -50,62 +57,66 @@ def adapter(*names: str, always: bool = False) -> Callable[[R], R]:
 
 def defer(package: str, *modules: str) -> None:
     """Has `modules`, which add adapters, imported when the first type from `package` is looked up."""
-    _deferred[package] = (*_deferred.get(package, ()), *modules)
+    _DEFERRED[package] = (*_DEFERRED.get(package, ()), *modules)
 
 
-def lent(owner: object, address: int, size: int, ctx: PackContext) -> Call | None:
-    return next(filter(None, (ask(owner, address, size, ctx) for ask in lenders)), None)
+def reduce_buffer(owner: object, address: int, size: int, ctx: PackContext) -> Call | None:
+    return next(filter(None, (ask(owner, address, size, ctx) for ask in BUFFER_REDUCERS)), None)
 
 
 def register(cls: type | str, reducer: Callable[[Any], Reduced]) -> None:
     """Has objects of `cls`, and of its subclasses, cross as `reducer` says.
 
-    `reducer(obj)` returns what `__reduce__` would, such as `(function, arguments)`. `cls` may be given as
-    `"module.ClassName"`, which saves importing it. Workers inherit what is registered when they start.
+    It comes before the class's own `__reduce__` and before torchferry's adapters. Plain `pickle` is not affected.
+    Workers inherit what is registered when they start.
+
+    Example:
+        ```python
+        torchferry.register(Client, lambda client: (Client, (client.url,)))  # each worker connects for itself
+        ```
+
+    Args:
+        cls: A class, or its name as `"module.ClassName"`, which saves importing it.
+        reducer: Takes an object, and returns what `__reduce__` would, such as `(function, arguments)`.
+            It raises `torchferry.Refusal` for an object that must not cross.
+
+    Raises:
+        TypeError: If `cls` is neither a class nor a string, or `reducer` is not callable.
     """
     if not isinstance(cls, (type, str)):
         raise TypeError(f"register() takes a class or its dotted name, not an instance of {type(cls).__name__}")
     if not callable(reducer):
         raise TypeError(f"the reducer must be callable, not an instance of {type(reducer).__name__}")
-    registered[cls] = Adapter(_Registered(reducer), always=True)
+    _context.process.state(Registrations)[cls] = reducer
 
 
-@dataclasses.dataclass(frozen=True)
-class _Registered:
-    reducer: Callable[[Any], Reduced]
-
-    def __call__(self, obj: object, ctx: PackContext) -> Reduced:
-        return self.reducer(obj)
-
-
-def _registrations(route: Route) -> list[Call]:
-    return [Call(register, cls, found.reduce.reducer) for cls, found in registered.items()]  # type: ignore[attr-defined]
-
-
-ambient.append(_registrations)
+def without_context(reduce: Callable[[Any], Reduced]) -> Reducer:
+    """Makes a `Reducer` of one that takes only the object, as those of users and of other libraries do."""
+    return lambda obj, ctx: reduce(obj)
 
 
 def find_registered(cls: type) -> Reducer | None:
+    registered = _context.process.state(Registrations)
     for base in cls.__mro__ if registered else ():
-        if found := registered.get(base) or registered.get(type_name(base)):
-            return found.reduce
+        if (found := registered.get(base, registered.get(type_name(base)))) is not None:
+            return without_context(found)
     return None
 
 
 def find(cls: type) -> Reducer | None:
-    """The adapter of the nearest base that has one, unless a nearer class has its own way to be pickled."""
-    has_own_way = False
+    """The adapter of the nearest base that has one, unless a nearer class has a pickling method of its own."""
+    pickles_itself = False
     for base in cls.__mro__:
         name = type_name(base)
-        for module in _deferred.get(name.partition(".")[0], ()):
+        for module in _DEFERRED.get(name.partition(".")[0], ()):
             importlib.import_module(module)
-        found = adapters.get(name)
-        if found is not None and (found.always or not has_own_way):
+        found = ADAPTERS.get(name)
+        if found is not None and (found.always or not pickles_itself):
             return found.reduce
-        has_own_way = has_own_way or any(way in vars(base) for way in _OWN_WAYS)
+        pickles_itself = pickles_itself or any(method in vars(base) for method in _PICKLE_METHODS)
     return None
 
 
-def inherits(cls: type, base: type, *ways: str) -> bool:
-    """Whether `cls` is pickled as `base` is, in all of `ways` or else in every way."""
-    return all(getattr(cls, way, None) is getattr(base, way, None) for way in ways or _OWN_WAYS)
+def inherits(cls: type, base: type, *methods: str) -> bool:
+    """Whether `cls` is pickled as `base` is, in all of `methods` or else in every method that pickle calls."""
+    return all(getattr(cls, method, None) is getattr(base, method, None) for method in methods or _PICKLE_METHODS)

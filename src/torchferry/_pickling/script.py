@@ -15,6 +15,8 @@ import types
 import weakref
 from collections.abc import Iterable, Iterator
 
+from torchferry import _context
+
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -36,47 +38,62 @@ class Script:
 
     def note_start(self) -> None:
         """Remembers what the names that the guarded block may change stand for, as a worker starts."""
-        main = vars(sys.modules["__main__"])
-        _values_at_start.clear()
+        main, values = vars(sys.modules["__main__"]), _context.process.state(_ValuesAtStart)
+        values.clear()
         for name in self.top_level & (self.rebound | self.touched) & main.keys():
             try:
-                _values_at_start[name] = weakref.ref(main[name])  # `del model` must still free it
+                values[name] = weakref.ref(main[name])  # `del model` must still free it
             except TypeError:
-                _values_at_start[name] = (main[name],)
+                values[name] = (main[name],)
 
     def at_start(self, name: str) -> tuple[object, ...]:
         """That value, or nothing if it is gone."""
-        kept = _values_at_start.get(name, ())
+        kept = _context.process.state(_ValuesAtStart).get(name, ())
         if isinstance(kept, tuple):
             return kept
         return () if (value := kept()) is None else (value,)
 
 
-_values_at_start: dict[str, weakref.ref[object] | tuple[object]] = {}
+@dataclasses.dataclass
+class ScriptDecisions:
+    """What this process has decided about its main script."""
 
-#: In a worker, its parent's answer to `current`.
-inherited: list[Script | None] = []
-#: Set once a worker was started from outside the guard. A worker that ran the top level would start one too.
-_started_unguarded = False
-#: The answer when the last worker was started, which holds for the messages to it.
-_at_last_start: list[Script | None] = []
+    #: In a worker, its parent's answer to `current`.
+    inherited: tuple[Script | None, ...] = ()
+    #: The answer when the last worker was started, which holds for the messages to it.
+    at_last_start: tuple[Script | None, ...] = ()
+    #: Set once a worker was started from outside the guard. A worker that ran the top level would start one too.
+    started_unguarded: bool = False
+
+
+class _ValuesAtStart(dict[str, weakref.ref[object] | tuple[object]]):
+    """What `Script.note_start` remembers."""
+
+
+def decisions() -> ScriptDecisions:
+    return _context.process.state(ScriptDecisions)
+
+
+def inherit(script: Script | None) -> None:
+    """In a new worker: takes on its parent's answer to `current`."""
+    decisions().inherited = (script,)
 
 
 def current(*, starting: bool) -> Script | None:
     """The script whose top level workers run, or None if `__main__` crosses by value."""
-    global _started_unguarded
-    if inherited:
-        return inherited[0]
-    if not starting and _at_last_start:
-        return _at_last_start[0]
+    decided = decisions()
+    if decided.inherited:
+        return decided.inherited[0]
+    if not starting and decided.at_last_start:
+        return decided.at_last_start[0]
     frames = _main_frames()
     found = None
-    if frames and not _started_unguarded:
+    if frames and not decided.started_unguarded:
         top = frames[-1]
         found = _read(top.f_code, top.f_lineno, frozenset(frame.f_code.co_name for frame in frames))
     if starting:
-        _started_unguarded = found is None and bool(frames)
-        _at_last_start[:] = [found]
+        decided.started_unguarded = found is None and bool(frames)
+        decided.at_last_start = (found,)
     return found
 
 

@@ -11,7 +11,7 @@ import torch.multiprocessing.reductions
 from torchferry import _context
 from torchferry._pickling import arena, sharing, unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Route
-from torchferry._pickling.registry import adapter, lent
+from torchferry._pickling.registry import adapter, reduce_buffer
 
 
 @adapter("torch.storage.TypedStorage", always=True)
@@ -26,7 +26,9 @@ def reduce_storage(storage: torch.UntypedStorage, ctx: PackContext) -> Reduced:
         return _make_empty, (size, device)
     if device.type != "cpu":
         return _move, (storage.cpu(), device)
-    if not (storage.resizable() or storage.is_shared()) and (memory := lent(storage, storage.data_ptr(), size, ctx)):
+    if not (storage.resizable() or storage.is_shared()) and (
+        memory := reduce_buffer(storage, storage.data_ptr(), size, ctx)
+    ):
         return _storage_over, (memory,)
     if (shared := sharing.reduce_shared(storage, ctx)) is not None:
         return shared

@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
+from torchferry import _context
 from torchferry._context import Unsendable
 from torchferry._diagnosis import CrossingError
 from torchferry._pickling import packing, unpacking
@@ -30,8 +31,10 @@ __all__ = [
 #: The parts of a payload under the names that the user knows them by. It is called only to explain.
 Roots = Callable[[], Mapping[str, object]]
 
-#: Set by `torchferry check`. It sees each payload that would start a worker, and raises to stop that.
-before_start: Callable[[object, Route, Roots, Unsendable], None] | None = None
+
+class StartHook:
+    #: Set by `torchferry check`. It sees each payload that would start a worker, and raises to stop that.
+    before_start: Callable[[object, Route, Roots, Unsendable], None] | None = None
 
 
 def check_unsendable(unsendable: object) -> None:
@@ -43,7 +46,7 @@ def pack(
     obj: object, route: Route, roots: Roots, *, unsendable: Unsendable = "error", prefix: bytes = b""
 ) -> packing.Payload:
     check_unsendable(unsendable)
-    if before_start is not None and route.starts:
+    if route.starts and (before_start := _context.process.state(StartHook).before_start):
         before_start(obj, route, roots, unsendable)
     plan = packing.attempt(route)
     try:

@@ -92,7 +92,7 @@ class ProcessState:
                 sys.path_importer_cache.pop(entry, None)
         sys.setrecursionlimit(self.recursion_limit)
         _context.process.ancestors, _context.process.rank = self.ancestors, self.rank
-        script.inherited[:] = [self.script]
+        script.inherit(self.script)
         main = types.ModuleType("__mp_main__" if self.script else "__main__")
         vars(main).update(self.main)
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main

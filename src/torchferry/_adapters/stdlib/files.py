@@ -42,7 +42,7 @@ def _standard_stream(name: str, binary: bool) -> object:
 @adapter("_io._IOBase", always=True)
 def reduce_any_stream(file: object, ctx: PackContext) -> Reduced:
     """A notebook's or a test runner's standard stream may be of any class."""
-    way = instances.way_for(type(file))
+    way = instances.reducer_for(type(file))
     return standard_stream(file, ctx) or (way(file, ctx) if way else NotImplemented)
 
 
