@@ -1,10 +1,13 @@
 """Under torchrun and srun, where every rank has built its own trainer and nothing crosses."""
 
 import pickle
+import sys
 
 import pytest
 import torch
+from accelerate import Accelerator, PartialState
 from torch.utils.data import DataLoader
+from transformers import Trainer
 
 import torchferry
 from tests.cluster.support import ROOT, as_tasks, torchrun
@@ -68,3 +71,21 @@ def test_an_accelerator_that_the_script_made():
     for results, afterwards, batches in in_tasks(script):
         assert (afterwards, batches) == (1, 4)
         assert_same(results[1], expected)
+
+
+def test_the_classes_are_patched_only_while_the_launch_lasts():
+    def methods():
+        return [Trainer.__init__, PartialState.__init__, Accelerator.prepare_model, Accelerator.prepare_data_loader]
+
+    def script():
+        def patched():
+            return [now is not then for now, then in zip(methods(), before, strict=True)]
+
+        before, hooks = methods(), list(sys.meta_path)
+        during = torchferry.launch(patched, device="cpu")[0]
+        after_success = patched()
+        with pytest.raises(ZeroDivisionError):
+            torchferry.launch(lambda: 1 / 0, device="cpu")
+        return during, after_success, patched(), sys.meta_path == hooks
+
+    assert list(in_tasks(script)) == [([True] * 4, [False] * 4, [False] * 4, True)] * 2

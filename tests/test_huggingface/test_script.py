@@ -30,3 +30,18 @@ TOP_LEVEL = """
 def test_a_trainer_at_the_top_level(tmp_path):
     variables = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     assert output_of(run_script(tmp_path, TOP_LEVEL, ferry=False, env=variables)).count("ranks: 2") == 2
+
+
+WITHOUT = """
+    import sys, torchferry
+
+    def loaded():
+        return [name for name in sys.modules if name.startswith("torchferry.huggingface")]
+
+    print(torchferry.launch(loaded, nprocs=1, device="cpu"), loaded())
+"""
+
+
+@pytest.mark.slow
+def test_a_program_without_these_libraries_loads_nothing_for_them(tmp_path):
+    assert output_of(run_script(tmp_path, WITHOUT, ferry=False)).strip() == "[[]] []"

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from torchferry import _context
-from torchferry._adapters import _accelerate
 from torchferry._launch.launch import launch
+from torchferry.huggingface import _state
 
 
 def take_over(module: types.ModuleType, patch: Callable[[object, str, object], None]) -> None:
@@ -82,7 +82,7 @@ class _WithoutResult:
 
 def _cannot_fork() -> bool:
     # It refuses after an `Accelerator`. After `TrainingArguments` it goes on, and each fork believes that it is alone.
-    if _accelerate.shared("AcceleratorState") or _accelerate.shared("PartialState") or "bitsandbytes" in sys.modules:
+    if _state.shared("AcceleratorState") or _state.shared("PartialState") or "bitsandbytes" in sys.modules:
         return True
     if torch.cuda.is_initialized() or not hasattr(os, "fork"):
         return True

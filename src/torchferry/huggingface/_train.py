@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchferry import _context
-from torchferry._adapters import trainers
 from torchferry._data import to_device
 from torchferry._launch import stateful
 from torchferry._launch.launch import launch
+from torchferry.huggingface import _trainers
 from torchferry.huggingface._packages import require
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ def train(
         launch_options: `nprocs`, `device`, `backend`, `unsendable` and `timeout`, as for `torchferry.launch`.
     """
     require("transformers")
+    require("accelerate")
     if not isinstance(trainer, importlib.import_module("transformers").Trainer):
         kind = f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
         raise TypeError(f"train() takes a transformers.Trainer that is already built, not {kind}")
@@ -63,14 +64,14 @@ def _train(trainer: Any, options: dict[str, Any]) -> TrainOutput:
     transformers = importlib.import_module("transformers")
     seed = transformers.enable_full_determinism if trainer.args.full_determinism else transformers.set_seed
     seed(trainer.args.seed)  # as its constructor did in the caller
-    trainers.correct(trainer)  # under torchrun it may have been built as a rank, and so not been set up again
+    _trainers.correct(trainer)  # under torchrun it may have been built as a rank, and so not been set up again
     output: TrainOutput = trainer.train(**options)
     return output
 
 
 def _train_and_report(trainer: Any, options: dict[str, Any]) -> _Run | None:
     output = _train(trainer, options)
-    parts = [trainer.model, trainers.bare(trainer.optimizer), trainer.lr_scheduler]
+    parts = [trainer.model, _trainers.bare(trainer.optimizer), trainer.lr_scheduler]
     model, optimizer, schedule = stateful.save(parts[:1]), parts[1].state_dict(), parts[2].state_dict()
     if _context.rank() != 0:
         return None

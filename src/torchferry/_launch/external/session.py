@@ -23,9 +23,8 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _context
-from torchferry._adapters import _accelerate
 from torchferry._context import RankInfo
-from torchferry._launch import devices, failures, groups, supervisor
+from torchferry._launch import devices, failures, groups, integrations, supervisor
 from torchferry._launch.class_identity import Twins
 from torchferry._launch.external import client, coordinator, rendezvous, settings
 
@@ -76,7 +75,7 @@ class Team:
         def work() -> bytes:
             if self._owns_group:
                 self._join("call")
-            with _accelerate.in_place(self.place):
+            with integrations.become_rank(in_place=True):
                 return self.twins.pack(call())
 
         try:
@@ -173,7 +172,7 @@ def _as_rank(here: RankInfo) -> Iterator[None]:
     _context.process.rank = here
     _context.process.launch_depth += 1
     try:
-        with settings.variables(values | _accelerate.variables(here)):
+        with settings.variables(values):
             yield
     finally:
         _context.process.launch_depth -= 1

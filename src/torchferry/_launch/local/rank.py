@@ -12,14 +12,14 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
 from torchferry import _context
-from torchferry._adapters import _accelerate
-from torchferry._launch import events
+from torchferry._launch import events, integrations
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
@@ -46,6 +46,10 @@ class RankRole(Role):
     stacks: int
 
     own_group: ClassVar[bool] = True
+
+    @property
+    def imports(self) -> Sequence[str]:  # type: ignore[override]
+        return integrations.modules()
 
     def thread_count(self) -> int:
         return self.threads
@@ -92,9 +96,7 @@ class RankRole(Role):
         _context.process.rank = self.place
         for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
             del os.environ[name]  # they are about the parent's group
-        state.override_environment(
-            self.place.variables() | self.rendezvous.variables() | _accelerate.variables(self.place)
-        )
+        state.override_environment(self.place.variables() | self.rendezvous.variables())
         imports.update_cached_ranks(self.place.rank)
         threads.share(self.threads, parent)
         if _context.device().type == "cuda":
@@ -105,9 +107,9 @@ class RankRole(Role):
             self.rendezvous.join(self.place, next(iter(worker_ctx.descriptors), None))
 
         process.reseed()
-        _accelerate.serve_rank(join)
-        worker_ctx.state.run_main(replace_handlers=True)
-        _accelerate.serve_rank()
+        integrations.become_rank()  # for as long as the process lives
+        with integrations.before_group(join):
+            worker_ctx.state.run_main(replace_handlers=True)
         if not dist.is_initialized():
             join()
 

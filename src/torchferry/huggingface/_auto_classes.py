@@ -1,12 +1,10 @@
 """transformers marks a class as it loads it with `trust_remote_code`. A worker imports the class without that mark."""
 
-from __future__ import annotations
-
 import functools
 import sys
 
-from torchferry._pickling import names, registry, unpack_context
-from torchferry._pickling.pack_context import Call, Route
+from torchferry._pickling import names, unpack_context
+from torchferry._pickling.pack_context import Call
 
 #: Without it, `save_pretrained` leaves the model's code out, and the checkpoint cannot be loaded.
 _MARK = "_auto_class"
@@ -15,17 +13,14 @@ _MARK = "_auto_class"
 Marks = dict[tuple[str, str], str]
 
 
-def ambient(route: Route) -> list[object]:
-    marks = {
+def marks() -> list[object]:
+    found = {
         (module_name, name): vars(value)[_MARK]
-        for module_name, module in (names.user_modules() if "transformers" in sys.modules else {}).items()
+        for module_name, module in names.user_modules().items()
         for name, value in list(vars(module).items())
         if issubclass(type(value), type) and isinstance(vars(value).get(_MARK), str)
     }
-    return [Call(_arrive, marks)] if marks else []
-
-
-registry.AMBIENT.append(ambient)
+    return [Call(_arrive, found)] if found else []
 
 
 def _arrive(marks: Marks) -> None:

@@ -3,18 +3,16 @@
 Their constructors are not run again, so subclasses and whatever was set on them since stay as they are.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from torchferry._adapters import _accelerate, _loss_scale, _seq2seq, accelerators
 from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import adapter
+from torchferry.huggingface import _accelerators, _corrections, _state
 
 #: What `TrainingArguments` works out about the machine, once.
 _DEVICES = ("_setup_devices", "_n_gpu", "distributed_state")
@@ -37,12 +35,12 @@ def _made_too_early(reason: str) -> Refusal:
 
 def _fill_arguments(arguments: Any, state: dict[str, Any]) -> None:
     vars(arguments).update(state)
-    if accelerators.is_for_rank():
+    if _accelerators.is_for_rank():
         unpack_context.current().afterwards.insert(0, functools.partial(_renew_arguments, arguments))
 
 
 def _renew_arguments(arguments: Any) -> None:
-    _accelerate.partial_state(cpu=arguments.use_cpu)
+    _state.partial_state(cpu=arguments.use_cpu)
     for name in _DEVICES:
         vars(arguments).pop(name, None)
     # Otherwise they empty the state of every `Accelerator` in the process. They take the setting out as they use it.
@@ -67,7 +65,7 @@ def reduce_trainer(trainer: Any, ctx: PackContext) -> Reduced:
         if trainer.is_model_parallel or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
             raise _made_too_early("Its model is spread over several devices, which the ranks cannot share.")
         ctx.note(trainer, "rebuilt", "Its accelerator is set up again for each rank, and only rank 0 writes.")
-    ctx.state(accelerators.OfTrainers).add(id(trainer.accelerator))
+    ctx.state(_accelerators.OfTrainers).add(id(trainer.accelerator))
     state = {name: value for name, value in vars(trainer).items() if getattr(value, "func", None) is not _first_use}
     state.pop("_eval_dataloaders", None)
     state.update(model_wrapped=trainer.model, _memory_tracker=None)
@@ -76,7 +74,7 @@ def reduce_trainer(trainer: Any, ctx: PackContext) -> Reduced:
 
 def _fill_trainer(trainer: Any, state: dict[str, Any]) -> None:
     vars(trainer).update(state)
-    if accelerators.is_for_rank():
+    if _accelerators.is_for_rank():
         unpack_context.current().afterwards.append(functools.partial(_renew_for_rank, trainer))
     else:  # only its first use shows whether this process is to be a rank, or holds it for some other reason
         vars(trainer).update(
@@ -106,8 +104,8 @@ def _renew_for_rank(trainer: Any) -> None:
 
 def _renew(trainer: Any) -> None:
     arguments, kept, gather = trainer.args, trainer.accelerator, trainer.gather_function
-    if _accelerate.shared("AcceleratorState").get("_mixed_precision") != arguments.mixed_precision:
-        _accelerate.states().AcceleratorState._reset_state()
+    if _state.shared("AcceleratorState").get("_mixed_precision") != arguments.mixed_precision:
+        _state.states().AcceleratorState._reset_state()
     trainer.create_accelerator_and_postprocess()
     # The old one keeps its place, with the hooks and objects that were registered on it.
     vars(kept).update({name: getattr(trainer.accelerator, name) for name in ("state", "scaler", "native_amp")})
@@ -130,8 +128,8 @@ def keep_order(trainer: Any) -> None:
 
 def correct(trainer: Any) -> None:
     """Where transformers itself gives another result on N ranks than on one. In a lone process these change nothing."""
-    _loss_scale.watch(trainer)
-    _seq2seq.count_once(trainer)
+    _corrections.watch(trainer)
+    _corrections.count_once(trainer)
 
 
 def forget_run(trainer: Any) -> None:

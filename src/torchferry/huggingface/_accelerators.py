@@ -1,17 +1,15 @@
 """accelerate. Its objects copy a state that says "one process", and pickle would have every rank believe that."""
 
-from __future__ import annotations
-
 import functools
 import os
 from typing import Any
 
 from torchferry import _context
-from torchferry._adapters import _accelerate
 from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import set_attributes
+from torchferry.huggingface import _state
 
 _PREPARED = ("_models", "_optimizers", "_schedulers", "_dataloaders")
 
@@ -25,7 +23,7 @@ class OfTrainers(set[int]):
 
 def is_for_rank() -> bool:
     """While unpacking: whether this is the payload of a launch, and the group is ready."""
-    return unpack_context.current().route is Route.LAUNCH and _accelerate.has_group()
+    return unpack_context.current().route is Route.LAUNCH and _context.has_group()
 
 
 @adapter("accelerate.accelerator.Accelerator")
@@ -46,7 +44,7 @@ def _check(state: dict[str, Any]) -> None:
         raise Refusal("process-group", "It is to shard a model, and was set up for one process.", inside)
     if any(state[name] for name in _PREPARED):
         reason = "It has prepared a model, an optimizer or a loader for one process, so every rank would train alone."
-        raise Refusal("process-group", reason, _accelerate.PREPARED[1])
+        raise Refusal("process-group", reason, _state.PREPARED[1])
     if state["trackers"]:
         fix = "call `accelerator.init_trackers` inside the launched function"
         raise Refusal("process-group", "Its trackers are running, and every rank would write to them.", fix)
@@ -55,7 +53,7 @@ def _check(state: dict[str, Any]) -> None:
 @adapter("accelerate.data_loader.DataLoaderShard", "accelerate.data_loader.DataLoaderDispatcher", always=True)
 def reduce_prepared_loader(loader: Any, ctx: PackContext) -> Reduced:
     if ctx.route is Route.LAUNCH:
-        raise Refusal("process-group", *_accelerate.PREPARED)
+        raise Refusal("process-group", *_state.PREPARED)
     return NotImplemented
 
 
@@ -72,7 +70,7 @@ def reduce_gradient_state(state: Any, ctx: PackContext) -> Reduced:
 
 def _gradient_state(settings: dict[str, Any]) -> Any:
     """Never a copy: a loader tells the process's own one that it has ended, and that must reach the optimizer."""
-    state = _accelerate.states().GradientState()
+    state = _state.states().GradientState()
     if is_for_rank() or not state.plugin_kwargs:
         state.plugin_kwargs = settings
     return state
@@ -80,19 +78,15 @@ def _gradient_state(settings: dict[str, Any]) -> Any:
 
 @adapter("accelerate.state.PartialState", "accelerate.state.AcceleratorState", always=True)
 def reduce_state(state: Any, ctx: PackContext) -> Reduced:
-    return _state, (type(state).__name__, dict(vars(state)))
+    return _load_state, (type(state).__name__, dict(vars(state)))
 
 
-def _state(name: str, values: dict[str, Any]) -> Any:
+def _load_state(name: str, values: dict[str, Any]) -> Any:
     if is_for_rank():
         is_partial = name == "PartialState"
-        return (
-            _accelerate.partial_state(cpu=values.get("_cpu", False))
-            if is_partial
-            else _accelerate.accelerator_state(values)
-        )
+        return _state.partial_state(cpu=values.get("_cpu", False)) if is_partial else _state.accelerator_state(values)
     if unpack_context.current().route is Route.RESULT and values:
-        alone = _accelerate.states().DistributedType.NO
+        alone = _state.states().DistributedType.NO
         values |= {"distributed_type": alone, "backend": None, "num_processes": 1}
         values |= {"process_index": 0, "local_process_index": 0}
     # The receiver may be a loader's worker, which must not join a group, or may be about to make one of its own.
@@ -108,14 +102,14 @@ def _copy(name: str, values: dict[str, Any]) -> Any:
 @functools.cache
 def _guarded(name: str) -> type:
     """The class of a state's copy, which raises rather than tell a rank that it is alone."""
-    stock = getattr(_accelerate.states(), name)
+    stock = getattr(_state.states(), name)
 
     def guard(attribute: str) -> property:
         def get(state: Any) -> Any:
             values, place = vars(state), _context.current()
             if attribute not in values:
                 raise AttributeError(attribute)
-            if _accelerate.has_group() and values["num_processes"] < place.world_size:
+            if _context.has_group() and values["num_processes"] < place.world_size:
                 raise RuntimeError(
                     "This Accelerator or TrainingArguments was set up for one process, and has since been sent to "
                     f"rank {place.rank} of {place.world_size}, which would train alone. Make it after "

@@ -1,0 +1,52 @@
+"""Tells the integrations that this process is a rank. Each is loaded only once its library has been imported."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+
+from torchferry import _context
+from torchferry._util import import_hooks
+
+#: For a library's module: the module whose `set_up_rank(module, undo, in_place)` makes the library see the launch.
+_INTEGRATIONS = dict.fromkeys(("accelerate.accelerator", "transformers.trainer"), "torchferry.huggingface._rank")
+
+
+class PendingGroup:
+    #: Set while a rank runs the script's top level, before it has a group. Calling it joins the launch's group.
+    join: Callable[[], object] | None = None
+
+
+def modules() -> list[str]:
+    """Imports the integrations that this process's ranks are likely to need, and names them for the template."""
+    return [importlib.import_module(ours).__name__ for theirs, ours in _INTEGRATIONS.items() if theirs in sys.modules]
+
+
+def become_rank(*, in_place: bool = False) -> contextlib.ExitStack:
+    """Has the libraries see the launch, now or whenever they are imported. Closing the result undoes that.
+
+    Args:
+        in_place: The call runs on the script's own objects, as under torchrun, so these are set up for the rank too.
+    """
+
+    def set_up(name: str) -> None:
+        importlib.import_module(_INTEGRATIONS[name]).set_up_rank(sys.modules[name], undo, in_place)
+
+    undo = contextlib.ExitStack()
+    try:
+        undo.callback(import_hooks.watch(_INTEGRATIONS, set_up))
+    except BaseException:
+        undo.close()
+        raise
+    return undo
+
+
+@contextlib.contextmanager
+def before_group(join: Callable[[], object]) -> Iterator[None]:
+    """Inside the block, a library that is about to make a process group of its own calls `join` first."""
+    pending = _context.process.state(PendingGroup)
+    pending.join = join
+    try:
+        yield
+    finally:
+        pending.join = None
