@@ -1,18 +1,31 @@
 """`FerryStrategy`, for `lightning`, `pytorch_lightning` and Fabric. Importing this module registers the name "ferry".
 
-caller                                        rank
-FerryStrategy   joins a Trainer or Fabric                                      _strategy.py
-Launcher        sends the call           ->   runs it                          _launcher.py, _trainer.py, _fabric.py
-                                              splits the loaders               _loaders.py, _rebuilding.py
-                                              follows unfrozen layers          _unfreezing.py
-                                              merges what the ranks measured   _logged.py, _metrics.py
-Chart           lists its objects        ->   Twins: finds them, and watches   _twins.py
-                repeats the changes      <-   sends what has changed           _changes.py
+Example:
+    ```python
+    import lightning
+    import torchferry.lightning
+
+    lightning.Trainer(strategy="ferry", devices=2).fit(model, loader)
+    ```
 """
 
-from torchferry.lightning import _packages, _strategy
+# In the caller: `_strategy` joins a Trainer or Fabric, and `_launcher` sends its call (`_trainer`, `_fabric`).
+# In a rank:     `_loaders` and `_rebuilding` split the loaders, `_unfreezing` follows unfrozen layers, and
+#                `_metrics` and `_predictions` merge what the ranks computed. Rank 0's changes are then written back.
+
+import importlib.util
+
+from torchferry._compat.lightning import PACKAGES, Package
+from torchferry._util import import_hooks
+from torchferry.lightning import _strategy
 from torchferry.lightning._strategy import FerryStrategy
 
 __all__ = ["FerryStrategy"]
 
-_packages.on_import(_strategy.register)
+if not any(importlib.util.find_spec(name.partition(".")[0]) for name in PACKAGES):
+    raise ModuleNotFoundError(
+        "torchferry.lightning needs the extra torchferry[lightning]: pip install lightning, or pytorch-lightning",
+        name="lightning",
+    )
+_MODULES = {f"{name}.strategies": Package(name) for name in PACKAGES}
+import_hooks.watch(_MODULES, lambda name: _strategy.register(_MODULES[name]))

@@ -1,24 +1,21 @@
 """One `fabric.launch(function)`, with the loaders that the function sets up."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchferry import _context
+from torchferry._compat import lightning
 from torchferry._data import to_device
 from torchferry._transport import checked
 from torchferry.lightning import _loaders
-from torchferry.lightning._caching import per_class
-from torchferry.lightning._packages import Package
 from torchferry.lightning._trainer import RunInRanks
 
 
 @dataclasses.dataclass
 class FabricCall:
-    package: Package
+    package: lightning.Package
     #: `partial(fabric._wrap_with_setup, the user's function)`.
     function: Any
     args: tuple[Any, ...]
@@ -28,7 +25,7 @@ class FabricCall:
         return checked.argument_roots(self.function.args[0], self.args, self.kwargs)
 
     def send(self, run_in_ranks: RunInRanks) -> Any:
-        if self.function.args[0] is self.package["fabric:_do_nothing"]:
+        if lightning.is_bare_launch(self.package, self.function.args[0]):
             raise TypeError(
                 "FerryStrategy sends a function to the ranks, so `.launch()` needs to be called with one, "
                 "as in `fabric.launch(train)`. Under torchrun or srun it needs none."
@@ -37,7 +34,7 @@ class FabricCall:
 
     def run_in_place(self) -> Any:
         fabric = self.function.func.__self__
-        fabric._setup_dataloader = functools.partial(_set_up_loader, self.package, fabric)
+        lightning.intercept_fabric_loaders(fabric, functools.partial(_set_up_loader, self.package, fabric))
         return self.function(*self.args, **self.kwargs)
 
     def _run_in_rank(self) -> Any:
@@ -46,25 +43,26 @@ class FabricCall:
 
 
 def _set_up_loader(
-    package: Package, fabric: Any, loader: Any, use_distributed_sampler: bool = True, move_to_device: bool = True
+    package: lightning.Package,
+    fabric: Any,
+    stock: Callable[..., Any],
+    loader: Any,
+    use_distributed_sampler: bool = True,
+    move_to_device: bool = True,
 ) -> Any:
-    if use_distributed_sampler:
+    like_spawn = fabric.strategy.replaces_ddp_spawn
 
-        def rebuild(shuffle: bool) -> Any:
-            options = fabric.strategy.distributed_sampler_kwargs
-            if not fabric.strategy._stands_in:
-                options["shuffle"] = shuffle
-            sampler = fabric._get_distributed_sampler(loader, **options)
-            return package["utilities.data:_update_dataloader"](loader, sampler)
+    def rebuild(shuffle: bool) -> Any:
+        return lightning.with_distributed_sampler(package, fabric, loader, {} if like_spawn else {"shuffle": shuffle})
 
-        loader = _loaders.split(loader, rebuild, as_stock=fabric.strategy._stands_in)
-    wrapper = type(fabric)._setup_dataloader(fabric, loader, False, False)
+    share = _loaders.split(loader, rebuild, like_spawn=like_spawn) if use_distributed_sampler else loader
+    wrapper = stock(share, False, False)
     if move_to_device:
         wrapper.__class__, wrapper._ferry_device = _moving_class(type(wrapper)), fabric.device
     return wrapper
 
 
-@per_class
+@functools.lru_cache(maxsize=1024)
 def _moving_class(wrapper: Any) -> Any:
     class FabricDataLoader(wrapper):  # type: ignore[misc]
         """Moves batches with `to_device`. Its base is given no device, and so moves nothing."""

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from torchferry import _context
+from torchferry._compat.lightning import Package
 from torchferry._launch import groups
 from torchferry._launch.external import settings
 from torchferry._launch.local import ranks
 from torchferry._transport import checked
 from torchferry._workers import state
 from torchferry.lightning import _fabric, _preloading, _randomness, _trainer
-from torchferry.lightning._packages import Package
 
 
 class Launcher:

@@ -1,6 +1,4 @@
-"""The sums inside torchmetrics' metrics, which each rank keeps for its own batches."""
-
-from __future__ import annotations
+"""What each rank counts for its own batches: the values of `self.log` over an epoch, and torchmetrics' metrics."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,61 +8,85 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _context
+from torchferry._compat import lightning
 from torchferry._util import objects
-from torchferry.lightning import _logged
 
 
 def _metrics_in(model: torch.nn.Module) -> list[Any]:
     return [module for module in model.modules() if objects.comes_from(module, "torchmetrics", "Metric")]
 
 
-def _adds_up(metric: Any) -> bool:
-    """Whether it merges the ranks' states for `compute`, in a way that leaves them fit for further updates."""
-    return bool(metric.sync_on_compute and metric._reductions and all(metric._reductions.values()))
-
-
 def count_once(model: torch.nn.Module) -> None:
     """What a metric has counted before the call has arrived in every rank, and `compute` would add those up."""
     for metric in _metrics_in(model) if _context.rank() else ():
-        if metric.update_called and _adds_up(metric):
+        if metric.update_called and lightning.adds_up(metric):
             metric.reset()
 
 
 def merge(model: torch.nn.Module) -> None:
     """After the call: a metric that nobody has reset would otherwise come back knowing rank 0's batches alone."""
-    metrics = [metric for metric in _metrics_in(model) if _adds_up(metric) and not metric._is_synced]
+    metrics = list(filter(lightning.adds_up, _metrics_in(model)))
     if not metrics or _context.world_size() == 1:
         return
-    counts = torch.tensor([metric._update_count for metric in metrics], device=_context.device())
+    counts = torch.tensor([metric.update_count for metric in metrics], device=_context.device())
     dist.all_reduce(counts)
     for metric, count in zip(metrics, counts.tolist(), strict=True):
         if count:
-            home = metric.device
+            device = metric.device
             metric.to(_context.device()).sync()  # NCCL takes no tensor that is on the CPU
-            for name, default in metric._defaults.items():
-                if isinstance(default, list) and not isinstance(merged := getattr(metric, name), list):
-                    setattr(metric, name, [merged])
-            metric._is_synced, metric._cache, metric._computed, metric._update_count = False, None, None, count
-            metric.to(home)
+            lightning.keep_synced(metric, count)
+            metric.to(device)
+
+
+def _can_merge_logged(trainer: Any) -> bool:
+    """`ddp_spawn` keeps its results, and a rank that may have no batch may skip the end of the epoch."""
+    owners = trainer.lightning_module, trainer.datamodule
+    may_skip = any(getattr(owner, "allow_zero_length_dataloader_with_multiple_devices", False) for owner in owners)
+    return trainer.world_size > 1 and not may_skip and not trainer.strategy.replaces_ddp_spawn
+
+
+def merge_logged(trainer: Any, *, sums: bool) -> None:
+    """At the end of an epoch: gives every rank the value over all batches, also for what was not logged to be synced.
+
+    Otherwise checkpoints are chosen by rank 0's share, and `ReduceLROnPlateau` gives each rank its own learning rate.
+    It is one collective for all keys, so ranks that have logged different ones do not hang.
+    """
+    results = {}
+    for key, result in lightning.logged_over_epoch(trainer).items():
+        meta = result.meta
+        if meta.sync.should and meta.is_mean_reduction:
+            # `sync_dist` divides by the ranks' mean number of items, as an integer. Shares do not hold equal numbers.
+            result.cumulated_batch_size = result.cumulated_batch_size.to(result.value.dtype)
+        is_from_share = "step" in meta.fx or "batch" in meta.fx  # what other hooks log does not come from a share
+        if is_from_share and not (meta.sync.should or meta.sync.rank_zero_only) and (sums or not meta.is_sum_reduction):
+            results[key] = result
+    if not _can_merge_logged(trainer):
+        return
+    own = {key: (each.value.item(), int(getattr(each, "cumulated_batch_size", 0))) for key, each in results.items()}
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, own)
+    for key, result in results.items():
+        values, counts = zip(*(theirs[key] for theirs in everyone if key in theirs), strict=True)
+        reduce = torch.max if result.meta.is_max_reduction else torch.min if result.meta.is_min_reduction else torch.sum
+        merged = reduce(result.value.new_tensor(values))
+        lightning.set_epoch_value(result, merged / sum(counts) if result.meta.is_mean_reduction else merged)
 
 
 @contextlib.contextmanager
 def uncounted(trainer: Any) -> Iterator[None]:
     """Takes back what a step adds to the epoch's logged values and to the module's metrics."""
-
-    merged = _logged.can_be_merged(trainer)
+    merged = _can_merge_logged(trainer)
 
     def counters() -> list[Any]:
         # A value that stays this rank's own would be NaN in a rank that has only padding.
-        logged = [each for each in _logged.over_the_epoch(trainer).values() if merged or each.meta.sync.should]
+        logged = [each for each in lightning.logged_over_epoch(trainer).values() if merged or each.meta.sync.should]
         return [*_metrics_in(trainer.lightning_module), *logged]
 
-    before = {id(each): _copy({name: getattr(each, name) for name in each._defaults}) for each in counters()}
+    before = {id(each): _copy({n: getattr(each, n) for n in lightning.initial_states(each)}) for each in counters()}
     yield
     for each in counters():
-        for name, value in (before.get(id(each)) or _copy(each._defaults)).items():
-            now = getattr(each, name)
-            setattr(each, name, value.to(now.device) if isinstance(value, torch.Tensor) else value)
+        for name, value in (before.get(id(each)) or _copy(lightning.initial_states(each))).items():
+            setattr(each, name, value.to(getattr(each, name).device) if isinstance(value, torch.Tensor) else value)
 
 
 def _copy(states: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """Has the template import what Lightning imports only as it runs, which every rank of every call would do again."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 
+from torchferry import _context
+from torchferry._compat.lightning import Package
 from torchferry._workers import start
-from torchferry.lightning._packages import Package
 
 #: Packages whose modules are safe to import early. What the user's own code imports late, it may have reasons to.
 _TRUSTED = frozenset(
@@ -17,7 +16,9 @@ _TRUSTED = frozenset(
     }
 )
 
-_seen: dict[str, None] = {}
+
+class LateImports(dict[str, None]):
+    """The modules that the ranks of earlier calls imported as they ran, in that order."""
 
 
 def watch() -> Callable[[], list[str]]:
@@ -27,8 +28,8 @@ def watch() -> Callable[[], list[str]]:
 
 
 def remember(modules: list[str]) -> None:
-    _seen.update(dict.fromkeys(modules))
+    _context.process.state(LateImports).update(dict.fromkeys(modules))
 
 
 def before_launch(package: Package) -> None:
-    start.warm(package.name, *_seen)
+    start.warm(package.name, *_context.process.state(LateImports))

@@ -1,7 +1,5 @@
 """Whether Lightning, which calls a loader's constructor again with a `DistributedSampler`, gets that loader right."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import types
@@ -11,18 +9,29 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from torchferry._compat import dataloader
-from torchferry._util import objects
-from torchferry.lightning._twins import SCALARS, attributes_of
+from torchferry._compat import dataloader, lightning
+from torchferry._data import is_share
+from torchferry._util import objects, walk
 
 #: What the new sampler is meant to change, and what a loader remembers of a pass.
 _REPLACED = frozenset({"sampler", "batch_sampler", *dataloader.PASS_STATE})
+#: The types whose instances are compared with `==`.
+VALUES = objects.SCALARS | {torch.dtype, torch.device, torch.Size, type}
 _DEPTH = 8
 
 
 def sampler_of(loader: Any) -> Any:
     """Where the indices come from. With a batch sampler of its own, a loader's `sampler` is an unused default."""
     return loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
+
+
+def is_split(loader: Any) -> bool:
+    """Whether the loader is known to give each rank its own items."""
+    sampler = sampler_of(loader) if isinstance(loader, data.DataLoader) else None
+    if is_share(loader) or isinstance(sampler, data.DistributedSampler):
+        return True
+    parts = loader, getattr(loader, "dataset", None)
+    return any(getattr(part, "splits_by_rank", False) is True or dataloader.splits_by_rank(part) for part in parts)
 
 
 def shuffles(loader: Any) -> bool:
@@ -33,25 +42,25 @@ def _is_torchdata(part: object) -> bool:
     return type(part).__module__.startswith("torchdata.")
 
 
-def can_be_rebuilt(loader: Any, *, as_stock: bool) -> bool:
+def can_be_rebuilt(loader: Any, *, like_spawn: bool) -> bool:
     """Whether a `DistributedSampler` can stand for its sampler.
 
-    `as_stock` also admits the samplers that Lightning splits, if not in their own order, so that a program which worked
-    with `ddp_spawn` keeps its results.
+    `like_spawn` also admits the samplers that Lightning splits, if not in their own order, so that a program which
+    worked with `ddp_spawn` keeps its results.
     """
     sampler, batches = sampler_of(loader), loader.batch_sampler
     if not (dataloader.iterates_plainly(loader) or _calls_base(type(loader).__iter__)):
         return False
-    if type(batches) not in (type(None), data.BatchSampler) and not (as_stock or _is_torchdata(batches)):
+    if type(batches) not in (type(None), data.BatchSampler) and not (like_spawn or _is_torchdata(batches)):
         return False
     if type(sampler) in (data.SequentialSampler, data.RandomSampler) or (shuffles(loader) and _is_torchdata(sampler)):
-        if not as_stock and type(sampler) is data.RandomSampler and sampler.generator is not None:
+        if not like_spawn and type(sampler) is data.RandomSampler and sampler.generator is not None:
             return False  # the order would no longer follow that generator's seed
         return len(sampler) == len(loader.dataset) and not getattr(sampler, "replacement", False)
     # Lightning would ignore the first two, and split one that knows its rank a second time.
     ignored = sampler is not loader.sampler or isinstance(sampler, (data.SequentialSampler, data.RandomSampler))
     knows_rank = any(hasattr(sampler, name) for name in ("num_replicas", "world_size", "splits_by_rank"))
-    return as_stock and not ignored and not knows_rank
+    return like_spawn and not ignored and not knows_rank
 
 
 def _calls_base(method: Any) -> bool:
@@ -61,7 +70,7 @@ def _calls_base(method: Any) -> bool:
 @contextlib.contextmanager
 def records_kept(loader: Any) -> Iterator[None]:
     """Lightning writes the rank's sampler into its records of the original's arguments, which go back to the caller."""
-    records = [attributes_of(part).get("__pl_saved_kwargs", {}) for part in (loader, loader.batch_sampler)]
+    records = [lightning.constructor_record(part) for part in (loader, loader.batch_sampler)]
     copies = list(map(dict, records))
     try:
         yield
@@ -73,13 +82,11 @@ def records_kept(loader: Any) -> Iterator[None]:
 
 def is_faithful(rebuilt: Any, loader: Any) -> bool:
     """Whether `rebuilt` differs from `loader` in its sampler alone. An argument that was not stored shows here."""
-    same = _Comparison(rebuilt, loader)
     return (
         isinstance(sampler_of(rebuilt), data.DistributedSampler)
         and len(rebuilt) == len(getattr(rebuilt, dataloader.index_source(rebuilt)))
-        and same(_settings(rebuilt), _settings(loader))
         and type(rebuilt.batch_sampler) is type(loader.batch_sampler)
-        and same(_settings(rebuilt.batch_sampler), _settings(loader.batch_sampler))
+        and _have_equal_settings(rebuilt, loader)
     )
 
 
@@ -88,29 +95,35 @@ def _settings(obj: object) -> dict[str, Any]:
     ignored = _REPLACED
     if _is_torchdata(obj) and getattr(obj, "batch_sampler", None) is not None:
         ignored |= {"batch_size", "drop_last"}  # Lightning leaves these to the batch sampler that it passes
-    return {name: value for name, value in attributes_of(obj).items() if name not in ignored and name[:2] != "__"}
+    return {name: value for name, value in objects.attributes(obj).items() if name not in ignored and name[:2] != "__"}
 
 
-class _Comparison:
+def _have_equal_settings(rebuilt: Any, loader: Any) -> bool:
     """Compares by value. Where it cannot tell, the answer is no, and the loader is split without its constructor."""
+    met = {(id(rebuilt), id(loader))}
 
-    def __init__(self, *pair: object) -> None:
-        self._assumed = {(id(pair[0]), id(pair[1])): pair}
+    def children(pair: tuple[Any, Any]) -> Iterator[tuple[Any, Any]]:
+        ours, theirs = (_parts(each) or {} for each in pair)
+        for key, one in ours.items():
+            if one is not theirs[key] and (ids := (id(one), id(theirs[key]))) not in met:
+                met.add(ids)
+                yield one, theirs[key]
 
-    def __call__(self, one: Any, other: Any, depth: int = _DEPTH) -> bool:
-        if one is other or (id(one), id(other)) in self._assumed:
-            return True
-        if type(one) is not type(other) or not depth:
-            return False
-        if type(one) in SCALARS or isinstance(one, (set, frozenset, types.CodeType)):
-            return bool(one == other)
-        if isinstance(one, torch.Tensor):
-            return one.dtype is other.dtype and torch.equal(one, other)
-        self._assumed[id(one), id(other)] = one, other
-        ours, theirs = _parts(one), _parts(other)
-        if ours is None or theirs is None or ours.keys() != theirs.keys():
-            return False
-        return all(self(ours[key], theirs[key], depth - 1) for key in ours)
+    batches = _settings(rebuilt.batch_sampler), _settings(loader.batch_sampler)
+    pairs = walk.Walk({"loader": (_settings(rebuilt), _settings(loader)), "batch_sampler": batches}, children)
+    return all(len(pairs.chain(number)) <= _DEPTH and _match(*pair) for number, pair in enumerate(pairs))
+
+
+def _match(one: Any, other: Any) -> bool:
+    """Whether the two are equal, if their parts are."""
+    if type(one) is not type(other):
+        return False
+    if type(one) in VALUES or isinstance(one, (set, frozenset, types.CodeType)):
+        return bool(one == other)
+    if isinstance(one, torch.Tensor):
+        return one.dtype is other.dtype and torch.equal(one, other)
+    ours, theirs = _parts(one), _parts(other)
+    return ours is not None and theirs is not None and ours.keys() == theirs.keys()
 
 
 def _parts(obj: Any) -> dict[Any, Any] | None:
@@ -125,4 +138,4 @@ def _parts(obj: Any) -> dict[Any, Any] | None:
         return dict(enumerate([obj.__func__, obj.__self__]))
     if isinstance(obj, functools.partial):
         return dict(enumerate([obj.func, obj.args, obj.keywords]))
-    return attributes_of(obj) if hasattr(obj, "__dict__") and not isinstance(obj, type) else None
+    return objects.attributes(obj) if hasattr(obj, "__dict__") and not isinstance(obj, (type, torch.Tensor)) else None

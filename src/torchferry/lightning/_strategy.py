@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from torchferry import _context
+from torchferry._compat.lightning import Package
 from torchferry._data import to_device
 from torchferry._transport import checked
 from torchferry.lightning import _unfreezing
 from torchferry.lightning._launcher import Launcher
-from torchferry.lightning._packages import Package
 
 #: What a Trainer or Fabric reads before it sets the accelerator, and the argument that each comes from.
 _READ_EARLY = {
@@ -74,7 +74,7 @@ class _Joined:
     _package: Package
     _made_from: type
     #: Whether it stands in for `ddp_spawn`, and so must give the results that that would.
-    _stands_in = False
+    replaces_ddp_spawn = False
 
     def _configure_launcher(self: Any) -> None:
         self._launcher = Launcher(self, self._package)
@@ -99,7 +99,7 @@ class _JoinedToTrainer(_Joined):
         super().on_exception(exception)  # type: ignore[misc]
         # Lightning's advice on unused parameters names a strategy that would run the script again.
         advice = exception.args[0] if exception.args else None
-        if not self._stands_in and isinstance(advice, str) and "ddp_find_unused_parameters_true" in advice:
+        if not self.replaces_ddp_spawn and isinstance(advice, str) and "ddp_find_unused_parameters_true" in advice:
             advice = advice.replace("ddp_find_", "ferry_find_").replace("DDPStrategy(", "FerryStrategy(")
             exception.args = (advice, *exception.args[1:])
 
@@ -169,7 +169,7 @@ def take_over_spawn(strategies: types.ModuleType, patch: Patch) -> None:
         if strategy._start_method not in ("spawn", "forkserver") or strategy.num_nodes > 1:
             return configure(strategy)  # type: ignore[no-any-return]
         strategy.__class__ = _joined_class(strategy.__class__, package)
-        strategy.unsendable, strategy._stands_in = _context.process.unsendable, True
+        strategy.unsendable, strategy.replaces_ddp_spawn = _context.process.unsendable, True
         _Joined._configure_launcher(strategy)
 
     patch(stock, "_configure_launcher", configure_launcher)

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchferry import _context
+from torchferry._compat.lightning import Package, loops_of
 from torchferry._pickling.remote import RemoteRef
 from torchferry._transport import checked
 from torchferry.lightning import _metrics, _predictions
 from torchferry.lightning._changes import Watch
-from torchferry.lightning._loaders import TrainerLoaders, loops_of
-from torchferry.lightning._packages import Package
+from torchferry.lightning._loaders import TrainerLoaders
 from torchferry.lightning._parcel import Delivery
 from torchferry.lightning._twins import Chart, Twins
 
@@ -57,10 +57,12 @@ class TrainerCall:
 
     def run_in_place(self) -> Any:
         result = self._run(TrainerLoaders(self.package, self.trainer))
-        return self._result(_predictions.exchange(result) if isinstance(result, _predictions.Part) else [result])
+        return self._result(
+            _predictions.exchange(result) if isinstance(result, _predictions.RankPredictions) else [result]
+        )
 
     def _result(self, by_rank: list[Any]) -> Any:
-        if not isinstance(by_rank[0], _predictions.Part):
+        if not isinstance(by_rank[0], _predictions.RankPredictions):
             return by_rank[0]
         self.trainer.predict_loop._predictions = lists = _predictions.join(by_rank)
         return (lists[0] if len(lists) == 1 else lists) if any(lists) else None
@@ -90,7 +92,7 @@ class TrainerCall:
             raise
         _metrics.merge(model)
         if twins is None or watch is None:
-            return _Report(result if isinstance(result, _predictions.Part) else None, None)
+            return _Report(result if isinstance(result, _predictions.RankPredictions) else None, None)
         loaders.put_back()
         _forget_redirection(model)
         return _Report(result, Delivery.of(*watch.changes(), twins, chart, optional=["_combined_loader"]))

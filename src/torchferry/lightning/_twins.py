@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 import logging
 import pickle
 import random
@@ -19,10 +20,9 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from torchferry._compat.lightning import Package
 from torchferry._pickling import names, registry
 from torchferry._util.objects import attribute_state
-from torchferry.lightning._caching import per_class
-from torchferry.lightning._packages import Package
 
 #: Values, whose identity means nothing.
 SCALARS = frozenset(
@@ -41,7 +41,7 @@ class Kind(enum.Enum):
     OBJECT = "its attributes can change, and its items if it is a container"
 
 
-@per_class
+@functools.lru_cache(maxsize=1024)
 def kind_of(cls: type) -> Kind:
     numpy: Any = sys.modules.get("numpy")
     if issubclass(cls, torch.Tensor):
@@ -108,7 +108,7 @@ def _parts(obj: Any, in_dataset: bool) -> Iterable[tuple[Link, Any]]:
             yield (key,) if type(key) in (str, int) else (place, size), item
 
 
-@per_class
+@functools.lru_cache(maxsize=1024)
 def _is_dataset(cls: type) -> bool:
     return issubclass(cls, (data.Dataset, data.DataLoader)) or cls.__name__.endswith("Dataset")
 

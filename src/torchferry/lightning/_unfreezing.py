@@ -1,11 +1,11 @@
 """DDP averages only the gradients of what was trainable when it was made. Layers unfrozen later would drift apart."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
+
+from torchferry._compat import lightning
 
 _FROZEN = "_ferry_frozen"
 
@@ -21,7 +21,7 @@ def follow(strategy: Any) -> None:
     frozen = vars(old).get(_FROZEN, ())
     if not any(weight.requires_grad for weight in frozen):
         return
-    if strategy._stands_in:
+    if strategy.replaces_ddp_spawn:
         note_frozen(old)
         warnings.warn(
             "Parameters were unfrozen during `fit`. ddp_spawn does not average their gradients, so each rank trains "
@@ -31,14 +31,13 @@ def follow(strategy: Any) -> None:
         return
     # What the old wrapper covered stays covered, or parts that take turns would need a new one at every step.
     uncovered = set(map(id, frozen))
-    resting = [weight for weight in old.parameters() if not weight.requires_grad and id(weight) not in uncovered]
-    resting = [weight for weight in resting if weight.is_floating_point() or weight.is_complex()]
-    old._remove_autograd_hooks()
-    strategy.model = old.module
-    for weight in resting:
+    paused = [weight for weight in old.parameters() if not weight.requires_grad and id(weight) not in uncovered]
+    paused = [weight for weight in paused if weight.is_floating_point() or weight.is_complex()]
+    lightning.unwrap_ddp(strategy)
+    for weight in paused:
         weight.requires_grad = True
     try:
         strategy.configure_ddp()
     finally:
-        for weight in resting:
+        for weight in paused:
             weight.requires_grad = False

@@ -1,0 +1,189 @@
+"""The private names of Lightning and torchmetrics. tests/compat/test_lightning.py fails when one of them moves."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from torchferry._util import objects
+
+#: Lightning's packages, each with the Fabric that it is built on.
+PACKAGES = {
+    "lightning.pytorch": "lightning.fabric",
+    "lightning.fabric": "lightning.fabric",
+    "pytorch_lightning": "lightning_fabric",
+    "lightning_fabric": "lightning_fabric",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Package:
+    """Lightning comes as four packages with the same layout and separate classes. This finds names in one of them."""
+
+    name: str
+
+    @classmethod
+    def named_in(cls, module: str) -> "Package | None":
+        return next((cls(name) for name in PACKAGES if module.startswith(f"{name}.")), None)
+
+    @classmethod
+    def of(cls, obj: object) -> "Package | None":
+        """The package of the nearest base class that comes from one."""
+        return next(filter(None, (cls.named_in(str(base.__module__)) for base in type(obj).__mro__)), None)
+
+    @property
+    def fabric(self) -> "Package":
+        return Package(PACKAGES[self.name])
+
+    @property
+    def is_fabric(self) -> bool:
+        return self == self.fabric
+
+    def __getitem__(self, path: str) -> Any:
+        """What "module:name" is in this package."""
+        module, _, name = path.partition(":")
+        return getattr(importlib.import_module(f"{self.name}.{module}"), name)
+
+
+def replace(undo: contextlib.ExitStack, owner: object, name: str, value: object) -> None:
+    """Sets an attribute of an instance until `undo` is closed."""
+    values = vars(owner)
+    undo.callback(values.update, {name: values[name]} if name in values else {})
+    undo.callback(values.pop, name)
+    values[name] = value
+
+
+def intercept(
+    undo: contextlib.ExitStack,
+    trainer: Any,
+    *,
+    prepare_loader: Callable[..., Any],
+    batch_indices: Callable[..., Any],
+    end_epoch: Callable[..., Any],
+    evaluate: Callable[..., Any],
+    predict: Callable[..., Any],
+) -> None:
+    """Until `undo` is closed, the trainer calls these in place of its own methods, which they get as first argument."""
+    for owner, name, wrapper in (
+        (trainer._data_connector, "_prepare_dataloader", prepare_loader),
+        (trainer.predict_loop, "_get_batch_indices", batch_indices),
+        (trainer._logger_connector, "epoch_end_reached", end_epoch),
+        (trainer.strategy, "test_step" if trainer.state.fn == "test" else "validation_step", evaluate),
+        (trainer.strategy, "predict_step", predict),
+    ):
+        replace(undo, owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+
+def may_split_loaders(trainer: Any) -> bool:
+    return bool(trainer._accelerator_connector.use_distributed_sampler)
+
+
+def loops_of(trainer: Any) -> list[Any]:
+    fit = trainer.fit_loop
+    return [fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
+
+
+def loaders_of(loop: Any) -> list[Any]:
+    return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
+
+
+def evaluation_position(package: Package, trainer: Any) -> tuple[Any, int]:
+    """The loader of the running evaluation step, and the step's number in it, from 1. (None, 0) if it has several."""
+    loop = trainer._evaluation_loop
+    combined, iterator = loop._combined_loader, loop._combined_loader._iterator
+    if combined._mode != "sequential" or iterator._iterator_idx >= len(combined.flattened):
+        return None, 0
+    # A step that takes `dataloader_iter` has yet to fetch its batch.
+    ahead = isinstance(loop._data_fetcher, package["loops.fetchers:_DataLoaderIterDataFetcher"])
+    return combined.flattened[iterator._iterator_idx], iterator._idx + ahead
+
+
+def exchange_loaders(trainer: Any, exchange: Callable[[Any], Any]) -> None:
+    """After a call: ends each loop's pass, and has it hold `exchange(loader)` in place of each of its loaders."""
+    for loop in loops_of(trainer):
+        if (combined := loop._combined_loader) is None:
+            continue
+        states = combined._state_dicts() if loop is trainer.fit_loop else []
+        combined.reset()
+        combined.flattened = list(map(exchange, combined.flattened))
+        source = loop._data_source
+        if combined is source.instance:  # the user's own, which the next call will use again
+            combined = loop._combined_loader = objects.duplicate(combined)
+        # Data that only a hook's loader holds would have to be sent to the caller just for this.
+        held = set(map(id, vars(source.instance).values())) if source.is_module() else None
+        if held and not all({id(each), id(getattr(each, "dataset", each))} & held for each in combined.flattened):
+            combined.flattened = [None] * len(combined.flattened)
+        if states:
+            combined._state_dicts = states.copy  # for `save_checkpoint`
+
+
+def recording_indices(package: Package, loader: Any) -> Any:
+    """A copy of the loader with the batch sampler that tells a prediction writer its indices."""
+    wrapper = package["overrides.distributed:_IndexBatchSamplerWrapper"]
+    return objects.duplicate(loader, batch_sampler=wrapper(loader.batch_sampler))
+
+
+def exchange_predictions(loop: Any, predictions: list[list[Any]]) -> list[list[Any]]:
+    """Gives the prediction loop these predictions, listed by loader, and returns those that it had."""
+    before: list[list[Any]] = loop._predictions
+    loop._predictions = predictions
+    return before
+
+
+def constructor_record(part: object) -> dict[str, Any]:
+    """The keyword arguments that Lightning saw a loader or a batch sampler being made with."""
+    return objects.namespace(part).get("__pl_saved_kwargs", {})  # type: ignore[no-any-return]
+
+
+def unwrap_ddp(strategy: Any) -> None:
+    """Takes the DDP wrapper off the strategy's model, with the hooks that would go on averaging its gradients."""
+    strategy.model._remove_autograd_hooks()
+    strategy.model = strategy.model.module
+
+
+def is_bare_launch(package: Package, function: object) -> bool:
+    """Whether this is what Fabric runs when `launch` is given no function."""
+    return function is package["fabric:_do_nothing"]
+
+
+def intercept_fabric_loaders(fabric: Any, set_up: Callable[..., Any]) -> None:
+    """From now on Fabric calls `set_up(its own method, loader, use_distributed_sampler, move_to_device)`."""
+    fabric._setup_dataloader = functools.partial(set_up, functools.partial(type(fabric)._setup_dataloader, fabric))
+
+
+def with_distributed_sampler(package: Package, fabric: Any, loader: Any, options: dict[str, Any]) -> Any:
+    """Fabric's way to split a loader: it calls the constructor again, with a sampler that has these options."""
+    sampler = fabric._get_distributed_sampler(loader, **fabric.strategy.distributed_sampler_kwargs | options)
+    return package["utilities.data:_update_dataloader"](loader, sampler)
+
+
+def logged_over_epoch(trainer: Any) -> dict[str, Any]:
+    """The accumulators of `self.log` for the running stage, by key. Those of a torchmetrics metric sync themselves."""
+    results = (trainer._results or {}).items()
+    return {key: each for key, each in results if each.is_tensor and each.meta.on_epoch and not each.has_reset}
+
+
+def set_epoch_value(accumulator: Any, value: Any) -> None:
+    """Sets only the cached answer, and not the sums, since Lightning announces the end of an epoch twice."""
+    accumulator._computed = value
+
+
+def initial_states(metric: Any) -> dict[str, Any]:
+    """The attributes in which a metric or an accumulator counts, with the values that `reset` gives them."""
+    return dict(metric._defaults)
+
+
+def adds_up(metric: Any) -> bool:
+    """Whether `compute` will merge the ranks' states, in a way that leaves them fit for further updates."""
+    reductions = metric._reductions.values()
+    return bool(metric.sync_on_compute and reductions and all(reductions) and not metric._is_synced)
+
+
+def keep_synced(metric: Any, updates: int) -> None:
+    """After `metric.sync()`: makes the states of all ranks its own, as if it had had all these updates itself."""
+    for name, default in metric._defaults.items():
+        if isinstance(default, list) and not isinstance(merged := getattr(metric, name), list):
+            setattr(metric, name, [merged])
+    metric._is_synced, metric._cache, metric._computed, metric._update_count = False, None, None, updates
