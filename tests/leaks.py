@@ -12,7 +12,7 @@ from torchferry._workers import start
 
 
 def _templates():
-    return [template for template in (start._template, *start._retired) if template is not None]
+    return [template for template in (start.templates().current, *start.templates().retired) if template is not None]
 
 
 def processes():

@@ -1,6 +1,5 @@
 """The public surface as it was released. Programs depend on all of it, so a line here may be added but not changed."""
 
-import argparse
 import dataclasses
 import importlib
 import inspect
@@ -120,9 +119,8 @@ def test_a_report_crosses_with_its_entries():
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_the_flags_of_a_command(command):
-    parser = argparse.ArgumentParser(add_help=False)
-    importlib.import_module(f"torchferry._cli.{command}").add_arguments(parser)
-    found = {" ".join(each.option_strings) or each.dest: (each.default, each.choices) for each in parser._actions}
+    actions = [each for each in _cli.parsers()[1][command]._actions if each.dest != "help"]
+    found = {" ".join(each.option_strings) or each.dest: (each.default, each.choices) for each in actions}
     assert found == FLAGS[command]
 
 

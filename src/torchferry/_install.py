@@ -1,7 +1,5 @@
 """`install`: routes the `spawn` and `forkserver` start methods, and the frameworks, through torchferry."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib
@@ -12,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from torchferry import _context
+from torchferry._compat import processes
 from torchferry._transport import checked
 from torchferry._util import import_hooks
 from torchferry._workers import channels, context, state
@@ -33,8 +32,12 @@ _TAKEOVERS = {
     "accelerate.launchers": "torchferry.huggingface._notebook:take_over",
 }
 
-_undo: contextlib.ExitStack | None = None
 _MISSING = object()
+
+
+class _Patches:
+    #: Undoes each change that `install` has made. It is None while torchferry is not installed.
+    undo: contextlib.ExitStack | None = None
 
 
 class Installation:
@@ -43,51 +46,82 @@ class Installation:
     def undo(self) -> None:
         uninstall()
 
-    def __enter__(self) -> Installation:
+    def __enter__(self) -> "Installation":
         return self
 
     def __exit__(self, *_: object) -> None:
         uninstall()
 
+    def __repr__(self) -> str:
+        return "<Installation of torchferry>"
 
-def install(*, unsendable: checked.Unsendable = "error") -> Installation:
+
+def install(*, unsendable: _context.Unsendable = "error") -> Installation:
     """Has `multiprocessing`, torch, Lightning and accelerate start their workers through torchferry.
 
-    `fork` is left alone. Calling it again changes only `unsendable`.
+    It takes over the `spawn` and `forkserver` start methods, here and in the workers, and leaves `fork` alone. Calling
+    it again changes only `unsendable`.
+
+    Example:
+        ```python
+        with torchferry.install():
+            torch.multiprocessing.spawn(lambda i: print(i), nprocs=2)
+        ```
+
+    Args:
+        unsendable: What to do with an object that cannot be sent. `"error"` raises `CrossingError`. `"proxy"` keeps
+            it in the parent and runs calls to it there. `"drop"` sends a placeholder that raises when it is used.
+
+    Returns:
+        An object that calls `uninstall` from its `undo` method, or at the end of a `with` statement.
+
+    Raises:
+        ValueError: `unsendable` is none of those three.
     """
-    global _undo
     checked.check_unsendable(unsendable)
-    if _undo is None:
-        _undo = contextlib.ExitStack()
+    patches = _context.process.state(_Patches)
+    if patches.undo is None:
+        patches.undo = contextlib.ExitStack()
         _take_over_multiprocessing()
-        _undo.callback(import_hooks.watch(_TAKEOVERS, _take_over))
+        patches.undo.callback(import_hooks.watch(_TAKEOVERS, _take_over))
     _patch(_context.process, "unsendable", unsendable)
-    _patch(state, "repeated_in_workers", [functools.partial(install, unsendable=unsendable)])
+    repeated = [functools.partial(install, unsendable=unsendable)]
+    _patch(_context.process.state(state.ProcessChanges), "repeated_in_workers", repeated)
     return Installation()
 
 
 def uninstall() -> None:
-    """Undoes `install`. Workers that are running are not affected."""
-    global _undo
-    if _undo is not None:
-        undo, _undo = _undo, None
+    """Undoes `install`, however often that was called. Without it, this does nothing.
+
+    Workers that are running are not affected, nor are queues and pipes that exist already.
+
+    Example:
+        ```python
+        torchferry.install()
+        torchferry.uninstall()  # multiprocessing starts its own workers again
+        ```
+    """
+    patches = _context.process.state(_Patches)
+    undo, patches.undo = patches.undo, None
+    if undo is not None:
         undo.close()
 
 
 def _patch(owner: object, name: str, value: object) -> None:
-    assert _undo is not None
+    undo = _context.process.state(_Patches).undo
+    assert undo is not None
     old = vars(owner).get(name, _MISSING)
     setattr(owner, name, value)
-    _undo.callback(lambda: delattr(owner, name) if old is _MISSING else setattr(owner, name, old))
+    undo.callback(lambda: delattr(owner, name) if old is _MISSING else setattr(owner, name, old))
 
 
 def _take_over_multiprocessing() -> None:
     for method in {"spawn", "forkserver"}.intersection(multiprocessing.get_all_start_methods()):
-        stock: Any = type(multiprocessing.get_context(method))
-        _patch(stock.Process, "_Popen", staticmethod(context.start_process))
-        for name, factory in vars(channels.Factories).items():
+        standard: Any = type(multiprocessing.get_context(method))
+        processes.start_with(standard.Process, context.start_process, _patch)
+        for name, factory in vars(channels.ChannelFactories).items():
             if not name.startswith("_"):
-                _patch(stock, name, factory)
+                _patch(standard, name, factory)
 
 
 def _take_over_spawn(module: ModuleType, patch: Patch) -> None:

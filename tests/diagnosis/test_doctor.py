@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from torchferry._cli import checkups, main
+from torchferry._cli import doctor, main
 from torchferry._workers import threads
 
 
@@ -29,7 +29,7 @@ def test_a_low_limit_on_descriptors():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))
     try:
-        value, advice = checkups.descriptors()
+        value, advice = doctor.descriptors()
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert value == "at most 512 open"
@@ -39,17 +39,17 @@ def test_a_low_limit_on_descriptors():
 @pytest.mark.parametrize(("size", "is_advised"), [(64 << 20, True), (8 << 30, False)])
 def test_the_shared_memory_of_a_container(monkeypatch, tmp_path, size, is_advised):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=size, total=size))
-    assert ("--shm-size" in checkups.shared_memory(str(tmp_path))[1]) is is_advised
+    assert ("--shm-size" in doctor.shared_memory(str(tmp_path))[1]) is is_advised
 
 
 def test_too_many_threads(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "4096")
-    value, advice = checkups.cores(2)
+    value, advice = doctor.cores(2)
     assert "4096 threads for each of 2 ranks" in value
     assert "Unset it" in advice
 
 
 def test_the_start_path(start):
-    value, advice = checkups.start_path()
+    value, advice = doctor.start_path()
     assert value.startswith(start)
     assert bool(advice) is (start == "fresh")

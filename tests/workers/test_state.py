@@ -16,7 +16,8 @@ import torch
 
 import torchferry
 from tests.support import cross, without_greetings
-from torchferry._workers import flags, threads
+from torchferry._compat import flags
+from torchferry._workers import threads
 
 
 def test_environment_directory_path_flags_and_filters(start, tmp_path, monkeypatch):

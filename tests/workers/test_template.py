@@ -9,7 +9,7 @@ import torch
 
 import torchferry
 from tests.support import cross, is_gone, until
-from torchferry._workers import preload, start
+from torchferry._workers import start
 
 
 def template():
@@ -30,8 +30,8 @@ def library(tmp_path, monkeypatch):
 
     yield install
     sys.modules.pop(name, None)
-    preload.unfit.discard(name)
-    start._retire()
+    start.templates().fork_unsafe.discard(name)
+    start.templates().retire()
 
 
 def test_it_is_reused_whatever_happens_to_variables_that_no_import_has_read(monkeypatch):
@@ -69,7 +69,7 @@ def test_it_is_replaced_when_a_variable_or_a_file_that_it_imported_changes(libra
     ],
     ids=["starts a thread", "reads the rank"],
 )
-def test_an_import_that_would_spoil_it_is_left_to_the_workers(library, source):
+def test_an_import_that_would_make_forking_unsafe_is_left_to_the_workers(library, source):
     assert cross(library(source), lambda module: os.getpid() == module.IMPORTED_IN and "torch._dynamo" in sys.modules)
 
 

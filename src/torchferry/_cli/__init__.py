@@ -1,28 +1,43 @@
-"""The `torchferry` command."""
-
-from __future__ import annotations
+"""The `torchferry` command. Each subcommand is a module with a `main`."""
 
 import argparse
 import importlib
-import sys
 from collections.abc import Sequence
 
 from torchferry._version import VERSION
 
-_COMMANDS = ("run", "check", "doctor")
+_COMMANDS = {
+    "run": "Run a script or a module as python would, with its workers started through torchferry.",
+    "check": "Run a script up to its first process start, and report on what it would send.",
+    "doctor": "Look at this machine's GPUs, cores and limits, and try a real two-rank all-reduce.",
+}
+
+
+def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The parser of the whole command line, and that of each subcommand."""
+    parser = argparse.ArgumentParser("torchferry", description="If it runs on one device, it runs on N, unchanged.")
+    parser.add_argument("--version", action="version", version=f"torchferry {VERSION}")
+    commands = parser.add_subparsers(required=True, metavar="command", dest="command")
+    run, check, doctor = (
+        commands.add_parser(name, help=text, description=text, allow_abbrev=False) for name, text in _COMMANDS.items()
+    )
+    doctor.add_argument("--json", action="store_true", help="print JSON")
+    check.add_argument("--json", action="store_true", help="print JSON, and send the script's own output to stderr")
+    mode = check.add_mutually_exclusive_group()
+    mode.add_argument("--stock", action="store_true", help="report what plain multiprocessing would refuse or change")
+    for owner in (run, mode):
+        text = "what to do with an object that cannot cross (default: error)"
+        owner.add_argument("--unsendable", choices=("error", "proxy", "drop"), default="error", help=text)
+    for command in (run, check):
+        command.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+        command.add_argument("program", nargs=argparse.REMAINDER, metavar="script [argument ...]", help="what to run")
+    return parser, commands.choices
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    parser = argparse.ArgumentParser("torchferry", description="If it runs on one device, it runs on N, unchanged.")
-    parser.add_argument("--version", action="version", version=f"torchferry {VERSION}")
-    commands = parser.add_subparsers(required=True, metavar="command")
-    # Only the chosen command is imported: what `run` imports, the script finds already imported.
-    for name in [name for name in _COMMANDS if name in arguments[:1]] or _COMMANDS:
-        command = importlib.import_module(f"{__name__}.{name}")
-        summary = (command.__doc__ or "").partition("\n")[0]
-        own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.add_arguments(own)
-        own.set_defaults(main=command.main, parser=own)
+    parser, commands = parsers()
     options = parser.parse_args(arguments)
-    return int(options.main(options))
+    if options.command != "doctor" and not options.program:
+        commands[options.command].error("name a script, or a module after -m")
+    # Only the chosen command is imported: what `run` imports, the script finds already imported.
+    return int(importlib.import_module(f"{__name__}.{options.command}").main(options))

@@ -1,17 +1,29 @@
-"""Run a script up to its first process start, and report on what it would send."""
+"""`torchferry check`: stops a program where it would start its first process, and reports on what it would send."""
 
-from __future__ import annotations
-
+import _thread
 import argparse
+import dataclasses
 import json
+import multiprocessing.managers
+import multiprocessing.process
 import os
+import signal
 import sys
-from typing import TYPE_CHECKING, TextIO
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TextIO, cast
 
-from torchferry._cli import program
-
-if TYPE_CHECKING:
-    from torchferry._cli.starts import Start
+from torchferry import _context
+from torchferry._cli import run
+from torchferry._compat import processes
+from torchferry._diagnosis import Report, places, plain_pickle
+from torchferry._diagnosis.rendering import printable
+from torchferry._install import install
+from torchferry._pickling import names
+from torchferry._pickling.pack_context import Route
+from torchferry._transport import checked, failures
 
 _HOW = {
     "fork": "It forks, which sends nothing. This is what spawn or forkserver would make of it.",
@@ -19,54 +31,128 @@ _HOW = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON, and send the script's own output to stderr")
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--stock", action="store_true", help="report what plain multiprocessing would refuse or change")
-    mode.add_argument("--unsendable", choices=("error", "proxy", "drop"), default="error", help="as for torchferry run")
-    program.add_arguments(parser)
+@dataclasses.dataclass(frozen=True)
+class FirstStart:
+    #: The line of the user's program that led to it.
+    where: str
+    #: "launch", "script" where the program runs itself again, or a start method of `multiprocessing`.
+    method: str
+    report: Report
+
+
+class StartInterceptor:
+    """Once installed, it ends the program at its first start, which it records. It is never removed."""
+
+    def __init__(self, *, without_torchferry: bool, unsendable: checked.Unsendable) -> None:
+        self.start: FirstStart | None = None
+        #: Whether the main thread has left the program or is leaving it, and so must not be interrupted.
+        self.program_ended = False
+        self._without_torchferry, self._unsendable = without_torchferry, unsendable
+        self._letting_through = False
+
+    def install(self) -> None:
+        os.environ["TORCHFERRY_START"] = "fresh"  # or a launch would start its template before it packs
+        if not self._without_torchferry:
+            install(unsendable=self._unsendable)
+        # Under the old default, each `multiprocessing.Lock()` would be one that only a fork can inherit.
+        processes.default_to_forkserver()
+        _context.process.state(checked.StartHook).before_start = self._on_pack
+        base: Any = multiprocessing.process.BaseProcess
+        base.start = self._intercepting(base.start)
+        sys.addaudithook(self._on_audit)
+        if sys.platform != "win32":
+            signal.signal(signal.SIGURG, self._on_signal)
+
+    def _on_pack(self, obj: object, route: Route, roots: checked.Roots, unsendable: checked.Unsendable) -> None:
+        if not self._letting_through:
+            method = "launch" if route is Route.LAUNCH else "spawn"
+            self._stop(method, lambda: self._explain(obj, route, roots(), unsendable))
+
+    def _intercepting(self, start: Callable[[Any], None]) -> Callable[[Any], None]:
+        def intercepted_start(child: Any) -> None:
+            target, args, kwargs = processes.call_of(child)
+            if not _serves_a_manager(target):
+                method = processes.start_method_of(child)
+                roots = {**(_roots(target, args, kwargs) if target else {}), "process": child}
+                self._stop(method, lambda: self._explain(child, Route.PROCESS, roots, _context.process.unsendable))
+            # A manager is given nothing of the user's, and the workers that follow need it.
+            self._letting_through = True
+            try:
+                start(child)
+            finally:
+                self._letting_through = False
+
+        return intercepted_start
+
+    def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Lightning's "ddp" and torchrun start their ranks as new programs, which would go on to train."""
+        if event == "subprocess.Popen":
+            rank = (arguments[3] or {}).get("LOCAL_RANK")
+            if rank not in (None, os.environ.get("LOCAL_RANK")):
+                self._stop("script", Report)
+
+    def _explain(self, obj: object, route: Route, roots: Mapping[str, object], unsendable: str) -> Report:
+        return (
+            plain_pickle.explain(obj, roots)
+            if self._without_torchferry
+            else failures.explain(obj, route, roots, unsendable)
+        )
+
+    def _stop(self, method: str, explain: Callable[[], Report]) -> NoReturn:
+        if self.start is None:
+            self.start = FirstStart(_users_line(), method, explain())
+            if threading.current_thread() is not threading.main_thread():
+                self._end_main_thread()  # which may be waiting for the worker
+        # Not `os._exit`: the program's `finally` blocks remove its temporary files.
+        raise SystemExit
+
+    def _end_main_thread(self) -> None:
+        """Only a real signal ends a wait for a lock. Ctrl-C's may be ignored, or make the program save a checkpoint."""
+        if sys.platform == "win32":
+            _thread.interrupt_main()
+        else:
+            while not self.program_ended:  # a signal that comes just before the wait does not end it
+                signal.pthread_kill(cast(int, threading.main_thread().ident), signal.SIGURG)
+                time.sleep(0.01)
+
+    def _on_signal(self, *_: object) -> None:
+        if self.start is not None and not self.program_ended:
+            self.program_ended = True
+            raise SystemExit
 
 
 def main(options: argparse.Namespace) -> int:
-    from torchferry._cli.starts import Watch
-
-    if not options.program:
-        options.parser.error("name a script, or a module after -m")
     # The script may replace or close sys.stdout, and its native code writes to descriptor 1.
     with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as output:
         if options.json:
             os.dup2(2, 1)
-        watch = Watch(as_stock=options.stock, unsendable=options.unsendable)
-        watch.arm()
+        interceptor = StartInterceptor(without_torchferry=options.stock, unsendable=options.unsendable)
+        interceptor.install()
         status: object = 1
         try:
-            status = program.execute(options)
+            status = run.execute(options)
         except SystemExit as ending:
             status = ending.code
         except KeyboardInterrupt:
-            if watch.start is None:
+            if interceptor.start is None:
                 raise
-        watch.program_ended = True
+        interceptor.program_ended = True
         if not sys.stdout.closed:
             sys.stdout.flush()
-        if watch.start is None and isinstance(status, str):
+        if interceptor.start is None and isinstance(status, str):
             print(status, file=sys.stderr)
-        ok = watch.start.report.ok if watch.start else not status
-        (_write_json if options.json else _write_text)(watch.start, ok, output)
+        ok = interceptor.start.report.ok if interceptor.start else not status
+        (_write_json if options.json else _write_text)(interceptor.start, ok, output)
     return 0 if ok else 1
 
 
-def _write_json(start: Start | None, ok: bool, output: TextIO) -> None:
-    from torchferry._diagnosis import Report
-
+def _write_json(start: FirstStart | None, ok: bool, output: TextIO) -> None:
     record = (start.report if start else Report()).to_dict()
     record.update(ok=ok, start=start and {"where": start.where, "method": start.method})
     print(json.dumps(record, indent=2), file=output)
 
 
-def _write_text(start: Start | None, ok: bool, output: TextIO) -> None:
-    from torchferry._diagnosis.rendering import printable
-
+def _write_text(start: FirstStart | None, ok: bool, output: TextIO) -> None:
     if start is None:
         print(f"The script {'ended without starting' if ok else 'failed before it started'} a process.", file=output)
         return
@@ -82,3 +168,33 @@ def _write_text(start: Start | None, ok: bool, output: TextIO) -> None:
         Console(file=output).print(start.report)
     else:  # unwrapped, so that a search of a log finds a path whole
         print(start.report, file=output)
+
+
+def _serves_a_manager(target: object) -> bool:
+    owner = getattr(target, "__self__", None)
+    return isinstance(owner, type) and issubclass(owner, multiprocessing.managers.BaseManager)
+
+
+def _roots(target: Any, args: tuple[object, ...], kwargs: Mapping[str, object], skip: int = 0) -> dict[str, object]:
+    """Looks through the wrappers of torch and Lightning, which take the user's function and its `args`."""
+    roots = checked.argument_roots(target, args, kwargs, skip)
+    inner, inner_args = roots.get("fn", roots.get("function")), roots.get("args")
+    if names.is_users(getattr(target, "__module__", None) or "__main__"):
+        return roots
+    if inner is target or not callable(inner) or not isinstance(inner_args, (tuple, list)):
+        return roots
+    inner_kwargs: Any = roots.get("kwargs") or {}
+    # torch passes the process's index, `i`, before the arguments.
+    unwrapped = _roots(inner, tuple(inner_args), inner_kwargs, skip=int("i" in roots))
+    rest = {name: value for name, value in roots.items() if name not in ("fn", "function", "args", "kwargs", "self")}
+    if "self" in unwrapped and any(value is unwrapped["self"] for value in rest.values()):
+        del unwrapped["self"]  # `trainer` says more
+    return unwrapped | {name: value for name, value in rest.items() if name not in unwrapped}
+
+
+def _users_line() -> str:
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        name = frame.f_globals.get("__name__", "")
+        if name == "__main__" or not names.is_library(sys.modules.get(name)):
+            return places.place(frame.f_code.co_filename, line)
+    return ""

@@ -1,33 +1,51 @@
-"""Look at this machine's GPUs, cores and limits, and try a real two-rank all-reduce."""
-
-from __future__ import annotations
+"""`torchferry doctor`: each check gives a fact about this machine, with advice if something is wrong."""
 
 import argparse
+import contextlib
 import dataclasses
+import importlib.metadata
 import json
+import os
+import platform
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import psutil
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from rich.text import Text
+
+from torchferry import _context
+from torchferry._diagnosis.rendering import in_units
+from torchferry._launch.launch import launch
+from torchferry._version import VERSION
+from torchferry._workers import start, threads
+
+_LIBRARIES = ("cloudpickle", "numpy", "lightning", "pytorch-lightning", "transformers", "accelerate")
+_ENOUGH_DESCRIPTORS = 4096
+_ENOUGH_SHARED_MEMORY = 10**9
+_SECONDS = 60
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON")
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    name: str
+    value: str
+    advice: str = ""
+    #: Whether it stops launches from working.
+    failed: bool = False
 
 
 def main(options: argparse.Namespace) -> int:
-    from rich.console import Console
-    from rich.text import Text
-
-    from torchferry._cli import checkups
-
     findings, console = [], Console(soft_wrap=True)
-    for finding in checkups.examine():
+    for finding in examine():
         findings.append(finding)
         if not options.json:  # as they come, so that a slow all-reduce does not hold back the rest
-            mark = (
-                ("FAIL ", "bold red")
-                if finding.failed
-                else ("warn ", "yellow")
-                if finding.advice
-                else ("ok   ", "green")
-            )
+            mark = ("warn ", "yellow") if finding.advice else ("ok   ", "green")
+            mark = ("FAIL ", "bold red") if finding.failed else mark
             console.print(Text.assemble(mark, (f"{finding.name:15}", "bold"), finding.value))
             if finding.advice:
                 console.print(Text(f"{'':20}{finding.advice}", "yellow"))
@@ -35,3 +53,109 @@ def main(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps({"ok": ok, "findings": list(map(dataclasses.asdict, findings))}, indent=2))
     return 0 if ok else 1
+
+
+def examine() -> Iterator[Finding]:
+    gpus = torch.cuda.device_count()
+    checks: dict[str, Callable[[], tuple[str, str]]] = {
+        "versions": versions,
+        "GPUs": lambda: devices(gpus),
+        "cores": lambda: cores(max(2, gpus)),
+        "descriptors": descriptors,
+        "shared memory": shared_memory,
+        "start": start_path,
+        "all-reduce": lambda: all_reduce(gpus),
+    }
+    for name, check in checks.items():
+        try:
+            yield Finding(name, *check())
+        except Exception as error:
+            advice = _advice_on_group(gpus) if name == "all-reduce" and not isinstance(error, ValueError) else ""
+            yield Finding(name, f"{type(error).__name__}: {error}", advice, failed=True)
+
+
+def versions() -> tuple[str, str]:
+    found = [f"torchferry {VERSION}", f"Python {platform.python_version()}", f"torch {torch.__version__}"]
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found.append(f"{name} {importlib.metadata.version(name)}")
+    return ", ".join(found), ""
+
+
+def devices(gpus: int) -> tuple[str, str]:
+    if gpus:
+        listed = ", ".join(torch.cuda.get_device_name(index) for index in range(gpus))
+        slow = gpus > 1 and not dist.is_nccl_available()
+        return f"{gpus}: {listed} (CUDA {torch.version.cuda})", "This torch has no NCCL, so ranks use gloo." * slow
+    if torch.version.cuda is None and torch.version.hip is None:
+        has_driver = shutil.which("nvidia-smi") is not None
+        return "none: this torch is built for the CPU", "There is an NVIDIA driver. Install a CUDA build." * has_driver
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return "none", f"CUDA_VISIBLE_DEVICES is {visible!r}. Unset it, or name GPUs that exist."
+    return "none", "If the machine has one, check the driver with nvidia-smi. In Docker, pass --gpus all."
+
+
+def cores(ranks: int) -> tuple[str, str]:
+    usable, chosen = threads.usable_cores(), os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    each = int(chosen) if chosen.isdigit() else threads.threads_for(ranks)
+    value = f"{usable} usable of {os.cpu_count()}; {each} thread{'s' * (each != 1)} for each of {ranks} ranks"
+    if chosen and each > threads.threads_for(ranks):
+        return value, f"OMP_NUM_THREADS={each} has the ranks compete for cores. Unset it, and they are divided."
+    return value, "There are fewer cores than ranks, so ranks will take turns." * (usable < ranks)
+
+
+def descriptors() -> tuple[str, str]:
+    if sys.platform == "win32":
+        return "no limit", ""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return "no limit", ""
+    most = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    how = (
+        f"Raise it with `ulimit -n {most}`." if most > soft else "Raise the hard limit, in Docker with --ulimit nofile."
+    )
+    advice = f"Each tensor that a loader's worker sends takes one while it lives. {how}"
+    return f"at most {soft:,} open", advice * (soft < _ENOUGH_DESCRIPTORS)
+
+
+def shared_memory(folder: str = "/dev/shm") -> tuple[str, str]:
+    memory = f"{in_units(psutil.virtual_memory().available)} of memory available"
+    if not os.path.isdir(folder):
+        return f"no {folder}; {memory}", ""
+    usage = shutil.disk_usage(folder)
+    advice = "A launch does not need it, but the batches of a loader's workers do. In Docker, pass --shm-size=8g."
+    value = f"{in_units(usage.free)} free of {in_units(usage.total)} in {folder}; {memory}"
+    return value, advice * (usage.free < _ENOUGH_SHARED_MEMORY)
+
+
+def start_path() -> tuple[str, str]:
+    if start.start_path() == "template":
+        return "template: workers are forked from a process that has imported torch", ""
+    chosen = sys.platform == "linux" and os.environ.get("TORCHFERRY_START") == "fresh"
+    return "fresh: each worker is a new interpreter", "Unset TORCHFERRY_START for faster starts." * chosen
+
+
+def all_reduce(gpus: int) -> tuple[str, str]:
+    began = time.perf_counter()
+    device = None if gpus > 1 else "cuda:0" if gpus else "cpu"
+    totals, backends, used = zip(*launch(_add_up, nprocs=2, device=device, timeout=_SECONDS), strict=True)
+    if totals != (3, 3):
+        raise RuntimeError(f"1 + 2 gave {totals[0]} in one rank and {totals[1]} in the other")
+    where, seconds = " and ".join(dict.fromkeys(used)), time.perf_counter() - began
+    return f"right, on {where} over {backends[0]}, in {seconds:.1f} s", ""
+
+
+def _add_up() -> tuple[float, str, str]:
+    total = torch.tensor(_context.rank() + 1.0, device=_context.device())
+    dist.all_reduce(total)
+    return total.item(), str(dist.get_backend()), str(_context.device())
+
+
+def _advice_on_group(gpus: int) -> str:
+    if gpus > 1:
+        return (
+            "Run again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 cures it, the GPUs cannot reach each other directly."
+        )
+    return "The ranks meet on the loopback interface. Check that it is up, and that no firewall blocks it."

@@ -1,23 +1,73 @@
-"""Run a script or a module as python would, with its workers started through torchferry."""
-
-from __future__ import annotations
+"""`torchferry run`: runs the user's program in this process, as `python` would."""
 
 import argparse
+import builtins
+import importlib.machinery
+import io
+import os
+import pkgutil
+import sys
+import types
+from typing import Any
 
-from torchferry._cli import program
+from torchferry._compat import cpython
 from torchferry._install import install
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--unsendable",
-        choices=("error", "proxy", "drop"),
-        default="error",
-        help="what to do with an object that cannot cross (default: error)",
-    )
-    program.add_arguments(parser)
+_RUNNERS = (__name__, "runpy", cpython.__name__)
 
 
 def main(options: argparse.Namespace) -> int:
     install(unsendable=options.unsendable)
-    return program.execute(options)
+    return execute(options)
+
+
+def execute(options: argparse.Namespace) -> int:
+    """Returns the exit code, or lets the program's own `SystemExit` through."""
+    target = options.program[0]
+    main = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    # Not put back afterwards, as `runpy.run_path` would: threads and exit handlers of the program still need it.
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+    sys.argv[:] = options.program
+    try:
+        if options.is_module:
+            _put_first(os.getcwd())
+            cpython.run_as_main(target, alter_argv=True)
+        elif target != "-" and pkgutil.get_importer(target) is not None:  # a folder or a zip file
+            _put_first(os.path.abspath(target))
+            cpython.run_as_main("__main__", alter_argv=False)
+        else:
+            return _run_file(target, vars(main))
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        entry = error.__traceback__
+        while entry is not None and entry.tb_frame.f_globals.get("__name__") in _RUNNERS:
+            entry = entry.tb_next
+        sys.excepthook(type(error), error.with_traceback(entry), entry)
+        return 1
+    return 0
+
+
+def _put_first(folder: str) -> None:
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+        sys.path[0] = folder
+
+
+def _run_file(target: str, main: dict[str, Any]) -> int:
+    if target == "-":
+        path, source = "<stdin>", sys.stdin.buffer.read()
+        _put_first("")
+    else:
+        path = os.path.abspath(target)
+        try:
+            with io.open_code(path) as file:
+                source = file.read()
+        except OSError as error:
+            print(f"torchferry: can't open file {path!r}: [Errno {error.errno}] {error.strerror}", file=sys.stderr)
+            return 2
+        _put_first(os.path.dirname(os.path.realpath(path)))
+        main["__loader__"] = importlib.machinery.SourceFileLoader("__main__", path)
+    main.update(__file__=path, __cached__=None)
+    exec(compile(source, path, "exec", dont_inherit=True), main)
+    return 0

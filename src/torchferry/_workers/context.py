@@ -1,33 +1,33 @@
-"""`get_context`: a `multiprocessing` context whose processes start, and whose channels carry, through torchferry."""
-
-from __future__ import annotations
+"""`get_context`: a `multiprocessing` context whose processes start, and whose channels send, through torchferry."""
 
 import dataclasses
 import multiprocessing.context
 import multiprocessing.process
+import os
+import signal
 import sys
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchferry import _context
+from torchferry._compat import processes
 from torchferry._diagnosis import CrossingError
 from torchferry._pickling.pack_context import Route
+from torchferry._pickling.packing import Payload
 from torchferry._transport import checked
+from torchferry._util import rng
 from torchferry._workers import channels, errors, process, start
+from torchferry._workers.dispatcher import Dispatcher, Listener
 from torchferry._workers.handle import Worker
-from torchferry._workers.popen import Popen, WorkerGroup
 from torchferry._workers.worker import Role, WorkerContext
 
 
 @dataclasses.dataclass(frozen=True)
-class NotUnpacked:
-    """A worker's report that its payload would not unpack. The parent, which has the objects, can say where."""
+class UnpackReport:
+    """How a worker's unpacking went. The parent holds on to what it sent until then, to say where an error lies."""
 
-    raised: errors.CapturedError
-
-
-@dataclasses.dataclass(frozen=True)
-class Unpacked:
-    """A worker's report that there is nothing to explain, so that the parent need not hold on to what it sent."""
+    error: errors.CapturedError | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,52 +40,145 @@ class DropInRole(Role):
         return process.tracker_descriptors()
 
     def unpack(self, worker_ctx: WorkerContext) -> Any:
-        process.reseed()
-        return checked.unpack_file(worker_ctx.payload, before=lambda: worker_ctx.state.run_main(replace_handlers=False))
+        """Returns the payload. If that will not unpack, it tells the parent and exits."""
+        rng.seed_from_entropy()
+        state = worker_ctx.state
+        try:
+            return checked.unpack_file(worker_ctx.payload, before=lambda: state.run_main(replace_handlers=False))
+        except CrossingError as error:
+            worker_ctx.link.report(UnpackReport(errors.CapturedError.capture(error)))
+            sys.exit(1)
 
     def run(self, worker_ctx: WorkerContext) -> int:
         self.identity.apply(worker_ctx)
+        child = self.unpack(worker_ctx)
+        worker_ctx.link.report(UnpackReport(None))
+        return processes.bootstrap(child, worker_ctx.parent.fileno())
+
+
+class WorkerGroup:
+    """The workers of one start. A thread relays their output and makes their calls until all have ended."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.workers: list[Worker] = []
+        self._dispatcher = Dispatcher(listener)
+        self._payloads: list[Payload] = []
+        self._drained: dict[Worker, threading.Event] = {}
+        self._server: threading.Thread | None = None
+
+    def start(self, payload: Payload, roles: Sequence[Role]) -> None:
+        self._payloads.append(payload)
         try:
-            child = self.unpack(worker_ctx)
-        except CrossingError as error:
-            worker_ctx.link.report(NotUnpacked(errors.CapturedError.capture(error)))
-            return 1
-        worker_ctx.link.report(Unpacked())
-        return process.bootstrap(child, worker_ctx)
+            self.workers += start.start_workers(payload, roles, self._dispatcher)
+        except BaseException:
+            self.abandon()
+            raise
+        payload.sent()
+        self._drained = {worker: threading.Event() for worker in self.workers}
+
+    def abandon(self) -> None:
+        self._close()
+        for worker in self.workers:
+            worker.close()
+
+    def serve_in_background(self) -> None:
+        self._server = threading.Thread(target=self.serve, name="torchferry-relay", daemon=True)
+        self._server.start()
+
+    def serve(self, until: Callable[[Worker], bool] = lambda worker: False) -> None:
+        """Returns when all workers have ended, or one that `until` accepts has."""
+        while running := [worker for worker, drained in self._drained.items() if not drained.is_set()]:
+            self._dispatcher.serve(None, running)
+            for worker in [worker for worker in running if worker.sentinel.closed or worker.sentinel.poll()]:
+                worker.wait()
+                self._dispatcher.drain(worker)
+                if all(drained.is_set() or other is worker for other, drained in self._drained.items()):
+                    self._close()
+                self._drained[worker].set()
+                if until(worker):
+                    return
+
+    def _close(self) -> None:
+        self._dispatcher.close()
+        while self._payloads:
+            self._payloads.pop().close()
+
+    def wait_until_drained(self, worker: Worker) -> None:
+        """Waits until the last messages of a worker that has ended are relayed."""
+        if self._server is not None and threading.current_thread() is not self._server:
+            # Bounded, since the caller may be a finalizer that runs while its thread holds a log handler's lock.
+            self._drained[worker].wait(5)
+            if all(drained.is_set() for drained in self._drained.values()):
+                self._server.join(5)
+
+
+class Popen:
+    """A running worker, as `multiprocessing` sees it."""
+
+    def __init__(self, group: WorkerGroup, worker: Worker) -> None:
+        self._group, self._worker = group, worker
+        self._parent = os.getpid()
+        self.pid = worker.pid
+        self.returncode: int | None = None
+        self.sentinel = processes.windows_handle(worker.child) if os.name == "nt" else worker.sentinel.fileno()
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        if self.returncode is None and os.getpid() == self._parent and self._worker.wait(timeout) is not None:
+            self._group.wait_until_drained(self._worker)
+            self.returncode = self._worker.exitcode
+        return self.returncode
+
+    def poll(self, flag: int = 0) -> int | None:
+        return self.wait(0)
+
+    def interrupt(self) -> None:
+        self._worker.signal(signal.SIGINT)
+
+    def terminate(self) -> None:
+        self._worker.signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._worker.kill()
+
+    def close(self) -> None:
+        self._worker.close()
 
 
 def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
-    """The `_Popen` of torchferry's processes, and under `install` that of the stock ones."""
-    process.refuse_while_running_main()
-    twin = object.__new__(type(child))  # the process as it is packed: once it has started, it drops its target
-    vars(twin).update(vars(child))
+    """Starts the worker for one of torchferry's processes, and under `install` for a standard one."""
+    processes.refuse_while_running_main()
+    sent = object.__new__(type(child))  # a copy, since a process drops its target once it has started
+    vars(sent).update(vars(child))
 
-    def hear(worker: Worker, event: NotUnpacked | Unpacked, descriptors: list[int]) -> None:
-        if isinstance(event, NotUnpacked):
-            error = event.raised.rebuild()
+    def on_report(worker: Worker, report: UnpackReport, descriptors: list[int]) -> None:
+        if report.error is not None:
+            error = report.error.rebuild()
             if isinstance(error, CrossingError):
-                error = checked.explain_unpacking(error, twin, Route.PROCESS, lambda: _roots(twin))
-            print(f"Process {twin.name}:\n{type(error).__name__}: {error}", file=sys.stderr, flush=True)
-        vars(twin).clear()
+                error = checked.explain_unpacking(error, sent, Route.PROCESS, lambda: _roots(sent))
+            print(f"Process {sent.name}:\n{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        vars(sent).clear()
 
     start.prepare()
     payload = checked.pack(child, Route.PROCESS, lambda: _roots(child), unsendable=_context.process.unsendable)
-    group = WorkerGroup(hear)
+    group = WorkerGroup(on_report)
     group.start(payload, [DropInRole(process.ProcessIdentity.of(child))])
     group.serve_in_background()
     return Popen(group, group.workers[0])
 
 
 def _roots(child: multiprocessing.process.BaseProcess) -> dict[str, object]:
-    target, args, kwargs = process.call_of(child)
+    target, args, kwargs = processes.call_of(child)
     return (checked.argument_roots(target, args, kwargs) if target else {}) | {"process": child}
 
 
-class FerryProcess(process.WorkerProcess):
-    _Popen = staticmethod(start_process)
+class FerryProcess(processes.WorkerProcess):
+    """A `multiprocessing.Process` that starts through torchferry."""
 
 
-class FerryContext(channels.Factories, multiprocessing.context.SpawnContext):
+processes.start_with(FerryProcess, start_process)
+
+
+class FerryContext(channels.ChannelFactories, multiprocessing.context.SpawnContext):
     """Its start method is called "spawn", which tells libraries the truth: nothing of the parent is inherited."""
 
     Process = FerryProcess  # type: ignore[assignment]
@@ -93,10 +186,24 @@ class FerryContext(channels.Factories, multiprocessing.context.SpawnContext):
     def __reduce__(self) -> tuple[object, ...]:
         return get_context, ()
 
+    def __repr__(self) -> str:
+        return "torchferry.get_context()"
+
 
 _CONTEXT = FerryContext()
 
 
 def get_context() -> multiprocessing.context.SpawnContext:
-    """A `multiprocessing` context, for `Process`, `Pool`, `ProcessPoolExecutor` and `DataLoader`."""
+    """Returns a `multiprocessing` context, for `Process`, `Pool`, `ProcessPoolExecutor` and `DataLoader`.
+
+    Its processes start in clean workers, as with the `spawn` start method. They take lambdas, local classes and open
+    files, and so do its pipes, queues and managers where the object needs no file descriptor. `Process.start` raises
+    `CrossingError` for an object that cannot be sent.
+
+    Example:
+        ```python
+        with torchferry.get_context().Pool(2) as pool:
+            squares = pool.map(lambda x: x * x, range(10))
+        ```
+    """
     return _CONTEXT

@@ -1,7 +1,5 @@
 """The parent's end of the connections: makes the calls that workers ask for, and passes on what else they report."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import multiprocessing.connection
@@ -13,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchferry import _context
+from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
 from torchferry._workers import errors, ipc, link
 from torchferry._workers.handle import Worker
@@ -29,6 +28,7 @@ class Dispatcher:
         self._fork_sockets = [] if sys.platform == "win32" else list(ipc.pair())
 
     def fork_socket(self) -> list[int]:
+        """The end over which a worker's forks hand in connections of their own. Windows has none."""
         return [end.fileno() for end in self._fork_sockets[1:]]
 
     def connect(self, worker: Worker) -> None:
@@ -47,7 +47,7 @@ class Dispatcher:
         return bool(connections)
 
     def drain(self, worker: Worker) -> None:
-        """Takes all that `worker` said before it ended."""
+        """Takes all that `worker` sent before it ended."""
         while worker.connection in self._connections and worker.connection.poll():
             self._take(worker.connection)
 
@@ -60,7 +60,7 @@ class Dispatcher:
             if self._connections.pop(connection) is None:
                 connection.close()
             return
-        if isinstance(message, link.Request):
+        if isinstance(message, link.CallRequest):
             answer = _answer(message)
             if message.wants_answer:
                 with contextlib.suppress(ConnectionError):
@@ -81,15 +81,14 @@ class Dispatcher:
             self._fork_sockets.clear()
 
 
-def _answer(request: link.Request) -> object:
+def _answer(request: link.CallRequest) -> object:
+    parent = _context.process.parent
     try:
-        if request.owner != os.getpid() and isinstance(_context.process.parent, link.Link):
-            return (_context.process.parent.exchange if request.wants_answer else _context.process.parent.report)(
-                request
-            )
+        if request.owner != os.getpid() and isinstance(parent, link.Link):
+            return (parent.exchange if request.wants_answer else parent.report)(request)
         function, args = checked.unpack(request.body)
         result = function(*args)
-        return link.pack_call(result, "result", result) if request.wants_answer else None
+        return checked.pack_bytes(result, Route.CALL, lambda: {"result": result}) if request.wants_answer else None
     except Exception as error:
         if not request.wants_answer:
             traceback.print_exc()

@@ -1,7 +1,5 @@
 """An exception on its way to another process: as its own type wherever that can be had, with its traceback."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import dataclasses
@@ -26,11 +24,11 @@ class CapturedError:
     #: The file, line, function and module of each frame.
     frames: list[tuple[str, int, str, str]]
     #: The exception before it, and whether that was given with `from`.
-    earlier: CapturedError | None
+    earlier: "CapturedError | None"
     is_caused: bool
 
     @classmethod
-    def capture(cls, error: BaseException, depth: int = 0) -> CapturedError:
+    def capture(cls, error: BaseException, depth: int = 0) -> "CapturedError":
         before = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         earlier = cls.capture(before, depth + 1) if before is not None and depth < _LONGEST_CHAIN else None
         frames = [
@@ -44,7 +42,7 @@ class CapturedError:
         return cls(candidates, summary, frames, earlier, error.__cause__ is not None)
 
     @property
-    def first(self) -> CapturedError:
+    def first(self) -> "CapturedError":
         return self if self.earlier is None else self.earlier.first
 
     def rebuild(self) -> BaseException:
@@ -82,12 +80,9 @@ def _traceback_entry(
 
 
 def _try_pack(value: object) -> bytes | None:
-    try:
-        payload = packing.pack(value, packing.attempt(Route.CALL))
-    except Exception:
-        return None
-    payload.close()
-    return payload.data
+    with contextlib.suppress(Exception), contextlib.closing(packing.pack(value, packing.attempt(Route.CALL))) as packed:
+        return packed.data
+    return None
 
 
 def _stripped(error: BaseException) -> Call:

@@ -1,6 +1,4 @@
-"""The parent's hold on one worker."""
-
-from __future__ import annotations
+"""The parent's handle on one worker: waits for it, and signals it."""
 
 import contextlib
 import os

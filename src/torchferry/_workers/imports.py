@@ -1,6 +1,4 @@
-"""The template's imports: makes them, and knows when they no longer match the parent or have spoiled it for forking."""
-
-from __future__ import annotations
+"""The template's imports: makes them, and knows when they no longer match the parent or have made forking unsafe."""
 
 import array
 import contextlib
@@ -14,6 +12,7 @@ import threading
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
+from torchferry._compat import cpython, flags
 from torchferry._pickling import names
 
 # What native libraries and the interpreter read as they load. What Python code asks for is seen as it happens.
@@ -26,37 +25,38 @@ _READ_LATE = frozenset({"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"})
 # Libraries ask whether it is set. Its value changes with each test, and each would wait for a new template.
 _ONLY_LOOKED_FOR = frozenset({"PYTEST_CURRENT_TEST"})
 # These read the rank as they are imported, and either keep nothing of it or are put right by `update_cached_ranks`.
-_RANK_IS_RENEWED = frozenset({"torch", "lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"})
-_HOLD_THE_RANK = ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints")
+_MAY_READ_THE_RANK = frozenset({"torch", "lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"})
+_CACHE_THE_RANK = ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints")
 _FORK_SAFE_THREADS = ("jemalloc",)
 
 
-def read_natively(environment: Mapping[str, str]) -> dict[str, str]:
+def _read_natively(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value for name, value in environment.items() if name not in _READ_LATE and _READ_NATIVELY.fullmatch(name)
     }
 
 
 def update_cached_ranks(rank: int) -> None:
-    for name in _HOLD_THE_RANK:
+    """Corrects the rank that libraries read when the template imported them."""
+    for name in _CACHE_THE_RANK:
         if module := sys.modules.get(name):
             module.rank_zero_only.rank = rank
 
 
-class Imports:
+class TemplateImports:
     def __init__(self) -> None:
         #: The package whose import made forking unsafe.
-        self.spoiled_by: str | None = None
+        self.unsafe_package: str | None = None
         self._tried: set[str] = set()
         #: The values that each variable which mattered had, before the imports and after them.
         self._variables: dict[str, set[str | None]] = {}
-        self._native = read_natively(os.environ)
-        self._sources = _Sources()
+        self._native = _read_natively(os.environ)
+        self._sources = _SourceStamps()
         self._read_the_rank = False
 
     def mismatch(self, environment: Mapping[str, str], files: Mapping[str, str | None]) -> str | None:
         """Why importing afresh, in that environment, would not give what is loaded here."""
-        native = read_natively(environment)
+        native = _read_natively(environment)
         for name in {*native, *self._native, *self._variables} - _ONLY_LOOKED_FOR:
             if environment.get(name) not in self._variables.get(name, {self._native.get(name)}):
                 return f"the variable {name} has changed"
@@ -88,7 +88,7 @@ class Imports:
             for name in {name for name, _ in before.items() ^ os.environ.items()}:
                 self._variables.setdefault(name, {before.get(name)}).add(os.environ.get(name))
             if package not in (*sys.stdlib_module_names, "torchferry") and (self._read_the_rank or not _can_fork()):
-                self.spoiled_by = package
+                self.unsafe_package = package
                 return
         self._sources.add(filter(None, map(names.source_file, sys.modules.copy().values())))
         # A collection in a worker would otherwise write to, and so copy, every page of these objects.
@@ -109,7 +109,7 @@ class Imports:
                     return value
                 finally:
                     if listed.pop(id(name), None) is None:
-                        imports._saw(name, value)
+                        imports._record_lookup(name, value)
 
             def keys(self) -> KeysView[str]:
                 """`dict(os.environ)` looks up these very strings, which does not show that any of them matters."""
@@ -126,18 +126,18 @@ class Imports:
         finally:
             os.environ.__class__ = plain
 
-    def _saw(self, name: str, value: str | None) -> None:
+    def _record_lookup(self, name: str, value: str | None) -> None:
         if name not in _RANK:
             self._variables.setdefault(name, {value})
             return
         frame: Any = sys._getframe(2)
-        while frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
+        while frame.f_globals.get("__name__") in cpython.ENVIRON_MODULES:
             frame = frame.f_back
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _RANK_IS_RENEWED:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MAY_READ_THE_RANK:
             self._read_the_rank = True
 
 
-class _Sources:
+class _SourceStamps:
     """The imported files as they were, in two buffers: after a fork, each object that is touched costs a page fault."""
 
     def __init__(self) -> None:
@@ -164,13 +164,12 @@ def _stamp(file: bytes) -> int:
 
 
 def _can_fork() -> bool:
-    """Tries it. CUDA tells only a child that it has been touched, and BLAS winds up its threads for a fork."""
+    """Tries it. CUDA tells only a child that it has been touched, and BLAS stops its threads for a fork."""
     if threading.active_count() > 1:
         return False
     pid = os.fork()
     if pid == 0:
-        cuda = sys.modules.get("torch.cuda")
-        os._exit(int(cuda is not None and cuda._is_in_bad_fork()))
+        os._exit(int(flags.cuda_started_before_fork()))
     if os.waitpid(pid, 0)[1] != 0:
         return False
     threads = [task / "comm" for task in pathlib.Path("/proc/self/task").iterdir() if task.name != str(os.getpid())]

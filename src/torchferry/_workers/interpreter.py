@@ -1,7 +1,5 @@
 """Starts a new Python like this one: for the template, and for each worker of the portable start."""
 
-from __future__ import annotations
-
 import multiprocessing.spawn
 import os
 import signal
@@ -9,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
+from torchferry._compat import cpython
 from torchferry._workers import ipc
 
 _PROGRAM = """\
@@ -20,12 +19,6 @@ def search_path() -> list[str]:
     return [os.path.abspath(entry) if entry == "" else entry for entry in sys.path if isinstance(entry, str)]
 
 
-def flags() -> list[str]:
-    """This interpreter's `-O`, `-B`, `-X` and the like. Warning filters are sent later, as they stand."""
-    given: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    return [flag for flag in given if not flag.startswith("-W")]
-
-
 def start(
     module: str, connections: Sequence[ipc.Connection], environment: Mapping[str, str], *, quiet: bool = False
 ) -> subprocess.Popen[bytes]:
@@ -33,15 +26,8 @@ def start(
     handles = [connection.fileno() for connection in connections]
     python = os.fsdecode(multiprocessing.spawn.get_executable())
     ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    command = [
-        python,
-        *flags(),
-        "-c",
-        _PROGRAM.format(module=module),
-        ",".join(map(str, handles)),
-        *search_path(),
-        ours,
-    ]
+    arguments = [",".join(map(str, handles)), *search_path(), ours]
+    command = [python, *cpython.interpreter_flags(), "-c", _PROGRAM.format(module=module), *arguments]
     output = subprocess.DEVNULL if quiet else None
     if sys.platform == "win32":
         for handle in handles:

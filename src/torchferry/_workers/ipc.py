@@ -1,7 +1,5 @@
 """Private connections, and descriptors sent over them."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import multiprocessing.connection
@@ -14,11 +12,19 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torchferry import _context
+
+if sys.platform == "win32":
+    import msvcrt
+
 #: `multiprocessing`'s connection, whose class differs by platform.
 Connection = Any
 
 _AT_ONCE = 200  # Linux takes 253 descriptors in one message
-_private: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class _PrivateConnections(weakref.WeakSet[Any]):
+    """The connections that forks of this process close."""
 
 
 def pair() -> tuple[Connection, Connection]:
@@ -35,17 +41,17 @@ def adopt(handle: int) -> Connection:
 
 def private(connection: Connection) -> Connection:
     """Has forks of this process close `connection`. A copy in one of them would hide this process's death."""
-    _private.add(connection)
+    _context.process.state(_PrivateConnections).add(connection)
     return connection
 
 
 def inherited(connection: Connection) -> Connection:
-    _private.discard(connection)
+    _context.process.state(_PrivateConnections).discard(connection)
     return connection
 
 
 def _close_private() -> None:
-    for connection in list(_private):
+    for connection in list(_context.process.state(_PrivateConnections)):
         connection.close()
 
 
@@ -55,8 +61,9 @@ if hasattr(os, "register_at_fork"):
 
 def send(connection: Connection, message: object, descriptors: Sequence[int] = ()) -> None:
     """Sends one of torchferry's own records, which plain `pickle` can take, and copies of `descriptors`."""
-    if sys.platform == "win32":
-        connection.send_bytes(pickle.dumps((message, [_Handle(fd) for fd in descriptors])))
+    if sys.platform == "win32":  # the receiver takes these copies of the handles out of the sender
+        handles = [(os.getpid(), multiprocessing.reduction.duplicate(msvcrt.get_osfhandle(fd))) for fd in descriptors]
+        connection.send_bytes(pickle.dumps((message, handles)))
         return
     connection.send_bytes(pickle.dumps((message, len(descriptors))))
     for start in range(0, len(descriptors), _AT_ONCE):
@@ -66,7 +73,7 @@ def send(connection: Connection, message: object, descriptors: Sequence[int] = (
 def receive(connection: Connection) -> tuple[Any, list[int]]:
     message, count = pickle.loads(connection.recv_bytes())
     if sys.platform == "win32":
-        return message, [handle.open() for handle in count]
+        return message, [msvcrt.open_osfhandle(multiprocessing.reduction.steal_handle(*handle), 0) for handle in count]
     descriptors: list[int] = []
     while len(descriptors) < count:
         descriptors += receive_descriptors(connection, min(_AT_ONCE, count - len(descriptors)))
@@ -102,20 +109,10 @@ def _socket(connection: Connection) -> Iterator[socket.socket]:
         borrowed.detach()
 
 
-if sys.platform == "win32":
-    import msvcrt
+def signal_on_close(connection: Connection, receiver: int, number: int) -> None:
+    """Has Linux signal a process, or with a negative id a group, when the far end of a silent connection closes."""
+    import fcntl
 
-    class _Handle:
-        """A copy of a file's handle, which the receiver takes out of the sender."""
-
-        def __init__(self, fd: int) -> None:
-            import _winapi
-
-            me = _winapi.GetCurrentProcess()
-            self.pid = os.getpid()
-            self.handle = _winapi.DuplicateHandle(
-                me, msvcrt.get_osfhandle(fd), me, 0, False, _winapi.DUPLICATE_SAME_ACCESS
-            )
-
-        def open(self) -> int:
-            return msvcrt.open_osfhandle(multiprocessing.reduction.steal_handle(self.pid, self.handle), 0)
+    fcntl.fcntl(connection, fcntl.F_SETOWN, receiver)
+    fcntl.fcntl(connection, fcntl.F_SETSIG, number)
+    fcntl.fcntl(connection, fcntl.F_SETFL, fcntl.fcntl(connection, fcntl.F_GETFL) | os.O_ASYNC)

@@ -1,6 +1,4 @@
-"""The worker's end of its connection."""
-
-from __future__ import annotations
+"""The worker's end of its connection to the parent."""
 
 import contextlib
 import dataclasses
@@ -15,18 +13,12 @@ from torchferry._workers import errors, ipc
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class CallRequest:
     """A call for process `owner` to make. `body` is the function and its arguments, packed."""
 
     owner: int
     body: bytes
     wants_answer: bool
-
-
-def pack_call(value: object, name: str, parts: object) -> bytes:
-    payload = checked.pack(value, Route.CALL, lambda: {name: parts})
-    payload.close()
-    return payload.data
 
 
 class Link:
@@ -56,10 +48,14 @@ class Link:
 
     def tell(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> None:
         with contextlib.suppress(ConnectionError):  # the parent has stopped listening, and is about to end this worker
-            self.report(Request(owner, pack_call((function, args), "arguments", args), wants_answer=False))
+            self.report(CallRequest(owner, _pack_call(function, args), wants_answer=False))
 
     def ask(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> Any:
-        answer = self.exchange(Request(owner, pack_call((function, args), "arguments", args), wants_answer=True))
+        answer = self.exchange(CallRequest(owner, _pack_call(function, args), wants_answer=True))
         if isinstance(answer, errors.CapturedError):
             raise answer.rebuild()
         return checked.unpack(answer)
+
+
+def _pack_call(function: Callable[..., Any], args: tuple[object, ...]) -> bytes:
+    return checked.pack_bytes((function, args), Route.CALL, lambda: {"arguments": args})

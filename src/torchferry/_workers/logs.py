@@ -1,7 +1,5 @@
 """`logging` in a worker: the parent's levels, and a relay that gets each record to the parent's handlers once."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 import sys
@@ -28,7 +26,7 @@ def _has_own_handlers(logger: logging.Logger) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class LogSettings:
     #: The level, `propagate` and `disabled` of each logger that is not as a new one would be, or has handlers.
     loggers: dict[str, tuple[int, bool, bool]]
     with_handlers: set[str]
@@ -39,10 +37,10 @@ class Settings:
     captures_warnings: bool
 
     @classmethod
-    def capture(cls) -> Settings:
+    def capture(cls) -> "LogSettings":
         loggers = _loggers()
         with_handlers = {name for name, logger in loggers.items() if logger.handlers and _has_own_handlers(logger)}
-        if isinstance(logging.lastResort, _Relay):
+        if isinstance(logging.lastResort, _LogRelay):
             with_handlers.add("")
         settings = {name: (logger.level, logger.propagate, logger.disabled) for name, logger in loggers.items()}
         changed = {
@@ -74,17 +72,17 @@ class Settings:
                 logger.level, logger.propagate, logger.disabled = settings
                 changed = True
             if name in self.with_handlers and (replace_handlers or logger.handlers):
-                logger.handlers = [*(() if replace_handlers else logger.handlers), _Relay(name)]
+                logger.handlers = [*(() if replace_handlers else logger.handlers), _LogRelay(name)]
         if not replace_handlers and self.with_handlers:
-            logging.lastResort = _Relay(None)
+            logging.lastResort = _LogRelay(None)
         if changed:
             logging.disable(self.disabled_up_to)  # this also empties each logger's cache of levels
         if self.captures_warnings:
             logging.captureWarnings(True)
 
 
-class _Relay(logging.Handler):
-    """Stands for the handlers of one logger in the parent, or with None, for all that a record would reach."""
+class _LogRelay(logging.Handler):
+    """Stands in for the handlers of one logger in the parent, or with None, for all that a record would reach."""
 
     def __init__(self, logger: str | None) -> None:
         super().__init__()

@@ -1,7 +1,5 @@
 """A worker's standard streams: the parent's descriptors, or a relay where the parent's streams are not those."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import io
@@ -15,7 +13,7 @@ _NUMBERS = {"stdout": 1, "stderr": 2}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stream:
+class _StreamSettings:
     #: Whether the descriptor is open, and whether the stream does anything other than write to it.
     is_open: bool
     relayed: bool
@@ -25,10 +23,10 @@ class _Stream:
 
 @dataclasses.dataclass(frozen=True)
 class Streams:
-    streams: dict[str, _Stream]
+    streams: dict[str, _StreamSettings]
 
     @classmethod
-    def capture(cls) -> Streams:
+    def capture(cls) -> "Streams":
         flush()  # so that what the parent printed comes first
         return cls({name: _describe(getattr(sys, name), number) for name, number in _NUMBERS.items()})
 
@@ -39,7 +37,7 @@ class Streams:
         for name, stream in self.streams.items():
             own = getattr(sys, name)
             if stream.relayed:
-                setattr(sys, name, _Relay(name, own, stream.is_terminal))
+                setattr(sys, name, _StreamRelay(name, own, stream.is_terminal))
             elif own is not None:
                 # Whole lines, at once: ranks do not cut into each other's, and a kill loses none.
                 own.reconfigure(
@@ -51,14 +49,16 @@ class Streams:
             os.close(fd)
 
 
-def _describe(stream: Any, number: int) -> _Stream:
+def _describe(stream: Any, number: int) -> _StreamSettings:
     is_open = direct = is_terminal = False
     with contextlib.suppress(OSError):
         is_open = os.get_inheritable(number)  # otherwise it was closed, and is now some other file
     with contextlib.suppress(OSError, ValueError, AttributeError):
         direct = type(stream) is io.TextIOWrapper and stream.fileno() == number
         is_terminal = stream.isatty()
-    return _Stream(is_open, stream is not None and not direct, is_terminal, stream.encoding if direct else "utf-8")
+    return _StreamSettings(
+        is_open, stream is not None and not direct, is_terminal, stream.encoding if direct else "utf-8"
+    )
 
 
 def flush() -> None:
@@ -67,7 +67,7 @@ def flush() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
-class _Relay(io.TextIOBase):
+class _StreamRelay(io.TextIOBase):
     """Hands text to the parent's stream: a notebook's cell, a test's capture, a `redirect_stdout`."""
 
     encoding, errors = "utf-8", "strict"

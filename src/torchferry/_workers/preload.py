@@ -1,27 +1,18 @@
 """Chooses what the template imports: the installed libraries that a worker would otherwise import itself."""
 
-from __future__ import annotations
-
 import functools
 import pathlib
 import sys
 import types
 from collections.abc import Iterable
 
+from torchferry._compat import flags
 from torchferry._pickling import names
 
-#: An optimizer and DDP both import the compiler, which takes as long as torch itself. What is missing is skipped.
-TORCH = (
-    "torch",
-    "torch._dynamo",
-    "torch.profiler._cupti_monitor",
-    "numpy.random",
-    "torchferry._pickling.training",
-    "torchferry._pickling.compiled",
-)
-
-#: Packages left to the workers. These start runtimes that do not survive a fork; others join as they are found.
-unfit = {"bitsandbytes", "cupy", "deepspeed", "horovod", "jax", "jaxlib", "mpi4py", "tensorflow"}
+#: What a worker that uses torch is likely to import. What is missing is skipped.
+TORCH = ("torch", *flags.LATE_IMPORTS, "numpy.random", "torchferry._pickling.training", "torchferry._pickling.compiled")
+#: Packages left to the workers, since they start runtimes that do not survive a fork.
+FORK_UNSAFE = ("bitsandbytes", "cupy", "deepspeed", "horovod", "jax", "jaxlib", "mpi4py", "tensorflow")
 
 
 def libraries(modules: Iterable[str]) -> list[str]:
@@ -35,9 +26,8 @@ def libraries(modules: Iterable[str]) -> list[str]:
             continue
         seen.add(name)
         if names.is_users(name):
-            waiting += (
-                used for used in map(_module_of, list(vars(module).values())) if used and _imports(module, used)
-            )
+            used = filter(None, map(_module_of, list(vars(module).values())))
+            waiting += (other for other in used if _imports(module, other))
         else:
             found.append(name)
     return sorted(found)

@@ -1,26 +1,16 @@
-"""Makes workers into `multiprocessing` processes, on both sides. All use of its private names for that is here."""
-
-from __future__ import annotations
+"""Makes a worker into a `multiprocessing` process, as the user's code and its libraries expect it to be."""
 
 import dataclasses
-import multiprocessing
-import multiprocessing.context
 import multiprocessing.process
 import multiprocessing.resource_tracker
-import multiprocessing.spawn
-import os
-import random
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from torchferry._compat import processes
+from torchferry._compat.processes import WorkerProcess as WorkerProcess
+from torchferry._compat.processes import refuse_while_running_main as refuse_while_running_main
 from torchferry._workers.worker import WorkerContext
-
-_tracker: Any = getattr(multiprocessing.resource_tracker, "_resource_tracker", None)
-
-
-def refuse_while_running_main() -> None:
-    multiprocessing.spawn._check_not_importing_main()  # type: ignore[attr-defined]
 
 
 def tracker_descriptors() -> list[int]:
@@ -36,55 +26,17 @@ class ProcessIdentity:
     default_start_method: str | None
 
     @classmethod
-    def of(cls, process: multiprocessing.process.BaseProcess) -> ProcessIdentity:
-        found = {name: vars(process)[name] for name in ("_identity", "_name", "_parent_pid", "_parent_name", "_config")}
-        found["_config"] = found["_config"] | {"authkey": bytes(process.authkey)}
-        return cls(found, multiprocessing.get_start_method(allow_none=True))
+    def of(cls, process: multiprocessing.process.BaseProcess) -> "ProcessIdentity":
+        return cls(processes.identity_of(process), multiprocessing.get_start_method(allow_none=True))
 
     def apply(self, worker_ctx: WorkerContext) -> None:
         """Comes before the script's top level and the unpacking, which may both make locks or reach a manager."""
-        current = multiprocessing.current_process()
-        current.name, current.authkey = self.attributes["_name"], self.attributes["_config"]["authkey"]
+        processes.set_identity(multiprocessing.current_process(), self.attributes, whole=False)
         multiprocessing.set_start_method(self.default_start_method, force=True)
         if sys.platform != "win32":
-            _tracker._fd = worker_ctx.descriptors.pop(0)
+            processes.use_resource_tracker(worker_ctx.descriptors.pop(0))
 
     def run(self, target: Callable[[], object], worker_ctx: WorkerContext) -> int:
         process = WorkerProcess(target=target)
-        vars(process).update(self.attributes)
-        process.authkey = self.attributes["_config"]["authkey"]
-        return bootstrap(process, worker_ctx)
-
-
-class WorkerProcess(multiprocessing.process.BaseProcess):
-    """A process that leaves the default start method as it was in the parent."""
-
-    _start_method = None
-
-
-def bootstrap(process: Any, worker_ctx: WorkerContext) -> int:
-    """Runs `process` as `multiprocessing` would in a child, and returns its exit code."""
-    process._after_fork = lambda: None  # nothing here was inherited: it was all made, or unpacked, in this process
-    return int(process._bootstrap(worker_ctx.parent.fileno()))
-
-
-def started_as(process: Any, popen: object) -> None:
-    """Enters `process` among this one's children, with `popen` for a worker that is already running."""
-    process._Popen = lambda _: popen
-    try:
-        process.start()
-    finally:
-        del process._Popen
-
-
-def call_of(process: Any) -> tuple[Callable[..., object] | None, tuple[object, ...], dict[str, object]]:
-    return process._target, process._args, process._kwargs
-
-
-def reseed() -> None:
-    """Forks of the template would all draw the same numbers."""
-    random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(int.from_bytes(os.urandom(4), "little"))
+        processes.set_identity(process, self.attributes, whole=True)
+        return processes.bootstrap(process, worker_ctx.parent.fileno())

@@ -1,25 +1,27 @@
-"""Does what matters of Python's shutdown. The rest, taking torch apart, costs several times a whole launch."""
+"""How a worker ends: by itself when its work is done, or with all that it started when its parent has gone."""
 
-from __future__ import annotations
-
-import atexit
+import _thread
 import contextlib
 import ctypes
 import gc
-import io
+import os
+import signal
 import sys
 import threading
-from typing import Any
 
+from torchferry._compat import cpython
 from torchferry._pickling import names, namespaces
-from torchferry._workers import output
+from torchferry._workers import handle, ipc, output, temp_folder
 
-_libc = None if sys.platform == "win32" else ctypes.CDLL(None)
+_LIBC = None if sys.platform == "win32" else ctypes.CDLL(None)
 
 
 def finalize() -> None:
-    """Runs exit handlers and the finalizers of the user's objects, and writes out what open files still hold."""
-    atexit._run_exitfuncs()
+    """Runs exit handlers and the finalizers of the user's objects, and writes out what open files still hold.
+
+    That is what matters of Python's shutdown. The rest, taking torch apart, costs several times a whole launch.
+    """
+    cpython.run_exit_handlers()
     namespaces.forget()
     gc.collect()
     # Daemon threads, which a real shutdown freezes, are about to lose some of their globals.
@@ -28,10 +30,10 @@ def finalize() -> None:
         values = vars(module)
         for name in reversed([name for name, value in list(values.items()) if _needs_finalizing(type(value))]):
             values.pop(name, None)
-    _flush_files()
+    cpython.flush_open_files()
     output.flush()
-    if _libc is not None:
-        _libc.fflush(None)
+    if _LIBC is not None:
+        _LIBC.fflush(None)
 
 
 def _needs_finalizing(cls: type) -> bool:
@@ -39,15 +41,20 @@ def _needs_finalizing(cls: type) -> bool:
     return hasattr(cls, "__del__") or hasattr(cls, "close")
 
 
-def _flush_files() -> None:
-    objects: list[Any] = gc.get_objects()  # few: those of the template are frozen
-    kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
-    # Text goes to the layer below it, and a compressor ends its stream, before the buffers beneath are written.
-    for file in sorted((obj for obj in objects if type(obj) in kinds), key=_layer):
-        with contextlib.suppress(Exception):
-            if file.writable():
-                file.close() if type(file).__module__ in ("gzip", "bz2", "lzma") else file.flush()
+def watch_parent(sentinel: ipc.Connection, *, own_group: bool) -> None:
+    """Python's signal handlers do not run inside a collective, and Linux's parent-death signal follows a thread."""
+    if own_group and sys.platform == "linux":
+        # The kernel does it, so it also works where native code keeps the interpreter's lock.
+        with contextlib.suppress(OSError):
+            ipc.signal_on_close(sentinel, -os.getpid(), signal.SIGKILL)
+    # Unknown to `threading`, so that the user's code sees one thread.
+    _thread.start_new_thread(_end_with_parent, (sentinel,))
 
 
-def _layer(file: object) -> int:
-    return 0 if isinstance(file, io.TextIOBase) else 2 if type(file).__module__ == "_io" else 1
+def _end_with_parent(sentinel: ipc.Connection) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        sentinel.poll(None)  # Linux withholds the signal from a socket on which a `read` is waiting
+    handle.kill_descendants([os.getpid()])
+    temp_folder.remove(os.getpid())
+    handle.kill_group(os.getpid())
+    os._exit(1)

@@ -1,7 +1,5 @@
 """The drop-in for `torch.multiprocessing.spawn`."""
 
-from __future__ import annotations
-
 import dataclasses
 import importlib
 import multiprocessing
@@ -13,15 +11,14 @@ from typing import Any
 from torch.multiprocessing.spawn import ProcessContext, ProcessExitedException, ProcessRaisedException
 
 from torchferry import _context
-from torchferry._diagnosis import CrossingError
+from torchferry._compat import processes
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
-from torchferry._workers import context, errors, process, start, threads
-from torchferry._workers.popen import Popen, WorkerGroup
+from torchferry._workers import context, process, start, threads
 from torchferry._workers.worker import WorkerContext
 
 _torch: Any = importlib.import_module("torch.multiprocessing.spawn")  # as an attribute, that name is the function
-_stock_start_processes: Callable[..., ProcessContext | None] = _torch.start_processes
+_torch_start_processes: Callable[..., ProcessContext | None] = _torch.start_processes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +35,7 @@ class SpawnRole(context.DropInRole):
 
     def _call(self, worker_ctx: WorkerContext) -> None:
         try:
-            try:
-                fn, args = self.unpack(worker_ctx)
-            except CrossingError as error:
-                worker_ctx.link.report(context.NotUnpacked(errors.CapturedError.capture(error)))
-                sys.exit(1)
+            fn, args = self.unpack(worker_ctx)
             fn(self.index, *args)
         except KeyboardInterrupt:
             pass
@@ -51,14 +44,15 @@ class SpawnRole(context.DropInRole):
             sys.exit(1)
 
 
-class _Context(ProcessContext):
-    """torch's own, except that tracebacks come down the line, and leave no files that others could write to."""
+class SpawnedProcesses(ProcessContext):
+    """torch's own, except that tracebacks come over the connection, and not in files that others could write to."""
 
-    def __init__(
-        self, processes: list[Any], reports: dict[int, object], explain: Callable[[Any], BaseException]
-    ) -> None:
-        super().__init__(processes, [""] * len(processes))  # type: ignore[no-untyped-call]
+    def __init__(self, children: list[Any], reports: dict[int, Any], explain: Callable[[Any], BaseException]) -> None:
+        super().__init__(children, [""] * len(children))  # type: ignore[no-untyped-call]
         self._reports, self._explain = reports, explain
+
+    def __repr__(self) -> str:
+        return f"<ProcessContext of torchferry.spawn, pids={[child.pid for child in self.processes]}>"
 
     def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
         try:
@@ -68,8 +62,8 @@ class _Context(ProcessContext):
                 raise
         # Reports are in the order of their arrival. torch blames whichever exit it happens to see first.
         pid, report = next(iter(self._reports.items()))
-        if isinstance(report, context.NotUnpacked):
-            raise self._explain(report.raised.rebuild())
+        if isinstance(report, context.UnpackReport) and report.error is not None:
+            raise self._explain(report.error.rebuild())
         index = [child.pid for child in self.processes].index(pid)
         message = f"\n\n-- Process {index:d} terminated with the following error:\n{report}"
         raise ProcessRaisedException(message, index, pid)
@@ -83,11 +77,36 @@ def spawn(
     daemon: bool = False,
     start_method: str = "spawn",
 ) -> ProcessContext | None:
-    """Calls `fn(i, *args)` in `nprocs` processes, as `torch.multiprocessing.spawn` does, with its exceptions."""
+    """Calls `fn(i, *args)` in `nprocs` processes, as `torch.multiprocessing.spawn` does.
+
+    Unlike torch's, it takes lambdas, closures, local classes, locks and open files.
+
+    Example:
+        ```python
+        totals = torch.zeros(2)  # CPU tensors are shared with the workers, as in torch
+        torchferry.spawn(lambda i, step: totals[i].add_(step), args=(5,), nprocs=2)
+        ```
+
+    Args:
+        fn: The function to call. Its first argument is the index of the process.
+        args: Its other arguments.
+        nprocs: The number of processes.
+        join: Whether to wait until all of them have ended.
+        daemon: Whether they are daemonic.
+        start_method: `"spawn"` and `"forkserver"` both start through torchferry. `"fork"` is left to torch.
+
+    Returns:
+        None, or with `join=False` a `torch.multiprocessing.ProcessContext`.
+
+    Raises:
+        CrossingError: `fn` or `args` holds an object that cannot be sent.
+        torch.multiprocessing.ProcessRaisedException: `fn` raised an exception.
+        torch.multiprocessing.ProcessExitedException: A process was killed, or exited with a code other than 0.
+    """
     multiprocessing.get_context(start_method)  # refuses a method that does not exist
     if start_method == "fork":
-        return _stock_start_processes(fn, args, nprocs, join, daemon, start_method)
-    process.refuse_while_running_main()
+        return _torch_start_processes(fn, args, nprocs, join, daemon, start_method)
+    processes.refuse_while_running_main()
     if multiprocessing.current_process().daemon:
         raise AssertionError("daemonic processes are not allowed to have children")
 
@@ -98,7 +117,7 @@ def spawn(
         return checked.explain_unpacking(error, (fn, args), Route.PROCESS, roots)
 
     reports: dict[int, object] = {}
-    group = WorkerGroup(lambda worker, report, _: reports.update({worker.pid: report}))
+    group = context.WorkerGroup(lambda worker, report, _: reports.update({worker.pid: report}))
     children = [context.FerryProcess(daemon=daemon) for _ in range(nprocs)]
     count = threads.threads_for(max(1, nprocs))
     roles = [SpawnRole(process.ProcessIdentity.of(child), index, count) for index, child in enumerate(children)]
@@ -113,11 +132,11 @@ def spawn(
         group.start(payload, roles[:served])
         del roles[:served]
     for child, worker in zip(children, group.workers, strict=True):
-        process.started_as(child, Popen(group, worker))
+        processes.mark_started(child, context.Popen(group, worker))
 
-    running = _Context(children, reports, explain)
+    running = SpawnedProcesses(children, reports, explain)
     try:
-        if join:  # calls to what was left at home run on this thread, as they do in a launch
+        if join:  # calls to proxied objects run on this thread, as they do in a launch
             group.serve(until=lambda worker: worker.exitcode != 0)
     finally:
         group.serve_in_background()

@@ -1,30 +1,212 @@
 """Starts workers, from the template or as new interpreters, and hands them their work."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
+import dataclasses
 import importlib.util
 import logging
 import os
+import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 
+import psutil
+
+from torchferry import _context
+from torchferry._compat import cpython
 from torchferry._pickling import names
 from torchferry._pickling.packing import Payload
 from torchferry._workers import interpreter, ipc, preload, state, threads
 from torchferry._workers.dispatcher import Dispatcher
 from torchferry._workers.handle import Worker
-from torchferry._workers.templates import Request, Template, TemplateLost
-from torchferry._workers.worker import Role, Start
+from torchferry._workers.worker import Role, StartMessage
 
 _log = logging.getLogger("torchferry")
-_lock = threading.RLock()
-_template: Template | None = None
-_retired: list[Template] = []
-#: What `warm` was asked for. A template that replaces another imports these again.
-_wanted: dict[str, None] = {}
+#: A template that has used no processor time for this long is taken to be stuck.
+_STUCK_AFTER = 30.0
+
+
+@dataclasses.dataclass(frozen=True)
+class ImportRequest:
+    """What the template must hold, and the surroundings that its imports must have seen."""
+
+    modules: list[str]
+    environment: dict[str, str]
+    path: list[str]
+    #: The files that the parent has under the names of these modules.
+    files: dict[str, str | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class TemplateOutdated:
+    """The answer of a template that must be replaced, with the package that the next one must not import."""
+
+    reason: str
+    unsafe_package: str | None = None
+
+
+class TemplateLost(Exception):
+    """The template has died, or no longer answers."""
+
+
+def _inherited_settings() -> object:
+    """What a process takes from its parent as it starts, and libraries size themselves by."""
+    return cpython.interpreter_flags(), os.sched_getaffinity(0), os.getuid(), os.getgid(), os.getsid(0)
+
+
+@dataclasses.dataclass
+class TemplateClient:
+    """A running template, as its parent or one of its workers sees it."""
+
+    pid: int
+    requests: ipc.Connection
+    #: Set in the process that started it.
+    child: subprocess.Popen[bytes] | None = None
+    sentinel: ipc.Connection | None = None
+    settings: object = dataclasses.field(default_factory=_inherited_settings)
+
+    @classmethod
+    def start(cls, environment: Mapping[str, str]) -> "TemplateClient":
+        requests, far_requests = ipc.pair()
+        sentinel, far_sentinel = ipc.pair()
+        with far_requests, far_sentinel:
+            ends = [far_requests, far_sentinel]
+            child = interpreter.start("torchferry._workers.template", ends, environment, quiet=True)
+        return cls(child.pid, requests, child, sentinel)
+
+    def is_usable(self) -> bool:
+        return not self.requests.closed and not self.requests.poll() and self.settings == _inherited_settings()
+
+    def prepare(self, request: ImportRequest) -> None:
+        with contextlib.suppress(OSError):  # the next request for a worker finds out
+            ipc.send(self.requests, (request, None))
+
+    def fork(self, worker: Worker, request: ImportRequest | None, blas_threads: int | None) -> TemplateOutdated | None:
+        """Starts `worker`. Without a request, the template's imports are taken to have just been checked."""
+        status, far_status = ipc.pair()
+        try:
+            try:
+                with far_status:
+                    ends = [end.fileno() for end in (far_status, *worker.far_ends)]
+                    ipc.send(self.requests, (request, blas_threads), ends)
+                self._await(status)
+                answer, _ = ipc.receive(status)
+            except (EOFError, ConnectionError) as error:
+                raise TemplateLost from error
+            if isinstance(answer, OSError):
+                raise OSError(answer.errno, f"The system would not start another process: {answer.strerror}")
+            if isinstance(answer, TemplateOutdated):
+                return answer
+            worker.status = status
+            worker.started(answer)
+            return None
+        finally:
+            if worker.status is not status:
+                status.close()
+
+    def _await(self, status: ipc.Connection) -> None:
+        used, since = None, time.monotonic()
+        while not status.poll(0.5):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process = psutil.Process(self.pid)
+                if used != (used := process.cpu_times()):
+                    since = time.monotonic()
+                if process.status() == psutil.STATUS_STOPPED or time.monotonic() - since > _STUCK_AFTER:
+                    process.kill()
+
+    def has_ended(self) -> bool:
+        """Releases a template that was retired, by closing `requests`, once its last worker has gone."""
+        if self.child is not None and self.child.poll() is None:
+            return False
+        if self.sentinel is not None:
+            self.sentinel.close()
+        return True
+
+
+class Templates:
+    """The template that this process uses, and those that it has replaced but whose workers may still run."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.current: TemplateClient | None = None
+        self.retired: list[TemplateClient] = []
+        #: What `warm` was asked for. A template that replaces another imports these again.
+        self.wanted: dict[str, None] = {}
+        #: The packages that no template may import. More are added as they are found.
+        self.fork_unsafe = set(preload.FORK_UNSAFE)
+
+    def get(self) -> TemplateClient:
+        """The current template, which is started or replaced if need be."""
+        if self.current is not None and not self.current.is_usable():
+            self.retire()
+        self.retired = [old for old in self.retired if not old.has_ended()]
+        if self.current is None:
+            self.current = TemplateClient.start(state.environment_as_inherited())
+        return self.current
+
+    def retire(self) -> None:
+        if self.current is not None:
+            self.current.requests.close()
+            self.retired.append(self.current)
+            self.current = None
+
+    def request(self, modules: Iterable[str] = ()) -> ImportRequest:
+        wanted = [*(preload.TORCH if "torch" in sys.modules else ()), *self.wanted, *preload.libraries(modules)]
+        wanted = [name for name in wanted if name.partition(".")[0] not in self.fork_unsafe]
+        packages = {name.partition(".")[0] for name in (*wanted, *names.user_modules())}
+        files = {name: names.source_file(sys.modules[name]) for name in packages if name in sys.modules}
+        return ImportRequest(wanted, state.environment_as_inherited(), interpreter.search_path(), files)
+
+    def fork_all(self, workers: list[Worker], modules: list[str], count: int, blas_threads: int | None) -> None:
+        """Adds workers from the template, which is replaced as need be. It gives up on one that keeps dying."""
+        request: ImportRequest | None = self.request(modules)
+        failures = 0
+        while len(workers) < count and failures < 3 and start_path() == "template":
+            worker = Worker()
+            try:
+                outdated = self.get().fork(worker, request, blas_threads)
+            except TemplateLost:
+                failures += 1
+            except BaseException:
+                worker.close()
+                raise
+            else:
+                if outdated is None:
+                    workers.append(worker)
+                    request = None
+                    continue
+                _log.debug("The template is replaced: %s.", outdated.reason)
+                if outdated.unsafe_package is None:
+                    failures += 1
+                else:
+                    self.fork_unsafe.add(outdated.unsafe_package)
+            worker.close()
+            self.retire()
+            request = self.request(modules)
+
+
+def templates() -> Templates:
+    return _context.process.state(Templates)
+
+
+@atexit.register
+def _disown_templates() -> None:
+    """They end with their parent. `subprocess` would warn that they have not been waited for."""
+    for template in filter(None, (templates().current, *templates().retired)):
+        if template.child is not None:
+            template.child.returncode = 0
+
+
+def _forget_templates() -> None:
+    _disown_templates()
+    known = templates()
+    known.lock, known.current, known.retired = threading.RLock(), None, []
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_templates)
 
 
 def start_path() -> str:
@@ -32,13 +214,26 @@ def start_path() -> str:
     chosen = os.environ.get("TORCHFERRY_START") or "template"
     if chosen not in ("template", "fresh"):
         raise ValueError(f"TORCHFERRY_START must be 'template' or 'fresh', not {chosen!r}")
-    return chosen if sys.platform == "linux" and "torch" not in preload.unfit else "fresh"
+    return chosen if sys.platform == "linux" and "torch" not in templates().fork_unsafe else "fresh"
 
 
 def warm(*modules: str) -> None:
     """Starts the template process in the background, with torch and the named modules imported.
 
-    Call it early, and the first launch will not have to wait for those imports.
+    Call it early, and the first launch will not have to wait for those imports. Where workers start as new
+    interpreters (macOS, Windows, `TORCHFERRY_START=fresh`), it only checks the names.
+
+    Example:
+        ```python
+        torchferry.warm("numpy")  # returns at once
+        ```
+
+    Args:
+        *modules: The names of installed modules that the workers will need.
+
+    Raises:
+        TypeError: A name is not a string.
+        ModuleNotFoundError: A name's top-level package is not installed.
     """
     for name in modules:
         if not isinstance(name, str):
@@ -46,97 +241,18 @@ def warm(*modules: str) -> None:
         package = name.partition(".")[0]
         if package not in sys.modules and importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(f"No module named {package!r}", name=package)
-    with _lock:
-        _wanted.update(dict.fromkeys((*preload.TORCH, *modules)))
+    with (known := templates()).lock:
+        known.wanted.update(dict.fromkeys((*preload.TORCH, *modules)))
         if start_path() == "template":
-            _current_template().prepare(_request([]))
+            known.get().prepare(known.request())
 
 
 def prepare() -> None:
     """Has a template start importing, if there is none, so that it does so while the caller packs."""
-    with _lock:
-        before = _template
-        if start_path() == "template" and (template := _current_template()) is not before:
-            template.prepare(_request([]))
-
-
-def _request(modules: Iterable[str]) -> Request:
-    wanted = [*(preload.TORCH if "torch" in sys.modules else ()), *_wanted, *preload.libraries(modules)]
-    wanted = [name for name in wanted if name.partition(".")[0] not in preload.unfit]
-    packages = {name.partition(".")[0] for name in (*wanted, *names.user_modules())}
-    files = {name: names.source_file(sys.modules[name]) for name in packages if name in sys.modules}
-    return Request(wanted, state.environment_as_inherited(), interpreter.search_path(), files)
-
-
-def _current_template() -> Template:
-    global _template
-    if _template is not None and not _template.is_usable():
-        _retire()
-    _retired[:] = [old for old in _retired if not old.has_ended()]
-    if _template is None:
-        _template = Template.start(state.environment_as_inherited())
-    return _template
-
-
-def _retire() -> None:
-    global _template
-    if _template is not None:
-        _template.requests.close()
-        _retired.append(_template)
-        _template = None
-
-
-def share_template(pid: int, requests: ipc.Connection) -> None:
-    """In a worker: the template that forked it forks its workers too."""
-    global _template
-    _template = Template(pid, requests)
-
-
-@atexit.register
-def _disown_templates() -> None:
-    """They end with their parent. `subprocess` would warn that they have not been waited for."""
-    for template in filter(None, (_template, *_retired)):
-        if template.child is not None:
-            template.child.returncode = 0
-
-
-def _forget_template() -> None:
-    global _lock, _template
-    _disown_templates()
-    _lock, _template = threading.RLock(), None
-    _retired.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_template)
-
-
-def _fork_all(workers: list[Worker], modules: list[str], count: int, blas_threads: int | None) -> None:
-    """Adds workers from the template, which is replaced as need be. It gives up on one that keeps dying."""
-    request: Request | None = _request(modules)
-    setbacks = 0
-    while len(workers) < count and setbacks < 3 and start_path() == "template":
-        worker = Worker()
-        try:
-            outdated = _current_template().fork(worker, request, blas_threads)
-        except TemplateLost:
-            setbacks += 1
-        except BaseException:
-            worker.close()
-            raise
-        else:
-            if outdated is None:
-                workers.append(worker)
-                request = None
-                continue
-            _log.debug("The template is replaced: %s.", outdated.reason)
-            if outdated.spoiled_by is None:
-                setbacks += 1
-            else:
-                preload.unfit.add(outdated.spoiled_by)
-        worker.close()
-        _retire()
-        request = _request(modules)
+    with (known := templates()).lock:
+        before = known.current
+        if start_path() == "template" and (template := known.get()) is not before:
+            template.prepare(known.request())
 
 
 def start_workers(payload: Payload, roles: Sequence[Role], dispatcher: Dispatcher) -> list[Worker]:
@@ -147,8 +263,8 @@ def start_workers(payload: Payload, roles: Sequence[Role], dispatcher: Dispatche
         modules.append("__main__")
     workers: list[Worker] = []
     try:
-        with _lock:
-            _fork_all(workers, modules, len(roles), threads.for_worker(roles[0].thread_count()))
+        with templates().lock:
+            templates().fork_all(workers, modules, len(roles), threads.for_worker(roles[0].thread_count()))
         while len(workers) < len(roles):
             workers.append(worker := Worker())
             worker.child = interpreter.start("torchferry._workers.worker", worker.far_ends, process.environment)
@@ -158,7 +274,7 @@ def start_workers(payload: Payload, roles: Sequence[Role], dispatcher: Dispatche
             dispatcher.connect(worker)
             with contextlib.suppress(ConnectionError):  # it has died, which whoever waits for it will report
                 descriptors = [*dispatcher.fork_socket(), *streams, *payload.descriptors, *role.descriptors()]
-                ipc.send(worker.connection, Start(process, role, len(payload.descriptors)), descriptors)
+                ipc.send(worker.connection, StartMessage(process, role, len(payload.descriptors)), descriptors)
     except BaseException:
         for worker in workers:
             worker.close()

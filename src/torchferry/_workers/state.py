@@ -1,11 +1,8 @@
 """The parent's process state at the call, which a worker takes on."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import marshal
-import multiprocessing.process
 import os
 import re
 import signal
@@ -16,26 +13,69 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchferry import _context
+from torchferry._compat import flags, processes
 from torchferry._pickling import namespaces, script
-from torchferry._workers import flags, interpreter, logs, output
-
-#: Functions without arguments that each new worker calls before any code of the user's. They cross by name.
-repeated_in_workers: list[Callable[[], object]] = []
-#: The variables that torchferry has set in this rank, with what they were before.
-_overridden: dict[str, str | None] = {}
+from torchferry._workers import interpreter, logs, output
 
 _MAIN_ATTRIBUTES = ("__file__", "__package__")
 
 
+@dataclasses.dataclass
+class ProcessChanges:
+    """What torchferry has changed in this process, as far as its workers are concerned."""
+
+    #: Functions without arguments that each new worker calls before any code of the user's. They cross by name.
+    repeated_in_workers: list[Callable[[], object]] = dataclasses.field(default_factory=list)
+    #: The variables that torchferry has set in this rank, with what they were before.
+    overridden: dict[str, str | None] = dataclasses.field(default_factory=dict)
+
+
 def override_environment(variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
-        _overridden.setdefault(name, os.environ.get(name))
+        _context.process.state(ProcessChanges).overridden.setdefault(name, os.environ.get(name))
         os.environ[name] = value
 
 
 def environment_as_inherited() -> dict[str, str]:
     """The environment without a rank's own variables, which would make its parent's template look outdated."""
-    return {name: value for name, value in (dict(os.environ) | _overridden).items() if value is not None}
+    before = dict(os.environ) | _context.process.state(ProcessChanges).overridden
+    return {name: value for name, value in before.items() if value is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class _SystemSettings:
+    """What a new child would inherit, and a fork of the template has only as it was when that started."""
+
+    group: int
+    umask: int | None
+    limits: dict[int, tuple[int, int]]
+    priority: int
+    ignores_interrupts: bool
+
+    @classmethod
+    def capture(cls) -> "_SystemSettings":
+        import resource
+
+        kinds = (resource.RLIMIT_NOFILE, resource.RLIMIT_CORE, resource.RLIMIT_AS, resource.RLIMIT_FSIZE)
+        limits = {kind: resource.getrlimit(kind) for kind in kinds}
+        ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+        return cls(os.getpgrp(), _umask(), limits, os.getpriority(os.PRIO_PROCESS, 0), ignored)
+
+    def apply(self, own_group: bool) -> None:
+        import resource
+
+        with contextlib.suppress(OSError):
+            os.setpgid(0, 0 if own_group else self.group)
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, 0, self.priority)
+        for kind, limit in self.limits.items():
+            with contextlib.suppress(ValueError):
+                resource.setrlimit(kind, limit)
+        if self.umask is not None:
+            os.umask(self.umask)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # discards one that was meant for the parent's group
+        signal.signal(signal.SIGINT, signal.SIG_IGN if self.ignores_interrupts else signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,18 +87,18 @@ class ProcessState:
     ancestors: tuple[int, ...]
     rank: _context.RankInfo | None
     recursion_limit: int
-    system: _System | None
+    system: _SystemSettings | None
     #: The script whose top level the worker runs, and the attributes of its module.
     script: script.Script | None
     main: dict[str, object]
     repeated: list[Callable[[], object]]
     streams: output.Streams
-    logging: logs.Settings
+    logging: logs.LogSettings
     warning_filters: list[tuple[Any, ...]]
     torch_flags: dict[str, object]
 
     @classmethod
-    def capture(cls) -> ProcessState:
+    def capture(cls) -> "ProcessState":
         main = vars(sys.modules["__main__"])
         return cls(
             environment=dict(os.environ),
@@ -68,12 +108,12 @@ class ProcessState:
             ancestors=(os.getpid(), *_context.process.ancestors),
             rank=_context.process.rank,
             recursion_limit=sys.getrecursionlimit(),
-            system=_System.capture() if sys.platform != "win32" else None,
+            system=_SystemSettings.capture() if sys.platform != "win32" else None,
             script=script.current(starting=False),
             main={name: main[name] for name in _MAIN_ATTRIBUTES if name in main},
-            repeated=list(repeated_in_workers),
+            repeated=list(_context.process.state(ProcessChanges).repeated_in_workers),
             streams=output.Streams.capture(),
-            logging=logs.Settings.capture(),
+            logging=logs.LogSettings.capture(),
             warning_filters=[(action, text, _name_of(kind), *rest) for action, text, kind, *rest in warnings.filters],
             torch_flags=flags.capture(),
         )
@@ -103,54 +143,14 @@ class ProcessState:
         """Runs the script's top level, then takes on the settings that its guarded block may have changed since."""
         if self.script is not None:
             main = vars(sys.modules["__main__"])
-            process: Any = multiprocessing.current_process()
-            process._inheriting = True  # what `multiprocessing` looks at, to refuse a start from the top level
-            try:
+            with processes.running_main():
                 exec(marshal.loads(self.script.code), main)
-            finally:
-                del process._inheriting
             namespaces.adopt(main)
         flags.apply(self.torch_flags)
         self.logging.apply(replace_handlers=replace_handlers)
         warnings.resetwarnings()
         filters: Any = warnings.filters
         filters += [(action, text, _category(kind), *rest) for action, text, kind, *rest in self.warning_filters]
-
-
-@dataclasses.dataclass(frozen=True)
-class _System:
-    """What a new child would inherit, and a fork of the template has only as it was when that started."""
-
-    group: int
-    umask: int | None
-    limits: dict[int, tuple[int, int]]
-    priority: int
-    ignores_interrupts: bool
-
-    @classmethod
-    def capture(cls) -> _System:
-        import resource
-
-        kinds = (resource.RLIMIT_NOFILE, resource.RLIMIT_CORE, resource.RLIMIT_AS, resource.RLIMIT_FSIZE)
-        limits = {kind: resource.getrlimit(kind) for kind in kinds}
-        ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
-        return cls(os.getpgrp(), _umask(), limits, os.getpriority(os.PRIO_PROCESS, 0), ignored)
-
-    def apply(self, own_group: bool) -> None:
-        import resource
-
-        with contextlib.suppress(OSError):
-            os.setpgid(0, 0 if own_group else self.group)
-        with contextlib.suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, 0, self.priority)
-        for kind, limit in self.limits.items():
-            with contextlib.suppress(ValueError):
-                resource.setrlimit(kind, limit)
-        if self.umask is not None:
-            os.umask(self.umask)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # discards one that was meant for the parent's group
-        signal.signal(signal.SIGINT, signal.SIG_IGN if self.ignores_interrupts else signal.default_int_handler)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
 
 def _umask() -> int | None:
@@ -168,8 +168,8 @@ def _name_of(category: Any) -> Any:
     return category if module == "builtins" else f"{module}.{category.__qualname__}"
 
 
-class _ByName(type):
-    """Stands for a class of warnings in a filter, so that a worker need not import every library that has one."""
+class _CategoryByName(type):
+    """Stands in for a class of warnings in a filter, so that a worker need not import every library that has one."""
 
     def __subclasscheck__(cls, subclass: type) -> bool:
         return _name_of(cls) in map(_name_of, subclass.__mro__)
@@ -181,4 +181,4 @@ def _category(name: Any) -> Any:
     if not isinstance(name, str):
         return name
     module, _, short = name.rpartition(".")
-    return _ByName(short, (Warning,), {"__module__": module})
+    return _CategoryByName(short, (Warning,), {"__module__": module})

@@ -3,14 +3,13 @@
 Within a worker and its forks, such folders are named after the worker, so that whoever outlives it can remove them.
 """
 
-from __future__ import annotations
-
 import multiprocessing.util
 import os
 import pathlib
 import shutil
 import tempfile
-from typing import Any
+
+from torchferry._compat import processes
 
 #: A socket's path may have 103 bytes on macOS. The folder's and the socket's names take 40 at most.
 _LONGEST_BASE = 63
@@ -24,14 +23,12 @@ def _base() -> str:
 def name_after_this_process() -> None:
     prefix = f"pymp-{os.getpid()}-"
 
-    def get_temp_dir() -> str:
-        config: dict[str, Any] = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-        if config.get("tempdir") is None:
-            config["tempdir"] = tempfile.mkdtemp(prefix=prefix, dir=_base())
-            multiprocessing.util.Finalize(None, shutil.rmtree, (config["tempdir"], True), exitpriority=-100)
-        return str(config["tempdir"])
+    def make() -> str:
+        folder = tempfile.mkdtemp(prefix=prefix, dir=_base())
+        multiprocessing.util.Finalize(None, shutil.rmtree, (folder, True), exitpriority=-100)
+        return folder
 
-    multiprocessing.util.get_temp_dir = get_temp_dir
+    processes.make_temp_dirs_with(make)
 
 
 def remove(pid: int) -> None:

@@ -3,34 +3,32 @@
 It has one thread and never computes, so a fork of it is as clean as a new interpreter.
 """
 
-from __future__ import annotations
-
-import atexit
 import contextlib
 import gc
 import multiprocessing.connection
 import os
 import signal
 import tempfile
-import weakref
 from typing import NoReturn
 
-from torchferry._workers import handle, imports, ipc, parent_watch, start, temp_folder, threads, worker
-from torchferry._workers.templates import Outdated, Request
+from torchferry._compat import cpython
+from torchferry._pickling import names
+from torchferry._workers import handle, imports, ipc, start, temp_folder, threads, worker
+from torchferry._workers.start import ImportRequest, TemplateOutdated
 
 
 def main(requests: int, parent: int) -> NoReturn:
     gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    Template(ipc.adopt(requests), ipc.adopt(parent)).serve()
+    TemplateServer(ipc.adopt(requests), ipc.adopt(parent)).serve()
 
 
-class Template:
+class TemplateServer:
     def __init__(self, client: ipc.Connection, parent: ipc.Connection) -> None:
         #: The parent, and each worker, which may want workers of its own.
         self._clients = [client]
         self._statuses: dict[int, ipc.Connection] = {}
-        self._imports = imports.Imports()
+        self._imports = imports.TemplateImports()
         self._parent = parent
         self._woken, self._waker = ipc.pair()
 
@@ -42,7 +40,7 @@ class Template:
         signal.signal(signal.SIGCHLD, lambda *_: self._reap())
         # A signal, so that the parent's death also cuts short an import.
         signal.signal(signal.SIGIO, lambda *_: self._end())
-        parent_watch.signal_on_close(self._parent, os.getpid(), signal.SIGIO)
+        ipc.signal_on_close(self._parent, os.getpid(), signal.SIGIO)
         while (self._clients or self._statuses) and not self._parent.poll():
             sources = [self._woken, self._parent, *self._clients]
             for ready in multiprocessing.connection.wait(sources):
@@ -66,18 +64,20 @@ class Template:
             threads.preset(blas_threads)
             self._fork(*ends)
         elif ends:
-            _tell(ends[0], refusal)
+            _send_status(ends[0], refusal)
             for end in ends:
                 end.close()
 
-    def _prepare(self, request: Request | None) -> Outdated | None:
-        if request is not None and self._imports.spoiled_by is None:
+    def _prepare(self, request: ImportRequest | None) -> TemplateOutdated | None:
+        if request is not None and self._imports.unsafe_package is None:
             if reason := self._imports.mismatch(request.environment, request.files):
-                return Outdated(reason)
+                return TemplateOutdated(reason)
             self._imports.load(request.modules, request.environment, request.path)
-            worker.prepare()
-        package = self._imports.spoiled_by
-        return Outdated(f"importing {package} has made it unsafe to fork", package) if package else None
+            # Each worker would otherwise do these for itself.
+            threads.find_pools()
+            names.user_modules()
+        package = self._imports.unsafe_package
+        return TemplateOutdated(f"importing {package} has made it unsafe to fork", package) if package else None
 
     def _fork(self, status: ipc.Connection, connection: ipc.Connection, parent: ipc.Connection) -> None:
         ours, theirs = ipc.pair()
@@ -86,13 +86,13 @@ class Template:
         try:
             pid = os.fork()
         except OSError as error:
-            _tell(status, error)
+            _send_status(status, error)
             kept += status, ours
         else:
             if pid == 0:
                 self._become_worker(template, *map(ipc.private, kept))
             self._clients.append(ours)
-            _tell(status, pid)
+            _send_status(status, pid)
             self._statuses[pid] = status
         for end in kept:
             end.close()
@@ -104,10 +104,9 @@ class Template:
         for number in (signal.SIGCHLD, signal.SIGIO):
             signal.signal(number, signal.SIG_DFL)
         # What the imports made and clean up at exit, such as a temporary folder, is in use by other workers too.
-        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-            finalizer.atexit = False
+        cpython.skip_finalizers_at_exit()
         gc.enable()
-        start.share_template(template, requests)
+        start.templates().current = start.TemplateClient(template, requests)  # it forks this worker's workers too
         worker.run(connection, parent)
 
     def _reap(self) -> None:
@@ -118,7 +117,7 @@ class Template:
                     if code != 0:
                         temp_folder.remove(pid)
                     with self._statuses.pop(pid) as status:
-                        _tell(status, os.waitstatus_to_exitcode(code))
+                        _send_status(status, os.waitstatus_to_exitcode(code))
 
     def _end(self) -> NoReturn:
         signal.signal(signal.SIGIO, signal.SIG_IGN)
@@ -129,10 +128,10 @@ class Template:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
             temp_folder.remove(pid)
-        atexit._run_exitfuncs()
+        cpython.run_exit_handlers()
         os._exit(0)
 
 
-def _tell(status: ipc.Connection, message: object) -> None:
+def _send_status(status: ipc.Connection, message: object) -> None:
     with contextlib.suppress(OSError):  # whoever asked has been interrupted, or has gone
         ipc.send(status, message)

@@ -1,8 +1,7 @@
 """Divides the cores among the ranks, for torch and for BLAS."""
 
-from __future__ import annotations
-
 import contextlib
+import dataclasses
 import math
 import os
 import pathlib
@@ -10,20 +9,27 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from torchferry import _context
 from torchferry._workers import state
 
 _CHOSEN_BY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
-_pools: tuple[int, Any] = (0, None)
-#: In a rank: the number of threads that `limit` gave BLAS.
-_given: int | None = None
-#: In the template: the number that each library started with.
-_at_first: dict[str, int] = {}
+
+
+@dataclasses.dataclass
+class _ThreadPools:
+    #: What threadpoolctl has found, and how many modules were loaded when it looked.
+    controller: Any = None
+    module_count: int = 0
+    #: In a rank: the number of threads that `limit` gave BLAS.
+    given: int | None = None
+    #: In the template: the number that each library started with.
+    initial: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 def usable_cores(root: pathlib.Path = pathlib.Path("/")) -> int:
     """The smaller of this process's affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, *map(math.floor, _quotas(root)), cores))
+    return max(1, min([cores, *map(math.floor, _quotas(root))]))
 
 
 def _quotas(root: pathlib.Path) -> Iterator[float]:
@@ -51,35 +57,36 @@ def threads_for(local_ranks: int) -> int:
 
 def find_pools() -> Any:
     """The thread pools of the native libraries that are loaded. Looking takes milliseconds, so the template does it."""
-    global _pools
-    if _pools[0] != len(sys.modules):
+    pools = _context.process.state(_ThreadPools)
+    if pools.module_count != len(sys.modules):
         before = dict(os.environ)
         import threadpoolctl
 
         for name in os.environ.keys() - before.keys():  # its import switches off a check of Intel's OpenMP
             del os.environ[name]
-        controller = threadpoolctl.ThreadpoolController()
-        _pools = len(sys.modules), controller
-    return _pools[1]
+        pools.controller = threadpoolctl.ThreadpoolController()
+        pools.module_count = len(sys.modules)
+    return pools.controller
 
 
 def blas_pools() -> list[Any]:
     """Those whose size the user has not chosen by their own variable."""
-    pools = [pool for pool in (_pools[1] or find_pools()).lib_controllers if pool.user_api == "blas"]
-    return [pool for pool in pools if f"{pool.internal_api.upper()}_NUM_THREADS" not in os.environ]
+    pools = (_context.process.state(_ThreadPools).controller or find_pools()).lib_controllers
+    return [p for p in pools if p.user_api == "blas" and f"{p.internal_api.upper()}_NUM_THREADS" not in os.environ]
 
 
 def for_worker(count: int | None) -> int | None:
     """BLAS's threads in a new worker: its `count` if it is a rank, or this rank's. None leaves them as they start."""
-    return _given if count is None or any(name in os.environ for name in _CHOSEN_BY) else count
+    given = _context.process.state(_ThreadPools).given
+    return given if count is None or any(name in os.environ for name in _CHOSEN_BY) else count
 
 
 def preset(count: int | None) -> None:
     """In the template, before a fork. If told after it, OpenBLAS starts a thread for each core, and they all spin."""
     for pool in blas_pools():
         if pool.internal_api == "openblas" and pool.threading_layer == "pthreads":
-            at_first = _at_first.setdefault(pool.filepath, pool.num_threads)
-            _resize(pool, count or at_first)
+            initial = _context.process.state(_ThreadPools).initial.setdefault(pool.filepath, pool.num_threads)
+            _resize(pool, count or initial)
 
 
 def _resize(pool: Any, count: int) -> None:
@@ -89,17 +96,16 @@ def _resize(pool: Any, count: int) -> None:
 
 def limit(count: int, *, chosen: int | None = None) -> None:
     """Gives this rank `count` threads, or the number `chosen` by the user, unless a variable has chosen already."""
-    global _given
     import torch
 
     if chosen is None and any(name in os.environ for name in _CHOSEN_BY):
         return
     torch.set_num_threads(chosen or count)
     if "OMP_NUM_THREADS" not in os.environ:
-        _given = chosen or count
-        state.override_environment({"OMP_NUM_THREADS": str(_given)})  # for libraries that are yet to be loaded
+        _context.process.state(_ThreadPools).given = given = chosen or count
+        state.override_environment({"OMP_NUM_THREADS": str(given)})  # for libraries that are yet to be loaded
         for pool in blas_pools():
-            _resize(pool, _given)
+            _resize(pool, given)
 
 
 def share(count: int, process: state.ProcessState) -> None:

@@ -1,7 +1,5 @@
 """A worker from its first instruction to its last, whichever way it was started and whatever it is for."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import dataclasses
@@ -11,8 +9,7 @@ import traceback
 from typing import ClassVar, NoReturn
 
 from torchferry import _context
-from torchferry._pickling import names
-from torchferry._workers import ipc, parent_watch, shutdown, temp_folder, threads
+from torchferry._workers import ipc, shutdown, temp_folder
 from torchferry._workers.link import Link
 from torchferry._workers.state import ProcessState
 
@@ -50,17 +47,11 @@ class Role(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class Start:
+class StartMessage:
     state: ProcessState
     role: Role
     #: How many of the descriptors are the payload's. They follow the fork socket and the streams; the role's come last.
     payload_descriptors: int
-
-
-def prepare() -> None:
-    """In the template, after its imports: does once what each worker would otherwise do for itself."""
-    threads.find_pools()
-    names.user_modules()
 
 
 def main(connection: int, parent: int) -> NoReturn:
@@ -89,7 +80,7 @@ def run(connection: ipc.Connection, parent: ipc.Connection) -> NoReturn:
         os._exit(code)
 
 
-def _work(start: Start, descriptors: list[int], connection: ipc.Connection, parent: ipc.Connection) -> int:
+def _work(start: StartMessage, descriptors: list[int], connection: ipc.Connection, parent: ipc.Connection) -> int:
     def take(count: int) -> list[int]:
         return [descriptors.pop(0) for _ in range(count)]
 
@@ -98,5 +89,5 @@ def _work(start: Start, descriptors: list[int], connection: ipc.Connection, pare
     state.streams.apply(take(len(state.streams.descriptors())))
     state.enter(own_group=start.role.own_group)
     temp_folder.name_after_this_process()
-    parent_watch.watch(parent, own_group=start.role.own_group)
+    shutdown.watch_parent(parent, own_group=start.role.own_group)
     return start.role.run(WorkerContext(state, link, parent, take(start.payload_descriptors), descriptors))

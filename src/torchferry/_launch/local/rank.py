@@ -23,6 +23,7 @@ from torchferry._launch import events, integrations
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
+from torchferry._util import rng
 from torchferry._workers import errors, imports, output, process, state, threads
 from torchferry._workers.link import Link
 from torchferry._workers.worker import Role, WorkerContext
@@ -106,7 +107,7 @@ class RankRole(Role):
         def join() -> None:
             self.rendezvous.join(self.place, next(iter(worker_ctx.descriptors), None))
 
-        process.reseed()
+        rng.seed_from_entropy()
         integrations.become_rank()  # for as long as the process lives
         with integrations.before_group(join):
             worker_ctx.state.run_main(replace_handlers=True)

@@ -1,6 +1,4 @@
-"""torch's process-wide flags and defaults."""
-
-from __future__ import annotations
+"""torch's process-wide flags and defaults. tests/compat/test_flags.py fails when one of them moves."""
 
 import contextvars
 import importlib
@@ -8,6 +6,8 @@ import operator
 import sys
 from typing import Any
 
+#: What torch imports on first use. An optimizer and DDP both import the compiler, which takes as long as torch itself.
+LATE_IMPORTS = ("torch._dynamo", "torch.profiler._cupti_monitor")
 # In the order in which they are set: the older switches for TF32 overwrite the newer ones.
 _ATTRIBUTES = (
     "backends.cudnn.enabled",
@@ -94,3 +94,9 @@ def apply(flags: dict[str, Any]) -> None:
         else:
             owner, _, attribute = name.rpartition(".")
             setattr(_find(owner), attribute, value)
+
+
+def cuda_started_before_fork() -> bool:
+    """In a forked child: whether the parent had touched CUDA, which the child then cannot use."""
+    cuda = sys.modules.get("torch.cuda")
+    return cuda is not None and bool(cuda._is_in_bad_fork())

@@ -1,0 +1,49 @@
+"""The interpreter's own start and shutdown. tests/compat/test_cpython.py fails when one of these names moves."""
+
+import atexit
+import contextlib
+import gc
+import io
+import runpy
+import subprocess
+import weakref
+from typing import Any
+
+#: The modules whose frames lie between a lookup in `os.environ` and the code that asked for it.
+ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc")
+
+
+def interpreter_flags() -> list[str]:
+    """This interpreter's `-O`, `-B`, `-X` and the like. Warning filters are left out, and sent later as they stand."""
+    given: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return [flag for flag in given if not flag.startswith("-W")]
+
+
+def run_as_main(module: str, *, alter_argv: bool) -> None:
+    """The function that `python -m` itself calls. The public one runs the code in a module that it then takes away."""
+    runpy._run_module_as_main(module, alter_argv)  # type: ignore[attr-defined]
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()
+
+
+def skip_finalizers_at_exit() -> None:
+    """Keeps every `weakref.finalize` that exists now from running when this process exits."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+
+
+def flush_open_files() -> None:
+    """Writes out what open files still hold, as the interpreter does when it frees them."""
+    objects: list[Any] = gc.get_objects()  # these are few, since those of the template are frozen
+    kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
+    # Text goes to the layer below it, and a compressor ends its stream, before the buffers beneath are written.
+    for file in sorted((obj for obj in objects if type(obj) in kinds), key=_layer):
+        with contextlib.suppress(Exception):
+            if file.writable():
+                file.close() if type(file).__module__ in ("gzip", "bz2", "lzma") else file.flush()
+
+
+def _layer(file: object) -> int:
+    return 0 if isinstance(file, io.TextIOBase) else 2 if type(file).__module__ == "_io" else 1

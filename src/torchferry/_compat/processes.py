@@ -1,0 +1,154 @@
+"""The insides of `multiprocessing`. tests/compat/test_processes.py fails when one of these names moves."""
+
+import contextlib
+import multiprocessing.context
+import multiprocessing.process
+import multiprocessing.queues
+import multiprocessing.reduction
+import multiprocessing.resource_tracker
+import multiprocessing.spawn
+import multiprocessing.util
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+#: What is registered with `multiprocessing.reduction.register`, by class.
+REDUCERS: dict[type, Any] = multiprocessing.reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+LOADER_WORKER_MODULE = "torch.utils.data._utils.worker"
+_IMMUTABLE_TYPE = 1 << 8
+#: What `wrapping_subclass` and its users rely on in each class.
+_CHANNEL_MEMBERS: dict[type, tuple[str, ...]] = {
+    multiprocessing.queues.Queue: ("put", "__getstate__", "__setstate__", "_feed", "_on_queue_feeder_error"),
+    multiprocessing.queues.SimpleQueue: ("put", "__getstate__", "__setstate__"),
+}
+
+
+class WorkerProcess(multiprocessing.process.BaseProcess):
+    """A process that leaves the default start method as it was in the parent."""
+
+    _start_method = None
+
+
+def start_with(cls: type, start: Callable[[Any], object], patch: Callable[[Any, str, Any], None] = setattr) -> None:
+    """Has each process of class `cls` start by calling `start(process)`, which returns the running worker."""
+    patch(cls, "_Popen", staticmethod(start))
+
+
+def refuse_while_running_main() -> None:
+    """Raises the usual error of `multiprocessing` for a start from the top level of a script that a worker runs."""
+    multiprocessing.spawn._check_not_importing_main()  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def running_main() -> Iterator[None]:
+    """Marks the time in which `refuse_while_running_main` raises."""
+    process: Any = multiprocessing.current_process()
+    process._inheriting = True
+    try:
+        yield
+    finally:
+        del process._inheriting
+
+
+def identity_of(process: multiprocessing.process.BaseProcess) -> dict[str, Any]:
+    """The attributes that say which process this is, in a form that plain `pickle` takes."""
+    found = {name: vars(process)[name] for name in ("_identity", "_name", "_parent_pid", "_parent_name", "_config")}
+    return found | {"_config": found["_config"] | {"authkey": bytes(process.authkey)}}
+
+
+def set_identity(process: multiprocessing.process.BaseProcess, identity: dict[str, Any], *, whole: bool) -> None:
+    """Gives `process` the name and the key from `identity_of`, and with `whole` all the rest too."""
+    if whole:
+        vars(process).update(identity)
+    process.name, process.authkey = identity["_name"], identity["_config"]["authkey"]
+
+
+def use_resource_tracker(descriptor: int) -> None:
+    multiprocessing.resource_tracker._resource_tracker._fd = descriptor  # type: ignore[attr-defined]
+
+
+def bootstrap(process: Any, parent_sentinel: int) -> int:
+    """Runs `process` as `multiprocessing` would in a child, and returns its exit code."""
+    process._after_fork = lambda: None  # nothing here was inherited: it was all made, or unpacked, in this process
+    return int(process._bootstrap(parent_sentinel))
+
+
+def mark_started(process: Any, popen: object) -> None:
+    """Enters `process` among this one's children, with `popen` for a worker that is already running."""
+    process._Popen = lambda _: popen
+    try:
+        process.start()
+    finally:
+        del process._Popen
+
+
+def call_of(process: Any) -> tuple[Callable[..., object] | None, tuple[object, ...], dict[str, object]]:
+    return process._target, process._args, process._kwargs
+
+
+def start_method_of(process: Any) -> str:
+    return str(process._start_method or multiprocessing.get_start_method())
+
+
+def windows_handle(child: Any) -> int:
+    """The handle of a `subprocess.Popen` on Windows, which can be waited for."""
+    return int(child._handle)
+
+
+def default_to_forkserver() -> None:
+    """Sets the default start method of Python 3.14, and still lets `set_start_method` choose another."""
+    if multiprocessing.get_all_start_methods()[0] == "fork":
+        default: Any = multiprocessing.context._default_context
+        default._default_context = multiprocessing.get_context("forkserver")
+
+
+def make_temp_dirs_with(make: Callable[[], str]) -> None:
+    """Has `multiprocessing` call `make` when it first needs a folder, in this process and its forks."""
+
+    def get_temp_dir() -> str:
+        config: dict[str, Any] = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+        if config.get("tempdir") is None:
+            config["tempdir"] = make()
+        return str(config["tempdir"])
+
+    multiprocessing.util.get_temp_dir = get_temp_dir
+
+
+def wrapping_subclass(base: type, wrap: Callable[[Any, bool], object], unwrap: Callable[[Any], object]) -> Any:
+    """A subclass of a queue or a connection that sends `wrap(obj, is_loader_batch)` in place of each object.
+
+    A live instance of `base` can be switched to it. Raises `NotImplementedError` on a Python where that would not work.
+    """
+
+    def put(self: Any, obj: object, *args: Any, **kwargs: Any) -> None:
+        is_batch = sys._getframe(1).f_globals.get("__name__") == LOADER_WORKER_MODULE
+        super(cls, self).put(wrap(obj, is_batch), *args, **kwargs)
+
+    def send(self: Any, obj: object) -> None:
+        super(cls, self).send(wrap(obj, False))
+
+    def on_error(self: Any, error: Exception, obj: object) -> None:
+        """An executor looks at the object to learn which future has failed."""
+        super(cls, self)._on_queue_feeder_error(error, unwrap(obj))
+
+    needed = [name for kind, names in _CHANNEL_MEMBERS.items() if issubclass(base, kind) for name in names]
+    if missing := [name for name in needed if not hasattr(base, name)]:
+        raise NotImplementedError(f"it has no {missing[0]}")
+    if base.__flags__ & _IMMUTABLE_TYPE:
+        raise NotImplementedError("it is a native class, whose instances cannot change their class")
+    methods = {"put": put, "send": send, "_on_queue_feeder_error": on_error}
+    members = {name: method for name, method in methods.items() if hasattr(base, name)}
+    cls: Any = type(base.__name__, (base,), members)
+    return cls
+
+
+def writer_of(queue: Any) -> Any:
+    """The connection under a `SimpleQueue`. A pool sends its tasks straight through it."""
+    return queue._writer
+
+
+def loader_failure(error: Exception) -> object:
+    """What a loader's worker sends in place of a batch, to have the loader raise `error`."""
+    from torch._utils import ExceptionWrapper
+
+    return ExceptionWrapper((type(error), error.with_traceback(None), None), "in a DataLoader worker")

@@ -1,0 +1,73 @@
+"""The private names of the interpreter that `_compat.cpython` uses. Most of them act on a whole process."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+from torchferry._compat import cpython
+
+
+def run(source, *flags, cwd=None):
+    program = "from torchferry._compat import cpython\n" + textwrap.dedent(source)
+    done = subprocess.run([sys.executable, *flags, "-c", program], cwd=cwd, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_the_interpreters_flags_are_listed_without_warning_filters():
+    flags = run("print(*cpython.interpreter_flags())", "-B", "-Wignore", "-Xfaulthandler")
+    assert {"-B", "-X", "faulthandler"} <= set(flags)
+    assert not any(flag.startswith("-W") for flag in flags)
+
+
+def test_a_module_runs_in_the_real_main_module(tmp_path):
+    (tmp_path / "program.py").write_text("answer = __name__")
+    source = "import sys; cpython.run_as_main('program', alter_argv=True); print(answer, sys.argv[0][-10:])"
+    assert run(source, cwd=tmp_path) == ["__main__", "program.py"]
+
+
+def test_exit_handlers_run_but_not_the_finalizers_that_were_skipped():
+    source = """
+        import atexit, os, weakref
+        weakref.finalize(os, print, "skipped")
+        cpython.skip_finalizers_at_exit()
+        weakref.finalize(os, print, "finalizer", flush=True)
+        atexit.register(print, "handler", flush=True)
+        cpython.run_exit_handlers()
+        os._exit(0)
+    """
+    assert run(source) == ["handler", "finalizer"]
+
+
+def test_open_files_are_written_out_through_all_their_layers(tmp_path):
+    source = """
+        import gzip, os
+        files = open("plain", "w"), gzip.open("packed", "wt")
+        for file in files:
+            file.write("text")
+        cpython.flush_open_files()
+        print(open("plain").read(), gzip.open("packed", "rt").read(), flush=True)
+        os._exit(0)
+    """
+    assert run(source, cwd=tmp_path) == ["text", "text"]
+
+
+def test_only_the_listed_modules_lie_between_a_lookup_of_a_variable_and_its_caller():
+    callers = set()
+
+    class Watched(type(os.environ)):
+        def __getitem__(self, name):
+            frame = sys._getframe(1)
+            while frame.f_globals["__name__"] in cpython.ENVIRON_MODULES:
+                frame = frame.f_back
+            callers.add(frame.f_globals["__name__"])
+            return super().__getitem__(name)
+
+    plain, os.environ.__class__ = type(os.environ), Watched
+    try:
+        assert os.getenv("PATH") == os.environ.get("PATH")
+        assert "PATH" in os.environ
+    finally:
+        os.environ.__class__ = plain
+    assert callers == {__name__}
