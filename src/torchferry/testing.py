@@ -1,7 +1,5 @@
 """For the tests of code whose objects must reach workers."""
 
-from __future__ import annotations
-
 from typing import TypeVar
 
 from torchferry._diagnosis import CrossingError
@@ -13,13 +11,23 @@ T = TypeVar("T")
 
 
 class DoesNotCross(CrossingError, AssertionError):
-    """A test runner counts it as a failure, not as an error in the test."""
+    """A `CrossingError` that is also an `AssertionError`, so that a test runner counts it as a failure."""
 
 
 def assert_crosses(obj: T) -> T:
     """Sends `obj` to a real worker on the CPU and back, and returns the copy that arrives.
 
-    If any leg fails, it raises an `AssertionError` that is also a `CrossingError`, with the report.
+    Example:
+        ```python
+        def test_the_dataset_reaches_workers():
+            assert len(torchferry.testing.assert_crosses(dataset)) == len(dataset)
+        ```
+
+    Args:
+        obj: Any object that the code under test would pass to `launch`.
+
+    Raises:
+        DoesNotCross: `obj` could not be sent, rebuilt or sent back. The error's `report` says why.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     try:

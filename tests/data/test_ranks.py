@@ -174,7 +174,7 @@ def test_a_rank_that_never_comes_is_not_waited_for(uneven):
     def run():
         from torchferry._data import agreement
 
-        agreement._ABSENCE = 0.1
+        agreement._ABSENT_AFTER = 0.1
         if rank() == 0:
             with pytest.warns(UserWarning, match=r"Ranks \[1\] are not going through"):
                 assert items(shard(data.DataLoader(Uneven([2, 3])), uneven=uneven)) == [0, 1]
@@ -213,7 +213,7 @@ def test_one_rank_may_go_through_a_share_alone():
     def run():
         from torchferry._data import agreement
 
-        agreement._PATIENCE = 0.1 if rank() else 1000  # rank 0 has nothing to wait for
+        agreement._BRIEF_WAIT = 0.1 if rank() else 1000  # rank 0 has nothing to wait for
         alone = [items(shard(LOADERS[name]())) for name in ("stream", "wrapper")] if rank() == 0 else []
         dist.barrier()
         return alone + ([items(shard(shuffled()))] if rank() == 1 else [])

@@ -147,10 +147,10 @@ def test_a_sampler_that_no_seed_governs_is_reported():
 
 
 def test_the_quick_path_gives_the_samplers_own_order():
-    dealer = ShardedBatchSampler(data.BatchSampler(data.RandomSampler(ITEMS), 4, False))
-    dealer.prepare(5)
+    sharded = ShardedBatchSampler(data.BatchSampler(data.RandomSampler(ITEMS), 4, False))
+    sharded.prepare(5)
     generator = torch.Generator().manual_seed(derive(5, 0))
-    assert list(dealer) == list(data.BatchSampler(data.RandomSampler(ITEMS, generator=generator), 4, False))
+    assert list(sharded) == list(data.BatchSampler(data.RandomSampler(ITEMS, generator=generator), 4, False))
 
 
 def test_a_rank_loads_only_its_own_items():

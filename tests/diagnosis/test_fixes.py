@@ -27,8 +27,8 @@ from torchferry import _context
 from torchferry._pickling import pickler, registry
 
 CASES = {}
-#: Only `check --stock` gives these. test_stock.py applies their fixes.
-STOCK_ONLY = {"not-importable", "no-main-guard"}
+#: Only `check --stock` gives these. test_plain_pickle.py applies their fixes.
+PLAIN_ONLY = {"not-importable", "no-main-guard"}
 
 
 def case(code, path="job.part", send=lambda job: cross(job, lambda job: None)):
@@ -263,5 +263,5 @@ def test_every_code_has_a_page_and_a_case():
     folder = pathlib.Path(__file__).parents[2] / "docs" / "problems"
     pages = {page.stem for page in folder.glob("*.md")} - {"README"}
     assert raised <= pages
-    assert pages == {code for code, *_ in CASES.values()} | STOCK_ONLY
+    assert pages == {code for code, *_ in CASES.values()} | PLAIN_ONLY
     assert set(re.findall(r"\]\(([a-z-]+)\.md\)", (folder / "README.md").read_text())) == pages

@@ -19,7 +19,7 @@ from torchferry import _context
 from torchferry._cli import run
 from torchferry._compat import processes
 from torchferry._diagnosis import Report, places, plain_pickle
-from torchferry._diagnosis.rendering import printable
+from torchferry._diagnosis.report import printable
 from torchferry._install import install
 from torchferry._pickling import names
 from torchferry._pickling.pack_context import Route

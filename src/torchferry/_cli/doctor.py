@@ -19,7 +19,7 @@ from rich.console import Console
 from rich.text import Text
 
 from torchferry import _context
-from torchferry._diagnosis.rendering import in_units
+from torchferry._diagnosis.report import in_units
 from torchferry._launch.launch import launch
 from torchferry._version import VERSION
 from torchferry._workers import start, threads

@@ -1,6 +1,4 @@
-"""What `_data` knows of other libraries' insides. tests/data/test_upstream.py fails when one of them moves."""
-
-from __future__ import annotations
+"""What `_data` knows of other libraries' insides. tests/compat/test_dataloader.py fails when one of them moves."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +10,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torchferry._util import objects
 
 #: Samplers that change nothing in themselves, and draw only from their `generator` when they have one.
-STOCK_SAMPLERS = frozenset(
+STANDARD_SAMPLERS = frozenset(
     {
         data.BatchSampler,
         data.RandomSampler,
@@ -92,4 +90,13 @@ def splits_by_rank(obj: object) -> bool:
         objects.comes_from(obj, "accelerate", "BatchSamplerShard", "IterableDatasetShard")
         or objects.comes_from(obj, "torch", "ShardingFilterIterDataPipe")
         or (objects.comes_from(obj, "datasets", "IterableDataset") and bool(objects.namespace(obj).get("_distributed")))
+    )
+
+
+def stored_rank(obj: object) -> tuple[int | None, ...]:
+    """The rank and the world size that a sampler or a dataset keeps, under any of the names that libraries use."""
+    stored = objects.attributes(obj)
+    return tuple(
+        next((stored[name] for name in names if isinstance(stored.get(name), int)), None)
+        for names in (("rank", "_rank"), ("num_replicas", "world_size", "_world_size"))
     )

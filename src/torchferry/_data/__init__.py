@@ -1,10 +1,11 @@
 """Loaders and batches on N ranks.
 
-    shard -> Share     stands in for the loader: same class, same attributes        share.py
-             Passes    epochs, resuming, and the steps of each pass                 passes.py
-             Layout    decides where the loader is split                            layout.py
-             Mirror    the private copy that is really iterated                     mirror.py
-             Dealer    takes the sampler's place in that copy                       dealing.py
+    shard -> Share                 stands in for the loader, with its class and attributes      share.py
+             Passes                keeps the epoch, and the steps of each pass                  passes.py
+             Order                 seeds each pass alike in all ranks                           order.py
+             LoaderLayout          decides where the loader is split                            layout.py
+             LoaderCopy            is the private copy that is really iterated                  loader_copy.py
+             ShardedBatchSampler   takes the sampler's place in that copy                       batch_sampler.py
 
 `interleave`, `is_share` and `track_indices` are for the framework integrations.
 """

@@ -4,8 +4,6 @@ It all goes through the process group's store. A collective would hang when only
 with one of the user's own, and would need a tensor on the device.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -16,9 +14,9 @@ from torchferry._data.batch_sampler import ShardSpec
 from torchferry._util.user_warnings import warn
 
 #: Seconds to wait for a rank that may never come. The result is right either way, and repeatable if it does come.
-_PATIENCE = 2.0
+_BRIEF_WAIT = 2.0
 #: Seconds after which a rank that has not begun a pass is taken not to be coming.
-_ABSENCE = 10.0
+_ABSENT_AFTER = 10.0
 _READING, _ENDED, _AWAY = "reading", "ended", "away"
 
 
@@ -32,54 +30,54 @@ def _poll(ready: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-class Channel:
+class StoreChannel:
     """The keys of one share. Ranks match their shares by `kind`, and by how many of that kind they began before."""
 
-    def __init__(self, store: Any, kind: str, seat: ShardSpec) -> None:
+    def __init__(self, store: Any, kind: str, spec: ShardSpec) -> None:
         # Short, since a file store appends the whole key at each step of a stream.
-        self._store = dist.PrefixStore(f"ferry/{kind}/{seat.world_size}", store)
-        self._seat = seat
-        self._me = f"{dist.get_rank()}/{seat.rank}"
+        self._store = dist.PrefixStore(f"ferry/{kind}/{spec.world_size}", store)
+        self._spec = spec
+        self._me = f"{dist.get_rank()}/{spec.rank}"
         self._timeout = store.timeout.total_seconds()
         self._whole_passes = 0
         self.number = self._store.add(f"shares/{self._me}", 0)
-        glance = f"glance/{self._me}"
-        if not (self._store.check([glance]) and self._store.get(glance) == b"1" and self.glanced_alone("share")):
+        peek = f"peek/{self._me}"
+        if not (self._store.check([peek]) and self._store.get(peek) == b"1" and self.peeked_alone("share")):
             self.number = self._count("shares")
-        self.note_glance(False)
+        self.note_peek(False)
 
     def _count(self, name: str) -> int:
         """1 at this rank's first call with this name, then 2, and so on."""
         return self._store.add(f"{name}/{self._me}", 1)
 
-    def note_glance(self, only_a_glance: bool) -> None:
+    def note_peek(self, only_peeked: bool) -> None:
         """Say whether this share has yielded no more than one batch so far."""
-        self._store.set(f"glance/{self._me}", str(int(only_a_glance)))
+        self._store.set(f"peek/{self._me}", str(int(only_peeked)))
 
-    def glanced_alone(self, what: object) -> bool:
-        """Whether some rank went without this rank's look at one batch, which then must not use up an order.
+    def peeked_alone(self, what: object) -> bool:
+        """Whether some rank did not peek at one batch as this one did. The peek must then not use up an order.
 
-        The ranks that looked meet here. All of them take the first verdict, so being late cannot put one out of step.
+        The ranks that peeked wait here. All of them take the first verdict, so being late cannot put one out of step.
         """
-        name = f"glances/{self.number}/{what}"
+        name = f"peeks/{self.number}/{what}"
         name += f"/{self._count(name)}"
         self._store.add(name, 1)
-        everyone = _poll(lambda: self._store.add(name, 0) >= self._seat.world_size, _PATIENCE)
-        return not self._first_word(f"{name}/verdict", int(everyone))
+        everyone = _poll(lambda: self._store.add(name, 0) >= self._spec.world_size, _BRIEF_WAIT)
+        return not self._first_value(f"{name}/verdict", int(everyone))
 
-    def _first_word(self, name: str, mine: int) -> int:
+    def _first_value(self, name: str, mine: int) -> int:
         """The number that the first rank to get here gave. Never waits."""
         return int(self._store.compare_set(name, "", str(mine)))
 
     def is_unanimous(self, name: str, mine: int) -> bool:
         """False where another rank, at its own Nth call with this name, has already given another number."""
-        return self._first_word(f"{name}/said/{self._count(name)}", mine) == mine
+        return self._first_value(f"{name}/said/{self._count(name)}", mine) == mine
 
     def seed(self, proposal: int) -> int:
         """Rank 0's proposal, unless rank 0 is nowhere near."""
         if dist.get_rank() != 0:
-            _poll(lambda: self._store.check(["seed"]), _PATIENCE)
-        return self._first_word("seed", proposal)
+            _poll(lambda: self._store.check(["seed"]), _BRIEF_WAIT)
+        return self._first_value("seed", proposal)
 
     def in_step(
         self, batches: Iterator[Any], padding: Iterator[Any], step: int, *, wait_for_all: bool
@@ -91,11 +89,11 @@ class Channel:
         """
         # Passes that were cut short are not counted, so one rank may look at a batch on its own.
         prefix = f"steps/{self.number}/{self._whole_passes}"
-        others = {rank: (0, _AWAY) for rank in range(self._seat.world_size) if rank != self._seat.rank}
-        dropping = self._seat.uneven == "drop"
+        others = {rank: (0, _AWAY) for rank in range(self._spec.world_size) if rank != self._spec.rank}
+        dropping = self._spec.uneven == "drop"
 
         def post(count: int, state: str) -> None:
-            self._store.set(f"{prefix}/{self._seat.rank}", f"{count} {state}")
+            self._store.set(f"{prefix}/{self._spec.rank}", f"{count} {state}")
 
         def undecided() -> list[int]:
             # The count of a rank that is away may be from an earlier pass, so it is read afresh each time.
@@ -114,18 +112,18 @@ class Channel:
         def go_on() -> bool:
             nonlocal wait_for_all
             # A rank with no batch at all has joined no collective, so cannot tell a late rank from an absent one.
-            if wait_for_all and (step or dropping) and not _poll(lambda: not undecided(), _ABSENCE):
+            if wait_for_all and (step or dropping) and not _poll(lambda: not undecided(), _ABSENT_AFTER):
                 absent = [rank for rank in undecided() if others[rank][1] == _AWAY]
                 if absent:
                     wait_for_all = False
                     warn(
-                        f"Ranks {absent} are not going through this loader, so rank {self._seat.rank} may take another "
+                        f"Ranks {absent} are not going through this loader, so rank {self._spec.rank} may take another "
                         "number of steps than they do. For a pass in some ranks only, use uneven='exact'."
                     )
             if not _poll(lambda: not undecided(), self._timeout):
                 raise TimeoutError(
-                    f"Rank {self._seat.rank} waited {self._timeout:g} s to hear whether ranks {undecided()} have a "
-                    f"batch for step {step}. With uneven={self._seat.uneven!r}, all ranks must go through this loader "
+                    f"Rank {self._spec.rank} waited {self._timeout:g} s to hear whether ranks {undecided()} have a "
+                    f"batch for step {step}. With uneven={self._spec.uneven!r}, all ranks must go through this loader "
                     "together. For a pass in some ranks only, use uneven='exact'."
                 )
             if dropping:

@@ -1,6 +1,4 @@
-"""Deal whole batches to the ranks in turn: batch `i` goes to rank `i % world_size`."""
-
-from __future__ import annotations
+"""Gives whole batches to the ranks in turn: batch `i` goes to rank `i % world_size`."""
 
 import contextlib
 import dataclasses
@@ -43,9 +41,9 @@ class ShardedBatchSampler:
 
     def __init__(self, source: Iterable[Any]) -> None:
         self.source = source
-        self.seat = ShardSpec()
-        #: When it is a list, it receives each batch that is dealt.
-        self.dealt: list[Any] | None = None
+        self.spec = ShardSpec()
+        #: When it is a list, it receives each batch that is yielded.
+        self.yielded: list[Any] | None = None
         self.prepare(0)
 
     def prepare(self, seed: int | None) -> None:
@@ -53,13 +51,13 @@ class ShardedBatchSampler:
         self.seed = seed
         self.skip = 0
         self.on_start: Callable[[], None] | None = None
-        #: Told the first indices of the whole order, which are the same in all ranks if all is well.
-        self.on_opening: Callable[[list[Any]], None] | None = None
-        self.laps = 0
+        #: Called with the first indices of the whole order, which are the same in all ranks if all is well.
+        self.on_first: Callable[[list[Any]], None] | None = None
+        self.iterations = 0
         self.rounds = 0
         self.left_over = 0
-        if self.dealt:
-            self.dealt.clear()
+        if self.yielded:
+            self.yielded.clear()
 
     def __getattr__(self, name: str) -> Any:
         # torchdata would save the sampler's place in the whole order, and restore it as the place in this share.
@@ -69,20 +67,20 @@ class ShardedBatchSampler:
 
     def __len__(self) -> int:
         # A sampler may have to make its batches to count them, and keep them for the pass.
-        with contextlib.nullcontext() if self.seed is None or self.is_stock() else seeding.Isolated(self.seed):
-            return self.seat.steps(len(self.source))  # type: ignore[arg-type]
+        with contextlib.nullcontext() if self.seed is None or self.is_standard() else seeding.Isolated(self.seed):
+            return self.spec.steps(len(self.source))  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
         # This body runs at the first `next`. A loader with workers calls `iter` twice, and uses the second.
         if self.on_start:
             self.on_start()
         # A wrapper may go through its loader several times in one pass, and expects a new order each time.
-        seed = None if self.seed is None else rng.derive(self.seed, self.laps)
-        self.laps += 1
+        seed = None if self.seed is None else rng.derive(self.seed, self.iterations)
+        self.iterations += 1
         skip, self.skip = self.skip, 0
-        for batch in itertools.islice(self._deal(seed), skip, None):
-            if self.dealt is not None:
-                self.dealt.append(batch)
+        for batch in itertools.islice(self._select(seed), skip, None):
+            if self.yielded is not None:
+                self.yielded.append(batch)
             yield batch
 
     def leaf(self) -> Any:
@@ -90,14 +88,14 @@ class ShardedBatchSampler:
         source: Any = self.source
         return source.sampler if type(source) is data.BatchSampler else source
 
-    def is_stock(self) -> bool:
-        return type(self.leaf()) in dataloader.STOCK_SAMPLERS - {data.BatchSampler}
+    def is_standard(self) -> bool:
+        return type(self.leaf()) in dataloader.STANDARD_SAMPLERS - {data.BatchSampler}
 
-    def _deal(self, seed: int | None) -> Iterator[Any]:
+    def _select(self, seed: int | None) -> Iterator[Any]:
         source, leaf = self.source, self.leaf()
         if seed is None:
             return self._in_rounds(source, contextlib.nullcontext())
-        if not self.is_stock():
+        if not self.is_standard():
             return self._in_rounds(source, seeding.Isolated(seed))
         device = leaf.weights.device if type(leaf) is data.WeightedRandomSampler else "cpu"
         generator = torch.Generator(device).manual_seed(seed)
@@ -112,27 +110,27 @@ class ShardedBatchSampler:
 
     def _in_slices(self, order: torch.Tensor, batching: data.BatchSampler) -> Iterator[list[int]]:
         """The usual samplers' batches, without making a Python number of every other rank's indices."""
-        size, total, seat = batching.batch_size, len(batching), self.seat
-        self.left_over = total % seat.world_size
-        if self.on_opening:
-            self.on_opening(order[:32].tolist())
-        rounds = len(order) // (size * seat.world_size)
-        mine = order[: rounds * seat.world_size * size].view(rounds, seat.world_size, size)[:, seat.rank]
+        size, total, spec = batching.batch_size, len(batching), self.spec
+        self.left_over = total % spec.world_size
+        if self.on_first:
+            self.on_first(order[:32].tolist())
+        rounds = len(order) // (size * spec.world_size)
+        mine = order[: rounds * spec.world_size * size].view(rounds, spec.world_size, size)[:, spec.rank]
         for chunk in mine.split(max(1, 4096 // size)):
             yield from chunk.tolist()
-        for step in range(rounds, seat.steps(total)):
-            begin = (step * seat.world_size + seat.rank) % total * size
+        for step in range(rounds, spec.steps(total)):
+            begin = (step * spec.world_size + spec.rank) % total * size
             yield order[begin : begin + size].tolist()
 
     def _in_rounds(self, source: Iterable[Any], isolated: contextlib.AbstractContextManager[None]) -> Iterator[Any]:
         """Reads a batch for every rank at once, so that all ranks leave the sampler at the same place."""
-        rank, world_size, uneven = dataclasses.astuple(self.seat)
+        rank, world_size, uneven = dataclasses.astuple(self.spec)
         with isolated:
             # Some samplers yield one list again and again, refilled.
             batches = (batch.copy() if type(batch) is list else batch for batch in source)
             first = current = list(itertools.islice(batches, world_size))
-        if self.on_opening:
-            self.on_opening(first)
+        if self.on_first:
+            self.on_first(first)
         self.rounds = 1
         while len(current) == world_size:
             yield current[rank]
@@ -146,15 +144,15 @@ class ShardedBatchSampler:
             yield first[(rank - len(current)) % len(first)]
 
 
-class Reader:
+class StreamReader:
     """Reads every batch of a stream, and keeps this rank's."""
 
-    def __init__(self, stream: Iterable[Any], seat: ShardSpec, seed: int, position: int = 0) -> None:
-        self.seat = seat
+    def __init__(self, stream: Iterable[Any], spec: ShardSpec, seed: int, position: int = 0) -> None:
+        self.spec = spec
         self.position = position
         self.is_spent = False
         self.left_over = 0
-        self.on_opening: Callable[[list[Any]], None] | None = None
+        self.on_first: Callable[[list[Any]], None] | None = None
         self._isolated = seeding.Isolated(seed)
         with self._isolated:
             self._batches = start(stream)
@@ -162,22 +160,22 @@ class Reader:
     def _read(self, until: int) -> list[Any]:
         with self._isolated:
             batches = list(itertools.islice(self._batches, max(0, until - self.position)))
-        if self.position == 0 and batches and self.on_opening:
-            self.on_opening(batches[:1])
+        if self.position == 0 and batches and self.on_first:
+            self.on_first(batches[:1])
         self.position += len(batches)
         self.is_spent |= self.position < until
         return batches
 
     def finish_round(self) -> None:
         """Catch up with the last rank. A stream that goes on where it stopped would otherwise be out of step."""
-        self._read(self.position + -self.position % self.seat.world_size)
+        self._read(self.position + -self.position % self.spec.world_size)
 
     def release(self) -> None:
         """Let go of the stream, and so of its workers."""
         self._batches = iter(())
 
     def batches(self, skip: int) -> Iterator[Any]:
-        rank, world_size, uneven = dataclasses.astuple(self.seat)
+        rank, world_size, uneven = dataclasses.astuple(self.spec)
         while self.position < skip * world_size:
             if not self._read(self.position + 1):
                 self.left_over = self.position % world_size

@@ -1,33 +1,35 @@
 """What `share.sampler` and `share.batch_sampler` return."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from typing import Any
 
 from torchferry._data.batch_sampler import ShardedBatchSampler
 from torchferry._data.layout import Split
-from torchferry._data.loader_copy import Finished
+from torchferry._data.loader_copy import AlreadySharded
 from torchferry._data.passes import Passes
 
 
 def handle(passes: Passes, sampler: Any) -> Any:
     if not isinstance(sampler, ShardedBatchSampler):
-        return _Handle(passes, sampler)
+        return _SamplerHandle(passes, sampler)
     # Where the split comes after the loading, the indices are the whole loader's.
-    return _Handle(passes, sampler.source) if passes.layout.split is Split.STREAM else _DealtHandle(passes, sampler)
+    is_whole = passes.layout.split is Split.STREAM
+    return _SamplerHandle(passes, sampler.source) if is_whole else _IndexHandle(passes, sampler)
 
 
-class _Handle:
+class _SamplerHandle:
     """A sampler of the private copy, with the share's `set_epoch`. Frameworks and DDP scripts look for that here."""
+
+    _passes: Passes
+    _sampler: Any
 
     def __init__(self, passes: Passes, sampler: Any) -> None:
         vars(self).update(_passes=passes, _sampler=sampler)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return _Handle if self._sampler is None else type(self._sampler)
+        return _SamplerHandle if self._sampler is None else type(self._sampler)
 
     def set_epoch(self, epoch: int) -> None:
         self._passes.set_epoch(operator.index(epoch))
@@ -51,15 +53,16 @@ class _Handle:
         return self._sampler is not None
 
 
-class _DealtHandle(_Handle, Finished):
+class _IndexHandle(_SamplerHandle, AlreadySharded):
     """The one that the loader takes its indices from. It yields this rank's, so a loader built on it is split."""
 
-    def __init__(self, passes: Passes, dealer: ShardedBatchSampler) -> None:
-        super().__init__(passes, dealer.source)
-        vars(self)["_dealer"] = dealer
+    _sharded: ShardedBatchSampler
+
+    def __init__(self, passes: Passes, sharded: ShardedBatchSampler) -> None:
+        vars(self).update(_passes=passes, _sampler=sharded.source, _sharded=sharded)
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._passes.indices()
 
     def __len__(self) -> int:
-        return len(self._dealer)
+        return len(self._sharded)

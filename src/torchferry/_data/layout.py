@@ -1,7 +1,5 @@
 """Decide where a loader is split, and set up its private copy for that."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Iterator
 from typing import Any
@@ -13,9 +11,6 @@ from torchferry._data.batch_sampler import ShardedBatchSampler, ShardSpec
 from torchferry._data.loader_copy import LoaderCopy
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
-
-_SIZE_NAMES = ("num_replicas", "world_size", "_world_size")
-_RANK_NAMES = ("rank", "_rank")
 
 
 class Split(enum.Enum):
@@ -29,16 +24,16 @@ def is_list(loader: object) -> bool:
     return isinstance(loader, (list, tuple)) and type(loader).__iter__ in (list.__iter__, tuple.__iter__)
 
 
-class Layout:
+class LoaderLayout:
     """The copy of a loader that a share iterates, and how it is split."""
 
-    def __init__(self, loader: Any, seat: ShardSpec) -> None:
-        self.seat = seat
+    def __init__(self, loader: Any, spec: ShardSpec) -> None:
+        self.spec = spec
         self.name = type(loader).__name__
         self.plain = dataloader.iterates_plainly(loader)
-        self.mirror = LoaderCopy(None if is_list(loader) else loader)
-        self.loader = loader if is_list(loader) else self.mirror.copy
-        self.members = self.mirror.members()
+        self.copies = LoaderCopy(None if is_list(loader) else loader)
+        self.loader = loader if is_list(loader) else self.copies.copy
+        self.members = self.copies.members()
         self.loaders = {path: each for path, each in self.members.items() if isinstance(each, data.DataLoader)}
         #: Whether each batch is one of the sampler's, so that all can be worked out from the indices.
         self.by_index = self.plain and not isinstance(loader.dataset, data.IterableDataset)
@@ -46,28 +41,28 @@ class Layout:
             self.loaders = {"loader": self.loader}
         #: Whether the loader splits itself in a way that may give the ranks different numbers of batches.
         self.may_be_uneven = False
-        self.dealers: list[ShardedBatchSampler] = []
+        self.samplers: list[ShardedBatchSampler] = []
         for each in self.loaders.values():
-            self._take_over(each)
+            self._replace_sampler(each)
 
         if is_list(loader):
             self.split = Split.LIST
         elif self._is_distributed():
             self.split = Split.ALREADY
-            for dealer in self.dealers:
-                dealer.prepare(None)
+            for sampler in self.samplers:
+                sampler.prepare(None)
         elif reason := self._obstacle():
             self.read_whole(reason)
         else:
             self.split = Split.INDICES
 
-    def _take_over(self, loader: data.DataLoader[Any]) -> None:
-        if self.seat.uneven == "exact":
+    def _replace_sampler(self, loader: data.DataLoader[Any]) -> None:
+        if self.spec.uneven == "exact":
             objects.put(loader, "in_order", True)  # `gather` knows a batch only by its step
         if not isinstance(loader.dataset, data.IterableDataset):
             name = dataloader.index_source(loader)
-            self.dealers.append(ShardedBatchSampler(getattr(loader, name)))
-            objects.put(loader, name, self.dealers[-1])
+            self.samplers.append(ShardedBatchSampler(getattr(loader, name)))
+            objects.put(loader, name, self.samplers[-1])
         for name, value in objects.attributes(loader).items():
             # That iterator is the caller's, and may have drawn its order from a generator that differs by rank.
             if dataloader.is_loader_iterator(value):
@@ -75,36 +70,36 @@ class Layout:
 
     def read_whole(self, reason: str) -> None:
         self.split = Split.STREAM
-        for dealer in self.dealers:
-            dealer.seat = ShardSpec()
+        for sampler in self.samplers:
+            sampler.spec = ShardSpec()
         for loader in self.loaders.values():
             objects.put(loader, "in_order", True)  # or the ranks would count the batches differently
-        if self.seat.world_size > 1:
+        if self.spec.world_size > 1:
             warn(
-                f"Every rank reads all of this {self.name} and keeps one batch in {self.seat.world_size}, because "
+                f"Every rank reads all of this {self.name} and keeps one batch in {self.spec.world_size}, because "
                 f"{reason}. If it gives each rank its own items already, say so with `splits_by_rank = True` on "
                 "the loader or its dataset."
             )
 
     def _obstacle(self) -> str | None:
-        """Why indices cannot be dealt out. Where they can, the dealer is seated."""
+        """Why the indices cannot be split. Where they can, the sampler is given this rank's spec."""
         if isinstance(self.loader, data.DataLoader) and isinstance(self.loader.dataset, data.IterableDataset):
             return "its dataset is a stream"
         if len(self.loaders) != 1:
             return f"it holds {len(self.loaders)} DataLoaders" if self.loaders else "no DataLoader was found in it"
-        if not self.dealers:
+        if not self.samplers:
             return "the dataset of its DataLoader is a stream"
-        dealer = self.dealers[0]
+        sampler = self.samplers[0]
         if self.by_index:
-            dealer.seat = self.seat
+            sampler.spec = self.spec
             return None
-        for path, in_sampler in self.mirror.iterators.items():
+        for path, in_sampler in self.copies.iterators.items():
             if not in_sampler:
                 return f"{path} is an iterator that has already begun"
         # Code of its own stands between the sampler and the caller. Its length shows whether batches pass one for one.
-        before = length(self.loader), length(dealer)
-        dealer.seat = self.seat
-        if before[0] != before[1] or length(self.loader) != length(dealer):
+        before = length(self.loader), length(sampler)
+        sampler.spec = self.spec
+        if before[0] != before[1] or length(self.loader) != length(sampler):
             return "its length does not follow that of its sampler"
         if before[0] is None and not isinstance(self.loader, data.DataLoader):
             return "it has no length to show that it yields one batch for each of its DataLoader's"
@@ -112,7 +107,7 @@ class Layout:
 
     def _is_distributed(self) -> bool:
         parts = self.members | {f"{path}.dataset": each.dataset for path, each in self.loaders.items()}
-        found = [*self.mirror.shares, *(path for path, part in parts.items() if self._splits(path, part))]
+        found = [*self.copies.shares, *(path for path, part in parts.items() if self._splits(path, part))]
         if not found:
             return False
         for path in self.loaders:
@@ -134,25 +129,21 @@ class Layout:
             return bool(said)
         if dataloader.splits_by_rank(part):
             return True
-        stored = objects.attributes(part)
-        rank, size = (
-            next((stored[name] for name in names if isinstance(stored.get(name), int)), None)
-            for names in (_RANK_NAMES, _SIZE_NAMES)
-        )
+        rank, size = dataloader.stored_rank(part)
         if rank is None or size is None or size < 2:
             return False
         what = f"{path} ({type(part).__name__})"
-        if (rank, size) != (self.seat.rank, self.seat.world_size):
+        if (rank, size) != (self.spec.rank, self.spec.world_size):
             warn(
-                f"{what} was made for rank {rank} of {size}, and this is rank {self.seat.rank} of "
-                f"{self.seat.world_size}. It is not split again. Make it in the rank, or let shard() do the splitting."
+                f"{what} was made for rank {rank} of {size}, and this is rank {self.spec.rank} of "
+                f"{self.spec.world_size}. It is not split again. Make it in the rank, or let shard() do the splitting."
             )
         elif not isinstance(part, data.DistributedSampler):
             warn(
                 f"{what} has a rank and a world size, so it is taken to split by rank, and is not split again. "
                 "Set `splits_by_rank` on it to True to confirm that, or to False to have it split."
             )
-        elif self.seat.uneven == "exact" and (length(getattr(part, "dataset", None)) or 0) % size:
+        elif self.spec.uneven == "exact" and (length(getattr(part, "dataset", None)) or 0) % size:
             warn(
                 f"{what} repeats or drops items to give the ranks equal shares, so this pass cannot be exact. "
                 "Leave it out, and let shard() split the loader."
@@ -163,28 +154,28 @@ class Layout:
         if self.split is Split.ALREADY or (self.split is Split.INDICES and not self.by_index):
             return len(self.loader)
         if self.by_index:
-            # A subclass's own `__len__` may know nothing of the dealer.
-            dealt = length(self.dealers[0])
-            return self.seat.steps(len(self.mirror.original)) if dealt is None else dealt
-        return self.seat.steps(len(self.loader))
+            # A subclass's own `__len__` may know nothing of the sharded sampler.
+            steps = length(self.samplers[0])
+            return self.spec.steps(len(self.copies.original)) if steps is None else steps
+        return self.spec.steps(len(self.loader))
 
     def has_no_batches(self) -> bool:
-        return self.split is Split.INDICES and length(self.dealers[0]) == 0
+        return self.split is Split.INDICES and length(self.samplers[0]) == 0
 
     def may_shuffle(self) -> bool:
         if self.by_index:
-            return type(self.dealers[0].leaf()) is not data.SequentialSampler
+            return type(self.samplers[0].leaf()) is not data.SequentialSampler
         return self.split is not Split.LIST
 
     def listed(self) -> Iterator[Any]:
-        return (self.loader[position] for position in self.seat.positions(len(self.loader)))
+        return (self.loader[position] for position in self.spec.positions(len(self.loader)))
 
     def kind(self) -> tuple[object, ...]:
         """What tells this loader from the program's others, and is the same in every rank."""
-        kind: list[object] = [self.name, *(type(dealer.leaf()).__name__ for dealer in self.dealers)]
+        kind: list[object] = [self.name, *(type(sampler.leaf()).__name__ for sampler in self.samplers)]
         for loader in self.loaders.values():
             kind += [type(loader.dataset).__name__, loader.batch_size]
-            if self.dealers and self.split is not Split.ALREADY:
+            if self.samplers and self.split is not Split.ALREADY:
                 kind.append(length(loader.dataset))
         return tuple(kind)
 

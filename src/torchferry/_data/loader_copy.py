@@ -1,7 +1,5 @@
 """A private copy of the parts of a loader that a pass changes."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -30,12 +28,12 @@ class _NeverFinalised:
         """The loader's own would close what the original still uses."""
 
 
-class Finished(_NeverFinalised):
-    """Base of the loaders that `shard` returns. A mirror does not look inside one."""
+class AlreadySharded(_NeverFinalised):
+    """Base of the loaders that `shard` returns. A `LoaderCopy` does not look inside one."""
 
 
 @dataclasses.dataclass
-class _Part:
+class _CopiedPart:
     original: Any
     copy: Any
     path: str
@@ -59,9 +57,9 @@ class LoaderCopy:
         self.iterators: dict[str, bool] = {}
         #: The loaders inside that `shard` or accelerate has split.
         self.shares: dict[str, Any] = {}
-        self._parts: list[_Part] = []
-        self._copies: dict[int, tuple[Any, Any]] = {}
-        self.copy = self._mirror(loader, "loader", in_sampler=False)
+        self._parts: list[_CopiedPart] = []
+        self._memo: dict[int, tuple[Any, Any]] = {}
+        self.copy = self._copy(loader, "loader", in_sampler=False)
 
     def members(self) -> dict[str, Any]:
         """The copies that are more than plain containers, by path."""
@@ -118,20 +116,20 @@ class LoaderCopy:
         return None
 
     def _known(self, obj: Any) -> Any:
-        return self._copies.get(id(obj), (obj, obj))[1]
+        return self._memo.get(id(obj), (obj, obj))[1]
 
-    def _mirror(self, obj: Any, path: str, in_sampler: bool) -> Any:
+    def _copy(self, obj: Any, path: str, in_sampler: bool) -> Any:
         cls: Any = type(obj)
-        if cls in objects.SCALARS or id(obj) in self._copies:
+        if cls in objects.SCALARS or id(obj) in self._memo:
             return self._known(obj)
-        if issubclass(cls, Finished) or dataloader.is_accelerate_loader(obj):
+        if issubclass(cls, AlreadySharded) or dataloader.is_accelerate_loader(obj):
             self.shares[path] = obj
             return obj
         if rng.is_generator(obj):
             self.generators[path] = new = rng.clone(obj)
-            self._copies[id(obj)] = obj, new
+            self._memo[id(obj)] = obj, new
             return new
-        if cls is types.MethodType and in_sampler and id(obj.__self__) in self._copies:
+        if cls is types.MethodType and in_sampler and id(obj.__self__) in self._memo:
             return types.MethodType(obj.__func__, self._known(obj.__self__))
         new = None
         if _is_array(obj):
@@ -139,37 +137,37 @@ class LoaderCopy:
         elif obj is self.original or _changes_in_a_pass(obj):
             with contextlib.suppress(TypeError):  # its state is in C, so it can only be shared
                 frozen = issubclass(cls, (tuple, frozenset))
-                elements = self._mirror_all(objects.contents(obj), path, in_sampler) if frozen else ()
+                elements = self._copy_all(objects.contents(obj), path, in_sampler) if frozen else ()
                 new = objects.blank(obj, elements, _without_finaliser(cls) if hasattr(cls, "__del__") else None)
         if new is None:
             if issubclass(cls, Iterator):
                 self.iterators[path] = in_sampler
             return obj
-        self._copies[id(obj)] = obj, new
+        self._memo[id(obj)] = obj, new
         if issubclass(cls, data.DataLoader) and not issubclass(type(obj.dataset), data.IterableDataset):
-            self._copies.setdefault(id(obj.dataset), (obj.dataset, obj.dataset))
-        self._parts.append(part := _Part(obj, new, path, in_sampler, elements=None))
+            self._memo.setdefault(id(obj.dataset), (obj.dataset, obj.dataset))
+        self._parts.append(part := _CopiedPart(obj, new, path, in_sampler, elements=None))
         self._refresh(part)
         return new
 
     def _forget(self, obj: Any) -> None:
         """Let go of a list or array that the caller has replaced. One for each epoch would add up."""
         if (type(obj) in (list, dict) or _is_array(obj)) and self._known(obj) is not obj:
-            del self._copies[id(obj)]
+            del self._memo[id(obj)]
             self._parts = [part for part in self._parts if part.original is not obj]
 
-    def _mirror_all(self, elements: list[Any], path: str, in_sampler: bool) -> list[Any]:
+    def _copy_all(self, elements: list[Any], path: str, in_sampler: bool) -> list[Any]:
         if (len(elements) > _LONG and not in_sampler) or objects.SCALARS.issuperset(map(type, elements)):
             return elements
-        return [self._mirror(each, f"{path}[{index}]", in_sampler) for index, each in enumerate(elements)]
+        return [self._copy(each, f"{path}[{index}]", in_sampler) for index, each in enumerate(elements)]
 
-    def _refresh(self, part: _Part) -> bool:
+    def _refresh(self, part: _CopiedPart) -> bool:
         original, first = part.original, not part.attributes
         is_loader = isinstance(original, data.DataLoader)
         attributes, changed = objects.attributes(original), False
         # Of a class that we know, only these attributes change in a pass.
         changing: Any = attributes
-        if type(original) in dataloader.STOCK_SAMPLERS:
+        if type(original) in dataloader.STANDARD_SAMPLERS:
             changing = ("sampler", "generator")
         elif dataloader.iterates_plainly(original):
             changing = ("dataset", "sampler", "batch_sampler")
@@ -189,7 +187,7 @@ class LoaderCopy:
             elif name in changing:
                 self._forget(part.attributes.get(name))
                 in_sampler = part.in_sampler or (is_loader and name in ("sampler", "batch_sampler"))
-                value = self._mirror(value, f"{part.path}.{name}", in_sampler)
+                value = self._copy(value, f"{part.path}.{name}", in_sampler)
             objects.put(part.copy, name, self._known(value))
             changed = True
         part.attributes = attributes
@@ -200,7 +198,7 @@ class LoaderCopy:
                 part.copy[...] = part.elements = elements.copy()
             else:
                 part.elements = elements
-                objects.fill(part.copy, original, self._mirror_all(elements, part.path, part.in_sampler))
+                objects.fill(part.copy, original, self._copy_all(elements, part.path, part.in_sampler))
             changed = True
         return changed
 

@@ -1,7 +1,5 @@
 """Move any batch to a device."""
 
-from __future__ import annotations
-
 import collections
 import copy
 import enum
@@ -16,27 +14,34 @@ from torch.utils import data
 
 from torchferry import _context
 from torchferry._util import objects
+from torchferry._util.walk import Walk
 
 Batch = TypeVar("Batch")
 
 # A batch may point at these, but they are not part of it.
-_OUTSIDERS = (
-    torch.nn.Module,
-    torch.optim.Optimizer,
-    data.Dataset,
-    data.DataLoader,
-    data.Sampler,
-    logging.Logger,
-)
+_NOT_IN_BATCH = torch.nn.Module, torch.optim.Optimizer, data.Dataset, data.DataLoader, data.Sampler, logging.Logger
 _NEVER_COPIED = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
 _FLAT = objects.SCALARS | {torch.Tensor}
 
 
 def to_device(batch: Batch, device: torch.device | str | int | None = None, *, non_blocking: bool = False) -> Batch:
-    """Return `batch` with its tensors on `device`, which is this rank's device by default.
+    """Returns `batch` with its tensors on `device`.
 
     An object with a `to` method is moved by that method. Any other object that holds a tensor is copied, without its
     constructor, and the original stays as it was. Datasets and modules that the batch refers to are left alone.
+
+    Example:
+        ```python
+        batch = torchferry.to_device({"pixels": torch.ones(2, 3), "names": ["cat", "dog"]})
+        ```
+
+    Args:
+        batch: A tensor, or any container or object with tensors in it at any depth.
+        device: Where the tensors go. By default it is this rank's device.
+        non_blocking: Passed on to each `to` method that accepts it.
+
+    Raises:
+        RuntimeError: torch does not know the device.
     """
     target = _context.device() if device is None else torch.device(device)
     cls: Any = type(batch)
@@ -48,10 +53,10 @@ def to_device(batch: Batch, device: torch.device | str | int | None = None, *, n
             moved = {key: tensor.to(target, non_blocking=non_blocking) for key, tensor in tensors.items()}
             values = [moved.get(id(value), value) for value in values]
             return cls(zip(flat, values, strict=True) if cls is dict else values)  # type: ignore[return-value]
-    return _Move(batch, target, non_blocking).result()  # type: ignore[no-any-return]
+    return _BatchMove(batch, target, non_blocking).result()  # type: ignore[no-any-return]
 
 
-class _Move:
+class _BatchMove:
     """Finds what can move, then copies only the objects that lead there. Everything else keeps its identity."""
 
     def __init__(self, batch: Any, device: torch.device, non_blocking: bool) -> None:
@@ -59,24 +64,23 @@ class _Move:
         self.new: dict[int, Any] = {}
         self.opened: dict[int, tuple[Any, list[Any], dict[str, Any]]] = {}
         holders: dict[int, list[int]] = collections.defaultdict(list)
-        waiting = [batch]
-        while waiting:
-            obj = waiting.pop()
+
+        def parts(obj: Any) -> list[Any]:
             cls: Any = type(obj)
-            if issubclass(cls, _NEVER_COPIED) or (obj is not batch and _is_outsider(cls)):
-                continue
+            if issubclass(cls, _NEVER_COPIED) or (obj is not batch and _is_outside_batch(cls)):
+                return []
             if callable(getattr(cls, "to", None)):
                 self.new[id(obj)] = _by_own_method(obj, device, non_blocking)
-                continue
+                return []
             elements = list(obj.values()) if cls is types.MappingProxyType else objects.contents(obj)
             attributes = objects.attributes(obj)
             self.opened[id(obj)] = obj, elements, attributes
-            for part in (*elements, *attributes.values()):
-                if type(part) not in objects.SCALARS:
-                    if id(part) not in holders and part is not batch:
-                        waiting.append(part)
-                    holders[id(part)].append(id(obj))
+            found = [part for part in (*elements, *attributes.values()) if type(part) not in objects.SCALARS]
+            for part in found:
+                holders[id(part)].append(id(obj))
+            return found
 
+        list(Walk({"batch": batch}, parts))
         self.to_copy: set[int] = set()
         leads = list(self.new)
         while leads:
@@ -115,9 +119,9 @@ class _Move:
 
 
 @functools.lru_cache(maxsize=512)
-def _is_outsider(cls: type) -> bool:
+def _is_outside_batch(cls: type) -> bool:
     # Many datasets, Hugging Face's among them, do not derive from torch's.
-    return issubclass(cls, _OUTSIDERS) or any(base.__name__.endswith("Dataset") for base in cls.__mro__)
+    return issubclass(cls, _NOT_IN_BATCH) or any(base.__name__.endswith("Dataset") for base in cls.__mro__)
 
 
 def _by_own_method(obj: Any, device: torch.device, non_blocking: bool) -> Any:

@@ -1,7 +1,5 @@
 """The seed that the ranks share, and the check that it gave them one order."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
@@ -12,17 +10,13 @@ import torch
 from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchferry import _context
 from torchferry._compat import dataloader
 from torchferry._data import seeding
-from torchferry._data.agreement import Channel
-from torchferry._data.layout import Layout, Split, length
+from torchferry._data.agreement import StoreChannel
+from torchferry._data.layout import LoaderLayout, Split, length
 from torchferry._util import objects, rng
 from torchferry._util.user_warnings import warn
-
-#: For each of the caller's loaders, the shares begun in a lone process. `shard` may be called anew for each epoch.
-_shares_begun = WeakIdKeyDictionary()
-#: The caller's loaders whose samplers have counted a pass in a share's copy, with the count's path by seat.
-_counts_left_behind = WeakIdKeyDictionary()
 
 _HOW_TO_DRAW = "draw in `__iter__`, from a global generator or from one that it keeps as an attribute."
 _SAMPLER_DIFFERS = (
@@ -42,27 +36,34 @@ _EPOCH_DIFFERS = (
 )
 
 
+class _EarlierShares(_context.CallState):
+    """What the earlier shares of each of the caller's loaders did. `shard` may be called anew for each epoch."""
+
+    def __init__(self) -> None:
+        #: How many were begun in a lone process.
+        self.begun = WeakIdKeyDictionary()
+        #: Where a sampler has counted a pass in a share's copy: the count's path, by spec.
+        self.lost_counts = WeakIdKeyDictionary()
+
+
 class Order:
-    def __init__(self, layout: Layout, seed: int | None) -> None:
+    def __init__(self, layout: LoaderLayout, seed: int | None) -> None:
         self._layout = layout
         self.chosen = seed
         self._epoch = 0
         self._store: Any = None
-        self._channel: Channel | None = None
+        self._channel: StoreChannel | None = None
         self._has_warned = False
         self._is_checked = False
-        self._own_draws = [rng.peek(each) for each in layout.mirror.generators.values()]
+        self._own_draws = [rng.peek(each) for each in layout.copies.generators.values()]
 
     @property
-    def channel(self) -> Channel | None:
-        store, seat = dataloader.store(), self._layout.seat
-        if store is None or seat.world_size == 1:
+    def channel(self) -> StoreChannel | None:
+        store, spec = dataloader.store(), self._layout.spec
+        if store is None or spec.world_size == 1:
             return None
         if store is not self._store:  # a share may outlive its process group
-            self._store, self._channel = (
-                store,
-                Channel(store, f"{rng.derive(*self._layout.kind()):x}"[:10], seat),
-            )
+            self._store, self._channel = store, StoreChannel(store, f"{rng.derive(*self._layout.kind()):x}"[:10], spec)
         return self._channel
 
     @property
@@ -79,19 +80,20 @@ class Order:
         if self.channel:
             agreed = self.channel.seed(proposal) if layout.may_shuffle() else proposal
             return rng.derive(agreed, layout.kind(), self.channel.number)
-        if layout.seat.world_size > 1:
+        if layout.spec.world_size > 1:
             return 0  # the only seed that ranks with no way to talk are sure to share
         if not self._own_draws:
             return int(torch.randint(2**62, (), device="cpu"))  # as the loader itself draws one for each pass
-        original = layout.mirror.original
+        original = layout.copies.original
         if hasattr(type(original), "__weakref__"):
-            _shares_begun[original] = _shares_begun.get(original, 0) + 1
-            return rng.derive(proposal, _shares_begun[original])
+            begun = _context.process.state(_EarlierShares).begun
+            begun[original] = begun.get(original, 0) + 1
+            return rng.derive(proposal, begun[original])
         return proposal
 
     def must_agree(self) -> bool:
         layout = self._layout
-        return layout.seat.world_size > 1 and layout.split is not Split.ALREADY and layout.may_shuffle()
+        return layout.spec.world_size > 1 and layout.split is not Split.ALREADY and layout.may_shuffle()
 
     def seed_for(self, *purpose: object) -> int:
         return rng.derive(self.seed, self._epoch, *purpose)
@@ -101,55 +103,54 @@ class Order:
         layout, self._epoch = self._layout, epoch
         if not self._is_checked:
             self._is_checked = True
-            self._rehearse()
+            self._check_repeatable()
             self._warn_of_lost_count()
         self._compare_data()
         # A loader that splits itself may count on generators that differ by rank.
         ours = layout.split is not Split.ALREADY
         if ours:
-            for path, generator in layout.mirror.generators.items():
+            for path, generator in layout.copies.generators.items():
                 rng.reseed(generator, self.seed_for(path))
         for part in to_tell:  # some shuffle there and then
             with seeding.Isolated(self.seed_for("set_epoch")) if ours else contextlib.nullcontext():
                 part.set_epoch(epoch)
-        for index, dealer in enumerate(layout.dealers):
-            dealer.prepare(self.seed_for("indices", index) if ours else None)
-            dealer.on_opening = (
-                functools.partial(self.compare_opening, index) if self.must_agree() and self.channel else None
-            )
+        for index, sampler in enumerate(layout.samplers):
+            sampler.prepare(self.seed_for("indices", index) if ours else None)
+            if self.must_agree() and self.channel:
+                sampler.on_first = functools.partial(self.compare_first, index)
         for index, loader in enumerate(layout.loaders.values()):
             # This seeds the workers. Those of a stream make its order, so they must be alike in all ranks.
-            seed = self.seed_for("workers", index, None if layout.split is Split.STREAM else layout.seat.rank)
+            seed = self.seed_for("workers", index, None if layout.split is Split.STREAM else layout.spec.rank)
             objects.put(loader, "generator", torch.Generator(torch.get_default_device()).manual_seed(seed))
 
-    def part_ways(self) -> None:
+    def seed_augmentation(self) -> None:
         """Once a loader has asked for its indices, its generators outside the sampler draw only to augment."""
-        mirror = self._layout.mirror
-        for path, generator in mirror.generators.items():
-            if not mirror.is_in_sampler(generator):
-                rng.reseed(generator, self.seed_for(path, self._layout.seat.rank))
+        copies = self._layout.copies
+        for path, generator in copies.generators.items():
+            if not copies.is_in_sampler(generator):
+                rng.reseed(generator, self.seed_for(path, self._layout.spec.rank))
 
-    def _rehearse(self) -> None:
+    def _check_repeatable(self) -> None:
         """With no other rank to ask, start two more copies of the sampler, to see that the seed decides its order."""
         layout = self._layout
         if self.channel or not (self.must_agree() and layout.by_index):
             return
-        if layout.dealers[0].is_stock() or layout.mirror.iterators:
+        if layout.samplers[0].is_standard() or layout.copies.iterators:
             return
-        openings = []
+        firsts = []
         for _ in range(2):
-            spare = Layout(layout.mirror.original, layout.seat)
-            for generator in spare.mirror.generators.values():
+            spare = LoaderLayout(layout.copies.original, layout.spec)
+            for generator in spare.copies.generators.values():
                 rng.reseed(generator, 0)
-            spare.dealers[0].prepare(0)
-            spare.dealers[0].on_opening = lambda batches: openings.append(_sample(batches))
-            next(iter(spare.dealers[0]), None)
-        if openings[0] != openings[1]:
+            spare.samplers[0].prepare(0)
+            spare.samplers[0].on_first = lambda batches: firsts.append(_sample(batches))
+            next(iter(spare.samplers[0]), None)
+        if firsts[0] != firsts[1]:
             self._warn(_SAMPLER_DIFFERS)
 
     def _warn_of_lost_count(self) -> None:
-        original = self._layout.mirror.original
-        if self._layout.by_index and (path := _counts_left_behind.get(original, {}).get(self._layout.seat)):
+        layout, lost_counts = self._layout, _context.process.state(_EarlierShares).lost_counts
+        if layout.by_index and (path := lost_counts.get(layout.copies.original, {}).get(layout.spec)):
             warn(
                 f"{path} counts passes, and starts again with each call of shard(), which copies the sampler. "
                 "Call shard() once, before the loop over epochs."
@@ -167,19 +168,20 @@ class Order:
             if not self.channel.is_unanimous(f"data/{length(items)}", rng.derive(_sample(items))):
                 self._warn(_DATA_DIFFERS)
 
-    def compare_opening(self, dealer: int | None, batches: list[Any]) -> None:
-        """Check the first indices of a dealer, or the first batch of a stream, against the other ranks'."""
+    def compare_first(self, sampler: int | None, batches: list[Any]) -> None:
+        """Check the first indices of a sampler, or the first batch of a stream, against the other ranks'."""
         assert self.channel
-        if dealer is not None:
-            self._layout.dealers[dealer].on_opening = None
-        name = f"opening/{self.channel.number}/{self._epoch}/{dealer}"
+        if sampler is not None:
+            self._layout.samplers[sampler].on_first = None
+        name = f"first/{self.channel.number}/{self._epoch}/{sampler}"
         if not self.channel.is_unanimous(name, rng.derive(_sample(batches))):
-            self._warn(_STREAM_DIFFERS if dealer is None else _SAMPLER_DIFFERS)
+            self._warn(_STREAM_DIFFERS if sampler is None else _SAMPLER_DIFFERS)
 
     def end(self) -> None:
         layout = self._layout
-        if layout.by_index and (path := layout.mirror.pass_counter()):
-            _counts_left_behind.setdefault(layout.mirror.original, {})[layout.seat] = path
+        if layout.by_index and (path := layout.copies.pass_counter()):
+            lost_counts = _context.process.state(_EarlierShares).lost_counts
+            lost_counts.setdefault(layout.copies.original, {})[layout.spec] = path
         if self.must_agree() and self.channel and not self.channel.is_unanimous("end", self.seed_for("end")):
             self._warn(_EPOCH_DIFFERS)
 

@@ -1,7 +1,5 @@
 """The passes of one share: their seeds, their steps, and where to resume."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
@@ -10,14 +8,14 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._data import gathering, seeding
-from torchferry._data.batch_sampler import Reader, ShardSpec, start
-from torchferry._data.layout import Layout, Split, length
+from torchferry._data.batch_sampler import ShardSpec, StreamReader, start
+from torchferry._data.layout import LoaderLayout, Split, length
 from torchferry._data.order import Order
 from torchferry._util.user_warnings import warn
 
 
 @dataclasses.dataclass
-class Position:
+class PassPosition:
     """A point in a pass."""
 
     epoch: int = 0
@@ -29,18 +27,18 @@ class Position:
 
 
 class Passes:
-    def __init__(self, loader: Any, seat: ShardSpec, seed: int | None) -> None:
-        self.seat = seat
-        self.layout = Layout(loader, seat)
+    def __init__(self, loader: Any, spec: ShardSpec, seed: int | None) -> None:
+        self.spec = spec
+        self.layout = LoaderLayout(loader, spec)
         self.order = Order(self.layout, seed)
         #: Where the next pass starts, and where the latest stands until it ends.
-        self.next = Position()
-        self.current: Position | None = None
+        self.next = PassPosition()
+        self.current: PassPosition | None = None
         #: The epoch of each earlier pass, and the rounds that it drew, for samplers that remember their passes.
         self.history: list[tuple[int, int]] = []
-        self._latest_start: Position | None = None
-        self._only_glanced = False
-        self.reader: Reader | None = None
+        self._latest_start: PassPosition | None = None
+        self._only_peeked = False
+        self.reader: StreamReader | None = None
         self.padding = False
         self.has_ended = False
         self._has_been_read = False
@@ -50,29 +48,29 @@ class Passes:
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.next.epoch:  # a loop that sets the epoch that it resumes must not lose its place
-            self.next = Position(epoch)
+            self.next = PassPosition(epoch)
         self.current, self._epoch_was_set = None, True
 
     def past(self) -> list[tuple[int, int]]:
         """The history, with the latest pass."""
         layout = self.layout
-        if self._latest_start and layout.by_index and not layout.dealers[0].is_stock():
-            return [*self.history, (self._latest_start.epoch, layout.dealers[0].rounds)]
+        if self._latest_start and layout.by_index and not layout.samplers[0].is_standard():
+            return [*self.history, (self._latest_start.epoch, layout.samplers[0].rounds)]
         return self.history
 
-    def go_to(self, position: Position, history: list[tuple[int, int]]) -> None:
+    def go_to(self, position: PassPosition, history: list[tuple[int, int]]) -> None:
         """Make the next pass start at `position`, with the sampler as it was after `history`. Loads no items."""
         layout = self.layout
         if self._latest_start or self.history:
-            layout.mirror.follow(reset=True)
+            layout.copies.follow(reset=True)
         self.next, self.history = dataclasses.replace(position), list(history)
         self.current = self.reader = self._latest_start = None
-        self._only_glanced = self.has_ended = False
+        self._only_peeked = self.has_ended = False
         for epoch, rounds in self.history if layout.by_index else ():
             self.order.begin(epoch, self._counting_epochs())
-            layout.dealers[0].on_opening = None
-            _discard(iter(layout.dealers[0]), rounds)
-            if not layout.mirror.sampler_changed_itself():
+            layout.samplers[0].on_first = None
+            _discard(iter(layout.samplers[0]), rounds)
+            if not layout.copies.sampler_changed_itself():
                 break
 
     def _counting_epochs(self) -> list[Any]:
@@ -84,7 +82,7 @@ class Passes:
         return self._run()
 
     def indices(self) -> Iterator[Any]:
-        """A pass that yields what the loader's dealer does, and loads nothing."""
+        """A pass that yields what the loader's sharded sampler does, and loads nothing."""
         self.current = None
         return self._run(indices_only=True)
 
@@ -92,62 +90,56 @@ class Passes:
         position = self._begin()
         in_turn, first_step = self.layout.split is not Split.ALREADY, position.steps
         batches = (
-            itertools.islice(self.layout.dealers[0], first_step, None) if indices_only else self._batches(position)
+            itertools.islice(self.layout.samplers[0], first_step, None) if indices_only else self._batches(position)
         )
         try:
             for batch in batches:
                 if position.steps == first_step + 1:
-                    self._note_glance(False)
+                    self._note_peek(False)
                 position.steps += 1
                 yield batch
         finally:
-            if self.seat.uneven == "exact":  # a loop that counts its steps never asks for the end
-                gathering.note_pass(position.steps, self.seat, 0, in_turn=in_turn)
-        gathering.note_pass(position.steps, self.seat, self._left_over(), in_turn=in_turn)
-        self._note_glance(False)
+            if self.spec.uneven == "exact":  # a loop that counts its steps never asks for the end
+                gathering.note_pass(position.steps, self.spec, 0, in_turn=in_turn)
+        gathering.note_pass(position.steps, self.spec, self._left_over(), in_turn=in_turn)
+        self._note_peek(False)
         self.reader = None
         if self.current is position:
             self.current, self.has_ended = None, True
         self.order.end()
 
-    def _in_own_seat(self) -> bool:
-        return (self.seat.rank, self.seat.world_size) == (_context.current().rank, _context.current().world_size)
+    def _is_own_rank(self) -> bool:
+        return (self.spec.rank, self.spec.world_size) == (_context.current().rank, _context.current().world_size)
 
-    def _note_glance(self, only_a_glance: bool) -> None:
+    def _note_peek(self, only_peeked: bool) -> None:
         """`next(iter(share))` in one rank must not leave that rank an epoch ahead."""
-        if self.order.channel and self._in_own_seat() and self.layout.may_shuffle():
-            self._only_glanced = only_a_glance
-            self.order.channel.note_glance(only_a_glance and not self._has_been_read)
-            self._has_been_read |= not only_a_glance
+        if self.order.channel and self._is_own_rank() and self.layout.may_shuffle():
+            self._only_peeked = only_peeked
+            self.order.channel.note_peek(only_peeked and not self._has_been_read)
+            self._has_been_read |= not only_peeked
 
-    def _begin(self) -> Position:
+    def _begin(self) -> PassPosition:
         if self.reader:
             self.reader.finish_round()
         latest, channel = self._latest_start, self.order.channel
-        if (
-            latest
-            and channel
-            and self._only_glanced
-            and not self._epoch_was_set
-            and channel.glanced_alone(latest.epoch)
-        ):
+        if latest and channel and self._only_peeked and not self._epoch_was_set and channel.peeked_alone(latest.epoch):
             self.go_to(latest, self.history)
         self.history = self.past()
         self.reader, self.padding, self.has_ended = None, False, False
 
-        changed = self.layout.mirror.follow()
+        changed = self.layout.copies.follow()
         self._indices_are_used &= not changed  # a wrapper that the caller has used may now answer from a cache
         self._adopt_callers_epoch()
-        position, self.next = self.next, Position(self.next.epoch + 1)
+        position, self.next = self.next, PassPosition(self.next.epoch + 1)
         self._start_epoch(position.epoch, changed)
         self.current, self._latest_start, self._epoch_was_set = position, dataclasses.replace(position), False
-        self._note_glance(True)
+        self._note_peek(True)
 
         if _context.current().world_size > 1:
-            seeding.seed_by_rank(self.seat.rank)
-            if self.seat.world_size == _context.current().world_size and not self._in_own_seat():
+            seeding.seed_by_rank(self.spec.rank)
+            if self.spec.world_size == _context.current().world_size and not self._is_own_rank():
                 warn(
-                    f"Rank {_context.current().rank} is reading the share of rank {self.seat.rank}. "
+                    f"Rank {_context.current().rank} is reading the share of rank {self.spec.rank}. "
                     "Leave out `rank` and `world_size` in shard(), and each rank gets its own."
                 )
         return position
@@ -155,7 +147,7 @@ class Passes:
     def _adopt_callers_epoch(self) -> None:
         """The caller may set the epoch on its own sampler, as one does with a DistributedSampler."""
         for part in self._counting_epochs():
-            epoch = self.layout.mirror.callers(part, "epoch")
+            epoch = self.layout.copies.callers(part, "epoch")
             if isinstance(epoch, int) and epoch != self._callers_epochs.get(id(part), 0):
                 self._callers_epochs[id(part)] = epoch
                 if not self._epoch_was_set:
@@ -168,11 +160,11 @@ class Passes:
             for part in self._counting_epochs()
             if self._epoch_was_set or (epoch and not any(part is each for each in changed))
         ]
-        for share in self.layout.mirror.shares.values() if self._epoch_was_set else ():
+        for share in self.layout.copies.shares.values() if self._epoch_was_set else ():
             share.set_epoch(epoch)
         self.order.begin(epoch, to_tell)
 
-    def _batches(self, position: Position) -> Iterator[Any]:
+    def _batches(self, position: PassPosition) -> Iterator[Any]:
         layout, skip = self.layout, position.steps
         if layout.split is Split.LIST:
             return itertools.islice(layout.listed(), skip, None)
@@ -182,47 +174,47 @@ class Passes:
             if position.read is None:
                 return iter(())
         elif layout.by_index:
-            layout.dealers[0].skip = skip  # so that nothing is loaded twice
+            layout.samplers[0].skip = skip  # so that nothing is loaded twice
         else:
             to_discard = skip
         if layout.by_index and not layout.may_be_uneven:
             return start(layout.loader)
 
-        batches = self._open_dealt(position.epoch) if layout.split is Split.INDICES else None
+        batches = self._open_indexed(position.epoch) if layout.split is Split.INDICES else None
         if layout.split is Split.STREAM:
             return self._in_step(self._open_stream(position), skip)
         batches = start(layout.loader) if batches is None else batches
         had = _discard(batches, to_discard)
         if layout.by_index:
-            had = min(skip, length(layout.dealers[0]) or skip)
+            had = min(skip, length(layout.samplers[0]) or skip)
         return self._in_step(batches, skip, padded=skip - had if position.own_state is None else 0)
 
-    def _open_stream(self, position: Position) -> Iterator[Any]:
+    def _open_stream(self, position: PassPosition) -> Iterator[Any]:
         loader = self.layout.loader
-        self.reader = Reader(loader, self.seat, self.order.seed_for("stream"), position.read or 0)
+        self.reader = StreamReader(loader, self.spec, self.order.seed_for("stream"), position.read or 0)
         if self.order.channel:
-            self.reader.on_opening = functools.partial(self.order.compare_opening, None)
+            self.reader.on_first = functools.partial(self.order.compare_first, None)
         batches = self.reader.batches(position.steps)
         if self.layout.plain and loader.num_workers and not loader.persistent_workers:
             return _releasing(self.reader, batches)
         return batches
 
-    def _open_dealt(self, epoch: int) -> Iterator[Any] | None:
-        """Start the loader. Returns None, and makes it a stream, if it turns out not to use the indices it is dealt."""
-        layout, dealer = self.layout, self.layout.dealers[0]
+    def _open_indexed(self, epoch: int) -> Iterator[Any] | None:
+        """Start the loader. Returns None, and makes it a stream, if it turns out not to use the indices it is given."""
+        layout, sampler = self.layout, self.layout.samplers[0]
         # Its own `__iter__` may shuffle the dataset before it asks for indices. Until then, all ranks draw alike.
         isolated = seeding.Isolated(self.order.seed_for("stream"))
 
-        def part_ways() -> None:
-            dealer.on_start = None
+        def end_isolation() -> None:
+            sampler.on_start = None
             isolated.__exit__()
-            self.order.part_ways()
+            self.order.seed_augmentation()
 
-        dealer.on_start = part_ways
+        sampler.on_start = end_isolation
         with isolated:
             batches = start(layout.loader)
             first = list(itertools.islice(batches, 1))
-        if dealer.laps or self._indices_are_used:
+        if sampler.iterations or self._indices_are_used:
             self._indices_are_used = True
             # A prefetcher that is given no batch may still yield one, such as None.
             return iter(()) if layout.has_no_batches() else itertools.chain(first, batches)
@@ -232,11 +224,11 @@ class Passes:
 
     def _in_step(self, batches: Iterator[Any], step: int, padded: int = 0) -> Iterator[Any]:
         """For loaders whose ranks cannot work out each other's steps. `padded` of those before `step` were padding."""
-        if self.seat.uneven == "exact" or self.seat.world_size == 1:
+        if self.spec.uneven == "exact" or self.spec.world_size == 1:
             return batches
         layout, channel = self.layout, self.order.channel
-        if channel is None or not self._in_own_seat():
-            if layout.may_be_uneven and not layout.dealers:
+        if channel is None or not self._is_own_rank():
+            if layout.may_be_uneven and not layout.samplers:
                 warn(
                     f"This {layout.name} splits itself by rank, and the ranks are not those of a process group, "
                     "so they cannot agree on when to stop. They may take different numbers of steps."
@@ -258,7 +250,7 @@ class Passes:
                 yield from itertools.chain(first, again)
             if not latest:
                 raise RuntimeError(
-                    f"Rank {self.seat.rank} got no batch from this {layout.name}, so it has none to repeat while the "
+                    f"Rank {self.spec.rank} got no batch from this {layout.name}, so it has none to repeat while the "
                     "other ranks go on. Give every rank some data, or use uneven='drop' or 'exact'."
                 )
             yield from itertools.repeat(latest[0])
@@ -270,9 +262,9 @@ class Passes:
     def _left_over(self) -> int:
         """The batches of the last round, where it did not reach every rank."""
         if self.layout.split is Split.LIST:
-            return len(self.layout.loader) % self.seat.world_size
+            return len(self.layout.loader) % self.spec.world_size
         if self.layout.split is Split.INDICES:
-            return self.layout.dealers[0].left_over
+            return self.layout.samplers[0].left_over
         return self.reader.left_over if self.reader else int(self.padding)
 
 
@@ -280,7 +272,7 @@ def _discard(batches: Iterator[Any], count: int) -> int:
     return sum(1 for _ in itertools.islice(batches, count))
 
 
-def _releasing(reader: Reader, batches: Iterator[Any]) -> Iterator[Any]:
+def _releasing(reader: StreamReader, batches: Iterator[Any]) -> Iterator[Any]:
     """A pass that is cut short keeps its stream, to finish the round. Workers that start afresh need not be kept."""
     try:
         yield from batches

@@ -1,15 +1,13 @@
 """Save and restore the place of a share. The state holds plain values, and any rank can load rank 0's."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 from torch.utils import data
 
 from torchferry._compat import dataloader
-from torchferry._data.layout import Layout, Split
-from torchferry._data.passes import Passes, Position
+from torchferry._data.layout import LoaderLayout, Split
+from torchferry._data.passes import Passes, PassPosition
 from torchferry._util.user_warnings import warn
 
 _KEYS = {"world_size", "rank", "seed", "epoch", "steps", "batches", "history", "own_state", "read"}
@@ -29,8 +27,8 @@ def save(passes: Passes) -> dict[str, Any]:
     if position.steps and not all(getattr(each, "in_order", True) for each in passes.layout.loaders.values()):
         warn("With in_order=False, a resumed pass may repeat or miss the batches that were being loaded.")
     return {
-        "world_size": passes.seat.world_size,
-        "rank": passes.seat.rank,
+        "world_size": passes.spec.world_size,
+        "rank": passes.spec.rank,
         "seed": passes.order.seed,
         "epoch": position.epoch,
         "steps": position.steps,
@@ -56,20 +54,20 @@ def _worth_asking(passes: Passes, *, mid_pass: bool) -> bool:
     )
 
 
-def _batches(layout: Layout) -> int | None:
+def _batches(layout: LoaderLayout) -> int | None:
     """The batches of a whole pass, where that is sure to be the same in every rank and epoch."""
-    if layout.split is Split.INDICES and layout.dealers[0].is_stock():
-        return len(layout.dealers[0].source)  # type: ignore[arg-type]
+    if layout.split is Split.INDICES and layout.samplers[0].is_standard():
+        return len(layout.samplers[0].source)  # type: ignore[arg-type]
     return None
 
 
 def load(passes: Passes, state: Mapping[str, Any]) -> None:
-    seat, layout = passes.seat, passes.layout
+    spec, layout = passes.spec, passes.layout
     if not isinstance(state, Mapping) or not state.keys() >= _KEYS:
         raise ValueError("This is not the state of a sharded loader. Load what `shard(loader).state_dict()` returned.")
-    if state["world_size"] != seat.world_size:
+    if state["world_size"] != spec.world_size:
         raise ValueError(
-            f"This state was saved at world size {state['world_size']}, and the world size is now {seat.world_size}, "
+            f"This state was saved at world size {state['world_size']}, and the world size is now {spec.world_size}, "
             "so the remaining batches would not be the same. Resume with as many ranks as before, or start the epoch "
             f"again with `set_epoch({state['epoch']})`."
         )
@@ -79,23 +77,23 @@ def load(passes: Passes, state: Mapping[str, Any]) -> None:
             f"same dataset and batch size, or start the epoch again with `set_epoch({state['epoch']})`."
         )
     own_state = state["own_state"] if hasattr(type(layout.loader), "load_state_dict") else None
-    if own_state is not None and layout.may_be_uneven and state["rank"] != seat.rank:
+    if own_state is not None and layout.may_be_uneven and state["rank"] != spec.rank:
         raise ValueError(
             f"This state holds the place of rank {state['rank']} in a stream that splits itself, and this is rank "
-            f"{seat.rank}. Save a state in every rank, and give each its own."
+            f"{spec.rank}. Save a state in every rank, and give each its own."
         )
     persistent = any(each.persistent_workers for each in layout.loaders.values())
-    if persistent and not layout.dealers and own_state is None and state["epoch"] and state["steps"]:
+    if persistent and not layout.samplers and own_state is None and state["epoch"] and state["steps"]:
         warn(
             "Persistent workers carry a stream's random state from one epoch to the next, and new workers do not have "
             "it. If the stream shuffles, the resumed pass repeats some items and misses others."
         )
-    if state["steps"] and own_state is None and layout.mirror.shares:
+    if state["steps"] and own_state is None and layout.copies.shares:
         warn(
-            f"This state does not hold the order of {next(iter(layout.mirror.shares))}, which was split earlier. "
+            f"This state does not hold the order of {next(iter(layout.copies.shares))}, which was split earlier. "
             "Save and load the state of that loader, or the resumed pass may repeat some items and miss others."
         )
     passes.order.chosen = state["seed"]
-    position = Position(state["epoch"], state["steps"], own_state, state["read"] if own_state is not None else 0)
+    position = PassPosition(state["epoch"], state["steps"], own_state, state["read"] if own_state is not None else 0)
     passes.go_to(position, [(epoch, rounds) for epoch, rounds in state["history"]])
     passes.set_epoch(position.epoch)

@@ -1,14 +1,12 @@
 """`shard`, and the object that it returns."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
 import operator
 import types
-from collections.abc import Iterator, Mapping, Set
-from typing import Any, Literal, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import Any, Generic, Literal, TypeVar
 
 from torch.utils import data
 
@@ -18,53 +16,71 @@ from torchferry._data import resuming
 from torchferry._data.batch_sampler import ShardSpec
 from torchferry._data.handle import handle
 from torchferry._data.layout import Split, is_list
-from torchferry._data.loader_copy import Finished
-from torchferry._data.passes import Passes, Position
+from torchferry._data.loader_copy import AlreadySharded
+from torchferry._data.passes import Passes, PassPosition
 from torchferry._util import objects
 
-Loader = TypeVar("Loader")
+Batch = TypeVar("Batch")
+#: A type cannot say "the class of the argument, with three more methods". With this base, it passes for any class.
+_AnyLoader: Any = object
 
 
 def shard(
-    loader: Loader,
+    loader: Iterable[Batch],
     *,
     rank: int | None = None,
     world_size: int | None = None,
     seed: int | None = None,
     uneven: Literal["pad", "drop", "exact"] = "pad",
-) -> Loader:
-    """Return this rank's share of `loader`: an instance of the same class, made without its constructor.
+) -> "ShareOf[Batch]":
+    """Returns this rank's share of `loader`, which is an instance of the same class, made without its constructor.
 
     Together the ranks see one pass of the loader's own sampler, in whole batches. Each pass is a new epoch. The share
-    also has `set_epoch`, `state_dict` and `load_state_dict`.
+    also has `set_epoch(epoch)`, which chooses the next pass, and `state_dict()` and `load_state_dict(state_dict)`,
+    which save and restore its place in a pass.
+
+    Example:
+        ```python
+        share = torchferry.shard(DataLoader(dataset, batch_size=32, shuffle=True))
+        for epoch in range(3):
+            for batch in share:
+                ...
+        ```
 
     Args:
         loader: A DataLoader, an object that wraps one, a list of batches or any other iterable. It is not changed.
-        rank: With `world_size`, the place to take. By default it is that of the process which iterates.
+        rank: With `world_size`, the rank whose share to take. By default it is that of the process which iterates.
         world_size: The number of ranks.
         seed: With the epoch, it decides the order. By default the ranks agree on one.
         uneven: Where the batches do not divide evenly, "pad" repeats some and "drop" leaves some out, so that all ranks
             take equal steps. "exact" yields each once, for evaluation.
+
+    Raises:
+        TypeError: `loader` is a dataset, or does not yield batches in order.
+        ValueError: An option is out of range, or only some of the loaders inside `loader` are split by rank.
     """
-    request = _Request(_whole("rank", rank), _whole("world_size", world_size), _whole("seed", seed), uneven)
+    options = _ShardOptions(_whole("rank", rank), _whole("world_size", world_size), _whole("seed", seed), uneven)
     if uneven not in ("pad", "drop", "exact"):
         raise ValueError(f"uneven must be 'pad', 'drop' or 'exact', not {uneven!r}.")
+    return _shard(loader, options)  # type: ignore[no-any-return]
+
+
+def _shard(loader: Any, options: "_ShardOptions") -> Any:
     if is_share(loader):
-        earlier = _core(loader)
-        changes = {name: value for name, value in vars(request).items() if value not in (None, "pad")}
-        request = dataclasses.replace(earlier.request, **changes)
-        if (request.seat(), request.seed) == (earlier.passes().seat, earlier.request.seed):
+        earlier = share_state(loader)
+        changes = {name: value for name, value in vars(options).items() if value not in (None, "pad")}
+        options = dataclasses.replace(earlier.options, **changes)
+        if (options.spec(), options.seed) == (earlier.passes().spec, earlier.options.seed):
             return loader
         loader = earlier.source
-    request.seat()
+    options.spec()
     if dataloader.is_accelerate_loader(loader):
         return loader
     members = objects.contents(loader)
-    if (is_list(loader) or isinstance(loader, dict)) and any(_is_loader(each) for each in members):
-        shares = [shard(each, rank=rank, world_size=world_size, seed=seed, uneven=uneven) for each in members]
-        return objects.holding(loader, shares)  # type: ignore[no-any-return]
+    if (is_list(loader) or isinstance(loader, dict)) and any(map(_is_loader, members)):
+        return objects.holding(loader, [_shard(each, options) for each in members])
     _check(loader)
-    return _make(loader, request)  # type: ignore[no-any-return]
+    return _make(loader, options)
 
 
 def is_share(obj: object) -> bool:
@@ -75,14 +91,14 @@ def is_share(obj: object) -> bool:
 def track_indices(share: object) -> list[Any] | None:
     """A list that holds, from now on, the dataset indices of each of this rank's batches in the latest pass.
 
-    It grows as batches are asked for, so workers put it ahead of the loop. None where no indices are dealt out.
+    It grows as batches are asked for, so workers put it ahead of the loop. None where the indices are not split.
     """
-    layout = _core(share).passes().layout
-    if layout.split not in (Split.INDICES, Split.ALREADY) or len(layout.dealers) != 1:
+    layout = share_state(share).passes().layout
+    if layout.split not in (Split.INDICES, Split.ALREADY) or len(layout.samplers) != 1:
         return None
-    if layout.dealers[0].dealt is None:
-        layout.dealers[0].dealt = []
-    return layout.dealers[0].dealt
+    if layout.samplers[0].yielded is None:
+        layout.samplers[0].yielded = []
+    return layout.samplers[0].yielded
 
 
 def _whole(name: str, value: Any) -> int | None:
@@ -111,13 +127,13 @@ def _check(loader: object) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Request:
+class _ShardOptions:
     rank: int | None
     world_size: int | None
     seed: int | None
     uneven: str
 
-    def seat(self) -> ShardSpec:
+    def spec(self) -> ShardSpec:
         size = _context.current().world_size if self.world_size is None else self.world_size
         if size < 1:
             raise ValueError(f"world_size must be at least 1, not {size}.")
@@ -129,32 +145,32 @@ class _Request:
         return ShardSpec(rank, size, self.uneven)
 
 
-class _Core:
+class ShareState:
     """All that a share knows. It is kept apart, so that none of its names can hide one of the loader's."""
 
-    def __init__(self, source: Any, request: _Request) -> None:
-        self.source, self.request = source, request
+    def __init__(self, source: Any, options: _ShardOptions) -> None:
+        self.source, self.options = source, options
         #: The attributes that were set on the share.
         self.settings: dict[str, Any] = {}
         #: The pass that `next(share)` advances, where the loader is its own iterator.
         self.running: Iterator[Any] | None = None
-        self._passes = Passes(source, request.seat(), request.seed)
+        self._passes = Passes(source, options.spec(), options.seed)
 
     def passes(self) -> Passes:
         # A share that was made before the process group would otherwise give every rank the whole loader.
-        if self.request.world_size is None and self._passes.seat.world_size == 1 and _context.current().world_size > 1:
-            epoch, self._passes = self._passes.next.epoch, Passes(self.source, self.request.seat(), self.request.seed)
-            self._passes.next = Position(epoch)
+        if self.options.world_size is None and self._passes.spec.world_size == 1 and _context.current().world_size > 1:
+            epoch, self._passes = self._passes.next.epoch, Passes(self.source, self.options.spec(), self.options.seed)
+            self._passes.next = PassPosition(epoch)
             for name, value in self.settings.items():
                 setattr(self._passes.layout.loader, name, value)
         return self._passes
 
 
-def _core(share: object) -> _Core:
+def share_state(share: object) -> ShareState:
     return objects.namespace(share)["_torchferry"]  # type: ignore[no-any-return]
 
 
-class Share(Finished):
+class Share(AlreadySharded):
     """Mixed into the loader's class. Attributes and methods are those of the private copy, apart from the ones here."""
 
     def __getattribute__(self, name: str) -> Any:
@@ -162,7 +178,7 @@ class Share(Finished):
             return object.__getattribute__(self, name)
         if name in ("__copy__", "__deepcopy__"):  # the loader's own would return it unsplit
             raise AttributeError(name)
-        passes = _core(self).passes()
+        passes = share_state(self).passes()
         loader = passes.layout.loader
         if name == "sampler":
             return handle(passes, getattr(loader, name, None))
@@ -174,44 +190,51 @@ class Share(Finished):
         return value
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(_core(self).passes().layout.loader, name, value)
+        setattr(share_state(self).passes().layout.loader, name, value)
         if name not in dataloader.PASS_STATE:
-            _core(self).settings[name] = value
+            share_state(self).settings[name] = value
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(_core(self).passes())
+        return iter(share_state(self).passes())
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. Later passes count on from there."""
-        _core(self).passes().set_epoch(operator.index(epoch))
+        share_state(self).passes().set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was yielded."""
-        return resuming.save(_core(self).passes())
+        return resuming.save(share_state(self).passes())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved place."""
-        resuming.load(_core(self).passes(), state_dict)
+        resuming.load(share_state(self).passes(), state_dict)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        core = _core(self)
-        passes, source = core.passes(), core.source
+        state = share_state(self)
+        passes, source = state.passes(), state.source
         if isinstance(source, data.DataLoader):  # persistent workers cannot be pickled
             used = dataloader.PASS_STATE.keys() & objects.namespace(source).keys()
             source = objects.duplicate(source, **{name: dataloader.PASS_STATE[name] for name in used})
-        progress = passes.seat, passes.order.chosen, passes.next, passes.past()
+        progress = passes.spec, passes.order.chosen, passes.next, passes.past()
         # The source goes in the arguments, since the class of the share depends on it.
-        return _remake, (source, core.request, core.settings, *progress)
+        return _remake, (source, state.options, state.settings, *progress)
+
+
+class ShareOf(Share, Generic[Batch], _AnyLoader):  # type: ignore[misc]
+    """What a type checker takes the result of `shard` for."""
+
+    def __iter__(self) -> Iterator[Batch]:
+        return super().__iter__()
 
 
 def _length(share: Share) -> int:
-    return len(_core(share).passes().layout)
+    return len(share_state(share).passes().layout)
 
 
 def _next(share: Share) -> Any:
-    core = _core(share)
-    core.running = core.running or iter(core.passes())
-    return next(core.running)
+    state = share_state(share)
+    state.running = state.running or iter(state.passes())
+    return next(state.running)
 
 
 @functools.lru_cache(maxsize=256)
@@ -226,40 +249,40 @@ def _share_class(cls: type, inherit: bool) -> type:
     return types.new_class(cls.__name__, (Share, cls) if inherit else (Share,), exec_body=lambda ns: ns.update(body))
 
 
-def _make(loader: Any, request: _Request) -> Any:
-    core = _Core(loader, request)
+def _make(loader: Any, options: _ShardOptions) -> Any:
+    state = ShareState(loader, options)
     cls: type = type(loader)
     if is_list(loader):  # indexing and comparing go straight to the storage
-        share = objects.holding(loader, list(core.passes().layout.listed()), _share_class(cls, True))
+        share = objects.holding(loader, list(state.passes().layout.listed()), _share_class(cls, True))
     else:
         # A generator's class cannot be derived from. `isinstance` holds all the same, through `__class__`.
         share = object.__new__(_share_class(cls, False))
         with contextlib.suppress(TypeError):
             share = object.__new__(_share_class(cls, True))
-    objects.namespace(share)["_torchferry"] = core
+    objects.namespace(share)["_torchferry"] = state
     return share
 
 
 def _remake(
     source: Any,
-    request: _Request,
+    options: _ShardOptions,
     settings: dict[str, Any],
-    seat: ShardSpec,
+    spec: ShardSpec,
     seed: int | None,
-    position: Position,
+    position: PassPosition,
     history: list[tuple[int, int]],
 ) -> Any:
-    share = _make(source, request)
+    share = _make(source, options)
     for name, value in settings.items():
         setattr(share, name, value)
-    passes = _core(share).passes()
-    passes.next = Position(position.epoch)
-    if passes.seat.world_size == seat.world_size:
+    passes = share_state(share).passes()
+    passes.next = PassPosition(position.epoch)
+    if passes.spec.world_size == spec.world_size:
         passes.order.chosen = seed
         passes.go_to(position, history)
     elif position.steps:
         raise ValueError(
-            f"This share was set to resume at world size {seat.world_size}, and the world size is now "
-            f"{passes.seat.world_size}. Call load_state_dict() in the ranks."
+            f"This share was set to resume at world size {spec.world_size}, and the world size is now "
+            f"{passes.spec.world_size}. Call load_state_dict() in the ranks."
         )
     return share

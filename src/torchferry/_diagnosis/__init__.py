@@ -1,15 +1,12 @@
-"""The report as data, and its renderings.
+"""Finds out why a payload cannot cross.
 
-    survey   makes a `Report` from
-      walk       which takes the payload apart as the pickler does, and goes on past each failure,
-      paths      which turns the pickler's way to an object into the expression that a user would type,
-      causes     which says why an object fails and how to mend it, and
-      sizes.
+    scan   makes a `Report` from
+      walk     which takes the payload apart as the pickler does, and goes on past each failure,
+      paths    which turns the pickler's way to an object into the expression that a user would type, and
+      causes   which says why an object fails and how to mend it.
 
-Only the record and the error are imported here: a payload that crosses must not pay for the rest.
+Only the report and the error are imported here: a payload that crosses must not pay for the rest.
 """
-
-from __future__ import annotations
 
 from torchferry._diagnosis.report import CrossingError, Entry, Report, Size
 
@@ -17,9 +14,20 @@ __all__ = ["CrossingError", "Entry", "Report", "Size", "explain"]
 
 
 def explain(obj: object, *, name: str | None = None) -> Report:
-    """What would happen to `obj` as an argument of `launch`. It starts no process and changes nothing.
+    """Reports what would happen to `obj` as an argument of `launch`. It starts no process and changes nothing.
 
-    Paths in the report start from `name`, which is `obj` unless given.
+    Example:
+        ```python
+        report = torchferry.explain({"rows": (row for row in range(3))}, name="job")
+        assert report.problems[0].path == "job['rows']"
+        ```
+
+    Args:
+        obj: Any object. One that cannot cross is described in the report, and raises nothing.
+        name: What the paths in the report start from. By default it is "obj".
+
+    Raises:
+        TypeError: `name` is not a string.
     """
     from torchferry._diagnosis import scan
 

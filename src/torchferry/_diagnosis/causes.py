@@ -1,16 +1,21 @@
 """Says why an object cannot cross and how to mend it, in the user's own names."""
 
-from __future__ import annotations
-
 import dataclasses
+import itertools
 import re
 import types
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
-from torchferry._diagnosis import owners, places, redaction
+from torchferry._diagnosis import owners, places
 from torchferry._diagnosis.paths import Path
 from torchferry._diagnosis.report import Entry
+from torchferry._diagnosis.steps import KEY, StepWalk
+from torchferry._diagnosis.walk import ATOMS
 from torchferry._pickling.pack_context import Refusal, Route
 from torchferry._pickling.registry import type_name
+
+T = TypeVar("T")
 
 _KINDS = {
     "_ctypes._Pointer": "ctypes pointer",
@@ -20,20 +25,21 @@ _KINDS = {
     "builtins.async_generator": "async generator",
 }
 _CODES = {
-    **dict.fromkeys(
-        ("builtins.generator", "builtins.coroutine", "builtins.async_generator", "builtins.frame"), "generator"
-    ),
-    **dict.fromkeys(
-        ("_socket.socket", "_ssl._SSLSocket", "select.epoll", "select.poll", "select.kqueue"), "connection"
-    ),
+    **{f"builtins.{name}": "generator" for name in ("generator", "coroutine", "async_generator", "frame", "traceback")},
+    **{f"select.{name}": "connection" for name in ("epoll", "poll", "kqueue")},
+    "_socket.socket": "connection",
+    "_ssl._SSLSocket": "connection",
     "torch.distributed.distributed_c10d.ProcessGroup": "process-group",
-    "builtins.traceback": "generator",
 }
-_OWN_WAYS = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
+_PICKLE_METHODS = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
 #: As CPython, pybind11 and Cython put it.
 _NATIVE_REFUSAL = re.compile("cannot pickle|cannot be pickled|no default __reduce__|for pickling")
 #: A proxy would not cure these: it would block the one thread that serves it, or hide a mistake.
 NEVER_PROXIED = frozenset({"too-deep", "fork-only", "process-group", "needs-descriptor"})
+_NAMED_CODE = (type, types.FunctionType, types.BuiltinFunctionType)
+_SHORTEST_SECRET = 4
+_LOOKED_AT = 10_000
+_LONGEST_MESSAGE = 300
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +53,9 @@ class Culprit:
     def code(self) -> str:
         if isinstance(self.error, Refusal):
             return self.error.code
-        cls = type(self.obj)
-        if code := next(filter(None, map(_CODES.get, map(type_name, cls.__mro__))), None):
+        if code := by_class(_CODES, self.obj):
             return code
-        if _own_way(self.error):
+        if _failed_method(self.error):
             return "self-refused"
         if owners.is_raw(self.obj) or _has_native_state(self.obj, self.error):
             return "native-handle"
@@ -58,26 +63,30 @@ class Culprit:
 
     @property
     def unit(self) -> Path | None:
-        """What to leave at home in order to leave the culprit: for a handle, its owner."""
+        """What to leave in the parent in order to leave the culprit: for a handle, its owner."""
         if self.code == "native-handle":
             return owners.owner_of(self.path)
         return None if owners.must_cross(self.path) else owners.outermost(self.path)
 
 
+def by_class(table: Mapping[str, T], obj: object) -> T | None:
+    """What `table` has under the name of the object's class, or of its nearest base."""
+    return next(filter(None, map(table.get, map(type_name, type(obj).__mro__))), None)
+
+
 def kind_of(obj: object) -> str:
-    cls = type(obj)
-    return next(filter(None, map(_KINDS.get, map(type_name, cls.__mro__))), cls.__name__)
+    return by_class(_KINDS, obj) or type(obj).__name__
 
 
-def _own_way(error: Exception) -> str:
+def _failed_method(error: Exception) -> str:
     """The method of the object's own class that raised, if one did."""
     names = (frame.f_code.co_name for frame, _ in places.foreign_frames(error))
-    return next((name for name in names if name in _OWN_WAYS), "")
+    return next((name for name in names if name in _PICKLE_METHODS), "")
 
 
 def _has_native_state(obj: object, error: Exception) -> bool:
     """Whether the refusal came from C: from `object`, which sees fields that it cannot read, or from an extension."""
-    if issubclass(type(obj), (type, types.FunctionType, types.BuiltinFunctionType)):
+    if issubclass(type(obj), _NAMED_CODE):
         return False
     in_python = any(frame.f_code.co_filename.endswith(".py") for frame, _ in places.foreign_frames(error))
     return isinstance(error, TypeError) and not in_python and bool(_NATIVE_REFUSAL.search(str(error)))
@@ -134,12 +143,12 @@ def _diagnose(culprit: Culprit) -> tuple[str, str]:
         return "It is a connection that only one process can use.", "send the address, and connect in the worker"
     if code == "process-group":
         return "It joins this process to its peers.", "call torch.distributed.new_group in the worker"
-    said = redaction.without_values(redaction.headline(error), obj)
+    said = quoted(error, obj)
     register = f"say how it crosses, with torchferry.register({name}, reducer)"
     if code == "self-refused":
-        way = _own_way(error)
-        return f"Its own `{way}` raised {said}", f"make `{name}.{way}` succeed, or {register}"
-    if issubclass(type(obj), (type, types.FunctionType, types.BuiltinFunctionType)):
+        method = _failed_method(error)
+        return f"Its own `{method}` raised {said}", f"make `{name}.{method}` succeed, or {register}"
+    if issubclass(type(obj), _NAMED_CODE):
         return f"It cannot be imported by its name: {said}", "send a Python function that looks it up in the worker"
     return f"Pickling it raised {said}", f"make it in the worker, or {register}"
 
@@ -160,3 +169,40 @@ def _native_advice(handle: Path, owner: Path | None) -> tuple[str, str, str]:
     else:
         how = f"put @torchferry.rebuildable on `{cls.__name__}`"
     return belongs, where, f"{how}, so that each worker builds its own"
+
+
+def quoted(error: BaseException, obj: object) -> str:
+    """The error as a report quotes it, which is without the values that `obj` holds."""
+    try:
+        message = str(error)
+    except Exception:
+        message = ""
+    return without_values(f"{type(error).__name__}: {message}" if message else type(error).__name__, obj)
+
+
+def without_values(message: str, obj: object) -> str:
+    """`message` on one line, with `...` for each piece of text and each number that `obj` holds."""
+    spellings = {spelling for value in itertools.islice(_values(obj), _LOOKED_AT) for spelling in _spellings(value)}
+    kind, colon, text = message.partition(": ")
+    for spelling in sorted(spellings, key=len, reverse=True):
+        if len(spelling) >= _SHORTEST_SECRET and spelling in text:
+            text = re.sub(rf"(?<![^\W_]){re.escape(spelling)}(?![^\W_])", "...", text)
+    text = " ".join(text.split())
+    return kind + colon + (text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}...")
+
+
+def _spellings(value: object) -> list[str]:
+    if type(value) is str:
+        return [value, repr(value[:1000])[1:-1]]
+    if type(value) is bytes:
+        return [value[:1000].decode(errors="replace"), repr(value[:1000])[2:-1]]
+    return [repr(value)] if type(value) is float or (type(value) is int and value.bit_length() < 1000) else []
+
+
+def _values(obj: object) -> Iterator[object]:
+    walk = StepWalk(obj)
+    for number, step in walk.steps():
+        if step.shape != KEY and id(step.value) not in walk.numbers:  # keys are names, and appear in paths anyway
+            yield step.value
+            if type(step.value) not in ATOMS and not issubclass(type(step.value), (type, types.ModuleType)):
+                walk.take(number, step)

@@ -1,7 +1,5 @@
 """Finds the object that a native handle belongs to. A raw pointer is of no use without the class that uses it."""
 
-from __future__ import annotations
-
 import io
 import sys
 import types
@@ -13,8 +11,8 @@ from torchferry._pickling import names
 from torchferry._pickling.registry import type_name
 
 _RAW = frozenset({"_ctypes._CData", "builtins.PyCapsule", "_cffi_backend._CDataBase"})
-#: What the worker is there to run. Left at home, it would run in the parent and train nothing.
-_THE_WORK = frozenset(
+#: What the worker is there to run. Left in the parent, it would run in the parent and train nothing.
+_MUST_CROSS = frozenset(
     {"torch.nn.modules.module.Module", "torch.optim.optimizer.Optimizer", "multiprocessing.process.BaseProcess"}
 )
 _OPERATORS = ("__call__", "__getitem__", "__iter__", "__next__")
@@ -32,10 +30,10 @@ def is_raw(obj: object) -> bool:
 def must_cross(path: Path) -> bool:
     """Whether leaving it behind would defeat the launch. `self` is the object whose method was launched."""
     launched = path.parent is None and path.step.after in ("self", "fn", REST)
-    if launched or is_one_of(path.value, _THE_WORK) or issubclass(type(path.value), _CODE):
+    if launched or is_one_of(path.value, _MUST_CROSS) or issubclass(type(path.value), _CODE):
         return True
     # So would leaving an experiment that holds the model. A mere reference back up to the model is another matter.
-    held = [value for value in own_dict(path.value).values() if is_one_of(value, _THE_WORK)]
+    held = [value for value in own_dict(path.value).values() if is_one_of(value, _MUST_CROSS)]
     return any(all(value is not above.value for above in path.upwards()) for value in held)
 
 

@@ -4,15 +4,12 @@ The pickler's way leads through states, argument tuples and copies that exist on
 that has a name, this looks for real steps to the nearest one further along that way.
 """
 
-from __future__ import annotations
-
-import collections
 import dataclasses
 import itertools
 import types
 from collections.abc import Iterable, Iterator
 
-from torchferry._diagnosis.steps import Step, steps_from
+from torchferry._diagnosis.steps import Step, StepWalk, steps_from
 from torchferry._diagnosis.walk import ATOMS
 from torchferry._util.walk import NOWHERE, Walk
 
@@ -29,22 +26,22 @@ class Path:
     """The name of `step.value`: a root, or one step from another path."""
 
     step: Step
-    parent: Path | None = None
+    parent: "Path | None" = None
     #: The different kinds of step taken. Siblings have the same, and so have the links of a chain.
     shape: tuple[str, ...] = ()
 
     @classmethod
-    def root(cls, name: str, value: object) -> Path:
+    def root(cls, name: str, value: object) -> "Path":
         return cls(Step(value, name, name, settable=name.isidentifier()), None, (name,))
 
-    def then(self, step: Step) -> Path:
+    def then(self, step: Step) -> "Path":
         return Path(step, self, self.shape if step.shape in self.shape else (*self.shape, step.shape))
 
     @property
     def value(self) -> object:
         return self.step.value
 
-    def upwards(self) -> Iterator[Path]:
+    def upwards(self) -> Iterator["Path"]:
         path: Path | None = self
         while path is not None:
             yield path
@@ -110,25 +107,16 @@ class Paths:
     def _searched_ways(self, holder: object) -> dict[int, list[Way]]:
         if id(holder) not in self._searched:
             ways = self._searched[id(holder)] = {}
-            for way in itertools.islice(self._search(holder), _SEARCHED):
-                if id(way[-1].value) in self._on_the_way:
-                    ways.setdefault(id(way[-1].value), []).append(way)
+            search, wanted = StepWalk(holder), self._on_the_way
+            steps = ((n, to) for n, to in search.steps() if type(to.value) not in ATOMS or id(to.value) in wanted)
+            for number, step in itertools.islice(steps, _SEARCHED):
+                if id(step.value) in wanted:
+                    ways.setdefault(id(step.value), []).append((*search.way_to(number), step))
+                if self._is_bypassed(step.value):
+                    search.take(number, step)
         return self._searched[id(holder)]
 
-    def _search(self, holder: object) -> Iterator[Way]:
-        waiting: collections.deque[tuple[object, Way]] = collections.deque([(holder, ())])
-        seen = {id(holder)}
-        while waiting:
-            obj, way = waiting.popleft()
-            for step in steps_from(obj, bool):
-                if type(step.value) in ATOMS and id(step.value) not in self._on_the_way:
-                    continue
-                yield (*way, step)
-                if id(step.value) not in seen and self._is_behind_the_scenes(step.value):
-                    seen.add(id(step.value))
-                    waiting.append((step.value, (*way, step)))
-
-    def _is_behind_the_scenes(self, obj: object) -> bool:
+    def _is_bypassed(self, obj: object) -> bool:
         """Whether the pickler may have got at the parts of `obj` without passing through it."""
         if issubclass(type(obj), (type, types.FunctionType)):
             return getattr(obj, "__module__", None) in ("__main__", "__mp_main__")

@@ -1,7 +1,5 @@
 """Files and lines, as `render.py:14`."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import traceback

@@ -3,22 +3,20 @@
 Every fix here works without torchferry. The walk is the same; only the way of taking objects apart differs.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
 import logging
-import multiprocessing.reduction
-import multiprocessing.synchronize
 import pickle
 import sys
+import traceback
 import types
 from collections.abc import Mapping
 from typing import Any
 
-from torchferry._diagnosis import plain_pickle_advice, scan, sizes
-from torchferry._diagnosis.owners import is_one_of
+from torchferry._compat import diagnosis as compat
+from torchferry._diagnosis import causes, owners, places, scan
+from torchferry._diagnosis.paths import Path
 from torchferry._diagnosis.report import Entry, Report
 from torchferry._diagnosis.walk import REST, PickleWalk
 from torchferry._pickling import names, namespaces, packing
@@ -28,7 +26,24 @@ from torchferry._pickling.registry import inherits
 #: What an object reduces to when none of its parts matter.
 _WHOLE = tuple, ()
 _CACHED = type(functools.cache(repr))
-_STORAGES = frozenset({"torch.storage.UntypedStorage"})
+_LOCK = "unsupported", "It is a lock among the threads of this process.", "make a new one"
+_FILE = "unsupported", "It is an open file.", "open it from its path"
+_THREAD = "running-thread", "It belongs to a thread of this process.", "make a new one"
+#: What torchferry has adapters for: the code, the reason, and what the worker should do instead.
+_FAMILIAR = {
+    "_thread.lock": _LOCK,
+    "_thread.RLock": _LOCK,
+    "_thread._local": _THREAD,
+    "_thread._ThreadHandle": _THREAD,
+    "_queue.SimpleQueue": _THREAD,
+    "_io._IOBase": _FILE,
+    "mmap.mmap": _FILE,
+    "h5py._hl.base.HLObject": ("unsupported", "It is part of an open HDF5 file.", "open the file from its path"),
+    "sqlite3.Connection": ("connection", "It is an open database.", "connect to it"),
+    "builtins.module": ("unsupported", "It is a module.", "import it"),
+    "weakref.ReferenceType": ("unsupported", "It is a weak reference.", "make a new one"),
+    "builtins.weakref": ("unsupported", "It is a weak reference.", "make a new one"),
+}
 
 
 def explain(obj: object, roots: Mapping[str, object]) -> Report:
@@ -37,11 +52,11 @@ def explain(obj: object, roots: Mapping[str, object]) -> Report:
         walk = PickleWalk(ctx, functools.partial(_reduce, ctx=ctx), pickle.DEFAULT_PROTOCOL)
         walk.visit(roots)
         walk.visit({REST: obj})
-        problems = scan.problems(scan.named(walk, walk.failures), plain_pickle_advice.describe)
+        problems = scan.problems(scan.named(walk, walk.failures), _describe)
         if plan.main is None and _runs_main_again():
-            problems.append(plain_pickle_advice.no_main_guard())
+            problems.append(_no_main_guard())
         problems += _too_deep(walk)
-        return Report(problems, _merged(scan.notes(walk)), sizes.measure(walk), "sent by plain multiprocessing")
+        return Report(problems, _merged(scan.notes(walk)), scan.sizes(walk), "sent by plain multiprocessing")
 
 
 def _runs_main_again() -> bool:
@@ -59,7 +74,7 @@ def _too_deep(walk: PickleWalk) -> list[Entry]:
         pickle.dumps(nested)
     except RecursionError:
         refusal = Refusal("too-deep", "It is nested too deep for pickle.", "keep the links of the chain in a list")
-        return scan.problems(scan.named(walk, {chain[0]: refusal}), plain_pickle_advice.describe)
+        return scan.problems(scan.named(walk, {chain[0]: refusal}), _describe)
     return []
 
 
@@ -77,7 +92,7 @@ def _reduce(obj: Any, ctx: PackContext) -> Reduced:
     if issubclass(cls, type) or cls in (types.FunctionType, _CACHED):
         _check_name(obj, ctx)
         return NotImplemented
-    if issubclass(cls, multiprocessing.synchronize.SemLock) and obj._semlock.name is None and sys.platform != "win32":
+    if compat.is_fork_only(obj):
         raise Refusal(
             "fork-only",
             "It was made by the fork context, and only a forked process can inherit it.",
@@ -88,7 +103,7 @@ def _reduce(obj: Any, ctx: PackContext) -> Reduced:
     for library, reduce in (("torch", _reduce_torch), ("numpy", _reduce_numpy)):
         if library in sys.modules and (reduced := reduce(obj, sys.modules[library], ctx)) is not None:
             return reduced
-    theirs = multiprocessing.reduction.ForkingPickler._extra_reducers.get(cls)  # type: ignore[attr-defined]
+    theirs = compat.multiprocessing_reducer(cls)
     return theirs(obj) if theirs else NotImplemented
 
 
@@ -143,13 +158,9 @@ def _reduce_torch(obj: Any, torch: Any, ctx: PackContext) -> Reduced | None:
             raise Refusal(
                 "unsupported", "It is part of an autograd graph, which torch refuses.", "send `.detach()` of it"
             )
-        for has, what in (
-            (obj.grad is not None, "`.grad`"),
-            (obj._backward_hooks or obj._post_accumulate_grad_hooks, "hooks"),
-            (vars(obj), "Python attributes"),
-        ):
-            if has:
-                ctx.note(obj, "left-behind", f"It arrives without its {what}.", "set them again in the worker")
+        has = {"`.grad`": obj.grad is not None, "hooks": compat.has_hooks(obj), "Python attributes": vars(obj)}
+        for what in filter(has.get, has):
+            ctx.note(obj, "left-behind", f"It arrives without its {what}.", "set them again in the worker")
         if obj.layout is not torch.strided or obj.is_nested:
             return _WHOLE
         if obj.device.type == "cpu" and obj.numel() and not obj.is_shared():
@@ -160,7 +171,7 @@ def _reduce_torch(obj: Any, torch: Any, ctx: PackContext) -> Reduced | None:
                 "clone it in the worker before writing to it",
             )
         return tuple, (obj.untyped_storage(),)
-    if is_one_of(obj, _STORAGES):
+    if issubclass(cls, torch.UntypedStorage):
         return _WHOLE
     if issubclass(cls, torch.optim.Optimizer) and inherits(cls, torch.optim.Optimizer):
         kept = obj.__getstate__()
@@ -183,3 +194,45 @@ def _reduce_numpy(obj: Any, numpy: Any, ctx: PackContext) -> Reduced | None:
         ctx.note(obj, "left-behind", reason, "give its class a `__reduce__` that keeps them")
     ctx.arena.add(obj, 0, obj.nbytes)  # for its size. This arena is never written.
     return tuple, (cls,)
+
+
+def _describe(culprit: causes.Culprit) -> Entry:
+    """The reason, and a fix that needs no torchferry."""
+    entry = causes.describe(culprit, Route.MESSAGE)  # a route with no proxies to offer
+    obj = culprit.obj
+    if isinstance(culprit.error, Refusal):
+        return entry
+    if familiar := causes.by_class(_FAMILIAR, obj):
+        code, reason, instead = familiar
+        return dataclasses.replace(entry, code=code, reason=reason, fix=_lazily(culprit.path, instead), where="")
+    if type(obj) is types.GeneratorType or "torchferry" not in entry.fix:
+        return entry
+    return dataclasses.replace(entry, fix=_lazily(culprit.path, "make a new one"))
+
+
+def _lazily(path: Path, instead: str) -> str:
+    """Points at the nearest attribute on the way that belongs to a class of the user's."""
+    for link in path.upwards():
+        if link.parent is not None and link.step.after.startswith(".") and not link.step.variable:
+            cls = type(link.parent.value)
+            if not owners.is_installed(cls):
+                where = places.of_code(cls)
+                instead = instead if link is path else "make a new one"
+                return (
+                    f"have `{cls.__name__}.__getstate__`{where and f' ({where})'} leave out `{link.step.key}`, "
+                    f"and {instead} on first use in the worker"
+                )
+    return f"leave it out, and {instead} in the worker"
+
+
+def _no_main_guard() -> Entry:
+    main = vars(sys.modules["__main__"])
+    lines = [line for frame, line in traceback.walk_stack(sys._getframe()) if frame.f_globals is main]
+    return Entry(
+        "__main__",
+        "no-main-guard",
+        "script",
+        "The worker runs the script again, and would start a process of its own.",
+        'move the code that starts processes under `if __name__ == "__main__":`',
+        where=places.place(main["__file__"], lines[-1]) if lines else "",
+    )

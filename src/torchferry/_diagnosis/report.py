@@ -1,34 +1,42 @@
-"""The one record that every rendering is made from. It holds only text and numbers, so it can always cross."""
+"""The record of a diagnosis, and its renderings as text, as HTML and as a coloured tree.
 
-from __future__ import annotations
+The record holds only text and numbers, so it can always cross. Every process imports this file, so each rendering
+imports its library only when it is used.
+"""
 
 import dataclasses
 import pickle
-from typing import TYPE_CHECKING, Any
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-if TYPE_CHECKING:
-    from rich.console import RenderableType
-
-    from torchferry._diagnosis.unpack_path import Trail
+_NOTES = "Crosses, but changes"
+_LONGEST_PATH = 400
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """An object that cannot cross, or that crosses changed."""
+    """An object that cannot cross, or that crosses changed.
+
+    Attributes:
+        path: The expression that gives the object.
+        code: The short name of the problem or the change, such as "native-handle".
+        kind: What sort of object it is.
+        reason: Why it cannot cross, or how it changes.
+        fix: What to do about it. `alternative` may hold a second way.
+        where: The file and line of the code to look at, if there is any.
+        count: How many objects the entry stands for. `path` is that of the first.
+    """
 
     __module__ = "torchferry"
 
-    #: The expression that gives the object.
     path: str
     code: str
-    #: What sort of object it is.
     kind: str
     reason: str
     fix: str = ""
     alternative: str = ""
-    #: The file and line of the code to look at, if there is any.
     where: str = ""
-    #: How many objects the entry stands for. `path` is that of the first.
     count: int = 1
 
 
@@ -41,64 +49,87 @@ class Size:
     path: str
     kind: str
     bytes: int
-    parts: list[Size] = dataclasses.field(default_factory=list)
+    parts: list["Size"] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """What stops a payload from crossing, what changes on the way, and what makes it large."""
+    """What stops a payload from crossing, what changes on the way, and what makes it large.
+
+    `explain` returns one, and a `CrossingError` carries one. It prints as text, `rich.print` draws it as a coloured
+    tree, and a notebook shows it as HTML.
+
+    Example:
+        ```python
+        for problem in torchferry.explain(model, name="model").problems:
+            print(problem.path, problem.reason, problem.fix)
+        ```
+
+    Attributes:
+        problems: The objects that cannot cross.
+        notes: The objects that cross, but not as exact copies.
+        sizes: The large parts of the payload, largest first.
+        action: What is being tried, as it ends "can be ..." and "cannot be ...".
+    """
 
     __module__ = "torchferry"
 
     problems: list[Entry] = dataclasses.field(default_factory=list)
     notes: list[Entry] = dataclasses.field(default_factory=list)
     sizes: list[Size] = dataclasses.field(default_factory=list)
-    #: What is being tried, as it ends "can be ..." and "cannot be ...".
     action: str = "sent to the workers"
 
     @property
     def ok(self) -> bool:
+        """Whether everything can cross."""
         return not self.problems
 
     @property
     def headline(self) -> str:
+        """The verdict in one line."""
         count = sum(problem.count for problem in self.problems)
         if not count:
             return f"Everything can be {self.action}"
         return f"{count:,} object{'s' * (count > 1)} cannot be {self.action}"
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns `ok` and all the attributes, as plain dictionaries and lists."""
         return {"ok": self.ok, **dataclasses.asdict(self)}
 
     def to_json(self) -> str:
+        """Returns `to_dict()` as JSON."""
         import json
 
         return json.dumps(self.to_dict(), indent=2)
 
-    def __str__(self) -> str:
-        from torchferry._diagnosis import rendering
+    def __repr__(self) -> str:
+        return _as_text(self)
 
-        return rendering.as_text(self)
-
-    __repr__ = __str__
-
-    def __rich__(self) -> RenderableType:
-        from torchferry._diagnosis import terminal
-
-        return terminal.as_tree(self)
+    def __rich__(self) -> Any:
+        return _as_tree(self)
 
     def _repr_html_(self) -> str:
-        from torchferry._diagnosis import rendering
-
-        return rendering.as_html(self)
+        return _as_html(self)
 
 
 class CrossingError(pickle.PicklingError):
-    """Some objects cannot cross. `report` names each, with the reason and a fix."""
+    """Some objects cannot be sent to a worker, or cannot be rebuilt there.
+
+    Example:
+        ```python
+        try:
+            torchferry.launch(train, model)
+        except torchferry.CrossingError as error:
+            print([problem.path for problem in error.report.problems])
+        ```
+
+    Attributes:
+        report: The `Report` that names each object, with the reason and a fix.
+    """
 
     __module__ = "torchferry"
     #: After a failure to unpack: what lets the sender, which has the objects, find the path.
-    _trail: Trail | None = None
+    _ferry_locator: Any = None
 
     def __init__(self, report: Report | str = "") -> None:
         # DataLoader raises a worker's error again by calling its class with the traceback's text.
@@ -106,10 +137,127 @@ class CrossingError(pickle.PicklingError):
         self.report = report if isinstance(report, Report) else Report([Entry("", "unsupported", "", report)])
 
     def __str__(self) -> str:
-        from torchferry._diagnosis import rendering
-
         given = self.args[0]
-        return rendering.as_text(given, problems_only=True) if isinstance(given, Report) else str(given)
+        return _as_text(given, problems_only=True) if isinstance(given, Report) else str(given)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that a name can neither drive a terminal nor forge a line."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def shown_path(path: str) -> str:
+    """A path down a long chain, with the links counted instead of listed."""
+    if len(path) > _LONGEST_PATH:
+        path = re.sub(r"([.\[].{1,80}?)\1{9,}", lambda run: f"({run[1]} x {len(run[0]) // len(run[1]):,})", path)
+    return printable(path)
+
+
+def _shown_kind(entry: Entry) -> str:
+    return printable(entry.kind) + (f", and {entry.count - 1:,} more like it" if entry.count > 1 else "")
+
+
+def _details(entry: Entry) -> list[tuple[str, str]]:
+    """The lines under an entry's heading, each with its label."""
+    where = "" if entry.where in entry.reason else entry.where
+    lines = ("", entry.reason), ("see: ", where), ("fix: ", entry.fix), ("or:  ", entry.alternative)
+    return [(label, printable(text)) for label, text in lines if text]
+
+
+def in_units(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def _size_heading(report: Report) -> str:
+    return f"Size: about {in_units(sum(size.bytes for size in report.sizes))}"
+
+
+def _as_text(report: Report, *, problems_only: bool = False) -> str:
+    blocks = [report.headline, *map(_entry_text, report.problems)]
+    if report.notes and not problems_only:
+        blocks += [f"{_NOTES}:", *map(_entry_text, report.notes)]
+    if report.sizes and not problems_only:
+        blocks += [_size_heading(report), "\n".join(_size_lines(report.sizes, 1))]
+    return "\n\n".join(blocks)
+
+
+def _entry_text(entry: Entry) -> str:
+    heading = "    ".join(filter(None, (shown_path(entry.path), _shown_kind(entry), f"[{printable(entry.code)}]")))
+    return "\n".join([f"  {heading}", *(f"    {label}{text}" for label, text in _details(entry))])
+
+
+def _size_lines(sizes: Sequence[Size], depth: int) -> Iterator[str]:
+    for size in sizes:
+        yield f"  {in_units(size.bytes):>7}{'  ' * depth}{shown_path(size.path)}    {printable(size.kind)}"
+        yield from _size_lines(size.parts, depth + 1)
+
+
+def _escape(text: str) -> str:
+    import html
+
+    return html.escape(text)
+
+
+def _as_html(report: Report) -> str:
+    colour = "#2e8540" if report.ok else "#d1383d"
+    parts = [f'<p><strong style="color:{colour}">{_escape(report.headline)}</strong></p>']
+    parts += map(_entry_html, report.problems)
+    if report.notes:
+        parts.append(f"<details open><summary>{_NOTES}</summary>{''.join(map(_entry_html, report.notes))}</details>")
+    if report.sizes:
+        parts.append(f"<details open><summary>{_size_heading(report)}</summary>{_sizes_html(report.sizes)}</details>")
+    # The classes keep a notebook from reading the text between two dollar signs as a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _entry_html(entry: Entry) -> str:
+    path, kind, code = map(_escape, (shown_path(entry.path), _shown_kind(entry), printable(entry.code)))
+    lines = "".join(f"<dd><em>{label}</em>{_escape(text)}</dd>" for label, text in _details(entry))
+    return f'<dl><dt style="float:none;width:auto"><code>{path}</code> {kind} [{code}]</dt>{lines}</dl>'
+
+
+def _sizes_html(sizes: Sequence[Size]) -> str:
+    items = "".join(
+        f"<li>{in_units(size.bytes)} <code>{_escape(shown_path(size.path))}</code> "
+        f"{_escape(printable(size.kind))}{_sizes_html(size.parts)}</li>"
+        for size in sizes
+    )
+    return items and f"<ul>{items}</ul>"
+
+
+def _as_tree(report: Report) -> Any:
+    """All of it is built from `Text`, in which brackets are never markup."""
+    from rich.console import Group
+    from rich.text import Text
+    from rich.tree import Tree
+
+    def line(*pieces: str | tuple[str, str]) -> Text:
+        return Text.assemble(*pieces, overflow="fold")
+
+    def of_entries(title: str, entries: Sequence[Entry], colour: str) -> Tree:
+        tree = Tree(Text(title, f"bold {colour}"), guide_style="dim")
+        for entry in entries:
+            code = f"[{printable(entry.code)}]"
+            heading = line((shown_path(entry.path), "bold"), f"  {_shown_kind(entry)}  ", (code, colour))
+            tree.add(Group(heading, *(line((label, "green"), text) for label, text in _details(entry))))
+        return tree
+
+    def with_sizes(tree: Tree, sizes: Sequence[Size]) -> Tree:
+        for size in sizes:
+            label = line((in_units(size.bytes), "cyan"), f"  {shown_path(size.path)}  ", (printable(size.kind), "dim"))
+            with_sizes(tree.add(label), size.parts)
+        return tree
+
+    trees = [of_entries(report.headline, report.problems, "green" if report.ok else "red")]
+    if report.notes:
+        trees.append(of_entries(_NOTES, report.notes, "yellow"))
+    if report.sizes:
+        trees.append(with_sizes(Tree(Text(_size_heading(report), "bold"), guide_style="dim"), report.sizes))
+    return Group(*trees)

@@ -1,20 +1,21 @@
 """Makes the report on a payload."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
+import heapq
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from torchferry import _adapters  # noqa: F401  (without them, a lock would be a culprit)
-from torchferry._diagnosis import causes, owners, replay, sizes
+from torchferry._diagnosis import causes, owners
 from torchferry._diagnosis.causes import Culprit
 from torchferry._diagnosis.paths import Path, Paths
-from torchferry._diagnosis.report import Entry, Report
-from torchferry._diagnosis.walk import REST, PickleWalk
+from torchferry._diagnosis.report import Entry, Report, Size
+from torchferry._diagnosis.walk import REST, PickleWalk, find_fault
 from torchferry._pickling import collector, namespaces, packing, pickler, script
 from torchferry._pickling.pack_context import Note, Refusal, Route
+from torchferry._util.walk import NOWHERE
 
 T = TypeVar("T")
 
@@ -22,12 +23,17 @@ T = TypeVar("T")
 _LISTED = 10
 #: Faults of the locks and pipes inside a queue, for which the user has to replace the queue.
 _OF_THE_WHOLE = ("fork-only", "needs-descriptor")
+#: A part's size is listed if it is this share of the whole, and not tiny.
+_SHARE, _SMALLEST = 0.05, 10_000
+#: The most objects whose sizes are listed. Every link of a long chain holds most of the rest.
+_NAMED = 200
+_DEEPEST = 6
 ACTIONS = {
     Route.LAUNCH: "sent to the workers",
     Route.PROCESS: "sent to the worker",
     Route.RESULT: "sent back from the worker",
     Route.MESSAGE: "sent through a queue or a pipe",
-    Route.CALL: "passed to or from an object that was left at home",
+    Route.CALL: "passed to or from a proxy",
     Route.BYTES: "turned into bytes",
     Route.GATHER: "sent to the other ranks",
     Route.EXTERNAL_RESULT: "sent back from the worker",
@@ -42,20 +48,20 @@ def trial(route: Route) -> packing.Attempt:
 def explain(obj: object, roots: Mapping[str, object], plan: packing.Attempt | None = None) -> Report:
     plan = plan or trial(Route.LAUNCH)
     try:
-        packing.trace(obj, plan)[0].close()
+        packing.check(obj, plan)
     except MemoryError:
         raise
     except Exception as error:
         return refusal(obj, roots, plan, error)
     with walking(obj, roots, plan, optional=True) as walk:
-        return Report([], notes(walk), sizes.measure(walk), ACTIONS[plan.route])
+        return Report([], notes(walk), sizes(walk), ACTIONS[plan.route])
 
 
 def refusal(obj: object, roots: Mapping[str, object], plan: packing.Attempt, error: Exception) -> Report:
     """The report on a payload whose pickling has raised `error`."""
     with walking(obj, roots, plan) as walk:
         found = problems(culprits(obj, plan, walk, error), lambda culprit: causes.describe(culprit, plan.route))
-        return Report(found, notes(walk), sizes.measure(walk), ACTIONS[plan.route])
+        return Report(found, notes(walk), sizes(walk), ACTIONS[plan.route])
 
 
 @contextlib.contextmanager
@@ -90,7 +96,7 @@ def culprits(obj: object, plan: packing.Attempt, walk: PickleWalk, error: Except
     """There is at least one, since pickling has raised `error`."""
     failures = dict(walk.failures)
     too_deep = walk.cut_short or (isinstance(error, Refusal) and error.code == "too-deep")
-    if (too_deep or not failures) and (fault := replay.find_fault(obj, plan, walk)):
+    if (too_deep or not failures) and (fault := find_fault(obj, plan, walk)):
         failures.setdefault(*fault)
     return named(walk, failures or {walk.numbers[id(obj)]: error})
 
@@ -144,3 +150,33 @@ def _grouped(items: Iterable[tuple[object, T]], describe: Callable[[T], Entry]) 
         many = len(group) > _LISTED
         entries += [dataclasses.replace(describe(group[0]), count=len(group))] if many else map(describe, group)
     return entries
+
+
+def sizes(walk: PickleWalk) -> list[Size]:
+    """The tree of what makes a payload large. Each object is counted once, under the shortest way to it."""
+    totals, parents = [*walk.sizes, 0], walk.parents  # the last is at NOWHERE
+    for number in range(len(parents) - 1, -1, -1):
+        totals[parents[number]] += totals[number]
+    least = max(_SMALLEST, int(totals[NOWHERE] * _SHARE))
+    large = itertools.compress(range(len(parents)), map(least.__le__, totals))
+    numbers = sorted(heapq.nlargest(_NAMED, large, key=totals.__getitem__))
+
+    paths = Paths(walk, numbers)
+    weights: dict[Path, int] = {}
+    parts: dict[Path | None, list[Path]] = {}
+    for number in numbers:
+        if (path := paths.of(number)) not in weights:
+            weights[path] = totals[number]
+            holder = next((above for above in path.upwards() if above is not path and above in weights), None)
+            parts.setdefault(holder, []).append(path)
+
+    def below(holder: Path | None, depth: int) -> list[Size]:
+        found = sorted(parts.get(holder, ()) if depth < _DEEPEST else (), key=weights.__getitem__, reverse=True)
+        return [Size(str(path), _label(path), weights[path], below(path, depth + 1)) for path in found]
+
+    return below(None, 0)
+
+
+def _label(path: Path) -> str:
+    kind = causes.kind_of(path.value)
+    return f"{kind} `{path.step.key}`" if path.step.variable == "closure" else kind

@@ -1,7 +1,5 @@
 """The steps that a user can type to get from one object to another. Finding them runs no code of the object's."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import gc
@@ -15,8 +13,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from torchferry._compat import diagnosis as compat
 from torchferry._pickling import code_refs
 from torchferry._pickling.registry import inherits
+from torchferry._util import objects
+from torchferry._util.walk import Walk
 
 #: Picks, from the ids of some objects, those that steps are wanted to. A list may have a million others.
 Wanted = Callable[[int], bool]
@@ -25,10 +26,7 @@ Wanted = Callable[[int], bool]
 KEY = "key"
 _ITEM = "[*]"
 #: Attributes that C code computes, and that are known only to read a field.
-_FIELDS = frozenset(
-    {"args", "cell_contents", "__defaults__", "__kwdefaults__", "__self__", "__bases__", "grad", "_backward_hooks"}
-)
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_FIELDS = {"args", "cell_contents", "__defaults__", "__kwdefaults__", "__self__", "__bases__", "grad", compat.HOOKS}
 
 
 class Step(NamedTuple):
@@ -51,9 +49,27 @@ def steps_from(obj: Any, wanted: Wanted) -> Iterator[Step]:
     """The steps from `obj`, the most natural first."""
     cls = type(obj)
     if cls not in (dict, list, tuple):
-        found = itertools.chain(_of_module(obj), _of_function(obj), _attributes(obj), _of_class(obj), _calls(obj))
+        found = itertools.chain(_of_module(obj), _of_function(obj), _attributes(obj), _calls(obj))
         yield from (step for step in found if wanted(id(step.value)))
     yield from _items(obj, wanted)
+
+
+class StepWalk(Walk):
+    """A walk by the steps that a user can type. It offers every step, and goes on only where it is told to."""
+
+    def __init__(self, root: object) -> None:
+        super().__init__({"": root}, lambda _: ())
+        self._taken: dict[int, Step] = {}
+
+    def steps(self) -> Iterator[tuple[int, Step]]:
+        """Each step, with the number of the object that it starts from."""
+        return ((number, step) for number, obj in enumerate(self.objects) for step in steps_from(obj, bool))
+
+    def take(self, number: int, step: Step) -> None:
+        self._taken.setdefault(self.add(step.value, number), step)
+
+    def way_to(self, number: int) -> list[Step]:
+        return [self._taken[each] for each in self.chain(number)[1:]]
 
 
 def _attribute(name: str, value: object, *, settable: bool = True) -> Step:
@@ -64,6 +80,7 @@ def _attribute(name: str, value: object, *, settable: bool = True) -> Step:
 
 
 def own_dict(obj: object) -> dict[Any, Any]:
+    """A copy of `vars(obj)`. Unlike `objects.namespace`, it does not run a property that is named `__dict__`."""
     for base in type(obj).__mro__:
         member = vars(base).get("__dict__")
         if type(member) in (types.GetSetDescriptorType, types.MemberDescriptorType):
@@ -77,7 +94,7 @@ def _attributes(obj: Any) -> Iterator[Step]:
     members: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         members.update(vars(base))
-    hidden = _MODULE_TABLES if _is_module(obj) else ("data",) if _is_user_container(cls) else ()
+    hidden = compat.MODULE_TABLES if _is_module(obj) else ("data",) if _is_user_container(cls) else ()
     for name, value in own_dict(obj).items():
         if type(name) is not str or name in hidden:
             continue
@@ -95,8 +112,8 @@ def _attributes(obj: Any) -> Iterator[Step]:
             with contextlib.suppress(Exception):
                 yield _attribute(name, member.__get__(obj), settable="__slots__" in vars(member.__objclass__))
     if issubclass(cls, tuple) and type(fields := members.get("_fields")) is tuple:
-        values: Iterator[object] = tuple.__iter__(obj)
-        yield from (_attribute(name, value, settable=False) for name, value in zip(fields, values, strict=False))
+        for name, value in zip(fields, objects.contents(obj), strict=False):
+            yield _attribute(name, value, settable=False)
 
 
 def _is_module(obj: object) -> bool:
@@ -118,10 +135,10 @@ def _of_module(module: Any) -> Iterator[Step]:
         return any(issubclass(cls, base) and inherits(cls, base, "__getitem__") for base in bases)
 
     values = own_dict(module)
-    for table in _MODULE_TABLES:
+    for table in compat.MODULE_TABLES:
         members = values.get(table)
         for position, (name, value) in enumerate(list(members.items()) if isinstance(members, dict) else ()):
-            if name.isdigit() and is_a(nn.Sequential) and table == "_modules":
+            if name.isdigit() and is_a(nn.Sequential) and table == compat.SUBMODULES:
                 yield Step(value, f"[{position}]", _ITEM, name, settable=True)
             elif name.isdigit() and is_a(nn.ModuleList, nn.ParameterList):
                 yield Step(value, f"[{name}]", _ITEM, name, settable=True)
@@ -146,11 +163,8 @@ def _of_function(function: Any) -> Iterator[Step]:
             yield Step(function.__globals__[name], f".__globals__[{name!r}]", f"global {name}", name, variable="global")
 
 
-def _of_class(obj: object) -> Iterator[Step]:
-    yield Step(type(obj), ")", "type", before="type(")
-
-
 def _calls(obj: Any) -> Iterator[Step]:
+    yield Step(type(obj), ")", "type", before="type(")
     if type(obj) in (weakref.ref, weakref.KeyedRef):
         yield Step(obj(), "()", "()")
 
@@ -160,22 +174,22 @@ def _chosen(values: Iterable[object], wanted: Wanted) -> Iterator[int]:
 
 
 def _items(obj: Any, wanted: Wanted) -> Iterator[Step]:
-    cls = type(obj)
+    cls: Any = type(obj)
     if _is_user_container(cls):
         yield from _items(own_dict(obj).get("data"), wanted)
     if issubclass(cls, dict):
         yield from _of_dict(obj, wanted)
     elif cls is types.MappingProxyType:
         yield from _items(gc.get_referents(obj)[0], wanted)
-    elif base := next((b for b in (list, tuple, collections.deque) if issubclass(cls, b)), None):
-        values = list(base.__iter__(obj))
+    elif issubclass(cls, (list, tuple, collections.deque)):
+        base, values = objects.container_of(cls), objects.contents(obj)
         for position in _chosen(values, wanted):
             if inherits(cls, base, "__getitem__"):
                 yield Step(values[position], f"[{position}]", _ITEM, settable=base is not tuple)
             else:
                 yield Step(values[position], f", {position})", _ITEM, before=f"{base.__name__}.__getitem__(")
     elif issubclass(cls, (set, frozenset)):
-        yield from _listed(list((set if issubclass(cls, set) else frozenset).__iter__(obj)), wanted)
+        yield from _listed(objects.contents(obj), wanted)
     elif (numpy := sys.modules.get("numpy")) is not None and cls is numpy.ndarray and obj.dtype == object:
         values = list(obj.flat)
         for position in _chosen(values, wanted):
@@ -184,9 +198,9 @@ def _items(obj: Any, wanted: Wanted) -> Iterator[Step]:
 
 
 def _of_dict(obj: Any, wanted: Wanted) -> Iterator[Step]:
-    base: Any = collections.OrderedDict if issubclass(type(obj), collections.OrderedDict) else dict
-    keys, values = list(base.keys(obj)), list(base.values(obj))
-    plain = inherits(type(obj), dict, "__getitem__")
+    cls: Any = type(obj)
+    keys, values = list(objects.container_of(cls).keys(obj)), objects.contents(obj)
+    plain = inherits(cls, dict, "__getitem__")
     for position in _chosen(values, wanted):
         key, value = keys[position], values[position]
         if not _is_literal(key):  # its repr is user code, and may show a value

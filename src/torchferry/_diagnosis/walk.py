@@ -1,9 +1,9 @@
 """Takes a payload apart as the pickler does, but writes nothing, and goes on past each failure."""
 
-from __future__ import annotations
-
 import collections
+import contextlib
 import copyreg
+import functools
 import io
 import itertools
 import pickle
@@ -12,8 +12,8 @@ import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from torchferry._pickling import pickler
-from torchferry._pickling.pack_context import PackContext, Reduced
+from torchferry._pickling import packing, pickler
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
 from torchferry._pickling.registry import type_name
 from torchferry._util.walk import Walk
 
@@ -29,7 +29,7 @@ _BUFFERS = frozenset({str, bytes, bytearray, pickle.PickleBuffer})
 _LONG = 256
 #: What an object, or a reference to one, adds to a pickle on average.
 _OVERHEAD = 4
-_DETOURS = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+_DEFERRED = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
@@ -42,24 +42,24 @@ class PickleWalk(Walk):
         #: The bytes of each object, without those of the objects that have numbers of their own.
         self.sizes: list[int] = []
         self.failures: dict[int, Exception] = {}
-        #: For each of the crossing's notes, the number of the object whose reducer made it.
+        #: For each of the notes of `ctx`, the number of the object whose reducer made it.
         self.noted_by: list[int] = []
         #: Whether the walk gave up on something that is nested too deep, or has no end.
         self.cut_short = False
         self._override, self._protocol = override, protocol
         self._storage: Any = getattr(sys.modules.get("torch"), "UntypedStorage", None)
-        self._detours: dict[type, bool] = {}
-        self._put_off: collections.deque[int] = collections.deque()
+        self._defers: dict[type, bool] = {}
+        self._deferred: collections.deque[int] = collections.deque()
 
     def visit(self, roots: Mapping[str, object]) -> None:
         start = len(self.objects)
         self.add_roots(roots)
         self.sizes += [0] * (len(self.objects) - start)
         self._spread(start)
-        while self._put_off:
+        while self._deferred:
             start = len(self.objects)
-            for _ in range(len(self._put_off)):
-                self._expand((self._put_off.popleft(),), put_off=False)
+            for _ in range(len(self._deferred)):
+                self._expand((self._deferred.popleft(),), may_defer=False)
             self._spread(start)
 
     def _spread(self, start: int) -> None:
@@ -67,10 +67,10 @@ class PickleWalk(Walk):
             level = range(start, start := len(self.objects))
             if not level:
                 return
-            self._expand(level, put_off=True)
+            self._expand(level, may_defer=True)
         self.cut_short = True
 
-    def _expand(self, level: Collection[int], *, put_off: bool) -> None:
+    def _expand(self, level: Collection[int], *, may_defer: bool) -> None:
         objects, numbers, parents, sizes = self.objects, self.numbers, self.parents, self.sizes
         parts: Collection[Any]
         for number in level:
@@ -85,8 +85,8 @@ class PickleWalk(Walk):
                 continue
             elif cls in NUMBERS:
                 continue
-            elif put_off and self._is_detour(cls):
-                self._put_off.append(number)
+            elif may_defer and self._is_deferred(cls):
+                self._deferred.append(number)
                 continue
             else:
                 parts = self._take_apart(number)
@@ -105,12 +105,12 @@ class PickleWalk(Walk):
                     sizes.append(0)
             sizes[number] += size
 
-    def _is_detour(self, cls: type) -> bool:
+    def _is_deferred(self, cls: type) -> bool:
         """Whether any other way to its parts is the better name: `model.weight`, not `optimizer.param_groups[0]...`."""
-        if cls not in self._detours:
+        if cls not in self._defers:
             optimizes = "torch.optim.optimizer.Optimizer" in map(type_name, cls.__mro__)
-            self._detours[cls] = optimizes or issubclass(cls, _DETOURS)
-        return self._detours[cls]
+            self._defers[cls] = optimizes or issubclass(cls, _DEFERRED)
+        return self._defers[cls]
 
     def _take_apart(self, number: int) -> list[Any]:
         obj, regions, notes = self.objects[number], self.ctx.arena.owners, self.ctx.notes
@@ -156,7 +156,7 @@ def _is_well_formed(obj: object, reduced: tuple[Any, ...]) -> bool:
     return reduced[0] is not _NEW or (len(reduced[1]) > 0 and reduced[1][0] is obj.__class__)
 
 
-class _Asker(pickle.Pickler):
+class _OneObjectPickler(pickle.Pickler):
     answers: dict[int, Reduced]
 
     def reducer_override(self, obj: object) -> Reduced:
@@ -165,7 +165,52 @@ class _Asker(pickle.Pickler):
 
 def _ask_pickle(obj: object, reduced: Reduced, protocol: int) -> None:
     """Has the real pickler look up a name, or find fault with what a reducer returned."""
+    writer = _OneObjectPickler(io.BytesIO(), protocol)
+    writer.answers = {id(obj): reduced}
+    writer.dump(obj)
 
-    asker = _Asker(io.BytesIO(), protocol)
-    asker.answers = {id(obj): reduced}
-    asker.dump(obj)
+
+class _TracingPickler(pickler.DeepPickler):
+    """After a failure, `stack` holds the objects that it was inside."""
+
+    def __init__(self, ctx: PackContext, skipped: Collection[int]) -> None:
+        super().__init__(io.BytesIO(), ctx, functools.partial(packing.reducing, ctx))
+        self.stack: list[object] = []
+        self._skipped = skipped
+
+    def save(self, obj: object, save_persistent_id: bool = True) -> None:
+        self.stack.append(obj)
+        super().save(None if id(obj) in self._skipped else obj)
+        self.stack.pop()
+
+
+def find_fault(obj: object, plan: packing.Attempt, walk: PickleWalk) -> tuple[int, Exception] | None:
+    """The number of the object at fault and its error, if pickling fails even without the culprits of `walk`.
+
+    It watches the real pickler fail, for the faults that lie in no one object: depth, and cycles through constructors.
+    """
+    with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx):
+        tracing = _TracingPickler(ctx, {id(walk.objects[number]) for number in walk.failures})
+        try:
+            tracing.dump(obj)
+        except Exception as error:
+            known = [inside for inside in tracing.stack if id(inside) in walk.numbers]
+            if not (isinstance(error, Refusal) and error.code == "too-deep"):
+                return walk.numbers[id(known[-1])], error
+            first, fault = _start_of_descent(known, tracing.stack, error)
+            return walk.numbers[id(first)], fault
+    return None
+
+
+def _start_of_descent(known: list[object], stack: list[object], error: Refusal) -> tuple[object, Refusal]:
+    # A pickler that gets out of a cycle passes an object twice at most.
+    passes = collections.Counter(map(id, stack))
+    if circling := [obj for obj in known if passes[id(obj)] > 2 and type(obj) not in SEQUENCES]:
+        return circling[0], Refusal(
+            "too-deep",
+            "It is rebuilt from arguments that lead back to it, so pickling never ends.",
+            "have `__reduce__` return the link as state, its third item, instead of as an argument",
+        )
+    kinds = collections.Counter(map(type, stack))
+    links = [obj for obj in known if kinds[type(obj)] > len(stack) // 100]
+    return next((obj for obj in links if type(obj) not in (dict, *SEQUENCES)), (links or known)[0]), error

@@ -57,17 +57,17 @@ def _plan(obj: object, route: Route, roots: Mapping[str, object], how: str) -> p
 def unpacking_error(error: Exception, reader: Any, stream: bytes) -> CrossingError:
     entry, found = unpack_path.follow(error, reader, stream)
     failure = CrossingError(Report([entry], action="rebuilt on arrival"))
-    failure._trail = found
+    failure._ferry_locator = found
     return failure
 
 
 def with_path(error: CrossingError, obj: object, route: Route, roots: Mapping[str, object]) -> CrossingError:
-    if error._trail is None:
+    if error._ferry_locator is None:
         return error
     [entry] = error.report.problems
     # The payload may have changed since it was sent, and then the receiver's account is all there is.
     with contextlib.suppress(Exception):
-        entry = unpack_path.trace_back(entry, error._trail, obj, _plan(obj, route, roots, "drop"), roots)
+        entry = unpack_path.trace_back(entry, error._ferry_locator, obj, _plan(obj, route, roots, "drop"), roots)
     explained = CrossingError(dataclasses.replace(error.report, problems=[entry], action="rebuilt in the worker"))
     explained.__cause__ = error.__cause__
     return explained

@@ -5,8 +5,9 @@ from __future__ import annotations
 import types
 from collections.abc import Mapping
 
-from torchferry._diagnosis import causes, owners, rendering, scan
+from torchferry._diagnosis import causes, owners, scan
 from torchferry._diagnosis.paths import Path
+from torchferry._diagnosis.report import shown_path
 from torchferry._diagnosis.walk import SEQUENCES
 from torchferry._pickling import packing
 from torchferry._pickling.pack_context import Reduced, identity
@@ -82,11 +83,9 @@ def _dropped(path: Path, how: str) -> Dropped:
         why = 'it cannot cross, and unsendable="drop" left it out.'
     else:
         why = "it is a raw handle, which cannot be proxied. Keep it in a small class whose methods use it."
-    return Dropped(
-        rendering.shown_path(str(path)), f"{why} torchferry.explain tells how to send it.", RemoteRef(path.value)
-    )
+    return Dropped(shown_path(str(path)), f"{why} torchferry.explain tells how to send it.", RemoteRef(path.value))
 
 
 def _listed(paths: list[Path]) -> str:
     more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
-    return ", ".join(rendering.shown_path(str(path)) for path in paths[:_NAMED]) + more
+    return ", ".join(shown_path(str(path)) for path in paths[:_NAMED]) + more

@@ -39,3 +39,8 @@ def test_where_numpy_finds_a_seed(monkeypatch):
 def test_a_data_pipe_with_a_sharding_filter_splits_itself():
     loader = data.DataLoader(IterableWrapper(ITEMS).sharding_filter().map(abs))
     assert items(shard(loader, rank=0, world_size=2, uneven="exact")) == items(loader)
+
+
+def test_where_a_sampler_keeps_its_rank():
+    assert dataloader.stored_rank(data.DistributedSampler(ITEMS, 3, 1)) == (1, 3)
+    assert dataloader.stored_rank(data.SequentialSampler(ITEMS)) == (None, None)

@@ -37,7 +37,7 @@ def local_class():
     return Local
 
 
-def test_it_blames_exactly_what_the_stock_pickler_refuses(tmp_path):
+def test_it_blames_exactly_what_the_plain_pickler_refuses(tmp_path):
     with h5py.File(tmp_path / "rows.h5", "w") as store, open(__file__) as file:
         database = sqlite3.connect(":memory:")
         parts = [lambda: 1, local_class(), threading.Lock(), threading.local(), file, store, database, np, running()]
@@ -60,7 +60,7 @@ def test_it_blames_exactly_what_the_stock_pickler_refuses(tmp_path):
         database.close()
 
 
-def test_depth_is_a_problem_for_the_stock_pickler():
+def test_depth_is_a_problem_for_the_plain_pickler():
     job = None
     for _ in range(100_000 // 3):
         job = [[[job]]]
