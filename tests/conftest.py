@@ -3,14 +3,21 @@ import os
 import pytest
 import torch
 
-from tests import leaks
+from tests import leaks, system
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("cuda"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+def pytest_collection_modifyitems(config, items):
+    # Deselected, because a skip would fail in CI, and nothing that CI could install would let these tests pass.
+    too_new = [item for item in items if any(torch.__version__ < on.args[0] for on in item.iter_markers("min_torch"))]
+    if too_new:
+        config.hook.pytest_deselected(items=too_new)
+        items[:] = [item for item in items if item not in too_new]
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        for need in item.iter_markers("needs"):
+            if reason := system.reason_to_skip(*need.args):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.hookimpl(wrapper=True)

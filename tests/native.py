@@ -3,9 +3,12 @@
 import ctypes
 import functools
 import hashlib
+import importlib
 import os
 import subprocess
 import tempfile
+
+from tests import system
 
 SOURCE = r"""
 #include <stdlib.h>
@@ -44,12 +47,17 @@ double series_sum(series *s) {
 
 @functools.cache
 def library_path():
-    """The compiled library. Every process of a test run finds the same file."""
+    """The compiled library. Every process of a test run finds the same file.
+
+    Without a compiler this skips the test. A test that first gets here in a worker needs the mark `needs("compiler")`.
+    """
     folder = os.path.join(tempfile.gettempdir(), f"torchferry-tests-{os.getuid()}")
     os.makedirs(folder, mode=0o700, exist_ok=True)
     assert os.stat(folder).st_uid == os.getuid(), f"{folder} belongs to another user"
     path = os.path.join(folder, f"libengine-{hashlib.sha256(SOURCE.encode()).hexdigest()[:12]}.so")
     if not os.path.exists(path):
+        if reason := system.reason_to_skip("compiler"):
+            importlib.import_module("pytest").skip(reason)  # not at the top, where every worker would import it
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built = os.path.join(scratch, "engine.so")
             subprocess.run(["cc", "-shared", "-fPIC", "-x", "c", "-o", built, "-"], input=SOURCE.encode(), check=True)

@@ -14,12 +14,14 @@ env:
 jobs:
   everything:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      # Slurm listens on the address of the machine's name, and its test runs only where that is loopback.
+      - run: sudo sed -i -e "1i 127.0.1.1 $(hostname)" -e "/$(hostname)/d" /etc/hosts
       - run: .ci/run
 
   core:

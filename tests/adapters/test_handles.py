@@ -230,6 +230,7 @@ def test_per_process_builds_once_and_only_when_used():
     assert built == [1]
 
 
+@pytest.mark.needs("compiler")
 def test_per_process_is_built_on_each_rank_with_what_was_assigned():
     lazy = torchferry.per_process(lambda: native.Engine(torchferry.rank() + 1))
     lazy.label = "mine"

@@ -193,6 +193,7 @@ def test_memory_is_read_only_where_it_is_mapped():
     assert raw_memory.read(8, 1) is raw_memory.read(-1, 1) is raw_memory.read(1 << 70, 1) is None
 
 
+@pytest.mark.needs("opengl")
 def test_a_renderer_draws_a_used_scene_everywhere_and_the_parents_survives(tmp_path):
     source = """
         import gc, os, numpy as np, pyrender, torch, torchferry, trimesh

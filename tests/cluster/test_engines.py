@@ -82,6 +82,7 @@ def test_restart_and_summary(tmp_path):
 ONE_TASK = "import os, torchferry as t; print(len({os.getpid(), *t.launch(os.getpid, nprocs=2, device='cpu')}))"
 
 
+@pytest.mark.needs("slurm")
 def test_slurm(weights, tmp_path):
     """The batch file of the docs, and an allocation of one task, which makes an ordinary launch."""
     commands = """
