@@ -22,7 +22,7 @@ import torchferry
 from tests.adapters.stdlib_cases import DATA, Holder
 from tests.adapters.test_threads import copied, notes, problems
 from tests.support import cross, cross_twice, without_greetings
-from torchferry._adapters import _opening
+from torchferry._adapters import held_files
 from torchferry._adapters.stdlib import maps
 from torchferry._pickling import packing, unpacking
 from torchferry._pickling.pack_context import Refusal, Route
@@ -165,7 +165,7 @@ def test_file_that_is_replaced_while_a_worker_starts_is_not_read(path):
 
 
 def test_without_proc_a_replaced_file_is_refused(path, monkeypatch):
-    monkeypatch.setattr(_opening, "CAN_REOPEN", False)
+    monkeypatch.setattr(held_files, "CAN_REOPEN", False)
     with open(path, "rb") as file:
         assert cross(file, lambda file: file.read(3)) == DATA[:3]
         path.unlink(), path.write_bytes(b"another")

@@ -5,9 +5,14 @@ import copy
 import ctypes
 import dataclasses
 import gc
+import importlib
 import inspect
+import io
+import json
 import os
 import pickle
+import sys
+import textwrap
 import threading
 import types
 import warnings
@@ -194,6 +199,107 @@ def test_a_class_with_slots_is_rebuilt_and_freed():
     del slim, gain
     gc.collect()
     assert argument() is None
+
+
+class Gain:
+    """Keeps its handle as an integer, as ctypes gives a `void *`, so that `copy` takes it."""
+
+    __slots__ = ()
+
+    def __init__(self, gain):
+        self.handle, self.steps = ctypes.cast(native.library().engine_new(float(gain)), ctypes.c_void_p).value, 0
+
+    def read(self):
+        handle = ctypes.cast(self.handle, ctypes.POINTER(native.Opaque))
+        return native.library().engine_gain(handle), native.library().engine_pid(handle) == os.getpid(), self.steps
+
+
+def _copy_attributes(self, memo=None):
+    new = type(self).__new__(type(self))
+    vars(new).update(vars(self))
+    return new
+
+
+KINDS = {
+    "plain": ((Gain,), {}),
+    "unhashable": ((Gain,), {"__eq__": lambda self, other: True}),
+    "slots": ((Gain,), {"__slots__": ("handle", "steps"), "__hash__": None}),
+    "slots and weak references": ((Gain,), {"__slots__": ("handle", "steps", "__weakref__")}),
+    "list": ((Gain, list), {}),
+    "namespace": ((Gain, types.SimpleNamespace), {"__copy__": _copy_attributes, "__deepcopy__": _copy_attributes}),
+    "own state": ((Gain,), {"__setstate__": lambda self, state: setattr(self, "__dict__", dict(state))}),
+    "own copy": ((Gain,), {"__copy__": _copy_attributes, "__deepcopy__": _copy_attributes}),
+}
+
+
+def test_the_record_is_not_among_the_attributes():
+    gain = torchferry.rebuildable(type("Kind", (Gain,), {}))(3)
+    for each in (gain, copy.copy(gain), copy.deepcopy(gain), copy_of(gain)):
+        assert json.loads(json.dumps(vars(each))) == {"handle": each.handle, "steps": 0}
+        assert not [name for name in dir(each) if "ferry" in name]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_copies_are_rebuilt_and_the_record_goes_with_the_last(kind):
+    original = torchferry.rebuildable(type("Kind", *KINDS[kind]))(argument := torch.tensor(3.0))
+    copies = [copy.copy(original), copy.deepcopy(original), copy.copy(copy.deepcopy(original))]
+    copies[1].steps, alive = 2, weakref.ref(argument)
+    del original, argument
+    assert cross(copies, lambda copies: [each.read() for each in copies]) == [(3, True, 0), (3, True, 2), (3, True, 0)]
+    del copies
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.fixture
+def Saved(tmp_path, monkeypatch):
+    """A class that pickle finds by name, and that is new to each test."""
+    source = """
+        import torch
+
+        class Scaler(torch.nn.Module):
+            def __init__(self, gain):
+                super().__init__()
+                self.gain = torch.nn.Parameter(torch.tensor(gain))
+
+            def forward(self, x):
+                return x * self.gain
+    """
+    (tmp_path / "saved_models.py").write_text(textwrap.dedent(source))
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("saved_models").Scaler
+    del sys.modules["saved_models"]
+
+
+@pytest.mark.parametrize("loaded_first", [False, True])
+def test_a_checkpoint_of_version_0_1_loads_and_crosses(Saved, loaded_first):
+    old, file = Saved(3.0), io.BytesIO()
+    old._torchferry_record = ()  # that version's record, as its pickle has it
+    torch.save(old, file)
+    if not loaded_first:
+        torchferry.rebuildable(Saved)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    torchferry.rebuildable(Saved)
+    assert loaded_first or vars(loaded).keys() == vars(Saved(1.0)).keys()
+    assert cross_twice(loaded, lambda model: model(2).item()) == 6
+
+
+def test_a_checkpoint_holds_no_record_and_crosses(Saved):
+    torch.save(torchferry.rebuildable(Saved)(3.0), file := io.BytesIO())
+    assert b"torchferry" not in file.getvalue()
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert cross(loaded, lambda model: model)(2).item() == 6
+
+
+def test_an_address_that_came_out_of_a_pickle_is_refused(Saved):
+    model = torchferry.rebuildable(Saved)(3.0)
+    model.handle = ctypes.cast(native.library().engine_new(3), ctypes.c_void_p).value
+    [problem] = torchferry.explain(pickle.loads(pickle.dumps(model))).problems
+    assert problem.code == "native-handle" and "without its constructor" in problem.reason
+
+
+def test_a_rebuildable_module_compiles(Saved):
+    assert torch.compile(torchferry.rebuildable(Saved)(3.0), backend="eager", fullgraph=True)(torch.ones(1)) == 3
 
 
 def test_the_record_stays_out_of_plain_pickles(Engine):

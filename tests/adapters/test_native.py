@@ -15,8 +15,8 @@ import torch
 import torchferry
 from tests import native
 from tests.support import cross, cross_twice, output_of, run_script
-from torchferry._adapters import raw_memory
 from torchferry._adapters.third_party import onnx_sessions
+from torchferry._compat import raw_memory
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

@@ -17,7 +17,7 @@ import torchferry
 from tests.adapters.stdlib_cases import Holder
 from tests.adapters.test_threads import notes, problems, running
 from tests.support import cross, cross_twice, until
-from torchferry._adapters.stdlib import semaphores
+from torchferry._compat import multiprocessing_sync
 
 FORK = multiprocessing.get_context("fork")
 
@@ -115,7 +115,7 @@ def test_failed_crossing_leaves_the_lock_alone():
     with lock, pytest.raises(torchferry.CrossingError):
         cross((lock, (n for n in "a")), id)
     assert notes(lock) == [("job", "shared")]
-    assert (lock._semlock.handle, semaphores._name(lock)) == (handle, None)
+    assert (lock._semlock.handle, multiprocessing_sync.name_of(lock)) == (handle, None)
 
 
 def test_lock_that_the_parent_holds_is_released_as_usual():

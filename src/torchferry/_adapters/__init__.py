@@ -1,6 +1,7 @@
-"""Ways 4 and 5: one small file for each family of objects. Importing this package registers them all.
+"""Adapters renew, reopen or rebuild what pickle cannot copy. There is one file for each family of objects.
 
-Every worker imports them, so none imports the library that it adapts until an object of that library crosses.
+Importing this package registers them all. Every worker does so, which is why none of them imports the library that it
+adapts until an object of that library crosses.
 """
 
 import importlib

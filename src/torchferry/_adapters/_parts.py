@@ -1,20 +1,39 @@
-"""What several families need: objects that cross as their attributes, and a look inside those written in C."""
-
-from __future__ import annotations
+"""What several families of adapters need: objects that cross as their attributes, notes, and optional libraries."""
 
 import contextlib
-import ctypes
-from collections.abc import Callable, Collection
+import importlib
+import sys
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from torchferry._compat.raw_memory import UnknownLayout
 from torchferry._pickling import registry
-from torchferry._pickling.pack_context import PackContext, Reduced, filled
-from torchferry._util.objects import attribute_state, set_attributes
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled
+from torchferry._util import objects
 
-State = tuple[dict[str, object], dict[str, object]]
+#: Attributes by name, slots included.
+State = dict[str, Any]
 
 
-def bare(cls: Any) -> Any:
+class LazyModule:
+    """A module that is imported on first use, so that a worker does not pay for libraries that it never meets."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # tools that inspect a module's globals probe for such names
+            raise AttributeError(name)
+        return getattr(importlib.import_module(self._name), name)
+
+
+def is_instance(value: object, module: str, *classes: str) -> bool:
+    """Whether `value` is of one of these classes of `module`. It cannot be if nobody has imported that."""
+    library = sys.modules.get(module)
+    return library is not None and isinstance(value, tuple(getattr(library, name) for name in classes))
+
+
+def uninitialized(cls: Any) -> Any:
     """An instance on which no constructor has run."""
     native = cls
     while hasattr(native.__new__, "__code__"):
@@ -23,30 +42,42 @@ def bare(cls: Any) -> Any:
 
 
 def state_of(obj: object, without: Collection[str] = (), **replaced: object) -> State:
-    values, slots = attribute_state(obj)
-    return (
-        {name: value for name, value in (values or {}).items() if name not in without} | replaced,
-        {name: value for name, value in slots.items() if name not in without},
-    )
+    return {name: value for name, value in objects.attributes(obj).items() if name not in without} | replaced
 
 
-def with_state(obj: object, state: State, make: Callable[..., object] = bare, *args: object) -> Reduced:
+def restore(obj: object, state: State) -> None:
+    for name, value in state.items():
+        objects.put(obj, name, value)
+
+
+def with_state(obj: object, state: State, make: Callable[..., object] = uninitialized, *args: object) -> Reduced:
     """Arrives as `make(type(obj), *args)`, given the attributes in `state`. So subclasses keep what they have added."""
-    return filled(make, (type(obj), *args), set_attributes, state)
+    return filled(make, (type(obj), *args), restore, state)
+
+
+def finished_by(obj: object, state: State, finish: Callable[..., object], *args: object) -> Reduced:
+    """Arrives as an empty instance that is given `state`, and is then passed to `finish(instance, *args)`."""
+    return filled(uninitialized, (type(obj),), _restore_and_finish, (state, finish, args))
+
+
+def _restore_and_finish(obj: object, contents: tuple[State, Callable[..., object], tuple[object, ...]]) -> None:
+    state, finish, args = contents
+    restore(obj, state)
+    finish(obj, *args)
 
 
 def initialized(cls: type, base: Any, *args: object) -> object:
     """An instance of `cls` on which only the constructor of `base` has run."""
-    obj = bare(cls)
+    obj = uninitialized(cls)
     base.__init__(obj, *args)
     return obj
 
 
-def do_nothing() -> None:
-    """Takes the place of a method that would end or delete what another process owns."""
+def do_nothing(*args: object, **kwargs: object) -> None:
+    """Takes the place of a method, such as one that would end or delete what another process owns."""
 
 
-def covered(ctx: PackContext) -> set[int]:
+def noted_parts(ctx: PackContext) -> set[int]:
     """For `ctx.state`: the ids of the inner parts of objects that have a note, which need none of their own."""
     return set()
 
@@ -54,47 +85,24 @@ def covered(ctx: PackContext) -> set[int]:
 def note(
     ctx: PackContext, obj: object, code: str, reason: str, fix: str = "", *, parts: Collection[object] = ()
 ) -> None:
-    quiet = ctx.state(covered)
+    quiet = ctx.state(noted_parts)
     if id(obj) not in quiet:
         ctx.note(obj, code, reason, fix)
     quiet.update(map(id, parts))
 
 
-def answer_for(part: object, ctx: PackContext) -> None:
+def check_inner(part: object, ctx: PackContext) -> None:
     """Raises the refusal, if any, of the file below another, so that the blame falls on the one that the user knows."""
     if reduce := registry.find(type(part)):
         with contextlib.closing(PackContext(ctx.route)) as aside:
             reduce(part, aside)
 
 
-def field_offset(probe: object, kind: Any, matches: Callable[[int], bool]) -> int:
-    """Where objects of a C type keep a field that Python does not show, found in `probe`, whose value is known.
-
-    Looking for it, rather than spelling out the struct, holds across versions and builds, and fails loudly if not.
-    """
-    size = ctypes.sizeof(kind)
-    offsets = range(object.__basicsize__, type(probe).__basicsize__ - size + 1, size)
-    (offset,) = (at for at in offsets if matches(kind.from_address(id(probe) + at).value))
-    return offset
-
-
-class _Buffer(ctypes.Structure):
-    """`Py_buffer`, which is part of the stable ABI. Only its first field is of use here."""
-
-    _fields_ = (("address", ctypes.c_size_t), ("rest", ctypes.c_size_t * 10))
-
-
-_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Buffer), ctypes.c_int)(
-    ("PyObject_GetBuffer", ctypes.pythonapi)
-)
-_release_buffer = ctypes.PYFUNCTYPE(None, ctypes.POINTER(_Buffer))(("PyBuffer_Release", ctypes.pythonapi))
-_PYBUF_FULL_RO = 0x11C
-
-
-def address_of(memory: object) -> int:
-    """The address of the first item of a buffer. (`ctypes.addressof` takes only those that are writable and dense.)"""
-    buffer = _Buffer()
-    _get_buffer(memory, buffer, _PYBUF_FULL_RO)
-    address: int = buffer.address
-    _release_buffer(buffer)
-    return address
+@contextlib.contextmanager
+def known_layout() -> Iterator[None]:
+    """Refuses the object at hand if `_compat` does not know the C structure that it would have to read."""
+    try:
+        yield
+    except UnknownLayout as error:
+        fix = "make it in the worker, for example with `torchferry.per_process(factory)`, or upgrade torchferry"
+        raise Refusal("unsupported", f"torchferry does not know how {error} lays it out in memory.", fix) from None

@@ -7,8 +7,6 @@ The name says which type a reducer is for. So a plugin is imported only once an 
 nothing until then, and can break no other crossing.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import importlib.metadata
 import warnings

@@ -1,19 +1,26 @@
-"""Finds the file that a library has open, so that the receiver opens that one and not whatever now has its name."""
+"""Finds the file that an object has open, so that the receiver opens that one and not whatever now has its name."""
 
-from __future__ import annotations
-
+import bisect
 import contextlib
 import dataclasses
 import os
 import platform
+import re
+import stat
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from torchferry._pickling.pack_context import Refusal
+from torchferry._pickling.pack_context import Call, PackContext, Refusal, Route
 
+#: Whether a descriptor can be opened again, with a position of its own, even if its file has lost its name.
+CAN_REOPEN = sys.platform == "linux"
+_OPEN_AGAIN = "open the file again and send the new object, or send its path"
 _DELETED = " (deleted)"
 
 
 @dataclasses.dataclass(frozen=True)
-class Pinned:
+class FileRef:
     """A path, and the file that it named in the sender."""
 
     path: str
@@ -28,9 +35,9 @@ class Pinned:
         return self.path
 
 
-def pin(path: str) -> Pinned:
+def by_path(path: str) -> FileRef:
     try:
-        return Pinned(os.path.realpath(path), platform.node(), os.stat(path).st_ino)
+        return FileRef(os.path.realpath(path), platform.node(), os.stat(path).st_ino)
     except FileNotFoundError:
         raise changed(path) from None
 
@@ -43,20 +50,20 @@ def changed(path: str) -> Refusal:
     )
 
 
-def by_descriptor(fd: int, name: str) -> Pinned:
+def by_descriptor(fd: int, name: str) -> FileRef:
     """The file behind `fd`, which was opened as `name`, perhaps before a `chdir` or a rename."""
     for path in (name, f"/proc/self/fd/{fd}"):
         with contextlib.suppress(OSError):
             if os.path.samestat(os.stat(real := os.path.realpath(path)), os.fstat(fd)):
-                return pin(real)
+                return by_path(real)
     raise changed(name)
 
 
-def by_name(name: str) -> Pinned:
+def by_name(name: str) -> FileRef:
     """The file that was opened as `name` by a library that does not show its descriptor."""
     if not os.path.isdir("/proc/self/fd"):
-        return pin(name)
-    held = {*descriptors().values(), *(mapping.path for mapping in mappings())}
+        return by_path(name)
+    held = {*descriptors().values(), *(region.path for region in regions())}
     found = held & {os.path.realpath(name), os.path.realpath(name) + _DELETED}
     if not found and not os.path.isabs(name):  # it was relative to another folder
         tail = os.sep + os.sep.join(part for part in os.path.normpath(name).split(os.sep) if part != os.pardir)
@@ -64,7 +71,7 @@ def by_name(name: str) -> Pinned:
     # With both the old file and the new one open, there is no telling which of them this object reads.
     if len(found) != 1 or (path := found.pop()).endswith(_DELETED):
         raise changed(name)
-    return pin(path)
+    return by_path(path)
 
 
 def descriptors() -> dict[int, str]:
@@ -76,11 +83,79 @@ def descriptors() -> dict[int, str]:
     return paths
 
 
-@dataclasses.dataclass(frozen=True)
-class Mapping:
+def path_of(fd: int, name: object = None) -> str | None:
+    """A path that leads to the file now. `name`, under which it was opened, may be relative to an earlier folder."""
+    status = os.fstat(fd)
+    for path in _candidates(fd, name):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.stat(path), status):
+                return path
+    return None
+
+
+def _candidates(fd: int, name: object) -> Iterator[str]:
+    if sys.platform == "linux":  # `name` may mean another file to the receiver, as /dev/stdin and /dev/fd/3 do
+        yield os.readlink(f"/proc/self/fd/{fd}")
+    elif sys.platform == "darwin":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            yield os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
+    elif isinstance(name, (str, bytes, os.PathLike)):
+        yield os.path.abspath(os.fsdecode(name))
+
+
+def same_file(fd: int, flags: int, ctx: PackContext, name: object = None, *, private: bool = True) -> Call:
+    """Arrives as a descriptor opened with `flags`. Unless `private`, it may share its position with `fd`."""
+    route, path = ctx.route, path_of(fd, name)
+    can_pass = route.carries_descriptors and os.name != "nt" and (CAN_REOPEN or not private)
+    # A path costs no descriptor on the way. But a rank's temporary files lose their names when it ends.
+    if can_pass and (path is None or route is Route.RESULT):
+        return Call(_reopen, ctx.descriptor(fd), flags) if private else ctx.descriptor(fd)
+    if path is None and not isinstance(name, int):
+        raise Refusal("file-changed", "Its file has been replaced or deleted since it was opened.", _OPEN_AGAIN)
+    if path is None:
+        raise Refusal(
+            "needs-descriptor",
+            f"Its file has no name, so it cannot go {route.phrase}.",
+            "use a file with a name, such as a `NamedTemporaryFile`",
+        )
+    # Nothing holds the file open for these bytes, so its number may be given to a new one.
+    strict = route is Route.BYTES and not flags & (os.O_WRONLY | os.O_RDWR)
+    return Call(_open_checked, path, flags, _identity(os.fstat(fd), strict), strict)
+
+
+def _identity(status: os.stat_result, strict: bool) -> tuple[int, ...]:
+    """Leaves out the device, whose number differs between machines that mount the same disk."""
+    if strict and stat.S_ISREG(status.st_mode):
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return (status.st_ino,)
+
+
+def _open_checked(path: str, flags: int, identity: tuple[int, ...], strict: bool) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        fd = os.open(path, flags | getattr(os, "O_BINARY", 0))
+        if _identity(os.fstat(fd), strict) == identity:
+            return fd
+        os.close(fd)
+    raise Refusal("file-changed", f"The file {path!r} was changed or deleted after it was packed.", _OPEN_AGAIN)
+
+
+def _reopen(fd: int, flags: int) -> int:
+    try:
+        return os.open(f"/proc/self/fd/{fd}", flags)
+    finally:
+        os.close(fd)
+
+
+class MappedRegion(NamedTuple):
+    """A line of /proc/<pid>/maps."""
+
     addresses: range
     offset: int
     writable: bool
+    private: bool
+    inode: int
     path: str
 
     @property
@@ -88,13 +163,24 @@ class Mapping:
         return self.path.endswith(_DELETED)
 
 
-def mappings() -> list[Mapping]:
-    """This process's mapped files, on Linux."""
-    found = []
-    with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", errors="surrogateescape") as lines:
-        for line in lines:
-            addresses, access, offset, *_, path = line.rstrip("\n").split(maxsplit=5)
-            if path.startswith("/"):
-                start, end = (int(address, 16) for address in addresses.split("-"))
-                found.append(Mapping(range(start, end), int(offset, 16), "w" in access, path))
-    return found
+def regions(pid: int | str = "self") -> list[MappedRegion]:
+    """The files that a process has mapped, in the order of their addresses, on Linux."""
+    try:
+        with open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
+            lines = re.findall(r"^(\w+)-(\w+) (\S+) (\w+) \S+ ([1-9]\d*) +(.*)$", maps.read(), re.MULTILINE)
+    except OSError:  # the system has no /proc, or the process has ended or is another user's
+        return []
+    return [
+        MappedRegion(range(int(start, 16), int(end, 16)), int(offset, 16), "w" in mode, "p" in mode, int(inode), path)
+        for start, end, mode, offset, inode, path in lines
+    ]
+
+
+def _own_regions(ctx: PackContext) -> list[MappedRegion]:
+    return regions()
+
+
+def region_at(address: int, ctx: PackContext) -> MappedRegion | None:
+    known = ctx.state(_own_regions)
+    at = bisect.bisect(known, address, key=lambda region: region.addresses.stop)
+    return known[at] if at < len(known) and address in known[at].addresses else None

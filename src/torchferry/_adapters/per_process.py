@@ -1,7 +1,5 @@
 """`per_process`: an object that each process builds for itself."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable
@@ -15,9 +13,29 @@ T = TypeVar("T")
 
 
 def per_process(factory: Callable[[], T]) -> T:
-    """Stands in for `factory()`, which is called on first use in each process, forked ones included.
+    """Returns a stand-in for `factory()`, which each process calls for itself on first use.
 
-    Only the factory crosses, with any attributes assigned to the stand-in. `.__wrapped__` is the object itself.
+    ```python
+    class Clips(torch.utils.data.Dataset):
+        def __init__(self, path):
+            self.video = torchferry.per_process(lambda: cv2.VideoCapture(path))
+
+        def __getitem__(self, index):
+            return self.video.read()  # the first use in each process opens the video
+    ```
+
+    Only the factory is sent, with any attributes that were assigned to the stand-in. A forked process builds its own
+    object too. Attributes, calls, indexing, iteration and `with` reach the object, but `isinstance` does not:
+    `.__wrapped__` is the object itself.
+
+    Args:
+        factory: A function without arguments that builds the object. In a rank it can call `torchferry.device()`.
+
+    Returns:
+        The stand-in, which type checkers take for the object.
+
+    Raises:
+        TypeError: If `factory` is not callable.
     """
     if not callable(factory):
         raise TypeError(
@@ -29,7 +47,7 @@ def per_process(factory: Callable[[], T]) -> T:
     return cast("T", lazy)
 
 
-class _Recipe:
+class _ObjectsByProcess:
     def __init__(self, factory: Callable[[], object], assigned: dict[str, object]) -> None:
         self.factory, self.assigned = factory, dict(assigned)
         # By process id. A forked child holds on to its parent's object, whose destructor could harm the parent.
@@ -55,37 +73,37 @@ class _Recipe:
 
 
 class PerProcess:
-    __slots__ = ("__weakref__", "_ferry_recipe")
-    _ferry_recipe: _Recipe
+    __slots__ = ("__weakref__", "_ferry_objects")
+    _ferry_objects: _ObjectsByProcess
 
     def __getattr__(self, name: str) -> Any:
         if name == "__wrapped__":
-            return self._ferry_recipe.get()
-        if is_special(name) or name == "_ferry_recipe":
+            return self._ferry_objects.get()
+        if is_special(name) or name == "_ferry_objects":
             raise AttributeError(name)
-        return getattr(self._ferry_recipe.get(), name)
+        return getattr(self._ferry_objects.get(), name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._ferry_recipe.get(), name, value)
-        self._ferry_recipe.assigned[name] = value
+        setattr(self._ferry_objects.get(), name, value)
+        self._ferry_objects.assigned[name] = value
 
     def __delattr__(self, name: str) -> None:
-        delattr(self._ferry_recipe.get(), name)
-        self._ferry_recipe.assigned.pop(name, None)
+        delattr(self._ferry_objects.get(), name)
+        self._ferry_objects.assigned.pop(name, None)
 
     def __repr__(self) -> str:
-        return f"per_process({self._ferry_recipe.factory!r})"
+        return f"per_process({self._ferry_objects.factory!r})"
 
     def __reduce__(self) -> Reduced:
-        recipe = self._ferry_recipe
-        return PerProcess, (), (recipe.factory, recipe.assigned)
+        objects = self._ferry_objects
+        return PerProcess, (), (objects.factory, objects.assigned)
 
     def __setstate__(self, state: Any) -> None:
-        object.__setattr__(self, "_ferry_recipe", _Recipe(*state))
+        object.__setattr__(self, "_ferry_objects", _ObjectsByProcess(*state))
 
 
 def _passed_on(operation: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, /, *args, **kwargs: operation(self._ferry_recipe.get(), *args, **kwargs)
+    return lambda self, /, *args, **kwargs: operation(self._ferry_objects.get(), *args, **kwargs)
 
 
 for _name, _operation in SPECIAL.items():

@@ -1,71 +1,30 @@
-"""Records how the instances of a class were constructed, for `rebuildable`."""
+"""Records how the instances of a class were constructed, for `rebuildable`.
 
-from __future__ import annotations
+A record may lead back to its instance, so a table of records would keep such an instance alive for ever. The instance
+must own the record, without having it as an attribute. So its `__dict__` becomes a dictionary with a slot for the
+record. Only where that is not possible does the record go in a table.
+"""
 
+import contextlib
 import copy
 import dataclasses
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torchferry import _context
+from torchferry._adapters._parts import do_nothing
 from torchferry._pickling.pack_context import Reduced
-from torchferry._util.objects import attribute_state
+from torchferry._util import objects
 
-_RECORD = "_torchferry_record"
+#: Marks the methods that this file has put on a class. In a pickle of version 0.1, it is an attribute too.
+_MARK = "_torchferry_record"
 _CONTAINERS = (list, dict, set, bytearray)
-#: The records of instances that have no `__dict__` to keep them in, by id.
-_outside: dict[int, Record] = {}
-#: The ids of the instances that are being constructed.
-_running: set[int] = set()
 
 
-def record(cls: type) -> None:
-    """Starts to record `cls` and its subclasses. Raises `TypeError` for a class that cannot be changed."""
-    if not _is_ours(vars(cls).get("__init_subclass__")):
-        _follow_subclasses(cls)
-        _record_constructors(cls)
-
-
-def _is_ours(member: Any) -> bool:
-    return getattr(getattr(member, "__func__", member), _RECORD, False)
-
-
-def _follow_subclasses(cls: Any) -> None:
-    original = vars(cls).get("__init_subclass__")
-
-    def __init_subclass__(subclass: Any, /, **keywords: object) -> None:
-        (original.__get__(None, subclass) if original else super(cls, subclass).__init_subclass__)(**keywords)
-        if "__init__" in vars(subclass):  # given one, `dataclass` would not write its own
-            _record_constructors(subclass)
-
-    setattr(__init_subclass__, _RECORD, True)
-    cls.__init_subclass__ = classmethod(__init_subclass__)
-
-
-def _record_constructors(cls: Any) -> None:
-    original = vars(cls).get("__init__")
-    if not _is_ours(original):
-
-        @functools.wraps(cls.__init__)
-        def __init__(self: Any, /, *args: object, **kwargs: object) -> None:
-            run = original.__get__(self, type(self)) if original else super(cls, self).__init__
-            if original is None and cls.__init__.__wrapped__ is object.__init__:  # `__new__` took the arguments
-                run = _do_nothing
-            _construct(self, cls, run, args, kwargs)
-
-        setattr(__init__, _RECORD, True)
-        cls.__init__ = __init__
-    for subclass in type.__subclasses__(cls):
-        if "__init__" in vars(subclass):
-            _record_constructors(subclass)
-
-
-def _do_nothing(*args: object, **kwargs: object) -> None:
-    pass
-
-
-class Seen:
+class RecordedValue:
     """A value, and what it held at the time if it is a builtin container."""
 
     def __init__(self, value: object) -> None:
@@ -93,61 +52,159 @@ def members(value: object) -> list[object]:
 class Record:
     #: The class whose constructor was called, which is a base where the subclass's own is not recorded.
     maker: Any
-    args: list[Seen]
-    kwargs: dict[str, Seen]
+    args: list[RecordedValue]
+    kwargs: dict[str, RecordedValue]
     #: The attributes before the constructor ran, and after it.
     before: dict[str, object]
-    after: dict[str, Seen] = dataclasses.field(default_factory=dict)
+    after: dict[str, RecordedValue] = dataclasses.field(default_factory=dict)
 
-    def __deepcopy__(self, memo: object) -> Record:
-        return self
+
+#: The record of an instance that came out of a pickle, which keeps no arguments.
+UNPICKLED = Record(None, [], {}, {})
+
+
+class _DictWithRecord(dict[str, Any]):
+    __slots__ = ("record",)
 
     def __reduce__(self) -> Reduced:
-        return tuple, ()  # a checkpoint must load without torchferry, whatever the arguments were
+        # A checkpoint must load without torchferry, whatever the arguments were.
+        return dict, (), None, None, iter(self.items())
 
 
-def own_attributes(obj: object) -> dict[str, object]:
-    values, slots = attribute_state(obj)
-    return {name: value for name, value in ((values or {}) | slots).items() if name != _RECORD}
+@dataclasses.dataclass
+class _Recordings:
+    #: The records of instances that have no `__dict__` of their own, by id.
+    outside: dict[int, Record] = dataclasses.field(default_factory=dict)
+    #: The ids of the instances that are being constructed.
+    running: set[int] = dataclasses.field(default_factory=set)
+
+
+def record(cls: type) -> None:
+    """Starts to record `cls` and its subclasses. Raises `TypeError` for a class that cannot be changed."""
+    if not _is_ours(vars(cls).get("__init_subclass__")):
+        _follow_subclasses(cls)
+        _wrap(cls, "__init__", _construct)
+        _wrap(cls, "__setstate__", _set_state)
+        _wrap_methods(cls)
 
 
 def record_of(obj: object) -> Record | None:
-    values = attribute_state(obj)[0]
-    record = _outside.get(id(obj)) if values is None else values.get(_RECORD)
-    return record if isinstance(record, Record) else None
+    values = objects.namespace(obj)
+    found: Record | None = getattr(values, "record", None) if type(values) is _DictWithRecord else None
+    return found or _context.process.state(_Recordings).outside.get(id(obj), UNPICKLED if _MARK in values else None)
 
 
-def _construct(obj: Any, maker: type, run: Callable[..., object], args: Any, kwargs: dict[str, object]) -> None:
-    if id(obj) in _running:  # a subclass's constructor has called its base's
-        run(*args, **kwargs)
-        return
-    record = Record(maker, list(map(Seen, args)), {name: Seen(v) for name, v in kwargs.items()}, own_attributes(obj))
-    _running.add(id(obj))
+def _is_ours(member: Any) -> bool:
+    return getattr(getattr(member, "__func__", member), _MARK, False)
+
+
+def _follow_subclasses(cls: Any) -> None:
+    original = vars(cls).get("__init_subclass__")
+
+    def __init_subclass__(subclass: Any, /, **keywords: object) -> None:
+        (original.__get__(None, subclass) if original else super(cls, subclass).__init_subclass__)(**keywords)
+        _wrap_methods(subclass)
+
+    setattr(__init_subclass__, _MARK, True)
+    cls.__init_subclass__ = classmethod(__init_subclass__)
+
+
+def _wrap_methods(cls: type) -> None:
+    if "__init__" in vars(cls):  # given one, `dataclass` would not write its own
+        _wrap(cls, "__init__", _construct)
+    for name, around in _COPYING.items():
+        if hasattr(cls, name) and not _is_ours(getattr(cls, name)):
+            _wrap(cls, name, around)
+    for subclass in type.__subclasses__(cls):
+        _wrap_methods(subclass)
+
+
+def _wrap(cls: Any, name: str, around: Callable[[Any, Any, functools.partial[Any]], object]) -> None:
+    """Has each call of a method go to `around(obj, cls, call)`, where `call()` does what the method did."""
+    original = vars(cls).get(name)
+    if not _is_ours(original):
+
+        @functools.wraps(getattr(cls, name, do_nothing))
+        def method(self: object, /, *args: object, **kwargs: object) -> object:
+            run = original.__get__(self, type(self)) if original else getattr(super(cls, self), name, do_nothing)
+            return around(self, cls, functools.partial(run, *args, **kwargs))
+
+        setattr(method, _MARK, True)
+        setattr(cls, name, method)
+
+
+def _construct(obj: object, maker: Any, call: functools.partial[Any]) -> None:
+    # The constructor of `object` would refuse the arguments that `__new__` took.
+    run = do_nothing if getattr(maker.__init__, "__wrapped__", None) is object.__init__ else call
+    running = _context.process.state(_Recordings).running
+    if id(obj) in running:  # a subclass's constructor has called its base's
+        return run()
+    keywords = {name: RecordedValue(value) for name, value in call.keywords.items()}
+    record = Record(maker, list(map(RecordedValue, call.args)), keywords, objects.attributes(obj))
+    _make_room(obj)  # now, before the constructor can hand the dictionary to others or start a thread that writes to it
+    running.add(id(obj))
     try:
-        run(*args, **kwargs)
+        run()
     finally:
-        _running.discard(id(obj))
-    record.after = {name: Seen(value) for name, value in own_attributes(obj).items()}
-    if (values := attribute_state(obj)[0]) is not None:
-        values[_RECORD] = record
-        return
-    _outside[id(obj)] = record
+        running.discard(id(obj))
+    record.after = {name: RecordedValue(value) for name, value in objects.attributes(obj).items()}
+    _attach(obj, record)
+
+
+def _make_room(obj: object) -> None:
+    """Exchanges the `__dict__` for one with a slot, unless something else holds it too and would lose sight of it."""
+    # The two references are the object's and the argument.
+    if type(objects.namespace(obj)) is dict and sys.getrefcount(objects.namespace(obj)) == 2:
+        with contextlib.suppress(AttributeError, TypeError):  # some bases written in C do not allow it
+            object.__setattr__(obj, "__dict__", _DictWithRecord(objects.namespace(obj)))
+
+
+def _attach(obj: Any, record: Record | None) -> Any:
+    if record is None or record is record_of(obj):
+        return obj
+    _make_room(obj)
+    if type(values := objects.namespace(obj)) is _DictWithRecord:
+        values.record = record  # type: ignore[attr-defined]
+        return obj
+    outside = _context.process.state(_Recordings).outside
+    outside[id(obj)] = record
     if type(obj).__weakrefoffset__:
-        weakref.finalize(obj, _outside.pop, id(obj), None)
-    elif not _is_ours(getattr(type(obj), "__del__", None)):
-        _forget_on_delete(type(obj))
+        weakref.finalize(obj, outside.pop, id(obj), None)
+    else:
+        _wrap(type(obj), "__del__", _delete)
+    return obj
 
 
-def _forget_on_delete(cls: Any) -> None:
-    original = getattr(cls, "__del__", _do_nothing)
-
-    def __del__(self: object) -> None:
-        _forget(self)
-        original(self)
-
-    setattr(__del__, _RECORD, True)
-    cls.__del__ = __del__
+def _delete(obj: object, cls: type, call: functools.partial[Any]) -> None:
+    _context.process.state(_Recordings).outside.pop(id(obj), None)
+    call()
 
 
-def _forget(obj: object) -> None:
-    _outside.pop(id(obj), None)
+def _reduce(obj: object, cls: type, call: functools.partial[Any]) -> Reduced:
+    """`copy` calls the function that makes the empty instance. pickle knows it by its name, and writes an opcode."""
+    reduced, record = call(), record_of(obj)
+    if record in (None, UNPICKLED) or getattr(make := reduced[0], "__name__", "") not in (
+        "__newobj__",
+        "__newobj_ex__",
+    ):
+        return reduced
+    make_copy = functools.wraps(make)(lambda *arguments: _attach(make(*arguments), record))
+    return make_copy, *(dict(part) if type(part) is _DictWithRecord else part for part in reduced[1:])
+
+
+def _copy(obj: object, cls: type, call: functools.partial[Any]) -> object:
+    new = call()
+    return _attach(new, record_of(obj)) if type(new) is type(obj) and record_of(new) in (None, UNPICKLED) else new
+
+
+def _set_state(obj: object, cls: type, call: functools.partial[Any]) -> None:
+    record = record_of(obj)  # `self.__dict__ = state` would lose it
+    if call.func is do_nothing:
+        objects.set_attributes(obj, *call.args)
+    call()
+    objects.namespace(obj).pop(_MARK, None)
+    _attach(obj, record_of(obj) or record or UNPICKLED)
+
+
+#: The methods through which a copy is made, each with the function that passes the record on.
+_COPYING = {"__reduce_ex__": _reduce, "__copy__": _copy, "__deepcopy__": _copy, "__setstate__": _set_state}

@@ -1,7 +1,5 @@
 """The base of objects that pass on whatever is done to them, to an object that is elsewhere or not yet built."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any

@@ -1,19 +1,15 @@
-"""Trial packs, for an adapter whose answer depends on whether something else can cross."""
-
-from __future__ import annotations
+"""TrialPack packs, for an adapter whose answer depends on whether something else can cross."""
 
 from torchferry._pickling import packing
 from torchferry._pickling.pack_context import PackContext, Reduced, Route
-
-#: These cross on every route, and refer to nothing.
-SCALARS = (type(None), bool, int, float, complex, str, bytes)
+from torchferry._util.objects import SCALARS
 
 
 def crosses(value: object, route: Route) -> bool:
     return type(value) in SCALARS or packing.attempt(route).crosses(value)
 
 
-class Trial:
+class TrialPack:
     """Tries the parts of `owner`, which is being reduced and so must not be entered again."""
 
     def __init__(self, owner: object, ctx: PackContext) -> None:

@@ -3,8 +3,6 @@
 No address is copied. A pointer into memory that Python owns crosses as the owner and an offset, and so does a view.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import gc
@@ -13,11 +11,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchferry._adapters.stdlib import c_libraries, processes
+from torchferry._compat import ctypes_objects, multiprocessing_sync
 from torchferry._pickling.pack_context import PackContext, Reduced, filled
 from torchferry._pickling.registry import adapter
 
-_Data: Any = ctypes.Array.__base__
-_Function: Any = ctypes._CFuncPtr  # type: ignore[attr-defined]
 #: The attribute in which what has arrived holds the owners of the memory that it points to.
 _KEPT = "_torchferry_kept"
 
@@ -29,12 +26,12 @@ def reduce_data(data: Any, ctx: PackContext) -> Reduced:
     cls: Any = type(data)
     size = ctypes.sizeof(data)
     own = {name: value for name, value in getattr(data, "__dict__", {}).items() if name != _KEPT}
-    if not data._b_needsfree_:
-        others = [kept for kept in c_libraries.kept_by(data) if kept is not data]
+    if not ctypes_objects.owns_memory(data):
+        others = [kept for kept in ctypes_objects.kept_by(data) if kept is not data]
         if place := _place(ctypes.addressof(data), size, others):
             return filled(_view, (cls, *place), _fill, ([], own))
     contents, links = bytearray(ctypes.string_at(ctypes.addressof(data), size)), []
-    kept = c_libraries.kept_by(data) if _slots(cls) else []
+    kept = ctypes_objects.kept_by(data) if _slots(cls) else []
     beside = functools.cache(functools.partial(_beside, data))
     for offset, slot in _slots(cls):
         if address := ctypes.c_void_p.from_buffer_copy(contents, offset).value:
@@ -52,12 +49,13 @@ def _slots(cls: Any) -> tuple[tuple[int, Any], ...]:
     if issubclass(cls, (ctypes.Structure, ctypes.Union)):
         fields = [(vars(base)[f[0]].offset, f[1]) for base in cls.__mro__ for f in vars(base).get("_fields_", ())]
         return tuple((start + offset, slot) for start, field in fields for offset, slot in _slots(field))
-    return ((0, cls),) if issubclass(cls, (ctypes._Pointer, _Function)) or cls._type_ in "PzZO" else ()
+    is_pointer = issubclass(cls, (ctypes_objects.Pointer, ctypes_objects.Function)) or cls._type_ in "PzZO"
+    return ((0, cls),) if is_pointer else ()
 
 
 def _link(slot: Any, address: int, kept: list[Any], beside: Callable[[], list[object]]) -> tuple[Any, ...]:
     """How to make a pointer again: a function that returns what to keep alive and the address, and its arguments."""
-    if issubclass(slot, _Function):
+    if issubclass(slot, ctypes_objects.Function):
         return _to_function, slot, c_libraries.code_at(address, kept)
     if place := _place(address, 0, kept):
         return _to_memory, *place
@@ -79,8 +77,8 @@ def _beside(data: object) -> list[object]:
 def _extent(owner: Any) -> tuple[int, int] | None:
     """The address and the size of the memory that `owner` holds, if that will be laid out alike on arrival."""
     cls = type(owner)
-    if issubclass(cls, _Data):
-        owns = owner._b_needsfree_ or "_wrapper" in getattr(owner, "__dict__", ())
+    if issubclass(cls, ctypes_objects.Data):
+        owns = ctypes_objects.owns_memory(owner) or multiprocessing_sync.is_on_shared_heap(owner)
         return (ctypes.addressof(owner), ctypes.sizeof(owner)) if owns else None
     if cls is bytes:
         return ctypes.cast(ctypes.c_char_p(owner), ctypes.c_void_p).value or 0, len(owner) + 1

@@ -4,16 +4,14 @@ A reader gets a position of its own. A writer shares the sender's, so that nobod
 No file is ever opened with a flag that creates or truncates.
 """
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os
 import sys
 from typing import Any
 
-from torchferry._adapters import _opening
-from torchferry._adapters._parts import answer_for, bare, covered, initialized, note, state_of, with_state
+from torchferry._adapters import held_files
+from torchferry._adapters._parts import check_inner, initialized, note, noted_parts, state_of, with_state
 from torchferry._pickling import instances
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
 from torchferry._pickling.registry import adapter
@@ -49,9 +47,8 @@ def reduce_any_stream(file: object, ctx: PackContext) -> Reduced:
 @adapter("_io.BytesIO", "_io.StringIO")
 def reduce_in_memory(file: Any, ctx: PackContext) -> Reduced:
     if file.closed:
-        return with_state(
-            file, state_of(file), _make_closed, io.BytesIO if isinstance(file, io.BytesIO) else io.StringIO
-        )
+        base = io.BytesIO if isinstance(file, io.BytesIO) else io.StringIO
+        return with_state(file, state_of(file), _make_closed, base)
     return standard_stream(file, ctx) or NotImplemented
 
 
@@ -61,7 +58,7 @@ def _make_closed(cls: type, base: Any, *args: object) -> object:
     return file
 
 
-class Appending(io.FileIO):
+class AppendingFile(io.FileIO):
     """A file for reading and writing that was at its end: a log, or a scratch file that has just been filled.
 
     It reads and seeks by a position of its own. What it writes where it left off goes through the position that all
@@ -99,32 +96,33 @@ def reduce_raw(raw: io.FileIO, ctx: PackContext) -> Reduced:
 
 
 def _reduce_raw(raw: Any, position: int | None, ctx: PackContext) -> Reduced:
-    cls = io.FileIO if type(raw) is Appending else type(raw)
-    state = state_of(raw, ("shared", "left_off") if type(raw) is Appending else ())
+    cls = io.FileIO if type(raw) is AppendingFile else type(raw)
+    state = state_of(raw, ("shared", "left_off") if type(raw) is AppendingFile else ())
     if raw.closed:
         return with_state(raw, state, _make_closed_raw, cls, raw.mode)
     ctx.keep(raw)
     fd, name = raw.fileno(), getattr(raw, "name", None)
     if not raw.seekable() and raw.readable():
-        raise Refusal(
-            "connection",
-            "It reads from a pipe or a terminal, so what one process read would be lost to the others.",
-            "read it first and send the data, or open it in the worker",
-        )
+        raise _reads_stream("a pipe or a terminal")
     note_file(ctx, raw)
     if not raw.readable():
         by_path = "a" in raw.mode and raw.seekable() and not ctx.route.carries_descriptors
-        opened = _opening.same_file(fd, os.O_WRONLY | os.O_APPEND, ctx, name) if by_path else _share(fd, ctx)
+        opened = held_files.same_file(fd, os.O_WRONLY | os.O_APPEND, ctx, name) if by_path else _share(fd, ctx)
         return with_state(raw, state, _make_raw, cls, opened, raw.mode, None)
     position = raw.tell() if position is None else position
     flags = (os.O_RDWR if raw.writable() else os.O_RDONLY) | (os.O_APPEND if "a" in raw.mode else 0)
     if raw.writable() and "a" not in raw.mode and _is_appending(raw, position):
-        shared = _share(raw.shared.fileno() if isinstance(raw, Appending) else fd, ctx)
-        if cls is not io.FileIO or not (_opening.CAN_REOPEN or _opening.path_of(fd, name)):
+        shared = _share(raw.shared.fileno() if isinstance(raw, AppendingFile) else fd, ctx)
+        if cls is not io.FileIO or not (held_files.CAN_REOPEN or held_files.path_of(fd, name)):
             return with_state(raw, state, _make_raw, cls, shared, raw.mode, None)
-        own = _opening.same_file(fd, flags, ctx, name)
+        own = held_files.same_file(fd, flags, ctx, name)
         return with_state(raw, state, _make_appending, own, shared, raw.mode, position)
-    return with_state(raw, state, _make_raw, cls, _opening.same_file(fd, flags, ctx, name), raw.mode, position)
+    return with_state(raw, state, _make_raw, cls, held_files.same_file(fd, flags, ctx, name), raw.mode, position)
+
+
+def _reads_stream(source: str) -> Refusal:
+    reason = f"It reads from {source}, so what one process read would be lost to the others."
+    return Refusal("connection", reason, "read it first and send the data, or open it in the worker")
 
 
 def _positions(ctx: PackContext) -> dict[int, int]:
@@ -134,7 +132,7 @@ def _positions(ctx: PackContext) -> dict[int, int]:
 
 def _is_appending(raw: io.FileIO, position: int) -> bool:
     at_end = position >= os.fstat(raw.fileno()).st_size
-    return at_end or (isinstance(raw, Appending) and raw.is_appending(position))
+    return at_end or (isinstance(raw, AppendingFile) and raw.is_appending(position))
 
 
 def _share(fd: int, ctx: PackContext) -> object:
@@ -162,7 +160,7 @@ def _make_raw(_: type, cls: type, fd: int, mode: str, position: int | None) -> A
 
 
 def _make_appending(_: type, own: int, shared: int, mode: str, position: int) -> object:
-    raw = _make_raw(_, Appending, own, mode, position)
+    raw = _make_raw(_, AppendingFile, own, mode, position)
     raw.shared, raw.left_off = io.FileIO(shared, "w"), position
     return raw
 
@@ -184,23 +182,19 @@ def reduce_buffered(file: Any, ctx: PackContext) -> Reduced:
     position = None
     if base is not io.BufferedWriter:
         if not file.seekable():
-            raise Refusal(
-                "connection",
-                "It reads from a pipe or a socket, so what one process read would be lost to the others.",
-                "read it first and send the data, or open it in the worker",
-            )
+            raise _reads_stream("a pipe or a socket")
         position = ctx.state(_positions)[id(raw)] = base.tell(file)
     if isinstance(raw, io.FileIO):
         with contextlib.closing(PackContext(ctx.route)) as aside:  # so that a refusal names this layer
             _reduce_raw(raw, position, aside)
     else:
-        answer_for(raw, ctx)
+        check_inner(raw, ctx)
     if base is not io.BufferedReader:
         flush_first(file, raw, ctx)
     if isinstance(raw, io.FileIO):
         note_file(ctx, file, raw)
-    elif id(file) in ctx.state(covered):
-        ctx.state(covered).add(id(raw))
+    elif id(file) in ctx.state(noted_parts):
+        ctx.state(noted_parts).add(id(raw))
     return with_state(file, state_of(file), _make_buffered, base, raw, position)
 
 
@@ -226,13 +220,10 @@ def name_and_mode(file: Any) -> tuple[object, object]:
 
 def make_closed_layer(cls: type, base: Any, name: Any, mode: object, *options: object) -> object:
     """A layer cannot be put around a closed file, so it is put around an empty one, which is then closed."""
-    below: Any = _Blank()
+    below: Any = _EmptyFile()
     below.name, below.mode = name, mode
-    file = bare(cls)
-    base.__init__(file, below, *options)
-    base.close(file)
-    return file
+    return _make_closed(cls, base, below, *options)
 
 
-class _Blank(io.BytesIO):
-    pass
+class _EmptyFile(io.BytesIO):
+    """As a subclass, it can be given a name and a mode."""

@@ -1,8 +1,5 @@
 """The locks, signals and queues of threads. Each process gets its own, in the same state, with nobody waiting on it."""
 
-from __future__ import annotations
-
-import collections
 import copy
 import gc
 import queue
@@ -10,10 +7,10 @@ import sys
 import threading
 from typing import Any
 
-from torchferry._adapters._parts import bare, covered, initialized, note, state_of, with_state
-from torchferry._pickling.pack_context import PackContext, Reduced, filled
+from torchferry._adapters._parts import finished_by, initialized, note, noted_parts, state_of, with_state
+from torchferry._compat import stdlib_objects
+from torchferry._pickling.pack_context import PackContext, Reduced
 from torchferry._pickling.registry import adapter
-from torchferry._util.objects import set_attributes
 
 
 def _note_copy(ctx: PackContext, obj: object, reason: str, shared: str, *parts: object) -> None:
@@ -22,7 +19,7 @@ def _note_copy(ctx: PackContext, obj: object, reason: str, shared: str, *parts: 
 
 
 def _note_lock(ctx: PackContext, lock: object, held: bool, shared: str) -> None:
-    if held and id(lock) not in ctx.state(covered):
+    if held and id(lock) not in ctx.state(noted_parts):
         reason = "It is held, and arrives unlocked. What it guards may be copied in the middle of a change."
         ctx.note(lock, "held", reason, "release it before the workers start")
     else:
@@ -43,37 +40,39 @@ def _make_lock() -> object:
 def reduce_reentrant_lock(lock: Any, ctx: PackContext) -> Reduced:
     base: Any = next(base for base in type(lock).__mro__ if base.__module__ in ("_thread", "threading"))
     _note_lock(ctx, lock, base.__repr__(lock).startswith("<locked"), "RLock")  # `locked` is new in Python 3.14
-    return with_state(lock, state_of(lock, ("_block", "_owner", "_count")), initialized, base)
+    return with_state(lock, state_of(lock, stdlib_objects.RLOCK_INTERNALS), initialized, base)
 
 
 @adapter("threading.Condition")
 def reduce_condition(condition: Any, ctx: PackContext) -> Reduced:
-    if id(condition) in ctx.state(covered):
-        ctx.state(covered).add(id(condition._lock))
-    # A waiter that came along would swallow a `notify`.
-    return with_state(condition, state_of(condition, _waiters=collections.deque()))
+    if id(condition) in ctx.state(noted_parts):
+        ctx.state(noted_parts).add(id(stdlib_objects.inner_lock(condition)))
+    return with_state(condition, stdlib_objects.without_waiters(condition))
 
 
 @adapter("threading.Event")
 def reduce_event(event: Any, ctx: PackContext) -> Reduced:
-    _note_copy(ctx, event, "Each process gets a copy, so a later `set` reaches no other.", "Event", event._cond)
+    reason = "Each process gets a copy, so a later `set` reaches no other."
+    _note_copy(ctx, event, reason, "Event", stdlib_objects.inner_lock(event))
     return with_state(event, state_of(event))
 
 
 @adapter("threading.Semaphore")
 def reduce_semaphore(semaphore: Any, ctx: PackContext) -> Reduced:
-    if semaphore._value < getattr(semaphore, "_initial_value", 1):
-        reason = f"It arrives with {semaphore._value} permits free. Those that are taken stay taken in the copy."
-        note(ctx, semaphore, "held", reason, "release it before the workers start", parts=[semaphore._cond])
+    (free, total), inner = stdlib_objects.permits(semaphore), stdlib_objects.inner_lock(semaphore)
+    if free < total:
+        reason = f"It arrives with {free} permits free. Those that are taken stay taken in the copy."
+        note(ctx, semaphore, "held", reason, "release it before the workers start", parts=[inner])
     else:
-        _note_copy(ctx, semaphore, "Each process gets its own count.", "Semaphore", semaphore._cond)
+        _note_copy(ctx, semaphore, "Each process gets its own count.", "Semaphore", inner)
     return with_state(semaphore, state_of(semaphore))
 
 
 @adapter("threading.Barrier")
 def reduce_barrier(barrier: Any, ctx: PackContext) -> Reduced:
-    _note_copy(ctx, barrier, "Each process gets a copy, which only its threads pass.", "Barrier", barrier._cond)
-    return with_state(barrier, state_of(barrier, _count=0, _state=barrier._state if barrier.broken else 0))
+    reason = "Each process gets a copy, which only its threads pass."
+    _note_copy(ctx, barrier, reason, "Barrier", stdlib_objects.inner_lock(barrier))
+    return with_state(barrier, stdlib_objects.empty_barrier(barrier))
 
 
 _QUEUE = "Each process gets a copy, with the items now in it. What is put in later reaches no other process."
@@ -83,16 +82,16 @@ _QUEUE = "Each process gets a copy, with the items now in it. What is put in lat
 def reduce_queue(waiting: Any, ctx: PackContext) -> Reduced:
     parts = waiting.mutex, waiting.not_empty, waiting.not_full, waiting.all_tasks_done
     _note_copy(ctx, waiting, _QUEUE, "Queue", *parts)
-    values, slots = state_of(waiting)
-    if "queue" in values:  # a producer may add to it while the items are being pickled
-        values["queue"] = copy.copy(values["queue"])
-    return with_state(waiting, (values, slots))
+    state = state_of(waiting)
+    if "queue" in state:  # a producer may add to it while the items are being pickled
+        state["queue"] = copy.copy(state["queue"])
+    return with_state(waiting, state)
 
 
 @adapter("_queue.SimpleQueue")
 def reduce_simple_queue(waiting: Any, ctx: PackContext) -> Reduced:
     _note_copy(ctx, waiting, _QUEUE, "SimpleQueue")
-    return filled(bare, (type(waiting),), _fill_simple_queue, (state_of(waiting), _peek(waiting)))
+    return finished_by(waiting, state_of(waiting), _fill_simple_queue, _peek(waiting))
 
 
 def _peek(waiting: queue.SimpleQueue[object]) -> list[object]:
@@ -102,9 +101,7 @@ def _peek(waiting: queue.SimpleQueue[object]) -> list[object]:
     return items[len(items) - count :]
 
 
-def _fill_simple_queue(waiting: Any, contents: tuple[object, list[object]]) -> None:
-    state, items = contents
-    set_attributes(waiting, state)
+def _fill_simple_queue(waiting: Any, items: list[object]) -> None:
     for item in items:
         queue.SimpleQueue.put(waiting, item)
 
@@ -112,11 +109,9 @@ def _fill_simple_queue(waiting: Any, contents: tuple[object, list[object]]) -> N
 @adapter("asyncio.mixins._LoopBoundMixin")
 def reduce_asyncio_primitive(primitive: Any, ctx: PackContext) -> Reduced:
     """asyncio's locks, events and queues bind to the loop that first waits on them, and will do so again."""
-    values, slots = state_of(primitive, ("_loop",))
-    values.update({name: collections.deque() for name in ("_waiters", "_getters", "_putters") if name in values})
-    if values.get("_locked"):
-        values["_locked"] = False
+    state, was_locked = stdlib_objects.without_loop(primitive)
+    if was_locked:
         _note_lock(ctx, primitive, True, "Lock")
     else:
         note(ctx, primitive, "renewed", "Each process gets a copy, with no task waiting on it.")
-    return with_state(primitive, (values, slots))
+    return with_state(primitive, state)

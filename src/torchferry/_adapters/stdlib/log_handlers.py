@@ -1,17 +1,16 @@
 """`logging`. A named logger needs no adapter: it goes by name, and a worker forwards its records."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import logging
 from typing import Any
 
 from torchferry._adapters import trial
-from torchferry._pickling.pack_context import PackContext, Reduced, Route, filled, identity
+from torchferry._adapters._parts import initialized, state_of, with_state
+from torchferry._compat import stdlib_objects
+from torchferry._pickling.pack_context import PackContext, Reduced, Route, identity
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.remote import RemoteRef
-from torchferry._util.objects import set_attributes
 
 _RELAYS = "torchferry._workers.logs"
 
@@ -21,21 +20,21 @@ def reduce_logger(logger: logging.Logger, ctx: PackContext) -> Reduced:
     """One made by calling the class is not in the tree of loggers, so it takes its handlers along."""
     if logger.manager.loggerDict.get(logger.name) is logger:
         return NotImplemented
-    return filled(object.__new__, (type(logger),), set_attributes, vars(logger) | {"_cache": {}})
+    return with_state(logger, state_of(logger) | {stdlib_objects.LEVEL_CACHE: {}})
 
 
-class Forwarded(logging.Handler):
+class ForwardingHandler(logging.Handler):
     """Hands each record to a handler that has stayed in the parent, which alone writes, rotates and closes."""
 
-    def __init__(self, home: RemoteRef, level: int, filename: str | None) -> None:
+    def __init__(self, ref: RemoteRef, level: int, filename: str | None) -> None:
         super().__init__(level)
-        self.home = home
+        self.ref = ref
         if filename is not None:
             self.baseFilename = filename
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self.home.post(_handle, _sendable(record), self._relayed(record))
+            self.ref.post(_handle, _sendable(record), self._relayed(record))
         except Exception:
             self.handleError(record)
 
@@ -59,16 +58,16 @@ class Forwarded(logging.Handler):
     def flush(self) -> None:
         # `logging` flushes every handler at exit, when the parent may have gone.
         with contextlib.suppress(ReferenceError, OSError, EOFError):
-            self.home.post(_flush)
+            self.ref.post(_flush)
 
     def setFormatter(self, fmt: logging.Formatter | None) -> None:
         super().setFormatter(fmt)
-        self.home.post(logging.Handler.setFormatter, fmt)
+        self.ref.post(logging.Handler.setFormatter, fmt)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("home", "baseFilename"):
+        if name.startswith("_") or name in ("ref", "baseFilename"):
             raise AttributeError(name)
-        return self.home.call(getattr, name)
+        return self.ref.call(getattr, name)
 
 
 def _sendable(record: logging.LogRecord) -> logging.LogRecord:
@@ -94,28 +93,22 @@ def reduce_handler(handler: logging.Handler, ctx: PackContext) -> Reduced:
     if handler.lock is None:  # such as a NullHandler, which plain pickle takes
         return NotImplemented
     settings = handler.level, vars(handler).get("baseFilename")
-    if isinstance(handler, Forwarded):
+    if isinstance(handler, ForwardingHandler):
         if ctx.route is Route.BYTES:
-            return identity, (handler.home.call(identity),)
-        return _forwarded, (handler.home, *settings)
+            return identity, (handler.ref.call(identity),)
+        return _forwarded, (handler.ref, *settings)
     if ctx.route.starts:
         ctx.note(handler, "forwarded", "The handler stays in the parent, and records are sent to it.")
         return _forwarded, (ctx.leave(handler), *settings)
     ctx.note(handler, "renewed", "The handler arrives as a copy, which appends to its file if it has one.")
     ctx.on_commit(handler.flush)
-    state = {name: value for name, value in vars(handler).items() if name != "lock"}
+    state = state_of(handler, ["lock"])
     if isinstance(handler, logging.FileHandler):
         state.update(stream=None, mode="a", delay=True)
     if "buffer" in state:  # the sender still has these records to write
         state["buffer"] = []
-    return filled(_make_handler, (type(handler),), set_attributes, state)
+    return with_state(handler, state, initialized, logging.Handler)
 
 
-def _forwarded(home: RemoteRef, level: int, filename: str | None) -> Any:
-    return home.value if home.is_here else Forwarded(home, level, filename)
-
-
-def _make_handler(cls: type[logging.Handler]) -> logging.Handler:
-    handler = object.__new__(cls)
-    logging.Handler.__init__(handler)
-    return handler
+def _forwarded(ref: RemoteRef, level: int, filename: str | None) -> Any:
+    return ref.value if ref.is_here else ForwardingHandler(ref, level, filename)

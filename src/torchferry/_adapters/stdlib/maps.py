@@ -1,22 +1,16 @@
 """`mmap`. A mapped file is mapped again, never copied."""
 
-from __future__ import annotations
-
-import bisect
-import contextlib
-import ctypes
 import dataclasses
-import functools
 import mmap
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from torchferry._adapters import _opening
-from torchferry._adapters._parts import address_of, field_offset, note, state_of, with_state
+from torchferry._adapters import held_files
+from torchferry._adapters._parts import known_layout, note, state_of, with_state
+from torchferry._compat import raw_memory
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
 from torchferry._pickling.registry import adapter
 
@@ -24,49 +18,8 @@ _PAGE = mmap.PAGESIZE
 _CHUNK = 1 << 22
 
 
-@functools.cache
-def _descriptor_offset() -> int:
-    """Where an `mmap` keeps its own descriptor for the file, which no method gives."""
-    with tempfile.TemporaryFile() as file:
-        file.truncate(1)
-        status = os.fstat(file.fileno())
-        probe = mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ)
-
-    def is_its_descriptor(number: int) -> bool:
-        with contextlib.suppress(OSError):
-            return os.path.samestat(os.fstat(number), status)
-        return False
-
-    with probe:
-        return field_offset(probe, ctypes.c_int, is_its_descriptor)
-
-
 @dataclasses.dataclass(frozen=True)
-class Region:
-    """A line of /proc/self/maps."""
-
-    start: int
-    end: int
-    is_private: bool
-    path: bytes
-
-
-def _file_regions(ctx: PackContext) -> list[Region]:
-    if sys.platform != "linux":
-        return []
-    with open("/proc/self/maps", "rb") as maps:
-        lines = re.findall(rb"^(\w+)-(\w+) ...(.) \S+ \S+ [1-9]\d* +(.*)$", maps.read(), re.MULTILINE)
-    return [Region(int(start, 16), int(end, 16), kind == b"p", path) for start, end, kind, path in lines]
-
-
-def region_at(address: int, ctx: PackContext) -> Region | None:
-    regions = ctx.state(_file_regions)
-    at = bisect.bisect(regions, address, key=lambda region: region.end)
-    return regions[at] if at < len(regions) and regions[at].start <= address else None
-
-
-@dataclasses.dataclass(frozen=True)
-class Source:
+class MapArguments:
     """The arguments that a mapping was made with."""
 
     fd: int
@@ -74,12 +27,12 @@ class Source:
     access: int
 
 
-def _sources(ctx: PackContext) -> dict[int, Source]:
+def _sources(ctx: PackContext) -> dict[int, MapArguments]:
     """By the mapping's id. A dataset may hold a view for each of its samples."""
     return {}
 
 
-def source_of(mapping: mmap.mmap, ctx: PackContext) -> Source:
+def source_of(mapping: mmap.mmap, ctx: PackContext) -> MapArguments:
     known = ctx.state(_sources)
     if id(mapping) not in known:
         ctx.keep(mapping)
@@ -87,14 +40,14 @@ def source_of(mapping: mmap.mmap, ctx: PackContext) -> Source:
     return known[id(mapping)]
 
 
-def _find_source(mapping: mmap.mmap, ctx: PackContext) -> Source:
+@known_layout()
+def _find_source(mapping: mmap.mmap, ctx: PackContext) -> MapArguments:
     name, offset = re.findall(r"access=(\w+).*offset=(\d+)", mmap.mmap.__repr__(mapping))[0]
     access = getattr(mmap, name)
     if access == mmap.ACCESS_DEFAULT:  # it was given `flags` and `prot`
-        region = region_at(address_of(mapping), ctx)
-        access = mmap.ACCESS_COPY if region and region.is_private else mmap.ACCESS_WRITE
-    fd = -1 if os.name == "nt" else ctypes.c_int.from_address(id(mapping) + _descriptor_offset()).value
-    return Source(fd, int(offset), access)
+        region = held_files.region_at(raw_memory.address_of(mapping), ctx)
+        access = mmap.ACCESS_COPY if region and region.private else mmap.ACCESS_WRITE
+    return MapArguments(raw_memory.descriptor_of(mapping), int(offset), access)
 
 
 @adapter("mmap.mmap")
@@ -109,12 +62,12 @@ def reduce_mapping(mapping: mmap.mmap, ctx: PackContext) -> Reduced:
     if os.fstat(source.fd).st_size < source.offset + size and os.path.isfile(source.fd):  # a device has no size
         raise Refusal("file-changed", "Its file has been cut short since it was mapped.", "map the file again")
     flags = os.O_RDWR if source.access == mmap.ACCESS_WRITE else os.O_RDONLY
-    fd = _opening.same_file(source.fd, flags, ctx, private=False)
+    fd = held_files.same_file(source.fd, flags, ctx, private=False)
     changes = dict(_changes(mapping, source)) if source.access == mmap.ACCESS_COPY else {}
     return with_state(mapping, state, _map_again, fd, size, source.offset, source.access, changes, mapping.tell())
 
 
-def note_mapping(ctx: PackContext, obj: object, source: Source) -> None:
+def note_mapping(ctx: PackContext, obj: object, source: MapArguments) -> None:
     if source.fd < 0:
         reason = "Its file, if it has one, cannot be reached, so each process gets a copy of the memory."
         note(ctx, obj, "renewed", reason, "to share memory, map a file or use `multiprocessing.shared_memory`")
@@ -124,10 +77,10 @@ def note_mapping(ctx: PackContext, obj: object, source: Source) -> None:
         note(ctx, obj, "reopened", "Each process maps the same file.")
 
 
-def _changes(mapping: mmap.mmap, source: Source) -> Iterator[tuple[int, bytes]]:
+def _changes(mapping: mmap.mmap, source: MapArguments) -> Iterator[tuple[int, bytes]]:
     """What has been written to a copy-on-write mapping, which its file knows nothing of."""
     try:
-        spans = list(_own_pages(address_of(mapping), len(mapping)))
+        spans = list(_own_pages(raw_memory.address_of(mapping), len(mapping)))
     except OSError:  # the system does not tell, so all of it is compared
         spans = [(0, len(mapping))]
     with mmap.mmap(source.fd, len(mapping), access=mmap.ACCESS_READ, offset=source.offset) as original:

@@ -1,18 +1,121 @@
-"""`multiprocessing`'s shared memory and managers, which stay shared, and processes, which stay where they are."""
+"""`multiprocessing`'s locks, shared memory and managers, which stay shared, and processes, which stay where they are.
 
-from __future__ import annotations
+Another process opens a semaphore by its name, and one from the fork context has none. While no other process uses such
+a semaphore, a named one can take its place unseen.
+"""
 
 import importlib
+import multiprocessing.synchronize
 import multiprocessing.util
 import os
+import sys
 from typing import Any
 
-from torchferry._adapters._parts import bare, do_nothing, note, state_of, with_state
-from torchferry._adapters.stdlib.semaphores import SHARED, check_unused, require_start
+from torchferry._adapters import held_files
+from torchferry._adapters._parts import (
+    State,
+    do_nothing,
+    known_layout,
+    note,
+    restore,
+    state_of,
+    uninitialized,
+    with_state,
+)
 from torchferry._adapters.stdlib.threads import START_THERE
+from torchferry._compat import multiprocessing_sync
+from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.remote import RemoteRef
+
+SHARED = "All processes use the same one."
+#: The attribute in which what has arrived refers to the original, so that it comes back as that.
+_ORIGINAL = "_ferry_ref"
+
+
+def require_start(ctx: PackContext) -> None:
+    """Elsewhere nothing would keep what is shared in being until the receiver has it."""
+    if not ctx.route.carries_descriptors:
+        raise Refusal(
+            "needs-descriptor",
+            f"It is shared between processes, and cannot go {ctx.route.phrase}.",
+            "pass it as an argument when the worker starts (for a pool, in `initargs`), or use one from a `Manager`",
+        )
+
+
+@adapter("multiprocessing.synchronize.SemLock")
+def reduce_semaphore(lock: Any, ctx: PackContext) -> Reduced:
+    require_start(ctx)
+    note(ctx, lock, "shared", SHARED)
+    ctx.keep(lock)  # its name goes when it does
+    if os.name == "nt":
+        return NotImplemented
+    ref, name = vars(lock).get(_ORIGINAL), multiprocessing_sync.name_of(lock)
+    if ctx.route is Route.RESULT and ref is None:  # its name is about to go, with the process that made it
+        return multiprocessing_sync.make_named, (type(lock), *multiprocessing_sync.arguments_of(lock))
+    if name is None:
+        _check_can_be_named(lock, ctx)
+        ctx.on_commit(lambda: ctx.prelude.update({id(lock): multiprocessing_sync.give_name(lock)}))  # type: ignore[dict-item]
+    kind, _, maxvalue = multiprocessing_sync.arguments_of(lock)
+    return _open_semaphore, (type(lock), ref or ctx.leave(lock), kind, maxvalue, name or id(lock))
+
+
+def _open_semaphore(cls: type, ref: RemoteRef, kind: int, maxvalue: int, name: str | int) -> object:
+    if ref.is_here:
+        return ref.value
+    given = name if isinstance(name, str) else unpack_context.current().prelude[name]
+    lock = multiprocessing_sync.open_named(cls, kind, maxvalue, given)
+    vars(lock)[_ORIGINAL] = ref
+    return lock
+
+
+def check_unused(obj: Any, ctx: PackContext) -> None:
+    """Refuses a lock, or an object made of locks, that has no name and cannot be given one."""
+    if not isinstance(obj, multiprocessing.synchronize.SemLock):
+        for part in getattr(obj, "__dict__", {}).values():
+            if type(part).__module__ == "multiprocessing.synchronize":
+                check_unused(part, ctx)
+    elif os.name != "nt" and ctx.route.starts and multiprocessing_sync.name_of(obj) is None:
+        _check_can_be_named(obj, ctx)
+
+
+@known_layout()
+def _check_can_be_named(lock: Any, ctx: PackContext) -> None:
+    if sys.platform != "linux":
+        why = "only a forked process can inherit it"
+    elif multiprocessing_sync.has_waiters(lock):
+        why = "something is waiting on it"
+    elif pid := ctx.state(_shared_by_fork).get(multiprocessing_sync.handle_field(lock).value):
+        why = f"process {pid} has it too, through a fork"
+    else:
+        return
+    raise Refusal(
+        "fork-only",
+        f"It was made in the fork context, and {why}.",
+        "make it with `torchferry.get_context()`, as in `torchferry.get_context().Lock()`",
+    )
+
+
+def _shared_by_fork(ctx: PackContext) -> dict[int, int]:
+    """The addresses of the semaphores that a parent or a descendant has too, each with the id of one such process."""
+    import psutil
+
+    ours = _semaphore_mappings(os.getpid())
+    relatives = [os.getppid(), *(child.pid for child in psutil.Process().children(recursive=True))]
+    return {region.addresses.start: pid for pid in relatives for region in ours & _semaphore_mappings(pid)}
+
+
+def _semaphore_mappings(pid: int) -> set[held_files.MappedRegion]:
+    return {region for region in held_files.regions(pid) if "/dev/shm/" in region.path}
+
+
+@adapter(*(f"multiprocessing.synchronize.{name}" for name in ("Condition", "Event", "Barrier")))
+def reduce_composite(composite: Any, ctx: PackContext) -> Reduced:
+    require_start(ctx)
+    check_unused(composite, ctx)
+    note(ctx, composite, "shared", SHARED, parts=vars(composite).values())
+    return NotImplemented
 
 
 @adapter("multiprocessing.sharedctypes.SynchronizedBase")
@@ -25,7 +128,7 @@ def reduce_value(value: Any, ctx: PackContext) -> Reduced:
 
 def reduce_shared_ctype(obj: Any, ctx: PackContext) -> Reduced | None:
     """How a ctypes object crosses if it is a `RawValue` or a `RawArray`, else None."""
-    if type(getattr(obj, "_wrapper", None)).__module__ != "multiprocessing.heap":
+    if not multiprocessing_sync.is_on_shared_heap(obj):
         return None
     require_start(ctx)
     note(ctx, obj, "shared", SHARED)
@@ -36,16 +139,15 @@ def reduce_shared_ctype(obj: Any, ctx: PackContext) -> Reduced | None:
 def reduce_block(block: Any, ctx: PackContext) -> Reduced:
     """The heap hands the memory of one that is gone to the next `Value`. So it is kept, and comes back as itself."""
     require_start(ctx)
-    home = vars(block).get("_ferry_home") or ctx.leave(block)
-    (arena, start, stop), size = block._state
-    return _make_block, (type(block), home, ((arena, start, stop), size))
+    ref = vars(block).get(_ORIGINAL) or ctx.leave(block)
+    return _make_block, (type(block), ref, state_of(block, [_ORIGINAL]))
 
 
-def _make_block(cls: type, home: RemoteRef, state: object) -> object:
-    if home.is_here:
-        return home.value
-    block = bare(cls)
-    block._state, block._ferry_home = state, home
+def _make_block(cls: type, ref: RemoteRef, state: State) -> object:
+    if ref.is_here:
+        return ref.value
+    block = uninitialized(cls)
+    restore(block, state | {_ORIGINAL: ref})
     return block
 
 
@@ -70,7 +172,7 @@ def reduce_shared_memory(memory: Any, ctx: PackContext) -> Reduced:
 
 
 def _check_outlives(manager: Any, ctx: PackContext) -> None:
-    if ctx.route is Route.RESULT and getattr(manager, "_process", None) is not None:
+    if ctx.route is Route.RESULT and multiprocessing_sync.started_its_server(manager):
         raise Refusal(
             "running-thread",
             "Its manager was started by this rank, and ends with it.",
@@ -80,11 +182,11 @@ def _check_outlives(manager: Any, ctx: PackContext) -> None:
 
 @adapter("multiprocessing.managers.BaseProxy")
 def reduce_manager_proxy(proxy: Any, ctx: PackContext) -> Reduced:
-    _check_outlives(proxy._manager, ctx)
+    _check_outlives(multiprocessing_sync.manager_of(proxy), ctx)
     note(ctx, proxy, "shared", "Its calls go to the same manager from all processes.")
     # The manager drops the object with its last proxy, which this may be until the receiver has made another.
     ctx.keep(proxy)
-    if ctx.route is Route.RESULT and (release := vars(proxy).get("_close")):
+    if ctx.route is Route.RESULT and (release := multiprocessing_sync.release_of(proxy)):
         ctx.on_commit(release.cancel)
     return NotImplemented
 
@@ -95,20 +197,19 @@ def reduce_manager(manager: Any, ctx: PackContext) -> Reduced:
     _check_outlives(manager, ctx)
     note(ctx, manager, "shared", "It arrives connected to the same server, which only this process shuts down.")
     ctx.keep(manager)
-    return with_state(manager, state_of(manager, _process=None, shutdown=do_nothing))
+    return with_state(manager, state_of(manager, shutdown=do_nothing) | multiprocessing_sync.WITHOUT_SERVER)
 
 
 @adapter("multiprocessing.util.Finalize")
 def reduce_finalizer(finalizer: Any, ctx: PackContext) -> Reduced:
     if finalizer.still_active():
         note(ctx, finalizer, "left-behind", "The clean-up runs once, in the process that set it up.")
-    spent = dict.fromkeys(("_weakref", "_callback", "_args", "_kwargs", "_key"))
-    return with_state(finalizer, state_of(finalizer, (), **spent))
+    return with_state(finalizer, state_of(finalizer) | multiprocessing_sync.SPENT_FINALIZER)
 
 
 @adapter("multiprocessing.process.BaseProcess")
 def reduce_process(process: Any, ctx: PackContext) -> Reduced:
-    if process._popen is None:
+    if not multiprocessing_sync.has_started(process):
         return NotImplemented
     raise Refusal(
         "running-thread",

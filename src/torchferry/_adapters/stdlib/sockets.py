@@ -1,13 +1,11 @@
 """Sockets. Ranks can share one that takes whole messages or whole connections, but not a stream."""
 
-from __future__ import annotations
-
-import multiprocessing.reduction
 import os
 import socket
 from typing import Any
 
-from torchferry._adapters._parts import bare, note, state_of, with_state
+from torchferry._adapters._parts import note, state_of, uninitialized, with_state
+from torchferry._compat import stdlib_objects
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 
@@ -19,13 +17,13 @@ _CONNECT_THERE = (
 
 @adapter("socket.socket", "_socket.socket")
 def reduce_socket(sock: socket.socket, ctx: PackContext) -> Reduced:
-    state = state_of(sock, ("_io_refs", "_closed"))
+    state = state_of(sock, stdlib_objects.SOCKET_INTERNALS)
     kind = sock.family, sock.type, sock.proto
     if sock.fileno() < 0:
         return with_state(sock, state, _make_closed, kind)
     # A drop-in has one receiver, to which `multiprocessing` hands any socket as it is.
     if ctx.route is Route.MESSAGE or (ctx.route is Route.PROCESS and os.name == "nt"):
-        return multiprocessing.reduction._reduce_socket(sock)  # type: ignore[attr-defined]
+        return stdlib_objects.reduce_socket(sock)
     ctx.keep(sock)
     if ctx.route is not Route.PROCESS and _is_unused(sock):
         note(ctx, sock, "renewed", "Each process gets a new socket, with the same timeout and no other options.")
@@ -55,7 +53,7 @@ def _can_be_shared(sock: socket.socket) -> bool:
 
 
 def _make(cls: type, kind: tuple[int, int, int], timeout: float | None, fd: int | None) -> Any:
-    sock = bare(cls)
+    sock = uninitialized(cls)
     (socket.socket if issubclass(cls, socket.socket) else socket.SocketType).__init__(sock, *kind, fd)
     sock.settimeout(timeout)
     return sock

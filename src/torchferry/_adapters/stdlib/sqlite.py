@@ -1,7 +1,5 @@
 """sqlite3. A database on disk is connected to again; one in memory is copied."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -9,18 +7,16 @@ import gc
 import os
 import pathlib
 import stat
-import struct
 import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torchferry._adapters import held_files, raw_memory
+from torchferry._adapters import held_files
+from torchferry._adapters._parts import LazyModule, known_layout, restore, state_of
+from torchferry._compat import raw_memory
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import adapter
-from torchferry._util.objects import attribute_state, set_attributes
 
-if TYPE_CHECKING:
-    import sqlite3
-
+sqlite3: Any = LazyModule("sqlite3")
 #: The settings that belong to a connection rather than to its file.
 _PRAGMAS = (
     "automatic_index busy_timeout cache_size cell_size_check foreign_keys ignore_check_constraints mmap_size "
@@ -30,23 +26,21 @@ _BUSY = 5
 _PER_PROCESS = "have each process connect for itself: `torchferry.per_process(connect)`, with your own `connect`"
 
 
-def _rows(connection: sqlite3.Connection, sql: str) -> list[tuple[Any, ...]]:
+def _rows(connection: Any, sql: str) -> list[tuple[Any, ...]]:
     """Plain rows, whatever the connection's factories."""
-    import sqlite3
-
     text_factory, connection.text_factory = connection.text_factory, str
     try:
         with contextlib.closing(sqlite3.Cursor(connection)) as cursor:
-            return cursor.execute(sql).fetchall()
+            return list(cursor.execute(sql))
     finally:
         connection.text_factory = text_factory
 
 
 @dataclasses.dataclass
-class _Database:
+class _SqliteDatabase:
     name: str
     #: A file, or the contents of a database that has none.
-    source: held_files.Pinned | bytes
+    source: held_files.FileRef | bytes
     read_only: bool = False
 
     def uri(self) -> str:
@@ -56,9 +50,8 @@ class _Database:
 
 
 @adapter("sqlite3.Connection")
-def reduce_connection(connection: sqlite3.Connection, ctx: PackContext) -> Reduced:
-    import sqlite3
-
+@known_layout()
+def reduce_connection(connection: Any, ctx: PackContext) -> Reduced:
     try:
         listed = _rows(connection, "pragma database_list")
     except sqlite3.ProgrammingError as error:
@@ -83,13 +76,13 @@ def reduce_connection(connection: sqlite3.Connection, ctx: PackContext) -> Reduc
     else:
         ctx.note(connection, "reopened", "The SQLite database is connected to again, with the same settings.")
     pragmas = {name: row[0] for name in _PRAGMAS.split() for row in _rows(connection, f"pragma {name}")}
-    detect_types = _detect_types(connection)
+    detect_types = raw_memory.detect_types_of(connection)
     settings = {
         name: getattr(connection, name)
         for name in ("isolation_level", "row_factory", "text_factory", "autocommit")
         if hasattr(sqlite3.Connection, name)
     }
-    state = settings, dict(sqlite3.converters) if detect_types else {}, attribute_state(connection)
+    state = settings, dict(sqlite3.converters) if detect_types else {}, state_of(connection)
     return filled(_connect, (type(connection), databases, pragmas, detect_types), _fill_connection, state)
 
 
@@ -97,26 +90,24 @@ def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def _database(connection: sqlite3.Connection, name: str, path: str) -> _Database | None:
-    import sqlite3
-
+def _database(connection: Any, name: str, path: str) -> _SqliteDatabase | None:
     if path:
-        return _Database(name, pinned := held_files.by_name(path), _is_read_only(connection, name, pinned.path))
+        return _SqliteDatabase(
+            name, file_ref := held_files.by_name(path), _is_read_only(connection, name, file_ref.path)
+        )
     if name == "main":
         with tempfile.TemporaryDirectory() as folder:
             with contextlib.closing(sqlite3.connect(file := pathlib.Path(folder, "copy"))) as copy:
                 copy.execute("pragma synchronous = off")
                 connection.backup(copy)
-            return _Database(name, file.read_bytes())
+            return _SqliteDatabase(name, file.read_bytes())
     if _rows(connection, f"select 1 from {_quoted(name)}.sqlite_master limit 1"):
         raise Refusal("unsupported", f"Its tables in {name!r} exist only in this connection.", _PER_PROCESS)
-    return None if name == "temp" else _Database(name, b"")
+    return None if name == "temp" else _SqliteDatabase(name, b"")
 
 
-def _is_read_only(connection: sqlite3.Connection, name: str, path: str) -> bool:
+def _is_read_only(connection: Any, name: str, path: str) -> bool:
     """sqlite3 does not show how a file was opened, but the descriptors do, unless there are some of each kind."""
-    import sqlite3
-
     held = [fd for fd, target in held_files.descriptors().items() if target == path]
     kinds = {not os.lstat(f"/proc/self/fd/{fd}").st_mode & stat.S_IWUSR for fd in held}
     if len(kinds) == 1:
@@ -132,9 +123,8 @@ def _is_read_only(connection: sqlite3.Connection, name: str, path: str) -> bool:
     return False
 
 
-def _has_written(connection: sqlite3.Connection, name: str) -> bool:
+def _has_written(connection: Any, name: str) -> bool:
     """Whether its transaction holds changes, which is when SQLite will not back it up."""
-    import sqlite3
 
     def stop(status: int, remaining: int, total: int) -> None:
         raise StopIteration(status)
@@ -147,34 +137,20 @@ def _has_written(connection: sqlite3.Connection, name: str) -> bool:
     return False
 
 
-def _callbacks(connection: sqlite3.Connection) -> set[str]:
+def _callbacks(connection: Any) -> set[str]:
     functions = {row[0] for row in _rows(connection, "pragma function_list") if not row[1]}
     return functions | {row[1] for row in _rows(connection, "pragma collation_list")}
 
 
 @functools.cache
 def _standard_callbacks() -> set[str]:
-    import sqlite3
-
     with contextlib.closing(sqlite3.connect(":memory:")) as connection:
         return _callbacks(connection)
 
 
-def _detect_types(connection: sqlite3.Connection) -> int:
-    """sqlite3 keeps this argument in a C field. A connection made with a telltale value shows which."""
-    import sqlite3
-
-    telltale = 0x7E57AB1C
-    with contextlib.closing(sqlite3.connect(":memory:", detect_types=telltale)) as marked:
-        offset = raw_memory.structure(marked).index(struct.pack("i", telltale))
-    return int(struct.unpack_from("i", raw_memory.structure(connection), offset)[0])
-
-
-def _connect(cls: Any, databases: list[_Database], pragmas: dict[str, int], detect_types: int) -> sqlite3.Connection:
-    import sqlite3
-
+def _connect(cls: Any, databases: list[_SqliteDatabase], pragmas: dict[str, int], detect_types: int) -> Any:
     main, *attached = databases
-    connection: sqlite3.Connection = sqlite3.Connection.__new__(cls)
+    connection = sqlite3.Connection.__new__(cls)
     # It may be unpacked on another thread than the one that uses it.
     sqlite3.Connection.__init__(connection, main.uri(), uri=True, detect_types=detect_types, check_same_thread=False)
     if isinstance(main.source, bytes):
@@ -189,25 +165,23 @@ def _connect(cls: Any, databases: list[_Database], pragmas: dict[str, int], dete
     return connection
 
 
-def _fill_connection(connection: sqlite3.Connection, state: Any) -> None:
-    import sqlite3
-
+def _fill_connection(connection: Any, state: Any) -> None:
     settings, converters, own = state
     for name, value in settings.items():
         setattr(connection, name, value)
     for name, converter in converters.items():
         sqlite3.converters.setdefault(name, converter)
-    set_attributes(connection, own)
+    restore(connection, own)
 
 
-def _closed(cls: Any) -> sqlite3.Connection:
-    connection = _connect(cls, [_Database("main", b"")], {}, 0)
+def _closed(cls: Any) -> Any:
+    connection = _connect(cls, [_SqliteDatabase("main", b"")], {}, 0)
     connection.close()
     return connection
 
 
 @adapter("sqlite3.Cursor")
-def reduce_cursor(cursor: sqlite3.Cursor, ctx: PackContext) -> Reduced:
+def reduce_cursor(cursor: Any, ctx: PackContext) -> Reduced:
     # A cursor lets go of its statement with its last row.
     if cursor.description and any(type(part).__name__ == "Statement" for part in gc.get_referents(cursor)):
         raise Refusal(
@@ -216,46 +190,33 @@ def reduce_cursor(cursor: sqlite3.Cursor, ctx: PackContext) -> Reduced:
             "call `fetchall()` and send the rows, or keep only the connection",
         )
     ctx.note(cursor, "renewed", "The cursor arrives as a new one, with no query run.")
-    state = cursor.row_factory, cursor.arraysize, attribute_state(cursor)
+    state = cursor.row_factory, cursor.arraysize, state_of(cursor)
     return filled(_make_cursor, (type(cursor), cursor.connection), _fill_cursor, state)
 
 
-def _make_cursor(cls: Any, connection: sqlite3.Connection) -> sqlite3.Cursor:
-    import sqlite3
-
-    cursor: sqlite3.Cursor = sqlite3.Cursor.__new__(cls)
+def _make_cursor(cls: Any, connection: Any) -> Any:
+    cursor = sqlite3.Cursor.__new__(cls)
     with contextlib.suppress(sqlite3.ProgrammingError):  # the connection is closed, so the cursor is of no use either
         sqlite3.Cursor.__init__(cursor, connection)
     return cursor
 
 
-def _fill_cursor(cursor: sqlite3.Cursor, state: Any) -> None:
+def _fill_cursor(cursor: Any, state: Any) -> None:
     cursor.row_factory, cursor.arraysize, own = state
-    set_attributes(cursor, own)
+    restore(cursor, own)
 
 
 @adapter("sqlite3.Row")
-def reduce_row(row: sqlite3.Row, ctx: PackContext) -> Reduced:
-    return _make_row, (type(row), ctx.state(_Columns).of(row), tuple(row))
+def reduce_row(row: Any, ctx: PackContext) -> Reduced:
+    names = tuple(row.keys())
+    return type(row), (ctx.state(_descriptions).setdefault(names, Call(_describing, names)), tuple(row))
 
 
-class _Columns:
+def _descriptions(ctx: PackContext) -> dict[tuple[str, ...], Call]:
     """One description for all the rows that have the same columns."""
-
-    def __init__(self, ctx: PackContext) -> None:
-        self._known: dict[tuple[str, ...], Call] = {}
-
-    def of(self, row: sqlite3.Row) -> Call:
-        names = tuple(row.keys())
-        return self._known.setdefault(names, Call(_describing, names))
+    return {}
 
 
-def _describing(names: tuple[str, ...]) -> sqlite3.Cursor:
-    import sqlite3
-
+def _describing(names: tuple[str, ...]) -> Any:
     with contextlib.closing(sqlite3.connect(":memory:")) as connection:
         return connection.execute("select " + ", ".join(f"null as {_quoted(name)}" for name in names))
-
-
-def _make_row(cls: Any, cursor: sqlite3.Cursor, values: tuple[object, ...]) -> object:
-    return cls(cursor, values)

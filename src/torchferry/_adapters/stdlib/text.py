@@ -1,62 +1,33 @@
 """Text files, which arrive at the same character, and the CSV readers and writers on top of them."""
 
-from __future__ import annotations
-
 import codecs
-import ctypes
-import functools
+import csv
 import gc
-import importlib
 import io
 import types
 from typing import Any
 
-from torchferry._adapters._parts import answer_for, field_offset, initialized, note, state_of, with_state
+from torchferry._adapters._parts import check_inner, initialized, known_layout, note, state_of, with_state
 from torchferry._adapters.stdlib import files
+from torchferry._compat import raw_memory
 from torchferry._pickling.pack_context import PackContext, Reduced
 from torchferry._pickling.registry import adapter
 
 _CHUNK = 1 << 20
-_WORD = ctypes.sizeof(ctypes.c_size_t)
-
-
-@functools.cache
-def _offsets() -> tuple[int, int]:
-    """Where a text file keeps its `newline` argument, and how much of its decoded text it has handed out."""
-    probe = io.TextIOWrapper(io.BytesIO(bytes(2000)), "ascii", newline="\r\n")
-    probe.read(1234)
-    (newline,) = (value for value in gc.get_referents(probe) if value == "\r\n")
-    return (
-        field_offset(probe, ctypes.c_size_t, lambda word: word == id(newline)),
-        field_offset(probe, ctypes.c_size_t, lambda word: word == 1234),
-    )
-
-
-def _string_at(file: io.TextIOWrapper, offset: int) -> str | None:
-    address = ctypes.c_size_t.from_address(id(file) + offset).value
-    return next((value for value in gc.get_referents(file) if id(value) == address), None)
-
-
-def _newline(file: io.TextIOWrapper) -> str | None:
-    return _string_at(file, _offsets()[0])
-
-
-def _unread(file: io.TextIOWrapper) -> int:
-    """How many characters it has decoded ahead."""
-    used = _offsets()[1]
-    return len(_string_at(file, used - _WORD) or "") - ctypes.c_size_t.from_address(id(file) + used).value
+_DIALECT = "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace strict"
 
 
 @adapter("_io.TextIOWrapper")
+@known_layout()
 def reduce_text(file: Any, ctx: PackContext) -> Reduced:
     if found := files.standard_stream(file, ctx):
         return found
-    options = file.encoding, file.errors, _newline(file), file.line_buffering, file.write_through
+    options = file.encoding, file.errors, raw_memory.newline_of(file), file.line_buffering, file.write_through
     if file.closed:
         name, mode = files.name_and_mode(file)
         return with_state(file, state_of(file), files.make_closed_layer, io.TextIOWrapper, name, mode, *options)
     buffer, cookie, unread = file.buffer, None, 0
-    answer_for(buffer, ctx)
+    check_inner(buffer, ctx)
     if isinstance(getattr(buffer, "raw", None), io.FileIO):
         files.note_file(ctx, file, buffer)
     if file.writable():
@@ -65,7 +36,7 @@ def reduce_text(file: Any, ctx: PackContext) -> Reduced:
         try:
             cookie = io.TextIOWrapper.tell(file)
         except OSError:  # `next` has been called on it, as a `for` loop and `csv` do
-            unread = _unread(file)
+            unread = raw_memory.unread_characters(file)
             cookie = -1
     return with_state(file, state_of(file), _make_text, buffer, options, cookie, unread)
 
@@ -103,25 +74,13 @@ def reduce_codec_stream(stream: object, ctx: PackContext) -> Reduced:
     return with_state(stream, state_of(stream))
 
 
-_DIALECT = (
-    "delimiter",
-    "doublequote",
-    "escapechar",
-    "lineterminator",
-    "quotechar",
-    "quoting",
-    "skipinitialspace",
-    "strict",
-)
-
-
 @adapter("_csv.Dialect")
 def reduce_dialect(dialect: Any, ctx: PackContext) -> Reduced:
-    return _make_dialect, ({name: getattr(dialect, name) for name in _DIALECT},)
+    return _make_dialect, ({name: getattr(dialect, name) for name in _DIALECT.split()},)
 
 
 def _make_dialect(options: dict[str, Any]) -> object:
-    return importlib.import_module("csv").reader((), **options).dialect
+    return csv.reader((), **options).dialect
 
 
 @adapter("_csv.reader")
@@ -129,7 +88,7 @@ def reduce_csv_reader(reader: Any, ctx: PackContext) -> Reduced:
     lines = next(part for part in gc.get_referents(reader) if hasattr(type(part), "__next__"))
     if reader.line_num:
         note(ctx, reader, "renewed", "It reads on from the same row, but `line_num` starts again at 0.")
-    return importlib.import_module("csv").reader, (lines, reader.dialect)
+    return csv.reader, (lines, reader.dialect)
 
 
 @adapter("_csv.writer")
@@ -139,4 +98,4 @@ def reduce_csv_writer(writer: Any, ctx: PackContext) -> Reduced:
 
 
 def _make_csv_writer(write: object, dialect: object) -> object:
-    return importlib.import_module("csv").writer(types.SimpleNamespace(write=write), dialect)
+    return csv.writer(types.SimpleNamespace(write=write), dialect)

@@ -1,7 +1,5 @@
 """Threads, what they keep for themselves, and executors. Nothing that is running is ever started a second time."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import contextvars
 import gc
@@ -9,31 +7,29 @@ import sys
 import threading
 from typing import Any
 
-from torchferry._adapters._parts import bare, do_nothing, initialized, note, state_of, with_state
+from torchferry._adapters._parts import do_nothing, initialized, note, restore, state_of, uninitialized, with_state
+from torchferry._compat import stdlib_objects
 from torchferry._pickling import names, packing
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import adapter
-from torchferry._util.objects import attribute_state, set_attributes
+from torchferry._util.objects import attribute_state
 
 START_THERE = (
     "start it in the worker, for example with `torchferry.per_process(factory)`, "
     "or leave it behind with `torchferry.proxy(obj)`"
 )
 
-#: The attributes of a thread that are the user's. Its others tie it to this process, and differ between versions.
-_THREAD_OPTIONS = {"_name", "_daemonic", "_target", "_args", "_kwargs"}
-
 
 @adapter("threading.Thread")
 def reduce_thread(thread: threading.Thread, ctx: PackContext) -> Reduced:
     if thread.is_alive():
         raise Refusal("running-thread", f"The thread {thread.name!r} is running.", START_THERE)
-    workings = vars(threading.Thread(name=thread.name)).keys() - _THREAD_OPTIONS
-    return with_state(thread, state_of(thread, workings), _make_thread, thread.ident is not None)
+    internals = vars(threading.Thread(name=thread.name)).keys() - stdlib_objects.THREAD_OPTIONS
+    return with_state(thread, state_of(thread, internals), _make_thread, thread.ident is not None)
 
 
 def _make_thread(cls: type, finished: bool) -> object:
-    thread, like = bare(cls), threading.Thread(target=do_nothing)
+    thread, like = uninitialized(cls), threading.Thread(target=do_nothing)
     if finished:  # the one way to that state that is the same in each version of Python
         like.start()
         like.join()
@@ -46,7 +42,7 @@ _on_trial = contextvars.ContextVar("on_trial", default=False)
 
 @adapter("_thread._local")
 def reduce_local(local: Any, ctx: PackContext) -> Reduced:
-    """The thread that unpacks it stands for the one that packs it, unless the values of that one cannot cross.
+    """The thread that unpacks it gets the values of the thread that packs it, unless those cannot cross.
 
     Code that keeps a connection for each thread makes a new one wherever it finds none.
     """
@@ -83,7 +79,7 @@ def _make_local(cls: Any, args: tuple[object, ...], kwargs: dict[str, object]) -
 
 def _fill_local(local: Any, contents: tuple[Any, ...]) -> None:
     args, kwargs, values, slots = contents
-    set_attributes(local, (None, slots))  # all threads share these
+    restore(local, slots)  # all threads share these
     if values is None:
         type(local).__init__(local, *args, **kwargs)
     else:
@@ -97,31 +93,24 @@ def _note_pool(ctx: PackContext, pool: object) -> None:
 @adapter("concurrent.futures.thread.ThreadPoolExecutor")
 def reduce_thread_executor(executor: Any, ctx: PackContext) -> Reduced:
     _note_pool(ctx, executor)
-    state = state_of(executor, ("_work_queue", "_idle_semaphore", "_threads", "_shutdown_lock"))
+    state = state_of(executor, stdlib_objects.THREAD_EXECUTOR_INTERNALS)
     return with_state(executor, state, initialized, concurrent.futures.ThreadPoolExecutor)
 
 
 @adapter("concurrent.futures.process.ProcessPoolExecutor")
 def reduce_process_executor(executor: Any, ctx: PackContext) -> Reduced:
     _note_pool(ctx, executor)
-    workings = (
-        *("_executor_manager_thread", "_executor_manager_thread_wakeup", "_processes", "_shutdown_lock"),
-        *("_idle_worker_semaphore", "_queue_count", "_pending_work_items", "_call_queue", "_result_queue", "_work_ids"),
-    )
-    options = concurrent.futures.ProcessPoolExecutor, executor._max_workers, executor._mp_context
-    return with_state(executor, state_of(executor, workings), initialized, *options)
+    state = state_of(executor, stdlib_objects.PROCESS_EXECUTOR_INTERNALS)
+    options = stdlib_objects.process_executor_options(executor)
+    return with_state(executor, state, initialized, concurrent.futures.ProcessPoolExecutor, *options)
 
 
 @adapter("multiprocessing.pool.ThreadPool", always=True)
 def reduce_thread_pool(pool: Any, ctx: PackContext) -> Reduced:
     _note_pool(ctx, pool)
     base = sys.modules["multiprocessing.pool"].ThreadPool
-    workings = (
-        *("_pool", "_state", "_ctx", "_inqueue", "_outqueue", "_quick_put", "_quick_get", "_taskqueue", "_cache"),
-        *("_change_notifier", "_worker_handler", "_task_handler", "_result_handler", "_terminate"),
-    )
-    options = base, pool._processes, pool._initializer, pool._initargs, pool._state == "RUN"
-    return with_state(pool, state_of(pool, workings), _make_thread_pool, *options)
+    state = state_of(pool, stdlib_objects.THREAD_POOL_INTERNALS)
+    return with_state(pool, state, _make_thread_pool, base, *stdlib_objects.thread_pool_options(pool))
 
 
 def _make_thread_pool(cls: type, base: Any, size: int, initializer: object, initargs: object, is_open: bool) -> object:
@@ -138,7 +127,7 @@ _WAIT = "wait for it, and send its result"
 def reduce_future(future: Any, ctx: PackContext) -> Reduced:
     if not future.done():
         raise Refusal("running-thread", "It is still pending, and nothing in another process would finish it.", _WAIT)
-    state = state_of(future, ("_condition", "_waiters", "_done_callbacks"))
+    state = state_of(future, stdlib_objects.FUTURE_INTERNALS)
     return with_state(future, state, initialized, concurrent.futures.Future)
 
 

@@ -1,21 +1,19 @@
 """Values of the standard library that pickle refuses, or gets wrong, and that have an exact copy."""
 
-from __future__ import annotations
-
 import ast
 import codecs
 import contextvars
 import functools
 import gc
-import importlib
 import itertools
+import json.scanner
 import os
 import re
 import struct
 import sys
 from typing import Any
 
-from torchferry._adapters._parts import state_of, with_state
+from torchferry._adapters._parts import finished_by, state_of, with_state
 from torchferry._pickling import names, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import adapter
@@ -51,14 +49,13 @@ def _match_again(pattern: re.Pattern[Any], *found: Any) -> re.Match[Any]:
 @adapter("json.decoder.JSONDecoder")
 def reduce_json_decoder(decoder: Any, ctx: PackContext) -> Reduced:
     """Its scanner is compiled from its other attributes."""
-    if type(vars(decoder).get("scan_once")).__module__ != "_json":
+    if type(vars(decoder).get("scan_once")) is not vars(json.scanner)["c_make_scanner"]:
         return NotImplemented
-    return filled(object.__new__, (type(decoder),), _fill_json_decoder, state_of(decoder, ["scan_once"])[0])
+    return finished_by(decoder, state_of(decoder, ["scan_once"]), _add_scanner)
 
 
-def _fill_json_decoder(decoder: Any, values: dict[str, object]) -> None:
-    vars(decoder).update(values)
-    decoder.scan_once = importlib.import_module("json.scanner").make_scanner(decoder)
+def _add_scanner(decoder: Any) -> None:
+    decoder.scan_once = json.scanner.make_scanner(decoder)
 
 
 @adapter("codecs.CodecInfo")

@@ -1,14 +1,13 @@
 """Views of dictionaries and of memory. Each arrives as a view of the object that it looks into, which crosses too."""
 
-from __future__ import annotations
-
 import collections
 import gc
 import io
+import math
 import types
 from typing import Any
 
-from torchferry._adapters._parts import address_of
+from torchferry._compat.raw_memory import address_of
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
 from torchferry._pickling.registry import adapter
 
@@ -75,9 +74,7 @@ def _make_part(
     memory = _make_whole(owner, readonly).cast("B")
     if not shape or not all(shape):
         return memory[start : start + itemsize].cast(format, ()) if not shape else memory[:0].cast(format)
-    row = itemsize
-    for length in shape[1:]:
-        row *= length
+    row = itemsize * math.prod(shape[1:])
     reach = (shape[0] - 1) * strides[0]
     dense = memory[start + min(reach, 0) : start + max(reach, 0) + row]
     return dense.cast(format, (len(dense) // row, *shape[1:]))[:: strides[0] // row]

@@ -1,0 +1,159 @@
+"""Careful looks at this process's memory, for what CPython keeps in a C structure and shows in no other way.
+
+Whatever depends on a structure's layout first checks it on an object whose values it knows, and raises `UnknownLayout`.
+"""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import io
+import mmap
+import os
+import struct
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+WORD = struct.calcsize("P")
+
+
+class UnknownLayout(Exception):
+    """Its text names the software, with its version, whose C structures are not known."""
+
+
+def check_python(is_as_expected: bool = True) -> None:
+    """Only in CPython is an object's id its address."""
+    if sys.implementation.name != "cpython" or not is_as_expected:
+        raise UnknownLayout(f"{sys.implementation.name} {sys.version.split()[0]}")
+
+
+def read(address: int, size: int) -> bytes | None:
+    """The bytes at `address`, or None if nothing is mapped there. The kernel reads them, so it cannot crash."""
+    if os.name != "posix" or not 0 < address < 1 << (8 * WORD):
+        return None
+    reader, writer = os.pipe()
+    try:
+        written = ctypes.CDLL(None).write(writer, ctypes.c_void_p(address), ctypes.c_size_t(size))
+        return os.read(reader, size) if written == size else None
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+def structure(obj: object) -> bytes:
+    """The C structure of `obj`."""
+    check_python()
+    return ctypes.string_at(id(obj), type(obj).__basicsize__)
+
+
+def words(obj: object) -> list[int]:
+    """The fields of the C structure of `obj`, each read as an address."""
+    return [word for (word,) in struct.iter_unpack("P", structure(obj)[object.__basicsize__ :])]
+
+
+def fields(obj: object, *classes: type) -> list[Any]:
+    """The live objects of exactly these classes to which the C structure of `obj` points, in order."""
+    # An object begins with its count and its class. A free-threaded build has more there.
+    check_python(structure(object())[WORD:] == struct.pack("P", id(object)))
+    found = []
+    for word in words(obj):
+        if header := read(word, object.__basicsize__):
+            count, cls = struct.unpack("2P", header)
+            if cls in map(id, classes) and 0 < count < 1 << 31:  # a freed object keeps its class, but not its count
+                found.append(ctypes.cast(word, ctypes.py_object).value)
+    return found
+
+
+def field_offset(probe: object, kind: Any, matches: Callable[[int], bool]) -> int:
+    """Where objects of a C type keep a field that Python does not show, found in `probe`, whose value is known.
+
+    Looking for it, rather than spelling out the struct, holds across versions and builds, and raises if it does not.
+    """
+    check_python()
+    size = ctypes.sizeof(kind)
+    offsets = range(object.__basicsize__, type(probe).__basicsize__ - size + 1, size)
+    found = [at for at in offsets if matches(kind.from_address(id(probe) + at).value)]
+    check_python(len(found) == 1)
+    return found[0]
+
+
+@functools.cache
+def _descriptor_offset() -> int:
+    """Where an `mmap` keeps its own descriptor for the file, which no method gives."""
+    with tempfile.TemporaryFile() as file:
+        file.truncate(1)
+        status = os.fstat(file.fileno())
+        probe = mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ)
+
+    def is_its_descriptor(number: int) -> bool:
+        with contextlib.suppress(OSError):
+            return os.path.samestat(os.fstat(number), status)
+        return False
+
+    with probe:
+        return field_offset(probe, ctypes.c_int, is_its_descriptor)
+
+
+def descriptor_of(mapping: mmap.mmap) -> int:
+    """The descriptor of the mapped file, or -1 if there is none."""
+    return -1 if os.name == "nt" else ctypes.c_int.from_address(id(mapping) + _descriptor_offset()).value
+
+
+@functools.cache
+def _text_offsets() -> tuple[int, int]:
+    """Where a text file keeps its `newline` argument, and how much of its decoded text it has handed out."""
+    probe = io.TextIOWrapper(io.BytesIO(bytes(2000)), "ascii", newline="\r\n")
+    probe.read(1234)
+    (newline,) = (value for value in gc.get_referents(probe) if value == "\r\n")
+    used = field_offset(probe, ctypes.c_size_t, lambda word: word == 1234)
+    check_python(_string_at(probe, used - WORD) == "\0" * 2000)  # the decoded text comes just before
+    return field_offset(probe, ctypes.c_size_t, lambda word: word == id(newline)), used
+
+
+def _string_at(file: io.TextIOWrapper, offset: int) -> str | None:
+    address = ctypes.c_size_t.from_address(id(file) + offset).value
+    return next((value for value in gc.get_referents(file) if id(value) == address), None)
+
+
+def newline_of(file: io.TextIOWrapper) -> str | None:
+    return _string_at(file, _text_offsets()[0])
+
+
+def unread_characters(file: io.TextIOWrapper) -> int:
+    """How many characters it has decoded ahead."""
+    used = _text_offsets()[1]
+    return len(_string_at(file, used - WORD) or "") - ctypes.c_size_t.from_address(id(file) + used).value
+
+
+def detect_types_of(connection: object) -> int:
+    """sqlite3 keeps this argument in a C field. A connection made with an unlikely value shows which."""
+    import sqlite3
+
+    unlikely = 0x7E57AB1C
+    with contextlib.closing(sqlite3.connect(":memory:", detect_types=unlikely)) as probe:
+        offset = field_offset(probe, ctypes.c_int, lambda number: number == unlikely)
+    return ctypes.c_int.from_address(id(connection) + offset).value
+
+
+class _PyBuffer(ctypes.Structure):
+    """`Py_buffer`, which is part of the stable ABI. Only its first field is of use here."""
+
+    _fields_ = (("address", ctypes.c_size_t), ("rest", ctypes.c_size_t * 10))
+
+
+_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_PyBuffer), ctypes.c_int)(
+    ("PyObject_GetBuffer", ctypes.pythonapi)
+)
+_release_buffer = ctypes.PYFUNCTYPE(None, ctypes.POINTER(_PyBuffer))(("PyBuffer_Release", ctypes.pythonapi))
+_PYBUF_FULL_RO = 0x11C
+
+
+def address_of(memory: object) -> int:
+    """The address of the first item of a buffer. (`ctypes.addressof` takes only those that are writable and dense.)"""
+    buffer = _PyBuffer()
+    _get_buffer(memory, buffer, _PYBUF_FULL_RO)
+    address: int = buffer.address
+    _release_buffer(buffer)
+    return address
