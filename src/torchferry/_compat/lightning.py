@@ -55,25 +55,17 @@ def replace(undo: contextlib.ExitStack, owner: object, name: str, value: object)
     values[name] = value
 
 
-def intercept(
-    undo: contextlib.ExitStack,
-    trainer: Any,
-    *,
-    prepare_loader: Callable[..., Any],
-    batch_indices: Callable[..., Any],
-    end_epoch: Callable[..., Any],
-    evaluate: Callable[..., Any],
-    predict: Callable[..., Any],
-) -> None:
+def intercept(undo: contextlib.ExitStack, trainer: Any, **wrappers: Callable[..., Any]) -> None:
     """Until `undo` is closed, the trainer calls these in place of its own methods, which they get as first argument."""
-    for owner, name, wrapper in (
-        (trainer._data_connector, "_prepare_dataloader", prepare_loader),
-        (trainer.predict_loop, "_get_batch_indices", batch_indices),
-        (trainer._logger_connector, "epoch_end_reached", end_epoch),
-        (trainer.strategy, "test_step" if trainer.state.fn == "test" else "validation_step", evaluate),
-        (trainer.strategy, "predict_step", predict),
-    ):
-        replace(undo, owner, name, functools.partial(wrapper, getattr(owner, name)))
+    methods = {
+        "prepare_loader": (trainer._data_connector, "_prepare_dataloader"),
+        "end_epoch": (trainer._logger_connector, "epoch_end_reached"),
+        "evaluate": (trainer.strategy, "test_step" if trainer.state.fn == "test" else "validation_step"),
+        "predict": (trainer.strategy, "predict_step"),
+        "batch_indices": (trainer.predict_loop, "_get_batch_indices"),
+    }
+    for key, wrapper in wrappers.items():
+        replace(undo, *methods[key], functools.partial(wrapper, getattr(*methods[key])))
 
 
 def may_split_loaders(trainer: Any) -> bool:
@@ -149,14 +141,15 @@ def is_bare_launch(package: Package, function: object) -> bool:
 
 
 def intercept_fabric_loaders(fabric: Any, set_up: Callable[..., Any]) -> None:
-    """From now on Fabric calls `set_up(its own method, loader, use_distributed_sampler, move_to_device)`."""
-    fabric._setup_dataloader = functools.partial(set_up, functools.partial(type(fabric)._setup_dataloader, fabric))
+    """From now on Fabric calls `set_up(fabric, its own method, loader, use_distributed_sampler, move_to_device)`."""
+    stock = functools.partial(type(fabric)._setup_dataloader, fabric)
+    fabric._setup_dataloader = functools.partial(set_up, fabric, stock)
 
 
-def with_distributed_sampler(package: Package, fabric: Any, loader: Any, options: dict[str, Any]) -> Any:
+def with_distributed_sampler(fabric: Any, loader: Any, options: dict[str, Any]) -> Any:
     """Fabric's way to split a loader: it calls the constructor again, with a sampler that has these options."""
     sampler = fabric._get_distributed_sampler(loader, **fabric.strategy.distributed_sampler_kwargs | options)
-    return package["utilities.data:_update_dataloader"](loader, sampler)
+    return (package := Package.of(fabric)) and package["utilities.data:_update_dataloader"](loader, sampler)
 
 
 def logged_over_epoch(trainer: Any) -> dict[str, Any]:

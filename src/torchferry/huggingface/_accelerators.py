@@ -5,16 +5,20 @@ import os
 from typing import Any
 
 from torchferry import _context
+from torchferry._compat import accelerate
 from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import set_attributes
-from torchferry.huggingface import _state
 
-_PREPARED = ("_models", "_optimizers", "_schedulers", "_dataloaders")
+#: Why an object that `prepare` returned cannot be used in a launch, and the fix.
+PREPARED = (
+    "It was prepared for one process, so every rank would work through all the data alone.",
+    "call `accelerator.prepare` inside the launched function",
+)
 
 
-class OfTrainers(set[int]):
+class TrainerAccelerators(set[int]):
     """The accelerators whose trainers prepare everything again for each run."""
 
     def __init__(self, ctx: PackContext) -> None:
@@ -26,11 +30,26 @@ def is_for_rank() -> bool:
     return unpack_context.current().route is Route.LAUNCH and _context.has_group()
 
 
+def partial_state(*, cpu: bool) -> Any:
+    """This process's `PartialState`, made anew if it does not know of the group that the process has joined since."""
+    info, known = _context.current(), accelerate.shared_state("PartialState")
+    is_stale = (known.get("process_index"), known.get("num_processes")) != (info.rank, info.world_size)
+    if is_stale and _context.has_group():
+        import torch
+
+        known.clear()
+        accelerate.shared_state("AcceleratorState").clear()
+        for name, value in info.variables().items():  # a group of the user's own may have been made without them
+            os.environ.setdefault(name, value)
+        cpu = cpu or not torch.cuda.is_available()
+    return accelerate.states().PartialState(cpu=cpu)
+
+
 @adapter("accelerate.accelerator.Accelerator")
 def reduce_accelerator(accelerator: Any, ctx: PackContext) -> Reduced:
     state = vars(accelerator) | {"flag_tensor": None}
-    if id(accelerator) in ctx.state(OfTrainers):
-        state |= {name: [] for name in _PREPARED}
+    if id(accelerator) in ctx.state(TrainerAccelerators):
+        accelerate.forget_prepared(state)
     if ctx.route is Route.LAUNCH:
         _check(state)
         ctx.note(accelerator, "rebuilt", "It is set up again for each rank.")
@@ -42,9 +61,9 @@ def _check(state: dict[str, Any]) -> None:
     plugins = [name for name in ("FSDP", "DEEPSPEED", "MEGATRON_LM") if os.getenv(f"ACCELERATE_USE_{name}") == "true"]
     if plugins or vars(state["state"]).get("parallelism_config"):
         raise Refusal("process-group", "It is to shard a model, and was set up for one process.", inside)
-    if any(state[name] for name in _PREPARED):
+    if accelerate.has_prepared(state):
         reason = "It has prepared a model, an optimizer or a loader for one process, so every rank would train alone."
-        raise Refusal("process-group", reason, _state.PREPARED[1])
+        raise Refusal("process-group", reason, PREPARED[1])
     if state["trackers"]:
         fix = "call `accelerator.init_trackers` inside the launched function"
         raise Refusal("process-group", "Its trackers are running, and every rank would write to them.", fix)
@@ -53,7 +72,7 @@ def _check(state: dict[str, Any]) -> None:
 @adapter("accelerate.data_loader.DataLoaderShard", "accelerate.data_loader.DataLoaderDispatcher", always=True)
 def reduce_prepared_loader(loader: Any, ctx: PackContext) -> Reduced:
     if ctx.route is Route.LAUNCH:
-        raise Refusal("process-group", *_state.PREPARED)
+        raise Refusal("process-group", *PREPARED)
     return NotImplemented
 
 
@@ -70,7 +89,7 @@ def reduce_gradient_state(state: Any, ctx: PackContext) -> Reduced:
 
 def _gradient_state(settings: dict[str, Any]) -> Any:
     """Never a copy: a loader tells the process's own one that it has ended, and that must reach the optimizer."""
-    state = _state.states().GradientState()
+    state = accelerate.states().GradientState()
     if is_for_rank() or not state.plugin_kwargs:
         state.plugin_kwargs = settings
     return state
@@ -83,17 +102,13 @@ def reduce_state(state: Any, ctx: PackContext) -> Reduced:
 
 def _load_state(name: str, values: dict[str, Any]) -> Any:
     if is_for_rank():
-        is_partial = name == "PartialState"
-        return _state.partial_state(cpu=values.get("_cpu", False)) if is_partial else _state.accelerator_state(values)
+        partial = partial_state(cpu=accelerate.is_for_cpu(values))
+        return partial if name == "PartialState" else accelerate.accelerator_state_like(values)
     if unpack_context.current().route is Route.RESULT and values:
-        alone = _state.states().DistributedType.NO
+        alone = accelerate.states().DistributedType.NO
         values |= {"distributed_type": alone, "backend": None, "num_processes": 1}
         values |= {"process_index": 0, "local_process_index": 0}
     # The receiver may be a loader's worker, which must not join a group, or may be about to make one of its own.
-    return _copy(name, values)
-
-
-def _copy(name: str, values: dict[str, Any]) -> Any:
     state: Any = object.__new__(_guarded(name))
     vars(state).update(values)
     return state
@@ -102,26 +117,24 @@ def _copy(name: str, values: dict[str, Any]) -> Any:
 @functools.cache
 def _guarded(name: str) -> type:
     """The class of a state's copy, which raises rather than tell a rank that it is alone."""
-    stock = getattr(_state.states(), name)
+    stock = getattr(accelerate.states(), name)
 
     def guard(attribute: str) -> property:
         def get(state: Any) -> Any:
-            values, place = vars(state), _context.current()
+            values, info = vars(state), _context.current()
             if attribute not in values:
                 raise AttributeError(attribute)
-            if _context.has_group() and values["num_processes"] < place.world_size:
+            if _context.has_group() and values["num_processes"] < info.world_size:
                 raise RuntimeError(
                     "This Accelerator or TrainingArguments was set up for one process, and has since been sent to "
-                    f"rank {place.rank} of {place.world_size}, which would train alone. Make it after "
+                    f"rank {info.rank} of {info.world_size}, which would train alone. Make it after "
                     "init_process_group, or start the ranks with torchferry.launch, which sets it up again."
                 )
             return values[attribute]
 
         return property(get, lambda state, value: vars(state).update({attribute: value}))
 
-    body: dict[str, Any] = {
-        attribute: guard(attribute) for attribute in ("num_processes", "process_index", "distributed_type")
-    }
+    body: dict[str, Any] = {key: guard(key) for key in ("num_processes", "process_index", "distributed_type")}
     # A checkpoint holds its `TrainingArguments`, and must load without torchferry.
     body["__reduce_ex__"] = lambda state, protocol: (stock.__new__, (stock,), dict(vars(state)))
     return type(name, (stock,), body)

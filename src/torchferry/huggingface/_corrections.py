@@ -1,23 +1,34 @@
-"""Keeps a `Trainer` from multiplying the loss of T5, and of models like it, by the number of ranks.
-
-A trainer hands each model whose `forward` takes `**kwargs` the number of labels in all ranks. It expects the loss to be
-divided by that, and multiplies it by the number of ranks to undo DDP's mean. Some models ignore the number and return a
-plain mean. Nothing declares which do, so the first loss is watched.
-"""
+"""Where transformers itself gives another result on N ranks than on one. In a lone process these change nothing."""
 
 import functools
 from typing import Any
 
+from torchferry._compat import transformers
+
 _COUNT = "num_items_in_batch"
 
 
-def watch(trainer: Any) -> None:
-    own = vars(trainer).get("compute_loss")
-    if getattr(own, "func", None) is not _first_loss:
-        trainer.compute_loss = functools.partial(_first_loss, trainer, own)
+def keep_order(trainer: Any) -> None:
+    """Without a seed of its own, the order of the data follows torch's, which a launch draws anew."""
+    if trainer.accelerator.dataloader_config.data_seed is None:
+        trainer.accelerator.dataloader_config.data_seed = trainer.args.seed
+
+
+def correct(trainer: Any) -> None:
+    is_seq2seq = any(cls.__module__ == "transformers.trainer_seq2seq" for cls in type(trainer).__mro__)
+    wrappers = {"compute_loss": _first_loss} | ({"evaluation_loop": _count_once} if is_seq2seq else {})
+    for name, wrapper in wrappers.items():
+        if getattr(own := vars(trainer).get(name), "func", None) is not wrapper:
+            setattr(trainer, name, functools.partial(wrapper, trainer, own))
 
 
 def _first_loss(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
+    """Keeps a `Trainer` from multiplying the loss of T5, and of models like it, by the number of ranks.
+
+    A trainer hands each model whose `forward` takes `**kwargs` the number of labels in all ranks. It expects the loss
+    to be divided by that, and multiplies it by the number of ranks to undo DDP's mean. Some models ignore the number
+    and return a plain mean. Nothing declares which do, so the first loss is watched.
+    """
     if getattr(vars(trainer).get("compute_loss"), "func", None) is _first_loss:
         del trainer.compute_loss
         vars(trainer).update({"compute_loss": own} if own else {})
@@ -32,8 +43,7 @@ def _first_loss(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
         @classmethod
         def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             uses.append(func)
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **(kwargs or {}))
+            return torch.Tensor.__torch_function__(func, (), args, kwargs)  # the result is a plain tensor
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before(model: object, args: Any, inputs: dict[str, Any]) -> Any:
@@ -53,23 +63,9 @@ def _first_loss(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
         return compute_loss(*args, **kwargs)
 
 
-def count_once(trainer: Any) -> None:
+def _count_once(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
     """Keeps a `Seq2SeqTrainer` from counting the examples that were repeated to give all ranks a last batch."""
-    own = vars(trainer).get("evaluation_loop")
-    is_seq2seq = any(cls.__module__ == "transformers.trainer_seq2seq" for cls in type(trainer).__mro__)
-    if is_seq2seq and getattr(own, "func", None) is not _evaluation_loop:
-        trainer.evaluation_loop = functools.partial(_evaluation_loop, trainer, own)
-
-
-def _evaluation_loop(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
-    """Its `evaluate` has just switched to a plain `gather`, in case there are several outputs for each example."""
-    if trainer.gather_function == trainer.accelerator.gather and _outputs_per_example(trainer) == 1:
+    # Its `evaluate` has just switched to a plain `gather`, in case there are several outputs for each example.
+    if trainer.gather_function == trainer.accelerator.gather and transformers.outputs_per_example(trainer) == 1:
         trainer.gather_function = trainer.accelerator.gather_for_metrics
     return own(*args, **kwargs) if callable(own) else type(trainer).evaluation_loop(trainer, *args, **kwargs)
-
-
-def _outputs_per_example(trainer: Any) -> int:
-    given = getattr(trainer, "_gen_kwargs", {})
-    configs = given.get("generation_config"), getattr(trainer.model, "generation_config", None)
-    counts = given.get("num_return_sequences"), *(getattr(config, "num_return_sequences", None) for config in configs)
-    return next(filter(None, counts), 1)

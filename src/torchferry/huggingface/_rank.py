@@ -10,9 +10,10 @@ from types import ModuleType
 from typing import Any
 
 from torchferry import _context
+from torchferry._compat import accelerate, transformers
 from torchferry._data import share
 from torchferry._launch.integrations import PendingGroup
-from torchferry.huggingface import _state, _trainers
+from torchferry.huggingface import _accelerators, _corrections, _trainers
 
 _SHARED = ("PartialState", "AcceleratorState", "GradientState")
 
@@ -50,11 +51,10 @@ def _wrap(cls: type, name: str, wrapper: Callable[..., Any], undo: contextlib.Ex
 
 
 def _make_trainer(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-
     original(trainer, *args, **kwargs)
-    _trainers.correct(trainer)
+    _corrections.correct(trainer)
     if _context.process.state(PendingGroup).join:  # the launch has yet to seed this rank
-        _trainers.keep_order(trainer)
+        _corrections.keep_order(trainer)
 
 
 def _make_state(original: Callable[..., None], state: Any, /, cpu: bool = False, **options: Any) -> None:
@@ -82,31 +82,31 @@ def _prepare_loader(
 def _prepare_model(original: Callable[..., Any], accelerator: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
     """A model that was once prepared for one process keeps a mark, and would be left to train without the others."""
     is_plain = accelerator.distributed_type in ("MULTI_CPU", "MULTI_GPU") and not accelerator.parallelism_config
-    if is_plain and accelerator.unwrap_model(model) is model and vars(model).pop("_is_accelerate_prepared", False):
+    if is_plain and accelerator.unwrap_model(model) is model and accelerate.unmark(model):
         accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     return original(accelerator, model, *args, **kwargs)
 
 
 def _set_up_in_place(undo: contextlib.ExitStack) -> None:
     """Under torchrun or srun nothing crosses. This sets up what the script has built, until the launch ends."""
-    before = {name: dict(_state.shared(name)) for name in _SHARED}
+    before = {name: dict(accelerate.shared_state(name)) for name in _SHARED}
     known = before["PartialState"]
     if known and known["num_processes"] == _context.current().world_size:
         return
     for name, values in before.items():
-        undo.callback(_state.shared(name).update, values)
-        undo.callback(_state.shared(name).clear)
+        undo.callback(accelerate.shared_state(name).update, values)
+        undo.callback(accelerate.shared_state(name).clear)
     if known:
-        _state.partial_state(cpu=known["_cpu"])
-        _state.accelerator_state(before["AcceleratorState"])
+        _accelerators.partial_state(cpu=accelerate.is_for_cpu(known))
+        accelerate.accelerator_state_like(before["AcceleratorState"])
         _renew_objects(undo)
 
 
-def _renew_objects(stack: contextlib.ExitStack) -> None:
+def _renew_objects(undo: contextlib.ExitStack) -> None:
     """All that is alive is looked at, since the function may reach it through any closure or global."""
 
     def refuse(*_: object) -> None:
-        raise RuntimeError("This loader cannot be used in a launch. {} Fix: {}.".format(*_state.PREPARED))
+        raise RuntimeError("This loader cannot be used in a launch. {} Fix: {}.".format(*_accelerators.PREPARED))
 
     def living(module: str, name: str) -> list[Any]:
         cls = getattr(sys.modules.get(module), name, None)
@@ -116,8 +116,13 @@ def _renew_objects(stack: contextlib.ExitStack) -> None:
     objects = gc.get_objects()
     for loader in living("accelerate.data_loader", "DataLoaderStateMixin"):
         loader.begin = refuse  # the first thing that its `__iter__` calls on it
-        stack.callback(vars(loader).pop, "begin", None)
+        undo.callback(vars(loader).pop, "begin", None)
     for arguments in living("transformers.training_args", "TrainingArguments"):
-        stack.enter_context(_trainers.arguments_in_place(arguments))
-    for trainer in living("transformers.trainer", "Trainer"):
-        stack.enter_context(_trainers.trainer_in_place(trainer))
+        if before := transformers.forget_devices(arguments):  # their constructor got that far
+            undo.callback(vars(arguments).update, before)
+            _trainers.renew_arguments(arguments)
+    # A trainer's accelerator holds the process's own state, which is already that of the rank.
+    for trainer in filter(transformers.is_built, living("transformers.trainer", "Trainer")):
+        undo.callback(_trainers.forget_run, trainer, _trainers.forget_run(trainer))
+        _corrections.keep_order(trainer)
+        _corrections.correct(trainer)

@@ -12,7 +12,7 @@ from torchferry import _context
 from torchferry._data import to_device
 from torchferry._launch import stateful
 from torchferry._launch.launch import launch
-from torchferry.huggingface import _trainers
+from torchferry.huggingface import _corrections, _trainers
 from torchferry.huggingface._packages import require
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def _train(trainer: Any, options: dict[str, Any]) -> TrainOutput:
     transformers = importlib.import_module("transformers")
     seed = transformers.enable_full_determinism if trainer.args.full_determinism else transformers.set_seed
     seed(trainer.args.seed)  # as its constructor did in the caller
-    _trainers.correct(trainer)  # under torchrun it may have been built as a rank, and so not been set up again
+    _corrections.correct(trainer)  # under torchrun it may have been built as a rank, and so not been set up again
     output: TrainOutput = trainer.train(**options)
     return output
 

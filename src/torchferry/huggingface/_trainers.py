@@ -3,19 +3,17 @@
 Their constructors are not run again, so subclasses and whatever was set on them since stay as they are.
 """
 
-import contextlib
 import functools
 import importlib
-from collections.abc import Iterator
 from typing import Any
 
-from torchferry._pickling import unpack_context
-from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, filled
+from torchferry._compat import accelerate, transformers
+from torchferry._pickling import names, unpack_context
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import adapter
-from torchferry.huggingface import _accelerators, _corrections, _state
+from torchferry._util.objects import set_attributes
+from torchferry.huggingface import _accelerators, _corrections
 
-#: What `TrainingArguments` works out about the machine, once.
-_DEVICES = ("_setup_devices", "_n_gpu", "distributed_state")
 _FIRST_USES = ("train", "evaluate", "predict", "save_model")
 
 
@@ -36,13 +34,12 @@ def _made_too_early(reason: str) -> Refusal:
 def _fill_arguments(arguments: Any, state: dict[str, Any]) -> None:
     vars(arguments).update(state)
     if _accelerators.is_for_rank():
-        unpack_context.current().afterwards.insert(0, functools.partial(_renew_arguments, arguments))
+        unpack_context.current().afterwards.insert(0, functools.partial(renew_arguments, arguments))
 
 
-def _renew_arguments(arguments: Any) -> None:
-    _state.partial_state(cpu=arguments.use_cpu)
-    for name in _DEVICES:
-        vars(arguments).pop(name, None)
+def renew_arguments(arguments: Any) -> None:
+    _accelerators.partial_state(cpu=arguments.use_cpu)
+    transformers.forget_devices(arguments)
     # Otherwise they empty the state of every `Accelerator` in the process. They take the setting out as they use it.
     arguments.accelerator_config.use_configured_state = True
     arguments.device  # noqa: B018
@@ -52,11 +49,7 @@ def _renew_arguments(arguments: Any) -> None:
 def reduce_handler(handler: Any, ctx: PackContext) -> Reduced:
     """Without the loaders of the last run, which were prepared for the sender."""
     state = vars(handler) | {"train_dataloader": None, "eval_dataloader": None}
-    return filled(object.__new__, (type(handler),), _fill, state)
-
-
-def _fill(obj: object, state: dict[str, Any]) -> None:
-    vars(obj).update(state)
+    return filled(object.__new__, (type(handler),), set_attributes, state)
 
 
 @adapter("transformers.trainer.Trainer")
@@ -65,10 +58,9 @@ def reduce_trainer(trainer: Any, ctx: PackContext) -> Reduced:
         if trainer.is_model_parallel or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
             raise _made_too_early("Its model is spread over several devices, which the ranks cannot share.")
         ctx.note(trainer, "rebuilt", "Its accelerator is set up again for each rank, and only rank 0 writes.")
-    ctx.state(_accelerators.OfTrainers).add(id(trainer.accelerator))
-    state = {name: value for name, value in vars(trainer).items() if getattr(value, "func", None) is not _first_use}
-    state.pop("_eval_dataloaders", None)
-    state.update(model_wrapped=trainer.model, _memory_tracker=None)
+    ctx.state(_accelerators.TrainerAccelerators).add(id(trainer.accelerator))
+    state = transformers.portable_state(trainer)
+    state = {name: value for name, value in state.items() if getattr(value, "func", None) is not _first_use}
     return filled(object.__new__, (type(trainer),), _fill_trainer, state)
 
 
@@ -86,62 +78,44 @@ def _first_use(trainer: Any, name: str, /, *args: object, **kwargs: object) -> A
     if waiting := [key for key, value in vars(trainer).items() if getattr(value, "func", None) is _first_use]:
         for key in waiting:
             del vars(trainer)[key]
-        _renew_arguments(trainer.args)
+        renew_arguments(trainer.args)
         _renew(trainer)
     return getattr(trainer, name)(*args, **kwargs)
 
 
 def _renew_for_rank(trainer: Any) -> None:
     _renew(trainer)
-    transformers = importlib.import_module("transformers")
-    transformers.logging.set_verbosity(trainer.args.get_process_log_level())
+    library = importlib.import_module("transformers")
+    library.logging.set_verbosity(trainer.args.get_process_log_level())
     # A notebook's table can only be drawn by the kernel.
     trainer.callback_handler.callbacks[:] = [
-        transformers.ProgressCallback() if type(callback).__name__ == "NotebookProgressCallback" else callback
+        library.ProgressCallback() if type(callback).__name__ == "NotebookProgressCallback" else callback
         for callback in trainer.callback_handler.callbacks
     ]
 
 
 def _renew(trainer: Any) -> None:
-    arguments, kept, gather = trainer.args, trainer.accelerator, trainer.gather_function
-    if _state.shared("AcceleratorState").get("_mixed_precision") != arguments.mixed_precision:
-        _state.states().AcceleratorState._reset_state()
+    kept, gather = trainer.accelerator, trainer.gather_function
+    accelerate.reset_unless_precision(trainer.args.mixed_precision)
     trainer.create_accelerator_and_postprocess()
     # The old one keeps its place, with the hooks and objects that were registered on it.
     vars(kept).update({name: getattr(trainer.accelerator, name) for name in ("state", "scaler", "native_amp")})
     trainer.accelerator, trainer.gather_function = kept, gather
-    keep_order(trainer)
-    tracker = importlib.import_module("transformers.trainer_utils").TrainerMemoryTracker
-    trainer._memory_tracker = tracker(arguments.skip_memory_metrics)
-    trainer._memory_tracker.init_reported = True
-    if trainer.place_model_on_device and getattr(trainer.model, "quantization_method", None) != "bitsandbytes":
-        trainer._move_model_to_device(trainer.model, arguments.device)
+    transformers.set_up_device(trainer)
     forget_run(trainer)
-    correct(trainer)
+    _corrections.keep_order(trainer)
+    _corrections.correct(trainer)
 
 
-def keep_order(trainer: Any) -> None:
-    """Without a seed of its own, the order of the data follows torch's, which a launch draws anew."""
-    if trainer.accelerator.dataloader_config.data_seed is None:
-        trainer.accelerator.dataloader_config.data_seed = trainer.args.seed
-
-
-def correct(trainer: Any) -> None:
-    """Where transformers itself gives another result on N ranks than on one. In a lone process these change nothing."""
-    _corrections.watch(trainer)
-    _corrections.count_once(trainer)
-
-
-def forget_run(trainer: Any) -> None:
-    """Takes off what earlier runs put on for their number of processes, so that the next prepares it all again."""
+def forget_run(trainer: Any, batch_size: int | None = None) -> int:
+    """Takes off what earlier runs put on for their number of processes. Returns the batch size that they had."""
     trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
-    vars(trainer.model).pop("_is_accelerate_prepared", None)
-    vars(trainer).pop("_eval_dataloaders", None)
-    vars(trainer.accelerator).update(_models=[], _optimizers=[], _schedulers=[], _dataloaders=[])
+    accelerate.unmark(trainer.model)
+    accelerate.forget_prepared(vars(trainer.accelerator))
     trainer.model_wrapped, trainer.optimizer = trainer.model, bare(trainer.optimizer)
-    trainer._train_batch_size = trainer.args.train_batch_size
     trainer.state.is_local_process_zero = trainer.is_local_process_zero()
     trainer.state.is_world_process_zero = trainer.is_world_process_zero()
+    return transformers.reset_loaders(trainer, batch_size or trainer.args.train_batch_size)
 
 
 def bare(optimizer: Any) -> Any:
@@ -151,29 +125,11 @@ def bare(optimizer: Any) -> Any:
     return optimizer
 
 
-@contextlib.contextmanager
-def arguments_in_place(arguments: Any) -> Iterator[None]:
-    before = {name: value for name, value in vars(arguments).items() if name in _DEVICES}
-    if before:  # their constructor got that far
-        _renew_arguments(arguments)
-    try:
-        yield
-    finally:
-        vars(arguments).update(before)
+def auto_classes() -> list[object]:
+    """A worker imports a model's own code without its mark, and `save_pretrained` would then leave that code out."""
+    marks = transformers.auto_classes(names.user_modules())
+    return [Call(_mark_afterwards, marks)] if marks else []
 
 
-@contextlib.contextmanager
-def trainer_in_place(trainer: Any) -> Iterator[None]:
-    """Its accelerator holds the process's own state, which is already that of the rank."""
-    if "_train_batch_size" not in vars(trainer):  # its constructor raised
-        yield
-        return
-    keep_order(trainer)
-    batch_size = trainer._train_batch_size
-    forget_run(trainer)
-    correct(trainer)
-    try:
-        yield
-    finally:
-        forget_run(trainer)
-        trainer._train_batch_size = batch_size
+def _mark_afterwards(marks: transformers.AutoClasses) -> None:
+    unpack_context.current().afterwards.append(functools.partial(transformers.set_auto_classes, marks))

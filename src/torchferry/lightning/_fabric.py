@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torchferry import _context
@@ -33,8 +33,7 @@ class FabricCall:
         return run_in_ranks(self._run_in_rank, self.roots)[0]
 
     def run_in_place(self) -> Any:
-        fabric = self.function.func.__self__
-        lightning.intercept_fabric_loaders(fabric, functools.partial(_set_up_loader, self.package, fabric))
+        lightning.intercept_fabric_loaders(self.function.func.__self__, _set_up_loader)
         return self.function(*self.args, **self.kwargs)
 
     def _run_in_rank(self) -> Any:
@@ -42,21 +41,14 @@ class FabricCall:
         return self.package["utilities:move_data_to_device"](result, "cpu") if _context.rank() == 0 else None
 
 
-def _set_up_loader(
-    package: lightning.Package,
-    fabric: Any,
-    stock: Callable[..., Any],
-    loader: Any,
-    use_distributed_sampler: bool = True,
-    move_to_device: bool = True,
-) -> Any:
+def _set_up_loader(fabric: Any, stock: Any, loader: Any, use_distributed_sampler: bool, move_to_device: bool) -> Any:
     like_spawn = fabric.strategy.replaces_ddp_spawn
 
     def rebuild(shuffle: bool) -> Any:
-        return lightning.with_distributed_sampler(package, fabric, loader, {} if like_spawn else {"shuffle": shuffle})
+        return lightning.with_distributed_sampler(fabric, loader, {} if like_spawn else {"shuffle": shuffle})
 
     share = _loaders.split(loader, rebuild, like_spawn=like_spawn) if use_distributed_sampler else loader
-    wrapper = stock(share, False, False)
+    wrapper = stock(share, use_distributed_sampler=False, move_to_device=False)
     if move_to_device:
         wrapper.__class__, wrapper._ferry_device = _moving_class(type(wrapper)), fabric.device
     return wrapper

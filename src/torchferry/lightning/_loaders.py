@@ -80,19 +80,15 @@ class TrainerLoaders:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        trainer, predictions = self._trainer, self.predictions
         with contextlib.ExitStack() as undo:
-            lightning.intercept(
-                undo,
-                self._trainer,
-                prepare_loader=self._prepare,
-                batch_indices=self.predictions.indices,
-                end_epoch=self._end_epoch,
-                evaluate=self._evaluate,
-                predict=self.predictions.step,
-            )
-            if self._trainer.state.fn == "predict":  # an exact split may leave a rank with no batch
-                module = self._trainer.lightning_module
-                lightning.replace(undo, module, "allow_zero_length_dataloader_with_multiple_devices", True)
+            lightning.intercept(undo, trainer, prepare_loader=self._prepare)
+            if trainer.state.fn == "predict":
+                lightning.intercept(undo, trainer, predict=predictions.step, batch_indices=predictions.indices)
+                flag = "allow_zero_length_dataloader_with_multiple_devices"  # an exact split may leave a rank no batch
+                lightning.replace(undo, trainer.lightning_module, flag, True)
+            else:
+                lightning.intercept(undo, trainer, evaluate=self._evaluate, end_epoch=self._end_epoch)
             yield
 
     def _prepare(self, stock: Callable[..., Any], dataloader: Any, shuffle: bool, mode: Any) -> Any:

@@ -1,0 +1,67 @@
+"""The private names of transformers. tests/compat/test_transformers.py fails when one of them moves."""
+
+import importlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+#: For a module's name and a class's, the name of the `Auto` class that it is registered for.
+AutoClasses = dict[tuple[str, str], str]
+
+
+def forget_devices(arguments: Any) -> dict[str, Any]:
+    """Removes and returns what `TrainingArguments` has worked out about the machine, which it does only once."""
+    values = vars(arguments)
+    return {name: values.pop(name) for name in ("_setup_devices", "_n_gpu", "distributed_state") if name in values}
+
+
+def is_built(trainer: Any) -> bool:
+    """Whether the trainer's constructor has run to its end."""
+    return "_train_batch_size" in vars(trainer)
+
+
+def portable_state(trainer: Any) -> dict[str, Any]:
+    """The trainer's attributes, without those that it has made for this process."""
+    state = vars(trainer) | {"model_wrapped": trainer.model, "_memory_tracker": None}
+    return {name: value for name, value in state.items() if name != "_eval_dataloaders"}
+
+
+def set_up_device(trainer: Any) -> None:
+    """Repeats what the constructor does for the device: it starts to track its memory, and moves the model there."""
+    tracker = importlib.import_module("transformers.trainer_utils").TrainerMemoryTracker
+    trainer._memory_tracker = tracker(trainer.args.skip_memory_metrics)
+    trainer._memory_tracker.init_reported = True
+    if trainer.place_model_on_device and getattr(trainer.model, "quantization_method", None) != "bitsandbytes":
+        trainer._move_model_to_device(trainer.model, trainer.args.device)
+
+
+def reset_loaders(trainer: Any, batch_size: int) -> int:
+    """Has the trainer make its loaders anew, with this batch size for training. Returns the size that it had."""
+    vars(trainer).pop("_eval_dataloaders", None)
+    before, trainer._train_batch_size = trainer._train_batch_size, batch_size
+    return int(before)
+
+
+def outputs_per_example(trainer: Any) -> int:
+    """How many sequences a `Seq2SeqTrainer` generates for each example of the running evaluation."""
+    given = getattr(trainer, "_gen_kwargs", {})
+    configs = given.get("generation_config"), getattr(trainer.model, "generation_config", None)
+    counts = given.get("num_return_sequences"), *(getattr(config, "num_return_sequences", None) for config in configs)
+    return next(filter(None, counts), 1)
+
+
+def auto_classes(modules: Mapping[str, Any]) -> AutoClasses:
+    """The marks that transformers puts on classes as it loads them with `trust_remote_code`."""
+    return {
+        (module_name, name): vars(value)["_auto_class"]
+        for module_name, module in modules.items()
+        for name, value in list(vars(module).items())
+        if issubclass(type(value), type) and isinstance(vars(value).get("_auto_class"), str)
+    }
+
+
+def set_auto_classes(marks: AutoClasses) -> None:
+    """Marks only classes that are imported: a worker should not run the code of a model that it was not sent."""
+    for (module, name), auto_class in marks.items():
+        if isinstance(cls := getattr(sys.modules.get(module), name, None), type):
+            cls._auto_class = auto_class  # type: ignore[attr-defined]
