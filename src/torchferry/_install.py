@@ -35,25 +35,25 @@ _TAKEOVERS = {
 _MISSING = object()
 
 
-class _Patches:
-    #: Undoes each change that `install` has made. It is None while torchferry is not installed.
-    undo: contextlib.ExitStack | None = None
+class _Patches(contextlib.ExitStack):
+    """The changes that `install` has made. Closing it undoes them."""
+
+    installed = False
+
+    def patch(self, owner: object, name: str, value: object) -> None:
+        old = vars(owner).get(name, _MISSING)
+        setattr(owner, name, value)
+        self.callback(lambda: delattr(owner, name) if old is _MISSING else setattr(owner, name, old))
 
 
-class Installation:
+class Installation(contextlib.AbstractContextManager["Installation"]):
     """What `install` returns. Call `undo`, or use it in a `with` statement."""
 
     def undo(self) -> None:
         uninstall()
 
-    def __enter__(self) -> "Installation":
-        return self
-
     def __exit__(self, *_: object) -> None:
         uninstall()
-
-    def __repr__(self) -> str:
-        return "<Installation of torchferry>"
 
 
 def install(*, unsendable: _context.Unsendable = "error") -> Installation:
@@ -80,13 +80,13 @@ def install(*, unsendable: _context.Unsendable = "error") -> Installation:
     """
     checked.check_unsendable(unsendable)
     patches = _context.process.state(_Patches)
-    if patches.undo is None:
-        patches.undo = contextlib.ExitStack()
-        _take_over_multiprocessing()
-        patches.undo.callback(import_hooks.watch(_TAKEOVERS, _take_over))
-    _patch(_context.process, "unsendable", unsendable)
+    if not patches.installed:
+        patches.patch(patches, "installed", True)
+        _take_over_multiprocessing(patches.patch)
+        patches.callback(import_hooks.watch(_TAKEOVERS, lambda name: _take_over(name, patches.patch)))
+    patches.patch(_context.process, "unsendable", unsendable)
     repeated = [functools.partial(install, unsendable=unsendable)]
-    _patch(_context.process.state(state.ProcessChanges), "repeated_in_workers", repeated)
+    patches.patch(_context.process.state(state.ProcessChanges), "repeated_in_workers", repeated)
     return Installation()
 
 
@@ -101,27 +101,16 @@ def uninstall() -> None:
         torchferry.uninstall()  # multiprocessing starts its own workers again
         ```
     """
-    patches = _context.process.state(_Patches)
-    undo, patches.undo = patches.undo, None
-    if undo is not None:
-        undo.close()
+    _context.process.state(_Patches).close()
 
 
-def _patch(owner: object, name: str, value: object) -> None:
-    undo = _context.process.state(_Patches).undo
-    assert undo is not None
-    old = vars(owner).get(name, _MISSING)
-    setattr(owner, name, value)
-    undo.callback(lambda: delattr(owner, name) if old is _MISSING else setattr(owner, name, old))
-
-
-def _take_over_multiprocessing() -> None:
+def _take_over_multiprocessing(patch: Patch) -> None:
     for method in {"spawn", "forkserver"}.intersection(multiprocessing.get_all_start_methods()):
         standard: Any = type(multiprocessing.get_context(method))
-        processes.start_with(standard.Process, context.start_process, _patch)
+        processes.start_with(standard.Process, context.start_process, patch)
         for name, factory in vars(channels.ChannelFactories).items():
             if not name.startswith("_"):
-                _patch(standard, name, factory)
+                patch(standard, name, factory)
 
 
 def _take_over_spawn(module: ModuleType, patch: Patch) -> None:
@@ -132,6 +121,6 @@ def _take_over_spawn(module: ModuleType, patch: Patch) -> None:
     patch(module.multiprocessing, "start_processes", spawn)
 
 
-def _take_over(name: str) -> None:
+def _take_over(name: str, patch: Patch) -> None:
     module, _, function = _TAKEOVERS[name].partition(":")
-    getattr(importlib.import_module(module), function)(sys.modules[name], _patch)
+    getattr(importlib.import_module(module), function)(sys.modules[name], patch)

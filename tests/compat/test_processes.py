@@ -83,14 +83,16 @@ def test_the_default_start_method_changes_and_can_still_be_chosen():
     assert run(IMPORTS + source) == ["None", "True"]
 
 
-def test_a_listeners_socket_goes_into_the_folder_that_was_made_once(tmp_path):
+def test_a_listeners_socket_goes_into_the_folder_that_is_made_once_and_removed_at_exit(tmp_path):
     source = """
         from multiprocessing.connection import arbitrary_address
-        folders = ["second", os.getcwd()]
-        processes.make_temp_dirs_with(folders.pop)
+        processes.name_temp_folders("named-", os.getcwd)
         print(*(os.path.dirname(arbitrary_address("AF_UNIX")) for _ in range(2)))
     """
-    assert run(IMPORTS + source, cwd=tmp_path) == [str(tmp_path)] * 2
+    first, second = run(IMPORTS + source, cwd=tmp_path)
+    assert first == second
+    assert first.startswith(str(tmp_path / "named-"))
+    assert not list(tmp_path.iterdir())
 
 
 def test_connections_have_a_registered_reducer():

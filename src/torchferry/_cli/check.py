@@ -41,19 +41,16 @@ class FirstStart:
 
 
 class StartInterceptor:
-    """Once installed, it ends the program at its first start, which it records. It is never removed."""
+    """Making one has the program end at its first start, which it records. That is never undone."""
 
     def __init__(self, *, without_torchferry: bool, unsendable: checked.Unsendable) -> None:
         self.start: FirstStart | None = None
         #: Whether the main thread has left the program or is leaving it, and so must not be interrupted.
         self.program_ended = False
-        self._without_torchferry, self._unsendable = without_torchferry, unsendable
-        self._letting_through = False
-
-    def install(self) -> None:
+        self._without_torchferry, self._letting_through = without_torchferry, False
         os.environ["TORCHFERRY_START"] = "fresh"  # or a launch would start its template before it packs
-        if not self._without_torchferry:
-            install(unsendable=self._unsendable)
+        if not without_torchferry:
+            install(unsendable=unsendable)
         # Under the old default, each `multiprocessing.Lock()` would be one that only a fork can inherit.
         processes.default_to_forkserver()
         _context.process.state(checked.StartHook).before_start = self._on_pack
@@ -71,7 +68,8 @@ class StartInterceptor:
     def _intercepting(self, start: Callable[[Any], None]) -> Callable[[Any], None]:
         def intercepted_start(child: Any) -> None:
             target, args, kwargs = processes.call_of(child)
-            if not _serves_a_manager(target):
+            owner = getattr(target, "__self__", None)
+            if not (isinstance(owner, type) and issubclass(owner, multiprocessing.managers.BaseManager)):
                 method = processes.start_method_of(child)
                 roots = {**(_roots(target, args, kwargs) if target else {}), "process": child}
                 self._stop(method, lambda: self._explain(child, Route.PROCESS, roots, _context.process.unsendable))
@@ -92,11 +90,9 @@ class StartInterceptor:
                 self._stop("script", Report)
 
     def _explain(self, obj: object, route: Route, roots: Mapping[str, object], unsendable: str) -> Report:
-        return (
-            plain_pickle.explain(obj, roots)
-            if self._without_torchferry
-            else failures.explain(obj, route, roots, unsendable)
-        )
+        if self._without_torchferry:
+            return plain_pickle.explain(obj, roots)
+        return failures.explain(obj, route, roots, unsendable)
 
     def _stop(self, method: str, explain: Callable[[], Report]) -> NoReturn:
         if self.start is None:
@@ -127,7 +123,6 @@ def main(options: argparse.Namespace) -> int:
         if options.json:
             os.dup2(2, 1)
         interceptor = StartInterceptor(without_torchferry=options.stock, unsendable=options.unsendable)
-        interceptor.install()
         status: object = 1
         try:
             status = run.execute(options)
@@ -141,15 +136,15 @@ def main(options: argparse.Namespace) -> int:
             sys.stdout.flush()
         if interceptor.start is None and isinstance(status, str):
             print(status, file=sys.stderr)
-        ok = interceptor.start.report.ok if interceptor.start else not status
-        (_write_json if options.json else _write_text)(interceptor.start, ok, output)
+        start = interceptor.start
+        ok = start.report.ok if start else not status
+        if options.json:
+            record = (start.report if start else Report()).to_dict()
+            record.update(ok=ok, start=start and {"where": start.where, "method": start.method})
+            print(json.dumps(record, indent=2), file=output)
+        else:
+            _write_text(start, ok, output)
     return 0 if ok else 1
-
-
-def _write_json(start: FirstStart | None, ok: bool, output: TextIO) -> None:
-    record = (start.report if start else Report()).to_dict()
-    record.update(ok=ok, start=start and {"where": start.where, "method": start.method})
-    print(json.dumps(record, indent=2), file=output)
 
 
 def _write_text(start: FirstStart | None, ok: bool, output: TextIO) -> None:
@@ -168,11 +163,6 @@ def _write_text(start: FirstStart | None, ok: bool, output: TextIO) -> None:
         Console(file=output).print(start.report)
     else:  # unwrapped, so that a search of a log finds a path whole
         print(start.report, file=output)
-
-
-def _serves_a_manager(target: object) -> bool:
-    owner = getattr(target, "__self__", None)
-    return isinstance(owner, type) and issubclass(owner, multiprocessing.managers.BaseManager)
 
 
 def _roots(target: Any, args: tuple[object, ...], kwargs: Mapping[str, object], skip: int = 0) -> dict[str, object]:

@@ -28,6 +28,9 @@ _LIBRARIES = ("cloudpickle", "numpy", "lightning", "pytorch-lightning", "transfo
 _ENOUGH_DESCRIPTORS = 4096
 _ENOUGH_SHARED_MEMORY = 10**9
 _SECONDS = 60
+# The advice for an all-reduce that fails.
+_ON_NCCL = "Run again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 cures it, the GPUs cannot reach each other directly."
+_ON_GLOO = "The ranks meet on the loopback interface. Check that it is up, and that no firewall blocks it."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,11 +69,12 @@ def examine() -> Iterator[Finding]:
         "start": start_path,
         "all-reduce": lambda: all_reduce(gpus),
     }
+    on_group = _ON_NCCL if gpus > 1 else _ON_GLOO
     for name, check in checks.items():
         try:
             yield Finding(name, *check())
         except Exception as error:
-            advice = _advice_on_group(gpus) if name == "all-reduce" and not isinstance(error, ValueError) else ""
+            advice = on_group if name == "all-reduce" and not isinstance(error, ValueError) else ""
             yield Finding(name, f"{type(error).__name__}: {error}", advice, failed=True)
 
 
@@ -151,11 +155,3 @@ def _add_up() -> tuple[float, str, str]:
     total = torch.tensor(_context.rank() + 1.0, device=_context.device())
     dist.all_reduce(total)
     return total.item(), str(dist.get_backend()), str(_context.device())
-
-
-def _advice_on_group(gpus: int) -> str:
-    if gpus > 1:
-        return (
-            "Run again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 cures it, the GPUs cannot reach each other directly."
-        )
-    return "The ranks meet on the loopback interface. Check that it is up, and that no firewall blocks it."

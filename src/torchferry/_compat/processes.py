@@ -8,7 +8,9 @@ import multiprocessing.reduction
 import multiprocessing.resource_tracker
 import multiprocessing.spawn
 import multiprocessing.util
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -102,13 +104,14 @@ def default_to_forkserver() -> None:
         default._default_context = multiprocessing.get_context("forkserver")
 
 
-def make_temp_dirs_with(make: Callable[[], str]) -> None:
-    """Has `multiprocessing` call `make` when it first needs a folder, in this process and its forks."""
+def name_temp_folders(prefix: str, base: Callable[[], str]) -> None:
+    """Chooses where `multiprocessing` makes its folder for sockets when it needs one, in this process and its forks."""
 
     def get_temp_dir() -> str:
         config: dict[str, Any] = multiprocessing.current_process()._config  # type: ignore[attr-defined]
         if config.get("tempdir") is None:
-            config["tempdir"] = make()
+            config["tempdir"] = folder = tempfile.mkdtemp(prefix=prefix, dir=base())
+            multiprocessing.util.Finalize(None, shutil.rmtree, (folder, True), exitpriority=-100)
         return str(config["tempdir"])
 
     multiprocessing.util.get_temp_dir = get_temp_dir

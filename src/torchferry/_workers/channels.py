@@ -21,36 +21,22 @@ from torchferry._transport import checked
 
 
 class Envelope:
-    __slots__ = ("content",)
-
-    def __init__(self, content: Any) -> None:
-        self.content = content
-
-    def __reduce__(self) -> Reduced:
-        return _reduce(self.content, {"message": self.content})
-
-
-class _BatchEnvelope(Envelope):
-    """A loader worker's (number, batch). A queue only prints what it cannot send, and the loader would hang."""
-
-    __slots__ = ()
+    def __init__(self, content: Any, is_batch: bool) -> None:
+        #: A batch is a loader worker's (number, batch).
+        self.content, self.is_batch = content, is_batch
 
     def __reduce__(self) -> Reduced:
-        number, batch = self.content
+        roots = {"batch": self.content[1]} if self.is_batch else {"message": self.content}
         try:
-            return _reduce(self.content, {"batch": batch})
+            return checked.unpack, (checked.pack_bytes(self.content, Route.MESSAGE, lambda: roots),)
         except CrossingError as error:
-            return tuple, ([number, processes.loader_failure(error)],)
-
-
-def _reduce(content: object, roots: dict[str, object]) -> Reduced:
-    return checked.unpack, (checked.pack_bytes(content, Route.MESSAGE, lambda: roots),)
+            if self.is_batch:  # a queue only prints what it cannot send, and the loader would hang
+                return tuple, ([self.content[0], processes.loader_failure(error)],)
+            raise
 
 
 def _wrap(obj: object, is_batch: bool) -> object:
-    if is_batch:
-        return _BatchEnvelope(obj)
-    return obj if type(obj) in (str, bytes, int, float, bool, type(None)) else Envelope(obj)
+    return obj if type(obj) in (str, bytes, int, float, bool, type(None)) else Envelope(obj, is_batch)
 
 
 @functools.cache

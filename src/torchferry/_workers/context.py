@@ -1,6 +1,7 @@
 """`get_context`: a `multiprocessing` context whose processes start, and whose channels send, through torchferry."""
 
 import dataclasses
+import functools
 import multiprocessing.context
 import multiprocessing.process
 import os
@@ -24,13 +25,6 @@ from torchferry._workers.worker import Role, WorkerContext
 
 
 @dataclasses.dataclass(frozen=True)
-class UnpackReport:
-    """How a worker's unpacking went. The parent holds on to what it sent until then, to say where an error lies."""
-
-    error: errors.CapturedError | None
-
-
-@dataclasses.dataclass(frozen=True)
 class DropInRole(Role):
     """Runs the `Process` that is the payload."""
 
@@ -46,40 +40,40 @@ class DropInRole(Role):
         try:
             return checked.unpack_file(worker_ctx.payload, before=lambda: state.run_main(replace_handlers=False))
         except CrossingError as error:
-            worker_ctx.link.report(UnpackReport(errors.CapturedError.capture(error)))
+            worker_ctx.link.report(errors.CapturedError.capture(error))
             sys.exit(1)
 
     def run(self, worker_ctx: WorkerContext) -> int:
         self.identity.apply(worker_ctx)
         child = self.unpack(worker_ctx)
-        worker_ctx.link.report(UnpackReport(None))
+        worker_ctx.link.report(None)  # the parent holds on to what it sent until now, to say where an error lies
         return processes.bootstrap(child, worker_ctx.parent.fileno())
 
 
 class WorkerGroup:
     """The workers of one start. A thread relays their output and makes their calls until all have ended."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, obj: object, roots: checked.Roots, roles: Sequence[Role], listener: Listener) -> None:
+        """Starts a worker with `obj` for each role. It is packed once, unless it can be unpacked only once."""
+        start.prepare()
         self.workers: list[Worker] = []
         self._dispatcher = Dispatcher(listener)
         self._payloads: list[Payload] = []
-        self._drained: dict[Worker, threading.Event] = {}
         self._server: threading.Thread | None = None
-
-    def start(self, payload: Payload, roles: Sequence[Role]) -> None:
-        self._payloads.append(payload)
         try:
-            self.workers += start.start_workers(payload, roles, self._dispatcher)
+            while left := roles[len(self.workers) :]:
+                payload = checked.pack(obj, Route.PROCESS, roots, unsendable=_context.process.unsendable)
+                self._payloads.append(payload)
+                self.workers += start.start_workers(
+                    payload, left[:1] if payload.ctx.single_use else left, self._dispatcher
+                )
+                payload.sent()
         except BaseException:
-            self.abandon()
+            self._close()
+            for worker in self.workers:
+                worker.close()
             raise
-        payload.sent()
         self._drained = {worker: threading.Event() for worker in self.workers}
-
-    def abandon(self) -> None:
-        self._close()
-        for worker in self.workers:
-            worker.close()
 
     def serve_in_background(self) -> None:
         self._server = threading.Thread(target=self.serve, name="torchferry-relay", daemon=True)
@@ -121,6 +115,9 @@ class Popen:
         self.pid = worker.pid
         self.returncode: int | None = None
         self.sentinel = processes.windows_handle(worker.child) if os.name == "nt" else worker.sentinel.fileno()
+        self.interrupt = functools.partial(worker.signal, signal.SIGINT)
+        self.terminate = functools.partial(worker.signal, signal.SIGTERM)
+        self.kill, self.close = worker.kill, worker.close
 
     def wait(self, timeout: float | None = None) -> int | None:
         if self.returncode is None and os.getpid() == self._parent and self._worker.wait(timeout) is not None:
@@ -131,18 +128,6 @@ class Popen:
     def poll(self, flag: int = 0) -> int | None:
         return self.wait(0)
 
-    def interrupt(self) -> None:
-        self._worker.signal(signal.SIGINT)
-
-    def terminate(self) -> None:
-        self._worker.signal(signal.SIGTERM)
-
-    def kill(self) -> None:
-        self._worker.kill()
-
-    def close(self) -> None:
-        self._worker.close()
-
 
 def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
     """Starts the worker for one of torchferry's processes, and under `install` for a standard one."""
@@ -150,18 +135,15 @@ def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
     sent = object.__new__(type(child))  # a copy, since a process drops its target once it has started
     vars(sent).update(vars(child))
 
-    def on_report(worker: Worker, report: UnpackReport, descriptors: list[int]) -> None:
-        if report.error is not None:
-            error = report.error.rebuild()
+    def on_report(worker: Worker, report: errors.CapturedError | None, descriptors: list[int]) -> None:
+        if report is not None:
+            error = report.rebuild()
             if isinstance(error, CrossingError):
                 error = checked.explain_unpacking(error, sent, Route.PROCESS, lambda: _roots(sent))
             print(f"Process {sent.name}:\n{type(error).__name__}: {error}", file=sys.stderr, flush=True)
         vars(sent).clear()
 
-    start.prepare()
-    payload = checked.pack(child, Route.PROCESS, lambda: _roots(child), unsendable=_context.process.unsendable)
-    group = WorkerGroup(on_report)
-    group.start(payload, [DropInRole(process.ProcessIdentity.of(child))])
+    group = WorkerGroup(child, lambda: _roots(child), [DropInRole(process.ProcessIdentity.of(child))], on_report)
     group.serve_in_background()
     return Popen(group, group.workers[0])
 
@@ -185,9 +167,6 @@ class FerryContext(channels.ChannelFactories, multiprocessing.context.SpawnConte
 
     def __reduce__(self) -> tuple[object, ...]:
         return get_context, ()
-
-    def __repr__(self) -> str:
-        return "torchferry.get_context()"
 
 
 _CONTEXT = FerryContext()

@@ -1,17 +1,20 @@
-"""The parent's handle on one worker: waits for it, and signals it."""
+"""The parent's handle on one worker: waits for it, signals it, and removes what it leaves behind."""
 
 import contextlib
 import os
+import pathlib
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterable
 
 import psutil
 
-from torchferry._workers import ipc, temp_folder
+from torchferry._workers import ipc
 
 #: The exit code of a worker whose template died first, and which ended without saying how.
 UNKNOWN = 255
@@ -53,7 +56,7 @@ class Worker:
         if self.child is not None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 if self.child.wait(timeout) != 0:
-                    temp_folder.remove(self.pid)
+                    remove_temp_folders(self.pid)
                 return self.child.returncode
             return None
         assert self.status is not None
@@ -107,3 +110,15 @@ def kill_group(pid: int) -> None:
     if sys.platform != "win32":
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)
+
+
+def temp_base() -> str:
+    """A socket's path may have 103 bytes on macOS. The folder's and the socket's names take 40 at most."""
+    usual = tempfile.gettempdir()
+    return "/tmp" if os.name == "posix" and len(os.fsencode(usual)) > 63 else usual
+
+
+def remove_temp_folders(pid: int) -> None:
+    """`multiprocessing` makes a folder for its sockets, as in each loader worker. A killed process would leave it."""
+    for folder in pathlib.Path(temp_base()).glob(f"pymp-{pid}-*"):
+        shutil.rmtree(folder, ignore_errors=True)

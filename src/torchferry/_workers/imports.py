@@ -1,7 +1,9 @@
-"""The template's imports: makes them, and knows when they no longer match the parent or have made forking unsafe."""
+"""The template's imports: chooses and makes them, and knows when they are out of date or have made forking unsafe."""
 
 import array
 import contextlib
+import dataclasses
+import functools
 import gc
 import importlib
 import os
@@ -9,12 +11,17 @@ import pathlib
 import re
 import sys
 import threading
+import types
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
 from torchferry._compat import cpython, flags
 from torchferry._pickling import names
 
+#: What a worker that uses torch is likely to import. What is missing is skipped.
+TORCH = ("torch", *flags.LATE_IMPORTS, "numpy.random", "torchferry._pickling.training", "torchferry._pickling.compiled")
+#: Packages left to the workers, since they start runtimes that do not survive a fork.
+FORK_UNSAFE = ("bitsandbytes", "cupy", "deepspeed", "horovod", "jax", "jaxlib", "mpi4py", "tensorflow")
 # What native libraries and the interpreter read as they load. What Python code asks for is seen as it happens.
 _READ_NATIVELY = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|BLIS|NPY|TORCH|PYTORCH|ATEN|C10|DNNL|ONEDNN|CUDA|CUBLAS|CUDNN|HIP|HSA|HDF5|OPENCV|ARROW"
@@ -28,6 +35,25 @@ _ONLY_LOOKED_FOR = frozenset({"PYTEST_CURRENT_TEST"})
 _MAY_READ_THE_RANK = frozenset({"torch", "lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"})
 _CACHE_THE_RANK = ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints")
 _FORK_SAFE_THREADS = ("jemalloc",)
+
+
+@dataclasses.dataclass(frozen=True)
+class ImportRequest:
+    """What the template must hold, and the surroundings that its imports must have seen."""
+
+    modules: list[str]
+    environment: dict[str, str]
+    path: list[str]
+    #: The files that the parent has under the names of these modules.
+    files: dict[str, str | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class TemplateOutdated:
+    """Why a template must be replaced, with the package that the next one must not import."""
+
+    reason: str
+    unsafe_package: str | None = None
 
 
 def _read_natively(environment: Mapping[str, str]) -> dict[str, str]:
@@ -45,8 +71,8 @@ def update_cached_ranks(rank: int) -> None:
 
 class TemplateImports:
     def __init__(self) -> None:
-        #: The package whose import made forking unsafe.
-        self.unsafe_package: str | None = None
+        #: Set once an import has made forking unsafe.
+        self.unsafe: TemplateOutdated | None = None
         self._tried: set[str] = set()
         #: The values that each variable which mattered had, before the imports and after them.
         self._variables: dict[str, set[str | None]] = {}
@@ -54,31 +80,30 @@ class TemplateImports:
         self._sources = _SourceStamps()
         self._read_the_rank = False
 
-    def mismatch(self, environment: Mapping[str, str], files: Mapping[str, str | None]) -> str | None:
-        """Why importing afresh, in that environment, would not give what is loaded here."""
-        native = _read_natively(environment)
+    def mismatch(self, request: ImportRequest) -> str | None:
+        """Why importing afresh, as `request` describes it, would not give what is loaded here."""
+        native = _read_natively(request.environment)
         for name in {*native, *self._native, *self._variables} - _ONLY_LOOKED_FOR:
-            if environment.get(name) not in self._variables.get(name, {self._native.get(name)}):
+            if request.environment.get(name) not in self._variables.get(name, {self._native.get(name)}):
                 return f"the variable {name} has changed"
-        for name, file in files.items():
+        for name, file in request.files.items():
             if name in sys.modules and names.source_file(sys.modules[name]) != file:
                 return f"the module {name} now comes from another file"
         return next((f"{file} has changed" for file in self._sources.changed()), None)
 
-    def load(self, modules: Iterable[str], environment: Mapping[str, str], path: list[str]) -> None:
-        new = [name for name in modules if name not in self._tried and name not in sys.modules]
+    def load(self, request: ImportRequest) -> None:
+        new = [name for name in request.modules if name not in self._tried and name not in sys.modules]
         if not new:
             return
         self._tried.update(new)
-        sys.path[:] = path
+        sys.path[:] = request.path
         importlib.invalidate_caches()
-        for name in {*os.environ, *environment} - self._variables.keys():
-            if name in environment:
-                os.environ[name] = environment[name]
+        for name in {*os.environ, *request.environment} - self._variables.keys():
+            if name in request.environment:
+                os.environ[name] = request.environment[name]
             else:
                 del os.environ[name]
-        packages = dict.fromkeys(name.partition(".")[0] for name in new)
-        for package in packages:
+        for package in dict.fromkeys(name.partition(".")[0] for name in new):
             before = dict(os.environ)
             with self._watching():
                 for name in new:
@@ -88,7 +113,7 @@ class TemplateImports:
             for name in {name for name, _ in before.items() ^ os.environ.items()}:
                 self._variables.setdefault(name, {before.get(name)}).add(os.environ.get(name))
             if package not in (*sys.stdlib_module_names, "torchferry") and (self._read_the_rank or not _can_fork()):
-                self.unsafe_package = package
+                self.unsafe = TemplateOutdated(f"importing {package} has made it unsafe to fork", package)
                 return
         self._sources.add(filter(None, map(names.source_file, sys.modules.copy().values())))
         # A collection in a worker would otherwise write to, and so copy, every page of these objects.
@@ -174,3 +199,45 @@ def _can_fork() -> bool:
         return False
     threads = [task / "comm" for task in pathlib.Path("/proc/self/task").iterdir() if task.name != str(os.getpid())]
     return all(thread.read_text().startswith(_FORK_SAFE_THREADS) for thread in threads)
+
+
+def libraries(modules: Iterable[str]) -> list[str]:
+    """In the parent: the libraries among `modules`, and those that the user's own modules among them refer to."""
+    found: list[str] = []
+    waiting, seen = list(modules), set()
+    while waiting:
+        name = waiting.pop()
+        module = sys.modules.get(name)
+        if name in seen or module is None:
+            continue
+        seen.add(name)
+        if names.is_users(name):
+            used = filter(None, map(_module_of, list(vars(module).values())))
+            waiting += (other for other in used if _imports(module, other))
+        else:
+            found.append(name)
+    return sorted(found)
+
+
+def _imports(module: types.ModuleType, name: str) -> bool:
+    """A package has all its loaded submodules as attributes, whoever imported them."""
+    package, _, child = name.rpartition(".")
+    file = names.source_file(module)
+    return package != module.__name__ or file is None or child.encode() in _source(file)
+
+
+@functools.cache
+def _source(file: str) -> bytes:
+    try:
+        return pathlib.Path(file).read_bytes()
+    except OSError:
+        return b""
+
+
+def _module_of(value: object) -> str | None:
+    cls = type(value)
+    if issubclass(cls, types.ModuleType):
+        name = object.__getattribute__(value, "__dict__").get("__name__")
+    else:
+        name = value.__module__ if cls is types.FunctionType or issubclass(cls, type) else cls.__module__
+    return name if isinstance(name, str) else None

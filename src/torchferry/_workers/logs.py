@@ -1,17 +1,11 @@
 """`logging` in a worker: the parent's levels, and a relay that gets each record to the parent's handlers once."""
 
-import dataclasses
 import logging
 import sys
 
 from torchferry import _context
 
 _SIMPLE = (str, int, float, bool, type(None))
-
-
-def _loggers() -> dict[str, logging.Logger]:
-    known = logging.root.manager.loggerDict.copy()
-    return {"": logging.root} | {name: logger for name, logger in known.items() if isinstance(logger, logging.Logger)}
 
 
 def _destination(handler: logging.Handler) -> str:
@@ -25,35 +19,26 @@ def _has_own_handlers(logger: logging.Logger) -> bool:
     return any(type(handler) not in usual for handler in logger.handlers)
 
 
-@dataclasses.dataclass(frozen=True)
 class LogSettings:
-    #: The level, `propagate` and `disabled` of each logger that is not as a new one would be, or has handlers.
-    loggers: dict[str, tuple[int, bool, bool]]
-    with_handlers: set[str]
-    #: Loggers of a library's own class, which a worker must leave to that library to make.
-    special: set[str]
-    disabled_up_to: int
-    level_names: dict[int, str]
-    captures_warnings: bool
+    """Making one takes a snapshot of this process's loggers."""
 
-    @classmethod
-    def capture(cls) -> "LogSettings":
-        loggers = _loggers()
-        with_handlers = {name for name, logger in loggers.items() if logger.handlers and _has_own_handlers(logger)}
+    def __init__(self) -> None:
+        known = {"": logging.root} | logging.root.manager.loggerDict.copy()
+        loggers = {name: logger for name, logger in known.items() if isinstance(logger, logging.Logger)}
+        self.with_handlers = {name for name, logger in loggers.items() if logger.handlers and _has_own_handlers(logger)}
         if isinstance(logging.lastResort, _LogRelay):
-            with_handlers.add("")
+            self.with_handlers.add("")
         settings = {name: (logger.level, logger.propagate, logger.disabled) for name, logger in loggers.items()}
-        changed = {
-            name: s for name, s in settings.items() if s != (0, True, False) or name in with_handlers or not name
+        always = {"", *self.with_handlers}
+        #: The level, `propagate` and `disabled` of each logger that is not as a new one would be, or has handlers.
+        self.loggers = {
+            name: values for name, values in settings.items() if values != (0, True, False) or name in always
         }
-        return cls(
-            changed,
-            with_handlers,
-            {name for name in changed if name and type(loggers[name]) is not logging.Logger},
-            logging.root.manager.disable,
-            {level: name for level in range(101) if (name := logging.getLevelName(level)) != f"Level {level}"},
-            getattr(sys.modules["warnings"].showwarning, "__module__", None) == "logging",
-        )
+        #: Loggers of a library's own class, which a worker must leave to that library to make.
+        self.special = {name for name in self.loggers if name and type(loggers[name]) is not logging.Logger}
+        self.disabled_up_to = logging.root.manager.disable
+        self.level_names = {n: name for n in range(101) if (name := logging.getLevelName(n)) != f"Level {n}"}
+        self.captures_warnings = getattr(sys.modules["warnings"].showwarning, "__module__", None) == "logging"
 
     def apply(self, *, replace_handlers: bool) -> None:
         """With `replace_handlers`, the parent's handlers are the only ones, as on one device.

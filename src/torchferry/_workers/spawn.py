@@ -1,6 +1,7 @@
 """The drop-in for `torch.multiprocessing.spawn`."""
 
 import dataclasses
+import functools
 import importlib
 import multiprocessing
 import sys
@@ -10,11 +11,10 @@ from typing import Any
 
 from torch.multiprocessing.spawn import ProcessContext, ProcessExitedException, ProcessRaisedException
 
-from torchferry import _context
 from torchferry._compat import processes
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
-from torchferry._workers import context, process, start, threads
+from torchferry._workers import context, errors, process, threads
 from torchferry._workers.worker import WorkerContext
 
 _torch: Any = importlib.import_module("torch.multiprocessing.spawn")  # as an attribute, that name is the function
@@ -51,9 +51,6 @@ class SpawnedProcesses(ProcessContext):
         super().__init__(children, [""] * len(children))  # type: ignore[no-untyped-call]
         self._reports, self._explain = reports, explain
 
-    def __repr__(self) -> str:
-        return f"<ProcessContext of torchferry.spawn, pids={[child.pid for child in self.processes]}>"
-
     def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
         try:
             return bool(super().join(timeout, grace_period))
@@ -62,8 +59,8 @@ class SpawnedProcesses(ProcessContext):
                 raise
         # Reports are in the order of their arrival. torch blames whichever exit it happens to see first.
         pid, report = next(iter(self._reports.items()))
-        if isinstance(report, context.UnpackReport) and report.error is not None:
-            raise self._explain(report.error.rebuild())
+        if isinstance(report, errors.CapturedError):
+            raise self._explain(report.rebuild())
         index = [child.pid for child in self.processes].index(pid)
         message = f"\n\n-- Process {index:d} terminated with the following error:\n{report}"
         raise ProcessRaisedException(message, index, pid)
@@ -110,27 +107,13 @@ def spawn(
     if multiprocessing.current_process().daemon:
         raise AssertionError("daemonic processes are not allowed to have children")
 
-    def roots() -> dict[str, object]:
-        return checked.argument_roots(fn, tuple(args), skip=1)
-
-    def explain(error: Any) -> BaseException:
-        return checked.explain_unpacking(error, (fn, args), Route.PROCESS, roots)
-
+    roots = functools.partial(checked.argument_roots, fn, args, skip=1)
+    explain = functools.partial(checked.explain_unpacking, obj=(fn, args), route=Route.PROCESS, roots=roots)
     reports: dict[int, object] = {}
-    group = context.WorkerGroup(lambda worker, report, _: reports.update({worker.pid: report}))
     children = [context.FerryProcess(daemon=daemon) for _ in range(nprocs)]
     count = threads.threads_for(max(1, nprocs))
     roles = [SpawnRole(process.ProcessIdentity.of(child), index, count) for index, child in enumerate(children)]
-    start.prepare()
-    while roles:
-        try:
-            payload = checked.pack((fn, args), Route.PROCESS, roots, unsendable=_context.process.unsendable)
-        except BaseException:
-            group.abandon()
-            raise
-        served = 1 if payload.ctx.single_use else len(roles)
-        group.start(payload, roles[:served])
-        del roles[:served]
+    group = context.WorkerGroup((fn, args), roots, roles, lambda worker, sent, _: reports.update({worker.pid: sent}))
     for child, worker in zip(children, group.workers, strict=True):
         processes.mark_started(child, context.Popen(group, worker))
 
@@ -140,8 +123,6 @@ def spawn(
             group.serve(until=lambda worker: worker.exitcode != 0)
     finally:
         group.serve_in_background()
-    if not join:
-        return running
-    while not running.join():
+    while join and not running.join():
         pass
-    return None
+    return None if join else running

@@ -5,7 +5,9 @@ import contextlib
 import dataclasses
 import importlib.util
 import logging
+import multiprocessing.spawn
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -18,37 +20,18 @@ from torchferry import _context
 from torchferry._compat import cpython
 from torchferry._pickling import names
 from torchferry._pickling.packing import Payload
-from torchferry._workers import interpreter, ipc, preload, state, threads
+from torchferry._workers import imports, ipc, state, threads
 from torchferry._workers.dispatcher import Dispatcher
 from torchferry._workers.handle import Worker
+from torchferry._workers.imports import ImportRequest, TemplateOutdated
 from torchferry._workers.worker import Role, StartMessage
 
 _log = logging.getLogger("torchferry")
 #: A template that has used no processor time for this long is taken to be stuck.
 _STUCK_AFTER = 30.0
-
-
-@dataclasses.dataclass(frozen=True)
-class ImportRequest:
-    """What the template must hold, and the surroundings that its imports must have seen."""
-
-    modules: list[str]
-    environment: dict[str, str]
-    path: list[str]
-    #: The files that the parent has under the names of these modules.
-    files: dict[str, str | None]
-
-
-@dataclasses.dataclass(frozen=True)
-class TemplateOutdated:
-    """The answer of a template that must be replaced, with the package that the next one must not import."""
-
-    reason: str
-    unsafe_package: str | None = None
-
-
-class TemplateLost(Exception):
-    """The template has died, or no longer answers."""
+_PROGRAM = """\
+import sys; sys.path[:] = sys.argv[2:]
+from torchferry._workers import ipc, {module}; {module}.main(*(ipc.adopt(int(n)) for n in sys.argv[1].split(",")))"""
 
 
 def _inherited_settings() -> object:
@@ -64,47 +47,29 @@ class TemplateClient:
     requests: ipc.Connection
     #: Set in the process that started it.
     child: subprocess.Popen[bytes] | None = None
-    sentinel: ipc.Connection | None = None
+    sentinel: ipc.Connection = None
     settings: object = dataclasses.field(default_factory=_inherited_settings)
-
-    @classmethod
-    def start(cls, environment: Mapping[str, str]) -> "TemplateClient":
-        requests, far_requests = ipc.pair()
-        sentinel, far_sentinel = ipc.pair()
-        with far_requests, far_sentinel:
-            ends = [far_requests, far_sentinel]
-            child = interpreter.start("torchferry._workers.template", ends, environment, quiet=True)
-        return cls(child.pid, requests, child, sentinel)
 
     def is_usable(self) -> bool:
         return not self.requests.closed and not self.requests.poll() and self.settings == _inherited_settings()
 
-    def prepare(self, request: ImportRequest) -> None:
-        with contextlib.suppress(OSError):  # the next request for a worker finds out
-            ipc.send(self.requests, (request, None))
-
     def fork(self, worker: Worker, request: ImportRequest | None, blas_threads: int | None) -> TemplateOutdated | None:
         """Starts `worker`. Without a request, the template's imports are taken to have just been checked."""
-        status, far_status = ipc.pair()
+        worker.status, far_status = ipc.pair()
         try:
-            try:
-                with far_status:
-                    ends = [end.fileno() for end in (far_status, *worker.far_ends)]
-                    ipc.send(self.requests, (request, blas_threads), ends)
-                self._await(status)
-                answer, _ = ipc.receive(status)
-            except (EOFError, ConnectionError) as error:
-                raise TemplateLost from error
-            if isinstance(answer, OSError):
-                raise OSError(answer.errno, f"The system would not start another process: {answer.strerror}")
-            if isinstance(answer, TemplateOutdated):
-                return answer
-            worker.status = status
-            worker.started(answer)
-            return None
-        finally:
-            if worker.status is not status:
-                status.close()
+            with far_status:
+                ends = [end.fileno() for end in (far_status, *worker.far_ends)]
+                ipc.send(self.requests, (request, blas_threads), ends)
+            self._await(worker.status)
+            answer, _ = ipc.receive(worker.status)
+        except (EOFError, ConnectionError):
+            return TemplateOutdated("it has died, or no longer answers")
+        if isinstance(answer, OSError):
+            raise OSError(answer.errno, f"The system would not start another process: {answer.strerror}")
+        if isinstance(answer, TemplateOutdated):
+            return answer
+        worker.started(answer)
+        return None
 
     def _await(self, status: ipc.Connection) -> None:
         used, since = None, time.monotonic()
@@ -118,11 +83,9 @@ class TemplateClient:
 
     def has_ended(self) -> bool:
         """Releases a template that was retired, by closing `requests`, once its last worker has gone."""
-        if self.child is not None and self.child.poll() is None:
-            return False
-        if self.sentinel is not None:
+        if self.child is not None and self.child.poll() is not None:
             self.sentinel.close()
-        return True
+        return self.child is None or self.sentinel.closed
 
 
 class Templates:
@@ -135,7 +98,7 @@ class Templates:
         #: What `warm` was asked for. A template that replaces another imports these again.
         self.wanted: dict[str, None] = {}
         #: The packages that no template may import. More are added as they are found.
-        self.fork_unsafe = set(preload.FORK_UNSAFE)
+        self.fork_unsafe = set(imports.FORK_UNSAFE)
 
     def get(self) -> TemplateClient:
         """The current template, which is started or replaced if need be."""
@@ -143,7 +106,10 @@ class Templates:
             self.retire()
         self.retired = [old for old in self.retired if not old.has_ended()]
         if self.current is None:
-            self.current = TemplateClient.start(state.environment_as_inherited())
+            (requests, far_requests), (sentinel, far_sentinel) = ipc.pair(), ipc.pair()
+            with far_requests, far_sentinel:
+                child = _start_python("template", [far_requests, far_sentinel], state.environment_as_inherited())
+            self.current = TemplateClient(child.pid, requests, child, sentinel)
         return self.current
 
     def retire(self) -> None:
@@ -153,36 +119,27 @@ class Templates:
             self.current = None
 
     def request(self, modules: Iterable[str] = ()) -> ImportRequest:
-        wanted = [*(preload.TORCH if "torch" in sys.modules else ()), *self.wanted, *preload.libraries(modules)]
+        wanted = [*(imports.TORCH if "torch" in sys.modules else ()), *self.wanted, *imports.libraries(modules)]
         wanted = [name for name in wanted if name.partition(".")[0] not in self.fork_unsafe]
         packages = {name.partition(".")[0] for name in (*wanted, *names.user_modules())}
         files = {name: names.source_file(sys.modules[name]) for name in packages if name in sys.modules}
-        return ImportRequest(wanted, state.environment_as_inherited(), interpreter.search_path(), files)
+        return ImportRequest(wanted, state.environment_as_inherited(), state.search_path(), files)
 
     def fork_all(self, workers: list[Worker], modules: list[str], count: int, blas_threads: int | None) -> None:
         """Adds workers from the template, which is replaced as need be. It gives up on one that keeps dying."""
         request: ImportRequest | None = self.request(modules)
         failures = 0
         while len(workers) < count and failures < 3 and start_path() == "template":
-            worker = Worker()
-            try:
-                outdated = self.get().fork(worker, request, blas_threads)
-            except TemplateLost:
+            workers.append(worker := Worker())
+            if (outdated := self.get().fork(worker, request, blas_threads)) is None:
+                request = None
+                continue
+            workers.pop().close()
+            _log.debug("The template is replaced: %s.", outdated.reason)
+            if outdated.unsafe_package is None:
                 failures += 1
-            except BaseException:
-                worker.close()
-                raise
             else:
-                if outdated is None:
-                    workers.append(worker)
-                    request = None
-                    continue
-                _log.debug("The template is replaced: %s.", outdated.reason)
-                if outdated.unsafe_package is None:
-                    failures += 1
-                else:
-                    self.fork_unsafe.add(outdated.unsafe_package)
-            worker.close()
+                self.fork_unsafe.add(outdated.unsafe_package)
             self.retire()
             request = self.request(modules)
 
@@ -241,24 +198,24 @@ def warm(*modules: str) -> None:
         package = name.partition(".")[0]
         if package not in sys.modules and importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(f"No module named {package!r}", name=package)
-    with (known := templates()).lock:
-        known.wanted.update(dict.fromkeys((*preload.TORCH, *modules)))
-        if start_path() == "template":
-            known.get().prepare(known.request())
+    prepare(*imports.TORCH, *modules)
 
 
-def prepare() -> None:
-    """Has a template start importing, if there is none, so that it does so while the caller packs."""
+def prepare(*modules: str) -> None:
+    """Has a new template, or any if `modules` are given, start importing, so that it does so while the caller packs."""
     with (known := templates()).lock:
         before = known.current
-        if start_path() == "template" and (template := known.get()) is not before:
-            template.prepare(known.request())
+        known.wanted.update(dict.fromkeys(modules))
+        if start_path() == "template" and ((template := known.get()) is not before or modules):
+            request = known.request()
+            with contextlib.suppress(OSError):  # the next request for a worker finds out
+                ipc.send(template.requests, (request, None))
 
 
 def start_workers(payload: Payload, roles: Sequence[Role], dispatcher: Dispatcher) -> list[Worker]:
     """Starts a worker for each role. All get the one payload, and report to `dispatcher`."""
-    modules = [*payload.ctx.modules, *(type(role).__module__ for role in roles[:1]), *roles[0].imports]
-    process = state.ProcessState.capture()
+    modules = [*payload.ctx.modules, type(roles[0]).__module__, *roles[0].imports]
+    process = state.ProcessState()
     if process.script is not None:
         modules.append("__main__")
     workers: list[Worker] = []
@@ -267,9 +224,9 @@ def start_workers(payload: Payload, roles: Sequence[Role], dispatcher: Dispatche
             templates().fork_all(workers, modules, len(roles), threads.for_worker(roles[0].thread_count()))
         while len(workers) < len(roles):
             workers.append(worker := Worker())
-            worker.child = interpreter.start("torchferry._workers.worker", worker.far_ends, process.environment)
+            worker.child = _start_python("worker", worker.far_ends, process.environment)
             worker.started(worker.child.pid)
-        streams = process.streams.descriptors()
+        streams = [stream.number for stream in process.streams if stream.is_open]
         for worker, role in zip(workers, roles, strict=True):
             dispatcher.connect(worker)
             with contextlib.suppress(ConnectionError):  # it has died, which whoever waits for it will report
@@ -280,3 +237,28 @@ def start_workers(payload: Payload, roles: Sequence[Role], dispatcher: Dispatche
             worker.close()
         raise
     return workers
+
+
+def _start_python(
+    module: str, ends: Sequence[ipc.Connection], environment: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
+    """Runs `module.main(*ends)` in a new Python like this one: the template, or a portable worker."""
+    handles = [end.fileno() for end in ends]
+    python = os.fsdecode(multiprocessing.spawn.get_executable())
+    ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    arguments = [",".join(map(str, handles)), *state.search_path(), ours]
+    command = [python, *cpython.interpreter_flags(), "-c", _PROGRAM.format(module=module), *arguments]
+    output = subprocess.DEVNULL if module == "template" else None
+    if sys.platform == "win32":
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        info = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})
+        return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, startupinfo=info)
+    # The mask is inherited. Without it, Ctrl-C during the imports would print a traceback from each process.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        return subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, pass_fds=handles
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -15,9 +15,10 @@ from typing import Any
 from torchferry import _context
 from torchferry._compat import flags, processes
 from torchferry._pickling import namespaces, script
-from torchferry._workers import interpreter, logs, output
+from torchferry._workers import logs, output
 
-_MAIN_ATTRIBUTES = ("__file__", "__package__")
+if sys.platform != "win32":
+    import resource
 
 
 @dataclasses.dataclass
@@ -36,34 +37,31 @@ def override_environment(variables: Mapping[str, str]) -> None:
         os.environ[name] = value
 
 
+def search_path() -> list[str]:
+    return [os.path.abspath(entry) if entry == "" else entry for entry in sys.path if isinstance(entry, str)]
+
+
 def environment_as_inherited() -> dict[str, str]:
     """The environment without a rank's own variables, which would make its parent's template look outdated."""
     before = dict(os.environ) | _context.process.state(ProcessChanges).overridden
     return {name: value for name, value in before.items() if value is not None}
 
 
-@dataclasses.dataclass(frozen=True)
 class _SystemSettings:
     """What a new child would inherit, and a fork of the template has only as it was when that started."""
 
-    group: int
-    umask: int | None
-    limits: dict[int, tuple[int, int]]
-    priority: int
-    ignores_interrupts: bool
-
-    @classmethod
-    def capture(cls) -> "_SystemSettings":
-        import resource
-
+    def __init__(self) -> None:
         kinds = (resource.RLIMIT_NOFILE, resource.RLIMIT_CORE, resource.RLIMIT_AS, resource.RLIMIT_FSIZE)
-        limits = {kind: resource.getrlimit(kind) for kind in kinds}
-        ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
-        return cls(os.getpgrp(), _umask(), limits, os.getpriority(os.PRIO_PROCESS, 0), ignored)
+        self.limits = {kind: resource.getrlimit(kind) for kind in kinds}
+        self.group, self.priority = os.getpgrp(), os.getpriority(os.PRIO_PROCESS, 0)
+        self.ignores_interrupts = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+        self.umask: int | None = None
+        # `os.umask` can only tell by changing it under the other threads.
+        with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+            if found := re.search(rb"Umask:\s*(\d+)", status.read()):
+                self.umask = int(found[1], 8)
 
     def apply(self, own_group: bool) -> None:
-        import resource
-
         with contextlib.suppress(OSError):
             os.setpgid(0, 0 if own_group else self.group)
         with contextlib.suppress(OSError):
@@ -78,45 +76,25 @@ class _SystemSettings:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
 
-@dataclasses.dataclass(frozen=True)
 class ProcessState:
-    environment: dict[str, str]
-    directory: str
-    path: list[str]
-    argv: list[str]
-    ancestors: tuple[int, ...]
-    rank: _context.RankInfo | None
-    recursion_limit: int
-    system: _SystemSettings | None
-    #: The script whose top level the worker runs, and the attributes of its module.
-    script: script.Script | None
-    main: dict[str, object]
-    repeated: list[Callable[[], object]]
-    streams: output.Streams
-    logging: logs.LogSettings
-    warning_filters: list[tuple[Any, ...]]
-    torch_flags: dict[str, object]
+    """Making one takes a snapshot of this process."""
 
-    @classmethod
-    def capture(cls) -> "ProcessState":
+    def __init__(self) -> None:
+        self.environment, self.directory = dict(os.environ), os.getcwd()
+        self.path, self.argv = search_path(), list(sys.argv)
+        self.ancestors, self.rank = (os.getpid(), *_context.process.ancestors), _context.process.rank
+        self.recursion_limit = sys.getrecursionlimit()
+        self.system = _SystemSettings() if sys.platform != "win32" else None
+        #: The script whose top level the worker runs, and the attributes of its module.
+        self.script = script.current(starting=False)
         main = vars(sys.modules["__main__"])
-        return cls(
-            environment=dict(os.environ),
-            directory=os.getcwd(),
-            path=interpreter.search_path(),
-            argv=list(sys.argv),
-            ancestors=(os.getpid(), *_context.process.ancestors),
-            rank=_context.process.rank,
-            recursion_limit=sys.getrecursionlimit(),
-            system=_SystemSettings.capture() if sys.platform != "win32" else None,
-            script=script.current(starting=False),
-            main={name: main[name] for name in _MAIN_ATTRIBUTES if name in main},
-            repeated=list(_context.process.state(ProcessChanges).repeated_in_workers),
-            streams=output.Streams.capture(),
-            logging=logs.LogSettings.capture(),
-            warning_filters=[(action, text, _name_of(kind), *rest) for action, text, kind, *rest in warnings.filters],
-            torch_flags=flags.capture(),
-        )
+        self.main = {name: main[name] for name in ("__file__", "__package__") if name in main}
+        self.repeated = list(_context.process.state(ProcessChanges).repeated_in_workers)
+        output.flush()  # so that what the parent printed comes first
+        self.streams = output.Stream("stdout", 1), output.Stream("stderr", 2)
+        self.logging = logs.LogSettings()
+        self.warning_filters = [(action, text, _name_of(kind), *rest) for action, text, kind, *rest in warnings.filters]
+        self.torch_flags = flags.capture()
 
     def enter(self, *, own_group: bool) -> None:
         """Takes on what the script's top level must see."""
@@ -151,14 +129,6 @@ class ProcessState:
         warnings.resetwarnings()
         filters: Any = warnings.filters
         filters += [(action, text, _category(kind), *rest) for action, text, kind, *rest in self.warning_filters]
-
-
-def _umask() -> int | None:
-    """Read from /proc, since `os.umask` can only tell by changing it under the other threads."""
-    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
-        if found := re.search(rb"Umask:\s*(\d+)", status.read()):
-            return int(found[1], 8)
-    return None
 
 
 def _name_of(category: Any) -> Any:

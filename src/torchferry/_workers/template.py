@@ -13,14 +13,14 @@ from typing import NoReturn
 
 from torchferry._compat import cpython
 from torchferry._pickling import names
-from torchferry._workers import handle, imports, ipc, start, temp_folder, threads, worker
-from torchferry._workers.start import ImportRequest, TemplateOutdated
+from torchferry._workers import handle, imports, ipc, start, threads, worker
+from torchferry._workers.imports import ImportRequest, TemplateOutdated
 
 
-def main(requests: int, parent: int) -> NoReturn:
+def main(requests: ipc.Connection, parent: ipc.Connection) -> NoReturn:
     gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    TemplateServer(ipc.adopt(requests), ipc.adopt(parent)).serve()
+    TemplateServer(requests, parent).serve()
 
 
 class TemplateServer:
@@ -69,15 +69,14 @@ class TemplateServer:
                 end.close()
 
     def _prepare(self, request: ImportRequest | None) -> TemplateOutdated | None:
-        if request is not None and self._imports.unsafe_package is None:
-            if reason := self._imports.mismatch(request.environment, request.files):
+        if request is not None and self._imports.unsafe is None:
+            if reason := self._imports.mismatch(request):
                 return TemplateOutdated(reason)
-            self._imports.load(request.modules, request.environment, request.path)
+            self._imports.load(request)
             # Each worker would otherwise do these for itself.
             threads.find_pools()
             names.user_modules()
-        package = self._imports.unsafe_package
-        return TemplateOutdated(f"importing {package} has made it unsafe to fork", package) if package else None
+        return self._imports.unsafe
 
     def _fork(self, status: ipc.Connection, connection: ipc.Connection, parent: ipc.Connection) -> None:
         ours, theirs = ipc.pair()
@@ -107,7 +106,7 @@ class TemplateServer:
         cpython.skip_finalizers_at_exit()
         gc.enable()
         start.templates().current = start.TemplateClient(template, requests)  # it forks this worker's workers too
-        worker.run(connection, parent)
+        worker.main(connection, parent)
 
     def _reap(self) -> None:
         for pid in list(self._statuses):
@@ -115,7 +114,7 @@ class TemplateServer:
                 ended, code = os.waitpid(pid, os.WNOHANG)
                 if ended:
                     if code != 0:
-                        temp_folder.remove(pid)
+                        handle.remove_temp_folders(pid)
                     with self._statuses.pop(pid) as status:
                         _send_status(status, os.waitstatus_to_exitcode(code))
 
@@ -127,7 +126,7 @@ class TemplateServer:
             handle.kill_group(pid)
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
-            temp_folder.remove(pid)
+            handle.remove_temp_folders(pid)
         cpython.run_exit_handlers()
         os._exit(0)
 

@@ -20,7 +20,7 @@ class _ThreadPools:
     #: What threadpoolctl has found, and how many modules were loaded when it looked.
     controller: Any = None
     module_count: int = 0
-    #: In a rank: the number of threads that `limit` gave BLAS.
+    #: In a rank: the number of threads that `share` gave BLAS.
     given: int | None = None
     #: In the template: the number that each library started with.
     initial: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -94,10 +94,13 @@ def _resize(pool: Any, count: int) -> None:
         pool.set_num_threads(count)
 
 
-def limit(count: int, *, chosen: int | None = None) -> None:
-    """Gives this rank `count` threads, or the number `chosen` by the user, unless a variable has chosen already."""
+def share(count: int, process: state.ProcessState) -> None:
+    """Gives a new rank `count` threads, unless the user has chosen another number, by a variable or in the parent."""
     import torch
 
+    # The parent's number is the user's choice if it is not what torch starts with.
+    parents = process.torch_flags.pop("get_num_threads", None)
+    chosen = parents if isinstance(parents, int) and parents != torch.get_num_threads() else None
     if chosen is None and any(name in os.environ for name in _CHOSEN_BY):
         return
     torch.set_num_threads(chosen or count)
@@ -106,11 +109,3 @@ def limit(count: int, *, chosen: int | None = None) -> None:
         state.override_environment({"OMP_NUM_THREADS": str(given)})  # for libraries that are yet to be loaded
         for pool in blas_pools():
             _resize(pool, given)
-
-
-def share(count: int, process: state.ProcessState) -> None:
-    """In a new rank: applies `limit`. The parent's number is the user's choice if it is not what torch starts with."""
-    import torch
-
-    parents = process.torch_flags.pop("get_num_threads", None)
-    limit(count, chosen=parents if isinstance(parents, int) and parents != torch.get_num_threads() else None)

@@ -1,17 +1,26 @@
 """A worker from its first instruction to its last, whichever way it was started and whatever it is for."""
 
+import _thread
 import abc
 import contextlib
+import ctypes
 import dataclasses
+import gc
 import os
+import signal
 import sys
+import threading
 import traceback
 from typing import ClassVar, NoReturn
 
 from torchferry import _context
-from torchferry._workers import ipc, shutdown, temp_folder
+from torchferry._compat import cpython, processes
+from torchferry._pickling import names, namespaces
+from torchferry._workers import handle, ipc, output
 from torchferry._workers.link import Link
 from torchferry._workers.state import ProcessState
+
+_LIBC = None if sys.platform == "win32" else ctypes.CDLL(None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +63,7 @@ class StartMessage:
     payload_descriptors: int
 
 
-def main(connection: int, parent: int) -> NoReturn:
-    run(ipc.adopt(connection), ipc.adopt(parent))
-
-
-def run(connection: ipc.Connection, parent: ipc.Connection) -> NoReturn:
+def main(connection: ipc.Connection, parent: ipc.Connection) -> NoReturn:
     code, pid = 1, os.getpid()
     try:
         try:
@@ -72,7 +77,7 @@ def run(connection: ipc.Connection, parent: ipc.Connection) -> NoReturn:
         except BaseException:
             traceback.print_exc()
         del start
-        shutdown.finalize()
+        _finalize()
         if os.getpid() == pid:
             with contextlib.suppress(OSError):
                 ipc.send(parent, code & 0xFF)  # in case the template, which would tell, has died
@@ -86,8 +91,50 @@ def _work(start: StartMessage, descriptors: list[int], connection: ipc.Connectio
 
     state = start.state
     _context.process.parent = link = Link(connection, None if sys.platform == "win32" else ipc.adopt(*take(1)))
-    state.streams.apply(take(len(state.streams.descriptors())))
+    for stream in state.streams:
+        stream.apply(*take(stream.is_open))
     state.enter(own_group=start.role.own_group)
-    temp_folder.name_after_this_process()
-    shutdown.watch_parent(parent, own_group=start.role.own_group)
+    # The folders of this worker and its forks are named after it, so that whoever outlives it can remove them.
+    processes.name_temp_folders(f"pymp-{os.getpid()}-", handle.temp_base)
+    _watch_parent(parent, own_group=start.role.own_group)
     return start.role.run(WorkerContext(state, link, parent, take(start.payload_descriptors), descriptors))
+
+
+def _finalize() -> None:
+    """Runs exit handlers and the finalizers of the user's objects, and writes out what open files still hold.
+
+    That is what matters of Python's shutdown. The rest, taking torch apart, costs several times a whole launch.
+    """
+    cpython.run_exit_handlers()
+    namespaces.forget()
+    gc.collect()
+    # Daemon threads, which a real shutdown freezes, are about to lose some of their globals.
+    threading.excepthook = lambda _: None
+    for module in (sys.modules["__main__"], *names.user_modules().values()):
+        kinds = {name: type(value) for name, value in list(vars(module).items())}
+        # All other globals stay, for these finalizers to use.
+        for name in reversed([name for name, cls in kinds.items() if hasattr(cls, "__del__") or hasattr(cls, "close")]):
+            vars(module).pop(name, None)
+    cpython.flush_open_files()
+    output.flush()
+    if _LIBC is not None:
+        _LIBC.fflush(None)
+
+
+def _watch_parent(sentinel: ipc.Connection, *, own_group: bool) -> None:
+    """Python's signal handlers do not run inside a collective, and Linux's parent-death signal follows a thread."""
+    if own_group and sys.platform == "linux":
+        # The kernel does it, so it also works where native code keeps the interpreter's lock.
+        with contextlib.suppress(OSError):
+            ipc.signal_on_close(sentinel, -os.getpid(), signal.SIGKILL)
+    # Unknown to `threading`, so that the user's code sees one thread.
+    _thread.start_new_thread(_end_with_parent, (sentinel,))
+
+
+def _end_with_parent(sentinel: ipc.Connection) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        sentinel.poll(None)  # Linux withholds the signal from a socket on which a `read` is waiting
+    handle.kill_descendants([os.getpid()])
+    handle.remove_temp_folders(os.getpid())
+    handle.kill_group(os.getpid())
+    os._exit(1)
