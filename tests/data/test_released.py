@@ -8,7 +8,8 @@ from torch.utils import data
 from tests.data import helpers
 from tests.data.helpers import ITEMS, draw_all, items
 from torchferry import shard
-from torchferry._data import seeding
+from torchferry._data.batch_sampler import Isolated
+from torchferry._util import rng
 
 pytestmark = pytest.mark.filterwarnings("ignore:Every rank reads")
 
@@ -69,8 +70,8 @@ def test_a_released_state_resumes_where_it_was_saved(kind):
 
 def test_a_seed_gives_the_numbers_that_it_gave():
     torch.manual_seed(3)
-    seeding.seed_by_rank(1)
+    rng.seed_by_rank(1)
     assert draw_all() == (0.333560704771271, 0.3387546628656437, 0.20184916257858276)
-    with seeding.Isolated(7):
+    with Isolated(7):
         assert draw_all() == (0.32383276483316237, 0.07630828937395717, 0.5349225401878357)
         assert np.random.default_rng().random() == 0.2795395498409454

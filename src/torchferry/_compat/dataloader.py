@@ -10,15 +10,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torchferry._util import objects
 
 #: Samplers that change nothing in themselves, and draw only from their `generator` when they have one.
-STANDARD_SAMPLERS = frozenset(
-    {
-        data.BatchSampler,
-        data.RandomSampler,
-        data.SequentialSampler,
-        data.SubsetRandomSampler,
-        data.WeightedRandomSampler,
-    }
-)
+STANDARD_SAMPLERS = data.RandomSampler, data.SequentialSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 
 #: What torch's and torchdata's loaders remember of a pass, with the values that they have before the first.
 PASS_STATE = {

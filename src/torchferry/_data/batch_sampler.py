@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,7 +11,6 @@ import torch
 from torch.utils import data
 
 from torchferry._compat import dataloader
-from torchferry._data import seeding
 from torchferry._util import objects, rng
 
 
@@ -26,14 +26,44 @@ class ShardSpec:
         rounds, rest = divmod(total, self.world_size)
         return rounds + {"pad": rest > 0, "drop": False, "exact": self.rank < rest}[self.uneven]
 
-    def positions(self, total: int) -> Iterator[int]:
+    def positions(self, total: int, first_step: int = 0) -> Iterator[int]:
         """Where this rank's batches stand in a pass of `total`. Padding goes on from the start."""
-        return ((step * self.world_size + self.rank) % total for step in range(self.steps(total)))
+        return ((step * self.world_size + self.rank) % total for step in range(first_step, self.steps(total)))
 
 
 def start(loader: Iterable[Any]) -> Iterator[Any]:
     """`iter(loader)`, guarded from a second `iter` and from a `next` after the end. Either rewinds some loaders."""
     return itertools.chain(map(next, itertools.repeat(iter(loader))))
+
+
+class Isolated:
+    """While entered, the global generators follow a sequence of their own, which goes on at the next entry.
+
+    So a lazy sampler draws the same numbers in every rank, whatever the training loop draws between two batches.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed % 2**32
+        self._inside: rng.GlobalState | None = None
+        self._outside: rng.GlobalState | None = None
+        numpy = rng.numpy_random()
+        self._entropy: dict[str, object] = dataloader.numpy_entropy(numpy) if numpy else {"randbits": None}
+
+    def __enter__(self) -> None:
+        self._outside = rng.GlobalState.capture()
+        # `default_rng()` asks the system for its seed. It is sent to `random`, which every rank has seeded alike.
+        self._randbits, self._entropy["randbits"] = self._entropy["randbits"], random.getrandbits
+        if self._inside:
+            self._inside.restore(seed_cuda=False)
+        else:
+            rng.seed_in_use(self._seed)
+
+    def __exit__(self, *_: object) -> None:
+        """Leaving early is allowed; the second exit does nothing."""
+        outside, self._outside = self._outside, None
+        if outside:
+            self._inside, self._entropy["randbits"] = rng.GlobalState.capture(), self._randbits
+            outside.restore(seed_cuda=False)
 
 
 class ShardedBatchSampler:
@@ -67,7 +97,7 @@ class ShardedBatchSampler:
 
     def __len__(self) -> int:
         # A sampler may have to make its batches to count them, and keep them for the pass.
-        with contextlib.nullcontext() if self.seed is None or self.is_standard() else seeding.Isolated(self.seed):
+        with contextlib.nullcontext() if self.seed is None or self.is_standard() else Isolated(self.seed):
             return self.spec.steps(len(self.source))  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
@@ -89,14 +119,12 @@ class ShardedBatchSampler:
         return source.sampler if type(source) is data.BatchSampler else source
 
     def is_standard(self) -> bool:
-        return type(self.leaf()) in dataloader.STANDARD_SAMPLERS - {data.BatchSampler}
+        return type(self.leaf()) in dataloader.STANDARD_SAMPLERS
 
     def _select(self, seed: int | None) -> Iterator[Any]:
         source, leaf = self.source, self.leaf()
-        if seed is None:
-            return self._in_rounds(source, contextlib.nullcontext())
-        if not self.is_standard():
-            return self._in_rounds(source, seeding.Isolated(seed))
+        if seed is None or not self.is_standard():
+            return self._in_rounds(source, seed)
         device = leaf.weights.device if type(leaf) is data.WeightedRandomSampler else "cpu"
         generator = torch.Generator(device).manual_seed(seed)
         if isinstance(source, data.BatchSampler):
@@ -105,8 +133,7 @@ class ShardedBatchSampler:
             if type(leaf) is data.RandomSampler and not leaf.replacement and len(leaf) == len(leaf.data_source):
                 return self._in_slices(torch.randperm(len(leaf), generator=generator, device="cpu"), source)
         seeded = objects.duplicate(leaf, generator=generator)
-        whole = seeded if leaf is source else objects.duplicate(source, sampler=seeded)
-        return self._in_rounds(whole, contextlib.nullcontext())
+        return self._in_rounds(seeded if leaf is source else objects.duplicate(source, sampler=seeded), None)
 
     def _in_slices(self, order: torch.Tensor, batching: data.BatchSampler) -> Iterator[list[int]]:
         """The usual samplers' batches, without making a Python number of every other rank's indices."""
@@ -118,13 +145,13 @@ class ShardedBatchSampler:
         mine = order[: rounds * spec.world_size * size].view(rounds, spec.world_size, size)[:, spec.rank]
         for chunk in mine.split(max(1, 4096 // size)):
             yield from chunk.tolist()
-        for step in range(rounds, spec.steps(total)):
-            begin = (step * spec.world_size + spec.rank) % total * size
-            yield order[begin : begin + size].tolist()
+        for position in spec.positions(total, rounds):
+            yield order[position * size : (position + 1) * size].tolist()
 
-    def _in_rounds(self, source: Iterable[Any], isolated: contextlib.AbstractContextManager[None]) -> Iterator[Any]:
+    def _in_rounds(self, source: Iterable[Any], seed: int | None) -> Iterator[Any]:
         """Reads a batch for every rank at once, so that all ranks leave the sampler at the same place."""
         rank, world_size, uneven = dataclasses.astuple(self.spec)
+        isolated = contextlib.nullcontext() if seed is None else Isolated(seed)
         with isolated:
             # Some samplers yield one list again and again, refilled.
             batches = (batch.copy() if type(batch) is list else batch for batch in source)
@@ -153,7 +180,7 @@ class StreamReader:
         self.is_spent = False
         self.left_over = 0
         self.on_first: Callable[[list[Any]], None] | None = None
-        self._isolated = seeding.Isolated(seed)
+        self._isolated = Isolated(seed)
         with self._isolated:
             self._batches = start(stream)
 
@@ -170,9 +197,12 @@ class StreamReader:
         """Catch up with the last rank. A stream that goes on where it stopped would otherwise be out of step."""
         self._read(self.position + -self.position % self.spec.world_size)
 
-    def release(self) -> None:
-        """Let go of the stream, and so of its workers."""
-        self._batches = iter(())
+    def releasing(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Yields `batches`, and then lets go of the stream and so of its workers, also if the pass is cut short."""
+        try:
+            yield from batches
+        finally:
+            self._batches = iter(())
 
     def batches(self, skip: int) -> Iterator[Any]:
         rank, world_size, uneven = dataclasses.astuple(self.spec)

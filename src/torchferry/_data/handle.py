@@ -62,7 +62,7 @@ class _IndexHandle(_SamplerHandle, AlreadySharded):
         vars(self).update(_passes=passes, _sampler=sharded.source, _sharded=sharded)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._passes.indices()
+        yield from self._passes.run(indices_only=True)
 
     def __len__(self) -> int:
         return len(self._sharded)

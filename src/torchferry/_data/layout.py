@@ -34,11 +34,10 @@ class LoaderLayout:
         self.copies = LoaderCopy(None if is_list(loader) else loader)
         self.loader = loader if is_list(loader) else self.copies.copy
         self.members = self.copies.members()
-        self.loaders = {path: each for path, each in self.members.items() if isinstance(each, data.DataLoader)}
         #: Whether each batch is one of the sampler's, so that all can be worked out from the indices.
         self.by_index = self.plain and not isinstance(loader.dataset, data.IterableDataset)
-        if self.by_index:
-            self.loaders = {"loader": self.loader}
+        found = {"loader": self.loader} if self.by_index else self.members
+        self.loaders = {path: each for path, each in found.items() if isinstance(each, data.DataLoader)}
         #: Whether the loader splits itself in a way that may give the ranks different numbers of batches.
         self.may_be_uneven = False
         self.samplers: list[ShardedBatchSampler] = []
@@ -159,8 +158,8 @@ class LoaderLayout:
             return self.spec.steps(len(self.copies.original)) if steps is None else steps
         return self.spec.steps(len(self.loader))
 
-    def has_no_batches(self) -> bool:
-        return self.split is Split.INDICES and length(self.samplers[0]) == 0
+    def has_custom_sampler(self) -> bool:
+        return self.by_index and not self.samplers[0].is_standard()
 
     def may_shuffle(self) -> bool:
         if self.by_index:

@@ -167,7 +167,7 @@ class LoaderCopy:
         attributes, changed = objects.attributes(original), False
         # Of a class that we know, only these attributes change in a pass.
         changing: Any = attributes
-        if type(original) in dataloader.STANDARD_SAMPLERS:
+        if type(original) in (data.BatchSampler, *dataloader.STANDARD_SAMPLERS):
             changing = ("sampler", "generator")
         elif dataloader.iterates_plainly(original):
             changing = ("dataset", "sampler", "batch_sampler")

@@ -12,8 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchferry import _context
 from torchferry._compat import dataloader
-from torchferry._data import seeding
 from torchferry._data.agreement import StoreChannel
+from torchferry._data.batch_sampler import Isolated
 from torchferry._data.layout import LoaderLayout, Split, length
 from torchferry._util import objects, rng
 from torchferry._util.user_warnings import warn
@@ -104,7 +104,12 @@ class Order:
         if not self._is_checked:
             self._is_checked = True
             self._check_repeatable()
-            self._warn_of_lost_count()
+            lost_counts = _context.process.state(_EarlierShares).lost_counts
+            if layout.by_index and (path := lost_counts.get(layout.copies.original, {}).get(layout.spec)):
+                warn(
+                    f"{path} counts passes, and starts again with each call of shard(), which copies the sampler. "
+                    "Call shard() once, before the loop over epochs."
+                )
         self._compare_data()
         # A loader that splits itself may count on generators that differ by rank.
         ours = layout.split is not Split.ALREADY
@@ -112,7 +117,7 @@ class Order:
             for path, generator in layout.copies.generators.items():
                 rng.reseed(generator, self.seed_for(path))
         for part in to_tell:  # some shuffle there and then
-            with seeding.Isolated(self.seed_for("set_epoch")) if ours else contextlib.nullcontext():
+            with Isolated(self.seed_for("set_epoch")) if ours else contextlib.nullcontext():
                 part.set_epoch(epoch)
         for index, sampler in enumerate(layout.samplers):
             sampler.prepare(self.seed_for("indices", index) if ours else None)
@@ -133,9 +138,7 @@ class Order:
     def _check_repeatable(self) -> None:
         """With no other rank to ask, start two more copies of the sampler, to see that the seed decides its order."""
         layout = self._layout
-        if self.channel or not (self.must_agree() and layout.by_index):
-            return
-        if layout.samplers[0].is_standard() or layout.copies.iterators:
+        if self.channel or not (self.must_agree() and layout.has_custom_sampler()) or layout.copies.iterators:
             return
         firsts = []
         for _ in range(2):
@@ -147,14 +150,6 @@ class Order:
             next(iter(spare.samplers[0]), None)
         if firsts[0] != firsts[1]:
             self._warn(_SAMPLER_DIFFERS)
-
-    def _warn_of_lost_count(self) -> None:
-        layout, lost_counts = self._layout, _context.process.state(_EarlierShares).lost_counts
-        if layout.by_index and (path := lost_counts.get(layout.copies.original, {}).get(layout.spec)):
-            warn(
-                f"{path} counts passes, and starts again with each call of shard(), which copies the sampler. "
-                "Call shard() once, before the loop over epochs."
-            )
 
     def _compare_data(self) -> None:
         """Check what a random split or a shuffle decides before `shard` sees it."""

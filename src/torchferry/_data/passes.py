@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torchferry import _context
-from torchferry._data import gathering, seeding
-from torchferry._data.batch_sampler import ShardSpec, StreamReader, start
+from torchferry._data import gathering
+from torchferry._data.batch_sampler import Isolated, ShardSpec, StreamReader, start
 from torchferry._data.layout import LoaderLayout, Split, length
 from torchferry._data.order import Order
+from torchferry._util import rng
 from torchferry._util.user_warnings import warn
 
 
@@ -53,9 +54,8 @@ class Passes:
 
     def past(self) -> list[tuple[int, int]]:
         """The history, with the latest pass."""
-        layout = self.layout
-        if self._latest_start and layout.by_index and not layout.samplers[0].is_standard():
-            return [*self.history, (self._latest_start.epoch, layout.samplers[0].rounds)]
+        if self._latest_start and self.layout.has_custom_sampler():
+            return [*self.history, (self._latest_start.epoch, self.layout.samplers[0].rounds)]
         return self.history
 
     def go_to(self, position: PassPosition, history: list[tuple[int, int]]) -> None:
@@ -77,21 +77,15 @@ class Passes:
         """The samplers, streams and wrappers that want to be told the epoch."""
         return [part for part in self.layout.members.values() if callable(getattr(type(part), "set_epoch", None))]
 
-    def __iter__(self) -> Iterator[Any]:
+    def run(self, *, indices_only: bool = False) -> Iterator[Any]:
+        """The next pass. With `indices_only` it yields what the loader's sharded sampler does, and loads nothing."""
         self.current = None
-        return self._run()
+        return self._steps(indices_only)
 
-    def indices(self) -> Iterator[Any]:
-        """A pass that yields what the loader's sharded sampler does, and loads nothing."""
-        self.current = None
-        return self._run(indices_only=True)
-
-    def _run(self, *, indices_only: bool = False) -> Generator[Any, None, None]:
-        position = self._begin()
-        in_turn, first_step = self.layout.split is not Split.ALREADY, position.steps
-        batches = (
-            itertools.islice(self.layout.samplers[0], first_step, None) if indices_only else self._batches(position)
-        )
+    def _steps(self, indices_only: bool) -> Iterator[Any]:
+        position, layout = self._begin(), self.layout
+        in_turn, first_step = layout.split is not Split.ALREADY, position.steps
+        batches = itertools.islice(layout.samplers[0], first_step, None) if indices_only else self._batches(position)
         try:
             for batch in batches:
                 if position.steps == first_step + 1:
@@ -131,15 +125,20 @@ class Passes:
         self._indices_are_used &= not changed  # a wrapper that the caller has used may now answer from a cache
         self._adopt_callers_epoch()
         position, self.next = self.next, PassPosition(self.next.epoch + 1)
-        self._start_epoch(position.epoch, changed)
+        if self._epoch_was_set:
+            for share in self.layout.copies.shares.values():
+                share.set_epoch(position.epoch)
+        # One that the caller has just changed may have been told an epoch, and keep it under another name.
+        unchanged = [part for part in self._counting_epochs() if position.epoch and id(part) not in map(id, changed)]
+        self.order.begin(position.epoch, self._counting_epochs() if self._epoch_was_set else unchanged)
         self.current, self._latest_start, self._epoch_was_set = position, dataclasses.replace(position), False
         self._note_peek(True)
 
-        if _context.current().world_size > 1:
-            seeding.seed_by_rank(self.spec.rank)
-            if self.spec.world_size == _context.current().world_size and not self._is_own_rank():
+        if (here := _context.current()).world_size > 1:
+            rng.seed_by_rank(self.spec.rank)
+            if self.spec.world_size == here.world_size and not self._is_own_rank():
                 warn(
-                    f"Rank {_context.current().rank} is reading the share of rank {self.spec.rank}. "
+                    f"Rank {here.rank} is reading the share of rank {self.spec.rank}. "
                     "Leave out `rank` and `world_size` in shard(), and each rank gets its own."
                 )
         return position
@@ -152,17 +151,6 @@ class Passes:
                 self._callers_epochs[id(part)] = epoch
                 if not self._epoch_was_set:
                     self.set_epoch(epoch)
-
-    def _start_epoch(self, epoch: int, changed: list[Any]) -> None:
-        # One that the caller has just changed may have been told an epoch, and keep it under another name.
-        to_tell = [
-            part
-            for part in self._counting_epochs()
-            if self._epoch_was_set or (epoch and not any(part is each for each in changed))
-        ]
-        for share in self.layout.copies.shares.values() if self._epoch_was_set else ():
-            share.set_epoch(epoch)
-        self.order.begin(epoch, to_tell)
 
     def _batches(self, position: PassPosition) -> Iterator[Any]:
         layout, skip = self.layout, position.steps
@@ -195,15 +183,15 @@ class Passes:
         if self.order.channel:
             self.reader.on_first = functools.partial(self.order.compare_first, None)
         batches = self.reader.batches(position.steps)
-        if self.layout.plain and loader.num_workers and not loader.persistent_workers:
-            return _releasing(self.reader, batches)
-        return batches
+        # A pass that is cut short keeps its stream, to finish the round. Workers that start afresh need not be kept.
+        has_fresh_workers = self.layout.plain and loader.num_workers and not loader.persistent_workers
+        return self.reader.releasing(batches) if has_fresh_workers else batches
 
     def _open_indexed(self, epoch: int) -> Iterator[Any] | None:
         """Start the loader. Returns None, and makes it a stream, if it turns out not to use the indices it is given."""
         layout, sampler = self.layout, self.layout.samplers[0]
         # Its own `__iter__` may shuffle the dataset before it asks for indices. Until then, all ranks draw alike.
-        isolated = seeding.Isolated(self.order.seed_for("stream"))
+        isolated = Isolated(self.order.seed_for("stream"))
 
         def end_isolation() -> None:
             sampler.on_start = None
@@ -217,7 +205,7 @@ class Passes:
         if sampler.iterations or self._indices_are_used:
             self._indices_are_used = True
             # A prefetcher that is given no batch may still yield one, such as None.
-            return iter(()) if layout.has_no_batches() else itertools.chain(first, batches)
+            return iter(()) if length(sampler) == 0 else itertools.chain(first, batches)
         layout.read_whole("its batches do not come from its sampler")
         self.order.begin(epoch, ())
         return None
@@ -255,9 +243,8 @@ class Passes:
                 )
             yield from itertools.repeat(latest[0])
 
-        return channel.in_step(
-            remembered(), itertools.islice(spare(), padded, None), step, wait_for_all=layout.may_be_uneven
-        )
+        padding = itertools.islice(spare(), padded, None)
+        return channel.in_step(remembered(), padding, step, wait_for_all=layout.may_be_uneven)
 
     def _left_over(self) -> int:
         """The batches of the last round, where it did not reach every rank."""
@@ -270,11 +257,3 @@ class Passes:
 
 def _discard(batches: Iterator[Any], count: int) -> int:
     return sum(1 for _ in itertools.islice(batches, count))
-
-
-def _releasing(reader: StreamReader, batches: Iterator[Any]) -> Iterator[Any]:
-    """A pass that is cut short keeps its stream, to finish the round. Workers that start afresh need not be kept."""
-    try:
-        yield from batches
-    finally:
-        reader.release()

@@ -76,8 +76,8 @@ def _shard(loader: Any, options: "_ShardOptions") -> Any:
     options.spec()
     if dataloader.is_accelerate_loader(loader):
         return loader
-    members = objects.contents(loader)
-    if (is_list(loader) or isinstance(loader, dict)) and any(map(_is_loader, members)):
+    members = objects.contents(loader) if is_list(loader) or isinstance(loader, dict) else []
+    if any(is_share(each) or isinstance(each, data.DataLoader) for each in members):
         return objects.holding(loader, [_shard(each, options) for each in members])
     _check(loader)
     return _make(loader, options)
@@ -106,10 +106,6 @@ def _whole(name: str, value: Any) -> int | None:
         return None if value is None else operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be a whole number, not {value!r}.") from None
-
-
-def _is_loader(obj: object) -> bool:
-    return is_share(obj) or isinstance(obj, data.DataLoader)
 
 
 def _check(loader: object) -> None:
@@ -165,6 +161,10 @@ class ShareState:
                 setattr(self._passes.layout.loader, name, value)
         return self._passes
 
+    def advance(self) -> Any:
+        self.running = self.running or self.passes().run()
+        return next(self.running)
+
 
 def share_state(share: object) -> ShareState:
     return objects.namespace(share)["_torchferry"]  # type: ignore[no-any-return]
@@ -195,7 +195,7 @@ class Share(AlreadySharded):
             share_state(self).settings[name] = value
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(share_state(self).passes())
+        return share_state(self).passes().run()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. Later passes count on from there."""
@@ -217,7 +217,7 @@ class Share(AlreadySharded):
             source = objects.duplicate(source, **{name: dataloader.PASS_STATE[name] for name in used})
         progress = passes.spec, passes.order.chosen, passes.next, passes.past()
         # The source goes in the arguments, since the class of the share depends on it.
-        return _remake, (source, state.options, state.settings, *progress)
+        return _remake, (source, state.options, state.settings, progress)
 
 
 class ShareOf(Share, Generic[Batch], _AnyLoader):  # type: ignore[misc]
@@ -227,25 +227,15 @@ class ShareOf(Share, Generic[Batch], _AnyLoader):  # type: ignore[misc]
         return super().__iter__()
 
 
-def _length(share: Share) -> int:
-    return len(share_state(share).passes().layout)
-
-
-def _next(share: Share) -> Any:
-    state = share_state(share)
-    state.running = state.running or iter(state.passes())
-    return next(state.running)
-
-
 @functools.lru_cache(maxsize=256)
 def _share_class(cls: type, inherit: bool) -> type:
     body: dict[str, Any] = {"__module__": __name__, "__doc__": cls.__doc__}
     if hasattr(cls, "__len__"):
-        body["__len__"] = _length
+        body["__len__"] = lambda share: len(share_state(share).passes().layout)
     if inherit and issubclass(cls, (list, tuple)):  # it holds its own batches, and `append` must not reach the caller's
         body |= {"__getattribute__": object.__getattribute__, "__setattr__": object.__setattr__}
     if hasattr(cls, "__next__"):
-        body["__next__"] = _next
+        body["__next__"] = lambda share: share_state(share).advance()
     return types.new_class(cls.__name__, (Share, cls) if inherit else (Share,), exec_body=lambda ns: ns.update(body))
 
 
@@ -263,15 +253,8 @@ def _make(loader: Any, options: _ShardOptions) -> Any:
     return share
 
 
-def _remake(
-    source: Any,
-    options: _ShardOptions,
-    settings: dict[str, Any],
-    spec: ShardSpec,
-    seed: int | None,
-    position: PassPosition,
-    history: list[tuple[int, int]],
-) -> Any:
+def _remake(source: Any, options: _ShardOptions, settings: dict[str, Any], progress: tuple[Any, ...]) -> Any:
+    spec, seed, position, history = progress
     share = _make(source, options)
     for name, value in settings.items():
         setattr(share, name, value)

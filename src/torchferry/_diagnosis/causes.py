@@ -7,8 +7,8 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from torchferry._diagnosis import owners, places
-from torchferry._diagnosis.paths import Path
+from torchferry._diagnosis import places
+from torchferry._diagnosis.paths import Path, is_installed, is_raw
 from torchferry._diagnosis.report import Entry
 from torchferry._diagnosis.steps import KEY, StepWalk
 from torchferry._diagnosis.walk import ATOMS
@@ -57,16 +57,14 @@ class Culprit:
             return code
         if _failed_method(self.error):
             return "self-refused"
-        if owners.is_raw(self.obj) or _has_native_state(self.obj, self.error):
-            return "native-handle"
-        return "unsupported"
+        return "native-handle" if is_raw(self.obj) or _has_native_state(self.obj, self.error) else "unsupported"
 
     @property
     def unit(self) -> Path | None:
         """What to leave in the parent in order to leave the culprit: for a handle, its owner."""
         if self.code == "native-handle":
-            return owners.owner_of(self.path)
-        return None if owners.must_cross(self.path) else owners.outermost(self.path)
+            return self.path.owner()
+        return None if self.path.must_cross() else self.path.outermost()
 
 
 def by_class(table: Mapping[str, T], obj: object) -> T | None:
@@ -100,10 +98,10 @@ def describe(culprit: Culprit, route: Route) -> Entry:
     if code == "native-handle":
         belongs, where, rebuild = _native_advice(path, unit)
         reason += belongs
-        if not fix or (owners.is_raw(obj) and route.starts):
+        if not fix or (is_raw(obj) and route.starts):
             fix = rebuild
     if route.is_result:
-        if not isinstance(culprit.error, Refusal) or owners.is_raw(obj):
+        if not isinstance(culprit.error, Refusal) or is_raw(obj):
             fix = "leave it out of the result, and return the plain data that you need from it"
     elif route.starts and unit is not None and code not in NEVER_PROXIED and "proxy" not in fix:
         alternative = f"{unit} = torchferry.proxy({unit})" if unit.step.settable else 'pass unsendable="proxy"'
@@ -130,7 +128,7 @@ def _diagnose(culprit: Culprit) -> tuple[str, str]:
     if isinstance(error, Refusal):
         return error.reason, error.fix
     if code == "native-handle":
-        raw = owners.is_raw(obj)
+        raw = is_raw(obj)
         return "It is an address in this process." if raw else "Its state is in native code, out of Python's reach.", ""
     if code == "generator":
         reason = "It is code that is part of the way through running, which Python cannot copy."
@@ -156,7 +154,7 @@ def _diagnose(culprit: Culprit) -> tuple[str, str]:
 def _native_advice(handle: Path, owner: Path | None) -> tuple[str, str, str]:
     """A sentence on the handle's owner, where its class is, and how to have each worker build its own."""
     if owner is None or owner is handle:
-        if owners.is_raw(handle.value):
+        if is_raw(handle.value):
             return "", "", "make it in the worker, or keep it in a small class of its own with @torchferry.rebuildable"
         lazy = "torchferry.per_process(a_function_that_makes_it)"
         how = f"{handle} = {lazy}" if handle.step.settable else f"send {lazy} in its place"
@@ -164,7 +162,7 @@ def _native_advice(handle: Path, owner: Path | None) -> tuple[str, str, str]:
     cls = type(owner.value)
     where = places.of_code(cls)
     belongs = f" It belongs to `{cls.__name__}`{where and f' ({where})'}."
-    if owners.is_installed(cls):
+    if is_installed(cls):
         how = f"call torchferry.rebuildable({cls.__name__}) before you make one"
     else:
         how = f"put @torchferry.rebuildable on `{cls.__name__}`"

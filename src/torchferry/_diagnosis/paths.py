@@ -2,21 +2,36 @@
 
 The pickler's way leads through states, argument tuples and copies that exist only while it runs. From each object
 that has a name, this looks for real steps to the nearest one further along that way.
+
+A path also leads back up to the object that its user knows. A raw pointer is of no use without the class that uses it.
 """
 
 import dataclasses
+import io
 import itertools
+import sys
 import types
 from collections.abc import Iterable, Iterator
 
-from torchferry._diagnosis.steps import Step, StepWalk, steps_from
-from torchferry._diagnosis.walk import ATOMS
+from torchferry._diagnosis.steps import Step, StepWalk, own_dict, steps_from
+from torchferry._diagnosis.walk import ATOMS, REST
+from torchferry._pickling import names
+from torchferry._pickling.registry import type_name
 from torchferry._util.walk import NOWHERE, Walk
 
 #: How many objects in a row the pickler may pass that have no name.
 _LOOK_AHEAD = 16
 #: How many steps to try through objects that the pickler never met, such as the originals of copies.
 _SEARCHED = 20_000
+_RAW = ("_ctypes._CData", "builtins.PyCapsule", "_cffi_backend._CDataBase")
+#: What the worker is there to run. Left in the parent, it would run in the parent and train nothing.
+_MUST_CROSS = (
+    "torch.nn.modules.module.Module",
+    "torch.optim.optimizer.Optimizer",
+    "multiprocessing.process.BaseProcess",
+)
+_OPERATORS = ("__call__", "__getitem__", "__iter__", "__next__")
+_CODE = (type, types.FunctionType, types.ModuleType)
 
 Way = tuple[Step, ...]
 
@@ -51,6 +66,38 @@ class Path:
         steps = [path.step for path in self.upwards()]
         return "".join([*(step.before for step in steps), *(step.after for step in reversed(steps))])
 
+    def must_cross(self) -> bool:
+        """Whether leaving it behind would defeat the launch. The root "self" is the object of a launched method."""
+        launched = self.parent is None and self.step.after in ("self", "fn", REST)
+        if launched or _is_one_of(self.value, _MUST_CROSS) or issubclass(type(self.value), _CODE):
+            return True
+        # So would leaving an experiment that holds the model. A mere reference back up to the model is another matter.
+        held = [value for value in own_dict(self.value).values() if _is_one_of(value, _MUST_CROSS)]
+        return any(all(value is not above.value for above in self.upwards()) for value in held)
+
+    def whole_file(self) -> "Path":
+        """`job.log` for `job.log.buffer.raw`: to its user, the layers of an open file are one object."""
+        return next(path for path in self.upwards() if not (path.parent and path._is_layer_of(path.parent)))
+
+    def outermost(self) -> "Path":
+        """The object that a library's users know, where it keeps this one privately inside that."""
+        return next(path for path in self.upwards() if not (path.parent and path._is_internal_to(path.parent)))
+
+    def owner(self) -> "Path | None":
+        """The nearest object, from this native handle upwards, that has methods to call. None if there is none."""
+        movable = itertools.takewhile(lambda path: not path.must_cross(), self.upwards())
+        return next((path.outermost() for path in movable if _has_methods(path.value, itself=path is self)), None)
+
+    def _is_layer_of(self, holder: "Path") -> bool:
+        outer = type(holder.value)
+        is_file = issubclass(type(self.value), io.IOBase) and self.step.after.startswith(".")
+        return is_file and _package(outer) in sys.stdlib_module_names and hasattr(outer, "__exit__")
+
+    def _is_internal_to(self, holder: "Path") -> bool:
+        inner, outer = type(self.value), type(holder.value)
+        is_private = self.step.after.startswith("._") and is_installed(outer)
+        return is_private and _package(inner) in map(_package, outer.__mro__[:-1]) and not holder.must_cross()
+
 
 class Paths:
     """Names the objects of any walk that have these `numbers`."""
@@ -63,8 +110,8 @@ class Paths:
                 self._on_the_way.add(id(walk.objects[number]))
                 number = walk.parents[number]
         self._named = {number: Path.root(name, walk.objects[number]) for number, name in walk.roots.items()}
-        self._direct: dict[int, dict[int, list[Way]]] = {}
-        self._searched: dict[int, dict[int, list[Way]]] = {}
+        #: By the method that found them and the id of the holder, the ways to each object.
+        self._ways: dict[tuple[str, int], dict[int, list[Way]]] = {}
 
     def of(self, number: int) -> Path:
         """The object's path. If no expression gives it, that of the nearest holder that has one."""
@@ -86,8 +133,11 @@ class Paths:
         """A way from `holder` to one of the objects ahead, and how many of them it passes by."""
         ahead = [self._walk.objects[number] for number in numbers]
         found = None
-        for ways in (self._direct_ways, self._searched_ways):
-            known = ways(holder)
+        for find in (self._direct_ways, self._searched_ways):
+            if (known := self._ways.get(key := (find.__name__, id(holder)))) is None:
+                known = self._ways[key] = {}
+                for way in find(holder):
+                    known.setdefault(id(way[-1].value), []).append(way)
             for passed, obj in enumerate(ahead):
                 for way in known.get(id(obj), ()):
                     # One object may be under two attributes, of which `__getstate__` drops one.
@@ -97,27 +147,49 @@ class Paths:
                     found = found or (passed, way)
         return found
 
-    def _direct_ways(self, holder: object) -> dict[int, list[Way]]:
-        if id(holder) not in self._direct:
-            ways = self._direct[id(holder)] = {}
-            for step in steps_from(holder, self._on_the_way.__contains__):
-                ways.setdefault(id(step.value), []).append((step,))
-        return self._direct[id(holder)]
+    def _direct_ways(self, holder: object) -> Iterator[Way]:
+        return ((step,) for step in steps_from(holder, self._on_the_way.__contains__))
 
-    def _searched_ways(self, holder: object) -> dict[int, list[Way]]:
-        if id(holder) not in self._searched:
-            ways = self._searched[id(holder)] = {}
-            search, wanted = StepWalk(holder), self._on_the_way
-            steps = ((n, to) for n, to in search.steps() if type(to.value) not in ATOMS or id(to.value) in wanted)
-            for number, step in itertools.islice(steps, _SEARCHED):
-                if id(step.value) in wanted:
-                    ways.setdefault(id(step.value), []).append((*search.way_to(number), step))
-                if self._is_bypassed(step.value):
-                    search.take(number, step)
-        return self._searched[id(holder)]
+    def _searched_ways(self, holder: object) -> Iterator[Way]:
+        search, wanted = StepWalk(holder), self._on_the_way
+        steps = ((n, to) for n, to in search.steps() if type(to.value) not in ATOMS or id(to.value) in wanted)
+        for number, step in itertools.islice(steps, _SEARCHED):
+            if id(step.value) in wanted:
+                yield (*search.way_to(number), step)
+            if self._is_bypassed(step.value):
+                search.take(number, step)
 
     def _is_bypassed(self, obj: object) -> bool:
         """Whether the pickler may have got at the parts of `obj` without passing through it."""
         if issubclass(type(obj), (type, types.FunctionType)):
             return getattr(obj, "__module__", None) in ("__main__", "__mp_main__")
         return id(obj) not in self._walk.numbers and not issubclass(type(obj), types.ModuleType)
+
+
+def _is_one_of(obj: object, type_names: tuple[str, ...]) -> bool:
+    return any(type_name(base) in type_names for base in type(obj).__mro__)
+
+
+def is_raw(obj: object) -> bool:
+    return _is_one_of(obj, _RAW)
+
+
+def _package(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
+
+
+def _has_methods(obj: object, *, itself: bool) -> bool:
+    # The standard library's containers and wrappers only hold what they are given.
+    bases = [base for base in type(obj).__mro__ if _package(base) not in sys.stdlib_module_names]
+    if itself and not is_raw(obj):
+        bases = list(type(obj).__mro__[:-1])
+    return any(
+        (callable(member) or type(member) is property) and (not name.startswith("_") or name in _OPERATORS)
+        for base in bases
+        for name, member in vars(base).items()
+    )
+
+
+def is_installed(cls: type) -> bool:
+    """Whether `cls` is a library's, which the user cannot edit."""
+    return sys.modules.get(cls.__module__) is not None and not names.is_users(cls.__module__)

@@ -15,8 +15,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchferry._compat import diagnosis as compat
-from torchferry._diagnosis import causes, owners, places, scan
-from torchferry._diagnosis.paths import Path
+from torchferry._diagnosis import causes, places, scan
+from torchferry._diagnosis.paths import Path, is_installed
 from torchferry._diagnosis.report import Entry, Report
 from torchferry._diagnosis.walk import REST, PickleWalk
 from torchferry._pickling import names, namespaces, packing
@@ -215,7 +215,7 @@ def _lazily(path: Path, instead: str) -> str:
     for link in path.upwards():
         if link.parent is not None and link.step.after.startswith(".") and not link.step.variable:
             cls = type(link.parent.value)
-            if not owners.is_installed(cls):
+            if not is_installed(cls):
                 where = places.of_code(cls)
                 instead = instead if link is path else "make a new one"
                 return (

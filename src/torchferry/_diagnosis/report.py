@@ -5,6 +5,7 @@ imports its library only when it is used.
 """
 
 import dataclasses
+import functools
 import pickle
 import re
 from collections.abc import Iterator, Sequence
@@ -156,8 +157,9 @@ def shown_path(path: str) -> str:
     return printable(path)
 
 
-def _shown_kind(entry: Entry) -> str:
-    return printable(entry.kind) + (f", and {entry.count - 1:,} more like it" if entry.count > 1 else "")
+def _heading(entry: Entry) -> tuple[str, str, str]:
+    more = f", and {entry.count - 1:,} more like it" if entry.count > 1 else ""
+    return shown_path(entry.path), printable(entry.kind) + more, f"[{printable(entry.code)}]"
 
 
 def _details(entry: Entry) -> list[tuple[str, str]]:
@@ -189,7 +191,7 @@ def _as_text(report: Report, *, problems_only: bool = False) -> str:
 
 
 def _entry_text(entry: Entry) -> str:
-    heading = "    ".join(filter(None, (shown_path(entry.path), _shown_kind(entry), f"[{printable(entry.code)}]")))
+    heading = "    ".join(filter(None, _heading(entry)))
     return "\n".join([f"  {heading}", *(f"    {label}{text}" for label, text in _details(entry))])
 
 
@@ -199,37 +201,28 @@ def _size_lines(sizes: Sequence[Size], depth: int) -> Iterator[str]:
         yield from _size_lines(size.parts, depth + 1)
 
 
-def _escape(text: str) -> str:
-    import html
-
-    return html.escape(text)
-
-
 def _as_html(report: Report) -> str:
+    from html import escape
+
+    def of_entry(entry: Entry) -> str:
+        path, kind, code = map(escape, _heading(entry))
+        lines = "".join(f"<dd><em>{label}</em>{escape(text)}</dd>" for label, text in _details(entry))
+        return f'<dl><dt style="float:none;width:auto"><code>{path}</code> {kind} {code}</dt>{lines}</dl>'
+
+    def of_size(size: Size) -> str:
+        path, kind = escape(shown_path(size.path)), escape(printable(size.kind))
+        parts = "".join(map(of_size, size.parts))
+        return f"<li>{in_units(size.bytes)} <code>{path}</code> {kind}{parts and f'<ul>{parts}</ul>'}</li>"
+
     colour = "#2e8540" if report.ok else "#d1383d"
-    parts = [f'<p><strong style="color:{colour}">{_escape(report.headline)}</strong></p>']
-    parts += map(_entry_html, report.problems)
-    if report.notes:
-        parts.append(f"<details open><summary>{_NOTES}</summary>{''.join(map(_entry_html, report.notes))}</details>")
-    if report.sizes:
-        parts.append(f"<details open><summary>{_size_heading(report)}</summary>{_sizes_html(report.sizes)}</details>")
+    parts = [f'<p><strong style="color:{colour}">{escape(report.headline)}</strong></p>']
+    parts += map(of_entry, report.problems)
+    if notes := "".join(map(of_entry, report.notes)):
+        parts.append(f"<details open><summary>{_NOTES}</summary>{notes}</details>")
+    if sizes := "".join(map(of_size, report.sizes)):
+        parts.append(f"<details open><summary>{_size_heading(report)}</summary><ul>{sizes}</ul></details>")
     # The classes keep a notebook from reading the text between two dollar signs as a formula.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
-
-
-def _entry_html(entry: Entry) -> str:
-    path, kind, code = map(_escape, (shown_path(entry.path), _shown_kind(entry), printable(entry.code)))
-    lines = "".join(f"<dd><em>{label}</em>{_escape(text)}</dd>" for label, text in _details(entry))
-    return f'<dl><dt style="float:none;width:auto"><code>{path}</code> {kind} [{code}]</dt>{lines}</dl>'
-
-
-def _sizes_html(sizes: Sequence[Size]) -> str:
-    items = "".join(
-        f"<li>{in_units(size.bytes)} <code>{_escape(shown_path(size.path))}</code> "
-        f"{_escape(printable(size.kind))}{_sizes_html(size.parts)}</li>"
-        for size in sizes
-    )
-    return items and f"<ul>{items}</ul>"
 
 
 def _as_tree(report: Report) -> Any:
@@ -238,14 +231,13 @@ def _as_tree(report: Report) -> Any:
     from rich.text import Text
     from rich.tree import Tree
 
-    def line(*pieces: str | tuple[str, str]) -> Text:
-        return Text.assemble(*pieces, overflow="fold")
+    line = functools.partial(Text.assemble, overflow="fold")
 
     def of_entries(title: str, entries: Sequence[Entry], colour: str) -> Tree:
         tree = Tree(Text(title, f"bold {colour}"), guide_style="dim")
         for entry in entries:
-            code = f"[{printable(entry.code)}]"
-            heading = line((shown_path(entry.path), "bold"), f"  {_shown_kind(entry)}  ", (code, colour))
+            path, kind, code = _heading(entry)
+            heading = line((path, "bold"), f"  {kind}  ", (code, colour))
             tree.add(Group(heading, *(line((label, "green"), text) for label, text in _details(entry))))
         return tree
 

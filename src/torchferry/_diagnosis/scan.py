@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from torchferry import _adapters  # noqa: F401  (without them, a lock would be a culprit)
-from torchferry._diagnosis import causes, owners
+from torchferry._diagnosis import causes
 from torchferry._diagnosis.causes import Culprit
 from torchferry._diagnosis.paths import Path, Paths
 from torchferry._diagnosis.report import Entry, Report, Size
@@ -106,18 +106,16 @@ def named(walk: PickleWalk, failures: Mapping[int, Exception]) -> list[Culprit]:
     found = []
     for number, error in failures.items():
         path = paths.of(number)
-        whole = owners.whole_file(path)
+        whole = path.whole_file()
         if isinstance(error, Refusal) and error.code in _OF_THE_WHOLE:
-            whole = owners.outermost(whole)
+            whole = whole.outermost()
         found.append(Culprit(walk.objects[number] if whole is path else whole.value, error, whole))
     return found
 
 
 def problems(found: Iterable[Culprit], describe: Callable[[Culprit], Entry]) -> list[Entry]:
     unique = {(culprit.path, culprit.code): culprit for culprit in found}
-    return _grouped(
-        (((path.shape, type(culprit.obj), code), culprit) for (path, code), culprit in unique.items()), describe
-    )
+    return _grouped((((each.path.shape, type(each.obj), code), each) for (_, code), each in unique.items()), describe)
 
 
 def notes(walk: PickleWalk) -> list[Entry]:
@@ -127,9 +125,7 @@ def notes(walk: PickleWalk) -> list[Entry]:
     unique: dict[tuple[Hashable, str, str], tuple[Path, Note]] = {}
     for (note, _), number in zip(made, numbers, strict=True):
         left_global = note.code == "left-behind" and type(note.obj).__name__ in ("Global", "Call")
-        path = (
-            Path.root(*named_global(note.obj)) if left_global else owners.outermost(owners.whole_file(paths.of(number)))
-        )
+        path = Path.root(*named_global(note.obj)) if left_global else paths.of(number).whole_file().outermost()
         if path.shape[0] != REST:
             unique[path.shape if left_global else path, note.code, note.reason] = path, note
     return _grouped((((path.shape, type(note.obj), note.code), (path, note)) for path, note in unique.values()), _note)
@@ -170,13 +166,11 @@ def sizes(walk: PickleWalk) -> list[Size]:
             holder = next((above for above in path.upwards() if above is not path and above in weights), None)
             parts.setdefault(holder, []).append(path)
 
+    def label(path: Path) -> str:
+        return causes.kind_of(path.value) + (f" `{path.step.key}`" if path.step.variable == "closure" else "")
+
     def below(holder: Path | None, depth: int) -> list[Size]:
         found = sorted(parts.get(holder, ()) if depth < _DEEPEST else (), key=weights.__getitem__, reverse=True)
-        return [Size(str(path), _label(path), weights[path], below(path, depth + 1)) for path in found]
+        return [Size(str(path), label(path), weights[path], below(path, depth + 1)) for path in found]
 
     return below(None, 0)
-
-
-def _label(path: Path) -> str:
-    kind = causes.kind_of(path.value)
-    return f"{kind} `{path.step.key}`" if path.step.variable == "closure" else kind

@@ -10,7 +10,7 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torchferry._compat import diagnosis as compat
@@ -91,9 +91,7 @@ def own_dict(obj: object) -> dict[Any, Any]:
 
 def _attributes(obj: Any) -> Iterator[Step]:
     cls = type(obj)
-    members: dict[str, Any] = {}
-    for base in reversed(cls.__mro__):
-        members.update(vars(base))
+    members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
     hidden = compat.MODULE_TABLES if _is_module(obj) else ("data",) if _is_user_container(cls) else ()
     for name, value in own_dict(obj).items():
         if type(name) is not str or name in hidden:
@@ -169,8 +167,8 @@ def _calls(obj: Any) -> Iterator[Step]:
         yield Step(obj(), "()", "()")
 
 
-def _chosen(values: Iterable[object], wanted: Wanted) -> Iterator[int]:
-    return itertools.compress(itertools.count(), map(wanted, map(id, values)))
+def _chosen(values: list[object], wanted: Wanted) -> Iterator[tuple[int, object]]:
+    return itertools.compress(enumerate(values), map(wanted, map(id, values)))
 
 
 def _items(obj: Any, wanted: Wanted) -> Iterator[Step]:
@@ -182,28 +180,25 @@ def _items(obj: Any, wanted: Wanted) -> Iterator[Step]:
     elif cls is types.MappingProxyType:
         yield from _items(gc.get_referents(obj)[0], wanted)
     elif issubclass(cls, (list, tuple, collections.deque)):
-        base, values = objects.container_of(cls), objects.contents(obj)
-        for position in _chosen(values, wanted):
+        base = objects.container_of(cls)
+        for position, value in _chosen(objects.contents(obj), wanted):
             if inherits(cls, base, "__getitem__"):
-                yield Step(values[position], f"[{position}]", _ITEM, settable=base is not tuple)
+                yield Step(value, f"[{position}]", _ITEM, settable=base is not tuple)
             else:
-                yield Step(values[position], f", {position})", _ITEM, before=f"{base.__name__}.__getitem__(")
+                yield Step(value, f", {position})", _ITEM, before=f"{base.__name__}.__getitem__(")
     elif issubclass(cls, (set, frozenset)):
         yield from _listed(objects.contents(obj), wanted)
     elif (numpy := sys.modules.get("numpy")) is not None and cls is numpy.ndarray and obj.dtype == object:
-        values = list(obj.flat)
-        for position in _chosen(values, wanted):
+        for position, value in _chosen(list(obj.flat), wanted):
             index = ", ".join(map(str, numpy.unravel_index(position, obj.shape))) or "()"
-            yield Step(values[position], f"[{index}]", _ITEM, settable=True)
+            yield Step(value, f"[{index}]", _ITEM, settable=True)
 
 
 def _of_dict(obj: Any, wanted: Wanted) -> Iterator[Step]:
     cls: Any = type(obj)
-    keys, values = list(objects.container_of(cls).keys(obj)), objects.contents(obj)
-    plain = inherits(cls, dict, "__getitem__")
-    for position in _chosen(values, wanted):
-        key, value = keys[position], values[position]
-        if not _is_literal(key):  # its repr is user code, and may show a value
+    keys, plain = list(objects.container_of(cls).keys(obj)), inherits(cls, dict, "__getitem__")
+    for position, value in _chosen(objects.contents(obj), wanted):
+        if not _is_literal(key := keys[position]):  # its repr is user code, and may show a value
             yield Step(value, f".values())[{position}]", _ITEM, before="list(")
         elif plain:
             yield Step(value, f"[{key!r}]", _ITEM, key, settable=True)
@@ -213,8 +208,7 @@ def _of_dict(obj: Any, wanted: Wanted) -> Iterator[Step]:
 
 
 def _listed(values: list[object], wanted: Wanted, shape: str = _ITEM) -> Iterator[Step]:
-    for position in _chosen(values, wanted):
-        yield Step(values[position], f")[{position}]", shape, before="list(")
+    return (Step(value, f")[{position}]", shape, before="list(") for position, value in _chosen(values, wanted))
 
 
 def _is_literal(key: Any) -> bool:

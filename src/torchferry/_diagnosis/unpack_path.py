@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from torchferry._diagnosis import causes, owners, places, scan
+from torchferry._diagnosis import causes, places, scan
 from torchferry._diagnosis.paths import Paths
 from torchferry._diagnosis.report import Entry
 from torchferry._pickling import namespaces, packing, pickler
@@ -157,7 +157,7 @@ def trace_back(entry: Entry, at: Locator, obj: object, plan: packing.Attempt, ro
         if made is None or made.number is None:
             return entry
         number = walk.numbers[id(memo[made.number])]
-        path = owners.whole_file(Paths(walk, [number]).of(number))
+        path = Paths(walk, [number]).of(number).whole_file()
     variable, defined = causes.variable_of(path)
     return dataclasses.replace(
         entry,

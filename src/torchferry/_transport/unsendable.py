@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 from collections.abc import Mapping
 
-from torchferry._diagnosis import causes, owners, scan
+from torchferry._diagnosis import causes, scan
 from torchferry._diagnosis.paths import Path
 from torchferry._diagnosis.report import shown_path
 from torchferry._diagnosis.walk import SEQUENCES
@@ -30,7 +30,7 @@ def leave_behind(obj: object, roots: Mapping[str, object], plan: packing.Attempt
                 continue
             if unit is None:
                 # A handle that a model holds itself. The model must cross, and a proxy of an address is of no use.
-                if code == "native-handle" and not owners.must_cross(culprit.path):
+                if code == "native-handle" and not culprit.path.must_cross():
                     stand_ins[id(culprit.path.value)] = _dropped(culprit.path, how)
                     left["dropped"].append(culprit.path)
             elif id(unit.value) in stand_ins:

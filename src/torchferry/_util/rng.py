@@ -127,6 +127,24 @@ def seed_all(seed: int, device: "torch.device | None" = None) -> None:
         torch.manual_seed(seed)  # this takes milliseconds, to record a stack for each kind of accelerator
 
 
+def seed_by_rank(rank: int) -> None:
+    """Gives this rank global generators of its own, so that dropout and augmentation differ. Rank 0 keeps what it has.
+
+    The seed's upper half marks it as ours. It is part of torch's random state, so a state restored from a checkpoint
+    is left alone, and one that the user has seeded again is not.
+    """
+    import torch
+
+    mark = derive("rank", rank) >> 32
+    if rank == 0 or torch.initial_seed() >> 32 == mark:
+        return
+    seed = derive(peek(torch.default_generator), rank) % 2**32
+    torch.manual_seed(mark << 32 | seed)
+    random.seed(derive(seed, "random"))
+    if numpy := numpy_random():
+        numpy.seed(derive(seed, "numpy") % 2**32)
+
+
 def seed_from_entropy() -> None:
     """Seeds the generators that are loaded from the system. Forks of one process would all draw the same numbers."""
     random.seed()
