@@ -102,6 +102,8 @@ def uninstall() -> None:
         ```
     """
     _context.process.state(_Patches).close()
+    if storages := sys.modules.get("torchferry._pickling.storages"):  # importing it would import torch
+        _context.process.state(storages.PoolReducer).unregister()
 
 
 def _take_over_multiprocessing(patch: Patch) -> None:

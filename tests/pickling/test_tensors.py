@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchferry
-from tests.support import cross, cross_twice
+from tests.support import cross, cross_twice, output_of, run_script
+from torchferry._compat import torch_pickling
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -259,7 +260,9 @@ def test_tensors_are_private_unless_shared_on_request():
     assert (private.sum(), private.data_ptr(), shared.tolist()) == (0, address, [1, 1])
 
 
-def test_a_drop_in_shares_tensors_and_a_later_launch_does_not():
+@pytest.mark.parametrize("pooled", [True, False])
+def test_a_drop_in_shares_tensors_and_a_later_launch_does_not(pooled, monkeypatch):
+    monkeypatch.setattr(torch_pickling, "CAN_SWAP_MEMORY", pooled and torch_pickling.CAN_SWAP_MEMORY)
     counts = torch.zeros(2)
 
     def add(index, counts):
@@ -282,6 +285,49 @@ def test_a_tensor_that_a_drop_in_shared_stays_shared_through_plain_multiprocessi
 
     torchferry.spawn(work, (counts := torch.zeros(1),))
     assert counts == 2
+
+
+UNINSTALLING = """
+    import multiprocessing, torch, torchferry
+    from multiprocessing.reduction import ForkingPickler
+
+    def add(counts, go=None):
+        go and go.wait()
+        counts.add_(1)
+
+    def started(*args):
+        (process := multiprocessing.get_context("spawn").Process(target=add, args=args)).start()
+        return process
+
+    if __name__ == "__main__":
+        counts, before = torch.zeros(1), dict(ForkingPickler._extra_reducers)
+        is_as_before = lambda: {cls: ForkingPickler._extra_reducers[cls] for cls in before} == before
+"""
+
+
+def test_uninstall_gives_storages_back_to_torch_and_they_stay_shared(tmp_path):
+    steps = """
+        with torchferry.install():
+            started(counts).join()
+        print(counts.item(), is_as_before())
+        started(counts).join()
+        torchferry.spawn(lambda _, counts: add(counts), (counts,))
+        torchferry.launch(add, counts, device="cpu")
+        print(counts.item())
+    """
+    assert output_of(run_script(tmp_path, UNINSTALLING + steps, ferry=False)) == "1.0 True\n3.0\n"
+
+
+def test_uninstall_does_not_part_a_running_worker_from_its_tensors(tmp_path):
+    steps = """
+        with torchferry.install():
+            running = started(counts, go := multiprocessing.get_context("spawn").Event())
+        started(counts).join()
+        go.set()
+        running.join()
+        print(counts.item(), is_as_before())
+    """
+    assert output_of(run_script(tmp_path, UNINSTALLING + steps, ferry=False)) == "2.0 True\n"
 
 
 def test_sharing_by_file_name_as_on_macos():

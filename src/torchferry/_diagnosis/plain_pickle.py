@@ -139,7 +139,7 @@ def _check_name(obj: Any, ctx: PackContext) -> None:
 
 def _note_globals(code: object, ctx: PackContext) -> None:
     spaces = ctx.state(namespaces.Namespaces)
-    spaces.behind(code, required=False)
+    spaces.used_inside(code, required=False)
     for entry in spaces.take_optional():
         name, _ = scan.named_global(entry)
         ctx.note(

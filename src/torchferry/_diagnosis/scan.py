@@ -13,7 +13,7 @@ from torchferry._diagnosis.causes import Culprit
 from torchferry._diagnosis.paths import Path, Paths
 from torchferry._diagnosis.report import Entry, Report, Size
 from torchferry._diagnosis.walk import REST, PickleWalk, find_fault
-from torchferry._pickling import collector, namespaces, packing, pickler, script
+from torchferry._pickling import namespaces, packing, pickler, script, unpacking
 from torchferry._pickling.pack_context import Note, Refusal, Route
 from torchferry._util.walk import NOWHERE
 
@@ -69,7 +69,7 @@ def walking(
     obj: object, roots: Mapping[str, object], plan: packing.Attempt, *, optional: bool = False
 ) -> Iterator[PickleWalk]:
     """`optional` adds the globals that are sent if they can cross. `plan` must have learnt which cannot."""
-    with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx), collector.paused():
+    with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx), unpacking.gc_paused():
         walk = PickleWalk(ctx, pickler.overrider(ctx), pickler.PROTOCOL)
         walk.visit(roots)
         walk.visit({REST: obj})

@@ -2,17 +2,10 @@
 
     packing.pack(obj)                                           unpacking.unpack(data)
       pickler  asks, for each object:                             runs the stream, whose rebuilders
-        names                 can the far side import it?         find their tensors' bytes and their
-        functions, classes    if not, its code and state          descriptors in `arrival.current()`
+        names                 can the receiver import it?         find their tensors' bytes and their
+        functions, classes    if not, its code and state          descriptors in `unpack_context.current()`
         registry              is there an adapter for its type?
-      and writes the stream, then the `arena`'s bytes, then a manifest, into a `scratch` file.
+      and writes the stream, then the `arena`'s bytes, then a manifest, into a `memory_file`.
 
 Everything that one `pack` has learnt so far is in its `PackContext`, which adapters are handed.
 """
-
-from torchferry._pickling import callables, instances, registry
-
-__all__ = ["callables", "instances"]
-
-registry.defer("torch", f"{__name__}.tensors", f"{__name__}.training", f"{__name__}.compiled")
-registry.defer("numpy", f"{__name__}.arrays")

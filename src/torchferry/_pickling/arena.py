@@ -1,22 +1,12 @@
 """The bytes of tensors and arrays: stretches of this process's memory, laid out to be written once."""
 
-from __future__ import annotations
-
 import ctypes
-import dataclasses
 
-_ALIGNMENT = 64
-
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """Where regions lie. Those that overlap in memory form one block, and so still overlap on arrival."""
-
-    #: The offset and the size of each block, and whether it holds one region only.
-    blocks: list[tuple[int, int, bool]]
-    #: The block of each region, and the region's offset in it.
-    regions: list[tuple[int, int]]
-    end: int
+ALIGNMENT = 64
+#: The offset and the size of each block, and whether it holds one region only.
+Blocks = list[tuple[int, int, bool]]
+#: The block of each region, and the region's offset in it.
+Regions = list[tuple[int, int]]
 
 
 class Arena:
@@ -31,8 +21,11 @@ class Arena:
         self.owners.append((owner, size))
         return len(self._regions) - 1
 
-    def lay_out(self, start: int) -> tuple[Layout, list[tuple[int, memoryview]]]:
-        """Places the regions after `start`. Also returns each block's offset and memory."""
+    def lay_out(self, start: int) -> tuple[Blocks, Regions, list[tuple[int, memoryview]], int]:
+        """Places the regions after `start`. Also returns each block's offset and memory, and where the last ends.
+
+        Regions that overlap in memory form one block, and so still overlap on arrival.
+        """
         spans: list[list[int]] = []  # the first address, the end, and the number of regions
         regions = [(0, 0)] * len(self._regions)
         for number in sorted(range(len(regions)), key=self._regions.__getitem__):
@@ -45,11 +38,11 @@ class Arena:
 
         blocks, pieces = [], []
         for address, end, count in spans:
-            start += (address - start) % _ALIGNMENT  # kernels pick their code by alignment, and results differ with it
+            start += (address - start) % ALIGNMENT  # kernels pick their code by alignment, and results differ with it
             blocks.append((start, end - address, count == 1))
             pieces.append((start, memory_at(address, end - address)))
             start += end - address
-        return Layout(blocks, regions, start), pieces
+        return blocks, regions, pieces, start
 
 
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(

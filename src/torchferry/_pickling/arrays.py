@@ -1,6 +1,4 @@
-"""Way 3 for NumPy arrays. Those that overlap, each other or a tensor, still do on arrival."""
-
-from __future__ import annotations
+"""NumPy arrays, whose bytes go in the arena. Those that overlap, each other or a tensor, still do on arrival."""
 
 from typing import Any
 
@@ -13,40 +11,33 @@ from torchferry._util.objects import attribute_state, set_attributes
 
 
 @adapter("numpy.ndarray")
-def reduce_array(array: np.ndarray[Any, Any], ctx: PackContext) -> Reduced:
+def reduce_array(array: Any, ctx: PackContext) -> Reduced:
     cls = type(array)
     if cls is not np.ndarray:  # NumPy's own pickle drops a subclass's attributes
-        return filled(
-            np.ndarray.view, (np.ndarray.view(array, np.ndarray), cls), set_attributes, attribute_state(array)
-        )
+        plain = np.ndarray.view(array, np.ndarray)
+        return filled(np.ndarray.view, (plain, cls), set_attributes, attribute_state(array))
     if array.dtype.hasobject or array.dtype.kind not in "biufcmMSUV" or not array.nbytes or ctx.route is Route.MESSAGE:
         return NotImplemented
     address = array.__array_interface__["data"][0]
     reach = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
     before = -sum(step for step in reach if step < 0)
     size = before + sum(step for step in reach if step > 0) + array.itemsize
+    layout = array.flags.writeable, array.shape, array.dtype, before, array.strides
     if array.base is not None and (memory := reduce_buffer(array, address - before, size, ctx)):
-        return _array_over, (memory, before, array.dtype, array.shape, array.strides, array.flags.writeable)
-    region = ctx.arena.add(array, address - before, size)
-    return _make_array, (region, size, before, array.dtype, array.shape, array.strides, array.flags.writeable)
+        return _array_over, (memory, False, *layout)
+    return _make_array, (ctx.arena.add(array, address - before, size), size, *layout)
 
 
-def _array_over(
-    memory: memoryview, offset: int, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], writeable: bool
-) -> np.ndarray[Any, Any]:
-    array: np.ndarray[Any, Any] = np.ndarray(shape, dtype, memory, offset, strides)
-    if not writeable:
-        array.flags.writeable = False
-    return array
+def _make_array(region: int, size: int, *layout: Any) -> object:
+    return _array_over(*unpack_context.current().region(region, size), *layout)
 
 
-def _make_array(
-    region: int, size: int, offset: int, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], writeable: bool
-) -> np.ndarray[Any, Any]:
-    memory, copy = unpack_context.current().region(region, size)
-    array: np.ndarray[Any, Any] = np.ndarray(shape, dtype, memory, offset, strides)
+def _array_over(memory: memoryview, copy: bool, writeable: bool, shape: Any, dtype: Any, *place: Any) -> object:
+    """`place` is the offset of the first item in `memory`, and the strides."""
+    array: Any = np.ndarray(shape, dtype, memory, *place)
     if copy:
         dense = array.flags.c_contiguous or array.flags.f_contiguous
-        array = array.copy("K") if dense else np.ndarray(shape, dtype, bytearray(memory), offset, strides)
-    array.flags.writeable = writeable
+        array = array.copy("K") if dense else np.ndarray(shape, dtype, bytearray(memory), *place)
+    if not writeable:
+        array.flags.writeable = False
     return array

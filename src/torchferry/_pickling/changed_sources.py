@@ -5,16 +5,11 @@ so the candidates are compared with the functions that are live: the source as i
 cache, and the file. A worker imports the one that matches. If none does, the module crosses by value.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
-import dis
 import functools
 import importlib.machinery
-import importlib.util
 import inspect
-import itertools
 import marshal
 import os
 import pathlib
@@ -25,6 +20,10 @@ from typing import Any, Literal
 
 import psutil
 
+from torchferry import _context
+from torchferry._compat import bytecode
+from torchferry._compat.bytecode import nested_code as nested_code
+
 
 @dataclasses.dataclass(frozen=True)
 class ChangedSources:
@@ -34,27 +33,22 @@ class ChangedSources:
     by_value: frozenset[str] = frozenset()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Sighting:
-    spec: object  # a reload makes a new one
-    stamp: tuple[int, int]
-    source: bytes
-
-
-#: The answer at the last start of a worker, which holds for the messages to it.
-last_found = ChangedSources()
-#: Each file as it was when it last matched its module.
-_sightings: dict[str, _Sighting] = {}
-#: In a worker: what its parent found, which its own workers need too.
-_served = ChangedSources()
+class SourceRecords:
+    def __init__(self) -> None:
+        #: The answer at the last start of a worker, which holds for the messages to it.
+        self.last_found = ChangedSources()
+        #: In a worker: what its parent found, which its own workers need too.
+        self.served = ChangedSources()
+        #: Each file when it last matched its module: the spec, which a reload replaces, its time and size, its text.
+        self.matched: dict[str, tuple[object, object, bytes]] = {}
 
 
 def find(modules: Mapping[str, types.ModuleType]) -> None:
-    global last_found
-    earlier, by_value = dict(_served.earlier), set(_served.by_value)
+    records = _context.process.state(SourceRecords)
+    earlier, by_value = dict(records.served.earlier), set(records.served.by_value)
     for name, module in modules.items():
         file, spec = vars(module)["__file__"], vars(module).get("__spec__")
-        if spec is None or not file.endswith(".py") or name in _served.earlier:
+        if spec is None or not file.endswith(".py") or name in records.served.earlier:
             continue
         with contextlib.suppress(OSError):  # it has gone, and so cannot be imported either
             code = _imported_code(module, file, spec)
@@ -62,30 +56,31 @@ def find(modules: Mapping[str, types.ModuleType]) -> None:
                 by_value.add(name.partition(".")[0])
             elif code is not True:
                 earlier[name] = marshal.dumps(code)
-    last_found = ChangedSources(earlier, frozenset(by_value))
+    records.last_found = ChangedSources(earlier, frozenset(by_value))
 
 
 def _imported_code(module: types.ModuleType, file: str, spec: object) -> types.CodeType | Literal[True] | None:
     """True if the file still holds what `module` was made from, else that code, or None if it is lost."""
     status = os.stat(file)
     stamp = status.st_mtime_ns, status.st_size
-    seen = _sightings.get(file)
-    if seen is not None and seen.spec is spec:
-        if seen.stamp == stamp:
+    matched = _context.process.state(SourceRecords).matched
+    old_spec, old_stamp, old_source = matched.get(file, (None, None, b""))
+    if old_spec is spec:
+        if old_stamp == stamp:
             return True
-        before = _compile(seen.source, file)
+        before = _compile(old_source, file)
     else:
-        before = _outdated_cache(file, status) if status.st_mtime > _started() else None
+        before = bytecode.outdated_cache(file, status) if status.st_mtime > _started() else None
     if before is not None and _has_the_functions_of(module, before):
         return before
     source = pathlib.Path(file).read_bytes()
     # Another loader, such as pytest's, may have rewritten the code, which then matches no file.
     is_plain = type(getattr(spec, "loader", None)) is importlib.machinery.SourceFileLoader
-    if status.st_mtime > _started() and (is_plain or (seen is not None and seen.spec is spec)):
+    if status.st_mtime > _started() and (is_plain or old_spec is spec):
         now = _compile(source, file)
         if now is None or not (_has_the_functions_of(module, now) and _has_the_constants_of(module, now)):
             return None
-    _sightings[file] = _Sighting(spec, stamp, source)
+    matched[file] = spec, stamp, source
     return True
 
 
@@ -102,16 +97,6 @@ def _compile(source: bytes, file: str) -> types.CodeType | None:
         return None
 
 
-def _outdated_cache(file: str, status: os.stat_result) -> types.CodeType | None:
-    try:
-        data = pathlib.Path(importlib.util.cache_from_source(file)).read_bytes()
-    except OSError:
-        return None
-    flags, mtime, size = (int.from_bytes(data[start : start + 4], "little") for start in (4, 8, 12))
-    is_current = (mtime, size) == (int(status.st_mtime) & 0xFFFFFFFF, status.st_size & 0xFFFFFFFF)
-    return None if is_current or flags or data[:4] != importlib.util.MAGIC_NUMBER else marshal.loads(data[16:])
-
-
 def _has_the_functions_of(module: types.ModuleType, code: types.CodeType) -> bool:
     # By name, since a reload leaves behind the functions that the file no longer has.
     known = set(nested_code(code))
@@ -121,20 +106,8 @@ def _has_the_functions_of(module: types.ModuleType, code: types.CodeType) -> boo
 
 
 def _has_the_constants_of(module: types.ModuleType, code: types.CodeType) -> bool:
-    constants = {
-        store.argval: load.argval
-        for load, store in itertools.pairwise(dis.get_instructions(code))
-        if load.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and store.opname in ("STORE_NAME", "STORE_GLOBAL")
-    }
-    live = vars(module)
-    return not any(type(live.get(name)) is type(value) and live.get(name) != value for name, value in constants.items())
-
-
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested_code(constant)
+    live, constants = vars(module), bytecode.constants_bound(code).items()
+    return bytecode.is_readable() and not any(type(live.get(n)) is type(v) and live.get(n) != v for n, v in constants)
 
 
 def _live_code(members: Mapping[str, object], module: str, within: str = "") -> Iterator[types.CodeType]:
@@ -148,8 +121,7 @@ def _live_code(members: Mapping[str, object], module: str, within: str = "") -> 
 
 def serve(found: ChangedSources) -> None:
     """In a new worker: has modules imported from the code that the parent found."""
-    global _served
-    _served = found
+    _context.process.state(SourceRecords).served = found
     for name in found.earlier:
         sys.modules.pop(name, None)  # `warm` may have had the template import the file
     sys.meta_path.insert(0, _EarlierCode)
@@ -158,7 +130,7 @@ def serve(found: ChangedSources) -> None:
 class _EarlierCode(importlib.machinery.SourceFileLoader):
     @classmethod
     def find_spec(cls, name: str, path: Sequence[str] | None, target: object = None) -> Any:
-        if name not in _served.earlier:
+        if name not in _context.process.state(SourceRecords).served.earlier:
             return None
         spec = next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path if finder is not cls)), None)
         if spec is not None and spec.origin is not None:
@@ -166,5 +138,5 @@ class _EarlierCode(importlib.machinery.SourceFileLoader):
         return spec
 
     def get_code(self, fullname: str) -> types.CodeType:
-        code: types.CodeType = marshal.loads(_served.earlier[fullname])
+        code: types.CodeType = marshal.loads(_context.process.state(SourceRecords).served.earlier[fullname])
         return code

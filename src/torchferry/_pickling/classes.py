@@ -1,10 +1,8 @@
-"""Way 2 for classes.
+"""Classes by value.
 
 A class is made empty, without running its metaclass or `__init_subclass__`, and then given the attributes that those
 left on the original. Each has a token, so a process that meets it again uses the class that it has, unchanged.
 """
-
-from __future__ import annotations
 
 import abc
 import contextlib
@@ -20,6 +18,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchferry import _context
+from torchferry._compat import python_pickling
+from torchferry._compat.python_pickling import HEAP_TYPE, IMMUTABLE_TYPE, INTERNALS
 from torchferry._pickling import code_refs, functions, names, namespaces
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, filled
 from torchferry._pickling.registry import adapter
@@ -27,19 +27,24 @@ from torchferry._pickling.registry import adapter
 #: The process that first sent the class, and a number that no other class has.
 Token = tuple[int, str]
 
-_tokens: weakref.WeakKeyDictionary[type, Token] = weakref.WeakKeyDictionary()
-_classes: weakref.WeakValueDictionary[Token, type] = weakref.WeakValueDictionary()
-_unfilled: weakref.WeakSet[type] = weakref.WeakSet()
-#: An instance can still be in a queue when the worker that sent it, and all else that held its class, has gone.
-_in_messages: set[type] = set()
-_lock = threading.RLock()
-
 _BUILTIN = {cls: name for name, cls in vars(types).items() if isinstance(cls, type) and cls.__module__ == "builtins"}
-_AT_BIRTH = ("__module__", "__slots__", "__doc__", "__orig_bases__", "_type_", "_length_")
-_NOT_SENT = frozenset(
-    {"__dict__", "__weakref__", "_abc_impl", "__annotate_func__", "__annotations_cache__", "__slotnames__"}
-)
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_INITIAL = ("__module__", "__slots__", "__doc__", "__orig_bases__", "_type_", "_length_")
+
+
+class _SentClasses:
+    """The classes that this process has sent or received by value."""
+
+    def __init__(self) -> None:
+        self.tokens: weakref.WeakKeyDictionary[type, Token] = weakref.WeakKeyDictionary()
+        self.classes: weakref.WeakValueDictionary[Token, type] = weakref.WeakValueDictionary()
+        self.unfilled: weakref.WeakSet[type] = weakref.WeakSet()
+        #: An instance can still be in a queue when the worker that sent it, and all else that held its class, has gone.
+        self.in_messages: set[type] = set()
+        self.lock = threading.RLock()
+
+
+def _sent() -> _SentClasses:
+    return _context.process.state(_SentClasses)
 
 
 def reduce_class(cls: type, ctx: PackContext) -> Reduced:
@@ -50,19 +55,17 @@ def reduce_class(cls: type, ctx: PackContext) -> Reduced:
     if _is_native(cls):
         return NotImplemented
 
-    with _lock:
-        token = _tokens.setdefault(cls, (os.getpid(), uuid.uuid4().hex))
-        _classes[token] = cls
+    with _sent().lock:
+        token = _sent().tokens.setdefault(cls, (os.getpid(), uuid.uuid4().hex))
+        _sent().classes[token] = cls
     ctx.keep(cls)
     if ctx.route in (Route.PROCESS, Route.MESSAGE):
-        _in_messages.add(cls)
+        _sent().in_messages.add(cls)
     if token[0] in _context.process.ancestors and (ctx.route.is_exchange or ctx.route is Route.MESSAGE):
         return _find_class, (token,)
 
-    members = {
-        name: value for name, value in vars(cls).items() if name not in _NOT_SENT and not _is_made_for(cls, value)
-    }
-    at_birth = {name: members.pop(name) for name in _AT_BIRTH if name in members} | {"__qualname__": cls.__qualname__}
+    members = {name: v for name, v in vars(cls).items() if name not in INTERNALS and not _is_made_for(cls, v)}
+    initial = {name: members.pop(name) for name in _INITIAL if name in members} | {"__qualname__": cls.__qualname__}
     if written := code_refs.annotations_of(cls):
         members["__annotations__"] = written
     if module := sys.modules.get(cls.__module__):
@@ -71,28 +74,17 @@ def reduce_class(cls: type, ctx: PackContext) -> Reduced:
     # Methods go first: an attribute may hold instances, which need their `__hash__` and `__setstate__` to arrive.
     methods = {name: members.pop(name) for name, value in list(members.items()) if inspect.isroutine(value)}
     known = ctx.state(names.Names)
-    imported = [
-        maker
-        for maker in (_hook_owner(cls.__mro__[1:]), type(cls))
-        if maker and known.by_name(maker, maker.__module__, maker.__qualname__) is not None
-    ]
-    state = (
-        functions.published(cls, ctx),
-        Call(_set_members, cls, methods),
-        methods | members,
-        _virtual_subclasses(cls),
-        imported,
-    )
-    return filled(_make_class, (token, type(cls), cls.__name__, cls.__bases__, at_birth), _fill_class, state)
+    makers = filter(None, (_hook_owner(cls.__mro__[1:]), type(cls)))
+    imported = [maker for maker in makers if known.by_name(maker, maker.__module__, maker.__qualname__) is not None]
+    first = functions.published(cls, ctx), Call(_set_members, cls, methods)
+    state = (*first, methods | members, python_pickling.virtual_subclasses(cls), imported)
+    return filled(_make_class, (token, type(cls), cls.__name__, cls.__bases__, initial), _fill_class, state)
 
 
 def _is_native(cls: type) -> bool:
     """Whether `cls` is written in C, so that there is no value to send."""
-    return not cls.__flags__ & _HEAP_TYPE or bool(cls.__flags__ & _IMMUTABLE_TYPE) or _is_builtin_new(cls)
-
-
-def _is_builtin_new(cls: type) -> bool:
-    return getattr(vars(cls).get("__new__"), "__self__", None) is cls
+    has_native_new = getattr(vars(cls).get("__new__"), "__self__", None) is cls
+    return has_native_new or not cls.__flags__ & HEAP_TYPE or bool(cls.__flags__ & IMMUTABLE_TYPE)
 
 
 def _is_made_for(cls: type, member: object) -> bool:
@@ -102,24 +94,12 @@ def _is_made_for(cls: type, member: object) -> bool:
     return type(member).__name__ == "CField"
 
 
-def _virtual_subclasses(cls: type) -> list[type]:
-    if not isinstance(cls, abc.ABCMeta):
-        return []
-    return [subclass for reference in abc._get_dump(cls)[0] if (subclass := reference())]  # type: ignore[attr-defined]
-
-
 def _native_metaclass(metaclass: type) -> Any:
-    return next(
-        base
-        for base in metaclass.__mro__
-        if base is abc.ABCMeta or (issubclass(base, type) and _is_native(base)) or _is_native_init(base)
-    )
+    def is_native(base: type) -> bool:
+        slot = vars(base).get("__setattr__", vars(base).get("__call__"))
+        return issubclass(base, type) and (_is_native(base) or isinstance(slot, types.WrapperDescriptorType))
 
-
-def _is_native_init(base: type) -> bool:
-    return issubclass(base, type) and isinstance(
-        vars(base).get("__setattr__", vars(base).get("__call__")), types.WrapperDescriptorType
-    )
+    return next(base for base in metaclass.__mro__ if base is abc.ABCMeta or is_native(base))
 
 
 def _hook_owner(bases: tuple[type, ...]) -> type | None:
@@ -149,19 +129,19 @@ def _set(cls: type, name: str, value: object) -> None:
 
 
 def _make_class(token: Token, metaclass: type, name: str, bases: tuple[type, ...], members: dict[str, object]) -> type:
-    with _lock:
-        if (cls := _classes.get(token)) is None:
+    with _sent().lock:
+        if (cls := _sent().classes.get(token)) is None:
             maker = _native_metaclass(metaclass)
             with _without_hooks(bases):
                 cls = maker.__new__(metaclass, name, bases, dict(members))
             maker.__init__(cls, name, bases, members)
-            _classes[token], _tokens[cls] = cls, token
-            _unfilled.add(cls)
+            _sent().classes[token], _sent().tokens[cls] = cls, token
+            _sent().unfilled.add(cls)
     return cls
 
 
 def _set_members(cls: type, members: dict[str, object]) -> None:
-    if cls in _unfilled:
+    if cls in _sent().unfilled:
         # A structure's layout is fixed by `_fields_`, once, from the attributes that it has by then.
         for name, value in sorted(members.items(), key=lambda member: member[0] == "_fields_"):
             if name not in vars(cls) or vars(cls)[name] is not value:
@@ -170,7 +150,7 @@ def _set_members(cls: type, members: dict[str, object]) -> None:
 
 def _fill_class(cls: Any, state: tuple[Any, ...]) -> None:
     *_, members, virtual_subclasses, imported_makers = state
-    if cls not in _unfilled:
+    if cls not in _sent().unfilled:
         return
     _set_members(cls, members)
     # An imported base or metaclass may keep a registry of classes, which did not cross. It gets to see the class
@@ -179,21 +159,19 @@ def _fill_class(cls: Any, state: tuple[Any, ...]) -> None:
         with contextlib.suppress(Exception):
             if maker is type(cls):
                 maker.__init__(cls, cls.__name__, cls.__bases__, dict(vars(cls)))
-            elif len(inspect.signature(hook := super(cls, cls).__init_subclass__).parameters) <= _takes_keywords(hook):
-                hook()
+            else:
+                parameters = inspect.signature(hook := super(cls, cls).__init_subclass__).parameters.values()
+                if all(each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in parameters):
+                    hook()
     _set_members(cls, members)
     for subclass in virtual_subclasses:
         abc.ABCMeta.register(cls, subclass)
-    _unfilled.discard(cls)
-
-
-def _takes_keywords(hook: Any) -> int:
-    return sum(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in inspect.signature(hook).parameters.values())
+    _sent().unfilled.discard(cls)
 
 
 def _find_class(token: Token) -> type:
     """The class that an ancestor sent. A sibling of the sender may not have met it, and asks."""
-    cls = _classes.get(token)
+    cls = _sent().classes.get(token)
     if cls is None and _context.process.parent is not None and token[0] in _context.process.ancestors:
         cls = _context.process.parent.ask(token[0], _find_class, (token,))
     if cls is None:
@@ -207,28 +185,24 @@ def reduce_member(member: enum.Enum, ctx: PackContext) -> Reduced:
     cls = type(member)
     if ctx.state(names.Names).by_name(cls, cls.__module__, cls.__qualname__) is not None:
         return NotImplemented
-    mixin: Any = cls._member_type_  # type: ignore[attr-defined]
-    arguments = (
-        ()
-        if mixin is object
-        else mixin.__getnewargs__(member)
-        if hasattr(mixin, "__getnewargs__") and _is_native(mixin)
-        else None
-    )
-    return filled(_make_member, (cls, member._name_, member._value_, arguments), _fill_member, vars(member))
+    mixin, name, value = python_pickling.enum_parts(member)
+    arguments = () if mixin is object else None
+    if hasattr(mixin, "__getnewargs__") and _is_native(mixin):
+        arguments = mixin.__getnewargs__(member)
+    return filled(_make_member, (cls, name, value, arguments), _fill_member, vars(member))
 
 
 def _make_member(cls: Any, name: str, value: object, arguments: tuple[object, ...] | None) -> object:
-    if cls not in _unfilled:
-        return vars(cls)["_member_map_"].get(name) if name in vars(cls)["_member_map_"] else cls(value)
+    if cls not in _sent().unfilled:
+        return cls.__members__[name] if name in cls.__members__ else cls(value)
     mixin = next(base for base in cls.__mro__ if not issubclass(base, enum.Enum) and _is_native(base))
     if arguments is None:
         arguments = () if mixin is object else value if isinstance(value, tuple) else (value,)
     member = mixin.__new__(cls, *arguments)
-    vars(member).update(_name_=name, _value_=value)
+    python_pickling.name_enum_member(member, name, value)
     return member
 
 
 def _fill_member(member: enum.Enum, attributes: dict[str, object]) -> None:
-    if type(member) in _unfilled:
+    if type(member) in _sent().unfilled:
         vars(member).update(attributes)

@@ -1,9 +1,6 @@
 """Reads off code which globals and which other code it can reach."""
 
-from __future__ import annotations
-
 import contextlib
-import dis
 import functools
 import itertools
 import re
@@ -12,9 +9,10 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torchferry._pickling.changed_sources import nested_code
+from torchferry._compat import bytecode
+from torchferry._pickling.pack_context import Refusal
+from torchferry._util import objects
 
-_READS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"})
 _DYNAMIC = frozenset({"eval", "exec", "globals"})
 _SHELL = frozenset({"In", "Out", "exit", "quit", "get_ipython", "open"})  # what IPython puts among the user's names
 _IN_TORCHSCRIPT = ("Tensor", "torch", "List", "Dict", "Tuple", "Optional", "Any", "Union")
@@ -23,8 +21,10 @@ _LOOKED_INTO = 1000
 
 @functools.lru_cache(4096)
 def global_names(code: types.CodeType) -> tuple[str, ...]:
-    instructions = (instruction for inner in nested_code(code) for instruction in dis.get_instructions(inner))
-    return tuple(dict.fromkeys(i.argval for i in instructions if i.opname in _READS))
+    if not bytecode.is_readable():
+        reason = f"torchferry cannot read the bytecode of Python {sys.version.split()[0]}, to find the globals it uses."
+        raise Refusal("unsupported", reason, "upgrade torchferry, or define it in a module that workers can import")
+    return bytecode.globals_read(code)
 
 
 def public_names(values: Mapping[str, object]) -> list[str]:
@@ -59,7 +59,7 @@ def annotation_names(written: Mapping[str, object]) -> list[str]:
 
 def submodules(function: types.FunctionType) -> list[str]:
     """The submodules that `function` reaches as attributes, which importing their package may not load."""
-    mentioned = {name for code in nested_code(function.__code__) for name in code.co_names}
+    mentioned = {name for code in bytecode.nested_code(function.__code__) for name in code.co_names}
     values = [*map(function.__globals__.get, global_names(function.__code__)), *cell_values(function).values()]
     found = [value.__name__ for value in values if issubclass(type(value), types.ModuleType)]  # type: ignore[union-attr]
     for package in found:
@@ -94,10 +94,8 @@ def code_inside(value: Any) -> Iterator[object]:
     elif cls is functools.partial:
         yield from (value.func, *value.args, *value.keywords.values())
     elif issubclass(cls, (dict, list, tuple)):
-        items = (
-            dict.values(value) if issubclass(cls, dict) else (list if issubclass(cls, list) else tuple).__iter__(value)
-        )
-        yield from itertools.islice(items, _LOOKED_INTO)
+        base: Any = objects.container_of(cls)  # type: ignore[arg-type]
+        yield from itertools.islice(dict.values(value) if issubclass(cls, dict) else base.__iter__(value), _LOOKED_INTO)
     else:
         yield cls
         with contextlib.suppress(AttributeError):

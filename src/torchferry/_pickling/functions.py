@@ -1,32 +1,33 @@
-"""Way 2 for functions: their code, their closure and the globals that they use."""
-
-from __future__ import annotations
+"""Functions by value (their code, closure and globals), and the standard library's wrappers around functions."""
 
 import builtins
+import functools
 import importlib
 import linecache
 import marshal
 import sys
 import types
-from collections.abc import Callable
+import typing
 from typing import Any
 
-from torchferry._pickling import code_refs, names, namespaces
+from torchferry._pickling import code_refs, names, namespaces, registry
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, filled
+from torchferry._util.objects import set_attributes
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
-
-#: Reducers for the wrappers that libraries make, by the module that holds their code. One may answer NotImplemented.
-wrappers: dict[str, Callable[[Any, PackContext], Reduced]] = {}
+_DISPATCHER = typing.cast(Any, functools.singledispatch(repr)).__code__
 
 
 def reduce_function(function: types.FunctionType, ctx: PackContext) -> Reduced:
     if (found := by_name(function, function.__module__, function.__qualname__, ctx)) is not None:
         return found
+    if function.__code__ is _DISPATCHER:
+        wrapped, table = vars(function)["__wrapped__"], vars(function)["registry"]
+        return filled(functools.singledispatch, (wrapped,), _register_all, dict(table))
     holder = function.__globals__.get("__name__", "")
-    if holder.startswith("torch._dynamo"):
-        importlib.import_module("torchferry._pickling.compiled")
-    if holder in wrappers and (reduced := wrappers[holder](function, ctx)) is not NotImplemented:
+    if holder.startswith("torch."):
+        registry.import_adapters("torch")
+    if holder in registry.WRAPPERS and (reduced := registry.WRAPPERS[holder](function, ctx)) is not NotImplemented:
         return reduced
 
     spaces, known = ctx.state(namespaces.Namespaces), ctx.state(names.Names)
@@ -36,7 +37,7 @@ def reduce_function(function: types.FunctionType, ctx: PackContext) -> Reduced:
     cells = tuple(stand_ins.setdefault(id(cell), (cell, types.CellType()))[1] for cell in function.__closure__ or ())
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
     attributes["__annotations__"] = code_refs.annotations_of(function)
-    imports = [] if space.kind is namespaces.Kind.LIBRARY else code_refs.submodules(function)
+    imports = [] if space.origin is namespaces.Origin.LIBRARY else code_refs.submodules(function)
     state = (
         [Call(importlib.import_module, name) for name in imports if known.importable(name)],
         published(function, ctx),
@@ -51,9 +52,9 @@ def reduce_function(function: types.FunctionType, ctx: PackContext) -> Reduced:
 def by_name(obj: object, module: object, qualname: str, ctx: PackContext) -> Reduced | None:
     """Like `Names.by_name`, and sends along what the script's guarded block defined for that code."""
     found = ctx.state(names.Names).by_name(obj, module, qualname)
-    if found is not None and module in names.MAIN_NAMES and (needed := ctx.state(namespaces.Namespaces).behind(obj)):
-        make, arguments = found
-        return filled(make, arguments, _ignore, needed)
+    if found is not None and module in names.MAIN_NAMES:
+        needed = ctx.state(namespaces.Namespaces).used_inside(obj)
+        return filled(found[0], found[1], _ignore, needed) if needed else found
     return found
 
 
@@ -63,9 +64,8 @@ def published(obj: Any, ctx: PackContext) -> list[namespaces.Global]:
     if module is None or not names.holds(module, obj.__qualname__, obj):
         return []
     spaces = ctx.state(namespaces.Namespaces)
-    return spaces.needed(
-        spaces.of(vars(module)), [obj.__qualname__.partition(".")[0]], required="." not in obj.__qualname__
-    )
+    name, dot, _ = obj.__qualname__.partition(".")
+    return spaces.needed(spaces.of(vars(module)), [name], required=not dot)
 
 
 def _ignore(obj: object, state: object) -> None:
@@ -101,3 +101,46 @@ def reduce_code(code: types.CodeType, ctx: PackContext) -> Reduced:
 
 def _remember_lines(filename: str, entry: Any) -> None:
     linecache.cache[filename] = entry
+
+
+def _register_all(function: Any, table: dict[type, Any]) -> None:
+    functools.update_wrapper(function, function.__wrapped__, updated=())  # it may have been unfilled until now
+    for cls, implementation in table.items():
+        function.register(cls, implementation)
+
+
+def _named(obj: Any, ctx: PackContext) -> Reduced | None:
+    module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", "")
+    found = by_name(obj, module, qualname, ctx)
+    return (names.load, (module, qualname)) if found is NotImplemented else found
+
+
+@registry.adapter("functools._lru_cache_wrapper")
+def reduce_cache(cached: Any, ctx: PackContext) -> Reduced:
+    if found := _named(cached, ctx):
+        return found
+    if cached.cache_info().currsize:
+        ctx.note(cached, "renewed", "The cache arrives empty.")
+    attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+    return filled(_make_cache, (cached.__wrapped__, cached.cache_parameters()), set_attributes, attributes)
+
+
+def _make_cache(function: Any, options: dict[str, Any]) -> object:
+    return functools.lru_cache(**options)(function)
+
+
+@registry.adapter("functools.cached_property")
+def reduce_cached_property(cached: Any, ctx: PackContext) -> Reduced:
+    attributes = {name: value for name, value in vars(cached).items() if name != "lock"}
+    return filled(_make_cached_property, (type(cached),), set_attributes, attributes)
+
+
+def _make_cached_property(cls: Any) -> object:
+    cached = cls.__new__(cls)
+    functools.cached_property.__init__(cached, repr)
+    return cached
+
+
+@registry.adapter("typing.NewType")
+def reduce_new_type(new: Any, ctx: PackContext) -> Reduced:
+    return _named(new, ctx) or filled(typing.NewType, (new.__qualname__, new.__supertype__), set_attributes, vars(new))

@@ -1,16 +1,14 @@
 """Ordinary instances that pickle takes apart, and then fails to put together, because it runs their class's code."""
 
-from __future__ import annotations
-
 import collections
-import copyreg
 import inspect
 from typing import Any
 
-from torchferry._pickling import callables
+from torchferry._compat.python_pickling import HEAP_TYPE, new_object
+from torchferry._pickling import names
 from torchferry._pickling.pack_context import PackContext, Reduced
-from torchferry._pickling.registry import Reducer, inherits
-from torchferry._util.objects import attribute_state, set_attributes
+from torchferry._pickling.registry import Reducer, adapter, inherits
+from torchferry._util.objects import attribute_state, namespace, set_attributes
 
 # Their `__reduce__` calls the subclass with the arguments of the base's constructor.
 _CALL_THEIR_CLASS = (BaseException, collections.OrderedDict, collections.defaultdict, collections.deque, set, frozenset)
@@ -18,7 +16,7 @@ _CALL_THEIR_CLASS = (BaseException, collections.OrderedDict, collections.default
 
 def reducer_for(cls: type) -> Reducer | None:
     if cls is object:
-        return callables.reduce_sentinel
+        return reduce_sentinel
     if issubclass(cls, _CALL_THEIR_CLASS):
         written_in_python = inspect.isfunction(cls.__init__) or inspect.isfunction(cls.__new__)
         if written_in_python and inherits(cls, _native_base(cls), "__reduce__", "__reduce_ex__"):
@@ -30,10 +28,17 @@ def reducer_for(cls: type) -> Reducer | None:
     return None
 
 
+@adapter(*(f"dataclasses._{n}" for n in ("MISSING_TYPE", "KW_ONLY_TYPE", "FIELD_BASE", "HAS_DEFAULT_FACTORY_CLASS")))
+def reduce_sentinel(sentinel: object, ctx: PackContext) -> Reduced:
+    """A sentinel means nothing but its identity, so one that a module holds must arrive as that module's."""
+    modules = () if type(sentinel) is object else (type(sentinel).__module__,)
+    place = ctx.state(names.Names).as_global(sentinel, *modules)
+    return NotImplemented if place is None else (names.load, place)
+
+
 def _native_base(cls: type) -> Any:
-    return next(
-        b for b in cls.__mro__ if issubclass(b, _CALL_THEIR_CLASS) and b.__module__ in ("builtins", "collections")
-    )
+    native = (base for base in cls.__mro__ if base.__module__ in ("builtins", "collections"))
+    return next(base for base in native if issubclass(base, _CALL_THEIR_CLASS))
 
 
 def _reduce_without_constructor(obj: Any, ctx: PackContext) -> Reduced:
@@ -60,20 +65,17 @@ def _reduce_without_lookups(obj: Any, ctx: PackContext) -> Reduced:
         reduced: Reduced = object.__reduce_ex__(obj, 5)
         make, arguments, state, items, pairs = reduced
     else:  # Python 3.10 asks the instance for `__getstate__` too, and gets that of the wrapped object
-        make, arguments, state = copyreg.__newobj__, (cls,), attribute_state(obj)  # type: ignore[attr-defined]
-        items, pairs = (
-            iter(obj) if isinstance(obj, list) else None,
-            iter(obj.items()) if isinstance(obj, dict) else None,
-        )
-    if isinstance(obj, dict) and cls.__dictoffset__ and object.__getattribute__(obj, "__dict__") is obj:
+        make, arguments, state = new_object, (cls,), attribute_state(obj)
+        items = iter(obj) if isinstance(obj, list) else None
+        pairs = iter(obj.items()) if isinstance(obj, dict) else None
+    if namespace(obj) is obj:
         return make, arguments, (), items, pairs, _be_own_attributes
     return make, arguments, state, items, pairs, set_attributes
 
 
 def _is_plain(cls: type) -> bool:
-    return all(base in (object, dict, list) or base.__flags__ & (1 << 9) for base in cls.__mro__) and not hasattr(
-        cls, "__getnewargs__"
-    )
+    in_python = all(base in (object, dict, list) or base.__flags__ & HEAP_TYPE for base in cls.__mro__)
+    return in_python and not hasattr(cls, "__getnewargs__")
 
 
 def _be_own_attributes(obj: dict[str, object], state: object) -> None:

@@ -1,7 +1,5 @@
 """Files with no name, and filling them quickly."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import ctypes

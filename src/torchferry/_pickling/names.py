@@ -1,21 +1,22 @@
-"""Way 1: whether the receiver can import that very module, class or function."""
-
-from __future__ import annotations
+"""Decides whether the receiver can import that very module, class or function."""
 
 import functools
 import importlib
-import importlib.machinery
 import itertools
 import os
 import site
 import sys
 import sysconfig
 import types
+from importlib.machinery import BuiltinImporter, FrozenImporter, PathFinder
 from typing import Any
 
+from torchferry import _context
+from torchferry._compat import python_pickling
 from torchferry._pickling import changed_sources
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
 from torchferry._pickling.script import Script
+from torchferry._util import objects
 
 MAIN_NAMES = ("__main__", "__mp_main__")
 
@@ -30,9 +31,7 @@ def _library_folders() -> tuple[str, ...]:
 
 def source_file(module: object) -> str | None:
     """A module's file, found without waking a module that loads itself lazily."""
-    if not issubclass(type(module), types.ModuleType):
-        return None
-    file = object.__getattribute__(module, "__dict__").get("__file__")
+    file = objects.namespace(module).get("__file__") if issubclass(type(module), types.ModuleType) else None
     return file if isinstance(file, str) else None
 
 
@@ -47,23 +46,25 @@ def is_users(name: str) -> bool:
     return name in MAIN_NAMES or not is_library(sys.modules.get(name))
 
 
-#: At the last look: the number of modules, the newest of them, and those that were the user's.
-_last_look: tuple[int, object, dict[str, types.ModuleType]] = (0, None, {})
+class _KnownModules:
+    def __init__(self) -> None:
+        #: At the last look: the number of modules, the newest of them, and those that were the user's.
+        self.last_look: tuple[int, object, dict[str, types.ModuleType]] = (0, None, {})
+        #: The libraries that were found to be importable.
+        self.libraries: dict[str, types.ModuleType] = {}
 
 
 def user_modules() -> dict[str, types.ModuleType]:
     """Looks only at what is new. In a fork, touching thousands of modules would copy as many pages of memory."""
-    global _last_look
-    count, newest, known = _last_look
+    cache = _context.process.state(_KnownModules)
+    count, newest, known = cache.last_look
     total = len(sys.modules)
     new = list(itertools.islice(reversed(sys.modules.items()), max(0, total - count) + 1))
     if new[-1][1] is not newest:  # some were removed, or moved
         new, known = list(reversed(sys.modules.copy().items())), {}
     candidates = {name: sys.modules.get(name) for name in known} | dict(reversed(new))
-    found = {
-        name: m for name, m in candidates.items() if m is not None and name not in MAIN_NAMES and not is_library(m)
-    }
-    _last_look = total, new[0][1], found
+    found = {name: m for name, m in candidates.items() if m is not None and not (name in MAIN_NAMES or is_library(m))}
+    cache.last_look = total, new[0][1], found
     return found
 
 
@@ -75,25 +76,18 @@ def _can_be_found(name: str, module: types.ModuleType) -> bool:
     spec = getattr(module, "__spec__", None)
     if spec is None:
         return source_file(module) is not None and is_library(module)
-    if getattr(spec, "_initializing", False) and not is_library(module):
+    if python_pickling.is_being_imported(spec) and not is_library(module):
         return False  # its top level is what makes this call, and would make it again
     path = getattr(sys.modules.get(package), "__path__", None)
     # Finders that a test runner or a library has added to this process will not be in the receiver.
-    for finder in (
-        importlib.machinery.BuiltinImporter,
-        importlib.machinery.FrozenImporter,
-        importlib.machinery.PathFinder,
-    ):
+    for finder in (BuiltinImporter, FrozenImporter, PathFinder):
         if found := finder.find_spec(name, path):
-            return _same_origin(found.origin, spec.origin)
+            one, other = found.origin, spec.origin
+            return one == other or bool(one and other and os.path.realpath(one) == os.path.realpath(other))
     return (source_file(module) is not None and is_library(module)) or any(
         "editable" in getattr(finder, "__module__", "").lower() and finder.find_spec(name, path) is not None
         for finder in sys.meta_path
     )
-
-
-def _same_origin(one: str | None, other: str | None) -> bool:
-    return one == other or (one is not None and other is not None and os.path.realpath(one) == os.path.realpath(other))
 
 
 def resolve(module: object, qualname: str) -> Any:
@@ -116,18 +110,17 @@ def holds(module: object, qualname: str, obj: object) -> bool:
         return False
 
 
-_libraries: dict[str, types.ModuleType] = {}
-
-
 class Names:
     """The answers for one crossing, during which the modules and `sys.path` are taken to stand still."""
 
     def __init__(self, ctx: PackContext) -> None:
         self._ctx = ctx
         self._importable: dict[str, bool] = {}
+        self._libraries = _context.process.state(_KnownModules).libraries
+        self._globals: dict[type, dict[int, list[tuple[str, str]]]] = {}
         #: Set where the receiver runs the main script's top level.
         self.script: Script | None = None
-        found = changed_sources.last_found
+        found = _context.process.state(changed_sources.SourceRecords).last_found
         self.edited = found.by_value
         if (found.earlier or found.by_value) and ctx.route.starts:
             ctx.prelude["edits"] = Call(changed_sources.serve, found)
@@ -143,7 +136,7 @@ class Names:
         module = sys.modules.get(name)
         if module is None or name in MAIN_NAMES:
             return False
-        if _libraries.get(name) is module:
+        if self._libraries.get(name) is module:
             return True
         package = name.rpartition(".")[0]
         if name.partition(".")[0] in self.edited and self._ctx.route is not Route.BYTES:
@@ -151,7 +144,7 @@ class Names:
         if (package and not self.importable(package)) or not _can_be_found(name, module):
             return False
         if is_library(module):
-            _libraries[name] = module
+            self._libraries[name] = module
         return True
 
     def by_name(self, obj: object, module: object, qualname: str) -> Reduced | None:
@@ -166,3 +159,15 @@ class Names:
             return None
         # pickle's own lookup is the one that ends the recursion: `load` is itself sent by name.
         return (load, (module, qualname)) if "." in qualname and isinstance(obj, types.FunctionType) else NotImplemented
+
+    def as_global(self, obj: object, *modules: str) -> tuple[str, str] | None:
+        """The module and the name under which the receiver has `obj`. It looks in `modules`, or else in all."""
+        cls = type(obj)
+        if cls not in self._globals:
+            found = self._globals[cls] = {}
+            for module_name in modules or list(sys.modules):
+                if source_file(module := sys.modules.get(module_name)) is not None:
+                    for name, value in list(objects.namespace(module).items()):
+                        if type(value) is cls:
+                            found.setdefault(id(value), []).append((module_name, name))
+        return next((at for at in self._globals[cls].get(id(obj), ()) if self.by_name(obj, *at) is not None), None)

@@ -4,8 +4,6 @@ A function that crosses by value gets a real module as its globals wherever the 
 state with the code that crossed by name, and plain `pickle` can find its classes there.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import importlib
@@ -17,6 +15,7 @@ from typing import Any
 from torchferry import _context
 from torchferry._pickling import code_refs, names, registry, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
+from torchferry._util.walk import Walk
 
 #: One global: the id of its namespace, and its name.
 Key = tuple[int, str]
@@ -27,7 +26,7 @@ _CONSTANT = (type(None), bool, int, float, complex, str, bytes)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
-class Kind(enum.Enum):
+class Origin(enum.Enum):
     LIBRARY = "imported afresh"
     USER = "imported afresh, then given the sender's values of what code by value uses"
     SCRIPT = "run again, then given what the guarded block changed"
@@ -41,15 +40,15 @@ class Namespace:
 
     values: dict[str, Any]
     name: str
-    kind: Kind
+    origin: Origin
 
     def __reduce__(self) -> Reduced:
-        if self.kind in (Kind.LIBRARY, Kind.USER, Kind.SCRIPT):
+        if self.origin in (Origin.LIBRARY, Origin.USER, Origin.SCRIPT):
             return importlib.import_module, (self.name,)
         attributes = {name: self.values[name] for name in _IDENTITY if name in self.values}
         if "__path__" in attributes:
             attributes["__path__"] = list(attributes["__path__"])
-        return _make_module, (self.name, attributes, self.kind is Kind.SENT)
+        return _make_module, (self.name, attributes, self.origin is Origin.SENT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,27 +83,25 @@ class Namespaces:
 
     def of(self, values: dict[str, Any]) -> Namespace:
         if id(values) not in self._spaces:
-            self._spaces[id(values)] = self._classify(values)
+            name = "__main__" if values.get("__name__") in names.MAIN_NAMES else str(values.get("__name__"))
+            self._spaces[id(values)] = Namespace(values, name, self._origin(values, name))
         return self._spaces[id(values)]
 
-    def _classify(self, values: dict[str, Any]) -> Namespace:
-        name = values.get("__name__")
-        name = "__main__" if name in names.MAIN_NAMES else str(name)
+    def _origin(self, values: dict[str, Any], name: str) -> Origin:
         module = sys.modules.get(name)
         own = getattr(module, "__dict__", None) is values
         if own and self._names.importable(name):
-            return Namespace(values, name, Kind.LIBRARY if names.is_library(module) else Kind.USER)
+            return Origin.LIBRARY if names.is_library(module) else Origin.USER
         if not own or self._ctx.route is Route.BYTES:
-            return Namespace(values, name, Kind.PRIVATE)
-        return Namespace(values, name, Kind.SCRIPT if name == "__main__" and self._names.script else Kind.SENT)
+            return Origin.PRIVATE
+        return Origin.SCRIPT if name == "__main__" and self._names.script else Origin.SENT
 
     def edited_modules(self) -> list[object]:
         """The modules that a new worker must not import from their files."""
-        if not (self._names.edited and self._ctx.route.starts):
+        edited = self._names.edited
+        if not (edited and self._ctx.route.starts):
             return []
-        modules = [
-            m for name, m in sorted(names.user_modules().items()) if name.partition(".")[0] in self._names.edited
-        ]
+        modules = [m for name, m in sorted(names.user_modules().items()) if name.partition(".")[0] in edited]
         return [[self.of(vars(module)) for module in modules], modules]
 
     def needed(
@@ -114,19 +111,18 @@ class Namespaces:
         route, script = self._ctx.route, self._names.script
         found: list[Global] = []
         for name in used:
-            if space.kind is Kind.LIBRARY or name not in space.values or name in _MACHINERY:
+            if space.origin is Origin.LIBRARY or name not in space.values or name in _MACHINERY:
                 continue
             value = space.values[name]
             if route.is_exchange and _is_inherited(space.values, name):
                 continue
-            if space.kind is Kind.USER:
-                if (
-                    route.starts and type(value) is not object
-                ):  # a bare `object` is a sentinel: only its identity counts
+            if space.origin is Origin.USER:
+                # A bare `object` is a sentinel: only its identity counts.
+                if route.starts and type(value) is not object:
                     self._offer(space, name)
-            elif space.kind is Kind.SCRIPT and script is not None and name in script.top_level:
+            elif space.origin is Origin.SCRIPT and script is not None and name in script.top_level:
                 if name not in script.rebound and (name not in script.touched or isinstance(value, _CONSTANT + _CODE)):
-                    found += self.behind(value, required=required)
+                    found += self.used_inside(value, required=required)
                 elif not (by_name and route is Route.MESSAGE):
                     self._offer(space, name)
                 else:  # multiprocessing can send this code too, and never shows a running worker a later value
@@ -139,34 +135,39 @@ class Namespaces:
                 found.append(Global(space, name, value))
         return found
 
-    def behind(self, value: object, *, required: bool = True) -> list[Global]:
+    def used_inside(self, value: object, *, required: bool = True) -> list[Global]:
         """The globals used by the script's own code in `value`, which the worker makes itself."""
         script, main = self._names.script, vars(sys.modules["__main__"])
-        if script is None or id(value) in self._followed or isinstance(value, _CONSTANT):
+        if script is None or not self._is_unseen(value):
             return []
-        self._followed[id(value)] = value
         found: list[Global] = []
-        if isinstance(value, types.FunctionType) and value.__globals__ is main:
-            found += self.used_by(value, required=required, by_name=True)
-        elif isinstance(value, type):
-            if value.__module__ not in names.MAIN_NAMES:
-                return []
-            # A program that works under multiprocessing may well have methods that only its parent calls.
-            required = required and self._ctx.route is Route.LAUNCH
-            for name, attribute in script.attributes:
-                if main.get(name) is value and attribute in vars(value):
-                    member = vars(value)[attribute]
-                    self._put_aside((id(value), attribute), member, Call(setattr, value, attribute, member))
-        for part in code_refs.code_inside(value):
-            found += self.behind(part, required=required)
+        walk = Walk({"": value}, lambda part: filter(self._is_unseen, code_refs.code_inside(part)))
+        for number, part in enumerate(walk):
+            if isinstance(part, types.FunctionType) and part.__globals__ is main:
+                # A program that works under multiprocessing may well have methods that only its parent calls.
+                in_class = any(isinstance(walk.objects[above], type) for above in walk.chain(number))
+                needed = required and (self._ctx.route is Route.LAUNCH or not in_class)
+                found += self.used_by(part, required=needed, by_name=True)
+            elif isinstance(part, type):
+                for name, attribute in script.attributes:
+                    if main.get(name) is part and attribute in vars(part):
+                        member = vars(part)[attribute]
+                        self._put_aside((id(part), attribute), member, Call(setattr, part, attribute, member))
         return found
+
+    def _is_unseen(self, value: object) -> bool:
+        """Whether `used_inside` has yet to look into `value`, which counts as seen from now on."""
+        if id(value) in self._followed or isinstance(value, _CONSTANT):
+            return False
+        self._followed[id(value)] = value
+        return not isinstance(value, type) or value.__module__ in names.MAIN_NAMES
 
     def used_by(self, function: types.FunctionType, *, required: bool = True, by_name: bool = False) -> list[Global]:
         space = self.of(function.__globals__)
-        if space.kind is Kind.LIBRARY:
+        if space.origin is Origin.LIBRARY:
             return []
         found = self.needed(space, code_refs.global_names(function.__code__), required=required, by_name=by_name)
-        if space.kind is not Kind.USER:
+        if space.origin is not Origin.USER:
             self.needed(space, code_refs.indirect_names(function), required=False, by_name=by_name)
         return found
 
@@ -199,66 +200,65 @@ def reduce_module(module: types.ModuleType, ctx: PackContext) -> Reduced:
     if sys.modules.get(name) is module and known.importable(name):
         return importlib.import_module, (name,)
     package, _, attribute = name.partition(".")  # such as `torch.ops.aten`, which is only an attribute
-    if (
-        attribute
-        and known.importable(package)
-        and names.is_library(sys.modules[package])
-        and names.holds(sys.modules[package], attribute, module)
-    ):
+    holder = sys.modules.get(package)
+    if attribute and known.importable(package) and names.is_library(holder) and names.holds(holder, attribute, module):
         return names.load, (package, attribute)
     spaces = ctx.state(Namespaces)
     space = spaces.of(vars(module))
-    spaces.needed(
-        space, code_refs.public_names(space.values) if space.name == "__main__" else list(space.values), required=False
-    )
+    used = code_refs.public_names(space.values) if space.name == "__main__" else list(space.values)
+    spaces.needed(space, used, required=False)
     return identity, (space,)
 
 
-#: What each global was when the parent last set it. One that the worker has rebound since is the worker's own.
-_inherited: dict[Key, object] = {}
-#: The globals that are still as the script's top level made them.
-_from_top_level: set[Key] = set()
+class _Delivered:
+    """What has arrived in this process."""
+
+    def __init__(self) -> None:
+        #: What each global was when the parent last set it. One that the worker has rebound since is the worker's own.
+        self.inherited: dict[Key, object] = {}
+        #: The globals that are still as the script's top level made them.
+        self.from_top_level: set[Key] = set()
+        #: The names in `sys.modules` that are already those of sent modules.
+        self.modules = {"__main__"}
 
 
 def adopt(values: dict[str, Any]) -> None:
     """Records the globals that running the script's top level has made."""
-    _inherited.update({(id(values), name): value for name, value in values.items()})
-    _from_top_level.update((id(values), name) for name in values)
+    delivered = _context.process.state(_Delivered)
+    delivered.inherited.update({(id(values), name): value for name, value in values.items()})
+    delivered.from_top_level.update((id(values), name) for name in values)
 
 
 def forget() -> None:
-    _inherited.clear()
+    _context.process.state(_Delivered).inherited.clear()
 
 
 def _is_inherited(values: dict[str, Any], name: str) -> bool:
-    key = id(values), name
-    return key in _inherited and _inherited[key] is values[name]
+    key, inherited = (id(values), name), _context.process.state(_Delivered).inherited
+    return key in inherited and inherited[key] is values[name]
 
 
 def deliver(module: types.ModuleType, name: str, value: object, once: bool) -> None:
     """Sets a global. After the start, a message must not undo what a pool's initializer has set up or filled."""
-    values = vars(module)
+    values, delivered = vars(module), _context.process.state(_Delivered)
     key = id(values), name
-    may_replace = key in _from_top_level or (not once and isinstance(value, (*_CONSTANT, *_CODE, tuple)))
+    may_replace = key in delivered.from_top_level or (not once and isinstance(value, (*_CONSTANT, *_CODE, tuple)))
     if unpack_context.current().route.starts or name not in values or (may_replace and _is_inherited(values, name)):
         values[name] = value
         if _context.process.ancestors and sys.modules.get(module.__name__) is module:
-            _inherited[key] = value
-            _from_top_level.discard(key)
-
-
-#: The names in `sys.modules` that are already those of sent modules.
-_made = {"__main__"}
+            delivered.inherited[key] = value
+            delivered.from_top_level.discard(key)
 
 
 def _make_module(name: str, attributes: dict[str, object], public: bool) -> types.ModuleType:
-    replaces = unpack_context.current().route.starts and name not in _made
+    made = _context.process.state(_Delivered).modules
+    replaces = unpack_context.current().route.starts and name not in made
     if public and name in sys.modules and not replaces:
         return sys.modules[name]
     module = types.ModuleType(name)
     vars(module).update(attributes)
     if public:
-        _made.add(name)
+        made.add(name)
         sys.modules[name] = module
         package, _, attribute = name.rpartition(".")
         if package in sys.modules:

@@ -1,7 +1,5 @@
 """What adapters see of a crossing in progress, and the few values that they build their answers from."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import enum
@@ -51,7 +49,7 @@ class Route(enum.Enum):
 
     @property
     def starts(self) -> bool:
-        """Whether the receiver is a new child, which the sender outlives and which can call home."""
+        """Whether the receiver is a new child, which the sender outlives and which can make calls to it."""
         return self in (Route.LAUNCH, Route.PROCESS)
 
     @property
@@ -60,7 +58,26 @@ class Route(enum.Enum):
 
 
 class Refusal(Exception):
-    """Raised by an adapter for an object that cannot cross. The diagnosis adds the path."""
+    """Raised by a reducer, to say why an object cannot cross and what the user should do.
+
+    torchferry adds the object's path and reports it in `explain` and in `CrossingError`, so callers never catch this.
+
+    Example:
+        ```python
+        def reduce_session(session):
+            if session.in_transaction:
+                raise torchferry.Refusal("connection", "It is in a transaction.", "call commit() first")
+            return Session, (session.url,)
+
+
+        torchferry.register(Session, reduce_session)
+        ```
+
+    Args:
+        code: A short name for the kind of problem, for programs to test. It may be one of your own.
+        reason: A whole sentence on why the object cannot cross.
+        fix: What to do, as a phrase that follows "fix:".
+    """
 
     __module__ = "torchferry"
 
@@ -128,7 +145,7 @@ class PackContext:
         self._commits: list[Callable[[], object]] = []
         self._closing = contextlib.ExitStack()
 
-    def state(self, factory: Callable[[PackContext], T]) -> T:
+    def state(self, factory: Callable[["PackContext"], T]) -> T:
         """The one result of `factory(self)` in this crossing: a place for what an adapter must remember."""
         if factory not in self._states:
             self._states[factory] = factory(self)
@@ -160,9 +177,8 @@ class PackContext:
 
     def leave(self, obj: object) -> RemoteRef:
         """Keeps `obj` in this process. Its `RemoteRef` crosses instead, and runs calls here."""
-        home = RemoteRef(obj)
-        self.keep(home)
-        return home
+        self.keep(ref := RemoteRef(obj))
+        return ref
 
     def on_commit(self, action: Callable[[], object]) -> None:
         """Puts off a change to the sender's objects, such as a flush, until the whole payload is known to cross."""

@@ -1,7 +1,5 @@
 """Makes a payload: the pickle stream, then the arena's bytes, then a manifest and where that lies."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import errno
@@ -13,6 +11,7 @@ import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torchferry._compat import python_pickling
 from torchferry._pickling import changed_sources, memory_file, names, namespaces, pickler, script, unpacking
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
 
@@ -45,12 +44,12 @@ class Payload:
         self.ctx.close()
 
 
-class _Inherited:
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
+@dataclasses.dataclass
+class _InheritedDescriptor:
+    fd: int
 
     def detach(self) -> int:
-        return self._fd
+        return self.fd
 
 
 @dataclasses.dataclass
@@ -58,23 +57,12 @@ class _Spawning:
     """The part of a `Popen` that multiprocessing's locks, queues and pipes ask for while they are pickled."""
 
     ctx: PackContext
-    DupFd = _Inherited
+    DupFd = _InheritedDescriptor
 
     def duplicate_for_child(self, fd: int) -> Call:
         if os.name == "nt":  # there it is a handle, which the receiver takes from this process
-            return Call(_duplicate_handle, os.getpid(), fd)
+            return Call(python_pickling.duplicate_handle, os.getpid(), fd)
         return self.ctx.descriptor(fd)
-
-
-def _duplicate_handle(pid: int, handle: int) -> int:
-    winapi: Any = __import__("_winapi")
-    source = winapi.OpenProcess(winapi.PROCESS_DUP_HANDLE, False, pid)
-    try:
-        return int(
-            winapi.DuplicateHandle(source, handle, winapi.GetCurrentProcess(), 0, False, winapi.DUPLICATE_SAME_ACCESS)
-        )
-    finally:
-        winapi.CloseHandle(source)
 
 
 @contextlib.contextmanager
@@ -99,6 +87,8 @@ class Attempt:
     #: The optional globals that were found not to cross.
     left_out: set[namespaces.Key] = dataclasses.field(default_factory=set)
     deep: bool = False
+    #: Keeps alive the temporary objects that have substitutes, so that their ids stay their own.
+    held: object = None
 
     def __post_init__(self) -> None:
         if self.route.starts:
@@ -133,14 +123,10 @@ class Attempt:
         return stream
 
     def crosses(self, obj: object) -> bool:
-        ctx = self.begin()
-        try:
+        with contextlib.closing(self.begin()) as ctx, contextlib.suppress(Exception):
             self.dump(obj, ctx, optional=False)
-        except Exception:
-            return False
-        finally:
-            ctx.close()
-        return True
+            return True
+        return False
 
 
 def attempt(route: Route) -> Attempt:
@@ -209,11 +195,11 @@ _SCARCE = {
 
 def _write(payload: Payload, stream: memoryview, prefix: bytes) -> None:
     ctx = payload.ctx
-    layout, blocks = ctx.arena.lay_out(len(stream))
+    blocks, regions, memory, end = ctx.arena.lay_out(len(stream))
     prelude = pickle.dumps(ctx.prelude, pickler.PROTOCOL)
-    manifest = pickle.dumps((ctx.route.name, len(stream), vars(layout), prelude), pickler.PROTOCOL)
-    pieces: list[tuple[int, bytes | memoryview]] = [(0, stream), *blocks]
-    pieces.append((layout.end, manifest + unpacking.TRAILER.pack(layout.end, layout.end + len(manifest))))
+    manifest = pickle.dumps((ctx.route.name, len(stream), blocks, regions, prelude), pickler.PROTOCOL)
+    trailer = unpacking.TRAILER.pack(end, end + len(manifest))
+    pieces: list[memory_file.Piece] = [(0, stream), *memory, (end, manifest + trailer)]
     if ctx.route.carries_descriptors:
         payload.fd = memory_file.anonymous_file()
         memory_file.write(payload.fd, pieces)

@@ -1,10 +1,7 @@
 """Picks the reducer for each object, and drives the C pickler with it."""
 
-from __future__ import annotations
-
 import abc
 import copyreg
-import multiprocessing.reduction
 import pickle
 import threading
 import types
@@ -14,6 +11,8 @@ from typing import IO, Any
 
 import cloudpickle
 
+from torchferry._compat.processes import REDUCERS
+from torchferry._compat.python_pickling import PythonPickler
 from torchferry._pickling import classes, functions, instances, namespaces, registry
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import Reducer
@@ -27,26 +26,9 @@ _CODE: dict[type, Reducer] = {types.FunctionType: functions.reduce_function, typ
 
 # The parts of code that cloudpickle copies exactly. Its other reducers change the meaning of files and views.
 _FROM_CLOUDPICKLE = (
-    classmethod,
-    staticmethod,
-    property,
-    abc.abstractclassmethod,
-    abc.abstractstaticmethod,
-    abc.abstractproperty,
-    types.CellType,
-    types.GetSetDescriptorType,
-    types.MappingProxyType,
-    types.MethodType,
-    typing.TypeVar,
+    *(classmethod, staticmethod, property, abc.abstractclassmethod, abc.abstractstaticmethod, abc.abstractproperty),
+    *(types.CellType, types.GetSetDescriptorType, types.MappingProxyType, types.MethodType, typing.TypeVar),
 )
-
-
-def _from_multiprocessing(cls: type) -> Callable[[Any], Reduced] | None:
-    """What a library has registered with `multiprocessing` for `cls`: pipes, sockets, shared arrays."""
-    if cls.__module__ in ("builtins", "functools"):  # there to serve old protocols, and they drop attributes
-        return None
-    reducers: dict[type, Callable[[Any], Reduced]] = multiprocessing.reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-    return reducers.get(cls)
 
 
 def reducer_for(cls: type, route: Route) -> Reducer | None:
@@ -63,8 +45,10 @@ def reducer_for(cls: type, route: Route) -> Reducer | None:
         return found
     if cls in _FROM_CLOUDPICKLE:
         return registry.without_context(cloudpickle.Pickler.dispatch_table[cls])
-    if route is not Route.BYTES and (theirs := _from_multiprocessing(cls)):
-        return registry.without_context(theirs)
+    # Libraries register pipes, sockets and shared arrays with `multiprocessing`. Its reducers for builtins and
+    # functools are there to serve old protocols, and drop attributes.
+    if route is not Route.BYTES and cls in REDUCERS and cls.__module__ not in ("builtins", "functools"):
+        return registry.without_context(REDUCERS[cls])
     return instances.reducer_for(cls)
 
 
@@ -91,10 +75,7 @@ class Pickler(pickle.Pickler):
         super().__init__(file, PROTOCOL)
 
 
-_save: Callable[[pickle._Pickler, object], None] = vars(pickle._Pickler)["save"]
-
-
-class DeepPickler(pickle._Pickler):
+class DeepPickler(PythonPickler):
     """For what is nested too deep for the C pickler. It moves to a new thread, with a new stack, as it descends.
 
     Raising the recursion limit instead would affect every thread, and turn a runaway `__getattr__` into a crash.
@@ -110,13 +91,10 @@ class DeepPickler(pickle._Pickler):
         self._depth += 1
         try:
             if self._depth > MAX_DEPTH:
-                raise Refusal(
-                    "too-deep",
-                    f"It is nested more than {MAX_DEPTH:,} levels deep.",
-                    "keep the links of the chain in a list",
-                )
+                reason = f"It is nested more than {MAX_DEPTH:,} levels deep."
+                raise Refusal("too-deep", reason, "keep the links of the chain in a list")
             if self._depth % _LEVELS_PER_THREAD:
-                _save(self, obj)
+                PythonPickler.save(self, obj)
             else:
                 self._save_in_thread(obj)
         finally:
@@ -128,7 +106,7 @@ class DeepPickler(pickle._Pickler):
         def save() -> None:
             try:
                 with self._enter():
-                    _save(self, obj)
+                    PythonPickler.save(self, obj)
             except BaseException as error:
                 errors.append(error.with_traceback(None))
 

@@ -1,7 +1,5 @@
 """The table of adapters: which function takes apart the objects of which type."""
 
-from __future__ import annotations
-
 import dataclasses
 import importlib
 from collections.abc import Callable
@@ -38,7 +36,12 @@ ADAPTERS: dict[str, Adapter] = {}
 BUFFER_REDUCERS: list[Callable[[object, int, int, PackContext], Call | None]] = []
 #: Asked at each start for what code reaches without being handed it, such as a tracker's active run.
 AMBIENT: list[Callable[[Route], list[Any]]] = [_registrations]
-_DEFERRED: dict[str, tuple[str, ...]] = {}
+#: Reducers for the wrapper functions that libraries make, by the module that holds their code.
+WRAPPERS: dict[str, Reducer] = {}
+_DEFERRED: dict[str, tuple[str, ...]] = {
+    "torch": (f"{__package__}.tensors", f"{__package__}.storages", f"{__package__}.models"),
+    "numpy": (f"{__package__}.arrays",),
+}
 
 
 def type_name(cls: type) -> str:
@@ -58,6 +61,11 @@ def adapter(*names: str, always: bool = False) -> Callable[[R], R]:
 def defer(package: str, *modules: str) -> None:
     """Has `modules`, which add adapters, imported when the first type from `package` is looked up."""
     _DEFERRED[package] = (*_DEFERRED.get(package, ()), *modules)
+
+
+def import_adapters(package: str) -> None:
+    for module in _DEFERRED.get(package, ()):
+        importlib.import_module(module)
 
 
 def reduce_buffer(owner: object, address: int, size: int, ctx: PackContext) -> Call | None:
@@ -108,8 +116,7 @@ def find(cls: type) -> Reducer | None:
     pickles_itself = False
     for base in cls.__mro__:
         name = type_name(base)
-        for module in _DEFERRED.get(name.partition(".")[0], ()):
-            importlib.import_module(module)
+        import_adapters(name.partition(".")[0])
         found = ADAPTERS.get(name)
         if found is not None and (found.always or not pickles_itself):
             return found.reduce

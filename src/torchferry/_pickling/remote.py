@@ -1,6 +1,4 @@
-"""Objects that stay in the process that owns them, and the way back to it."""
-
-from __future__ import annotations
+"""Objects that stay in the process that owns them, and the calls that workers make to them."""
 
 import itertools
 import os
@@ -10,18 +8,23 @@ from typing import Any
 
 from torchferry import _context
 
-_homes: weakref.WeakValueDictionary[tuple[int, int], RemoteRef] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 _AWAY = object()
+
+
+class _LiveRefs:
+    def __init__(self) -> None:
+        self.by_key: weakref.WeakValueDictionary[tuple[int, int], RemoteRef] = weakref.WeakValueDictionary()
+        self.numbers = itertools.count()
 
 
 class RemoteRef:
     """A handle on `value`. It can cross any number of times; the value lives while the first handle does."""
 
     def __init__(self, value: object, key: tuple[int, int] | None = None) -> None:
+        live = _context.process.state(_LiveRefs)
         self.value: Any = value
-        self.key = key or (os.getpid(), next(_numbers))
-        _homes[self.key] = self
+        self.key = key or (os.getpid(), next(live.numbers))
+        live.by_key[self.key] = self
 
     @property
     def is_here(self) -> bool:
@@ -53,10 +56,10 @@ class RemoteRef:
 
 
 def _find(key: tuple[int, int]) -> RemoteRef:
-    return _homes.get(key) or RemoteRef(_AWAY, key)
+    return _context.process.state(_LiveRefs).by_key.get(key) or RemoteRef(_AWAY, key)
 
 
-def _run(home: RemoteRef, function: Callable[..., Any], args: tuple[object, ...]) -> Any:
-    if not home.is_here:
+def _run(ref: RemoteRef, function: Callable[..., Any], args: tuple[object, ...]) -> Any:
+    if not ref.is_here:
         raise ReferenceError("The object that was left at home no longer exists.")
-    return function(home.value, *args)
+    return function(ref.value, *args)

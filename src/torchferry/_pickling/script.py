@@ -1,11 +1,8 @@
 """The rule for the main script: whether workers run its top level, and what its guarded block has changed since."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import dataclasses
-import dis
 import functools
 import marshal
 import pathlib
@@ -16,6 +13,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 
 from torchferry import _context
+from torchferry._compat import bytecode
+from torchferry._util.walk import Walk
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -124,7 +123,7 @@ def _parse(code: types.CodeType) -> ast.Module | None:
 @functools.cache
 def _read(code: types.CodeType, line: int, running: frozenset[str]) -> Script | None:
     tree = _parse(code)
-    if tree is None:
+    if tree is None or not bytecode.is_readable():
         return None
     guards = [node for node in _same_scope(tree.body) if isinstance(node, ast.If) and _is_guard(node.test)]
     guarded = [statement for guard in guards for statement in guard.body]
@@ -132,14 +131,13 @@ def _read(code: types.CodeType, line: int, running: frozenset[str]) -> Script | 
     if line not in guarded_lines:
         return None
 
-    stores = list(_stores(code, "STORE_NAME", "STORE_GLOBAL", "DELETE_NAME"))
+    stores = list(bytecode.names_bound(code))
     top_level = {name for name, at in stores if at not in guarded_lines}
     rebound = {name for name, at in stores if at in guarded_lines or at > line}
-    called = _called_from(guarded, tree, running)
-    for function in called:
-        rebound.update(name for node in ast.walk(function) if isinstance(node, ast.Global) for name in node.names)
+    called = [node for function in _called_from(guarded, tree, running) for node in ast.walk(function)]
+    rebound.update(name for node in called if isinstance(node, ast.Global) for name in node.names)
 
-    nodes = [*_same_scope(guarded), *(node for function in called for node in ast.walk(function))]
+    nodes = [*_same_scope(guarded), *called]
     attributes = {
         (node.value.id, node.attr)
         for node in nodes
@@ -166,29 +164,15 @@ def _same_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             yield from _same_scope(ast.iter_child_nodes(node))
 
 
-def _stores(code: types.CodeType, *operations: str) -> Iterator[tuple[str, int]]:
-    lines = dict(dis.findlinestarts(code))
-    line = code.co_firstlineno
-    for instruction in dis.get_instructions(code):
-        line = lines.get(instruction.offset) or line
-        if instruction.opname in operations:
-            yield instruction.argval, line
-
-
 def _called_from(guarded: list[ast.stmt], tree: ast.Module, running: frozenset[str]) -> list[ast.AST]:
     """The script's functions and classes that the guarded block calls, directly or not."""
     defined = {node.name: node for node in _same_scope(tree.body) if isinstance(node, _SCOPES)}
-    called: list[ast.AST] = []
-    wanted = [*running, *_callees(_same_scope(guarded))]
-    while wanted:
-        if function := defined.pop(wanted.pop(), None):
-            called.append(function)
-            wanted += _callees(ast.walk(function))
-    return called
 
+    def callees(nodes: Iterable[ast.AST], *more: str) -> dict[str, ast.AST]:
+        called = [name for node in nodes if isinstance(node, ast.Call) for name in _root(node.func)]
+        return {name: defined[name] for name in (*more, *called) if name in defined}
 
-def _callees(nodes: Iterable[ast.AST]) -> list[str]:
-    return [name for node in nodes if isinstance(node, ast.Call) for name in _root(node.func)]
+    return list(Walk(callees(_same_scope(guarded), *running), lambda function: callees(ast.walk(function)).values()))
 
 
 def _changed_by(node: ast.AST) -> list[str]:

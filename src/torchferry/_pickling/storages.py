@@ -1,16 +1,24 @@
-"""Way 3 for the memory behind tensors: copied through the arena, or shared."""
+"""The memory behind tensors, which is copied through the arena or shared.
 
-from __future__ import annotations
+torch gives each shared storage a descriptor of its own, so a large model runs out of them. The drop-ins move all the
+storages of a payload into one shared storage instead, the pool, where torch is new enough to allow that.
+"""
 
+import dataclasses
+import os
 import warnings
+import weakref
 from typing import Any
 
 import torch
 import torch.multiprocessing.reductions
 
 from torchferry import _context
-from torchferry._pickling import arena, sharing, unpack_context
-from torchferry._pickling.pack_context import PackContext, Reduced, Route
+from torchferry._compat import torch_pickling
+from torchferry._compat.processes import REDUCERS
+from torchferry._compat.torch_pickling import Storage
+from torchferry._pickling import arena, memory_file, unpack_context
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
 from torchferry._pickling.registry import adapter, reduce_buffer
 
 
@@ -26,13 +34,10 @@ def reduce_storage(storage: torch.UntypedStorage, ctx: PackContext) -> Reduced:
         return _make_empty, (size, device)
     if device.type != "cpu":
         return _move, (storage.cpu(), device)
-    if not (storage.resizable() or storage.is_shared()) and (
-        memory := reduce_buffer(storage, storage.data_ptr(), size, ctx)
-    ):
+    is_borrowed = not (storage.resizable() or storage.is_shared())
+    if is_borrowed and (memory := reduce_buffer(storage, storage.data_ptr(), size, ctx)):
         return _storage_over, (memory,)
-    if (shared := sharing.reduce_shared(storage, ctx)) is not None:
-        return shared
-    return _make_storage, (ctx.arena.add(storage, storage.data_ptr(), size), size)
+    return _reduce_shared(storage, ctx) or (_make_storage, (ctx.arena.add(storage, storage.data_ptr(), size), size))
 
 
 def _make_empty(size: int, device: torch.device) -> torch.UntypedStorage:
@@ -58,29 +63,143 @@ def _make_storage(region: int, size: int) -> torch.UntypedStorage:
     return storage
 
 
-@adapter("torch.device")
-def reduce_device(device: torch.device, ctx: PackContext) -> Reduced:
-    """A GPU that was named on one device must mean the rank's own on N."""
-    if device.type == "cuda" and (ctx.route is Route.LAUNCH or ctx.route.is_exchange):
-        return own_gpu, ()
-    return NotImplemented
+@dataclasses.dataclass(eq=False)
+class _Sharing:
+    """The mark on a storage that a drop-in has shared."""
+
+    storage: "weakref.ref[torch.UntypedStorage]"
+    #: None where the storage has a descriptor of its own.
+    pool: torch.UntypedStorage | None
+    offset: int
+    #: Whether the user has called `share_memory_`, without which a launch keeps it private to each rank.
+    asked: bool
+
+    def share_memory_(self) -> torch.UntypedStorage | None:
+        self.asked = True
+        return self.storage()
 
 
-def own_gpu() -> torch.device:
-    """What takes the place of another process's GPU: the rank's device, or the launching process's current GPU."""
-    if _context.process.rank is not None:
-        return _context.device()
-    return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+def _mark(storage: torch.UntypedStorage, pool: Any = None, offset: int = 0, asked: bool = False) -> Any:
+    """torch would take a slice for private, and move it out to share it. It does not allow a subclass."""
+    mark = _Sharing(weakref.ref(storage), pool, offset, asked)
+    vars(storage).update(ferry_sharing=mark, share_memory_=mark.share_memory_)
+    if pool is not None:
+        vars(storage)["is_shared"] = pool.is_shared
+    return storage
 
 
-@adapter("torch._C.Generator")
-def reduce_generator(generator: torch.Generator, ctx: PackContext) -> Reduced:
-    if generator is torch.default_generator and ctx.route is not Route.BYTES:
-        return getattr, (torch, "default_generator")
-    return _make_generator, (generator.device, generator.device.type, generator.get_state(), generator.initial_seed())
+def _mark_of(storage: torch.UntypedStorage) -> _Sharing | None:
+    mark: _Sharing | None = vars(storage).get("ferry_sharing")
+    if mark and mark.pool is not None and storage.data_ptr() != mark.pool.data_ptr() + mark.offset:
+        mark.pool, mark.offset = None, 0  # torch's own reducer has moved it out, after `uninstall`
+    return mark
 
 
-def _make_generator(device: torch.device, kind: str, state: torch.Tensor, seed: int) -> torch.Generator:
-    generator = torch.Generator(device)
-    # In a rehearsal on the CPU, a GPU generator's state means nothing.
-    return generator.set_state(state.clone()) if device.type == kind else generator.manual_seed(seed)
+class PoolReducer:
+    """Takes the place of torch's reducer in `multiprocessing`, which would move a storage out of its pool."""
+
+    def __init__(self) -> None:
+        self._replaced = REDUCERS[Storage]
+        #: One object for each reason to think that another process is using a pool.
+        self._users: weakref.WeakSet[object] = weakref.WeakSet()
+
+    def __call__(self, storage: torch.UntypedStorage) -> Reduced:
+        if (mark := _mark_of(storage)) and mark.pool is not None:
+            return _slice, (mark.pool, mark.offset, storage.nbytes(), mark.asked)
+        return self._replaced(storage)
+
+    def register(self, user: object) -> None:
+        self._users.add(user)
+        REDUCERS[Storage] = self
+
+    def unregister(self) -> None:
+        """Puts torch's reducer back: now, or else when the workers that share a pool have ended."""
+        if (user := next(iter(self._users), None)) is not None:
+            weakref.finalize(user, self.unregister).atexit = False
+        elif REDUCERS[Storage] is self:
+            REDUCERS[Storage] = self._replaced
+
+
+def _slice(pool: torch.UntypedStorage, offset: int, size: int, asked: bool = False) -> Any:
+    storage = _mark(pool[offset : offset + size], pool, offset, asked)
+    _context.process.state(PoolReducer).register(_mark_of(storage))
+    return storage
+
+
+def _reduce_shared(storage: torch.UntypedStorage, ctx: PackContext) -> Reduced | None:
+    """How `storage` crosses if it is to be shared, else None."""
+    route, mark = ctx.route, _mark_of(storage)
+    if not (route.starts or route is Route.MESSAGE) or (mark and not (mark.asked or ctx.shares_tensors)):
+        return None
+    if mark and mark.pool is not None:
+        ctx.state(_Pool)  # it stands for the receivers, as users of a pool
+        return _slice, (mark.pool, mark.offset, storage.nbytes(), mark.asked)
+    if storage.is_shared():
+        if storage.filename is not None:
+            return _map_file, (os.path.abspath(storage.filename), storage.nbytes())
+        if route.starts:
+            opening = _opening(storage, ctx)
+            return opening and (_mark if mark and not mark.asked else identity, (opening,))
+    if not ctx.shares_tensors:
+        return None
+    if route is Route.MESSAGE:
+        return torch.multiprocessing.reductions.reduce_storage(storage)
+    return ctx.state(_Pool).add(storage)
+
+
+def _opening(storage: torch.UntypedStorage, ctx: PackContext) -> Any:
+    """The call that opens a shared storage in a worker, or None for a private mapping, which torch calls shared."""
+    ctx.keep(storage)
+    if isinstance(handle := torch_pickling.shared_handle(storage), int):
+        handle = ctx.descriptor(handle) if handle >= 0 else None
+    return handle and Call(torch_pickling.open_shared, handle, storage.nbytes())
+
+
+def _map_file(path: str, size: int) -> Any:
+    return Storage.from_file(path, True, size)
+
+
+class _Pool:
+    """Collects the storages of one payload, and moves them once it is known to cross. It lives as its receivers do."""
+
+    def __init__(self, ctx: PackContext) -> None:
+        self._ctx = ctx
+        self._members: list[tuple[int, torch.UntypedStorage]] = []
+        self._size = 0
+        ctx.on_commit(self._fill if torch_pickling.CAN_SWAP_MEMORY else self._share_singly)
+
+    def add(self, storage: torch.UntypedStorage) -> Reduced:
+        offset = self._size + -self._size % arena.ALIGNMENT
+        self._members.append((offset, storage))
+        self._size = offset + storage.nbytes()
+        return _find_member, (offset, storage.nbytes())
+
+    def _fill(self) -> None:
+        _context.process.state(PoolReducer).register(self)
+        if not self._members:
+            return
+        if memory_file.IN_MEMORY and torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
+            with open(memory_file.anonymous_file(), "rb", buffering=0) as file:
+                pieces = ((at, arena.memory_at(each.data_ptr(), each.nbytes())) for at, each in self._members)
+                memory_file.write(file.fileno(), pieces)
+                pool = torch_pickling.open_shared(os.dup(file.fileno()), self._size)
+        else:
+            pool = torch_pickling.new_shared(self._size)
+            for offset, storage in self._members:
+                pool[offset : offset + storage.nbytes()].copy_(storage)
+        for offset, storage in self._members:
+            old = pool[offset : offset + storage.nbytes()]
+            torch_pickling.swap_memory(old, storage)
+            _mark(storage, pool, offset)
+            if not old.resizable():  # a NumPy array may still point into it
+                vars(storage)["earlier_memory"] = old
+        self._ctx.prelude["pool"] = _opening(pool, self._ctx)
+
+    def _share_singly(self) -> None:
+        for offset, storage in self._members:
+            self._ctx.prelude["storage", offset] = _opening(_mark(Storage.share_memory_(storage)), self._ctx)
+
+
+def _find_member(offset: int, size: int) -> Any:
+    prelude = unpack_context.current().prelude
+    return _slice(prelude["pool"], offset, size) if "pool" in prelude else _mark(prelude["storage", offset])

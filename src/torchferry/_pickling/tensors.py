@@ -1,6 +1,4 @@
-"""Tensors, with all that torch's own pickle drops: aliasing, class, attributes, gradient and hooks."""
-
-from __future__ import annotations
+"""Tensors, with all that torch's pickle drops (aliasing, class, attributes, gradient, hooks); devices; generators."""
 
 from typing import Any
 
@@ -8,12 +6,11 @@ import torch
 import torch.multiprocessing.reductions
 from torch.utils.hooks import RemovableHandle
 
-from torchferry._pickling import storages
-from torchferry._pickling.pack_context import Call, PackContext, Reduced, filled
+from torchferry import _context
+from torchferry._compat import torch_pickling
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, filled
 from torchferry._pickling.registry import adapter, inherits
 from torchferry._util.objects import attribute_state, set_attributes
-
-__all__ = ["storages"]
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -26,12 +23,12 @@ def reduce_tensor(tensor: torch.Tensor, ctx: PackContext) -> Reduced:
     own_way = not any(inherits(cls, plain, "__reduce__", "__reduce_ex__") for plain in _PLAIN)
     if own_way or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         reduced = tensor.__reduce_ex__(5)
-        with torch._C.DisableTorchFunction():
+        with torch_pickling.without_torch_function():
             extras = _extras(tensor, ctx)
         return filled(reduced[0], reduced[1], _fill, (None, extras)) if len(reduced) == 2 and extras else reduced
     has_getstate = not inherits(cls, torch.Tensor, "__getstate__")
     state = tensor.__getstate__() if has_getstate else attribute_state(tensor)
-    with torch._C.DisableTorchFunction():
+    with torch_pickling.without_torch_function():
         return _reduce(tensor, ctx, state)
 
 
@@ -40,33 +37,21 @@ def _reduce(tensor: torch.Tensor, ctx: PackContext, state: object) -> Reduced:
     is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
     extras = _extras(tensor, ctx)
     if tensor.grad_fn is not None:
-        base = tensor._base
-        if (
-            is_dense
-            and cls is torch.Tensor
-            and base is not None
-            and base.is_leaf
-            and base.dtype is tensor.dtype
-            and not tensor.is_conj()
-        ):
+        base = torch_pickling.view_base(tensor) if is_dense and cls is torch.Tensor and not tensor.is_conj() else None
+        if base is not None and base.is_leaf and base.dtype is tensor.dtype:
             return filled(_view_of, (base, *_geometry(tensor)), _fill, (state, extras))
-        ctx.note(
-            tensor,
-            "detached",
-            "It was computed from other tensors. Its values cross, but no gradient flows back through it.",
-            "compute it in the worker",
-        )
+        reason = "It was computed from other tensors. Its values cross, but no gradient flows back through it."
+        ctx.note(tensor, "detached", reason, "compute it in the worker")
         requires_grad, extras = False, None
 
     make: Any
+    values: tuple[object, ...]
     if is_dense and not (tensor.is_cuda and ctx.shares_tensors):
-        bits = tensor.is_conj(), tensor.is_neg()
-        make, arguments = (
-            _make_dense,
-            (cls, requires_grad, tensor.untyped_storage(), tensor.dtype, *_geometry(tensor), *bits),
-        )
+        make = torch_pickling.make_dense
+        values = tensor.untyped_storage(), tensor.dtype, tensor.is_conj(), tensor.is_neg(), *_geometry(tensor)
     else:
-        make, arguments = _dress, (cls, requires_grad, _values(tensor.detach(), is_dense, ctx))  # type: ignore[assignment]
+        make, values = torch_pickling.as_class, (_values(tensor.detach(), is_dense, ctx),)
+    arguments = cls, requires_grad, *values
     return filled(make, arguments, _fill, (state, extras)) if state or extras else (make, arguments)
 
 
@@ -84,66 +69,20 @@ def _values(tensor: torch.Tensor, is_dense: bool, ctx: PackContext) -> Call:
     elif tensor.is_mkldnn:
         make, arguments = torch.Tensor.to_mkldnn, (tensor.to_dense(),)
     elif tensor.layout is torch.sparse_coo:
-        return Call(_make_coo, tensor._indices(), tensor._values(), tuple(tensor.shape), tensor.is_coalesced())
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return Call(
-            _make_compressed,
-            tensor.crow_indices(),
-            tensor.col_indices(),
-            tensor.values(),
-            tuple(tensor.shape),
-            tensor.layout,
-        )
-    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return Call(
-            _make_compressed,
-            tensor.ccol_indices(),
-            tensor.row_indices(),
-            tensor.values(),
-            tuple(tensor.shape),
-            tensor.layout,
-        )
+        parts = torch_pickling.coo_parts(tensor)
+        return Call(_make_sparse, torch.sparse_coo_tensor, parts, tensor.shape, {"is_coalesced": tensor.is_coalesced()})
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr, torch.sparse_csc, torch.sparse_bsc):
+        by_row = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+        at = (tensor.crow_indices(), tensor.col_indices()) if by_row else (tensor.ccol_indices(), tensor.row_indices())
+        options = {"layout": tensor.layout}
+        return Call(_make_sparse, torch.sparse_compressed_tensor, (*at, tensor.values()), tensor.shape, options)
     else:
         make, arguments = tensor.__reduce_ex__(5)
     return Call(make, *arguments)
 
 
-def _make_coo(indices: torch.Tensor, values: torch.Tensor, shape: tuple[int, ...], coalesced: bool) -> torch.Tensor:
-    return torch.sparse_coo_tensor(
-        indices, values, shape, device=values.device, is_coalesced=coalesced, check_invariants=False
-    )
-
-
-def _make_compressed(
-    compressed: torch.Tensor, plain: torch.Tensor, values: torch.Tensor, shape: tuple[int, ...], layout: torch.layout
-) -> torch.Tensor:
-    return torch.sparse_compressed_tensor(
-        compressed, plain, values, shape, layout=layout, device=values.device, check_invariants=False
-    )
-
-
-def _make_dense(
-    cls: type[torch.Tensor],
-    requires_grad: bool,
-    storage: Any,
-    dtype: torch.dtype,
-    offset: int,
-    shape: tuple[int, ...],
-    stride: tuple[int, ...],
-    conjugate: bool,
-    negative: bool,
-) -> torch.Tensor:
-    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
-    if conjugate or negative:
-        torch._C._set_conj(tensor, conjugate)
-        torch._C._set_neg(tensor, negative)
-    return _dress(cls, requires_grad, tensor)
-
-
-def _dress(cls: type[torch.Tensor], requires_grad: bool, tensor: torch.Tensor) -> torch.Tensor:
-    if cls is not torch.Tensor:
-        return torch.Tensor._make_subclass(cls, tensor, requires_grad)
-    return tensor.requires_grad_() if requires_grad else tensor
+def _make_sparse(make: Any, parts: tuple[torch.Tensor, ...], shape: torch.Size, options: dict[str, object]) -> object:
+    return make(*parts, shape, device=parts[-1].device, check_invariants=False, **options)
 
 
 def _view_of(base: torch.Tensor, offset: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> torch.Tensor:
@@ -153,12 +92,12 @@ def _view_of(base: torch.Tensor, offset: int, shape: tuple[int, ...], stride: tu
 
 def _extras(tensor: torch.Tensor, ctx: PackContext) -> tuple[object, ...] | None:
     grad = tensor.grad if tensor.is_leaf else None
-    hooks, after_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    hooks, after_hooks = torch_pickling.gradient_hooks(tensor)
     if hooks or after_hooks:
         reserve_hook_ids(ctx)
     elif grad is None:
         return None
-    return grad, hooks or None, after_hooks or None
+    return grad, hooks, after_hooks
 
 
 def _fill(tensor: Any, both: tuple[Any, Any]) -> None:
@@ -174,12 +113,7 @@ def _fill(tensor: Any, both: tuple[Any, Any]) -> None:
                 tensor.grad_dtype = grad.dtype
             tensor.grad = grad
         # The dictionaries themselves, so that a handle which crossed with them still removes its hook.
-        if hooks is not None:
-            tensor._backward_hooks = hooks
-            if tensor.grad_fn is not None:
-                tensor.grad_fn._register_hook_dict(tensor)
-        if after_hooks is not None:
-            tensor._post_accumulate_grad_hooks = after_hooks
+        torch_pickling.set_gradient_hooks(tensor, hooks, after_hooks)
 
 
 def reserve_hook_ids(ctx: PackContext) -> None:
@@ -190,3 +124,31 @@ def reserve_hook_ids(ctx: PackContext) -> None:
 
 def _advance_hook_ids(next_id: int) -> None:
     RemovableHandle.next_id = max(RemovableHandle.next_id, next_id)
+
+
+@adapter("torch.device")
+def reduce_device(device: torch.device, ctx: PackContext) -> Reduced:
+    """A GPU that was named on one device must mean the rank's own on N."""
+    if device.type == "cuda" and (ctx.route is Route.LAUNCH or ctx.route.is_exchange):
+        return own_gpu, ()
+    return NotImplemented
+
+
+def own_gpu() -> torch.device:
+    """What takes the place of another process's GPU: the rank's device, or the launching process's current GPU."""
+    if _context.process.rank is not None:
+        return _context.device()
+    return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+
+
+@adapter("torch._C.Generator")
+def reduce_generator(generator: torch.Generator, ctx: PackContext) -> Reduced:
+    if generator is torch.default_generator and ctx.route is not Route.BYTES:
+        return getattr, (torch, "default_generator")
+    return _make_generator, (generator.device, generator.device.type, generator.get_state(), generator.initial_seed())
+
+
+def _make_generator(device: torch.device, kind: str, state: torch.Tensor, seed: int) -> torch.Generator:
+    generator = torch.Generator(device)
+    # In a rehearsal on the CPU, a GPU generator's state means nothing.
+    return generator.set_state(state.clone()) if device.type == kind else generator.manual_seed(seed)

@@ -1,14 +1,12 @@
 """What rebuilders see of the payload that is being unpacked."""
 
-from __future__ import annotations
-
 import contextvars
 import ctypes
 import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torchferry._pickling.arena import Layout
+from torchferry._pickling.arena import ALIGNMENT, Blocks, Regions
 
 if TYPE_CHECKING:
     from torchferry._pickling.pack_context import Route
@@ -19,9 +17,10 @@ SMALL = 1 << 20
 
 @dataclasses.dataclass
 class UnpackContext:
-    route: Route
+    route: "Route"
     data: memoryview
-    layout: Layout
+    blocks: Blocks
+    regions: Regions
     descriptors: list[int | None]
     #: Whether `data` is a private mapping that what arrives may go on using.
     mapped: bool
@@ -35,27 +34,20 @@ class UnpackContext:
 
     def region(self, number: int, size: int) -> tuple[memoryview, bool]:
         """A region's bytes, and whether to copy them. If not, they are writable and are to be used in place."""
-        block, offset = self.layout.regions[number]
-        start, length, alone = self.layout.blocks[block]
+        block, offset = self.regions[number]
+        start, length, alone = self.blocks[block]
         memory = self.data[start : start + length]
         if alone:
             return memory, size < SMALL or not self.mapped
-        if not self.mapped:
-            if block not in self._copies:
-                self._copies[block] = _aligned_copy(memory, start)
-            memory = self._copies[block]
-        return memory[offset : offset + size], False
+        if not self.mapped and block not in self._copies:
+            room = bytearray(length + ALIGNMENT)
+            skip = (start - ctypes.addressof(ctypes.c_char.from_buffer(room))) % ALIGNMENT
+            self._copies[block] = memoryview(room)[skip : skip + length]
+            self._copies[block][:] = memory
+        return self._copies.get(block, memory)[offset : offset + size], False
 
 
-def _aligned_copy(memory: memoryview, like: int) -> memoryview:
-    room = bytearray(len(memory) + 64)
-    start = (like - ctypes.addressof(ctypes.c_char.from_buffer(room))) % 64
-    copy = memoryview(room)[start : start + len(memory)]
-    copy[:] = memory
-    return copy
-
-
-active: contextvars.ContextVar[UnpackContext] = contextvars.ContextVar("arrival")
+active: contextvars.ContextVar[UnpackContext] = contextvars.ContextVar("unpack_context")
 current = active.get
 
 

@@ -1,63 +1,67 @@
 """Reads a payload."""
 
-from __future__ import annotations
-
+import contextlib
+import gc
 import io
 import mmap
 import os
 import pickle
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torchferry._pickling import collector, unpack_context
-from torchferry._pickling.arena import Layout
+from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import Route
 
 #: The last bytes of a payload: where its manifest starts and ends.
 TRAILER = struct.Struct("<QQ")
 
-Unpickler = Callable[[io.BytesIO], Any]
+#: Makes the error to raise from the one that stopped the unpickler, the unpickler itself and its stream.
+Explain = Callable[[Exception, Any, bytes], Exception]
+Before = Callable[[], object]
 
 
-def unpack_file(
-    descriptors: Sequence[int], *, before: Callable[[], object] | None = None, unpickler: Unpickler = pickle.Unpickler
-) -> Any:
+def unpack_file(descriptors: Sequence[int], before: Before | None = None, explain: Explain | None = None) -> Any:
     """Unpacks `Payload.descriptors`, and takes them over."""
     try:
         mapping = mmap.mmap(descriptors[0], 0, access=mmap.ACCESS_COPY)
     finally:
         os.close(descriptors[0])
-    return unpack(memoryview(mapping), descriptors[1:], before=before, unpickler=unpickler)
+    return unpack(memoryview(mapping), descriptors[1:], before, explain)
 
 
 def unpack(
-    data: memoryview,
-    descriptors: Sequence[int] = (),
-    *,
-    before: Callable[[], object] | None = None,
-    unpickler: Unpickler = pickle.Unpickler,
+    data: memoryview, descriptors: Sequence[int] = (), before: Before | None = None, explain: Explain | None = None
 ) -> Any:
-    """Returns the object. `before` runs ahead of it, once the modules that were sent whole are in place."""
+    """Returns the object. `before` runs ahead of it, once the modules that were sent whole are in place.
+
+    The failures of `before`, and those of a damaged payload, are not passed to `explain`.
+    """
     start, end = TRAILER.unpack(data[-TRAILER.size :]) if len(data) > TRAILER.size else (0, 0)
     if end + TRAILER.size != len(data):
         raise pickle.UnpicklingError("The payload is not whole: bytes are missing from its end, or were added to it.")
-    name, length, layout, prelude = pickle.loads(data[start:end])
+    name, length, blocks, regions, prelude = pickle.loads(data[start:end])
     route = Route[name]
-    state = unpack_context.UnpackContext(
-        route, data, Layout(**layout), list(descriptors), mapped=route.starts and not data.readonly
-    )
+    mapped = route.starts and not data.readonly
+    state = unpack_context.UnpackContext(route, data, blocks, regions, list(descriptors), mapped)
     token = unpack_context.active.set(state)
+    is_reading = False
     try:
         state.prelude = pickle.loads(prelude)
-        reader = unpickler(io.BytesIO(data[:length]))
+        reader, is_reading = pickle.Unpickler(stream := io.BytesIO(data[:length])), True
         _load_part(reader)
         if before is not None:
+            is_reading = False
             before()
+            is_reading = True
         obj = state.root = _load_part(reader)
         for action in state.afterwards:
             action()
         return obj
+    except Exception as error:
+        if explain is None or not is_reading or isinstance(error, MemoryError):
+            raise
+        raise explain(error, reader, stream.getvalue()) from error
     finally:
         unpack_context.active.reset(token)
         state.afterwards.clear()
@@ -68,8 +72,20 @@ def unpack(
 
 
 def _load_part(reader: Any) -> Any:
-    with collector.paused():
+    with gc_paused():
         part = reader.load()
         while reader.load() is not None:  # optional globals, which put themselves in place
             pass
     return part
+
+
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    """For work that makes many objects and drops none. Collections would find nothing, and take longer than it does."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

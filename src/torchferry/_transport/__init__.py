@@ -1,5 +1,3 @@
-"""Crossings as the rest of torchferry makes them: with every adapter in place, and every failure explained."""
+"""Packing as the rest of torchferry does it: with every adapter in place, and every failure explained."""
 
-from torchferry import _adapters
-
-__all__ = ["_adapters"]
+from torchferry import _adapters as _adapters

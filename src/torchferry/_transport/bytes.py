@@ -1,7 +1,5 @@
 """`dumps` and `loads`."""
 
-from __future__ import annotations
-
 import pickle
 import sys
 from typing import Any
@@ -17,12 +15,41 @@ _HEADER = _MAGIC + _VERSIONS + b"\n"
 
 
 def dumps(obj: object) -> bytes:
-    """Self-contained bytes for `loads`, in the same versions of torchferry and Python. Not a storage format."""
+    """Returns `obj` as self-contained bytes, for your own transport. `loads` reads them.
+
+    Unlike `pickle.dumps` it takes closures, local classes, locks and the like. The bytes are not a storage format:
+    only the same version of torchferry, on the same minor version of Python, reads them.
+
+    Example:
+        ```python
+        data = torchferry.dumps(lambda x: 2 * x)
+        assert torchferry.loads(data)(3) == 6
+        ```
+
+    Args:
+        obj: Any object. Its tensors are copied, even those in shared memory.
+
+    Raises:
+        CrossingError: A part of `obj` cannot cross, or needs a descriptor or a living parent, as pipes and proxies do.
+    """
     return checked.pack_bytes(obj, Route.BYTES, lambda: {"obj": obj}, prefix=_HEADER)
 
 
 def loads(data: bytes | bytearray | memoryview) -> Any:
-    """The object that `dumps` was given. Like `pickle.loads` it runs code, so use it only on bytes that you trust."""
+    """Returns a copy of the object that `dumps` was given. It runs code, so use it only on bytes that you trust.
+
+    Example:
+        ```python
+        model = torchferry.loads(torchferry.dumps(torch.nn.Linear(2, 2)))
+        ```
+
+    Args:
+        data: What `dumps` returned. The result does not refer to it.
+
+    Raises:
+        pickle.UnpicklingError: The bytes are not whole, or are not from `dumps` in these versions.
+        CrossingError: A part of the object could not be rebuilt in this process.
+    """
     view = memoryview(data).cast("B")
     header = bytes(view[:200]).partition(b"\n")[0]
     if not header.startswith(_MAGIC):

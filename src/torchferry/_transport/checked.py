@@ -1,32 +1,18 @@
-"""Packs and unpacks, and turns a failure into a `CrossingError`."""
-
-from __future__ import annotations
+"""Packs and unpacks, and turns a failure into a `CrossingError` that uses the names which the user knows."""
 
 import contextlib
 import functools
-import io
-import pickle
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 from torchferry import _context
-from torchferry._context import Unsendable
+from torchferry._context import Unsendable as Unsendable
 from torchferry._diagnosis import CrossingError
 from torchferry._pickling import packing, unpacking
 from torchferry._pickling.pack_context import Route
-from torchferry._transport.roots import argument_roots
-
-__all__ = [
-    "Roots",
-    "Unsendable",
-    "argument_roots",
-    "check_unsendable",
-    "explain_unpacking",
-    "pack",
-    "pack_bytes",
-    "unpack",
-    "unpack_file",
-]
 
 #: The parts of a payload under the names that the user knows them by. It is called only to explain.
 Roots = Callable[[], Mapping[str, object]]
@@ -57,11 +43,10 @@ def pack(
         failure = error
     from torchferry._transport import failures
 
+    # Only a worker's parent is sure to outlive it, and so to answer for what stays behind.
+    how = unsendable if route.starts else "error"
     try:
-        # Only a worker's parent is sure to outlive it, and so to answer for what stays behind.
-        return failures.pack_without_culprits(
-            obj, roots(), plan, failure, unsendable if route.starts else "error", prefix
-        )
+        return failures.pack_without_culprits(obj, roots(), plan, failure, how, prefix)
     finally:
         del failure  # its traceback holds this frame, and the cycle would hold the payload
 
@@ -73,39 +58,17 @@ def pack_bytes(obj: object, route: Route, roots: Roots, *, prefix: bytes = b"") 
 
 
 def unpack(data: bytes | memoryview) -> Any:
-    return _explained(functools.partial(unpacking.unpack, memoryview(data)), None)
+    return unpacking.unpack(memoryview(data), explain=_unpacking_error)
 
 
 def unpack_file(descriptors: Sequence[int], *, before: Callable[[], object] | None = None) -> Any:
-    return _explained(functools.partial(unpacking.unpack_file, descriptors), before)
+    return unpacking.unpack_file(descriptors, before, _unpacking_error)
 
 
-def _explained(unpack: Callable[..., Any], before: Callable[[], object] | None) -> Any:
-    """Raises `CrossingError` for the unpickler's failures. Those of `before`, and of a damaged payload, pass."""
-    reader: Any = None
-    stream = io.BytesIO()
-    in_before = False
+def _unpacking_error(error: Exception, reader: Any, stream: bytes) -> CrossingError:
+    from torchferry._transport import failures
 
-    def unpickler(given: io.BytesIO) -> Any:
-        nonlocal reader, stream
-        reader, stream = pickle.Unpickler(given), given
-        return reader
-
-    def run_before() -> None:
-        nonlocal in_before
-        in_before = True
-        if before is not None:
-            before()
-        in_before = False
-
-    try:
-        return unpack(before=run_before, unpickler=unpickler)
-    except Exception as error:
-        if reader is None or in_before or isinstance(error, MemoryError):
-            raise
-        from torchferry._transport import failures
-
-        raise failures.unpacking_error(error, reader, stream.getvalue()) from error
+    return failures.unpacking_error(error, reader, stream)
 
 
 def explain_unpacking(error: CrossingError, obj: object, route: Route, roots: Roots) -> CrossingError:
@@ -113,3 +76,46 @@ def explain_unpacking(error: CrossingError, obj: object, route: Route, roots: Ro
     from torchferry._transport import failures
 
     return failures.with_path(error, obj, route, roots())
+
+
+def argument_roots(
+    fn: object, args: Iterable[object], kwargs: Mapping[str, object] | None = None, skip: int = 0
+) -> dict[str, object]:
+    """The arguments under `fn`'s parameter names, then `fn` under its own. The worker supplies the first `skip`."""
+    positional, keywords = tuple(args), dict(kwargs or {})
+    parameters = _parameters(fn)
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    starred = {p.kind: p.name for p in parameters}
+    roots = dict(zip(names[skip:], positional, strict=False))
+    if rest := positional[len(roots) :]:
+        # Inside the function, what the worker supplied comes first in `*args` too.
+        supplied = (None,) * max(0, skip - len(names))
+        _add(roots, starred.get(inspect.Parameter.VAR_POSITIONAL, "args"), supplied + rest)
+    for name in [p.name for p in parameters if p.name in keywords and p.kind is not p.VAR_KEYWORD]:
+        _add(roots, name, keywords.pop(name))
+    if keywords:
+        _add(roots, starred.get(inspect.Parameter.VAR_KEYWORD, "kwargs"), keywords)
+
+    function: Any = fn
+    if type(function) is types.MethodType:
+        _add(roots, "cls" if isinstance(function.__self__, type) else "self", function.__self__)
+        function = function.__func__
+    name = function.__name__ if issubclass(type(function), (types.FunctionType, type)) else ""
+    _add(roots, name if name.isidentifier() else "fn", fn)
+    return roots
+
+
+def _add(roots: dict[str, object], name: str, value: object) -> None:
+    while name in roots and roots[name] is not value:
+        name += "_"
+    roots[name] = value
+
+
+def _parameters(fn: Any) -> list[inspect.Parameter]:
+    torch = sys.modules.get("torch")
+    if torch is not None and issubclass(type(fn), torch.nn.Module):  # whose `__call__` takes `*args`
+        fn = functools.partial(type(fn).forward, fn)
+    try:
+        return list(inspect.signature(fn).parameters.values())
+    except Exception:  # a builtin, or a callable whose `__getattr__` objects to being asked
+        return []

@@ -1,7 +1,5 @@
 """What arrives in place of an object that `unsendable="drop"` left out."""
 
-from __future__ import annotations
-
 from typing import Any, NoReturn
 
 from torchferry._adapters.standins import SPECIAL, is_special
@@ -15,8 +13,8 @@ class Dropped:
 
     __slots__ = ("__weakref__", "_ferry_parts")
 
-    def __init__(self, path: str, why: str, home: RemoteRef | None) -> None:
-        object.__setattr__(self, "_ferry_parts", (path, why, home))
+    def __init__(self, path: str, why: str, ref: RemoteRef | None) -> None:
+        object.__setattr__(self, "_ferry_parts", (path, why, ref))
 
     def __getattr__(self, name: str) -> NoReturn:
         if is_special(name):
@@ -43,11 +41,11 @@ for _name in {*SPECIAL, "__setattr__", "__delattr__", "__fspath__"} - {"__str__"
 
 @adapter(f"{__name__}.Dropped")
 def reduce_dropped(dropped: Any, ctx: PackContext) -> Reduced:
-    path, why, home = dropped._ferry_parts
-    ctx.keep(home)
+    path, why, ref = dropped._ferry_parts
+    ctx.keep(ref)
     ctx.note(dropped, "dropped", "A stand-in arrives, which raises if it is used.")
-    return _arrive, (path, why, None if ctx.route is Route.BYTES else home)
+    return _arrive, (path, why, None if ctx.route is Route.BYTES else ref)
 
 
-def _arrive(path: str, why: str, home: RemoteRef | None) -> object:
-    return home.value if home is not None and home.is_here else Dropped(path, why, home)
+def _arrive(path: str, why: str, ref: RemoteRef | None) -> object:
+    return ref.value if ref is not None and ref.is_here else Dropped(path, why, ref)

@@ -1,18 +1,27 @@
-"""What `checked` does once something has failed. A payload that crosses never imports this."""
+"""What `checked` does after a failure: leaves the culprits behind if `unsendable` allows, or else explains them.
 
-from __future__ import annotations
+A payload that crosses never imports this.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import logging
+import types
 from collections.abc import Mapping
 from typing import Any
 
-from torchferry._diagnosis import CrossingError, Report, scan, unpack_path
+from torchferry._diagnosis import CrossingError, Report, causes, scan, unpack_path
+from torchferry._diagnosis.paths import Path
+from torchferry._diagnosis.report import shown_path
+from torchferry._diagnosis.walk import SEQUENCES
 from torchferry._pickling import packing
-from torchferry._pickling.pack_context import Route
-from torchferry._transport import unsendable
+from torchferry._pickling.pack_context import Reduced, Route, identity
+from torchferry._pickling.remote import RemoteRef
+from torchferry._transport.dropping import Dropped
+from torchferry._transport.proxy import proxy
+
+_NAMED = 5
 
 
 @functools.lru_cache(64)
@@ -25,7 +34,7 @@ def pack_without_culprits(
     obj: object, roots: Mapping[str, object], plan: packing.Attempt, error: Exception, how: str, prefix: bytes
 ) -> packing.Payload:
     """Packs `obj`, whose pickling raised `error`, with what `how` allows left behind. Or raises `CrossingError`."""
-    if how != "error" and (done := unsendable.leave_behind(obj, roots, plan, error, how)):
+    if how != "error" and (done := _leave_behind(obj, roots, plan, error, how)):
         try:
             payload = packing.pack(obj, plan, prefix)
         except packing.NoRoom:
@@ -50,7 +59,7 @@ def _plan(obj: object, route: Route, roots: Mapping[str, object], how: str) -> p
         if how != "error":
             packing.check(obj, plan)
     except Exception as error:
-        unsendable.leave_behind(obj, roots, plan, error, how)
+        _leave_behind(obj, roots, plan, error, how)
     return plan
 
 
@@ -71,3 +80,64 @@ def with_path(error: CrossingError, obj: object, route: Route, roots: Mapping[st
     explained = CrossingError(dataclasses.replace(error.report, problems=[entry], action="rebuilt in the worker"))
     explained.__cause__ = error.__cause__
     return explained
+
+
+def _leave_behind(obj: object, roots: Mapping[str, object], plan: packing.Attempt, error: Exception, how: str) -> str:
+    """Gives `plan` a substitute for each culprit that can have one. Returns a sentence on what was done."""
+    stand_ins: dict[int, object] = {}
+    left: dict[str, list[Path]] = {"proxied": [], "dropped": []}
+    with scan.walking(obj, roots, plan) as walk:
+        for culprit in scan.culprits(obj, plan, walk, error):
+            unit, code = culprit.unit, culprit.code
+            # The pickler asks no one about builtin containers.
+            if code == "too-deep" or (unit is not None and type(unit.value) in (dict, *SEQUENCES)):
+                continue
+            if unit is None:
+                # A handle that a model holds itself. The model must cross, and a proxy of an address is of no use.
+                if code == "native-handle" and not culprit.path.must_cross():
+                    stand_ins[id(culprit.path.value)] = _dropped(culprit.path, how)
+                    left["dropped"].append(culprit.path)
+            elif id(unit.value) in stand_ins:
+                continue
+            elif how == "drop":
+                stand_ins[id(unit.value)] = _dropped(unit, how)
+                left["dropped"].append(unit)
+            elif code not in causes.NEVER_PROXIED:
+                stand_ins[id(unit.value)] = proxy(unit.value)
+                left["proxied"].append(unit)
+        methods = [each for each in walk.objects if type(each) is types.MethodType and id(each.__self__) in stand_ins]
+
+    substitutes: dict[int, Reduced] = {key: (identity, (stand_in,)) for key, stand_in in stand_ins.items()}
+    # Left to itself, a bound method would run its code in the worker, with the stand-in as `self`.
+    for method in methods:
+        stand_in = stand_ins[id(method.__self__)]
+        substitutes[id(method)] = _method_of, (stand_in, method.__name__)
+    plan.substitutes, plan.held = substitutes, methods
+    return "; ".join(f"{verb} {_listed(paths)}" for verb, paths in left.items() if paths)
+
+
+def _method_of(stand_in: object, name: str) -> object:
+    return stand_in if type(stand_in) is Dropped else _Method(stand_in, name)
+
+
+class _Method:
+    """A method of a proxy. It is looked up when called, since the parent may be out of reach while unpacking."""
+
+    def __init__(self, stand_in: object, name: str) -> None:
+        self.__self__, self.__name__ = stand_in, name
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return getattr(self.__self__, self.__name__)(*args, **kwargs)
+
+
+def _dropped(path: Path, how: str) -> Dropped:
+    if how == "drop":
+        why = 'it cannot cross, and unsendable="drop" left it out.'
+    else:
+        why = "it is a raw handle, which cannot be proxied. Keep it in a small class whose methods use it."
+    return Dropped(shown_path(str(path)), f"{why} torchferry.explain tells how to send it.", RemoteRef(path.value))
+
+
+def _listed(paths: list[Path]) -> str:
+    more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
+    return ", ".join(shown_path(str(path)) for path in paths[:_NAMED]) + more

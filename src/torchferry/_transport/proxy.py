@@ -1,6 +1,4 @@
-"""Way 6: `proxy`, a stand-in whose calls run in the process that owns the object."""
-
-from __future__ import annotations
+"""`proxy`, a stand-in whose calls run in the process that owns the object."""
 
 import enum
 import functools
@@ -13,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from torchferry import _context
 from torchferry._adapters import trial
 from torchferry._adapters.standins import SPECIAL, is_special
 from torchferry._pickling.arena import memory_at
@@ -24,21 +23,32 @@ T = TypeVar("T")
 
 
 def proxy(obj: T) -> T:
-    """Stands in for `obj`, which stays in this process. Workers' calls to it run here, one at a time.
+    """Returns a stand-in for `obj`, which stays in this process. Workers' calls to it run here, one at a time.
 
-    Arguments, results and exceptions cross by value. A result that cannot cross comes as a proxy too.
+    Arguments, results and exceptions cross by value, and no gradient flows through a call. A result that cannot cross
+    comes as a proxy too. The stand-in works only in this process and in its workers.
+
+    Example:
+        ```python
+        seen = []
+        torchferry.launch(lambda seen: seen.append(torchferry.rank()), torchferry.proxy(seen), nprocs=2, device="cpu")
+        assert sorted(seen) == [0, 1]
+        ```
+
+    Args:
+        obj: Any object. One that is a proxy already is returned as it is.
     """
     if isinstance(obj, Proxy):
         return obj
-    stand_in = _proxies.get(id(obj))
-    if stand_in is None:
+    proxies = _context.process.state(_LiveProxies).by_object
+    if (stand_in := proxies.get(id(obj))) is None:
         cls = type(obj)
         special = tuple(name for name in SPECIAL if any(vars(base).get(name) for base in cls.__mro__[:-1]))
-        stand_in = _proxies[id(obj)] = _make(RemoteRef(_Kept(obj)), cls.__name__, special)
+        stand_in = proxies[id(obj)] = _make(RemoteRef(_Target(obj)), cls.__name__, special)
     return cast("T", stand_in)
 
 
-class _Kept:
+class _Target:
     """The owner's side."""
 
     def __init__(self, obj: object) -> None:
@@ -49,7 +59,7 @@ class _Kept:
     def part(self, value: object) -> object:
         stand_in: Any = proxy(value)
         if value is not self.obj:
-            stand_in._ferry_home.value.lock = self.lock
+            stand_in._ferry_ref.value.lock = self.lock
             self.parts.add(stand_in)
         return stand_in
 
@@ -63,8 +73,8 @@ class _Kept:
 
 
 class Proxy:
-    __slots__ = ("__weakref__", "_ferry_home", "_ferry_methods", "_ferry_name", "_ferry_special")
-    _ferry_home: RemoteRef
+    __slots__ = ("__weakref__", "_ferry_methods", "_ferry_ref")
+    _ferry_ref: RemoteRef
     _ferry_methods: set[str]
     _ferry_name: str
     _ferry_special: tuple[str, ...]
@@ -72,13 +82,16 @@ class Proxy:
     def __getattr__(self, name: str) -> Any:
         if is_special(name) or name.startswith("_ferry_"):
             raise AttributeError(name)
-        home = self._ferry_home
-        if _is_at_home(home):
-            return getattr(home.value.obj, name)
+        ref = self._ferry_ref
+        if _is_local(ref):
+            return getattr(ref.value.obj, name)
         if name not in self._ferry_methods:
-            is_method, value = home.call(_read, name)
+            is_method, value = ref.call(_read, name)
             if not is_method:
-                return _written_through(value, self, name)
+                if type(value) in _MUTATORS:
+                    value = _writing_through(type(value))(value)
+                    value.source = self, name
+                return value
             self._ferry_methods.add(name)
         return functools.partial(_call, self, name)
 
@@ -91,69 +104,67 @@ class Proxy:
         _run(self, delattr, name)
 
     def __repr__(self) -> str:
-        return f"<proxy of a {self._ferry_name} in process {self._ferry_home.key[0]}>"
+        return f"<proxy of a {self._ferry_name} in process {self._ferry_ref.key[0]}>"
 
-    def __copy__(self) -> Proxy:
+    def __copy__(self) -> "Proxy":
         return self
 
-    def __deepcopy__(self, memo: object) -> Proxy:
+    def __deepcopy__(self, memo: object) -> "Proxy":
         return self
 
     def __reduce__(self) -> Reduced:
         raise TypeError(f"{self!r} cannot be pickled: only torchferry can send it, and only to that process's workers")
 
 
-_proxies: weakref.WeakValueDictionary[int, Proxy] = weakref.WeakValueDictionary()
-_by_home: weakref.WeakValueDictionary[tuple[int, int], Proxy] = weakref.WeakValueDictionary()
-#: A message's sender cannot tell when its receiver has done with it.
-_in_messages: set[Proxy] = set()
+class _LiveProxies:
+    def __init__(self) -> None:
+        self.by_object: weakref.WeakValueDictionary[int, Proxy] = weakref.WeakValueDictionary()
+        self.by_key: weakref.WeakValueDictionary[tuple[int, int], Proxy] = weakref.WeakValueDictionary()
+        #: A message's sender cannot tell when its receiver has done with it.
+        self.in_messages: set[Proxy] = set()
 
 
 @functools.cache
-def _class_with(special: tuple[str, ...]) -> type[Proxy]:
+def _class_with(class_name: str, special: tuple[str, ...]) -> type[Proxy]:
     """Only the special methods that the object has, so that `callable` and `Iterable` tell the truth of the proxy."""
 
     def passed_on(name: str) -> Callable[..., Any]:
         return lambda self, /, *args, **kwargs: _call(self, name, *args, **kwargs)
 
-    methods = {name: passed_on(name) for name in special}
-    return type("Proxy", (Proxy,), {"__slots__": (), "__hash__": object.__hash__, **methods})
+    members = {"_ferry_name": class_name, "_ferry_special": special, **{name: passed_on(name) for name in special}}
+    return type("Proxy", (Proxy,), {"__slots__": (), "__hash__": object.__hash__, **members})
 
 
-def _make(home: RemoteRef, name: str, special: tuple[str, ...]) -> Proxy:
-    stand_in = _by_home.get(home.key)
-    if stand_in is None:
-        stand_in = _by_home[home.key] = _class_with(special)()
-        for slot, value in {"home": home, "methods": set(), "name": name, "special": special}.items():
-            object.__setattr__(stand_in, f"_ferry_{slot}", value)
+def _make(ref: RemoteRef, name: str, special: tuple[str, ...]) -> Proxy:
+    proxies = _context.process.state(_LiveProxies).by_key
+    if (stand_in := proxies.get(ref.key)) is None:
+        stand_in = proxies[ref.key] = _class_with(name, special)()
+        object.__setattr__(stand_in, "_ferry_ref", ref)
+        object.__setattr__(stand_in, "_ferry_methods", set())
     return stand_in
 
 
-def _is_at_home(home: RemoteRef) -> bool:
-    return home.is_here and home.key[0] == os.getpid()
+def _is_local(ref: RemoteRef) -> bool:
+    return ref.is_here and ref.key[0] == os.getpid()
 
 
 @adapter(f"{__name__}.Proxy")
 def reduce_proxy(stand_in: Proxy, ctx: PackContext) -> Reduced:
-    home, route = stand_in._ferry_home, ctx.route
-    if route is Route.BYTES or (route.is_one_way and _is_at_home(home)):
-        raise Refusal(
-            "unsupported",
-            "It is a proxy, which works only in the workers of the process that made it, "
-            f"and cannot go {route.phrase}.",
-            "send the values that are needed from it, or make its class `torchferry.rebuildable`",
-        )
+    ref, route = stand_in._ferry_ref, ctx.route
+    if route is Route.BYTES or (route.is_one_way and _is_local(ref)):
+        reason = "It is a proxy, which works only in the workers of the process that made it"
+        fix = "send the values that are needed from it, or make its class `torchferry.rebuildable`"
+        raise Refusal("unsupported", f"{reason}, and cannot go {route.phrase}.", fix)
     ctx.keep(stand_in)
-    if route is Route.MESSAGE and _is_at_home(home):
-        ctx.on_commit(functools.partial(_in_messages.add, stand_in))
+    if route is Route.MESSAGE and _is_local(ref):
+        ctx.on_commit(functools.partial(_context.process.state(_LiveProxies).in_messages.add, stand_in))
     ctx.note(stand_in, "proxied", f"The {stand_in._ferry_name} stays in its process, and calls to it run there.")
-    return _make, (home, stand_in._ferry_name, stand_in._ferry_special)
+    return _make, (ref, stand_in._ferry_name, stand_in._ferry_special)
 
 
 def _call(stand_in: Proxy, name: str, /, *args: object, **kwargs: object) -> Any:
-    home = stand_in._ferry_home
-    if name == "__exit__":  # a traceback cannot cross
-        args = (*args[:2], args[2] if _is_at_home(home) else None)
+    if name == "__exit__" and not _is_local(stand_in._ferry_ref):
+        args = (*args[:2], None)  # a traceback cannot cross
     return _run(stand_in, _invoke, name, *args, **kwargs)
 
 
@@ -162,11 +173,11 @@ def _invoke(obj: object, name: str, /, *args: object, **kwargs: object) -> Any:
 
 
 def _run(stand_in: Proxy, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    home = stand_in._ferry_home
-    if _is_at_home(home):
-        with home.value.lock:
-            return function(home.value.obj, *args, **kwargs)
-    result, written = home.call(_serve, function, args, kwargs)
+    ref = stand_in._ferry_ref
+    if _is_local(ref):
+        with ref.value.lock:
+            return function(ref.value.obj, *args, **kwargs)
+    result, written = ref.call(_serve, function, args, kwargs)
     given = [*args, *kwargs.values()]
     for position, values in written.items():
         (given[position].data if _is_tensor(values) else given[position])[...] = values
@@ -191,17 +202,17 @@ def _cuts_gradient(given: list[Any], result: Any) -> bool:
     )
 
 
-def _serve(kept: _Kept, function: Callable[..., Any], args: Any, kwargs: dict[str, object]) -> tuple[object, Any]:
+def _serve(target: _Target, function: Callable[..., Any], args: Any, kwargs: dict[str, object]) -> tuple[object, Any]:
     """Also returns the arrays among the arguments that the call wrote to, as native code does with its outputs."""
     given = [_real(value) for value in (*args, *kwargs.values())]
     before = {position: _contents(value) for position, value in enumerate(given) if _is_array(value)}
-    with kept.lock:
-        result = function(kept.obj, *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
-        return kept.sendable(result), {at: given[at] for at, old in before.items() if _contents(given[at]) != old}
+    with target.lock:
+        result = function(target.obj, *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+        return target.sendable(result), {at: given[at] for at, old in before.items() if _contents(given[at]) != old}
 
 
 def _real(value: Any) -> Any:
-    return value._ferry_home.value.obj if isinstance(value, Proxy) and _is_at_home(value._ferry_home) else value
+    return value._ferry_ref.value.obj if isinstance(value, Proxy) and _is_local(value._ferry_ref) else value
 
 
 def _is_tensor(value: object) -> bool:
@@ -221,16 +232,16 @@ def _contents(array: Any) -> bytes:
     return bytes(array.tobytes())
 
 
-def _read(kept: _Kept, name: str) -> tuple[bool, object]:
+def _read(target: _Target, name: str) -> tuple[bool, object]:
     """Whether an attribute is a method, and if not, what the worker gets for it."""
-    with kept.lock:
-        value = getattr(kept.obj, name)
+    with target.lock:
+        value = getattr(target.obj, name)
     if inspect.isroutine(value):
         return True, None
     is_value = _is_array(value) or isinstance(value, (type, enum.Enum, os.PathLike, *_MUTATORS))
     if hasattr(value, "__dict__") and not is_value:  # `engine.config.gain = 2` must not land on a copy
-        return False, kept.part(value)
-    return False, kept.sendable(value)
+        return False, target.part(value)
+    return False, target.sendable(value)
 
 
 _MUTATORS: dict[type, str] = {
@@ -240,18 +251,10 @@ _MUTATORS: dict[type, str] = {
 }
 
 
-def _written_through(value: Any, owner: Proxy, name: str) -> Any:
-    """A copy of a list, dict or set that is an attribute. Changes to it are made to the original as well."""
-    cls: Any = type(value)
-    if cls not in _MUTATORS:
-        return value
-    copy = _writing_through(cls)(value)
-    copy.source = owner, name
-    return copy
-
-
 @functools.cache
 def _writing_through(cls: Any) -> Any:
+    """The class of a copy of a list, dict or set that is an attribute. It makes its changes to the original too."""
+
     def mutator(method: str) -> Callable[..., Any]:
         def mutate(self: Any, /, *args: object, **kwargs: object) -> Any:
             result, now = _run(self.source[0], _mutate, self.source[1], method, *args, **kwargs)

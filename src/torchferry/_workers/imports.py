@@ -19,7 +19,7 @@ from torchferry._compat import cpython, flags
 from torchferry._pickling import names
 
 #: What a worker that uses torch is likely to import. What is missing is skipped.
-TORCH = ("torch", *flags.LATE_IMPORTS, "numpy.random", "torchferry._pickling.training", "torchferry._pickling.compiled")
+TORCH = ("torch", *flags.LATE_IMPORTS, "numpy.random", "torchferry._pickling.models", "torchferry._pickling.storages")
 #: Packages left to the workers, since they start runtimes that do not survive a fork.
 FORK_UNSAFE = ("bitsandbytes", "cupy", "deepspeed", "horovod", "jax", "jaxlib", "mpi4py", "tensorflow")
 # What native libraries and the interpreter read as they load. What Python code asks for is seen as it happens.

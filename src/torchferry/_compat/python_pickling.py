@@ -1,0 +1,43 @@
+"""What the pickler knows of CPython's insides. tests/compat/test_python_pickling.py checks it."""
+
+import abc
+import copyreg
+import pickle
+from typing import Any
+
+#: The pickler that is written in Python. Unlike the one in C, it calls its `save` method for every object.
+PythonPickler = pickle._Pickler
+#: `new_object(cls, *args)` is `cls.__new__(cls, *args)`, for which pickle has an opcode.
+new_object: Any = copyreg.__newobj__  # type: ignore[attr-defined]
+#: What Python keeps in a class's dictionary for its own use, and makes again for a new class.
+INTERNALS = {"__dict__", "__weakref__", "_abc_impl", "__annotate_func__", "__annotations_cache__", "__slotnames__"}
+HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+def is_being_imported(spec: object) -> bool:
+    return getattr(spec, "_initializing", False)
+
+
+def virtual_subclasses(cls: type) -> list[type]:
+    """The classes that were registered with an abstract base class."""
+    references = abc._get_dump(cls)[0] if isinstance(cls, abc.ABCMeta) else ()  # type: ignore[attr-defined]
+    return [subclass for reference in references if (subclass := reference())]
+
+
+def enum_parts(member: Any) -> tuple[Any, str, object]:
+    """The type that a member's class mixes in, and its name and value, whatever properties the class defines."""
+    return type(member)._member_type_, member._name_, member._value_
+
+
+def name_enum_member(member: object, name: str, value: object) -> None:
+    vars(member).update(_name_=name, _value_=value)
+
+
+def duplicate_handle(pid: int, handle: int) -> int:
+    """On Windows: a handle of this process for what `handle` is in process `pid`."""
+    api: Any = __import__("_winapi")
+    source = api.OpenProcess(api.PROCESS_DUP_HANDLE, False, pid)
+    try:
+        return int(api.DuplicateHandle(source, handle, api.GetCurrentProcess(), 0, False, api.DUPLICATE_SAME_ACCESS))
+    finally:
+        api.CloseHandle(source)

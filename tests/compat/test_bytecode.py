@@ -1,0 +1,44 @@
+import os
+import py_compile
+
+import pytest
+
+from torchferry._compat import bytecode
+
+SOURCE = """\
+import os
+LIMIT = 3
+NAME = "x"
+def outer(argument):
+    local = FIRST
+    class Inner:
+        size = SECOND
+    return lambda: (THIRD, local, argument.attribute)
+del LIMIT
+"""
+CODE = compile(SOURCE, "<source>", "exec")
+
+
+def test_this_python_is_readable():
+    assert bytecode.is_readable()
+
+
+@pytest.mark.parametrize("table", ["_READS", "_STORES"])
+def test_the_check_notices_a_renamed_instruction(table, monkeypatch):
+    monkeypatch.setattr(bytecode, table, {name for name in getattr(bytecode, table) if "GLOBAL" not in name})
+    assert not bytecode.is_readable.__wrapped__()
+
+
+def test_what_is_read_and_bound():
+    assert set(bytecode.globals_read(CODE)) - {"__name__"} == {"FIRST", "SECOND", "THIRD"}
+    assert list(bytecode.names_bound(CODE)) == [("os", 1), ("LIMIT", 2), ("NAME", 3), ("outer", 4), ("LIMIT", 9)]
+    assert bytecode.constants_bound(CODE) == {"LIMIT": 3, "NAME": "x"}
+
+
+def test_a_cache_is_read_once_its_file_has_changed(tmp_path):
+    (file := tmp_path / "module.py").write_text("LIMIT = 3")
+    assert bytecode.outdated_cache(str(file), os.stat(file)) is None
+    py_compile.compile(str(file), invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    assert bytecode.outdated_cache(str(file), os.stat(file)) is None
+    file.write_text("LIMIT = 30")
+    assert bytecode.constants_bound(bytecode.outdated_cache(str(file), os.stat(file))) == {"LIMIT": 3}
