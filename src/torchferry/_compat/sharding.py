@@ -1,0 +1,107 @@
+"""What FSDP, DTensor, ZeRO and accelerate do to modules and optimizers, and how to take it off again."""
+
+import contextlib
+import sys
+from typing import Any
+
+import torch
+
+from torchferry._util.objects import comes_from, namespace
+
+#: For a wrapper's class: the attribute that leads to what it wraps.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "AcceleratedOptimizer": "optimizer",
+    "AcceleratedScheduler": "scheduler",
+}
+_MARKS = (
+    *("_is_fsdp_managed_module", "_fsdp_use_orig_params", "__composable_api_state_key", "_distribute_module_applied"),
+    *("_is_accelerate_prepared", "_original_forward"),
+)
+_FLATTENED = "_fsdp_flattened"
+
+
+def wrapped_attribute(cls: type) -> str | None:
+    """Where instances of `cls` keep the module, optimizer or scheduler that they set up for one rank, if they do."""
+    bases = (base.__name__ for base in cls.__mro__ if str(base.__module__).startswith(("torch.", "accelerate.")))
+    return next(filter(None, map(_WRAPPERS.get, bases)), None)
+
+
+def is_distributed(obj: object) -> bool:
+    """Whether a function, a class or an object comes from `torch.distributed`."""
+    module = getattr(obj, "__module__", None) if callable(obj) else type(obj).__module__
+    return isinstance(module, str) and module.startswith("torch.distributed.")
+
+
+def is_dtensor(obj: object) -> bool:
+    return issubclass(type(obj), torch.Tensor) and type(obj).__name__ == "DTensor"
+
+
+def is_zero(obj: object) -> bool:
+    """Lightning's wrapper of one has its class too, but not its local optimizer."""
+    is_optimizer = issubclass(type(obj), torch.optim.Optimizer) and "optim" in vars(obj)
+    return is_optimizer and comes_from(obj, "torch", "ZeroRedundancyOptimizer")
+
+
+def is_flattened(obj: object) -> bool:
+    """Whether it is a parameter of which `FullyShardedDataParallel` has left this rank a flat piece."""
+    return issubclass(type(obj), torch.Tensor) and _FLATTENED in namespace(obj)
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """A number that grows with each operation in place."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def offsets_of(dtensor: Any) -> tuple[int, ...]:
+    """Where this rank's shard begins in the whole tensor, as torch's checkpoints reckon it."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return tuple(compute_local_shape_and_global_offset(dtensor.shape, dtensor.device_mesh, dtensor.placements)[1])
+
+
+def strip(module: Any, undo: contextlib.ExitStack) -> None:
+    """Takes off one module's distributed class, hooks and marks, until `undo` is closed. Its parameters stay shards."""
+    cls, values = type(module), vars(module)
+    if len(cls.__bases__) == 2 and is_distributed(cls.__bases__[0]) and cls.__name__.endswith(cls.__bases__[1].__name__):
+        if hasattr(cls, "reshard"):  # after a forward pass with no backward one, it holds temporary parameters
+            module.reshard()
+        undo.callback(object.__setattr__, module, "__class__", cls)
+        object.__setattr__(module, "__class__", cls.__bases__[1])
+    tables = [table for name, table in values.items() if name.startswith("_forward_") and isinstance(table, dict)]
+    hooks = {key for table in tables for key, hook in table.items() if is_distributed(hook)}
+    marks = {name for name in values if name.startswith(_MARKS)}
+    marks |= {"forward"} if "_original_forward" in marks else set()  # accelerate's autocast
+    for table, keys in ((values, marks), *((table, hooks) for table in tables)):
+        if keys := keys & table.keys():
+            undo.callback(table.update, dict(table))
+            undo.callback(table.clear)
+            for key in keys:
+                del table[key]
+
+
+def forget(module: object) -> None:
+    """For a module that has been made plain again for good, so that `fully_shard` accepts it once more."""
+    if states := sys.modules.get("torch.distributed._composable_state"):
+        states._module_state_mapping.pop(module, None)
+
+
+def unflatten(model: torch.nn.Module, optimizers: list[torch.optim.Optimizer]) -> None:
+    """A collective that ends `FullyShardedDataParallel`: rank 0's parameters and optimizer states become whole."""
+    from torch.distributed.checkpoint import state_dict
+
+    options = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True)
+    weights, moments = state_dict.get_state_dict(model, optimizers, options=options)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        name = ".".join(part for part in name.split(".") if not (part.startswith("_") and part in _WRAPPERS.values()))
+        for mark in (_FLATTENED, "_fsdp_synced"):
+            vars(tensor).pop(mark, None)
+        if name in weights:
+            tensor.grad, tensor.data = None, weights[name]
+        if state := moments.get("state", {}).get(name):
+            for optimizer in optimizers:
+                if any(tensor is each for group in optimizer.param_groups for each in group["params"]):
+                    optimizer.state[tensor] = state  # type: ignore[index, assignment]

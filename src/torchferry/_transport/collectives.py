@@ -1,0 +1,90 @@
+"""Tensors, bytes and objects among the ranks of a group."""
+
+import contextvars
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchferry import _context
+from torchferry._pickling import names
+from torchferry._pickling.pack_context import Reduced, Route
+from torchferry._transport import checked
+
+#: A full GPU still has room for so many bytes.
+_PIECE = 1 << 26
+
+
+def _carrier() -> torch.device:
+    """Where a tensor must be for the group's backend to send it."""
+    if "cpu" in dist.get_backend_config():
+        return torch.device("cpu")
+    device = _context.device()
+    return torch.device("cuda", torch.cuda.current_device()) if device.type == "cpu" else device
+
+
+def broadcast(tensor: torch.Tensor, source: int) -> None:
+    """Gives a dense tensor the values that it has in rank `source`."""
+    if not tensor.numel():
+        return
+    sent = tensor.detach().resolve_conj().to(_carrier()).contiguous()
+    dist.broadcast(sent.view(-1).view(torch.uint8), source)  # the backends know fewer dtypes than torch does
+    is_copy = dist.get_rank() != source and sent.data_ptr() != tensor.data_ptr()
+    if is_copy and not torch.equal(sent.to(tensor.device), tensor):  # an expanded tensor cannot be written to
+        tensor.detach().copy_(sent)
+
+
+def all_gather_bytes(own: bytes) -> list[memoryview]:
+    """Every rank's bytes. `all_gather_object` would need numpy, and as much room for each rank as for the largest."""
+    sizes = torch.zeros(dist.get_world_size(), dtype=torch.int64, device=_carrier())
+    sizes[dist.get_rank()] = len(own)
+    dist.all_reduce(sizes)
+    buffers = [bytearray(own if rank == dist.get_rank() else size) for rank, size in enumerate(sizes.tolist())]
+    for rank, buffer in enumerate(buffers):
+        for piece in torch.frombuffer(buffer, dtype=torch.uint8).split(_PIECE) if buffer else ():
+            broadcast(piece, rank)
+    return list(map(memoryview, buffers))
+
+
+class CommonClasses:
+    """The user's classes, by name. Ranks that each ran the same `class` statement take the results for one class.
+
+    Of several classes with one name, the latest counts. The others cross by value.
+    """
+
+    def __init__(self) -> None:
+        modules = {*names.MAIN_NAMES, *names.user_modules()}
+        self.by_name: dict[tuple[str, str], type] = {}
+        waiting: list[type] = [object]
+        while waiting:
+            base = waiting.pop()
+            subclasses: list[type] = type.__subclasses__(base)
+            for cls in subclasses:
+                if cls.__base__ is base:
+                    waiting.append(cls)
+                    module = vars(cls).get("__module__")
+                    if isinstance(module, str) and module in modules:
+                        self.by_name[module, cls.__qualname__] = cls
+
+    def keep(self, by_rank: Iterable[Iterable[tuple[str, str]]]) -> None:
+        """Forgets those that some rank lacks."""
+        self.by_name = {name: self.by_name[name] for name in set(self.by_name).intersection(*by_rank)}
+
+    def pack(self, obj: object, route: Route, roots: checked.Roots, substitutes: Mapping[int, Reduced] = {}) -> bytes:
+        classes = {id(cls): (_find_class, name) for name, cls in self.by_name.items()}
+        return checked.pack_bytes(obj, route, roots, substitutes={**classes, **substitutes})
+
+    def unpack(self, data: bytes | memoryview) -> Any:
+        token = _UNPACKING.set(self)
+        try:
+            return checked.unpack(data)
+        finally:
+            _UNPACKING.reset(token)
+
+
+_UNPACKING: contextvars.ContextVar[CommonClasses] = contextvars.ContextVar("classes")
+
+
+def _find_class(module: str, qualname: str) -> type:
+    return _UNPACKING.get().by_name[module, qualname]

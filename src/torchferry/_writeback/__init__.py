@@ -1,0 +1,8 @@
+"""Repeats on the caller's objects what a call did to rank 0's copies of them. docs/write-back.md has the rules.
+
+caller                                       rank
+Inventory.take   numbers the objects    ->   Inventory.match   finds their copies     inventory.py, links.py
+                                             Snapshot          tells what changed     snapshot.py
+                                             Shards            has this rank's part   sharding.py
+Receiver         applies the changes    <-   outgoing          packs both             transfer.py
+"""

@@ -1,0 +1,145 @@
+"""Pairs the caller's objects with their copies in a rank, so that a change to a copy can be repeated on its original.
+
+The caller sends only the links between its objects, and the rank follows the same links through what arrived. So the
+inventory adds nothing to the payload that a `__getstate__` has left out.
+"""
+
+import collections
+import dataclasses
+import enum
+import pickle
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from torchferry._pickling.namespaces import Namespaces
+from torchferry._pickling.pack_context import PackContext, Reduced
+from torchferry._pickling.registry import adapter
+from torchferry._util.walk import Walk
+from torchferry._writeback.links import Kind, LinkWalk, Parts, Reader, Scope, globals_of, is_stateful
+
+_DATA = (Kind.LOADER, Kind.DATASET)
+
+
+class Tracking(enum.IntEnum):
+    HOLDER = enum.auto()  #: It leads to a model. Only whether it holds another one afterwards counts.
+    WHOLE = enum.auto()
+    SAMPLES = enum.auto()  #: It is part of a dataset, so its values are too many to compare.
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """What a rank needs to find the copies of an inventory's objects."""
+
+    scope: Scope
+    #: Pickled, so that a report on the payload does not have to walk through them: the roots' numbers by name, and
+    #: for each object its class's name, its tracking and the numbers of its parts by link.
+    links: bytes
+    #: The globals and class attributes that lead to a model, as their namespace or class and their name.
+    variables: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
+
+
+@adapter(f"{__name__}.Outline")
+def _reduce_outline(outline: Outline, ctx: PackContext) -> Reduced:
+    """A rank must start from the caller's model, also where importing or running the script would make it one."""
+    for holder, name in outline.variables:
+        ctx.state(Namespaces).offer(holder, name)
+    return Outline, (outline.scope, outline.links)
+
+
+@dataclasses.dataclass
+class Inventory:
+    """The objects whose changes come back, and those that lead to them, by number."""
+
+    outline: Outline
+    roots: Mapping[str, object]
+    #: In a rank, the numbers of objects that have not arrived are missing.
+    objects: dict[int, Any]
+    tracking: dict[int, Tracking]
+    #: The walk that has met them all, and can name them.
+    walk: LinkWalk
+
+    @classmethod
+    def take(cls, roots: Mapping[str, object], scope: Scope) -> "Inventory":
+        reader = Reader(scope)
+        search = LinkWalk(roots, reader.searched)
+        stateful = list(filter(is_stateful, search))
+        state, tracking = _track([*stateful, *(roots.values() if scope.everything else ())], reader)
+        holders = collections.defaultdict(list)
+        for obj in search.objects:
+            for part in search.parts[id(obj)].values():
+                holders[id(part)].append(obj)
+        leading = {id(obj) for obj in Walk(_named(stateful), lambda obj: holders[id(obj)])}
+
+        def read(obj: object) -> Parts:
+            # What is never copied back keeps its identity too, in case the rank stores it in a model.
+            kept = {
+                link: part
+                for link, part in (search.parts[id(obj)] if id(obj) in leading else {}).items()
+                if id(part) in leading or reader.kind(part) in (Kind.OPAQUE, Kind.REBUILT, *_DATA)
+            }
+            return kept | state.parts.get(id(obj), {})
+
+        walk, entries, variables = LinkWalk(roots, read), [], []
+        for obj in list(walk):
+            parts = walk.parts[id(obj)]
+            how = Tracking.HOLDER if parts and reader.kind(obj) is Kind.CODE else tracking.get(id(obj), Tracking.HOLDER)
+            entries.append((type(obj).__name__, int(how), {link: walk.numbers[id(parts[link])] for link in parts}))
+            for link, part in parts.items() if reader.kind(obj) is Kind.CODE else ():
+                if id(part) in leading and reader.kind(part) is not Kind.CODE and not link.startswith("__"):
+                    if type(obj) is types.FunctionType:
+                        variables += filter(None, [globals_of(obj).get(link)])
+                    elif isinstance(obj, type):
+                        variables.append((obj, link))
+        numbers = {name: walk.numbers[id(root)] for name, root in roots.items()}
+        outline = Outline(scope, pickle.dumps((numbers, entries)), variables)
+        by_number = {number: Tracking(entry[1]) for number, entry in enumerate(entries)}
+        return cls(outline, roots, dict(enumerate(walk.objects)), by_number, walk)
+
+    @classmethod
+    def match(cls, outline: Outline, roots: Mapping[str, object]) -> "Inventory":
+        """The same inventory, of the objects that these roots lead to."""
+        reader, (of_roots, entries) = Reader(outline.scope), pickle.loads(outline.links)
+        objects: dict[int, Any] = {}
+        numbers: dict[int, int] = {}
+
+        def paired(parts: Mapping[Any, Any], known: dict[Any, int]) -> Parts:
+            found = {}
+            for link, number in known.items():
+                is_new = link in parts and number not in objects and id(parts[link]) not in numbers
+                if is_new and type(parts[link]).__name__ == entries[number][0]:
+                    objects[number] = found[link] = parts[link]
+                    numbers[id(parts[link])] = number
+            return found
+
+        def read(obj: object) -> Parts:
+            if not (known := entries[numbers[id(obj)]][2]):
+                return {}
+            return paired(reader.stored(obj) if reader.kind(obj) in _DATA else reader.searched(obj, bool), known)
+
+        walk = LinkWalk(paired(roots, of_roots), read)
+        collections.deque(walk, 0)
+        return cls(outline, roots, objects, {number: Tracking(entries[number][1]) for number in objects}, walk)
+
+    def stateful(self) -> list[Any]:
+        return list(filter(is_stateful, self.objects.values()))
+
+
+def _named(objects: list[Any]) -> dict[str, object]:
+    return {str(position): obj for position, obj in enumerate(objects)}
+
+
+def _track(seeds: list[Any], reader: Reader) -> tuple[LinkWalk, dict[int, Tracking]]:
+    """All that the seeds hold. Datasets come last, so that what the seeds hold in another way is compared in full."""
+    walk = LinkWalk(_named(seeds), lambda obj: {} if reader.kind(obj) in _DATA else reader.stored(obj))
+    tracking = {id(obj): Tracking.WHOLE for obj in walk}
+    datasets = [obj for obj in walk.objects if reader.kind(obj) in _DATA]
+
+    def read(obj: object) -> Parts:
+        return {} if id(obj) in tracking and reader.kind(obj) not in _DATA else reader.stored(obj, lambda _: False)
+
+    samples = LinkWalk(_named(datasets), read)
+    for obj in list(samples):
+        tracking.setdefault(id(obj), Tracking.SAMPLES)
+        walk.parts[id(obj)] = samples.parts[id(obj)] or walk.parts.get(id(obj), {})
+    return walk, tracking

@@ -1,0 +1,257 @@
+"""How objects hold one another, in terms that mean the same in the caller and in a rank."""
+
+import dataclasses
+import enum
+import functools
+import gc
+import logging
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from torchferry._compat import sharding
+from torchferry._compat.diagnosis import MODULE_TABLES
+from torchferry._pickling import code_refs, names, registry
+from torchferry._pickling.changed_sources import nested_code
+from torchferry._util import objects, rng
+from torchferry._util.walk import Walk
+
+#: The name of an attribute or of a function's variable, `(key,)` in a dictionary, or else `(position, length)`.
+Link = Any
+Parts = dict[Link, Any]
+
+STATEFUL = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+#: Their identity means nothing.
+VALUES = objects.SCALARS | {torch.dtype, torch.device, torch.Size}
+#: A longer container may hold a dataset's samples, which would take long to list.
+_LONG = 256
+#: What code keeps in C, where `vars` does not show it.
+_FIELDS: dict[type, tuple[str, ...]] = {
+    types.FunctionType: ("__defaults__", "__kwdefaults__"),
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    property: ("fget", "fset"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """What is written back. By default, that is each module, optimizer, scheduler and parameter, with all it holds."""
+
+    #: For a framework's trainer: the roots come back whatever they are, with their datasets and gradients.
+    everything: bool = False
+    #: The framework's modules, by prefix. Their objects come back even where an adapter sends them.
+    framework: tuple[str, ...] = ()
+    #: Attributes of the framework's objects that stay as they are, and modules whose objects all do.
+    skipped: frozenset[str] = frozenset()
+    skipped_modules: tuple[str, ...] = ()
+    #: Attributes that get no warning when they cannot be sent back.
+    optional: frozenset[str] = frozenset()
+    #: Whether closures and globals are searched, and whether to warn if the ranks end with different weights.
+    follows_code: bool = True
+    compares_ranks: bool = True
+
+
+class Kind(enum.Enum):
+    OPAQUE = "only its identity is known"
+    TENSOR = "its values can change"
+    ARRAY = "so can an array's"
+    GENERATOR = "it draws random numbers"
+    STATE_DICT = "its state is native or tied to a device, so it moves through `state_dict`"
+    CODE = "its variables and its fields may lead to a model"
+    REBUILT = "it is made anew for each process, but may lead to a model"
+    LOADER = "a framework sets it up for one rank, so only its dataset can change"
+    DATASET = "it is an object whose long containers are samples"
+    OBJECT = "its attributes can change, and its items if it is a container"
+
+
+def is_stateful(obj: Any) -> bool:
+    cls = type(obj)
+    return issubclass(cls, (*STATEFUL, torch.nn.Parameter)) or (
+        issubclass(cls, torch.Tensor) and obj.requires_grad and obj.is_leaf
+    )
+
+
+def may_hold_state(container: object) -> bool:
+    """Looks a few levels into a long container, at the speed of C."""
+    level, seen = [container], {id(container)}
+    for _ in range(4):
+        level = gc.get_referents(*level)
+        classes = set(map(type, level))
+        if any(issubclass(cls, (*STATEFUL, torch.nn.Parameter)) or cls.__name__ == "DTensor" for cls in classes):
+            return True
+        ends = {cls for cls in classes if cls in VALUES or issubclass(cls, (type, types.ModuleType, *_FIELDS))}
+        new = {id(obj): obj for obj in level if type(obj) not in ends and id(obj) not in seen}
+        seen.update(new)
+        level = list(new.values())
+    return False
+
+
+class Reader:
+    """Tells the kind and the parts of objects, within one scope."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self._classes: dict[type, tuple[Kind, frozenset[str]]] = {}
+
+    def kind(self, obj: object) -> Kind:
+        return (self._classes.get(type(obj)) or self._classify(obj))[0]
+
+    def _classify(self, obj: object) -> tuple[Kind, frozenset[str]]:
+        cls, modules = type(obj), [str(base.__module__) for base in type(obj).__mro__]
+        of_framework = any(module.startswith(self.scope.framework) for module in modules)
+        if any(module.startswith(self.scope.skipped_modules) for module in modules):
+            kind = Kind.OPAQUE
+        else:
+            kind = Kind.GENERATOR if rng.is_generator(obj) else _kind_of(cls, of_framework)
+        self._classes[cls] = kind, self.scope.skipped if of_framework else frozenset()
+        return self._classes[cls]
+
+    def attributes(self, obj: object) -> dict[str, Any]:
+        if type(obj) in (dict, list, tuple) or objects.namespace(obj) is obj:
+            return {}
+        found = objects.attributes(obj)
+        for name in (self._classes.get(type(obj)) or self._classify(obj))[1]:
+            found.pop(name, None)
+        return found
+
+    def stored(self, obj: Any, enters_long: Callable[[Any], bool] = lambda _: True) -> Parts:
+        """The parts whose changes are changes of `obj`."""
+        kind = self.kind(obj)
+        if kind is Kind.LOADER and self.scope.everything:
+            return {"dataset": objects.namespace(obj).get("dataset")}
+        if kind is Kind.STATE_DICT and isinstance(obj, torch.nn.Module):
+            return dict((*obj.named_parameters(), *obj.named_buffers()))
+        if kind is Kind.OBJECT or (kind is Kind.DATASET and self.scope.everything):
+            return self.attributes(obj) | _items(obj, enters_long)
+        return {}
+
+    def searched(self, obj: Any, enters_long: Callable[[Any], bool] = may_hold_state) -> Parts:
+        """The parts through which `obj` may lead to a model. A dataset leads to none: its modules are transforms."""
+        kind = self.kind(obj)
+        if kind is Kind.CODE:
+            return _code_parts(obj) if self.scope.follows_code else {}
+        if kind is Kind.REBUILT:
+            return self.attributes(obj)
+        parts = {} if kind in (Kind.LOADER, Kind.DATASET) else self.stored(obj, enters_long)
+        if kind is Kind.OBJECT and type(obj).__module__ not in ("builtins", "collections"):
+            parts["__class__"] = type(obj)
+        return parts
+
+
+def _kind_of(cls: type, of_framework: bool) -> Kind:
+    if issubclass(cls, torch.Tensor):
+        return Kind.TENSOR
+    if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
+        return Kind.ARRAY
+    if cls in _FIELDS or issubclass(cls, type):
+        return Kind.CODE
+    if issubclass(cls, (torch.jit.ScriptModule, torch.amp.GradScaler)):
+        return Kind.STATE_DICT
+    if sharding.wrapped_attribute(cls) or (sharding.is_distributed(cls) and not issubclass(cls, torch.nn.Module)):
+        return Kind.REBUILT
+    if issubclass(cls, (types.ModuleType, enum.Enum, logging.Logger)):
+        return Kind.OPAQUE
+    if issubclass(cls, data.DataLoader):
+        return Kind.LOADER
+    if issubclass(cls, STATEFUL):
+        return Kind.OBJECT
+    if not (of_framework or issubclass(cls, types.SimpleNamespace) or objects.container_of(cls)):
+        # What an adapter renews, or a library rebuilds in its own way, holds what belongs to one process.
+        is_copied = names.is_users(cls.__module__) or registry.inherits(cls, object, "__reduce__", "__reduce_ex__")
+        if not is_copied or registry.find_registered(cls) or registry.find(cls):
+            is_stdlib = cls.__module__.partition(".")[0] in sys.stdlib_module_names
+            return Kind.OPAQUE if is_stdlib or issubclass(cls, data.Dataset) else Kind.REBUILT
+    return Kind.DATASET if issubclass(cls, data.Dataset) or cls.__name__.endswith("Dataset") else Kind.OBJECT
+
+
+def _items(obj: Any, enters_long: Callable[[Any], bool]) -> Parts:
+    base = objects.container_of(type(obj))  # type: ignore[arg-type]
+    # A set's order differs from process to process.
+    if base in (None, set, frozenset) or not (size := base.__len__(obj)) or (size > _LONG and not enters_long(obj)):
+        return {}
+    items = objects.contents(obj)
+    if VALUES.issuperset(map(type, items)):
+        return {}
+    keys = base.keys(obj) if issubclass(base, dict) else [None] * size
+    return {(k,) if type(k) in (str, int) else (at, size): items[at] for at, k in enumerate(keys)}
+
+
+def _code_parts(code: Any) -> Parts:
+    if issubclass(type(code), type):
+        return {**vars(code), "__bases__": code.__bases__} if names.is_users(str(code.__module__)) else {}
+    parts = {name: getattr(code, name) for name in _FIELDS[type(code)]}
+    if type(code) is types.FunctionType:
+        parts |= {name: values[key] for name, (values, key) in globals_of(code).items()} | code_refs.cell_values(code)
+    return parts
+
+
+def globals_of(function: types.FunctionType) -> dict[str, tuple[dict[str, Any], str]]:
+    """The user's globals that a function mentions, `models.head` included, each with its namespace and its key."""
+    own = function.__globals__
+    name = str(own.get("__name__"))
+    if objects.namespace(sys.modules.get(name)) is own and not names.is_users(name):
+        return {}
+    found = {name: (own, name) for name in code_refs.global_names(function.__code__) if name in own}
+    mentioned = sorted({name for code in nested_code(function.__code__) for name in code.co_names})
+    waiting, seen = [*((name, own[name]) for name in found), *code_refs.cell_values(function).items()], set()
+    for path, module in waiting:
+        if issubclass(type(module), types.ModuleType) and module not in seen and not names.is_library(module):
+            seen.add(module)
+            for key in filter(vars(module).__contains__, mentioned):
+                found[f"{path}.{key}"] = vars(module), key
+                waiting.append((f"{path}.{key}", vars(module)[key]))
+    return found
+
+
+def assign(holder: Any, link: Link, value: object) -> None:
+    """Makes `value` what `holder` has under `link`, without running code of the holder's class."""
+    if type(holder) is types.FunctionType and link in holder.__code__.co_freevars:
+        holder.__closure__[holder.__code__.co_freevars.index(link)].cell_contents = value  # type: ignore[index]
+    elif type(holder) is types.FunctionType:
+        values, key = globals_of(holder)[link]
+        values[key] = value
+    elif issubclass(type(holder), type):
+        type.__setattr__(holder, link, value)
+    elif isinstance(link, str):
+        objects.put(holder, link, value)
+    else:
+        key = list(holder)[link[0]] if len(link) == 2 and isinstance(holder, dict) else link[0]
+        objects.container_of(type(holder)).__setitem__(holder, key, value)  # type: ignore[arg-type]
+
+
+class LinkWalk(Walk):
+    """A walk that remembers the links that it has followed. `read` gives an object's parts."""
+
+    def __init__(self, roots: Mapping[str, object], read: Callable[[Any], Parts]) -> None:
+        self.read = read
+        #: By the id of their holder.
+        self.parts: dict[int, Parts] = {}
+        super().__init__(roots, self._follow)
+
+    def _follow(self, obj: object) -> Iterable[Any]:
+        parts = self.parts[id(obj)] = {link: part for link, part in self.read(obj).items() if type(part) not in VALUES}
+        return parts.values()
+
+    def _links_to(self, obj: object) -> Iterator[tuple[object, Link]]:
+        chain = [self.objects[number] for number in self.chain(self.numbers[id(obj)])]
+        for holder, held in zip(chain, chain[1:], strict=False):
+            yield holder, next(link for link, part in self.parts[id(holder)].items() if part is held)
+
+    def path(self, obj: object, last: Link | None = None) -> str:
+        """The expression for an object that the walk has met, or for its link `last`."""
+        text, is_member = self.roots[self.chain(self.numbers[id(obj)])[0]], False
+        for holder, link in [*self._links_to(obj), *([] if last is None else [(obj, last)])]:
+            name = link if isinstance(link, str) else link[0] if is_member else None
+            if type(holder) is types.FunctionType and not name.startswith("__"):  # type: ignore[union-attr]
+                text += f" -> {name}"
+            elif link not in MODULE_TABLES:
+                text += f"[{link[0]!r}]" if name is None else f"[{name}]" if name.isdigit() else f".{name}"
+            is_member = link in MODULE_TABLES
+        return text

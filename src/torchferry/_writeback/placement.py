@@ -1,0 +1,97 @@
+"""The modules and optimizers among a launch's arguments, and how they get onto a device."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from torchferry._util import objects, walk
+from torchferry._writeback.links import STATEFUL
+
+# A transform inside a dataset is a module too, and must stay on the CPU.
+_NOT_ENTERED = (
+    *(type, types.ModuleType, types.FunctionType),
+    *(torch.Tensor, torch.utils.data.Dataset, torch.utils.data.DataLoader),
+)
+
+
+def find(values: Iterable[object]) -> list[Any]:
+    """The outermost modules and the other stateful objects, in `values` and in the containers and objects there."""
+    return [obj for obj in walk.Walk({"": list(values)}, _children) if issubclass(type(obj), STATEFUL)]
+
+
+def _children(obj: Any) -> Iterable[object]:
+    cls = type(obj)
+    if issubclass(cls, STATEFUL):
+        return [part for part in vars(obj).values() if issubclass(type(part), STATEFUL[1:])]
+    if cls is types.MethodType:
+        return [obj.__self__]
+    if cls is functools.partial:
+        return [obj.func, obj.args, obj.keywords]
+    is_dataset = hasattr(cls, "__getitem__") and hasattr(cls, "__len__") and not dataclasses.is_dataclass(cls)
+    if issubclass(cls, _NOT_ENTERED) or is_dataset:
+        return [] if issubclass(cls, _NOT_ENTERED) else objects.contents(obj)
+    return walk.children(obj)
+
+
+def tensors(stateful: Iterable[Any]) -> list[torch.Tensor]:
+    """The parameters and buffers of these objects, once each."""
+    found: list[torch.Tensor] = []
+    for obj in stateful:
+        if isinstance(obj, Module):
+            found += (*obj.parameters(), *obj.buffers())
+        elif isinstance(obj, Optimizer):
+            found += (tensor for group in obj.param_groups for tensor in group["params"])
+        elif isinstance(obj, torch.Tensor):
+            found.append(obj)
+    return list({id(tensor): tensor for tensor in found}.values())
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """False before a lazy module's first call, and while FSDP has freed the tensor's memory."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return False
+    return not _is_strided(tensor) or bool(tensor.untyped_storage().nbytes() or not tensor.numel())
+
+
+def _is_strided(tensor: torch.Tensor) -> bool:
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not (is_wrapper or tensor.is_quantized or tensor.is_nested)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its values are plain numbers in memory."""
+    return has_values(tensor) and _is_strided(tensor) and not tensor.is_meta
+
+
+def move(stateful: list[Any], device: torch.device) -> None:
+    for module in stateful:
+        # A module on the meta device has nothing to move. The function materialises it where it wants to.
+        if isinstance(module, Module) and not any(tensor.is_meta for tensor in tensors([module])):
+            module.to(device)  # its parameters keep their identity, so optimizers stay tied to them
+    follow_parameters(stateful)
+
+
+def homes(stateful: list[Any]) -> list[tuple[Module, torch.device]]:
+    """The outermost modules that are on one device, each with that device."""
+    modules = [obj for obj in stateful if isinstance(obj, Module)]
+    inner = {id(child) for module in modules for child in module.children()}
+    devices = [(module, {each.device for each in tensors([module])}) for module in modules if id(module) not in inner]
+    return [(module, device) for module, found in devices if len(found) == 1 for device in found if device.type != "meta"]
+
+
+def follow_parameters(stateful: list[Any]) -> None:
+    """Puts each optimizer's moments where their parameters are."""
+    for optimizer in stateful:
+        states = optimizer.state.items() if isinstance(optimizer, Optimizer) else ()
+        if any(
+            torch.is_tensor(value) and torch.is_tensor(weight) and value.dim() and value.device != weight.device
+            for weight, state in states
+            for value in (state.values() if isinstance(state, dict) else ())
+        ):
+            optimizer.load_state_dict(optimizer.state_dict())

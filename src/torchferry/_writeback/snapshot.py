@@ -1,0 +1,320 @@
+"""What a call has changed in the objects of an inventory, as changes that can be repeated elsewhere or undone."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+import operator
+import pickle
+import random
+import types
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from torchferry._compat import sharding
+from torchferry._compat.diagnosis import MODULE_TABLES
+from torchferry._pickling import arena
+from torchferry._util import objects, rng, walk
+from torchferry._writeback import links, placement
+from torchferry._writeback.inventory import Inventory, Tracking
+from torchferry._writeback.links import Kind, Link
+
+_GONE: Any = object()
+_PLAIN = ("builtins", "collections")
+
+
+@dataclasses.dataclass
+class Change:
+    """`how(obj, key, value)` repeats it on the object of that number."""
+
+    number: int
+    how: Callable[[Any, Any, Any], object]
+    key: Any = None
+    value: Any = None
+
+    @property
+    def link(self) -> Link | None:
+        return self.key if self.how is links.assign else (self.key,) if self.how is _set_item else None
+
+
+@dataclasses.dataclass
+class _Record:
+    cls: type
+    attributes: dict[Link, Any]
+    #: A dictionary's items, or another container's elements.
+    items: Any = None
+    #: Equal for as long as the values of a tensor, an array or a generator are, and where a tensor has them.
+    values: object = None
+    memory: object = None
+
+
+class Snapshot:
+    """Remembers the objects as they are now.
+
+    Args:
+        undoable: Also keep copies of their values, for `undo`. That is for a call on the caller's own objects.
+    """
+
+    def __init__(self, inventory: Inventory, *, undoable: bool = False) -> None:
+        self.inventory, self._undoable = inventory, undoable
+        self._reader = links.Reader(inventory.outline.scope)
+        #: The numbers of the objects, by id.
+        self.numbers = {id(obj): number for number, obj in inventory.objects.items()}
+        self._before = {number: self._record(number) for number in inventory.objects}
+        self._copies = [change for number in inventory.objects if undoable for change in self._copy(number)]
+        self._tables = {
+            self.numbers.get(id(record.attributes.get(name)))
+            for record in self._before.values()
+            if issubclass(record.cls, torch.nn.Module)
+            for name in MODULE_TABLES
+        }
+
+    def _record(self, number: int) -> _Record:
+        obj, tracking = self.inventory.objects[number], self.inventory.tracking[number]
+        cls, kind = type(obj), self._reader.kind(obj)
+        if tracking is Tracking.HOLDER:
+            can_change = isinstance(obj, (type, types.FunctionType)) or (kind is Kind.OBJECT and not isinstance(obj, tuple))
+            return _Record(cls, self._reader.searched(obj) if can_change else {})
+        if kind is Kind.OBJECT or (kind is Kind.DATASET and self._reader.scope.everything):
+            base, items = objects.container_of(cls), None
+            if base not in (None, tuple, frozenset):
+                items = dict(base.items(obj)) if issubclass(base, dict) else objects.contents(obj)
+            return _Record(cls, self._reader.attributes(obj), items)
+        if kind is Kind.TENSOR and placement.has_values(obj):
+            # Weights nearly always change, and sending them costs less than comparing. In place, the other ranks need
+            # all of rank 0's values, since theirs may have differed from the start.
+            is_sent = self._undoable or obj.requires_grad
+            values = object() if is_sent else sharding.version(obj) if tracking is Tracking.SAMPLES else _checksum(obj)
+            memory = obj.device, obj.dtype, placement.is_dense(obj) and obj.data_ptr()
+            return _Record(cls, dict(objects.namespace(obj)), None, values, memory)
+        if kind is Kind.ARRAY and tracking is Tracking.WHOLE and _is_private(obj):
+            return _Record(cls, {}, None, _checksum(obj))
+        if kind is Kind.GENERATOR and not isinstance(obj, random.SystemRandom):
+            state = rng.state_of(obj)
+            return _Record(cls, {}, None, _checksum(state) if torch.is_tensor(state) else pickle.dumps(state))
+        return _Record(cls, dict(objects.namespace(obj)) if kind is Kind.TENSOR else {})
+
+    def _copy(self, number: int) -> Iterator[Change]:
+        """The changes that would give an object its present values again."""
+        obj, has_values = self.inventory.objects[number], self._before[number].values is not None
+        if self._reader.kind(obj) is not Kind.TENSOR:
+            for change in self._values(number, has_values):
+                yield dataclasses.replace(change, value=copy.deepcopy(change.value))
+        elif obj.is_leaf and self.inventory.tracking[number] is not Tracking.HOLDER:
+            if not sharding.is_dtensor(obj):
+                yield Change(number, _set_data, value=obj.data)
+            if has_values:
+                yield Change(number, _copy_into, value=obj.detach().to("cpu", copy=True))
+            yield Change(number, _set_gradient, obj.requires_grad, None if obj.grad is None else obj.grad.clone())
+
+    def _values(self, number: int, have_changed: bool) -> Iterator[Change]:
+        """The state of anything but a tensor that is neither in its attributes nor in its items."""
+        obj = self.inventory.objects[number]
+        kind = self._reader.kind(obj)
+        if kind is Kind.ARRAY and have_changed:
+            yield Change(number, operator.setitem, ..., obj.copy())
+        elif kind is Kind.GENERATOR and have_changed:
+            yield Change(number, _set_random_state, value=rng.state_of(obj))
+        elif kind is Kind.STATE_DICT:
+            yield Change(number, _call, "load_state_dict", obj.state_dict())
+        elif kind is Kind.OBJECT and isinstance(obj, torch.nn.Module):
+            if type(obj).set_extra_state is not torch.nn.Module.set_extra_state:
+                yield Change(number, _call, "set_extra_state", obj.get_extra_state())
+
+    def changes(self, wholes: Mapping[int, object]) -> list[Change]:
+        """What has changed since. `wholes` has what is to stand for each sharded value, by id."""
+        replaced = dict(self._sharded_parameters())
+        found: list[Change] = []
+        for number, before in self._before.items():
+            obj, now = self.inventory.objects[number], self._record(number)
+            found += filter(self._is_sent, self._differences(number, before, now))
+            if number in replaced:
+                obj = replaced[number]
+                found.append(Change(number, _copy_into, value=wholes[id(obj)]))
+            elif self._reader.kind(obj) is not Kind.TENSOR:
+                found += self._values(number, now.values != before.values)
+            elif now.memory != before.memory and now.memory is not None:
+                found.append(Change(number, _set_data, value=obj.detach()))
+            elif now.values != before.values and not obj.is_meta:
+                found.append(Change(number, _copy_into, value=obj.detach().cpu()))
+            if self._reader.kind(obj) is Kind.TENSOR and obj.is_leaf:
+                has_gradient = self._reader.scope.everything and number not in replaced
+                how = _set_gradient if has_gradient else _set_requires_grad
+                found.append(Change(number, how, obj.requires_grad, obj.grad if has_gradient else None))
+        return found
+
+    def _sharded_parameters(self) -> Iterator[tuple[int, torch.Tensor]]:
+        """Sharding replaces a parameter. To the caller, whose optimizer may hold it, it is still the same one."""
+        seen = set()
+        for table in filter(None, self._tables):
+            for name, old in self._before[table].items.items():
+                new, number = self.inventory.objects[table].get(name), self.numbers.get(id(old))
+                if sharding.is_dtensor(new) and number is not None and number not in seen:
+                    seen.add(number)
+                    if self.numbers.setdefault(id(new), number) == number:
+                        yield number, new
+
+    def undo(self) -> None:
+        for number, before in self._before.items():
+            obj, now = self.inventory.objects[number], self._record(number)
+            if now.cls is not before.cls and isinstance(obj, torch.nn.Module):
+                sharding.forget(obj)
+            for change in list(self._differences(number, now, before)):
+                change.how(obj, change.key, change.value)
+        for change in self._copies:
+            change.how(self.inventory.objects[change.number], change.key, change.value)
+
+    def _differences(self, number: int, old: _Record, new: _Record) -> Iterator[Change]:
+        if self.inventory.tracking[number] is Tracking.HOLDER:
+            for link, value in new.attributes.items():
+                was = old.attributes.get(link)
+                if was is not value and links.is_stateful(was) and links.is_stateful(value):
+                    yield Change(number, links.assign, link, value)
+            return
+        if new.cls is not old.cls:  # as a lazy module's is, or one that is given a parametrization
+            yield Change(number, object.__setattr__, "__class__", new.cls)
+        yield from (Change(number, _delete_attribute, name) for name in old.attributes.keys() - new.attributes.keys())
+        for name, value in new.attributes.items():
+            if old.attributes.get(name, _GONE) is not value:
+                yield Change(number, links.assign, name, value)
+        if isinstance(new.items, list):
+            if len(new.items) != len(old.items) or not all(map(operator.is_, new.items, old.items)):
+                yield Change(number, _set_elements, value=new.items)
+        elif new.items is not None:
+            in_order = all(map(operator.is_, (key for key in old.items if key in new.items), new.items))
+            yield from (Change(number, _delete_item, key) for key in old.items if not in_order or key not in new.items)
+            for key, value in new.items.items():
+                if not in_order or old.items.get(key, _GONE) is not value:
+                    yield Change(number, _set_item, key, value)
+
+    def _is_sent(self, change: Change) -> bool:
+        obj, value = self.inventory.objects[change.number], change.value
+        if change.link is None or id(value) in self.numbers or self.is_plain(value):
+            return True
+        if self.inventory.tracking[change.number] is Tracking.HOLDER:
+            return not _only_wraps(value, self._before[change.number].attributes[change.key])
+        if sharding.is_distributed(type(value)) and not links.is_stateful(value):  # a mesh, or a group
+            return False
+        # What a class keeps out of its pickles is usually a live handle, which must stay in its process.
+        state = _own_state(obj) if change.how is links.assign else None
+        return state is None or state.get(change.key) is not None
+
+    def is_plain(self, value: object) -> bool:
+        """Whether it is made of numbers, text, tensors and the inventory's objects, so that it is sure to cross."""
+        if type(value) in links.VALUES:
+            return True
+
+        def children(obj: Any) -> list[Any]:
+            if id(obj) in self.numbers or type(obj) is type or sharding.is_dtensor(obj):
+                return []
+            return [*(obj if isinstance(obj, dict) else ()), *walk.children(obj)]
+
+        return all(
+            id(obj) in self.numbers
+            or type(obj) in links.VALUES
+            or self._reader.kind(obj) is Kind.TENSOR
+            or (self._reader.kind(obj) is Kind.ARRAY and not obj.dtype.hasobject)
+            or (obj.__module__ if type(obj) is type else objects.container_of(type(obj)) and type(obj).__module__) in _PLAIN
+            for obj in walk.Walk({"": value}, children)
+        )
+
+    def is_part_of_model(self, change: Change) -> bool:
+        """Whether a module would be another one without this change."""
+        return change.number in self._tables or (isinstance(change.key, str) and change.key in ("__class__", *MODULE_TABLES))
+
+
+def _is_private(array: Any) -> bool:
+    """A mapped file may be far larger than memory, and the caller sees what is written to it anyway."""
+    return bool(array.flags.writeable and not array.dtype.hasobject and not hasattr(array.base, "filename"))
+
+
+def _checksum(values: Any) -> object:
+    """Tells whether a tensor or an array has changed. A tensor's version misses whatever is done through `.data`."""
+    if not isinstance(values, torch.Tensor):
+        return values.shape, str(values.dtype), zlib.crc32(values.ravel().view("uint8"))
+    if not placement.is_dense(values) or not values.numel():
+        return values.shape, values.is_meta or not values.numel() or object()  # unlike any other, so it is sent
+    dense = values.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return values.shape, zlib.crc32(arena.memory_at(dense.data_ptr(), dense.numel() * dense.element_size()))
+
+
+def _only_wraps(new: object, old: object) -> bool:
+    """As what `torch.compile` returns does."""
+    if not (isinstance(new, torch.nn.Module) and isinstance(old, torch.nn.Module)):
+        return False
+    return any(each is old for each in new.modules()) and {*map(id, new.parameters())} == {*map(id, old.parameters())}
+
+
+def _own_state(obj: Any) -> Mapping[str, object] | None:
+    if not inspect.isfunction(getattr(type(obj), "__getstate__", None)) or isinstance(obj, torch.optim.Optimizer):
+        return None
+    try:
+        state = obj.__getstate__()
+    except Exception:  # as a parametrized module's does
+        return None
+    return state if isinstance(state, Mapping) else {}
+
+
+def _call(obj: object, method: str, value: object) -> None:
+    getattr(obj, method)(value)
+
+
+def _set_random_state(generator: object, key: None, state: object) -> None:
+    rng.set_state(generator, state)
+
+
+def _delete_attribute(obj: object, name: str, value: None) -> None:
+    if objects.namespace(obj).pop(name, _GONE) is _GONE:
+        with contextlib.suppress(AttributeError):
+            object.__delattr__(obj, name)  # a slot
+
+
+def _set_item(obj: Any, key: object, value: object) -> None:
+    objects.container_of(type(obj)).__setitem__(obj, key, value)  # type: ignore[arg-type]
+
+
+def _delete_item(obj: Any, key: object, value: None) -> None:
+    with contextlib.suppress(KeyError):
+        objects.container_of(type(obj)).__delitem__(obj, key)  # type: ignore[arg-type]
+
+
+def _set_elements(obj: object, key: None, elements: list[object]) -> None:
+    objects.fill(obj, None, elements)
+
+
+def _copy_into(tensor: torch.Tensor, key: None, values: torch.Tensor) -> None:
+    """In place where it can be, so that the views that the caller holds follow."""
+    with contextlib.suppress(RuntimeError):  # it is lazy, or expanded
+        if (tensor.shape, tensor.dtype, tensor.is_meta) == (values.shape, values.dtype, False):
+            is_borrowed = placement.is_dense(tensor) and not tensor.untyped_storage().resizable()  # may be read-only
+            if not is_borrowed or _checksum(tensor) != _checksum(values):
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                    tensor.copy_(values)
+            return
+    _set_data(tensor, None, values.detach() if tensor.is_meta else values.detach().to(tensor.device))
+
+
+def _set_data(tensor: torch.Tensor, key: None, values: torch.Tensor) -> None:
+    if tensor.is_meta == values.is_meta:
+        tensor.data = values
+    else:
+        twin = torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values
+        vars(twin).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, twin)
+    old = tensor.grad if tensor.is_leaf else None
+    if old is not None and (old.shape, old.dtype, old.device) != (values.shape, values.dtype, values.device):
+        tensor.grad = None
+
+
+def _set_requires_grad(tensor: torch.Tensor, requires_grad: bool, value: object) -> None:
+    if tensor.is_leaf and tensor.requires_grad != requires_grad:
+        tensor.requires_grad = requires_grad
+
+
+def _set_gradient(tensor: torch.Tensor, requires_grad: bool, gradient: torch.Tensor | None) -> None:
+    _set_requires_grad(tensor, requires_grad, None)
+    if tensor.is_leaf and tensor.grad is not gradient:
+        tensor.grad = gradient if gradient is None else gradient.to(tensor.device)
