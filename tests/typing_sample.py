@@ -34,6 +34,8 @@ def names() -> None:
 
 def launches() -> list[float]:
     torchferry.launch(train, 3, "name", nprocs="two")  # type: ignore[arg-type]
+    torchferry.launch(train, "name", 3)  # type: ignore[arg-type]
+    torchferry.launch(train, 3)  # type: ignore[arg-type]
     return torchferry.launch(train, 3, "name", nprocs=2)
 
 

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import warnings
@@ -19,6 +20,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import torchferry
 from tests.cluster.support import as_tasks, free_port
@@ -148,12 +150,37 @@ def test_every_rank_is_warned_if_the_ranks_have_not_trained_together():
     assert as_tasks(lambda: list(map(warned, wraps))) == [[True, False]] * 2
 
 
-def test_a_change_that_cannot_be_undone_is_told():
+def test_a_change_of_structure_is_undone():
     def script():
-        with pytest.warns(UserWarning, match="stays changed"):
-            return launch(lambda model: len(model.append(nn.Linear(1, 1))), nn.Sequential())
+        return launch(lambda model: len(model.append(nn.Linear(1, 1))), model := nn.Sequential()), len(model)
 
-    assert as_tasks(script) == [[1, 1]] * 2
+    assert as_tasks(script) == [([1, 1], 0)] * 2
+
+
+def test_a_result_that_cannot_be_sent_is_named():
+    for error in as_tasks(lambda: launch(lambda: {"rows": (row for row in range(3))}), raises=True):
+        assert isinstance(error, torchferry.CrossingError) and "result['rows']" in str(error)
+        assert "dumps" not in str(error)
+
+
+def test_write_back_refuses_models_that_differ_by_rank_before_the_call():
+    def script():
+        return launch(pytest.fail, nn.Linear(1, 1 + torchferry.rank()), write_back=True)
+
+    assert all("different shapes" in str(error) for error in as_tasks(script, raises=True))
+
+
+@pytest.mark.parametrize(("write_back", "expected"), [(True, [2, 3, 4]), (False, [1, 2, 3])])
+def test_a_model_that_the_script_has_sharded_stays_sharded(write_back, expected):
+    def script():
+        dist.init_process_group("gloo", "file://" + os.environ["STORE"], rank=torchferry.rank(), world_size=2)
+        model = nn.Linear(1, 3, bias=False)
+        model.weight.data = torch.tensor([[1.0], [2.0], [3.0]])
+        launch(lambda model: model.weight.data.add_(1).ndim, fully_shard(model), write_back=write_back)
+        return model.weight.full_tensor().flatten().tolist()
+
+    with tempfile.TemporaryDirectory() as folder:
+        assert as_tasks(script, STORE=f"{folder}/store") == [expected] * 2
 
 
 class Trouble(Exception):

@@ -6,7 +6,8 @@ import torch
 import torchferry
 from torchferry import _context
 from torchferry._context import RankInfo
-from torchferry._launch.external import rendezvous, session
+from torchferry._launch import devices
+from torchferry._launch.external import rendezvous
 
 TASK = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 7, "SLURM_PROCID": 6, "SLURM_LOCALID": 0}
 TASK |= {"SLURM_STEP_TASKS_PER_NODE": "3(x2),1", "SLURM_NODEID": 2, "SLURM_STEP_NODELIST": "gpu[08-10]"}
@@ -95,14 +96,19 @@ def test_address(given):
         rendezvous.address(place)
 
 
+def own_device(nprocs=None, device=None):
+    here = _context.external_rank()
+    return devices.of_node(here, nprocs, device)[0][here.local_rank]
+
+
 def test_which_gpu(given, monkeypatch):
     """Only the count of GPUs is made up: choosing touches none."""
     given(TASK | {"SLURM_NODEID": 1, "SLURM_LOCALID": 2})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert session.choose(_context.external_rank(), None, None)[0] == torch.device("cuda:2")
-    assert session.choose(_context.external_rank(), 7, "cpu") == (torch.device("cpu"), "gloo")
+    assert own_device() == torch.device("cuda:2")
+    assert own_device(7, "cpu") == torch.device("cpu")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(ValueError, match="1 GPU is visible"):
-        session.choose(_context.external_rank(), None, None)
+        own_device()
     given({"SLURM_GPUS_PER_TASK": 1})
-    assert session.choose(_context.external_rank(), None, None)[0] == torch.device("cuda:0")
+    assert own_device() == torch.device("cuda:0")

@@ -6,6 +6,7 @@ import inspect
 import pytest
 import torch
 from accelerate import Accelerator, PartialState, launchers
+from accelerate.state import AcceleratorState
 from torch.utils.data import DataLoader
 
 import torchferry
@@ -51,12 +52,11 @@ def test_what_was_prepared_is_noticed_and_forgotten(kind):
 
 def test_a_model_is_prepared_again_only_once_it_is_unmarked():
     model = Accelerator(cpu=True).prepare(torch.nn.Linear(1, 1))
-    later = Accelerator(cpu=True)
-    later.prepare(model)
-    assert not accelerate.has_prepared(vars(later))
+    AcceleratorState._reset_state(reset_partial_state=True)
+    later = Accelerator(cpu=True, mixed_precision="bf16")
+    assert "forward" not in vars(later.prepare(model))
     assert [accelerate.unmark(model), accelerate.unmark(model)] == [True, False]
-    later.prepare(model)
-    assert accelerate.has_prepared(vars(later))
+    assert "forward" in vars(later.prepare(model))  # which now casts
 
 
 def test_the_launcher_is_redirected_until_uninstall():

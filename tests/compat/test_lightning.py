@@ -75,7 +75,10 @@ def test_an_object_is_traced_to_its_package():
     ],
 )
 def test_the_trainer_calls_each_method_that_is_intercepted_until_that_is_undone(call, key, count):
-    trainer = parts.trainer(1)
+    class Writer(L.pytorch.callbacks.BasePredictionWriter):  # without one, the loop needs no indices
+        def write_on_batch_end(self, *_): ...
+
+    trainer = parts.trainer(1, callbacks=[Writer()])
     trainer.state.fn = call
     with recording(trainer, key) as seen:
         getattr(trainer, call)(Model(), parts.rows(1))
@@ -104,10 +107,9 @@ def test_the_loaders_are_exchanged_and_those_of_a_hook_are_dropped():
             return parts.rows(1)
 
     trainer, given, other = parts.trainer(1), parts.rows(1), parts.rows(1)
-    trainer.fit(Model(), given)
-    trainer.validate(Hooked())
+    trainer.fit(Hooked(), given)
     lightning.exchange_loaders(trainer, lambda loader: other if loader is given else loader)
-    assert list(map(lightning.loaders_of, lightning.loops_of(trainer))) == [[other], [], [None], [], []]
+    assert list(map(lightning.loaders_of, lightning.loops_of(trainer))) == [[other], [None], [], [], []]
     assert trainer.train_dataloader is other
 
 

@@ -1,3 +1,4 @@
+import atexit
 import collections
 import ctypes
 import dataclasses
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import torchferry
+from tests.cluster.support import as_tasks
 from tests.launch import faults
 from tests.support import cross, is_gone
 from torchferry._launch import supervisor
@@ -39,6 +41,32 @@ def test_the_fault_matrix(kind, stage, victim):
         assert faults.blamed(raised.value) == victim
 
 
+@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize("stage", faults.STAGES[1:])  # in place, no argument is unpacked
+@pytest.mark.parametrize("kind", faults.FAULTS)
+def test_the_fault_matrix_under_srun(kind, stage, victim):
+    _, expected, words = faults.FAULTS[kind]
+    errors = as_tasks(lambda: faults.provoke(kind, stage, victim), 3, raises=True)
+    if kind not in ("raise", "hang"):  # only srun learns how a task has died
+        assert errors.pop(victim) is None
+        words = f"rank {victim} exited"
+    for error in errors:
+        assert isinstance(error, expected) and re.search(words, str(error)), error.text
+        assert kind == "hang" or faults.blamed(error) == victim
+
+
+def test_the_consequences_are_listed_though_the_cause_is_slow_to_exit():
+    def work():
+        if torchferry.rank() == 1:
+            atexit.register(time.sleep, 1)
+            faults.boom()
+        dist.barrier()
+
+    with pytest.raises(faults.Boom) as raised:
+        launch(work)
+    assert "As a consequence, rank 0" in raised.value.__notes__[0]
+
+
 def test_the_first_cause_is_right_every_time():
     outcomes = collections.Counter()
     for victim in [0, 1] * 10:
@@ -48,9 +76,7 @@ def test_the_first_cause_is_right_every_time():
     assert outcomes == {(faults.Boom, True): 20}
 
 
-def test_an_exception_keeps_its_type_chain_and_lines_and_lists_its_consequences(start, monkeypatch):
-    monkeypatch.setattr(supervisor, "_NOTICE", 30)  # on a busy machine, rank 0 may be late to say what it raised
-
+def test_an_exception_keeps_its_type_chain_and_lines_and_lists_its_consequences(start):
     class Diverged(ArithmeticError):
         def __init__(self, step):
             super().__init__(f"at step {step}")

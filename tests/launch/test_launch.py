@@ -2,7 +2,6 @@ import concurrent.futures
 import dataclasses
 import functools
 import os
-import re
 import threading
 import types
 
@@ -83,42 +82,38 @@ def test_write_back_reaches_into_containers_objects_and_buffers_but_not_datasets
     assert data.transform.bias != 7
 
 
-def test_a_write_back_that_cannot_load_loses_nothing():
+def test_a_model_that_cannot_come_back_whole_is_left_alone_and_nothing_is_lost():
     def add_head(model):
+        model.weight.data.zero_()
         model.head = nn.Linear(1, 1)
+        model.head.batches = (batch for batch in range(3))
         return "done"
 
-    with pytest.raises(RuntimeError, match=r"(?s)changed the structure.*head\.weight") as raised:
-        launch(add_head, nn.Linear(1, 1), write_back=True)
+    model = nn.Linear(1, 1)
+    before = model.weight.item()
+    with pytest.raises(RuntimeError, match=r"(?s)cannot come back whole.*model\.head") as raised:
+        launch(add_head, model, write_back=True)
     assert raised.value.results == ["done"] * 2 and "head.weight" in raised.value.states[0]
+    assert (model.weight.item(), hasattr(model, "head")) == (before, False)
 
 
-def test_write_back_names_a_model_that_it_cannot_reach(recwarn):
-    model, frozen = nn.Linear(1, 1), nn.Linear(1, 1).requires_grad_(False)
-    with pytest.raises(ValueError, match="has `model` as a global or from a closure"):
-        launch(lambda: model(frozen(torch.ones(1))), write_back=True)
-    with pytest.warns(UserWarning, match="has `model` as a global or from a closure"):
-        launch(lambda loss: model.training, nn.MSELoss(), write_back=True)
+def test_write_back_warns_if_it_has_nothing_to_write_to():
     with pytest.warns(UserWarning, match="there are none"):
-        launch(len, torch.ones(1, requires_grad=True), write_back=True)
-    assert launch(lambda same: same is model and frozen.training, model, write_back=True) == [True] * 2
-    assert not [each for each in recwarn if "write_back" in str(each.message)]
+        launch(len, torch.ones(1), write_back=True)
 
 
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, functools.partial, torch.no_grad()], ids=["bare", "partial", "decorated"]
 )
-def test_write_back_names_a_model_that_only_a_helper_has(wrap, recwarn):
+def test_write_back_reaches_a_model_that_only_a_helper_has(wrap):
     head = nn.Linear(1, 1)
 
     @wrap
     def step(times):
-        return step(times - 1) if times else head.training
+        return step(times - 1) if times else head.eval().training
 
-    with pytest.warns(UserWarning, match="has `head` as a global or from a closure"):
-        launch(wrap(lambda body: step(1)), nn.Linear(1, 1), write_back=True)
-    assert launch(wrap(lambda same: step(1)), head, write_back=True) == [True] * 2
-    assert not [each for each in recwarn if "write_back" in str(each.message)]
+    launch(wrap(lambda: step(1)), write_back=True)
+    assert not head.training
 
 
 @dataclasses.dataclass(slots=True)
@@ -126,7 +121,7 @@ class Run:
     model: nn.Module
 
     def step(self):
-        return self.model.training
+        return self.model.eval().training
 
 
 def behind_something(head):
@@ -134,37 +129,33 @@ def behind_something(head):
 
     class Steps:
         def step(self):
-            return head.training
+            return head.eval().training
 
     steps = Steps()
     return {
-        "state.net": lambda body: state.net.training,
-        "models[...][...]": lambda body: models["heads"][0].training,
-        "run.model": lambda body: run.step(),
-        "head": lambda body: steps.step(),
+        "state.net": lambda: state.net.eval().training,
+        "models[...][...]": lambda: models["heads"][0].eval().training,
+        "run.model": lambda: run.step(),
+        "head": lambda: steps.step(),
     }
 
 
 @pytest.mark.parametrize("path", behind_something(None))
-def test_write_back_names_a_model_behind_an_attribute_or_in_a_container(path, recwarn):
-    head = nn.Linear(1, 1)
-    train = behind_something(head)[path]
-    with pytest.warns(UserWarning, match=re.escape(f"has `{path}` as a global")):
-        launch(train, nn.Linear(1, 1), write_back=True)
-    assert launch(train, head, write_back=True) == [True] * 2
-    assert not [each for each in recwarn if "write_back" in str(each.message)]
+def test_write_back_reaches_a_model_behind_an_attribute_or_in_a_container(path):
+    launch(behind_something(head := nn.Linear(1, 1))[path], write_back=True)
+    assert not head.training
 
 
-def test_write_back_follows_only_what_is_used_of_the_users_module(tmp_path, monkeypatch, recwarn):
-    source = "import torch\nhead = torch.nn.Linear(1, 1)\nstep = lambda: head.training\nrate = 0.5\n"
+def test_write_back_follows_only_what_is_used_of_the_users_module(tmp_path, monkeypatch):
+    source = "import torch\nhead = torch.nn.Linear(1, 1)\nstep = lambda: head.weight.data.add_(1).item()\nrate = 0.5\n"
     (tmp_path / "own_steps.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     import own_steps
 
-    with pytest.warns(UserWarning, match="has `head` as a global"):
-        launch(lambda body: own_steps.step(), nn.Linear(1, 1), write_back=True)
+    own_steps.head.weight.data.fill_(3)
+    assert launch(lambda: own_steps.step(), write_back=True) == [4, 4]
     assert launch(lambda body: own_steps.rate, nn.Linear(1, 1), write_back=True) == [0.5] * 2
-    assert not [each for each in recwarn if "write_back" in str(each.message)]
+    assert own_steps.head.weight.item() == 4
 
 
 def test_write_back_warns_if_the_ranks_have_not_trained_together(recwarn):

@@ -76,7 +76,8 @@ class _RebuildReducer:
     def __call__(self, obj: object) -> Reduced:
         cls, record = type(obj), record_of(obj)
         if record is recording.UNPICKLED:  # its own pickle made it, and can make it again
-            make, arguments, *rest = reduced = obj.__reduce_ex__(5)
+            reduced: Any = obj.__reduce_ex__(5)
+            make, arguments, *rest = reduced
             if not any(map(_has_address, Walk({"pickle": reduced}, members))):
                 return _make_recorded, (self.cls, make, *arguments), *rest
         if record is None or record is recording.UNPICKLED:

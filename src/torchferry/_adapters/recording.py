@@ -115,7 +115,8 @@ def _wrap_methods(cls: type) -> None:
     for name, around in _COPYING.items():
         if hasattr(cls, name) and not _is_ours(getattr(cls, name)):
             _wrap(cls, name, around)
-    for subclass in type.__subclasses__(cls):
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
         _wrap_methods(subclass)
 
 
@@ -138,7 +139,8 @@ def _construct(obj: object, maker: Any, call: functools.partial[Any]) -> None:
     run = do_nothing if getattr(maker.__init__, "__wrapped__", None) is object.__init__ else call
     running = _context.process.state(_Recordings).running
     if id(obj) in running:  # a subclass's constructor has called its base's
-        return run()
+        run()
+        return
     keywords = {name: RecordedValue(value) for name, value in call.keywords.items()}
     record = Record(maker, list(map(RecordedValue, call.args)), keywords, objects.attributes(obj))
     _make_room(obj)  # now, before the constructor can hand the dictionary to others or start a thread that writes to it

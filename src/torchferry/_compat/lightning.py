@@ -4,11 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchferry._util import objects
 
+Patch = Callable[[object, str, object], None]
+
+#: Attributes that belong to one rank: its loaders, and its part of a device mesh.
+OF_ONE_RANK = frozenset({"_combined_loader", "_device_mesh"})
 #: Lightning's packages, each with the Fabric that it is built on.
 PACKAGES = {
     "lightning.pytorch": "lightning.fabric",
@@ -133,6 +137,81 @@ def unwrap_ddp(strategy: Any) -> None:
     """Takes the DDP wrapper off the strategy's model, with the hooks that would go on averaging its gradients."""
     strategy.model._remove_autograd_hooks()
     strategy.model = strategy.model.module
+
+
+def group_settings(strategy: Any) -> tuple[str, Any]:
+    """The backend and the timeout of the process group that the strategy would make."""
+    return strategy._get_process_group_backend(), strategy._timeout
+
+
+def set_world_ranks(package: Package, strategy: Any) -> None:
+    (strategy._set_world_ranks if package.is_fabric else strategy.set_world_ranks)()
+
+
+def is_interactive(package: Package) -> bool:
+    return bool(package.fabric["utilities.imports:_IS_INTERACTIVE"])
+
+
+def set_launcher(strategy: Any, launcher: object) -> None:
+    strategy._launcher = launcher
+
+
+def take_over_launcher(stock: Any, patch: Patch, ours: Callable[[Any], bool]) -> None:
+    """A strategy of this class makes its own launcher only if `ours(strategy)` has not given it one."""
+    configure = stock._configure_launcher
+    patch(stock, "_configure_launcher", lambda strategy: ours(strategy) or configure(strategy))
+
+
+def start_method(strategy: Any) -> str:
+    return str(strategy._start_method)
+
+
+def rename_chosen_strategy(module: Any, patch: Patch, names: dict[str, str]) -> None:
+    """Changes what `strategy="auto"` means to the connector in this module."""
+    connector = getattr(module, "_AcceleratorConnector", None) or module._Connector
+    choose = connector._choose_strategy
+    patch(connector, "_choose_strategy", lambda self: names.get(chosen := choose(self), chosen))
+
+
+def datamodule_of(model: Any) -> Any:
+    return getattr(model._trainer, "datamodule", None)
+
+
+def transfer_batch(model: Any, batch: Any, device: Any, index: int, *, is_moved: bool) -> Any:
+    """Runs the module's or the datamodule's hooks that move a batch, or only the one that follows the move."""
+    if is_moved:
+        return model._call_batch_hook("on_after_batch_transfer", batch, index)
+    return model._apply_batch_transfer_handler(batch, device=device, dataloader_idx=index)
+
+
+def dump_checkpoint(trainer: Any) -> dict[str, Any]:
+    """What `save_checkpoint` would write, which would wait for the other ranks."""
+    return trainer._checkpoint_connector.dump_checkpoint(False)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def finishing_for_tuner(package: Package, trainer: Any) -> Iterator[None]:
+    """`lr_find` ends its `fit` with an exception, which Lightning handles outside of the launched function."""
+    try:
+        yield
+    except package["utilities.exceptions:_TunerExitException"]:
+        package["trainer.call:_call_teardown_hook"](trainer)
+        trainer._teardown()
+        trainer.state.status, trainer.state.stage = type(trainer.state.status).FINISHED, None
+
+
+@contextlib.contextmanager
+def without_earlier_data(trainer: Any) -> Iterator[None]:
+    """Every call replaces the loaders of the one before, so they need not cross. A failure puts them back."""
+    earlier = [(loop, loop._combined_loader, loop._data_source.instance) for loop in loops_of(trainer)]
+    for loop, _, _ in earlier:
+        loop._combined_loader = loop._data_source.instance = None
+    try:
+        yield
+    except BaseException:
+        for loop, loader, source in earlier:
+            loop._combined_loader, loop._data_source.instance = loader, source
+        raise
 
 
 def is_bare_launch(package: Package, function: object) -> bool:

@@ -6,7 +6,7 @@ import pickle
 from typing import Any
 
 #: The pickler that is written in Python. Unlike the one in C, it calls its `save` method for every object.
-PythonPickler = pickle._Pickler
+PythonPickler: Any = pickle._Pickler
 #: `new_object(cls, *args)` is `cls.__new__(cls, *args)`, for which pickle has an opcode.
 new_object: Any = copyreg.__newobj__  # type: ignore[attr-defined]
 #: What Python keeps in a class's dictionary for its own use, and makes again for a new class.

@@ -66,7 +66,11 @@ def offsets_of(dtensor: Any) -> tuple[int, ...]:
 def strip(module: Any, undo: contextlib.ExitStack) -> None:
     """Takes off one module's distributed class, hooks and marks, until `undo` is closed. Its parameters stay shards."""
     cls, values = type(module), vars(module)
-    if len(cls.__bases__) == 2 and is_distributed(cls.__bases__[0]) and cls.__name__.endswith(cls.__bases__[1].__name__):
+    if (
+        len(cls.__bases__) == 2
+        and is_distributed(cls.__bases__[0])
+        and cls.__name__.endswith(cls.__bases__[1].__name__)
+    ):
         if hasattr(cls, "reshard"):  # after a forward pass with no backward one, it holds temporary parameters
             module.reshard()
         undo.callback(object.__setattr__, module, "__class__", cls)
@@ -93,8 +97,12 @@ def unflatten(model: torch.nn.Module, optimizers: list[torch.optim.Optimizer]) -
     """A collective that ends `FullyShardedDataParallel`: rank 0's parameters and optimizer states become whole."""
     from torch.distributed.checkpoint import state_dict
 
-    options = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True)
-    weights, moments = state_dict.get_state_dict(model, optimizers, options=options)
+    # Offloading what is on the CPU already frees the memory that the result points to.
+    options = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=not next(model.parameters()).is_cpu)
+    states: Any = state_dict.get_state_dict(model, optimizers, options=options)
+    weights, moments = states
+    for handle in filter(None, (vars(module).get("_handle") for module in model.modules())):
+        vars(handle.flat_param).pop(_FLATTENED, None)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         name = ".".join(part for part in name.split(".") if not (part.startswith("_") and part in _WRAPPERS.values()))
         for mark in (_FLATTENED, "_fsdp_synced"):
@@ -104,4 +112,4 @@ def unflatten(model: torch.nn.Module, optimizers: list[torch.optim.Optimizer]) -
         if state := moments.get("state", {}).get(name):
             for optimizer in optimizers:
                 if any(tensor is each for group in optimizer.param_groups for each in group["params"]):
-                    optimizer.state[tensor] = state  # type: ignore[index, assignment]
+                    optimizer.state[tensor] = state

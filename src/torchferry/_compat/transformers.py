@@ -7,6 +7,11 @@ from typing import Any
 
 #: For a module's name and a class's, the name of the `Auto` class that it is registered for.
 AutoClasses = dict[tuple[str, str], str]
+#: The attributes of a trainer and of its callback handler that are set up for the process which they are in.
+OF_ONE_PROCESS = frozenset(
+    {"args", "accelerator", "model_wrapped", "gather_function", "compute_loss", "evaluation_loop", "_memory_tracker"}
+    | {"train_dataset", "eval_dataset", "train_dataloader", "eval_dataloader", "_eval_dataloaders", "_train_batch_size"}
+)
 
 
 def forget_devices(arguments: Any) -> dict[str, Any]:

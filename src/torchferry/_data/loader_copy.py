@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import operator
 import types
 from collections.abc import Iterator
@@ -203,14 +202,14 @@ class LoaderCopy:
         return changed
 
 
-@functools.lru_cache(maxsize=256)
+@objects.cached_by_class
 def _without_finaliser(cls: type) -> type:
     return types.new_class(cls.__name__, (_NeverFinalised, cls))
 
 
 def _changes_in_a_pass(obj: Any) -> bool:
     cls = type(obj)
-    if objects.container_of(cls) or issubclass(cls, (data.DataLoader, data.Sampler)):  # type: ignore[arg-type]
+    if objects.container_of(cls) or issubclass(cls, (data.DataLoader, data.Sampler)):
         return True
     if dataloader.is_loader_iterator(obj):
         return False

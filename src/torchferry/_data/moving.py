@@ -3,7 +3,6 @@
 import collections
 import copy
 import enum
-import functools
 import inspect
 import logging
 import types
@@ -118,7 +117,7 @@ class _BatchMove:
         return self.new.get(key, obj)
 
 
-@functools.lru_cache(maxsize=512)
+@objects.cached_by_class
 def _is_outside_batch(cls: type) -> bool:
     # Many datasets, Hugging Face's among them, do not derive from torch's.
     return issubclass(cls, _NOT_IN_BATCH) or any(base.__name__.endswith("Dataset") for base in cls.__mro__)
@@ -130,7 +129,7 @@ def _by_own_method(obj: Any, device: torch.device, non_blocking: bool) -> Any:
     return obj if moved is None else moved
 
 
-@functools.lru_cache(maxsize=512)
+@objects.cached_by_class
 def _takes_non_blocking(cls: Any) -> bool:
     try:
         parameters = inspect.signature(cls.to).parameters.values()

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import operator
 import types
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -227,7 +226,7 @@ class ShareOf(Share, Generic[Batch], _AnyLoader):  # type: ignore[misc]
         return super().__iter__()
 
 
-@functools.lru_cache(maxsize=256)
+@objects.cached_by_class
 def _share_class(cls: type, inherit: bool) -> type:
     body: dict[str, Any] = {"__module__": __name__, "__doc__": cls.__doc__}
     if hasattr(cls, "__len__"):

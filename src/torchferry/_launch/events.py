@@ -1,23 +1,13 @@
-"""What a rank reports to its parent. Times are on the monotonic clock, which all processes of a machine share."""
-
-from __future__ import annotations
+"""What the supervisor hears about a rank. Times are on the monotonic clock of the supervisor's machine."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import time
+from typing import Any
 
 from torchferry._workers.errors import CapturedError
 
 #: The file, line and function of each call, outermost first.
 Stack = list[tuple[str, int, str]]
-
-
-class Outcome(NamedTuple):
-    """What the user's function returned, with the state that goes back beside it. A diagnosis uses these names."""
-
-    result: Any
-    state: Any
-    #: Of the rank's final weights, where they are to be written back.
-    fingerprint: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +25,8 @@ class Position:
 
 @dataclasses.dataclass(frozen=True)
 class Returned:
-    """Comes with the descriptors of the packed result."""
+    #: A local rank sends descriptors in its place.
+    outcome: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +34,23 @@ class Failed:
     time: float
     raised: CapturedError
     while_unpacking: bool
-    #: Set if the exception was `SystemExit`.
-    exit_code: object = None
-    exited: bool = False
+    #: The `repr` of its code, if the exception was `SystemExit`.
+    exit_code: str | None
+
+    @classmethod
+    def of(cls, error: BaseException, *, while_unpacking: bool = False) -> "Failed":
+        now, code = time.monotonic(), repr(error.code) if isinstance(error, SystemExit) else None
+        return cls(now, CapturedError.capture(error), while_unpacking, code)
 
 
-def roots(result: object) -> dict[str, object]:
-    """The names from which a path starts, if something in a rank's result cannot cross."""
-    return dict(result._asdict()) if isinstance(result, Outcome) else {"result": result}
+@dataclasses.dataclass(frozen=True)
+class Ended:
+    """The rank's process has gone."""
+
+    time: float
+    exitcode: int
+    stack: Stack
+    had_returned: bool = False
+
+
+Event = Ready | Position | Returned | Failed | Ended

@@ -7,6 +7,8 @@ import re
 import signal
 import sys
 import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torchferry._launch import events, stacks
 from torchferry._workers import handle
@@ -37,15 +39,49 @@ class RankTimeout(RankError, TimeoutError):
 RankError.__module__ = "torchferry"
 
 
-@dataclasses.dataclass(frozen=True)
-class Died:
-    time: float
-    exitcode: int
-    stack: events.Stack
-    had_returned: bool
+Failure = events.Failed | events.Ended
 
 
-Failure = events.Failed | Died
+@dataclasses.dataclass
+class Verdict:
+    """How a launch has ended."""
+
+    outcomes: dict[int, Any] = dataclasses.field(default_factory=dict)
+    failures: dict[int, Failure] = dataclasses.field(default_factory=dict)
+    #: If the time is up: where each rank is.
+    overdue: list[str] = dataclasses.field(default_factory=list)
+    timeout: float = 0.0
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.failures or self.overdue)
+
+    def blame(
+        self, exception: Callable[[int, events.Failed], BaseException], hosts: Sequence[str] = ()
+    ) -> tuple[int, BaseException]:
+        """The rank at fault, and what the caller is to raise. `exception` gives the one that a rank has raised."""
+        if self.overdue:
+            names = [f"rank {n}" + (f" on {hosts[n]}" if hosts else "") for n in range(len(self.overdue))]
+            where = "\n".join(f"{name} {text}".rstrip() for name, text in zip(names, self.overdue, strict=True))
+            rank = next((n for n in range(len(names)) if n not in self.outcomes), 0)
+            return rank, RankTimeout(f"The launch did not finish within its timeout of {self.timeout:g} s.\n{where}")
+        failure = self.failures[rank := _first_cause(self.failures)]
+        error: BaseException
+        if isinstance(failure, events.Failed) and is_consequence(failure) and self.outcomes:
+            rank, error = min(self.outcomes), _left_waiting(sorted(self.outcomes), rank, failure)
+        else:
+            if isinstance(failure, events.Ended):
+                error = _rank_error(rank, _describe_death(rank, failure), failure.exitcode)
+            elif failure.exit_code is not None:
+                where = stacks.render([frame[:3] for frame in failure.raised.frames])
+                text = f"rank {rank} called sys.exit({failure.exit_code}) without returning a result.\n{where}"
+                error = _rank_error(rank, text)
+            else:
+                error = exception(rank, failure)
+            annotate(error, rank, self.failures)
+        if hosts:
+            vars(error).setdefault("__notes__", []).append(f"Rank {rank} ran on {hosts[rank]}.")
+        return rank, error
 
 
 def is_consequence(failure: Failure) -> bool:
@@ -53,25 +89,14 @@ def is_consequence(failure: Failure) -> bool:
     return isinstance(failure, events.Failed) and bool(_LOST_PEER.search(failure.raised.first.summary[:2000]))
 
 
-def first_cause(failures: dict[int, Failure]) -> int:
+def _first_cause(failures: dict[int, Failure]) -> int:
     def order(rank: int) -> tuple[bool, bool, float]:
         failure = failures[rank]
         # gloo and NCCL abort when they meet a dead peer on one of their own threads.
-        aborted = isinstance(failure, Died) and failure.exitcode == -signal.SIGABRT
+        aborted = isinstance(failure, events.Ended) and failure.exitcode == -signal.SIGABRT
         return is_consequence(failure), aborted, failure.time
 
     return min(failures, key=order)
-
-
-def error_for(rank: int, failure: Failure) -> BaseException:
-    if isinstance(failure, Died):
-        return _rank_error(rank, _describe_death(rank, failure), failure.exitcode)
-    if failure.exited:
-        where = stacks.render([frame[:3] for frame in failure.raised.frames])
-        return _rank_error(
-            rank, f"rank {rank} called sys.exit({failure.exit_code}) without returning a result.\n{where}"
-        )
-    return failure.raised.rebuild()
 
 
 def annotate(error: BaseException, rank: int, failures: dict[int, Failure]) -> None:
@@ -88,7 +113,7 @@ def annotate(error: BaseException, rank: int, failures: dict[int, Failure]) -> N
             BaseException.__setattr__(error, "__cause__", RankError(note))
 
 
-def left_waiting(returned: list[int], rank: int, failure: events.Failed) -> RankError:
+def _left_waiting(returned: list[int], rank: int, failure: events.Failed) -> RankError:
     stack = [frame[:3] for frame in failure.raised.first.frames]
     place = f"in {name}" if (name := stacks.collective(stack)) else "in a collective"
     return _rank_error(
@@ -98,11 +123,6 @@ def left_waiting(returned: list[int], rank: int, failure: events.Failed) -> Rank
     )
 
 
-def timed_out(timeout: float, where: dict[int, str]) -> RankError:
-    places = "\n".join(f"rank {rank} {text}".rstrip() for rank, text in where.items())
-    return RankTimeout(f"The launch did not finish within its timeout of {timeout:g} s.\n{places}")
-
-
 def _rank_error(rank: int, message: str, exitcode: int | None = None) -> RankError:
     error = RankError(message.rstrip())
     error.rank, error.exitcode = rank, exitcode
@@ -110,12 +130,12 @@ def _rank_error(rank: int, message: str, exitcode: int | None = None) -> RankErr
 
 
 def _summary(rank: int, failure: Failure) -> str:
-    if isinstance(failure, Died):
+    if isinstance(failure, events.Ended):
         return _describe_death(rank, failure).partition("\n")[0]
     return f"rank {rank} raised {failure.raised.summary}"
 
 
-def _describe_death(rank: int, death: Died) -> str:
+def _describe_death(rank: int, death: events.Ended) -> str:
     when = (
         "after it had returned, so what it wrote may be incomplete"
         if death.had_returned

@@ -15,8 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torchferry._compat import distributed
+
+#: How long a rank that has returned keeps its connections for peers that are still reading from them.
+LINGER = 1.0
 _UNUSED_TAG = 0x7F3E11
-_PIECE = 1 << 26
 _SECONDS_TO_SETTLE = 0.25
 
 
@@ -66,54 +69,24 @@ def settle_at_exit() -> None:
     atexit.register(time.sleep, _SECONDS_TO_SETTLE)
 
 
-def _all_groups() -> list[Any]:
-    return list(dist.distributed_c10d._world.pg_map)
+def check_backend(backend: str) -> None:
+    for part in backend.split(","):
+        if not dist.is_backend_available(part.rpartition(":")[2].lower()):
+            raise ValueError(f"The backend {backend!r} is not available in this build of torch.")
 
 
-def hang_up() -> None:
+def disconnect() -> None:
     """Closes gloo's connections, so that whoever waits on one raises. Only a wait that times out makes gloo do that."""
-    for group in _all_groups():
-        with contextlib.suppress(RuntimeError, ValueError):  # it has no backend for CPUs
-            backend = group._get_backend(torch.device("cpu"))
-            for peer in set(range(group.size())) - {group.rank()} if backend.name() == "gloo" else ():
-                with contextlib.suppress(RuntimeError):
-                    waiting = backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
-                    waiting.wait(datetime.timedelta(milliseconds=1))
+    for backend in distributed.backends("gloo", "cpu"):
+        for peer in set(range(backend.size())) - {backend.rank()}:
+            with contextlib.suppress(RuntimeError):
+                waiting = backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+                waiting.wait(datetime.timedelta(milliseconds=1))
 
 
-def break_off() -> None:
+def abort() -> None:
     """Ends the collectives that this rank is in. It may be called from any thread."""
-    hang_up()
-    for group in _all_groups():
-        with contextlib.suppress(RuntimeError, ValueError, AttributeError):
-            backend = group._get_backend(torch.device("cuda"))
-            if backend.name() == "nccl":
-                backend.abort()
-
-
-def _carrier(device: torch.device) -> torch.device:
-    return device if "nccl" in str(dist.get_backend()) else torch.device("cpu")
-
-
-def follow_first(tensor: torch.Tensor, device: torch.device) -> None:
-    """Gives a dense tensor the values that it has in rank 0."""
-    if not tensor.numel():
-        return
-    sent = tensor.detach().resolve_conj().to(_carrier(device)).contiguous()
-    dist.broadcast(sent.view(-1).view(torch.uint8), 0)  # the backends know fewer dtypes than torch does
-    if (
-        dist.get_rank() != 0
-        and sent.data_ptr() != tensor.data_ptr()
-        and not torch.equal(sent.to(tensor.device), tensor)
-    ):
-        tensor.detach().copy_(sent)
-
-
-def from_first(data: bytes, device: torch.device) -> memoryview:
-    """Rank 0's `data`, in pieces that a full GPU still has room for."""
-    size = torch.tensor([len(data)], device="cpu")
-    follow_first(size, device)
-    buffer = bytearray(data) if dist.get_rank() == 0 else bytearray(int(size))
-    for piece in torch.frombuffer(buffer, dtype=torch.uint8).split(_PIECE):
-        follow_first(piece, device)
-    return memoryview(buffer)
+    disconnect()
+    for backend in distributed.backends("nccl", "cuda"):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            backend.abort()

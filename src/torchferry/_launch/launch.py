@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
-import random
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
+from typing_extensions import TypeVarTuple, Unpack
 
 from torchferry import _context
-from torchferry._data import to_device
-from torchferry._launch import devices, in_place, stateful, writing_back
-from torchferry._launch.events import Outcome
-from torchferry._launch.external import session
+from torchferry._launch import devices
+from torchferry._launch.external import in_place
 from torchferry._launch.local import ranks
+from torchferry._launch.task import Task
 from torchferry._transport import checked
+from torchferry._util import rng
+from torchferry._writeback import placement
+from torchferry._writeback.links import Scope
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,44 +50,35 @@ class Modes:
             return stack.pop_all()
 
 
-@dataclasses.dataclass(frozen=True)
-class Job(Generic[T]):
-    fn: Callable[..., T]
+@dataclasses.dataclass
+class FunctionTask(Task):
+    fn: Callable[..., Any]
     args: tuple[object, ...]
     #: The modules, optimizers and schedulers among the arguments.
-    stateful: list[Any]
-    write_back: bool
-    seed: int
+    models: list[Any]
     modes: Modes
+    scope: Scope | None
+    seed: int
 
-    def __call__(self) -> Outcome:
-        if self.stateful:
-            stateful.move(self.stateful, _context.device())
-        seed_all(self.seed)
+    def arguments(self) -> dict[str, object]:
+        return checked.argument_roots(self.fn, self.args)
+
+    def roots(self) -> dict[str, object]:
+        return self.arguments() | {"<models>": self.models}
+
+    def set_up(self) -> None:
+        placement.move(self.models, _context.device())
+
+    def run(self) -> Any:
+        rng.seed_all(self.seed, _context.device())
         with self.modes.entered():
-            result = self.fn(*self.args)
-        if not self.write_back:
-            return Outcome(result, None)
-        states = stateful.save(self.stateful)  # in every rank: a `state_dict` may be a collective
-        return Outcome(
-            result, to_device(states, "cpu") if _context.rank() == 0 else None, writing_back.fingerprint(self.stateful)
-        )
-
-
-def seed_all(seed: int) -> None:
-    random.seed(seed)
-    if torch.backends.cuda.is_built() or _context.device().type != "cpu":
-        torch.manual_seed(seed)
-    else:  # that one takes milliseconds, to record a stack for each kind of accelerator
-        torch.default_generator.manual_seed(seed)
-    with contextlib.suppress(ImportError):
-        importlib.import_module("numpy.random").seed(seed)
+            return self.fn(*self.args)
 
 
 def launch(
-    fn: Callable[..., T],
+    fn: Callable[[Unpack[Arguments]], T],
     /,
-    *args: Any,
+    *args: Unpack[Arguments],
     nprocs: int | None = None,
     device: str | torch.device | None = None,
     backend: str | None = None,
@@ -98,10 +91,13 @@ def launch(
     In a process that torchrun or `srun` has started as a rank, it calls `fn` there, and every rank gets all results.
 
     Args:
+        fn: The function. Each rank gets a copy of it, and of what it uses.
+        *args: Its arguments. The modules and optimizers among them are moved to the rank's device.
         nprocs: The number of ranks. By default, one for each visible GPU, else one.
         device: "cpu" or "cuda:0" puts all ranks on that device, to rehearse. By default each has its own GPU, if any.
         backend: The process group's backend. By default NCCL with a GPU for each rank, else gloo.
-        write_back: Whether to load rank 0's final state into the modules, optimizers and schedulers among `args`.
+        write_back: Whether the caller's modules, optimizers and schedulers end as rank 0's do. That covers those
+            among `args`, and those that `fn` reaches through a closure or a global.
         unsendable: What to do with an object that cannot cross: "error", "proxy" or "drop".
         timeout: The seconds that the ranks may run. After that, a `TimeoutError` shows where each one is.
 
@@ -113,62 +109,31 @@ def launch(
         raise TypeError(
             f"launch() takes a function and then its arguments, as in launch(train, model), not a {type(fn).__name__}"
         )
-    if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    here = _context.external_rank()
-    held = stateful.find([fn, *args]) if write_back or here is not None else []
-    if write_back:
-        writing_back.check_reach(fn, held)
-    if here is not None:
-        checked.check_unsendable(unsendable)
-        own, usual_backend = session.choose(here, nprocs, device)
-        outcomes = _launch_in_place(fn, args, held, here, own, backend or usual_backend, write_back, timeout)
-    else:
-        places, usual_backend = devices.choose(nprocs, device)
-        # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
-        if not write_back and (places[0].type != "cpu" or torch.cuda.is_initialized()):
-            held = stateful.find([fn, *args])
-        seed = int(torch.randint(2**32, (), device="cpu"))
-        outcomes = ranks.run_ranks(
-            Job(fn, args, held, write_back, seed, Modes.capture()),
-            lambda: checked.argument_roots(fn, args),
-            devices=places,
-            backend=backend or usual_backend,
-            unsendable=unsendable,
-            timeout=timeout,
-        )
-    results = [outcome.result for outcome in outcomes]
-    if write_back:
-        writing_back.load(held, outcomes[0].state, results)
-        writing_back.check_alike([outcome.fingerprint for outcome in outcomes])
-    return results
+    scope = Scope() if write_back else None
+    return run(fn, args, scope, nprocs=nprocs, device=device, backend=backend, unsendable=unsendable, timeout=timeout)
 
 
-def _launch_in_place(
+def run(
     fn: Callable[..., T],
     args: tuple[object, ...],
-    held: list[Any],
-    here: _context.RankInfo,
-    device: torch.device,
-    backend: str,
-    write_back: bool,
-    timeout: float | None,
-) -> list[Outcome]:
-    states = b""
-    offer = int(torch.randint(2**32, (), device="cpu")), in_place.outline(held)
-    with session.assembled(here, device, backend, offer=offer, timeout=timeout) as team:
-        seeds, outlines = zip(*team.offers, strict=True)
-
-        def call() -> Outcome:
-            nonlocal states
-            if len(set(outlines)) == 1:  # otherwise the script has given its ranks different models on purpose
-                in_place.start_alike(held)
-            outcome = Job(fn, args, held, write_back, seeds[0], Modes.capture())()
-            states = team.twins.pack(Outcome(None, outcome.state))
-            return outcome._replace(state=None)
-
-        with in_place.random_state_kept(), in_place.borrowed(held, write_back=write_back):
-            outcomes = team.run(call)
-        if write_back:
-            outcomes[0] = outcomes[0]._replace(state=team.from_first(states).state)
-    return outcomes
+    scope: Scope | None,
+    *,
+    nprocs: int | None = None,
+    device: str | torch.device | None = None,
+    backend: str | None = None,
+    unsendable: checked.Unsendable = "error",
+    timeout: float | None = None,
+) -> list[T]:
+    """`launch`, for an integration that has its own idea of what to write back."""
+    if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    checked.check_unsendable(unsendable)
+    here = _context.external_rank()
+    chosen, usual_backend = devices.choose(nprocs, device) if here is None else devices.of_node(here, nprocs, device)
+    # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
+    looks = scope is not None or here is not None or chosen[0].type != "cpu" or torch.cuda.is_initialized()
+    models, seed = placement.find([fn, *args]) if looks else [], int(torch.randint(2**32, (), device="cpu"))
+    task = FunctionTask(fn, args, models, Modes.capture(), scope, seed)
+    if here is None:
+        return ranks.run(task, task.arguments, chosen, backend or usual_backend, unsendable=unsendable, timeout=timeout)
+    return in_place.run(task, models, here, chosen[here.local_rank], backend or usual_backend, timeout)

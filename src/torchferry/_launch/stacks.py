@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import os
 import re
+import signal
+import sys
 import traceback
 from collections.abc import Mapping
 
 import torch
 
+from torchferry._compat import distributed
 from torchferry._launch.events import Position, Stack
 
+#: Asks a rank for its stacks. A process that is not listening for it yet ignores it.
+SIGNAL: int | None = getattr(signal, "SIGURG", None)
 _OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _DISTRIBUTED = os.path.join(os.path.dirname(torch.__file__), "distributed", "")
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+
+
+def position(thread: int) -> Position:
+    calls = traceback.walk_stack(sys._current_frames()[thread])
+    stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in calls]
+    return Position(stack[::-1], distributed.collectives_entered())
 
 
 def render(stack: Stack) -> str:

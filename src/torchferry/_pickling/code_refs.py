@@ -94,7 +94,7 @@ def code_inside(value: Any) -> Iterator[object]:
     elif cls is functools.partial:
         yield from (value.func, *value.args, *value.keywords.values())
     elif issubclass(cls, (dict, list, tuple)):
-        base: Any = objects.container_of(cls)  # type: ignore[arg-type]
+        base: Any = objects.container_of(cls)
         yield from itertools.islice(dict.values(value) if issubclass(cls, dict) else base.__iter__(value), _LOOKED_INTO)
     else:
         yield cls

@@ -150,9 +150,8 @@ class Namespaces:
                 found += self.used_by(part, required=needed, by_name=True)
             elif isinstance(part, type):
                 for name, attribute in script.attributes:
-                    if main.get(name) is part and attribute in vars(part):
-                        member = vars(part)[attribute]
-                        self._put_aside((id(part), attribute), member, Call(setattr, part, attribute, member))
+                    if attribute in vars(part) and id(main.get(name)) == id(part):
+                        self.offer(part, attribute)
         return found
 
     def _is_unseen(self, value: object) -> bool:
@@ -176,6 +175,14 @@ class Namespaces:
             for number, value in enumerate(source(self._ctx.route)):
                 if (key := (id(source), str(number))) not in self.left_out:
                     self._put_aside(key, value, Call(identity, value))
+
+    def offer(self, holder: dict[str, Any] | type, name: str) -> None:
+        """Sends a global or a class attribute if it can cross, also where the worker would make its own."""
+        if isinstance(holder, type):
+            value = vars(holder)[name]
+            self._put_aside((id(holder), name), value, Call(setattr, holder, name, value))
+        elif (space := self.of(holder)).origin is not Origin.LIBRARY:
+            self._offer(space, name)
 
     def _offer(self, space: Namespace, name: str) -> None:
         value = space.values[name]

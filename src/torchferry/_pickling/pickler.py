@@ -75,7 +75,7 @@ class Pickler(pickle.Pickler):
         super().__init__(file, PROTOCOL)
 
 
-class DeepPickler(PythonPickler):
+class DeepPickler(PythonPickler):  # type: ignore[misc]
     """For what is nested too deep for the C pickler. It moves to a new thread, with a new stack, as it descends.
 
     Raising the recursion limit instead would affect every thread, and turn a runaway `__getattr__` into a crash.
@@ -83,7 +83,7 @@ class DeepPickler(PythonPickler):
 
     def __init__(self, file: IO[bytes], ctx: PackContext, enter: Callable[[], Any]) -> None:
         super().__init__(file, PROTOCOL)
-        self.reducer_override = overrider(ctx)  # type: ignore[method-assign]
+        self.reducer_override = overrider(ctx)
         self._enter = enter
         self._depth = 0
 

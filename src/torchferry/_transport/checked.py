@@ -12,7 +12,7 @@ from torchferry import _context
 from torchferry._context import Unsendable as Unsendable
 from torchferry._diagnosis import CrossingError
 from torchferry._pickling import packing, unpacking
-from torchferry._pickling.pack_context import Route
+from torchferry._pickling.pack_context import Reduced, Route
 
 #: The parts of a payload under the names that the user knows them by. It is called only to explain.
 Roots = Callable[[], Mapping[str, object]]
@@ -29,12 +29,19 @@ def check_unsendable(unsendable: object) -> None:
 
 
 def pack(
-    obj: object, route: Route, roots: Roots, *, unsendable: Unsendable = "error", prefix: bytes = b""
+    obj: object,
+    route: Route,
+    roots: Roots,
+    *,
+    unsendable: Unsendable = "error",
+    prefix: bytes = b"",
+    substitutes: Mapping[int, Reduced] = {},
 ) -> packing.Payload:
     check_unsendable(unsendable)
     if route.starts and (before_start := _context.process.state(StartHook).before_start):
         before_start(obj, route, roots, unsendable)
     plan = packing.attempt(route)
+    plan.substitutes = substitutes
     try:
         return packing.pack(obj, plan, prefix)
     except (packing.NoRoom, MemoryError):
@@ -51,9 +58,11 @@ def pack(
         del failure  # its traceback holds this frame, and the cycle would hold the payload
 
 
-def pack_bytes(obj: object, route: Route, roots: Roots, *, prefix: bytes = b"") -> bytes:
+def pack_bytes(
+    obj: object, route: Route, roots: Roots, *, prefix: bytes = b"", substitutes: Mapping[int, Reduced] = {}
+) -> bytes:
     """Packs for a route without descriptors. Nothing is kept alive for the receiver."""
-    with contextlib.closing(pack(obj, route, roots, prefix=prefix)) as payload:
+    with contextlib.closing(pack(obj, route, roots, prefix=prefix, substitutes=substitutes)) as payload:
         return payload.data
 
 

@@ -1,8 +1,9 @@
 """Tensors, bytes and objects among the ranks of a group."""
 
 import contextvars
+import pickle
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,8 @@ from torchferry import _context
 from torchferry._pickling import names
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._transport import checked
+
+T = TypeVar("T")
 
 #: A full GPU still has room for so many bytes.
 _PIECE = 1 << 26
@@ -44,7 +47,25 @@ def all_gather_bytes(own: bytes) -> list[memoryview]:
     for rank, buffer in enumerate(buffers):
         for piece in torch.frombuffer(buffer, dtype=torch.uint8).split(_PIECE) if buffer else ():
             broadcast(piece, rank)
-    return list(map(memoryview, buffers))
+    return [memoryview(buffer) for buffer in buffers]
+
+
+def all_gather(own: T, roots: Mapping[str, object]) -> list[T]:
+    """Every rank's object. If one cannot be sent, every rank raises, so that none is left waiting."""
+    classes, failure = CommonClasses(), None
+    classes.keep(map(pickle.loads, all_gather_bytes(pickle.dumps(list(classes.by_name)))))
+    try:
+        packed = classes.pack((own, None), Route.GATHER, lambda: roots)
+    except Exception as error:
+        packed, failure = classes.pack((None, f"{type(error).__name__}: {error}"), Route.GATHER, dict), error
+    received = [
+        (own, None) if rank == dist.get_rank() and failure is None else classes.unpack(data)
+        for rank, data in enumerate(all_gather_bytes(packed))
+    ]
+    for rank, (_, problem) in enumerate(received):
+        if problem:
+            raise pickle.PicklingError(f"gather() cannot send the outputs of rank {rank}. {problem}") from failure
+    return [theirs for theirs, _ in received]
 
 
 class CommonClasses:

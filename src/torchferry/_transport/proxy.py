@@ -18,6 +18,7 @@ from torchferry._pickling.arena import memory_at
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.remote import RemoteRef
+from torchferry._util import objects
 
 T = TypeVar("T")
 
@@ -251,7 +252,7 @@ _MUTATORS: dict[type, str] = {
 }
 
 
-@functools.cache
+@objects.cached_by_class
 def _writing_through(cls: Any) -> Any:
     """The class of a copy of a list, dict or set that is an attribute. It makes its changes to the original too."""
 

@@ -4,8 +4,10 @@ import collections
 import contextlib
 import functools
 import types
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 
@@ -13,13 +15,18 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
 
 
-@functools.lru_cache(maxsize=512)
+def cached_by_class(function: Function) -> Function:
+    """Remembers the answers of a function whose first argument is a class, and keeps its signature for mypy."""
+    return cast(Function, functools.lru_cache(maxsize=1024)(function))
+
+
+@cached_by_class
 def container_of(cls: type) -> Any:
     """The built-in container that `cls` derives from, or None."""
     return next((base for base in _CONTAINERS if issubclass(cls, base)), None)
 
 
-@functools.lru_cache(maxsize=512)
+@cached_by_class
 def _slots(cls: type) -> dict[str, Any]:
     return {
         name: slot
@@ -39,7 +46,7 @@ def namespace(obj: object) -> dict[str, Any]:
 
 
 def _with_slots(obj: object, found: dict[str, Any]) -> dict[str, Any]:
-    for name, slot in _slots(type(obj)).items():  # type: ignore[arg-type]
+    for name, slot in _slots(type(obj)).items():
         with contextlib.suppress(AttributeError):  # a slot that was never set
             found[name] = slot.__get__(obj)
     return found
@@ -66,7 +73,7 @@ def set_attributes(obj: object, state: Any) -> None:
 
 def put(obj: object, name: str, value: object) -> None:
     """Set an attribute, even of a frozen dataclass or an initialised DataLoader."""
-    if slot := _slots(type(obj)).get(name):  # type: ignore[arg-type]
+    if slot := _slots(type(obj)).get(name):
         slot.__set__(obj, value)
     else:
         namespace(obj)[name] = value
@@ -74,7 +81,7 @@ def put(obj: object, name: str, value: object) -> None:
 
 def contents(obj: object) -> list[Any]:
     """The elements of a container, or the values of a dictionary."""
-    base = container_of(type(obj))  # type: ignore[arg-type]
+    base = container_of(type(obj))
     if base is None:
         return []
     return list(base.values(obj) if issubclass(base, dict) else base.__iter__(obj))
@@ -100,7 +107,7 @@ def blank(obj: Any, elements: Iterable[Any] = (), cls: Any = None) -> Any:
 
 def fill(new: Any, model: Any, elements: Iterable[Any]) -> None:
     """Make `elements` the contents of a container; a dictionary takes its keys from `model`."""
-    base = container_of(type(new))  # type: ignore[arg-type]
+    base = container_of(type(new))
     if base in (None, tuple, frozenset):
         return
     base.clear(new)

@@ -5,7 +5,6 @@ standard queue or pipe becomes one of these, at both ends, when it is handed to 
 `ProcessPoolExecutor` make theirs without asking the context.
 """
 
-import functools
 import multiprocessing.connection
 import multiprocessing.managers
 import multiprocessing.queues
@@ -18,6 +17,7 @@ from torchferry._diagnosis import CrossingError
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 from torchferry._transport import checked
+from torchferry._util import objects
 
 
 class Envelope:
@@ -39,7 +39,7 @@ def _wrap(obj: object, is_batch: bool) -> object:
     return obj if type(obj) in (str, bytes, int, float, bool, type(None)) else Envelope(obj, is_batch)
 
 
-@functools.cache
+@objects.cached_by_class
 def _converted_class(base: Any) -> Any:
     """The class that `convert` gives an instance of `base`. One with its own `put` must see the user's objects."""
     sender = base.put if hasattr(base, "put") else base.send

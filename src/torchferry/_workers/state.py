@@ -88,7 +88,7 @@ class ProcessState:
         #: The script whose top level the worker runs, and the attributes of its module.
         self.script = script.current(starting=False)
         main = vars(sys.modules["__main__"])
-        self.main = {name: main[name] for name in ("__file__", "__package__") if name in main}
+        self.main: dict[str, Any] = {name: main[name] for name in ("__file__", "__package__") if name in main}
         self.repeated = list(_context.process.state(ProcessChanges).repeated_in_workers)
         output.flush()  # so that what the parent printed comes first
         self.streams = output.Stream("stdout", 1), output.Stream("stderr", 2)

@@ -80,15 +80,16 @@ class Inventory:
             }
             return kept | state.parts.get(id(obj), {})
 
-        walk, entries, variables = LinkWalk(roots, read), [], []
+        walk, entries = LinkWalk(roots, read), []
+        variables: list[tuple[Any, str]] = []
         for obj in list(walk):
             parts = walk.parts[id(obj)]
             how = Tracking.HOLDER if parts and reader.kind(obj) is Kind.CODE else tracking.get(id(obj), Tracking.HOLDER)
             entries.append((type(obj).__name__, int(how), {link: walk.numbers[id(parts[link])] for link in parts}))
             for link, part in parts.items() if reader.kind(obj) is Kind.CODE else ():
                 if id(part) in leading and reader.kind(part) is not Kind.CODE and not link.startswith("__"):
-                    if type(obj) is types.FunctionType:
-                        variables += filter(None, [globals_of(obj).get(link)])
+                    if type(obj) is types.FunctionType and (variable := globals_of(obj).get(link)):
+                        variables.append(variable)
                     elif isinstance(obj, type):
                         variables.append((obj, link))
         numbers = {name: walk.numbers[id(root)] for name, root in roots.items()}

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import itertools
 import logging
 import sys
 import types
@@ -14,9 +15,9 @@ import torch
 from torch.utils import data
 
 from torchferry._compat import sharding
+from torchferry._compat.bytecode import nested_code
 from torchferry._compat.diagnosis import MODULE_TABLES
 from torchferry._pickling import code_refs, names, registry
-from torchferry._pickling.changed_sources import nested_code
 from torchferry._util import objects, rng
 from torchferry._util.walk import Walk
 
@@ -172,7 +173,7 @@ def _kind_of(cls: type, of_framework: bool) -> Kind:
 
 
 def _items(obj: Any, enters_long: Callable[[Any], bool]) -> Parts:
-    base = objects.container_of(type(obj))  # type: ignore[arg-type]
+    base = objects.container_of(type(obj))
     # A set's order differs from process to process.
     if base in (None, set, frozenset) or not (size := base.__len__(obj)) or (size > _LONG and not enters_long(obj)):
         return {}
@@ -223,7 +224,7 @@ def assign(holder: Any, link: Link, value: object) -> None:
         objects.put(holder, link, value)
     else:
         key = list(holder)[link[0]] if len(link) == 2 and isinstance(holder, dict) else link[0]
-        objects.container_of(type(holder)).__setitem__(holder, key, value)  # type: ignore[arg-type]
+        objects.container_of(type(holder)).__setitem__(holder, key, value)
 
 
 class LinkWalk(Walk):
@@ -241,7 +242,7 @@ class LinkWalk(Walk):
 
     def _links_to(self, obj: object) -> Iterator[tuple[object, Link]]:
         chain = [self.objects[number] for number in self.chain(self.numbers[id(obj)])]
-        for holder, held in zip(chain, chain[1:], strict=False):
+        for holder, held in itertools.pairwise(chain):
             yield holder, next(link for link, part in self.parts[id(holder)].items() if part is held)
 
     def path(self, obj: object, last: Link | None = None) -> str:

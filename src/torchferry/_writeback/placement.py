@@ -82,7 +82,9 @@ def homes(stateful: list[Any]) -> list[tuple[Module, torch.device]]:
     modules = [obj for obj in stateful if isinstance(obj, Module)]
     inner = {id(child) for module in modules for child in module.children()}
     devices = [(module, {each.device for each in tensors([module])}) for module in modules if id(module) not in inner]
-    return [(module, device) for module, found in devices if len(found) == 1 for device in found if device.type != "meta"]
+    return [
+        (module, device) for module, found in devices if len(found) == 1 for device in found if device.type != "meta"
+    ]
 
 
 def follow_parameters(stateful: list[Any]) -> None:

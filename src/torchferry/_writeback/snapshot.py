@@ -41,7 +41,7 @@ class Change:
 
 
 @dataclasses.dataclass
-class _Record:
+class _ObjectState:
     cls: type
     attributes: dict[Link, Any]
     #: A dictionary's items, or another container's elements.
@@ -72,30 +72,32 @@ class Snapshot:
             for name in MODULE_TABLES
         }
 
-    def _record(self, number: int) -> _Record:
+    def _record(self, number: int) -> _ObjectState:
         obj, tracking = self.inventory.objects[number], self.inventory.tracking[number]
         cls, kind = type(obj), self._reader.kind(obj)
         if tracking is Tracking.HOLDER:
-            can_change = isinstance(obj, (type, types.FunctionType)) or (kind is Kind.OBJECT and not isinstance(obj, tuple))
-            return _Record(cls, self._reader.searched(obj) if can_change else {})
+            can_change = isinstance(obj, (type, types.FunctionType)) or (
+                kind is Kind.OBJECT and not isinstance(obj, tuple)
+            )
+            return _ObjectState(cls, self._reader.searched(obj) if can_change else {})
         if kind is Kind.OBJECT or (kind is Kind.DATASET and self._reader.scope.everything):
             base, items = objects.container_of(cls), None
             if base not in (None, tuple, frozenset):
                 items = dict(base.items(obj)) if issubclass(base, dict) else objects.contents(obj)
-            return _Record(cls, self._reader.attributes(obj), items)
+            return _ObjectState(cls, self._reader.attributes(obj), items)
         if kind is Kind.TENSOR and placement.has_values(obj):
             # Weights nearly always change, and sending them costs less than comparing. In place, the other ranks need
             # all of rank 0's values, since theirs may have differed from the start.
             is_sent = self._undoable or obj.requires_grad
-            values = object() if is_sent else sharding.version(obj) if tracking is Tracking.SAMPLES else _checksum(obj)
+            values = object() if is_sent else sharding.version(obj) if tracking is Tracking.SAMPLES else checksum(obj)
             memory = obj.device, obj.dtype, placement.is_dense(obj) and obj.data_ptr()
-            return _Record(cls, dict(objects.namespace(obj)), None, values, memory)
+            return _ObjectState(cls, dict(objects.namespace(obj)), None, values, memory)
         if kind is Kind.ARRAY and tracking is Tracking.WHOLE and _is_private(obj):
-            return _Record(cls, {}, None, _checksum(obj))
+            return _ObjectState(cls, {}, None, checksum(obj))
         if kind is Kind.GENERATOR and not isinstance(obj, random.SystemRandom):
             state = rng.state_of(obj)
-            return _Record(cls, {}, None, _checksum(state) if torch.is_tensor(state) else pickle.dumps(state))
-        return _Record(cls, dict(objects.namespace(obj)) if kind is Kind.TENSOR else {})
+            return _ObjectState(cls, {}, None, checksum(state) if torch.is_tensor(state) else pickle.dumps(state))
+        return _ObjectState(cls, dict(objects.namespace(obj)) if kind is Kind.TENSOR else {})
 
     def _copy(self, number: int) -> Iterator[Change]:
         """The changes that would give an object its present values again."""
@@ -106,7 +108,7 @@ class Snapshot:
         elif obj.is_leaf and self.inventory.tracking[number] is not Tracking.HOLDER:
             if not sharding.is_dtensor(obj):
                 yield Change(number, _set_data, value=obj.data)
-            if has_values:
+            if has_values and not obj.is_meta:
                 yield Change(number, _copy_into, value=obj.detach().to("cpu", copy=True))
             yield Change(number, _set_gradient, obj.requires_grad, None if obj.grad is None else obj.grad.clone())
 
@@ -120,9 +122,8 @@ class Snapshot:
             yield Change(number, _set_random_state, value=rng.state_of(obj))
         elif kind is Kind.STATE_DICT:
             yield Change(number, _call, "load_state_dict", obj.state_dict())
-        elif kind is Kind.OBJECT and isinstance(obj, torch.nn.Module):
-            if type(obj).set_extra_state is not torch.nn.Module.set_extra_state:
-                yield Change(number, _call, "set_extra_state", obj.get_extra_state())
+        elif kind is Kind.OBJECT and _has_extra_state(type(obj)):
+            yield Change(number, _call, "set_extra_state", obj.get_extra_state())
 
     def changes(self, wholes: Mapping[int, object]) -> list[Change]:
         """What has changed since. `wholes` has what is to stand for each sharded value, by id."""
@@ -167,7 +168,7 @@ class Snapshot:
         for change in self._copies:
             change.how(self.inventory.objects[change.number], change.key, change.value)
 
-    def _differences(self, number: int, old: _Record, new: _Record) -> Iterator[Change]:
+    def _differences(self, number: int, old: _ObjectState, new: _ObjectState) -> Iterator[Change]:
         if self.inventory.tracking[number] is Tracking.HOLDER:
             for link, value in new.attributes.items():
                 was = old.attributes.get(link)
@@ -217,13 +218,20 @@ class Snapshot:
             or type(obj) in links.VALUES
             or self._reader.kind(obj) is Kind.TENSOR
             or (self._reader.kind(obj) is Kind.ARRAY and not obj.dtype.hasobject)
-            or (obj.__module__ if type(obj) is type else objects.container_of(type(obj)) and type(obj).__module__) in _PLAIN
+            or (obj.__module__ if type(obj) is type else objects.container_of(type(obj)) and type(obj).__module__)
+            in _PLAIN
             for obj in walk.Walk({"": value}, children)
         )
 
     def is_part_of_model(self, change: Change) -> bool:
         """Whether a module would be another one without this change."""
-        return change.number in self._tables or (isinstance(change.key, str) and change.key in ("__class__", *MODULE_TABLES))
+        return change.number in self._tables or (
+            isinstance(change.key, str) and change.key in ("__class__", *MODULE_TABLES)
+        )
+
+
+def _has_extra_state(cls: type) -> bool:
+    return issubclass(cls, torch.nn.Module) and cls.set_extra_state is not torch.nn.Module.set_extra_state
 
 
 def _is_private(array: Any) -> bool:
@@ -231,7 +239,7 @@ def _is_private(array: Any) -> bool:
     return bool(array.flags.writeable and not array.dtype.hasobject and not hasattr(array.base, "filename"))
 
 
-def _checksum(values: Any) -> object:
+def checksum(values: Any) -> object:
     """Tells whether a tensor or an array has changed. A tensor's version misses whatever is done through `.data`."""
     if not isinstance(values, torch.Tensor):
         return values.shape, str(values.dtype), zlib.crc32(values.ravel().view("uint8"))
@@ -273,12 +281,12 @@ def _delete_attribute(obj: object, name: str, value: None) -> None:
 
 
 def _set_item(obj: Any, key: object, value: object) -> None:
-    objects.container_of(type(obj)).__setitem__(obj, key, value)  # type: ignore[arg-type]
+    objects.container_of(type(obj)).__setitem__(obj, key, value)
 
 
 def _delete_item(obj: Any, key: object, value: None) -> None:
     with contextlib.suppress(KeyError):
-        objects.container_of(type(obj)).__delitem__(obj, key)  # type: ignore[arg-type]
+        objects.container_of(type(obj)).__delitem__(obj, key)
 
 
 def _set_elements(obj: object, key: None, elements: list[object]) -> None:
@@ -290,7 +298,7 @@ def _copy_into(tensor: torch.Tensor, key: None, values: torch.Tensor) -> None:
     with contextlib.suppress(RuntimeError):  # it is lazy, or expanded
         if (tensor.shape, tensor.dtype, tensor.is_meta) == (values.shape, values.dtype, False):
             is_borrowed = placement.is_dense(tensor) and not tensor.untyped_storage().resizable()  # may be read-only
-            if not is_borrowed or _checksum(tensor) != _checksum(values):
+            if not is_borrowed or checksum(tensor) != checksum(values):
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                     tensor.copy_(values)
             return

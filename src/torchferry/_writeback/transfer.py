@@ -6,7 +6,6 @@ That takes a pickler of its own within the result's, since only `persistent_id` 
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import io
 import pickle
 import warnings
@@ -23,6 +22,7 @@ from torchferry._pickling import packing, pickler
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.tensors import reserve_hook_ids
+from torchferry._util import objects
 from torchferry._util.user_warnings import warn
 from torchferry._writeback import placement, sharding
 from torchferry._writeback.inventory import Inventory
@@ -31,7 +31,7 @@ from torchferry._writeback.snapshot import Change, Snapshot
 
 _NAMED = 5
 _HOME = "the device of the caller's model"
-_wrapped_attribute = functools.lru_cache(512)(compat.wrapped_attribute)
+_wrapped_attribute = objects.cached_by_class(compat.wrapped_attribute)
 
 
 @dataclasses.dataclass
@@ -156,7 +156,9 @@ class Sender:
         )
         if not inventory.outline.scope.everything and any(snapshot.is_part_of_model(changes[at]) for at in failed):
             owners = placement.find(self._roots.values())
-            states = [obj.state_dict(**{"keep_vars": True} if isinstance(obj, torch.nn.Module) else {}) for obj in owners]
+            states = [
+                obj.state_dict(**{"keep_vars": True} if isinstance(obj, torch.nn.Module) else {}) for obj in owners
+            ]
             return state._replace(changes=_Sequence([states], {}), left=left, is_refused=True)
         essential: dict[int, Change] = {}
         rest: dict[int, Change] = {}
@@ -170,6 +172,8 @@ class Receiver:
 
     def __init__(self, inventory: Inventory | None) -> None:
         self._inventory, self._wholes = inventory, sharding.Wholes()
+        if inventory is not None and not inventory.stateful():
+            warn("write_back=True restores modules, optimizers and schedulers, and there are none. Return other state.")
         self.objects = {} if inventory is None else inventory.objects
         self._homes = [] if inventory is None else placement.homes(inventory.stateful())
         self.device = next((device for _, device in self._homes), torch.device("cpu"))
@@ -195,12 +199,12 @@ class Receiver:
                 )
         if broken:
             raise RuntimeError(
-                f"`{broken[0].path}` is sharded, and the ranks' results do not make it whole. Return it from every rank "
+                f"`{broken[0].path}` is sharded, and the results do not make it whole. Return it from every rank "
                 "under the same path, or call its `full_tensor()` in every rank and return that."
             )
 
     def _apply(self, inventory: Inventory, state: FinalState, broken: list[str], results: list[Any]) -> None:
-        essential, rest, *_ = (*(state.changes or ()), None, None)
+        essential, rest, *_ = [*list(state.changes or ()), None, None]
         cause = next((part for part in (essential, rest) if isinstance(part, Exception)), None)
         if state.is_refused or broken or essential is cause:
             why = [*state.left, *(f"{path}: The ranks' shards do not make it whole." for path in broken)]
@@ -226,7 +230,7 @@ class Receiver:
                 raise RuntimeError(text) from cause
             warn(f"{text}\n  {type(cause).__name__}: {cause}")
         if state.left:
-            warn(f"What rank 0 put here cannot be sent back, so these are as they were before the call:{_listed(state.left)}")
+            warn(f"What rank 0 put here cannot be sent back, so these are as they were:{_listed(state.left)}")
 
 
 _RECEIVER: contextvars.ContextVar[Receiver] = contextvars.ContextVar("receiver")

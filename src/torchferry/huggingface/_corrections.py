@@ -43,7 +43,8 @@ def _first_loss(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
         @classmethod
         def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             uses.append(func)
-            return torch.Tensor.__torch_function__(func, (), args, kwargs)  # the result is a plain tensor
+            plain: Any = torch.Tensor
+            return plain.__torch_function__(func, (), args, kwargs)  # so the result is a plain tensor
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before(model: object, args: Any, inputs: dict[str, Any]) -> Any:

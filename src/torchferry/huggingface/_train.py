@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from torchferry import _context
-from torchferry._data import to_device
-from torchferry._launch import stateful
-from torchferry._launch.launch import launch
+from torchferry._compat.transformers import OF_ONE_PROCESS
+from torchferry._launch import launch
+from torchferry._writeback.links import Scope
 from torchferry.huggingface import _corrections, _trainers
 from torchferry.huggingface._packages import require
 
@@ -19,9 +16,14 @@ if TYPE_CHECKING:
     from transformers import Trainer
     from transformers.trainer_utils import TrainOutput
 
-#: These stay the caller's, though they may be plain data.
-_NOT_BROUGHT_BACK = frozenset({"train_dataset", "eval_dataset", "_train_batch_size", "_created_lr_scheduler"})
-_CONFIGS = ("config", "generation_config")
+#: An integration's flags are about the run that it has started in the rank.
+_SCOPE = Scope(
+    everything=True,
+    framework=("transformers.trainer",),
+    skipped=OF_ONE_PROCESS,
+    skipped_modules=("transformers.integrations.integration_utils",),
+    compares_ranks=False,
+)
 
 
 def train(
@@ -53,11 +55,9 @@ def train(
     given = {"resume_from_checkpoint": resume_from_checkpoint, "ignore_keys_for_eval": ignore_keys_for_eval}
     options = {name: value for name, value in given.items() if value is not None}  # a subclass may not take them all
     if _context.external_rank() is not None:
-        return launch(_train, trainer, options, write_back=True, **launch_options)[0]
-    run = launch(_train_and_report, trainer, options, **launch_options)[0]
-    assert run is not None
-    run.apply(trainer)
-    return run.output
+        # The trainer itself has run, so only its model needs writing back.
+        return launch.run(_train, (trainer, options), Scope(), **launch_options)[0]
+    return launch.run(_train_for_caller, (trainer, options), _SCOPE, **launch_options)[0]
 
 
 def _train(trainer: Any, options: dict[str, Any]) -> TrainOutput:
@@ -69,101 +69,12 @@ def _train(trainer: Any, options: dict[str, Any]) -> TrainOutput:
     return output
 
 
-def _train_and_report(trainer: Any, options: dict[str, Any]) -> _Run | None:
-    output = _train(trainer, options)
-    parts = [trainer.model, _trainers.bare(trainer.optimizer), trainer.lr_scheduler]
-    model, optimizer, schedule = stateful.save(parts[:1]), parts[1].state_dict(), parts[2].state_dict()
-    if _context.rank() != 0:
-        return None
-    return _Run(
-        output,
-        *to_device((model, optimizer, schedule), "cpu"),
-        made_schedule=trainer._created_lr_scheduler,
-        state=trainer.state,
-        control=trainer.control,
-        configs={name: _plain_attributes(getattr(trainer.model, name, None)) for name in _CONFIGS},
-        attributes=_plain_attributes(trainer),
-        callbacks=[(type(each), _plain_attributes(each)) for each in trainer.callback_handler.callbacks],
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Run:
-    """What training has changed in rank 0."""
-
-    output: TrainOutput
-    model: Any
-    optimizer: dict[str, Any]
-    schedule: dict[str, Any]
-    made_schedule: bool
-    state: Any
-    control: Any
-    configs: dict[str, dict[str, Any]]
-    attributes: dict[str, Any]
-    callbacks: list[tuple[type, dict[str, Any]]]
-
-    def apply(self, trainer: Any) -> None:
-        try:
-            stateful.load([trainer.model], self.model)
-            self._load_optimizer(trainer)
-        except (RuntimeError, ValueError) as cause:
-            error = RuntimeError(
-                "Training changed the structure of the model or the optimizer, so the trainer cannot take the result. "
-                f"Make that change before training. Nothing is lost: see this error's `output` and `states`.\n{cause}"
-            )
-            vars(error).update(output=self.output, states=[self.model[0][0], self.optimizer, self.schedule])
-            raise error from cause
-        trainer.state, trainer.control = self.state, self.control
-        handler = trainer.callback_handler
-        handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
-        _update(trainer, self.attributes)
-        for name, values in self.configs.items():
-            _update(getattr(trainer.model, name, None), values)
-        waiting = list(handler.callbacks)
-        for cls, values in self.callbacks:
-            if (index := next((i for i, each in enumerate(waiting) if type(each) is cls), None)) is not None:
-                _update(waiting.pop(index), values)
-
-    def _load_optimizer(self, trainer: Any) -> None:
-        if trainer.optimizer is None or trainer.model_init is not None:
-            trainer.optimizer = None
-            trainer.create_optimizer()
-        if self.made_schedule or trainer.lr_scheduler is None:
-            trainer.lr_scheduler = None
-            trainer.create_scheduler(num_training_steps=self.state.max_steps)  # first: it sets the learning rate
-        trainer.optimizer.load_state_dict(self.optimizer)
-        trainer.lr_scheduler.load_state_dict(self.schedule)
-
-
-def _plain_attributes(obj: object) -> dict[str, Any]:
-    """Counters, histories and settings. Anything else would come back as a copy, cut off from the caller's objects."""
-    values = getattr(obj, "__dict__", {})
-    # An integration's flags are about the run that it has started in the rank.
-    if type(obj).__module__.startswith("transformers.integrations"):
-        return {}
-    return {name: value for name, value in values.items() if name not in _NOT_BROUGHT_BACK and _is_plain(value)}
-
-
-def _is_plain(value: object, depth: int = 0) -> bool:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, (list, tuple, set)):
-        return depth < 20 and all(_is_plain(part, depth + 1) for part in value)
-    if type(value) is torch.Tensor:
-        return not value.requires_grad
-    return isinstance(value, (bool, int, float, str, bytes, type(None))) or type(value).__module__ == "numpy"
-
-
-def _update(obj: object, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        old = vars(obj).get(name)
-        if not _is_plain(old):
-            continue
-        # In place, since the caller may have handed the callback a list of its own.
-        if isinstance(old, list) and isinstance(value, list):
-            old[:] = value
-        elif isinstance(old, (dict, set)) and type(value) is type(old):
-            old.clear()
-            old.update(value)
-        else:
-            vars(obj)[name] = value
+def _train_for_caller(trainer: Any, options: dict[str, Any]) -> TrainOutput:
+    model, output = trainer.model, _train(trainer, options)
+    _trainers.forget_run(trainer)
+    if trainer.model is not model and type(trainer.model) is type(model):  # `model_init` has made it anew
+        vars(model).clear()
+        vars(model).update(vars(trainer.model))
+        trainer.model = trainer.callback_handler.model = model
+    trainer.callback_handler.optimizer = trainer.optimizer
+    return output

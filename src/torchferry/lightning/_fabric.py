@@ -1,21 +1,21 @@
 """One `fabric.launch(function)`, with the loaders that the function sets up."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchferry import _context
 from torchferry._compat import lightning
 from torchferry._data import to_device
 from torchferry._transport import checked
+from torchferry._util import objects
 from torchferry.lightning import _loaders
-from torchferry.lightning._trainer import RunInRanks
 
 
 @dataclasses.dataclass
 class FabricCall:
     package: lightning.Package
+    strategy: Any
     #: `partial(fabric._wrap_with_setup, the user's function)`.
     function: Any
     args: tuple[Any, ...]
@@ -24,20 +24,26 @@ class FabricCall:
     def roots(self) -> dict[str, object]:
         return checked.argument_roots(self.function.args[0], self.args, self.kwargs)
 
-    def send(self, run_in_ranks: RunInRanks) -> Any:
+    def scope(self) -> None:
+        """As under `ddp_spawn`, only the result comes back."""
+
+    def send(self, run_in_ranks: Callable[[], list[Any]]) -> Any:
         if lightning.is_bare_launch(self.package, self.function.args[0]):
             raise TypeError(
                 "FerryStrategy sends a function to the ranks, so `.launch()` needs to be called with one, "
                 "as in `fabric.launch(train)`. Under torchrun or srun it needs none."
             )
-        return run_in_ranks(self._run_in_rank, self.roots)[0]
+        return run_in_ranks()[0]
 
     def run_in_place(self) -> Any:
-        lightning.intercept_fabric_loaders(self.function.func.__self__, _set_up_loader)
+        if not self.strategy.shards_model:
+            lightning.intercept_fabric_loaders(self.function.func.__self__, _set_up_loader)
         return self.function(*self.args, **self.kwargs)
 
-    def _run_in_rank(self) -> Any:
+    def run_in_rank(self) -> Any:
         result = self.run_in_place()
+        if self.strategy.shards_model:
+            return result  # which may have a part of a tensor in every rank
         return self.package["utilities:move_data_to_device"](result, "cpu") if _context.rank() == 0 else None
 
 
@@ -54,7 +60,7 @@ def _set_up_loader(fabric: Any, stock: Any, loader: Any, use_distributed_sampler
     return wrapper
 
 
-@functools.lru_cache(maxsize=1024)
+@objects.cached_by_class
 def _moving_class(wrapper: Any) -> Any:
     class FabricDataLoader(wrapper):  # type: ignore[misc]
         """Moves batches with `to_device`. Its base is given no device, and so moves nothing."""

@@ -1,7 +1,6 @@
 """Gives each rank its share of a loader: in Lightning's way where that is right, and otherwise through `shard`."""
 
 import contextlib
-import functools
 import os
 import types
 import warnings
@@ -61,7 +60,7 @@ def _share_of(loader: Any, uneven: Literal["pad", "exact"]) -> Any:
     return share
 
 
-@functools.lru_cache(maxsize=1024)
+@objects.cached_by_class
 def _stateless(cls: Any) -> type:
     """Lightning would put a share's place in checkpoints, which then could not be resumed on other devices."""
     body = {"__module__": cls.__module__, "state_dict": None, "load_state_dict": None}

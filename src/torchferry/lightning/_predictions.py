@@ -1,19 +1,17 @@
 """Brings the ranks' predictions together, as one device would have returned them."""
 
 import dataclasses
-import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from torchferry._compat import lightning
 from torchferry._data import track_indices
-from torchferry._transport.bytes import dumps, loads
+from torchferry._data.gathering import by_step
 from torchferry._util import walk
-from torchferry.lightning import _changes
+from torchferry._writeback.snapshot import checksum
 from torchferry.lightning._rebuilding import VALUES, is_split
 
 #: How many batches of an unsplit loader are compared among the ranks, and how many levels of each.
@@ -67,7 +65,7 @@ def _digest(batch: Any) -> object:
     def children(value: Any) -> list[Any]:
         parts = []
         if isinstance(value, torch.Tensor):
-            digest.append(repr(_changes.checksum(value.cpu())))
+            digest.append(repr(checksum(value.cpu())))
         elif hasattr(value, "__array_interface__"):
             digest.append(repr(value.tolist() if hasattr(value, "tolist") else value.tobytes()))
         else:
@@ -80,13 +78,6 @@ def _digest(batch: Any) -> object:
         if len(found.chain(number)) > _LEVELS + 2:
             break
     return digest
-
-
-def exchange(part: RankPredictions) -> list[RankPredictions]:
-    """Every rank's part, in every rank."""
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, dumps(part))
-    return [loads(each) for each in everyone]
 
 
 def join(parts: list[RankPredictions]) -> list[list[Any]]:
@@ -103,7 +94,5 @@ def join(parts: list[RankPredictions]) -> list[list[Any]]:
                     "step. If it splits itself by rank, say so with `splits_by_rank = True` on it or its dataset.",
                     stacklevel=2,
                 )
-        gap = object()
-        steps = itertools.zip_longest(*by_rank, fillvalue=gap)
-        joined.append([output for step in steps for output in step if output is not gap])
+        joined.append(by_step(by_rank))
     return joined

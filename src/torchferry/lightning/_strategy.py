@@ -9,18 +9,22 @@ from __future__ import annotations
 import abc
 import functools
 import types
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from torchferry import _context
-from torchferry._compat.lightning import Package
+from torchferry._compat import lightning
+from torchferry._compat.lightning import Package, Patch
 from torchferry._data import to_device
 from torchferry._transport import checked
+from torchferry._util import objects
 from torchferry.lightning import _unfreezing
 from torchferry.lightning._launcher import Launcher
 
+Strategy = TypeVar("Strategy")
+
+_SHARDING = ("strategies:FSDPStrategy", "strategies:ModelParallelStrategy")
 #: What a Trainer or Fabric reads before it sets the accelerator, and the argument that each comes from.
 _READ_EARLY = {
     "_accelerator": "accelerator",
@@ -50,6 +54,21 @@ class FerryStrategy(abc.ABC):  # noqa: B024 (`__class__` can be changed only bet
         self._options = options
         vars(self).update({name: options.get(argument) for name, argument in _READ_EARLY.items()})
 
+    @staticmethod
+    def of(strategy: Strategy, *, unsendable: checked.Unsendable = "error") -> Strategy:
+        """Has the ranks of an `FSDPStrategy` or a `ModelParallelStrategy` start through torchferry, and returns it.
+
+        After `fit`, the caller has the whole model. In a notebook both strategies do this without being asked.
+        """
+        checked.check_unsendable(unsendable)
+        package = Package.of(strategy)
+        if package is None or not isinstance(strategy, tuple(package[name] for name in _SHARDING)):
+            raise TypeError(f"FerryStrategy.of() takes an FSDPStrategy or a ModelParallelStrategy, not {strategy!r}")
+        if not isinstance(strategy, _Joined):
+            strategy.__class__ = _joined_class(type(strategy), package)
+        vars(strategy)["unsendable"] = unsendable
+        return strategy
+
     @property
     def accelerator(self) -> Any:
         return vars(self)["_accelerator"]
@@ -75,9 +94,10 @@ class _Joined:
     _made_from: type
     #: Whether it stands in for `ddp_spawn`, and so must give the results that that would.
     replaces_ddp_spawn = False
+    shards_model = False
 
     def _configure_launcher(self: Any) -> None:
-        self._launcher = Launcher(self, self._package)
+        lightning.set_launcher(self, Launcher(self, self._package))
 
     def __reduce_ex__(self: Any, protocol: object) -> tuple[object, ...]:
         return _blank, (self._made_from, self._package), vars(self) if self._package.is_fabric else self.__getstate__()
@@ -85,7 +105,7 @@ class _Joined:
 
 class _JoinedToTrainer(_Joined):
     #: Checkpoints that rank 0 wrote as it failed. The caller's hooks run next, and have only the state before the call.
-    _written_by_rank: tuple[str, ...] = ()
+    written_by_rank: tuple[str, ...] = ()
 
     def configure_ddp(self: Any) -> None:
         super().configure_ddp()  # type: ignore[misc]
@@ -105,21 +125,24 @@ class _JoinedToTrainer(_Joined):
 
     def batch_to_device(self: Any, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         model, device = self.lightning_module, device or self.root_device
-        if model is not None and _moves_batches_itself(model, self._package):
-            return model._apply_batch_transfer_handler(batch, device=device, dataloader_idx=dataloader_idx)
-        batch = to_device(batch, device, non_blocking=device.type == "cuda")
-        return batch if model is None else model._call_batch_hook("on_after_batch_transfer", batch, dataloader_idx)
+        if is_moved := model is None or not _moves_batches_itself(model, self._package):
+            batch = to_device(batch, device, non_blocking=device.type == "cuda")
+        return (
+            batch
+            if model is None
+            else lightning.transfer_batch(model, batch, device, dataloader_idx, is_moved=is_moved)
+        )
 
     def save_checkpoint(self: Any, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if filepath in self._written_by_rank:
-            self._written_by_rank = tuple(path for path in self._written_by_rank if path != filepath)
+        if filepath in self.written_by_rank:
+            self.written_by_rank = tuple(path for path in self.written_by_rank if path != filepath)
         else:
             super().save_checkpoint(checkpoint, filepath, storage_options)  # type: ignore[misc]
 
 
 def _moves_batches_itself(model: Any, package: Package) -> bool:
     usual = _usual_transfer(package)
-    owners = [owner for owner in (model, getattr(model._trainer, "datamodule", None)) if owner is not None]
+    owners = [owner for owner in (model, lightning.datamodule_of(model)) if owner is not None]
     return any(getattr(owner.transfer_batch_to_device, "__func__", None) is not usual for owner in owners)
 
 
@@ -128,14 +151,16 @@ def _usual_transfer(package: Package) -> object:
     return package["core.hooks:DataHooks"].transfer_batch_to_device
 
 
-@functools.cache
+@objects.cached_by_class
 def _joined_class(cls: type, package: Package) -> Any:
     """`cls` with ours and the package's behind it, so that the methods of a user's subclass come first."""
-    stock = package["strategies:DDPStrategy"]
-    ours = _Joined if package.is_fabric else _JoinedToTrainer
+    stock, ours = package["strategies:DDPStrategy"], _Joined if package.is_fabric else _JoinedToTrainer
     bases = (*(() if cls in (stock, FerryStrategy) else (cls,)), FerryStrategy, ours, stock)
     name = FerryStrategy.__name__ if cls is stock else cls.__name__
     body = {"__module__": FerryStrategy.__module__, "_package": package, "_made_from": cls}
+    if issubclass(cls, tuple(package[each] for each in _SHARDING)):  # which gets only the launcher
+        first = {key: vars(_Joined)[key] for key in ("_configure_launcher", "__reduce_ex__")}
+        bases, body = (cls, _Joined), body | first | {"shards_model": True}
     return types.new_class(name, bases, exec_body=lambda namespace: namespace.update(body))
 
 
@@ -154,37 +179,42 @@ def register(package: Package) -> None:
         find_unused_parameters=True,
     )
     package["strategies:DDPStrategy"].register(FerryStrategy)
+    _take_over_sharding(package, setattr)
 
 
-Patch = Callable[[object, str, object], None]
+def _take_over_sharding(package: Package, patch: Patch) -> None:
+    """In a notebook Lightning refuses these strategies, whose own launcher would run a script again."""
+
+    def joins(strategy: Any) -> bool:
+        if is_needed := lightning.is_interactive(package) and not isinstance(strategy, _Joined):
+            FerryStrategy.of(strategy, unsendable=_context.process.unsendable)
+            _Joined._configure_launcher(strategy)
+        return is_needed
+
+    for name in _SHARDING:
+        lightning.take_over_launcher(package[name], patch, joins)
 
 
 def take_over_spawn(strategies: types.ModuleType, patch: Patch) -> None:
     """For `install`. Every way to ask for `ddp_spawn` ends in this one method."""
-    package, stock = Package(strategies.__name__.removesuffix(".strategies")), strategies.DDPStrategy
-    configure = stock._configure_launcher
+    package = Package(strategies.__name__.removesuffix(".strategies"))
 
-    def configure_launcher(strategy: Any) -> None:
+    def joins(strategy: Any) -> bool:
         # On several machines, Lightning's own launcher starts each one's share of the ranks.
-        if strategy._start_method not in ("spawn", "forkserver") or strategy.num_nodes > 1:
-            return configure(strategy)  # type: ignore[no-any-return]
-        strategy.__class__ = _joined_class(strategy.__class__, package)
-        strategy.unsendable, strategy.replaces_ddp_spawn = _context.process.unsendable, True
-        _Joined._configure_launcher(strategy)
+        spawns = lightning.start_method(strategy) in ("spawn", "forkserver") and strategy.num_nodes == 1
+        if spawns:
+            strategy.__class__ = _joined_class(strategy.__class__, package)
+            strategy.unsendable, strategy.replaces_ddp_spawn = _context.process.unsendable, True
+            _Joined._configure_launcher(strategy)
+        return spawns
 
-    patch(stock, "_configure_launcher", configure_launcher)
+    lightning.take_over_launcher(strategies.DDPStrategy, patch, joins)
+    _take_over_sharding(package, patch)
 
 
 def take_over_auto(module: types.ModuleType, patch: Patch) -> None:
     """For `install`. A notebook gets `ddp_fork` only because `ddp_spawn` cannot send what its cells define."""
-    connector = getattr(module, "_AcceleratorConnector", None) or module._Connector
-    choose = connector._choose_strategy
-
-    def choose_strategy(self: object) -> object:
-        chosen = choose(self)
-        return "ddp_spawn" if chosen == "ddp_fork" else chosen
-
-    patch(connector, "_choose_strategy", choose_strategy)
+    lightning.rename_chosen_strategy(module, patch, {"ddp_fork": "ddp_spawn"})
 
 
 FerryStrategy.__module__ = __package__

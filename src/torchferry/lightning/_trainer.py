@@ -4,32 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torchferry import _context
-from torchferry._compat.lightning import Package, loops_of
+from torchferry._compat import lightning, sharding
 from torchferry._pickling.remote import RemoteRef
-from torchferry._transport import checked
+from torchferry._transport import collectives
+from torchferry._writeback.links import Scope
 from torchferry.lightning import _metrics, _predictions
-from torchferry.lightning._changes import Watch
 from torchferry.lightning._loaders import TrainerLoaders
-from torchferry.lightning._parcel import Delivery
-from torchferry.lightning._twins import Chart, Twins
-
-RunInRanks = Callable[[Callable[[], Any], checked.Roots], list[Any]]
 
 
 @dataclasses.dataclass
 class TrainerCall:
-    package: Package
+    package: lightning.Package
     trainer: Any
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    callers_strategy: RemoteRef | None = None
 
     def roots(self) -> dict[str, object]:
         """The parts of the call, under the names of the parameters of `fit` and its siblings."""
@@ -41,99 +37,87 @@ class TrainerCall:
                 found["datamodule" if is_datamodule else name] = value
         return found | {"trainer": self.trainer}
 
-    def send(self, run_in_ranks: RunInRanks) -> Any:
-        trainer = self.trainer
-        with _without_earlier_data(trainer):
-            chart = Chart(self.roots())
-            home = RemoteRef(chart)
-            reports = run_in_ranks(functools.partial(self._run_in_rank, chart.links, home), self.roots)
+    def scope(self) -> Scope:
+        framework = tuple(f"{name}." for name in lightning.PACKAGES)
+        return Scope(everything=True, framework=framework, optional=lightning.OF_ONE_RANK, compares_ranks=False)
+
+    def send(self, run_in_ranks: Callable[[], list[Any]]) -> Any:
+        trainer, self.callers_strategy = self.trainer, RemoteRef(self.trainer.strategy)
+        if trainer.strategy.shards_model:
+            self._check_sharded()
+        with lightning.without_earlier_data(trainer):
             try:
-                reports[0].delivery.hand_over(chart)
+                return self._result(run_in_ranks())
             finally:
                 # The `__getstate__` of the module and of the strategy leave these out.
                 trainer.lightning_module.trainer = trainer
                 trainer.strategy.optimizers = trainer.strategy.optimizers
-        return self._result([report.result for report in reports])
+
+    def _check_sharded(self) -> None:
+        if getattr(self.trainer.strategy, "kwargs", {}).get("use_orig_params") is False:
+            raise ValueError("With use_orig_params=False, FSDP's model cannot come back whole. Leave that option out.")
+        given = inspect.signature(self.function).bind(*self.args, **self.kwargs).arguments
+        if self.trainer.state.fn == "predict" and given.get("return_predictions") is not False:
+            raise ValueError(
+                "A strategy that shards the model would return only rank 0's predictions. Write them with a "
+                'BasePredictionWriter and pass return_predictions=False, or predict with strategy="ferry".'
+            )
 
     def run_in_place(self) -> Any:
         result = self._run(TrainerLoaders(self.package, self.trainer))
-        return self._result(
-            _predictions.exchange(result) if isinstance(result, _predictions.RankPredictions) else [result]
-        )
+        is_part = isinstance(result, _predictions.RankPredictions)
+        return self._result(collectives.all_gather(result, {"predictions": result.outputs}) if is_part else [result])
 
     def _result(self, by_rank: list[Any]) -> Any:
         if not isinstance(by_rank[0], _predictions.RankPredictions):
             return by_rank[0]
-        self.trainer.predict_loop._predictions = lists = _predictions.join(by_rank)
+        lightning.exchange_predictions(self.trainer.predict_loop, lists := _predictions.join(by_rank))
         return (lists[0] if len(lists) == 1 else lists) if any(lists) else None
 
     def _run(self, loaders: TrainerLoaders) -> Any:
+        if self.trainer.strategy.shards_model:  # each forward pass is a collective, so Lightning's even split stays
+            return self.function(*self.args, **self.kwargs)
         with loaders.installed():
             result = self.function(*self.args, **self.kwargs)
         if self.trainer.state.fn == "predict" and self.trainer.predict_loop.return_predictions:
             return loaders.predictions.part()
         return result
 
-    def _run_in_rank(self, links: bytes, chart: RemoteRef) -> _Report:
+    def run_in_rank(self) -> Any:
         trainer, model, result = self.trainer, self.trainer.lightning_module, None
-        twins = Twins(links, self.roots()) if _context.rank() == 0 else None
-        watch = None if twins is None else Watch(twins)
         _metrics.count_once(model)
         loaders = TrainerLoaders(self.package, trainer)
         try:
-            result = self._run(loaders)
-        except self.package["utilities.exceptions:_TunerExitException"]:  # how `lr_find` ends its `fit`
-            self.package["trainer.call:_call_teardown_hook"](trainer)
-            trainer._teardown()
-            trainer.state.status, trainer.state.stage = type(trainer.state.status).FINISHED, None
+            with lightning.finishing_for_tuner(self.package, trainer):
+                result = self._run(loaders)
         except BaseException:
-            if twins:
-                self._rescue(chart)
+            if _context.rank() == 0:
+                self._rescue()
             raise
         _metrics.merge(model)
-        if twins is None or watch is None:
-            return _Report(result if isinstance(result, _predictions.RankPredictions) else None, None)
+        if any(map(sharding.is_flattened, model.parameters())):
+            sharding.unflatten(trainer.strategy.model, trainer.optimizers)
+        if _context.rank() != 0:
+            return result if isinstance(result, _predictions.RankPredictions) else None
         loaders.put_back()
         _forget_redirection(model)
-        return _Report(result, Delivery.of(*watch.changes(), twins, chart, optional=["_combined_loader"]))
+        return result
 
-    def _rescue(self, chart: RemoteRef) -> None:
+    def _rescue(self) -> None:
         """Lightning runs its hooks for a failure in the caller, which has neither rank 0's logs nor its progress."""
         trainer = self.trainer
         for logger in trainer.loggers:
             with contextlib.suppress(Exception):
                 logger.finalize("failed")
-        for callback in trainer.callbacks:
-            if isinstance(callback, self.package["callbacks:OnExceptionCheckpoint"]):
+        for callback in () if trainer.strategy.shards_model else trainer.callbacks:
+            if self.callers_strategy and isinstance(callback, self.package["callbacks:OnExceptionCheckpoint"]):
                 with contextlib.suppress(Exception):
-                    # `trainer.save_checkpoint` would wait for the other ranks.
-                    checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
-                    trainer.strategy.save_checkpoint(checkpoint, callback.ckpt_path)
-                    chart.post(_note_written, callback.ckpt_path)
+                    trainer.strategy.save_checkpoint(lightning.dump_checkpoint(trainer), callback.ckpt_path)
+                    self.callers_strategy.post(_note_written, callback.ckpt_path)
 
 
-def _note_written(chart: Chart, path: str) -> None:
-    chart.objects[0]["trainer"].strategy._written_by_rank += (path,)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Report:
-    result: Any
-    delivery: Delivery | None
-
-
-@contextlib.contextmanager
-def _without_earlier_data(trainer: Any) -> Iterator[None]:
-    """Every call replaces the loaders of the one before, so they need not cross. A failure puts them back."""
-    earlier = [(loop, loop._combined_loader, loop._data_source.instance) for loop in loops_of(trainer)]
-    for loop, _, _ in earlier:
-        loop._combined_loader = loop._data_source.instance = None
-    try:
-        yield
-    except BaseException:
-        for loop, loader, source in earlier:
-            loop._combined_loader, loop._data_source.instance = loader, source
-        raise
+def _note_written(strategy: Any, path: str) -> None:
+    strategy.written_by_rank += (path,)
 
 
 def _forget_redirection(model: Any) -> None:

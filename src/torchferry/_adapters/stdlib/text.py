@@ -97,5 +97,5 @@ def reduce_csv_writer(writer: Any, ctx: PackContext) -> Reduced:
     return _make_csv_writer, (write, writer.dialect)
 
 
-def _make_csv_writer(write: object, dialect: object) -> object:
+def _make_csv_writer(write: object, dialect: Any) -> object:
     return csv.writer(types.SimpleNamespace(write=write), dialect)

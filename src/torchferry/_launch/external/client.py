@@ -1,4 +1,4 @@
-"""An engine's rank in one launch: it reports to the hub, and stops when the verdict is that the launch has failed."""
+"""A rank's side of the coordinator: it reports, and stops the call when the verdict is that the launch has failed."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-from torchferry._launch import events, failures, groups, stacks
+from torchferry._launch import events, failures, groups, stacks, supervisor
 from torchferry._launch.external import coordinator
-from torchferry._launch.local.rank import STACK_SIGNAL
-from torchferry._workers import errors, ipc, output
+from torchferry._workers import ipc, output
 
-#: How long a rank that has returned keeps its connections for peers that are still reading from them.
-_LINGER = 1.0
+T = TypeVar("T")
+
 #: How long a failed launch waits for native code to return before it ends the process.
 _GRACE = 30.0
 
@@ -28,48 +28,49 @@ class _Stopped(BaseException):
     """Unwinds the function of a launch that has failed elsewhere."""
 
 
-class Member:
-    def __init__(self, line: ipc.Connection, hello: coordinator.Hello) -> None:
-        self._line, self._rank = line, hello.rank
+class RankClient:
+    def __init__(self, connection: ipc.Connection, hello: coordinator.Hello) -> None:
+        self._connection, self._rank = connection, hello.rank
         self._thread = threading.get_ident()
         self._sending = threading.Lock()
-        self._verdict = coordinator.Verdict(failures={0: coordinator.death()})
+        self._verdict = failures.Verdict(failures={0: coordinator.death()})
         self._has_verdict, self._has_ended = threading.Event(), threading.Event()
         self._is_running = self._can_interrupt = False
         self._raised: BaseException | None = None
         try:
-            line.send(hello)
-            self.welcome: coordinator.Welcome = line.recv()
+            connection.send(hello)
+            self.welcome: coordinator.Welcome = connection.recv()
         except (EOFError, OSError):
-            line.close()
+            connection.close()
             raise failures.RankError(f"rank 0 gave up before all ranks had come. {coordinator.EVERY_RANK}") from None
 
-    def run(self, call: Callable[[], bytes], *, hangs_up: bool) -> list[bytes]:
-        """What `call` returns in each rank. With `hangs_up`, a peer that waits for this rank after that is told."""
-        listener = threading.Thread(target=self._listen, name="torchferry member", daemon=True)
-        with self._line, self._interruptible():
+    def run(self, call: Callable[[], T], *, disconnects: bool) -> list[T]:
+        """What `call` returns in each rank. With `disconnects`, a peer that then waits for this rank is told."""
+        listener = threading.Thread(target=self._listen, name="torchferry client", daemon=True)
+        with self._connection, self._interruptible():
             listener.start()
             try:
                 self._attempt(call)
-                if not self._has_verdict.wait(_LINGER) and hangs_up and self._raised is None:
-                    groups.hang_up()
+                if not self._has_verdict.wait(groups.LINGER) and disconnects and self._raised is None:
+                    groups.disconnect()
                 self._has_verdict.wait()
-            except BaseException:  # Ctrl-C. The listener's read keeps the line open until it is shut down.
-                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._line.fileno())) as same:
+            except BaseException:  # Ctrl-C. The listener's read keeps the connection open until it is shut down.
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as same:
                     same.shutdown(socket.SHUT_RDWR)
                 raise
             finally:
                 self._has_ended.set()
                 listener.join()
-        if self._has_failed():
+        if self._verdict.has_failed:
             try:
                 raise self._error()
             finally:
                 self._raised = None  # its traceback holds this object
-        return [data for _, data in sorted(self._verdict.results.items())]
+        return [self._verdict.outcomes[rank] for rank in sorted(self._verdict.outcomes)]
 
-    def _attempt(self, call: Callable[[], bytes]) -> None:
+    def _attempt(self, call: Callable[[], object]) -> None:
         pid = os.getpid()
+        self._send(events.Ready())
         try:
             try:
                 self._is_running = True
@@ -81,30 +82,27 @@ class Member:
         except BaseException as error:
             if os.getpid() != pid:  # a fork that the user's code made is leaving
                 raise
-            self._raised, exited = error, isinstance(error, SystemExit)
-            code = repr(error.code) if isinstance(error, SystemExit) else None
-            self._send(events.Failed(0.0, errors.CapturedError.capture(error), False, code, exited))
+            self._raised = error
+            self._send(events.Failed.of(error))
         else:
-            self._send(result)
+            self._send(events.Returned(result))
 
     def _send(self, event: object) -> None:
         if not self._has_verdict.is_set():
-            with self._sending, contextlib.suppress(OSError):  # the listener finds that the hub has gone
-                self._line.send(event)
-
-    def _has_failed(self) -> bool:
-        return bool(self._verdict.failures) or self._verdict.late is not None
+            with self._sending, contextlib.suppress(OSError):  # the listener finds that the coordinator has gone
+                self._connection.send(event)
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
-            while isinstance(message := self._line.recv(), coordinator.Where):
+            while True:
+                message = self._connection.recv() if self._connection.poll(supervisor.pulse()) else coordinator.Where()
+                if isinstance(message, failures.Verdict):
+                    self._verdict = message
+                    break
                 if self._is_running:
-                    calls = traceback.walk_stack(sys._current_frames()[self._thread])
-                    stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in calls]
-                    self._send(events.Position(stack[::-1], 0))
-            self._verdict = message
+                    self._send(stacks.position(self._thread))
         self._has_verdict.set()
-        if self._has_failed():
+        if self._verdict.has_failed:
             self._stop()
 
     def _stop(self) -> None:
@@ -112,9 +110,9 @@ class Member:
         deadline = time.monotonic() + _GRACE
         while not self._has_ended.is_set():
             if self._can_interrupt:
-                signal.pthread_kill(self._thread, STACK_SIGNAL or 0)
+                signal.pthread_kill(self._thread, stacks.SIGNAL or 0)
             if self._is_running:
-                groups.break_off()
+                groups.abort()
             if not self._has_ended.wait(_GRACE / 6) and self._can_interrupt and time.monotonic() > deadline:
                 traceback.print_exception(self._error())
                 print(f"torchferry: rank {self._rank} does not stop, so its process is ended.", file=sys.stderr)
@@ -127,44 +125,27 @@ class Member:
             if self._is_running and self._has_verdict.is_set():
                 raise _Stopped
 
-        if STACK_SIGNAL is None or threading.current_thread() is not threading.main_thread():
+        if stacks.SIGNAL is None or threading.current_thread() is not threading.main_thread():
             yield
             return
-        before, self._can_interrupt = signal.signal(STACK_SIGNAL, interrupt), True
+        before, self._can_interrupt = signal.signal(stacks.SIGNAL, interrupt), True
         try:
             yield
         finally:
-            signal.signal(STACK_SIGNAL, before or signal.SIG_DFL)
+            signal.signal(stacks.SIGNAL, before or signal.SIG_DFL)
 
     def _error(self) -> BaseException:
         """The same exception in every rank, so that a script which catches it stays in step."""
-        verdict, hellos = self._verdict, self.welcome.hellos
-        if verdict.late is not None:
-            where = {number: f"on {hello.host} {_whereabouts(number, verdict)}" for number, hello in enumerate(hellos)}
-            number = next((n for n in where if n not in verdict.results), 0)
-            error: BaseException = failures.timed_out(verdict.timeout, where)
-        else:
-            number = failures.first_cause(verdict.failures)
-            failure = verdict.failures[number]
-            if isinstance(failure, events.Failed) and failures.is_consequence(failure) and verdict.results:
-                error = failures.left_waiting(sorted(verdict.results), number, failure)
-                number = min(verdict.results)
-            else:
-                is_own = number == self._rank and not isinstance(self._raised, (SystemExit, type(None)))
-                error = self._raised if is_own and self._raised else failures.error_for(number, failure)
-                failures.annotate(error, number, verdict.failures)
-            vars(error).setdefault("__notes__", []).append(f"Rank {number} ran on {hellos[number].host}.")
-            if sys.version_info < (3, 11):  # where a traceback does not show notes
-                print(f"torchferry: rank {number} on {hellos[number].host} failed.", file=sys.stderr)
-        _tell_torchrun(error, f"Rank {number} on {hellos[number].host} failed", is_cause=number == self._rank)
+
+        def exception(rank: int, failure: events.Failed) -> BaseException:
+            return self._raised if rank == self._rank and self._raised is not None else failure.raised.rebuild()
+
+        hosts = [hello.host for hello in self.welcome.hellos]
+        rank, error = self._verdict.blame(exception, hosts)
+        if sys.version_info < (3, 11) and not self._verdict.overdue:  # where a traceback does not show notes
+            print(f"torchferry: rank {rank} on {hosts[rank]} failed.", file=sys.stderr)
+        _tell_torchrun(error, f"Rank {rank} on {hosts[rank]} failed", is_cause=rank == self._rank)
         return error
-
-
-def _whereabouts(rank: int, verdict: coordinator.Verdict) -> str:
-    if rank in verdict.results:
-        return "has returned."
-    stack = (verdict.late or {}).get(rank)
-    return f"is at:\n{stacks.render(stack)}" if stack else "does not answer."
 
 
 def _tell_torchrun(error: BaseException, headline: str, *, is_cause: bool) -> None:

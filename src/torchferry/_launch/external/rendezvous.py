@@ -14,6 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from torchferry import _context
 from torchferry._compat import dataloader
 from torchferry._context import RankInfo
 
@@ -21,15 +22,15 @@ from torchferry._context import RankInfo
 _PORTS = range(20000, 29400)
 
 
-def address(place: RankInfo) -> tuple[str, int]:
+def address(here: RankInfo) -> tuple[str, int]:
     """`MASTER_ADDR` and `MASTER_PORT` where they are set, else what every task of this step works out alike."""
     variables = os.environ
     host, port = variables.get("MASTER_ADDR"), variables.get("MASTER_PORT")
     if not host:
         nodes = variables.get("SLURM_STEP_NODELIST") or variables.get("SLURM_JOB_NODELIST")
-        if not (nodes or _is_one_machine(place)):
+        if not (nodes or _is_one_machine(here)):
             raise RuntimeError("The ranks cannot find each other. Set MASTER_ADDR to the machine of rank 0.")
-        host = "127.0.0.1" if _is_one_machine(place) else first_host(nodes or "")
+        host = "127.0.0.1" if _is_one_machine(here) else first_host(nodes or "")
     if not port:
         reserved = re.match(r"\d+", variables.get("SLURM_STEP_RESV_PORTS", ""))
         return host, int(reserved[0]) if reserved else _PORTS[zlib.crc32(job().encode()) % len(_PORTS)]
@@ -50,19 +51,19 @@ def first_host(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]
 
 
-def _is_one_machine(place: RankInfo) -> bool:
-    return place.local_world_size == place.world_size
+def _is_one_machine(here: RankInfo) -> bool:
+    return here.local_world_size == here.world_size
 
 
-def loopback(place: RankInfo) -> str | None:
+def loopback(here: RankInfo) -> str | None:
     """The loopback address on which the ranks can reach each other, if they need no other."""
-    host = address(place)[0]
+    host = address(here)[0]
     try:
         if ipaddress.ip_address(host).is_loopback:
             return host
     except ValueError:  # a name is not looked up: Debian gives a machine's own name a loopback address
         pass
-    return "127.0.0.1" if host == "localhost" or _is_one_machine(place) else None
+    return "127.0.0.1" if host == "localhost" or _is_one_machine(here) else None
 
 
 def listen(host: str | None, port: int, backlog: int) -> socket.socket:
@@ -72,28 +73,31 @@ def listen(host: str | None, port: int, backlog: int) -> socket.socket:
     return socket.create_server((host or "", port), family=family, backlog=backlog, dualstack_ipv6=everywhere)
 
 
-def store(place: RankInfo, timeout: datetime.timedelta) -> Any:
+def store(here: RankInfo, timeout: datetime.timedelta) -> Any:
     """The store of a group that the script has made itself, which holds the port, or else one at `address`."""
-    hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    if not _stores:
-        # Kept for good: a rank that is early for the next launch would reach a server that is about to close.
-        _stores.append(dataloader.store() or (_serve if hosts else _connect)(place, timeout))
-    return _stores[0]
+    hosts = here.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if (kept := _context.process.state(_Kept)).store is None:
+        kept.store = dataloader.store() or (_serve if hosts else _connect)(here, timeout)
+    return kept.store
 
 
-_stores: list[Any] = []
+class _Kept:
+    #: For good: a rank that is early for the next launch would reach a server that is about to close.
+    store: Any = None
+
+
 _tcp_store = functools.partial(dist.TCPStore, wait_for_workers=False, multi_tenant=True)
 
 
-def _connect(place: RankInfo, timeout: datetime.timedelta) -> Any:
-    return _tcp_store(*address(place), timeout=timeout)
+def _connect(here: RankInfo, timeout: datetime.timedelta) -> Any:
+    return _tcp_store(*address(here), timeout=timeout)
 
 
-def _serve(place: RankInfo, timeout: datetime.timedelta) -> Any:
-    host, port = address(place)
+def _serve(here: RankInfo, timeout: datetime.timedelta) -> Any:
+    host, port = address(here)
     try:
         # torch itself would listen on every interface, whatever the host.
-        listener = listen(loopback(place) if host in ("localhost", loopback(place)) else None, port, place.world_size)
+        listener = listen(loopback(here) if host in ("localhost", loopback(here)) else None, port, here.world_size)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise

@@ -50,7 +50,7 @@ class Rendezvous:
         interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK) if _LOOPBACK else {}
         return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.port), **interfaces}
 
-    def join(self, place: RankInfo, fd: int | None) -> None:
+    def join(self, here: RankInfo, fd: int | None) -> None:
         store = dist.FileStore(self.path or f"/proc/self/fd/{fd}", -1)
-        device = torch.device(place.device or "cpu")
-        groups.join(store, place.rank, place.world_size, device, self.backend, self.timeout)
+        device = torch.device(here.device or "cpu")
+        groups.join(store, here.rank, here.world_size, device, self.backend, self.timeout)

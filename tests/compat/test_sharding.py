@@ -1,0 +1,82 @@
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import torchferry
+from torchferry._compat import sharding
+
+
+def in_ranks(work, *args, **options):
+    return torchferry.launch(work, *args, nprocs=2, device="cpu", **options)
+
+
+def flatten(model):
+    return fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+
+def test_each_wrapper_leads_to_its_module():
+    def work():
+        wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel, flatten, checkpoint_wrapper)
+        wrapped = [(wrap(model := nn.Linear(2, 2)), model) for wrap in wrappers]
+        return [getattr(outer, sharding.wrapped_attribute(type(outer))) is inner for outer, inner in wrapped]
+
+    assert in_ranks(work) == [[True] * 4] * 2
+    assert sharding.wrapped_attribute(nn.Linear) is None
+
+
+def test_fsdp2_can_be_taken_off_and_put_back():
+    def work():
+        plain = dict(vars(model := nn.Linear(1, 5)))
+        cls = type(fsdp.fully_shard(model))
+        with contextlib.ExitStack() as undo:
+            sharding.strip(model, undo)
+            assert (type(model), vars(model).keys(), model._forward_pre_hooks) == (nn.Linear, plain.keys(), {})
+        assert type(model) is cls and model(torch.ones(1)).shape == (5,)
+        model.reshard()
+        return sharding.is_dtensor(model.weight), sharding.offsets_of(model.weight)
+
+    assert in_ranks(work) == [(True, (0, 0)), (True, (3, 0))]
+
+
+def test_a_flattened_model_is_told_and_made_whole():
+    def work(model):
+        before, outer = copy.deepcopy(model.state_dict()), flatten(model)
+        assert sharding.is_flattened(model.weight)
+        sharding.unflatten(outer, [])
+        return not sharding.is_flattened(model.weight) and torch.equal(model.weight, before["weight"])
+
+    assert in_ranks(work, nn.Linear(3, 3))[0]
+
+
+def test_a_launch_refuses_to_write_back_a_flattened_model():
+    model = nn.Linear(3, 3)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError, match=r"(?s)cannot come back whole.*fully_shard"):
+        in_ranks(lambda model: flatten(model).training, model, write_back=True)
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_the_state_of_a_zero_optimizer_comes_back_whole():
+    def step(model, make):
+        model.optimizer = make(model.parameters(), lr=0.1)
+        model(torch.ones(2)).sum().backward()
+        model.optimizer.step()
+        return sharding.is_zero(model.optimizer)
+
+    alone = copy.deepcopy(model := nn.Linear(2, 2))
+    assert not step(alone, torch.optim.Adam)
+    zero = lambda weights, lr: ZeroRedundancyOptimizer(weights, torch.optim.Adam, lr=lr)
+    assert in_ranks(step, model, zero, write_back=True) == [True] * 2
+    assert type(model.optimizer) is torch.optim.Adam
+    torch.testing.assert_close(model.optimizer.state_dict()["state"], alone.optimizer.state_dict()["state"])
+
+
+def test_a_version_grows_with_a_change_in_place():
+    tensor = torch.ones(1)
+    assert sharding.version(tensor) < sharding.version(tensor.add_(1))
