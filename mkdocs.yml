@@ -1,0 +1,67 @@
+site_name: torchferry
+site_dir: build/site
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+hooks: [scripts/mkdocs_hooks.py]
+watch: [README.md, src]
+
+nav:
+  - Home: index.md
+  - Running on several devices:
+      - launch.md
+      - write-back.md
+      - loaders.md
+      - drop-ins.md
+      - lightning.md
+      - huggingface.md
+      - clusters.md
+  - Sending objects:
+      - crossing.md
+      - objects.md
+      - handles.md
+      - adapters.md
+  - When something fails:
+      - diagnosis.md
+      - problems/README.md
+      - failures.md
+  - Reference:
+      - api.md
+      - benchmarks.md
+      - platforms.md
+  - Contributing:
+      - architecture.md
+      - development.md
+not_in_nav: /problems/*.md
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: google
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+            show_signature_annotations: true
+            merge_init_into_class: true
+            members_order: source
+            filters: ["!^_"]

@@ -1,0 +1,118 @@
+"""Runs the Python examples of the README and of docs/.
+
+The `python` blocks of one page run in order in one namespace, as the cells of a notebook do, in an empty folder.
+An `output` block shows what the block before it prints, with `...` for any text.
+A block that cannot run has the comment `<!-- not run: the reason -->` above it.
+"""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import doctest
+import io
+import linecache
+import multiprocessing
+import os
+import pathlib
+import re
+import sys
+import traceback
+import types
+
+import pytest
+
+import torchferry
+
+ROOT = pathlib.Path(__file__).parents[1]
+BLOCK = re.compile(
+    r"(?P<not_run><!-- not run: .+ -->\n+)?^```py(?:thon)?\n(?P<code>(?:.*\n)*?)```$"
+    r"(?:\n+```output\n(?P<output>(?:.*\n)*?)```$)?",
+    re.MULTILINE,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    line: int
+    code: str
+    output: str | None
+    runs: bool
+
+
+def examples(text):
+    return [
+        Example(text.count("\n", 0, found.start("code")) + 1, found["code"], found["output"], not found["not_run"])
+        for found in BLOCK.finditer(text)
+    ]
+
+
+TEXTS = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+}
+PAGES = [page for page, text in TEXTS.items() if any(example.runs for example in examples(text))]
+
+
+def run_page(page, text, folder):
+    """Returns what went wrong, or None. It replaces `__main__`, so it must not run in pytest's own process."""
+    os.chdir(folder)
+    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    for example in examples(text):
+        if not example.runs:
+            continue
+        name, printed = f"<{page}, from line {example.line}>", io.StringIO()
+        linecache.cache[name] = len(example.code), None, example.code.splitlines(keepends=True), name
+        try:
+            with contextlib.redirect_stdout(printed):
+                exec(compile(example.code, name, "exec"), vars(main))
+        except (Exception, SystemExit):
+            return traceback.format_exc()
+        if example.output and not doctest.OutputChecker().check_output(
+            example.output, printed.getvalue(), doctest.ELLIPSIS
+        ):
+            return f"{name} should print:\n{example.output}\nIt printed:\n{printed.getvalue()}"
+    return None
+
+
+#: A page for each way in which an example can be wrong, and what the failure must say.
+WRONG = {
+    "```python\nx = 1\n```\n\n```python\nassert x == 2\n```\n": "AssertionError",
+    "```python\nprint(1)\n```\n\n```output\n2\n```\n": "should print",
+}
+
+
+@pytest.fixture(scope="module")
+def failures(request, tmp_path_factory):
+    """Runs the selected pages in one process, which pays for the imports and the template once."""
+    selected = {item.callspec.params["page"] for item in request.session.items if "failures" in item.fixturenames}
+    texts = {page: text for page, text in (TEXTS | {text: text for text in WRONG}).items() if page in selected}
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return {
+            page: process.submit(run_page, page, text, tmp_path_factory.mktemp("page")).result()
+            for page, text in texts.items()
+        }
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_run(page, failures):
+    if failures[page]:
+        pytest.fail(failures[page], pytrace=False)
+
+
+@pytest.mark.parametrize("page", WRONG, ids=WRONG.values())
+def test_a_wrong_example_is_caught(page, failures):
+    assert WRONG[page] in failures[page]
+
+
+def test_no_block_is_overlooked_and_few_are_not_run():
+    found = [example for text in TEXTS.values() for example in examples(text)]
+    assert len(found) == sum(text.count("```py") for text in TEXTS.values())
+    assert sum(bool(example.output) for example in found) == sum(text.count("```output") for text in TEXTS.values())
+    not_run = [compile(example.code, "<docs>", "exec") for example in found if not example.runs]
+    assert len(not_run) <= len(found) / 10
+
+
+def test_the_api_reference_lists_every_public_name():
+    listed = set(re.findall(r"^::: torchferry\.(\w+)$", TEXTS["docs/api.md"], re.MULTILINE))
+    assert listed == set(torchferry.__all__) - {"__version__"}
