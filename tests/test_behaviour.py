@@ -169,6 +169,8 @@ def test_a_model_that_fsdp2_has_sharded_comes_back_plain_and_whole(path):
             assert (type(model), values(model.weight), values(doubled / 2)) == (nn.Linear, expected, expected)
             assert values(model.optimizer.state[model.weight]["momentum_buffer"]) == [0, 1, 2, 3, 4]
             assert values(model(torch.ones(1))) == expected
+            hooks = [name for name, table in vars(model).items() if name.endswith("hooks") and table]
+            assert (hooks, vars(model.weight)) == ([], {})
 
     path(case)
 

@@ -305,7 +305,7 @@ def test_the_scripts_own_group_is_used_and_left():
     assert as_tasks(script, MASTER_PORT=port) == [([3, 3], 3)] * 2
 
 
-def test_what_a_rank_starts_is_not_the_engines_rank():
+def test_what_a_rank_starts_is_not_a_rank_of_torchrun():
     def work():
         probe = "import os; print(os.environ['TORCHFERRY_INSIDE_LAUNCH'])"
         marked = subprocess.run([sys.executable, "-c", probe], capture_output=True, check=True).stdout

@@ -1,4 +1,4 @@
-"""What the engines' variables mean, without starting anything."""
+"""What the variables of torchrun and Slurm mean, without starting anything."""
 
 import pytest
 import torch
@@ -60,7 +60,7 @@ def test_a_garbled_variable_is_named(given):
 @pytest.mark.parametrize(
     ("variables", "text"), [(WORKER, "torchrun, which has started 8"), (TASK, "srun, which has started 7")]
 )
-def test_nprocs_must_agree_with_the_engine(given, variables, text):
+def test_nprocs_must_agree_with_the_launcher(given, variables, text):
     given(variables)
     with pytest.raises(ValueError, match=f"nprocs=4 contradicts {text} ranks in all. Leave nprocs out"):
         torchferry.launch(print, nprocs=4)

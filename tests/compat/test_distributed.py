@@ -15,3 +15,15 @@ def test_collectives_are_counted_and_every_groups_backend_is_found():
         assert not list(distributed.backends("nccl", "cuda"))
     finally:
         dist.destroy_process_group()
+
+
+def test_the_default_store_is_the_one_that_the_group_was_made_with():
+    assert distributed.default_store() is None
+    store = dist.HashStore()
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        keys = store.num_keys()
+        distributed.default_store().set("key", "value")
+        assert store.num_keys() == keys + 1
+    finally:
+        dist.destroy_process_group()

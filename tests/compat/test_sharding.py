@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import pickle
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import torchferry
+from tests.cluster.support import as_tasks
 from torchferry._compat import sharding
 
 
@@ -42,6 +44,35 @@ def test_fsdp2_can_be_taken_off_and_put_back():
         return sharding.is_dtensor(model.weight), sharding.offsets_of(model.weight)
 
     assert in_ranks(work) == [(True, (0, 0)), (True, (3, 0))]
+
+
+def test_a_model_that_was_sharded_can_be_saved_extended_and_sharded_again():
+    def work(model):
+        for module in (*reversed(model), model):
+            fsdp.fully_shard(module)
+        model(torch.ones(2)).sum().backward()
+
+    model = nn.Sequential(nn.Linear(2, 2))
+    for _ in range(2):
+        in_ranks(work, model, write_back=True)
+        torch.testing.assert_close(pickle.loads(pickle.dumps(model)).state_dict(), model.state_dict())
+        model.append(nn.Linear(2, 2))
+
+
+def shard_a_checkpointed_layer_twice():
+    def work(model):
+        fsdp.fully_shard(model[0])
+        fsdp.fully_shard(model).eval()
+
+    model = nn.Sequential(layer := checkpoint_wrapper(nn.Linear(2, 2)))
+    for _ in range(2):
+        in_ranks(work, model, write_back=True)
+    return model[0] is layer, layer.training, list(pickle.loads(pickle.dumps(model)).state_dict())
+
+
+def test_a_checkpoint_wrapper_that_the_caller_made_is_an_ordinary_module():
+    outcomes = [shard_a_checkpointed_layer_twice(), *as_tasks(shard_a_checkpointed_layer_twice)]
+    assert outcomes == [(True, False, ["0.weight", "0.bias"])] * 3
 
 
 def test_a_flattened_model_is_told_and_made_whole():

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed as dist
 from torch.utils import data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -19,14 +18,6 @@ PASS_STATE = {
     "_initial_iter_for_state_dict": False,
     "next_iter_state": None,
 }
-
-
-def store() -> Any:
-    """The default process group's key-value store; None where there is no group."""
-    # A forked loader worker has the rank's connection, and must not speak on it.
-    if dist.is_available() and dist.is_initialized() and data.get_worker_info() is None:
-        return dist.distributed_c10d._get_default_store()
-    return None
 
 
 def numpy_entropy(numpy_random: Any) -> dict[str, Any]:

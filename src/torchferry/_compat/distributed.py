@@ -7,6 +7,14 @@ import torch
 import torch.distributed as dist
 
 
+def default_store() -> Any:
+    """The default process group's key-value store; None where there is no group."""
+    # A forked loader worker has the rank's connection, and must not speak on it.
+    if dist.is_available() and dist.is_initialized() and torch.utils.data.get_worker_info() is None:
+        return dist.distributed_c10d._get_default_store()
+    return None
+
+
 def collectives_entered() -> int:
     """Also counts those that native code starts, as DDP does in `backward`, and that a stack would not show."""
     group: Any = dist.group.WORLD

@@ -19,8 +19,9 @@ _WRAPPERS = {
 }
 _MARKS = (
     *("_is_fsdp_managed_module", "_fsdp_use_orig_params", "__composable_api_state_key", "_distribute_module_applied"),
-    *("_is_accelerate_prepared", "_original_forward"),
+    *("_fsdp_orig_uid", "_is_accelerate_prepared", "_original_forward"),
 )
+_HOOK_TABLES = "_forward_", "_state_dict_", "_load_state_dict_"
 _FLATTENED = "_fsdp_flattened"
 
 
@@ -30,10 +31,22 @@ def wrapped_attribute(cls: type) -> str | None:
     return next(filter(None, map(_WRAPPERS.get, bases)), None)
 
 
+def is_per_process(cls: type) -> bool:
+    """Whether its instances belong to one process. A wrapper that only checkpoints activations does not."""
+    if wrapped := wrapped_attribute(cls):
+        return wrapped != _WRAPPERS["ActivationWrapper"]
+    return is_distributed(cls) and not issubclass(cls, torch.nn.Module)
+
+
 def is_distributed(obj: object) -> bool:
     """Whether a function, a class or an object comes from `torch.distributed`."""
     module = getattr(obj, "__module__", None) if callable(obj) else type(obj).__module__
     return isinstance(module, str) and module.startswith("torch.distributed.")
+
+
+def is_mark(name: object) -> bool:
+    """Whether it names an attribute that says how one rank has set up a module or a parameter."""
+    return isinstance(name, str) and name.startswith(_MARKS)
 
 
 def is_dtensor(obj: object) -> bool:
@@ -75,9 +88,12 @@ def strip(module: Any, undo: contextlib.ExitStack) -> None:
             module.reshard()
         undo.callback(object.__setattr__, module, "__class__", cls)
         object.__setattr__(module, "__class__", cls.__bases__[1])
-    tables = [table for name, table in values.items() if name.startswith("_forward_") and isinstance(table, dict)]
-    hooks = {key for table in tables for key, hook in table.items() if is_distributed(hook)}
-    marks = {name for name in values if name.startswith(_MARKS)}
+    tables = [table for name, table in values.items() if name.startswith(_HOOK_TABLES) and isinstance(table, dict)]
+    own = {base.__module__ for base in type(module).__mro__}  # with which a wrapper renames its `state_dict`'s keys
+    hooks = {
+        key for table in tables for key, hook in table.items() if is_distributed(hook) and hook.__module__ not in own
+    }
+    marks = set(filter(is_mark, values))
     marks |= {"forward"} if "_original_forward" in marks else set()  # accelerate's autocast
     for table, keys in ((values, marks), *((table, hooks) for table in tables)):
         if keys := keys & table.keys():

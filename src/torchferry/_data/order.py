@@ -11,7 +11,7 @@ from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchferry import _context
-from torchferry._compat import dataloader
+from torchferry._compat import distributed
 from torchferry._data.agreement import StoreChannel
 from torchferry._data.batch_sampler import Isolated
 from torchferry._data.layout import LoaderLayout, Split, length
@@ -59,7 +59,7 @@ class Order:
 
     @property
     def channel(self) -> StoreChannel | None:
-        store, spec = dataloader.store(), self._layout.spec
+        store, spec = distributed.default_store(), self._layout.spec
         if store is None or spec.world_size == 1:
             return None
         if store is not self._store:  # a share may outlive its process group

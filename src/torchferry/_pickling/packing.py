@@ -175,15 +175,6 @@ def pack(obj: object, plan: Attempt, prefix: bytes = b"") -> Payload:
     return payload
 
 
-def try_pack(obj: object, plan: Attempt) -> bytes | None:
-    """The payload's bytes on a route without descriptors, or None if `obj` cannot cross."""
-    try:
-        with contextlib.closing(pack(obj, plan)) as payload:
-            return payload.data
-    except Exception:
-        return None
-
-
 _SCARCE = {
     errno.ENOMEM: "memory has run out. Send paths or memory maps in place of the largest tensors and arrays.",
     errno.ENOSPC: "the memory or disk for temporary files is full. Free some, or send paths in place of large data.",

@@ -155,7 +155,7 @@ def _kind_of(cls: type, of_framework: bool) -> Kind:
         return Kind.CODE
     if issubclass(cls, (torch.jit.ScriptModule, torch.amp.GradScaler)):
         return Kind.STATE_DICT
-    if sharding.wrapped_attribute(cls) or (sharding.is_distributed(cls) and not issubclass(cls, torch.nn.Module)):
+    if sharding.is_per_process(cls):
         return Kind.REBUILT
     if issubclass(cls, (types.ModuleType, enum.Enum, logging.Logger)):
         return Kind.OPAQUE

@@ -193,6 +193,8 @@ class Snapshot:
 
     def _is_sent(self, change: Change) -> bool:
         obj, value = self.inventory.objects[change.number], change.value
+        if change.how is links.assign and sharding.is_mark(change.key):
+            return False
         if change.link is None or id(value) in self.numbers or self.is_plain(value):
             return True
         if self.inventory.tracking[change.number] is Tracking.HOLDER:
@@ -309,9 +311,9 @@ def _set_data(tensor: torch.Tensor, key: None, values: torch.Tensor) -> None:
     if tensor.is_meta == values.is_meta:
         tensor.data = values
     else:
-        twin = torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values
-        vars(twin).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, twin)
+        replacement = torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values
+        vars(replacement).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, replacement)
     old = tensor.grad if tensor.is_leaf else None
     if old is not None and (old.shape, old.dtype, old.device) != (values.shape, values.dtype, values.device):
         tensor.grad = None

@@ -1,4 +1,4 @@
-"""Where an engine's ranks find each other: the store at torchrun's address, or on the first node of Slurm's step."""
+"""Where an external launcher's ranks find each other: at torchrun's address, or on the first node of Slurm's step."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torchferry import _context
-from torchferry._compat import dataloader
+from torchferry._compat import distributed
 from torchferry._context import RankInfo
 
 #: Below torch's usual 29500, and below the ports that the system hands out.
@@ -77,7 +77,7 @@ def store(here: RankInfo, timeout: datetime.timedelta) -> Any:
     """The store of a group that the script has made itself, which holds the port, or else one at `address`."""
     hosts = here.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if (kept := _context.process.state(_Kept)).store is None:
-        kept.store = dataloader.store() or (_serve if hosts else _connect)(here, timeout)
+        kept.store = distributed.default_store() or (_serve if hosts else _connect)(here, timeout)
     return kept.store
 
 

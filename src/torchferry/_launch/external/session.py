@@ -9,6 +9,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -93,6 +94,10 @@ def join(here: RankInfo, device: torch.device, backend: str, offer: object, time
         def join_group(purpose: str) -> None:
             own = dist.PrefixStore(f"torchferry/{me.welcome.name}/{purpose}", store)
             groups.join(own, here.rank, here.world_size, device, backend, timeout=None)
+            # The store may be in rank 0. If that died in its call now, gloo would leave the others waiting for good.
+            own.add("joined", 1)
+            while here.rank == 0 and own.add("joined", 0) < here.world_size:
+                time.sleep(0.001)  # a signal ends this, and not the store's own wait
 
         yield Session([hello.offer[1] for hello in hellos], classes, me, join_group, not dist.is_initialized())
 
