@@ -250,6 +250,7 @@ def test_an_interrupt_ends_the_ranks_and_leaves_the_model_as_it_was(path):
             model.weight.data.zero_()
             dist.barrier()
             if os.getpid() == caller or torchferry.rank() == 0:
+                time.sleep(1)  # let the caller settle: Python drops an interrupt that lands in a finalizer
                 os.kill(caller, signal.SIGINT)
             time.sleep(600)
 
