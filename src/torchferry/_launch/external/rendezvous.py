@@ -12,6 +12,7 @@ import socket
 import zlib
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from torchferry import _context
@@ -104,4 +105,5 @@ def _serve(here: RankInfo, timeout: datetime.timedelta) -> Any:
         raise OSError(
             error.errno, f"Port {port} on {socket.gethostname()} is in use. Set MASTER_PORT to a free one."
         ) from None
-    return _tcp_store(host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
+    libuv = torch.__version__ >= "2.8"  # before that, only the older server takes over a listener
+    return _tcp_store(host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach(), use_libuv=libuv)
