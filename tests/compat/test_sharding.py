@@ -13,6 +13,8 @@ import torchferry
 from tests.cluster.support import as_tasks
 from torchferry._compat import sharding
 
+needs_fsdp2_on_cpu = pytest.mark.min_torch("2.8")
+
 
 def in_ranks(work, *args, **options):
     return torchferry.launch(work, *args, nprocs=2, device="cpu", **options)
@@ -32,6 +34,7 @@ def test_each_wrapper_leads_to_its_module():
     assert sharding.wrapped_attribute(nn.Linear) is None
 
 
+@needs_fsdp2_on_cpu
 def test_fsdp2_can_be_taken_off_and_put_back():
     def work():
         plain = dict(vars(model := nn.Linear(1, 5)))
@@ -46,6 +49,7 @@ def test_fsdp2_can_be_taken_off_and_put_back():
     assert in_ranks(work) == [(True, (0, 0)), (True, (3, 0))]
 
 
+@needs_fsdp2_on_cpu
 def test_a_model_that_was_sharded_can_be_saved_extended_and_sharded_again():
     def work(model):
         for module in (*reversed(model), model):

@@ -56,7 +56,11 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
 
 def leave() -> None:
     if dist.is_initialized():
+        # The last reference to a gloo backend joins its threads, which may need the GIL to free a tensor. An older
+        # torch's group keeps the GIL meanwhile, and deadlocks. The backend's own Python object releases it.
+        backends = list(distributed.backends("gloo", "cpu"))
         dist.destroy_process_group()
+        backends.clear()
 
 
 @functools.cache
