@@ -4,6 +4,7 @@ import multiprocessing.connection
 import multiprocessing.queues
 import pickle
 import queue
+import sys
 
 import pytest
 
@@ -62,9 +63,9 @@ def test_bootstrap_runs_a_process_here_and_keeps_the_finalizers_that_exist():
             raise SystemExit(3)
         print(processes.bootstrap(processes.WorkerProcess(target=target, name="child"), 7))
     """
-    name, sentinel, *ending = run(IMPORTS + source)
-    assert (name, sentinel) == ("child", "7")
-    assert sorted(ending) == ["3", "finalized"]  # a later Python leaves the finalizers to `atexit`
+    # From 3.13 on, Python leaves the finalizers to `atexit`.
+    ending = ["3", "finalized"] if sys.version_info >= (3, 13) else ["finalized", "3"]
+    assert run(IMPORTS + source) == ["child", "7", *ending]
 
 
 def test_the_resource_tracker_is_reached_through_the_given_descriptor():
