@@ -87,7 +87,7 @@ class RankRole(Role):
         # A peer that waits for this rank in a collective finds the connection closed when the time is up.
         all_returned = link.exchange(events.Returned(), payload.descriptors, groups.LINGER)
         if all_returned and dist.is_initialized() and "nccl" in str(dist.get_backend()):
-            dist.destroy_process_group()
+            groups.leave()
         payload.close()
 
     def _settle(self, parent: state.ProcessState) -> None:
