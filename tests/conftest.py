@@ -5,6 +5,9 @@ import torch
 
 from tests import leaks, system
 
+# Whether this process can be forked depends on the tests before, so refusals are tested without that way out.
+os.environ["TORCHFERRY_FORK"] = "0"
+
 
 def pytest_collection_modifyitems(config, items):
     # Deselected, because a skip would fail in CI, and nothing that CI could install would let these tests pass.

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import torch
 
 T = TypeVar("T")
-Unsendable = Literal["error", "proxy", "drop"]
+Unsendable = Literal["error", "proxy", "drop", "fork"]
 
 #: Set during a launch under torchrun or `srun`. A program that the rank starts inherits their variables too.
 INSIDE_LAUNCH = "TORCHFERRY_INSIDE_LAUNCH"
@@ -56,6 +56,8 @@ class Context:
     parent: ParentLink | None = None
     #: The ids of the processes above this one, its parent first.
     ancestors: tuple[int, ...] = ()
+    #: Whether this worker was forked from its parent, and so has its modules as they were there.
+    is_fork_of_caller: bool = False
     #: What the drop-ins do with an object that cannot cross. `install` sets it.
     unsendable: Unsendable = "error"
     _states: dict[type, Any] = dataclasses.field(default_factory=dict)
@@ -85,6 +87,11 @@ def external_rank() -> RankInfo | None:
     # torch's `elastic_launch` starts its ranks through multiprocessing too, but has no rank itself.
     mark = "TORCHELASTIC_RUN_ID" if is_torchrun() else "SLURM_PROCID"
     return None if mark in initial_environment(parent.pid) else found
+
+
+def may_fork() -> bool:
+    """Whether the user lets workers be forks of the caller, to inherit what cannot be sent."""
+    return os.environ.get("TORCHFERRY_FORK") != "0"
 
 
 def is_torchrun() -> bool:

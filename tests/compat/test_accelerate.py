@@ -15,9 +15,13 @@ from torchferry._compat import accelerate
 
 @pytest.fixture(autouse=True)
 def _fresh_state():
+    def clear():
+        for name in ("PartialState", "AcceleratorState", "GradientState"):
+            accelerate.shared_state(name).clear()
+
+    clear()  # a test of another file may have built a Trainer
     yield
-    for name in ("PartialState", "AcceleratorState", "GradientState"):
-        accelerate.shared_state(name).clear()
+    clear()
 
 
 def test_the_shared_state_is_that_of_every_instance():

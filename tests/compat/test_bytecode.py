@@ -32,7 +32,21 @@ def test_the_check_notices_a_renamed_instruction(table, monkeypatch):
 def test_what_is_read_and_bound():
     assert set(bytecode.globals_read(CODE)) - {"__name__"} == {"FIRST", "SECOND", "THIRD"}
     assert list(bytecode.names_bound(CODE)) == [("os", 1), ("LIMIT", 2), ("NAME", 3), ("outer", 4), ("LIMIT", 9)]
-    assert bytecode.constants_bound(CODE) == {"LIMIT": 3, "NAME": "x"}
+
+
+def test_what_a_function_writes_and_returns():
+    def setter(value):
+        global LEVEL
+        LEVEL = os.level = value
+
+    def getter(flag):
+        if flag:
+            return LEVEL
+
+    assert bytecode.may_write_globals(setter.__code__) and not bytecode.may_write_globals(getter.__code__)
+    assert bytecode.globals_written(setter.__code__) == {"LEVEL"}
+    assert bytecode.attributes_written(setter.__code__) == {"level"}
+    assert bytecode.returns_nothing(setter.__code__) and not bytecode.returns_nothing(getter.__code__)
 
 
 def test_a_cache_is_read_once_its_file_has_changed(tmp_path):
@@ -41,4 +55,4 @@ def test_a_cache_is_read_once_its_file_has_changed(tmp_path):
     py_compile.compile(str(file), invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
     assert bytecode.outdated_cache(str(file), os.stat(file)) is None
     file.write_text("LIMIT = 30")
-    assert bytecode.constants_bound(bytecode.outdated_cache(str(file), os.stat(file))) == {"LIMIT": 3}
+    assert bytecode.outdated_cache(str(file), os.stat(file)) == compile("LIMIT = 3", str(file), "exec")

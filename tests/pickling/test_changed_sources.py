@@ -16,9 +16,7 @@ def package(tmp_path, monkeypatch):
     folder.mkdir()
     (folder / "__init__.py").write_text("from edited.layers import depth\n")
     (folder / "layers.py").write_text("WIDTH = 1\ndef depth():\n    return WIDTH * 2\n")
-    (tmp_path / "caller.py").write_text(
-        "import os, edited\nPID = os.getpid()\ndef run(_):\n    return edited.layers.depth(), PID == os.getpid()\n"
-    )
+    (tmp_path / "caller.py").write_text("import edited\ndef run(_):\n    return edited.layers.depth()\n")
     monkeypatch.syspath_prepend(tmp_path)
     yield folder
     for name in ("caller", "edited", "edited.layers"):
@@ -31,14 +29,14 @@ def test_an_edit_takes_effect_in_workers_when_it_has_in_the_parent(package, edit
     monkeypatch.setattr(sys, "dont_write_bytecode", evidence != "the bytecode cache")
     caller = importlib.import_module("caller")
     if evidence == "an earlier launch":
-        assert cross(None, caller.run) == (2, True)
+        assert cross(None, caller.run) == 2
     layers = package / "layers.py"
     layers.write_text(layers.read_text().replace(*edit))
-    assert cross(None, caller.run) == cross_twice(None, caller.run) == (2, True)
+    assert cross(None, caller.run) == cross_twice(None, caller.run) == 2
     imported_afresh = cross(None, lambda _: importlib.import_module("edited").__spec__ is not None)
-    assert imported_afresh == (evidence != "none")
+    assert imported_afresh == (evidence != "none" or "WIDTH" in edit[0])  # a value is sent, whatever the file says
     importlib.reload(sys.modules["edited.layers"])
-    assert cross(None, caller.run) == (20, True)
+    assert cross(None, caller.run) == 20
 
 
 def test_a_module_that_was_loaded_from_a_path_can_be_imported_in_the_worker(tmp_path, monkeypatch):

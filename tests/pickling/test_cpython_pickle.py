@@ -34,8 +34,8 @@ class Stream(bytes):
     def __new__(cls, payload):
         file = io.BytesIO(payload)
         file.readline()
-        ends = [max(position for *_, position in pickletools.genops(file)) + 1 for _ in range(3)]
-        stream = super().__new__(cls, payload[ends[1] : ends[2]])
+        ends = [max(position for *_, position in pickletools.genops(file)) + 1 for _ in range(5)]
+        stream = super().__new__(cls, payload[ends[3] : ends[4]])
         stream.payload = payload
         return stream
 

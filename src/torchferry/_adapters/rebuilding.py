@@ -176,9 +176,8 @@ def reduce_rebuilding(rebuilding: Rebuilding, ctx: PackContext) -> Reduced:
 
 
 def _has_address(value: object) -> bool:
-    """Whether it is an address, or has one among its first members. ctypes gives a `void *` as a plain integer."""
-    numbers = (part for part in members(value)[:64] if type(part) is int and part % raw_memory.WORD == 0)
-    return any(raw_memory.read(number, 1) is not None for number in numbers)
+    """Whether it is an address, or has one among its first members."""
+    return any(map(raw_memory.may_be_address, members(value)[:64]))
 
 
 def _copy_into(obj: object, name: str, own: Any, sent: Any) -> None:

@@ -27,7 +27,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     mode.add_argument("--stock", action="store_true", help="report what plain multiprocessing would refuse or change")
     for owner in (run, mode):
         text = "what to do with an object that cannot cross (default: error)"
-        owner.add_argument("--unsendable", choices=("error", "proxy", "drop"), default="error", help=text)
+        owner.add_argument("--unsendable", choices=("error", "proxy", "drop", "fork"), default="error", help=text)
     for command in (run, check):
         command.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
         command.add_argument("program", nargs=argparse.REMAINDER, metavar="script [argument ...]", help="what to run")

@@ -21,7 +21,7 @@ from torchferry._compat import processes
 from torchferry._diagnosis import Report, places, plain_pickle
 from torchferry._diagnosis.report import printable
 from torchferry._install import install
-from torchferry._pickling import names
+from torchferry._pickling import ownership
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked, failures
 
@@ -169,7 +169,7 @@ def _roots(target: Any, args: tuple[object, ...], kwargs: Mapping[str, object], 
     """Looks through the wrappers of torch and Lightning, which take the user's function and its `args`."""
     roots = checked.argument_roots(target, args, kwargs, skip)
     inner, inner_args = roots.get("fn", roots.get("function")), roots.get("args")
-    if names.is_users(getattr(target, "__module__", None) or "__main__"):
+    if ownership.is_users(getattr(target, "__module__", None) or "__main__"):
         return roots
     if inner is target or not callable(inner) or not isinstance(inner_args, (tuple, list)):
         return roots
@@ -185,6 +185,6 @@ def _roots(target: Any, args: tuple[object, ...], kwargs: Mapping[str, object], 
 def _users_line() -> str:
     for frame, line in traceback.walk_stack(sys._getframe()):
         name = frame.f_globals.get("__name__", "")
-        if name == "__main__" or not names.is_library(sys.modules.get(name)):
+        if name == "__main__" or not ownership.is_library(sys.modules.get(name)):
             return places.place(frame.f_code.co_filename, line)
     return ""

@@ -7,22 +7,27 @@ import itertools
 import marshal
 import os
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import CodeType
 
 _READS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"})
 _STORES = frozenset({"STORE_NAME", "STORE_GLOBAL"})
-_SAMPLE = "a = 1\nb = 'text'\ndel a\ndef f():\n global b, c\n del c\n class K:\n  x = d\n return e"
+_SAMPLE = "a = 1\nb = 'text'\ndel a\ndef f():\n global b, c\n del c\n b = e.g = 2\n class K:\n  x = d\n return e"
 
 
 @functools.cache
 def is_readable() -> bool:
     """Whether the functions below give the right answers for a sample that this interpreter compiles."""
     code = compile(_SAMPLE, "<sample>", "exec")
+    inner = next(each for each in nested_code(code) if each.co_name == "f")
     return (
         {"c", "d", "e"} <= set(globals_read(code))
         and {("a", 1), ("b", 2), ("a", 3), ("f", 4)} <= set(names_bound(code))
-        and constants_bound(code) == {"a": 1, "b": "text"}
+        and globals_written(inner) == {"b"}
+        and may_write_globals(inner)
+        and attributes_written(code) == {"g"}
+        and returns_nothing(code)
+        and not returns_nothing(inner)
     )
 
 
@@ -47,13 +52,43 @@ def names_bound(code: CodeType) -> Iterator[tuple[str, int]]:
             yield instruction.argval, line
 
 
-def constants_bound(code: CodeType) -> dict[str, object]:
-    """The literal values that a module's top level assigns, by name."""
-    return {
-        store.argval: load.argval
-        for load, store in itertools.pairwise(dis.get_instructions(code))
-        if load.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and store.opname in _STORES
-    }
+@functools.lru_cache(4096)
+def globals_written(code: CodeType) -> frozenset[str]:
+    return frozenset(i.argval for i in dis.get_instructions(code) if i.opname in _STORES)
+
+
+@functools.lru_cache(4096)
+def attributes_written(code: CodeType) -> frozenset[str]:
+    instructions = (instruction for inner in nested_code(code) for instruction in dis.get_instructions(inner))
+    return frozenset(i.argval for i in instructions if i.opname == "STORE_ATTR")
+
+
+def first_arguments(code: CodeType, methods: Container[str]) -> Iterator[tuple[str, object]]:
+    """The calls of these methods whose first argument is a constant, each with that constant."""
+    for inner in nested_code(code):
+        for load, argument in itertools.pairwise(dis.get_instructions(inner)):
+            if (
+                load.opname in ("LOAD_METHOD", "LOAD_ATTR")
+                and load.argval in methods
+                and argument.opname == "LOAD_CONST"
+            ):
+                yield load.argval, argument.argval
+
+
+def may_write_globals(code: CodeType) -> bool:
+    """Many times quicker than `globals_written`, and never wrong when it says no."""
+    return dis.opmap["STORE_GLOBAL"] in code.co_code[::2]
+
+
+@functools.lru_cache(4096)
+def returns_nothing(code: CodeType) -> bool:
+    """Whether every `return` of a function gives None."""
+    given = (
+        this.argval if this.opname == "RETURN_CONST" else before.argval if before.opname == "LOAD_CONST" else ...
+        for before, this in itertools.pairwise(dis.get_instructions(code))
+        if this.opname in ("RETURN_VALUE", "RETURN_CONST")
+    )
+    return all(value is None for value in given)
 
 
 def outdated_cache(file: str, status: os.stat_result) -> CodeType | None:

@@ -34,6 +34,14 @@ def skip_finalizers_at_exit() -> None:
         finalizer.atexit = False
 
 
+def forget_exit_handlers() -> None:
+    """Also keeps every `weakref.finalize` that exists now from ever running in this process."""
+    atexit._clear()
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.detach()
+    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+
+
 def flush_open_files() -> None:
     """Writes out what open files still hold, as the interpreter does when it frees them."""
     objects: list[Any] = gc.get_objects()  # these are few, since those of the template are frozen

@@ -75,6 +75,18 @@ def bootstrap(process: Any, parent_sentinel: int) -> int:
     return int(process._bootstrap(parent_sentinel))
 
 
+def after_fork() -> None:
+    """What `multiprocessing` does in its own forks: resets its queues and locks, and forgets the parent's clean-ups."""
+    multiprocessing.util._finalizer_registry.clear()  # type: ignore[attr-defined]
+    multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
+
+
+def forkserver_preload() -> list[str]:
+    """What was given to `set_forkserver_preload`."""
+    server = sys.modules.get("multiprocessing.forkserver")
+    return [name for name in server._forkserver._preload_modules if name != "__main__"] if server else []
+
+
 def mark_started(process: Any, popen: object) -> None:
     """Enters `process` among this one's children, with `popen` for a worker that is already running."""
     process._Popen = lambda _: popen
@@ -88,8 +100,14 @@ def call_of(process: Any) -> tuple[Callable[..., object] | None, tuple[object, .
     return process._target, process._args, process._kwargs
 
 
-def start_method_of(process: Any) -> str:
-    return str(process._start_method or multiprocessing.get_start_method())
+def is_loader_worker(process: object) -> bool:
+    is_process = isinstance(process, multiprocessing.process.BaseProcess)
+    return is_process and getattr(vars(process).get("_target"), "__module__", None) == LOADER_WORKER_MODULE
+
+
+def start_method_of(process: Any, *, fix: bool = True) -> str:
+    """Asking for the default fixes it, so that `set_start_method` then raises. Without `fix` it may be "None"."""
+    return str(process._start_method or multiprocessing.get_start_method(allow_none=not fix))
 
 
 def windows_handle(child: Any) -> int:

@@ -42,6 +42,17 @@ def read(address: int, size: int) -> bytes | None:
         os.close(writer)
 
 
+def may_be_address(value: object) -> bool:
+    """Whether it is an integer that points into this process's memory, which is how ctypes gives a `void *`."""
+    return type(value) is int and value % WORD == 0 and read(value, 1) is not None
+
+
+def is_address(value: Any) -> bool:
+    """The same, but not for a round number such as 8 MiB, which is where some builds of Python are loaded."""
+    is_odd = type(value) is int and value >> 22 and (value >> 40 or (value % 4096 and value % 1000))
+    return bool(is_odd) and may_be_address(value)
+
+
 def structure(obj: object) -> bytes:
     """The C structure of `obj`."""
     check_python()

@@ -129,3 +129,7 @@ def wrapper_arguments(wrapper: Any, *, deletes: bool) -> tuple[object, ...]:
     options = ("delete", "delete_on_close") if sys.version_info >= (3, 12) else ("delete",)
     values = [deletes and getattr(wrapper._closer, name) for name in options]
     return tempfile._TemporaryFileWrapper, wrapper.file, wrapper.name, *values
+
+
+def target_module(thread: threading.Thread) -> str:
+    return str(getattr(vars(thread).get("_target"), "__module__", ""))

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from torchferry._diagnosis import places
-from torchferry._diagnosis.paths import Path, is_installed, is_raw
+from torchferry._diagnosis.paths import Path, is_installed, is_raw, is_third_party
 from torchferry._diagnosis.report import Entry
 from torchferry._diagnosis.steps import KEY, StepWalk
 from torchferry._diagnosis.walk import ATOMS
+from torchferry._pickling.lossy import LOSES_STATE, MAY_LOSE_STATE
 from torchferry._pickling.pack_context import Refusal, Route
 from torchferry._pickling.registry import type_name
 
@@ -35,7 +36,12 @@ _PICKLE_METHODS = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs_
 #: As CPython, pybind11 and Cython put it.
 _NATIVE_REFUSAL = re.compile("cannot pickle|cannot be pickled|no default __reduce__|for pickling")
 #: A proxy would not cure these: it would block the one thread that serves it, or hide a mistake.
-NEVER_PROXIED = frozenset({"too-deep", "fork-only", "process-group", "needs-descriptor"})
+NEVER_PROXIED = frozenset({"too-deep", "fork-only", "process-group", "needs-descriptor", "notebook-magic"})
+#: A fork does not cure a connection, a writer or a thread, which the workers would fight over.
+CURED_BY_A_FORK = frozenset(
+    {"native-handle", "generator", "self-refused", "unsupported", "unsavable-script", "fork-only"}
+    | {LOSES_STATE, MAY_LOSE_STATE}
+)
 _NAMED_CODE = (type, types.FunctionType, types.BuiltinFunctionType)
 _SHORTEST_SECRET = 4
 _LOOKED_AT = 10_000
@@ -60,8 +66,22 @@ class Culprit:
         return "native-handle" if is_raw(self.obj) or _has_native_state(self.obj, self.error) else "unsupported"
 
     @property
+    def is_libraries_own(self) -> bool:
+        """Whether the fault may lie in how a library builds its object, so that only the whole can be mended."""
+        if isinstance(self.error, Refusal):
+            return self.code in (LOSES_STATE, MAY_LOSE_STATE)
+        return self.code in ("native-handle", "self-refused", "unsupported")
+
+    @property
+    def is_library_object(self) -> bool:
+        value = self.path.value
+        return self.is_libraries_own and is_third_party(value) and not (is_raw(value) or self.path.must_cross())
+
+    @property
     def unit(self) -> Path | None:
         """What to leave in the parent in order to leave the culprit: for a handle, its owner."""
+        if self.is_library_object:
+            return self.path
         if self.code == "native-handle":
             return self.path.owner()
         return None if self.path.must_cross() else self.path.outermost()
@@ -100,6 +120,8 @@ def describe(culprit: Culprit, route: Route) -> Entry:
         reason += belongs
         if not fix or (is_raw(obj) and route.starts):
             fix = rebuild
+    if code == LOSES_STATE or (culprit.is_library_object and route.starts):
+        fix, where = _build_in_each(path), ""
     if route.is_result:
         if not isinstance(culprit.error, Refusal) or is_raw(obj):
             fix = "leave it out of the result, and return the plain data that you need from it"
@@ -151,14 +173,18 @@ def _diagnose(culprit: Culprit) -> tuple[str, str]:
     return f"Pickling it raised {said}", f"make it in the worker, or {register}"
 
 
+def _build_in_each(path: Path) -> str:
+    lazy = "torchferry.per_process(a_function_that_makes_it)"
+    how = f"{path} = {lazy}" if path.step.settable else f"send {lazy} in its place"
+    return f"{how}, so that each worker builds its own"
+
+
 def _native_advice(handle: Path, owner: Path | None) -> tuple[str, str, str]:
     """A sentence on the handle's owner, where its class is, and how to have each worker build its own."""
     if owner is None or owner is handle:
         if is_raw(handle.value):
             return "", "", "make it in the worker, or keep it in a small class of its own with @torchferry.rebuildable"
-        lazy = "torchferry.per_process(a_function_that_makes_it)"
-        how = f"{handle} = {lazy}" if handle.step.settable else f"send {lazy} in its place"
-        return "", "", f"{how}, so that each worker builds its own"
+        return "", "", _build_in_each(handle)
     cls = type(owner.value)
     where = places.of_code(cls)
     belongs = f" It belongs to `{cls.__name__}`{where and f' ({where})'}."

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 
 from torchferry._diagnosis.steps import Step, StepWalk, own_dict, steps_from
 from torchferry._diagnosis.walk import ATOMS, REST
-from torchferry._pickling import names
+from torchferry._pickling import ownership
 from torchferry._pickling.registry import type_name
 from torchferry._util.walk import NOWHERE, Walk
 
@@ -82,6 +82,21 @@ class Path:
     def outermost(self) -> "Path":
         """The object that a library's users know, where it keeps this one privately inside that."""
         return next(path for path in self.upwards() if not (path.parent and path._is_internal_to(path.parent)))
+
+    def library_object(self) -> "Path":
+        """The outermost object of the library that this is a part of: `document` for `document.this.this`."""
+        found, packages = self, _packages(self.value) if is_third_party(self.value) and not is_raw(self.value) else None
+        for inner, holder in itertools.pairwise(self.upwards()):
+            if ownership.is_user_code(holder.value) or _is_one_of(holder.value, _MUST_CROSS):
+                break
+            if not is_third_party(holder.value):  # a container, or a closure that the library has made
+                continue
+            is_part = packages is None or packages & _packages(holder.value) or inner.step.after.startswith("._")
+            # torch's datasets and loaders only hold what they are given.
+            if not is_part or _package(type(holder.value)) == "torch" or holder.must_cross():
+                break
+            found, packages = holder, _packages(holder.value)
+        return found
 
     def owner(self) -> "Path | None":
         """The nearest object, from this native handle upwards, that has methods to call. None if there is none."""
@@ -178,6 +193,18 @@ def _package(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
 
 
+def _packages(obj: object) -> set[str]:
+    """Those of its class and its bases. An extension module is often named after its package, with an underscore."""
+    return {_package(base).lstrip("_") for base in type(obj).__mro__} - sys.stdlib_module_names
+
+
+def is_third_party(obj: object) -> bool:
+    """Whether it is an instance of a class that is neither the user's, nor Python's, nor torchferry's."""
+    cls = type(obj)
+    is_ours = _package(cls) in (*sys.stdlib_module_names, "torchferry")
+    return not is_ours and not issubclass(cls, _CODE) and not ownership.is_user_code(obj)
+
+
 def _has_methods(obj: object, *, itself: bool) -> bool:
     # The standard library's containers and wrappers only hold what they are given.
     bases = [base for base in type(obj).__mro__ if _package(base) not in sys.stdlib_module_names]
@@ -192,4 +219,4 @@ def _has_methods(obj: object, *, itself: bool) -> bool:
 
 def is_installed(cls: type) -> bool:
     """Whether `cls` is a library's, which the user cannot edit."""
-    return sys.modules.get(cls.__module__) is not None and not names.is_users(cls.__module__)
+    return sys.modules.get(cls.__module__) is not None and not ownership.is_users(cls.__module__)

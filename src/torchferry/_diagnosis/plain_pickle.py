@@ -19,7 +19,7 @@ from torchferry._diagnosis import causes, places, scan
 from torchferry._diagnosis.paths import Path, is_installed
 from torchferry._diagnosis.report import Entry, Report
 from torchferry._diagnosis.walk import REST, PickleWalk
-from torchferry._pickling import names, namespaces, packing
+from torchferry._pickling import names, namespaces, ownership, packing
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import inherits
 
@@ -120,7 +120,7 @@ def _check_name(obj: Any, ctx: PackContext) -> None:
         return
     elif not names.holds(sys.modules.get(module), name, obj):
         reason, move = f"`{module}.{name}` is not this {what}.", f"{move}, once, under its own name"
-    elif module in names.MAIN_NAMES:
+    elif module in ownership.MAIN_NAMES:
         script = ctx.state(names.Names).script
         if script is not None and name.partition(".")[0] in script.top_level:
             return _note_globals(obj, ctx)
@@ -139,15 +139,13 @@ def _check_name(obj: Any, ctx: PackContext) -> None:
 
 def _note_globals(code: object, ctx: PackContext) -> None:
     spaces = ctx.state(namespaces.Namespaces)
-    spaces.used_inside(code, required=False)
+    spaces.used_inside(code, "__main__", "", namespaces.Use.LIKELY)
     for entry in spaces.take_optional():
-        name, _ = scan.named_global(entry)
-        ctx.note(
-            entry,
-            "left-behind",
-            f"The guarded block sets `{name}` or may change it. The worker has only what the top level makes of it.",
-            "pass it as an argument",
-        )
+        for name in scan.named_values([entry]):
+            reason = (
+                f"The guarded block sets `{name}` or may change it. The worker has only what the top level makes of it."
+            )
+            ctx.note(entry, "left-behind", reason, "pass it as an argument")
 
 
 def _reduce_torch(obj: Any, torch: Any, ctx: PackContext) -> Reduced | None:

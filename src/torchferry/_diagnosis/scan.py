@@ -4,16 +4,21 @@ import contextlib
 import dataclasses
 import heapq
 import itertools
+import os
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from torchferry import _adapters  # noqa: F401  (without them, a lock would be a culprit)
+from torchferry import (
+    _adapters,  # noqa: F401  (without them, a lock would be a culprit)
+    _context,
+)
 from torchferry._diagnosis import causes
 from torchferry._diagnosis.causes import Culprit
 from torchferry._diagnosis.paths import Path, Paths
 from torchferry._diagnosis.report import Entry, Report, Size
 from torchferry._diagnosis.walk import REST, PickleWalk, find_fault
-from torchferry._pickling import namespaces, packing, pickler, script, unpacking
+from torchferry._pickling import lossy, namespaces, packing, pickler, script, unpacking
 from torchferry._pickling.pack_context import Note, Refusal, Route
 from torchferry._util.walk import NOWHERE
 
@@ -52,9 +57,19 @@ def explain(obj: object, roots: Mapping[str, object], plan: packing.Attempt | No
     except MemoryError:
         raise
     except Exception as error:
-        return refusal(obj, roots, plan, error)
+        return _with_note_on_forking(refusal(obj, roots, plan, error))
     with walking(obj, roots, plan, optional=True) as walk:
         return Report([], notes(walk), sizes(walk), ACTIONS[plan.route])
+
+
+def _with_note_on_forking(report: Report) -> Report:
+    """Whether a fork is safe depends on the moment, so the problems stay problems."""
+    is_ruled_out = sys.platform != "linux" or os.environ.get("TORCHFERRY_START") == "fresh" or not _context.may_fork()
+    if is_ruled_out or not all(problem.code in causes.CURED_BY_A_FORK for problem in report.problems):
+        return report
+    reason = "If this process has no other threads and has used no accelerator, the workers are forked and inherit it."
+    inherited = [Entry(each.path, "inherited", each.kind, reason, count=each.count) for each in report.problems]
+    return dataclasses.replace(report, notes=inherited + report.notes)
 
 
 def refusal(obj: object, roots: Mapping[str, object], plan: packing.Attempt, error: Exception) -> Report:
@@ -77,19 +92,16 @@ def walking(
         if optional:
             walk.visit({REST: spaces.edited_modules()})
         while optional and (batch := spaces.take_optional()):
-            walk.visit(dict(map(named_global, batch)))
+            walk.visit(named_values(batch))
         try:
             yield walk
         finally:
             walk.failures.clear()  # their tracebacks lead back to the walk, and the cycle would hold the payload
 
 
-def named_global(entry: object) -> tuple[str, object]:
-    """The name and the value of one of `Namespaces.take_optional`."""
-    if isinstance(entry, namespaces.Global):
-        return f"{entry.space.name}.{entry.name}".removeprefix("__main__."), entry.value
-    cls, attribute, value = entry.args  # type: ignore[attr-defined]
-    return f"{cls.__qualname__}.{attribute}", value
+def named_values(parts: Iterable[object]) -> dict[str, object]:
+    """The variables among what `Namespaces` has chosen to send, by name."""
+    return {str(part.variable): part.variable.value for part in parts if isinstance(part, namespaces.Assignment)}
 
 
 def culprits(obj: object, plan: packing.Attempt, walk: PickleWalk, error: Exception) -> list[Culprit]:
@@ -98,7 +110,18 @@ def culprits(obj: object, plan: packing.Attempt, walk: PickleWalk, error: Except
     too_deep = walk.cut_short or (isinstance(error, Refusal) and error.code == "too-deep")
     if (too_deep or not failures) and (fault := find_fault(obj, plan, walk)):
         failures.setdefault(*fault)
-    return named(walk, failures or {walk.numbers[id(obj)]: error})
+    return [_as_its_user_knows_it(each) for each in named(walk, failures or {walk.numbers[id(obj)]: error})]
+
+
+def losses(walk: PickleWalk, *, doubtful: bool) -> list[Culprit]:
+    """The objects that can be pickled but lose state on the way, and with `doubtful` those that may."""
+    codes = (lossy.LOSES_STATE, *[lossy.MAY_LOSE_STATE] * doubtful)
+    found = {walk.numbers[id(n.obj)]: Refusal(n.code, n.reason, n.fix) for n in walk.ctx.notes if n.code in codes}
+    return list(map(_as_its_user_knows_it, named(walk, found)))
+
+
+def _as_its_user_knows_it(culprit: Culprit) -> Culprit:
+    return dataclasses.replace(culprit, path=culprit.path.library_object()) if culprit.is_libraries_own else culprit
 
 
 def named(walk: PickleWalk, failures: Mapping[int, Exception]) -> list[Culprit]:
@@ -114,8 +137,10 @@ def named(walk: PickleWalk, failures: Mapping[int, Exception]) -> list[Culprit]:
 
 
 def problems(found: Iterable[Culprit], describe: Callable[[Culprit], Entry]) -> list[Entry]:
-    unique = {(culprit.path, culprit.code): culprit for culprit in found}
-    return _grouped((((each.path.shape, type(each.obj), code), each) for (_, code), each in unique.items()), describe)
+    unique: dict[object, Culprit] = {}
+    for each in found:
+        unique.setdefault(id(each.path.value) if each.is_library_object else (each.path, each.code), each)
+    return _grouped((((each.path.shape, type(each.obj), each.code), each) for each in unique.values()), describe)
 
 
 def notes(walk: PickleWalk) -> list[Entry]:
@@ -124,8 +149,8 @@ def notes(walk: PickleWalk) -> list[Entry]:
     paths = Paths(walk, numbers)
     unique: dict[tuple[Hashable, str, str], tuple[Path, Note]] = {}
     for (note, _), number in zip(made, numbers, strict=True):
-        left_global = note.code == "left-behind" and type(note.obj).__name__ in ("Global", "Call")
-        path = Path.root(*named_global(note.obj)) if left_global else paths.of(number).whole_file().outermost()
+        left_global = named_values([note.obj])
+        path = Path.root(*next(iter(left_global.items()))) if left_global else paths.of(number).whole_file().outermost()
         if path.shape[0] != REST:
             unique[path.shape if left_global else path, note.code, note.reason] = path, note
     return _grouped((((path.shape, type(note.obj), note.code), (path, note)) for path, note in unique.values()), _note)

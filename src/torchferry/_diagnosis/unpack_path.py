@@ -7,7 +7,6 @@ again and finds that object in its pickler's memo. Nothing is unpacked twice, an
 
 import contextlib
 import dataclasses
-import functools
 import io
 import pickletools
 import traceback
@@ -17,7 +16,7 @@ from typing import Any
 from torchferry._diagnosis import causes, places, scan
 from torchferry._diagnosis.paths import Paths
 from torchferry._diagnosis.report import Entry
-from torchferry._pickling import namespaces, packing, pickler
+from torchferry._pickling import packing
 from torchferry._pickling.pack_context import Refusal
 
 _MAKE = ("REDUCE", "NEWOBJ", "NEWOBJ_EX")
@@ -171,16 +170,6 @@ def trace_back(entry: Entry, at: Locator, obj: object, plan: packing.Attempt, ro
 def _pickle_again(obj: object, plan: packing.Attempt) -> tuple[bytes, dict[int, object]]:
     """The stream that `Attempt.dump` writes, and the objects of its memo by number."""
     stream = io.BytesIO()
-    with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx):
-        enter = functools.partial(packing.reducing, ctx)
-        writer: Any = pickler.DeepPickler(stream, ctx, enter) if plan.deep else pickler.Pickler(stream, ctx)
-        spaces, shares = ctx.state(namespaces.Namespaces), ctx.shares_tensors
-        for part, part_shares in ((spaces.edited_modules(), False), (obj, shares)):
-            ctx.shares_tensors = part_shares
-            writer.dump(part)
-            ctx.shares_tensors = False
-            while batch := spaces.take_optional():
-                writer.dump(batch)
-            if part is not obj:
-                spaces.offer_ambient()
+    with contextlib.closing(plan.begin()) as ctx:
+        plan.write(obj, ctx, writer := plan.pickler(stream, ctx))
     return stream.getvalue(), dict(writer.memo.copy().values())

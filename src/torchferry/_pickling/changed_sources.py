@@ -62,7 +62,8 @@ def find(modules: Mapping[str, types.ModuleType]) -> None:
 def _imported_code(module: types.ModuleType, file: str, spec: object) -> types.CodeType | Literal[True] | None:
     """True if the file still holds what `module` was made from, else that code, or None if it is lost."""
     status = os.stat(file)
-    stamp = status.st_mtime_ns, status.st_size
+    stamp = status.st_mtime_ns, status.st_ctime_ns, status.st_size
+    is_new = max(status.st_mtime, status.st_ctime) > _started()  # a copy may keep the time of its original
     matched = _context.process.state(SourceRecords).matched
     old_spec, old_stamp, old_source = matched.get(file, (None, None, b""))
     if old_spec is spec:
@@ -70,15 +71,15 @@ def _imported_code(module: types.ModuleType, file: str, spec: object) -> types.C
             return True
         before = _compile(old_source, file)
     else:
-        before = bytecode.outdated_cache(file, status) if status.st_mtime > _started() else None
+        before = bytecode.outdated_cache(file, status) if is_new else None
     if before is not None and _has_the_functions_of(module, before):
         return before
     source = pathlib.Path(file).read_bytes()
     # Another loader, such as pytest's, may have rewritten the code, which then matches no file.
     is_plain = type(getattr(spec, "loader", None)) is importlib.machinery.SourceFileLoader
-    if status.st_mtime > _started() and (is_plain or old_spec is spec):
+    if is_new and (is_plain or old_spec is spec):
         now = _compile(source, file)
-        if now is None or not (_has_the_functions_of(module, now) and _has_the_constants_of(module, now)):
+        if now is None or not _has_the_functions_of(module, now):
             return None
     matched[file] = spec, stamp, source
     return True
@@ -103,11 +104,6 @@ def _has_the_functions_of(module: types.ModuleType, code: types.CodeType) -> boo
     defined = {inner.co_name for inner in known}
     live = _live_code(vars(module), module.__name__)
     return all(c in known for c in live if c.co_filename == module.__file__ and c.co_name in defined)
-
-
-def _has_the_constants_of(module: types.ModuleType, code: types.CodeType) -> bool:
-    live, constants = vars(module), bytecode.constants_bound(code).items()
-    return bytecode.is_readable() and not any(type(live.get(n)) is type(v) and live.get(n) != v for n, v in constants)
 
 
 def _live_code(members: Mapping[str, object], module: str, within: str = "") -> Iterator[types.CodeType]:

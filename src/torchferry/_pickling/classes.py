@@ -1,7 +1,8 @@
 """Classes by value.
 
 A class is made empty, without running its metaclass or `__init_subclass__`, and then given the attributes that those
-left on the original. Each has a token, so a process that meets it again uses the class that it has, unchanged.
+left on the original. Each has a token, so a process that meets it again uses the class that it has, and only
+updates its attributes. The process that defined the class never takes another's.
 """
 
 import abc
@@ -20,7 +21,7 @@ from typing import Any
 from torchferry import _context
 from torchferry._compat import python_pickling
 from torchferry._compat.python_pickling import HEAP_TYPE, IMMUTABLE_TYPE, INTERNALS
-from torchferry._pickling import code_refs, functions, names, namespaces
+from torchferry._pickling import code_refs, fingerprints, functions, names, namespaces, variables
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, filled
 from torchferry._pickling.registry import adapter
 
@@ -28,7 +29,7 @@ from torchferry._pickling.registry import adapter
 Token = tuple[int, str]
 
 _BUILTIN = {cls: name for name, cls in vars(types).items() if isinstance(cls, type) and cls.__module__ == "builtins"}
-_INITIAL = ("__module__", "__slots__", "__doc__", "__orig_bases__", "_type_", "_length_")
+_INITIAL = ("__module__", "__slots__", "__doc__", "__orig_bases__", "_type_", "_length_", "__class__")
 
 
 class _SentClasses:
@@ -38,6 +39,8 @@ class _SentClasses:
         self.tokens: weakref.WeakKeyDictionary[type, Token] = weakref.WeakKeyDictionary()
         self.classes: weakref.WeakValueDictionary[Token, type] = weakref.WeakValueDictionary()
         self.unfilled: weakref.WeakSet[type] = weakref.WeakSet()
+        #: For each class that was received, the digests of the attributes that it last came with.
+        self.digests: weakref.WeakKeyDictionary[type, dict[str, str | None]] = weakref.WeakKeyDictionary()
         #: An instance can still be in a queue when the worker that sent it, and all else that held its class, has gone.
         self.in_messages: set[type] = set()
         self.lock = threading.RLock()
@@ -45,6 +48,19 @@ class _SentClasses:
 
 def _sent() -> _SentClasses:
     return _context.process.state(_SentClasses)
+
+
+def token_of(cls: type) -> Token:
+    with _sent().lock:
+        token = _sent().tokens.setdefault(cls, (os.getpid(), uuid.uuid4().hex))
+        _sent().classes[token] = cls
+    return token
+
+
+def after_fork() -> None:
+    """In a worker that is a fork: its classes take the attributes that arrive, which other objects may refer to."""
+    _sent().lock = threading.RLock()
+    _sent().digests.update({cls: {} for cls in _sent().tokens})
 
 
 def reduce_class(cls: type, ctx: PackContext) -> Reduced:
@@ -55,9 +71,7 @@ def reduce_class(cls: type, ctx: PackContext) -> Reduced:
     if _is_native(cls):
         return NotImplemented
 
-    with _sent().lock:
-        token = _sent().tokens.setdefault(cls, (os.getpid(), uuid.uuid4().hex))
-        _sent().classes[token] = cls
+    token = token_of(cls)
     ctx.keep(cls)
     if ctx.route in (Route.PROCESS, Route.MESSAGE):
         _sent().in_messages.add(cls)
@@ -68,16 +82,17 @@ def reduce_class(cls: type, ctx: PackContext) -> Reduced:
     initial = {name: members.pop(name) for name in _INITIAL if name in members} | {"__qualname__": cls.__qualname__}
     if written := code_refs.annotations_of(cls):
         members["__annotations__"] = written
+    annotated: list[namespaces.Part] = []
     if module := sys.modules.get(cls.__module__):
         spaces = ctx.state(namespaces.Namespaces)
-        spaces.needed(spaces.of(vars(module)), code_refs.annotation_names(written), required=False)
+        annotated = spaces.needed(spaces.of(vars(module)), code_refs.annotation_names(written), namespaces.Use.POSSIBLE)
     # Methods go first: an attribute may hold instances, which need their `__hash__` and `__setstate__` to arrive.
     methods = {name: members.pop(name) for name, value in list(members.items()) if inspect.isroutine(value)}
     known = ctx.state(names.Names)
     makers = filter(None, (_hook_owner(cls.__mro__[1:]), type(cls)))
     imported = [maker for maker in makers if known.by_name(maker, maker.__module__, maker.__qualname__) is not None]
-    first = functions.published(cls, ctx), Call(_set_members, cls, methods)
-    state = (*first, methods | members, python_pickling.virtual_subclasses(cls), imported)
+    first = functions.published(cls, ctx), annotated, Call(_set_members, cls, methods)
+    state = (*first, methods | members, python_pickling.virtual_subclasses(cls), imported, token[0] == os.getpid())
     return filled(_make_class, (token, type(cls), cls.__name__, cls.__bases__, initial), _fill_class, state)
 
 
@@ -149,9 +164,12 @@ def _set_members(cls: type, members: dict[str, object]) -> None:
 
 
 def _fill_class(cls: Any, state: tuple[Any, ...]) -> None:
-    *_, members, virtual_subclasses, imported_makers = state
+    *_, members, virtual_subclasses, imported_makers, is_original = state
     if cls not in _sent().unfilled:
+        if is_original and cls in _sent().digests:
+            _update(cls, members)
         return
+    _sent().digests[cls] = _digests(members)
     _set_members(cls, members)
     # An imported base or metaclass may keep a registry of classes, which did not cross. It gets to see the class
     # whole, and whatever it changes on the class is changed back.
@@ -167,6 +185,22 @@ def _fill_class(cls: Any, state: tuple[Any, ...]) -> None:
     for subclass in virtual_subclasses:
         abc.ABCMeta.register(cls, subclass)
     _sent().unfilled.discard(cls)
+
+
+def _digests(members: dict[str, object]) -> dict[str, str | None]:
+    """A method has none: it may bring globals of its own, and so is always replaced."""
+    return {name: None if type(v) in variables.METHODS else fingerprints.digest(v) for name, v in members.items()}
+
+
+def _update(cls: type, members: dict[str, object]) -> None:
+    """Takes over what the class's own process has changed since it last sent it. What changed only here stays."""
+    before, now = _sent().digests[cls], _digests(members)
+    _sent().digests[cls] = now
+    for name in (before.keys() - now.keys()) & vars(cls).keys():
+        _native_metaclass(type(cls)).__delattr__(cls, name)
+    for name, found in now.items():
+        if (found is None or found != before.get(name)) and name != "_fields_":
+            _set(cls, name, members[name])
 
 
 def _find_class(token: Token) -> type:

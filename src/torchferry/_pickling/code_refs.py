@@ -6,7 +6,7 @@ import itertools
 import re
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torchferry._compat import bytecode
@@ -16,15 +16,24 @@ from torchferry._util import objects
 _DYNAMIC = frozenset({"eval", "exec", "globals"})
 _SHELL = frozenset({"In", "Out", "exit", "quit", "get_ipython", "open"})  # what IPython puts among the user's names
 _IN_TORCHSCRIPT = ("Tensor", "torch", "List", "Dict", "Tuple", "Optional", "Any", "Union")
+_MAGICS = {"run_line_magic": "%", "run_cell_magic": "%%", "system": "!", "getoutput": "!"}
 _LOOKED_INTO = 1000
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(1 << 16)
 def global_names(code: types.CodeType) -> tuple[str, ...]:
     if not bytecode.is_readable():
         reason = f"torchferry cannot read the bytecode of Python {sys.version.split()[0]}, to find the globals it uses."
         raise Refusal("unsupported", reason, "upgrade torchferry, or define it in a module that workers can import")
     return bytecode.globals_read(code)
+
+
+def notebook_magic(function: types.FunctionType) -> str | None:
+    """The first `%magic` or `!command` in a function, which IPython has turned into a call of its shell."""
+    if "get_ipython" not in global_names(function.__code__):
+        return None
+    calls = bytecode.first_arguments(function.__code__, _MAGICS)
+    return next((_MAGICS[method] + str(text).partition(" ")[0] for method, text in calls), None)
 
 
 def public_names(values: Mapping[str, object]) -> list[str]:
@@ -57,14 +66,48 @@ def annotation_names(written: Mapping[str, object]) -> list[str]:
     return [name for text in written.values() if isinstance(text, str) for name in re.findall(r"\w+", text)]
 
 
+@functools.lru_cache(1 << 16)
+def words(code: types.CodeType) -> frozenset[str]:
+    """The names of the globals, attributes and modules that `code` mentions, and its short strings."""
+    inner = list(bytecode.nested_code(code))
+    texts = (each for part in inner for each in part.co_consts if type(each) is str and len(each) < 200)
+    return frozenset({*(name for part in inner for name in part.co_names), *texts})
+
+
+def modules_used(
+    function: types.FunctionType, modules: Mapping[str, types.ModuleType]
+) -> Iterator[tuple[types.ModuleType, list[str]]]:
+    """Those of `modules` that `function` holds, imports or names, each with the attributes that it mentions."""
+    mentioned, package = words(function.__code__), function.__globals__.get("__package__")
+    found = _modules_held(function) + sorted(mentioned & modules.keys())
+    while package:  # for a relative import
+        found += sorted(name for word in mentioned if (name := f"{package}.{word}") in modules)
+        package = package.rpartition(".")[0]
+    seen = set()
+    for name in found:
+        if name in modules and name not in seen:
+            seen.add(name)
+            attributes = sorted(mentioned & vars(modules[name]).keys())
+            found += _module_names(map(vars(modules[name]).get, attributes))
+            yield modules[name], attributes
+
+
 def submodules(function: types.FunctionType) -> list[str]:
     """The submodules that `function` reaches as attributes, which importing their package may not load."""
     mentioned = {name for code in bytecode.nested_code(function.__code__) for name in code.co_names}
-    values = [*map(function.__globals__.get, global_names(function.__code__)), *cell_values(function).values()]
-    found = [value.__name__ for value in values if issubclass(type(value), types.ModuleType)]  # type: ignore[union-attr]
+    found = _modules_held(function)
     for package in found:
         found += [name for attribute in mentioned if (name := f"{package}.{attribute}") in sys.modules]
     return [name for name in found if "." in name]
+
+
+def _modules_held(function: types.FunctionType) -> list[str]:
+    used = map(function.__globals__.get, global_names(function.__code__))
+    return _module_names([*used, *cell_values(function).values()])
+
+
+def _module_names(values: Iterable[object]) -> list[str]:
+    return [str(objects.namespace(each).get("__name__")) for each in values if issubclass(type(each), types.ModuleType)]
 
 
 def cell_values(function: types.FunctionType) -> dict[str, object]:
@@ -94,8 +137,7 @@ def code_inside(value: Any) -> Iterator[object]:
     elif cls is functools.partial:
         yield from (value.func, *value.args, *value.keywords.values())
     elif issubclass(cls, (dict, list, tuple)):
-        base: Any = objects.container_of(cls)
-        yield from itertools.islice(dict.values(value) if issubclass(cls, dict) else base.__iter__(value), _LOOKED_INTO)
+        yield from list(itertools.islice(objects.elements(value), _LOOKED_INTO))
     else:
         yield cls
         with contextlib.suppress(AttributeError):

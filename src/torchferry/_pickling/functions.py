@@ -10,8 +10,8 @@ import types
 import typing
 from typing import Any
 
-from torchferry._pickling import code_refs, names, namespaces, registry
-from torchferry._pickling.pack_context import Call, PackContext, Reduced, filled
+from torchferry._pickling import code_refs, names, namespaces, ownership, registry
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
 from torchferry._util.objects import set_attributes
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
@@ -30,6 +30,12 @@ def reduce_function(function: types.FunctionType, ctx: PackContext) -> Reduced:
     if holder in registry.WRAPPERS and (reduced := registry.WRAPPERS[holder](function, ctx)) is not NotImplemented:
         return reduced
 
+    if magic := code_refs.notebook_magic(function):
+        reason = f"It has a `{magic}` line, which only the notebook's own process can run."
+        raise Refusal(
+            "notebook-magic", reason, f"move `{magic}` out of the function, or write that line in plain Python"
+        )
+
     spaces, known = ctx.state(namespaces.Namespaces), ctx.state(names.Names)
     space = spaces.of(function.__globals__)
     # Functions that share a cell here must share one there. It crosses empty, since its value may be the function.
@@ -46,30 +52,26 @@ def reduce_function(function: types.FunctionType, ctx: PackContext) -> Reduced:
         attributes,
         vars(function),
     )
-    return filled(_make_function, (function.__code__, space, cells), _fill_function, state)
+    return filled(_make_function, (function.__code__, spaces.globals_for(function), cells), _fill_function, state)
 
 
 def by_name(obj: object, module: object, qualname: str, ctx: PackContext) -> Reduced | None:
-    """Like `Names.by_name`, and sends along what the script's guarded block defined for that code."""
+    """Like `Names.by_name`. With the user's code go the globals and class attributes that it can reach."""
     found = ctx.state(names.Names).by_name(obj, module, qualname)
-    if found is not None and module in names.MAIN_NAMES:
-        needed = ctx.state(namespaces.Namespaces).used_inside(obj)
-        return filled(found[0], found[1], _ignore, needed) if needed else found
-    return found
+    if found is None or not ownership.is_users(str(module)):
+        return found
+    needed = ctx.state(namespaces.Namespaces).used_inside(obj, str(module), qualname)
+    return filled(names.load, (module, qualname), namespaces.ignore, needed) if needed else found
 
 
-def published(obj: Any, ctx: PackContext) -> list[namespaces.Global]:
+def published(obj: Any, ctx: PackContext) -> list[namespaces.Part]:
     """Puts `obj` under its name on arrival, if it has that name here, so that plain `pickle` can find it there."""
     module = sys.modules.get(obj.__module__) if isinstance(obj.__module__, str) else None
     if module is None or not names.holds(module, obj.__qualname__, obj):
         return []
     spaces = ctx.state(namespaces.Namespaces)
     name, dot, _ = obj.__qualname__.partition(".")
-    return spaces.needed(spaces.of(vars(module)), [name], required=not dot)
-
-
-def _ignore(obj: object, state: object) -> None:
-    pass
+    return spaces.needed(spaces.of(vars(module)), [name], namespaces.Use.LIKELY if dot else namespaces.Use.CERTAIN)
 
 
 def _cells(ctx: PackContext) -> dict[int, tuple[types.CellType, types.CellType]]:
@@ -78,7 +80,7 @@ def _cells(ctx: PackContext) -> dict[int, tuple[types.CellType, types.CellType]]
 
 def _make_function(code: types.CodeType, module: types.ModuleType, cells: tuple[types.CellType, ...]) -> object:
     vars(module).setdefault("__builtins__", builtins)
-    return types.FunctionType(code, vars(module), closure=cells)
+    return types.FunctionType(code, vars(module), closure=cells or None)
 
 
 def _fill_function(function: types.FunctionType, state: tuple[Any, ...]) -> None:

@@ -17,6 +17,8 @@ _CALL_THEIR_CLASS = (BaseException, collections.OrderedDict, collections.default
 def reducer_for(cls: type) -> Reducer | None:
     if cls is object:
         return reduce_sentinel
+    if inherits(cls, object) and any("__class__" in vars(base) for base in cls.__mro__[:-1]):
+        return _reduce_disguised
     if issubclass(cls, _CALL_THEIR_CLASS):
         written_in_python = inspect.isfunction(cls.__init__) or inspect.isfunction(cls.__new__)
         if written_in_python and inherits(cls, _native_base(cls), "__reduce__", "__reduce_ex__"):
@@ -34,6 +36,16 @@ def reduce_sentinel(sentinel: object, ctx: PackContext) -> Reduced:
     modules = () if type(sentinel) is object else (type(sentinel).__module__,)
     place = ctx.state(names.Names).as_global(sentinel, *modules)
     return NotImplemented if place is None else (names.load, place)
+
+
+def _reduce_disguised(obj: object, ctx: PackContext) -> Reduced:
+    """Its `__class__` is a property. pickle would refuse it for naming another class than its own."""
+    make, *rest = _reduce_without_lookups(obj, ctx)
+    return _new if make is new_object else make, *rest
+
+
+def _new(cls: Any, *args: object) -> object:
+    return cls.__new__(cls, *args)
 
 
 def _native_base(cls: type) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from torchferry._compat import torch_pickling
 from torchferry._compat.python_pickling import new_object
-from torchferry._pickling import code_refs, names, unpack_context
+from torchferry._pickling import code_refs, lossy, names, unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import WRAPPERS, adapter, inherits
 from torchferry._pickling.tensors import reserve_hook_ids
@@ -24,7 +24,7 @@ def reduce_module(module: torch.nn.Module, ctx: PackContext) -> Reduced:
     parametrized = torch_pickling.is_parametrized(module)  # then its class's `__getstate__` raises
     original: Any = cls.__bases__[0] if parametrized else cls
     if not (parametrized or compiled) or not inherits(original, torch.nn.Module, "__reduce__", "__reduce_ex__"):
-        return NotImplemented
+        return NotImplemented if inherits(cls, torch.nn.Module) else lossy.reduce_by_own_method(module, ctx)
     return filled(new_object, (cls,), _fill_module, (original.__getstate__(module), compiled))
 
 

@@ -1,12 +1,8 @@
 """Decides whether the receiver can import that very module, class or function."""
 
-import functools
 import importlib
-import itertools
 import os
-import site
 import sys
-import sysconfig
 import types
 from importlib.machinery import BuiltinImporter, FrozenImporter, PathFinder
 from typing import Any
@@ -14,58 +10,14 @@ from typing import Any
 from torchferry import _context
 from torchferry._compat import python_pickling
 from torchferry._pickling import changed_sources
+from torchferry._pickling.ownership import MAIN_NAMES, is_library, is_user_code, source_file
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
 from torchferry._pickling.script import Script
 from torchferry._util import objects
 
-MAIN_NAMES = ("__main__", "__mp_main__")
 
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    paths = sysconfig.get_paths()
-    ours = os.path.dirname(os.path.dirname(__file__))  # wherever it is: it may be installed in editable mode
-    folders = [paths["stdlib"], paths["platstdlib"], *site.getsitepackages(), site.getusersitepackages(), ours]
-    return tuple(os.path.join(folder, "") for folder in folders)
-
-
-def source_file(module: object) -> str | None:
-    """A module's file, found without waking a module that loads itself lazily."""
-    file = objects.namespace(module).get("__file__") if issubclass(type(module), types.ModuleType) else None
-    return file if isinstance(file, str) else None
-
-
-def is_library(module: object) -> bool:
-    """Whether a module is installed, rather than the user's own."""
-    file = source_file(module)
-    return file is None or file.startswith(_library_folders()) or f"{os.sep}site-packages{os.sep}" in file
-
-
-def is_users(name: str) -> bool:
-    """Whether the module of that name is the user's own. The main one always is: in a notebook it has no file."""
-    return name in MAIN_NAMES or not is_library(sys.modules.get(name))
-
-
-class _KnownModules:
-    def __init__(self) -> None:
-        #: At the last look: the number of modules, the newest of them, and those that were the user's.
-        self.last_look: tuple[int, object, dict[str, types.ModuleType]] = (0, None, {})
-        #: The libraries that were found to be importable.
-        self.libraries: dict[str, types.ModuleType] = {}
-
-
-def user_modules() -> dict[str, types.ModuleType]:
-    """Looks only at what is new. In a fork, touching thousands of modules would copy as many pages of memory."""
-    cache = _context.process.state(_KnownModules)
-    count, newest, known = cache.last_look
-    total = len(sys.modules)
-    new = list(itertools.islice(reversed(sys.modules.items()), max(0, total - count) + 1))
-    if new[-1][1] is not newest:  # some were removed, or moved
-        new, known = list(reversed(sys.modules.copy().items())), {}
-    candidates = {name: sys.modules.get(name) for name in known} | dict(reversed(new))
-    found = {name: m for name, m in candidates.items() if m is not None and not (name in MAIN_NAMES or is_library(m))}
-    cache.last_look = total, new[0][1], found
-    return found
+class _ImportableLibraries(dict[str, types.ModuleType]):
+    """The libraries that were found to be importable."""
 
 
 def _can_be_found(name: str, module: types.ModuleType) -> bool:
@@ -75,7 +27,7 @@ def _can_be_found(name: str, module: types.ModuleType) -> bool:
         return True  # a library may make its own submodules as it is imported, as `os.path` and `torch._C._nn` are
     spec = getattr(module, "__spec__", None)
     if spec is None:
-        return source_file(module) is not None and is_library(module)
+        return (source_file(module) is not None and is_library(module)) or _was_made_by(package, name)
     if python_pickling.is_being_imported(spec) and not is_library(module):
         return False  # its top level is what makes this call, and would make it again
     path = getattr(sys.modules.get(package), "__path__", None)
@@ -88,6 +40,12 @@ def _can_be_found(name: str, module: types.ModuleType) -> bool:
         "editable" in getattr(finder, "__module__", "").lower() and finder.find_spec(name, path) is not None
         for finder in sys.meta_path
     )
+
+
+def _was_made_by(package: str, name: str) -> bool:
+    """Whether importing `package` made this submodule. A module moves to the end of `sys.modules` once it has run."""
+    order = list(sys.modules)
+    return package in sys.modules and order.index(name) < order.index(package)
 
 
 def resolve(module: object, qualname: str) -> Any:
@@ -110,14 +68,24 @@ def holds(module: object, qualname: str, obj: object) -> bool:
         return False
 
 
+def _is_patch(obj: object, module: str) -> bool:
+    """Whether it is a function that has taken the name and the place of another module's, with `functools.wraps`."""
+    home = obj.__globals__.get("__name__") if type(obj) is types.FunctionType else module
+    if home == module or module in MAIN_NAMES:
+        return False
+    return home in MAIN_NAMES or (is_user_code(obj) and is_library(sys.modules.get(module)))
+
+
 class Names:
     """The answers for one crossing, during which the modules and `sys.path` are taken to stand still."""
 
     def __init__(self, ctx: PackContext) -> None:
         self._ctx = ctx
         self._importable: dict[str, bool] = {}
-        self._libraries = _context.process.state(_KnownModules).libraries
+        self._libraries = _context.process.state(_ImportableLibraries)
         self._globals: dict[type, dict[int, list[tuple[str, str]]]] = {}
+        #: The ids of functions whose names stand for something else in the receiver.
+        self.by_value: set[int] = set()
         #: Set where the receiver runs the main script's top level.
         self.script: Script | None = None
         found = _context.process.state(changed_sources.SourceRecords).last_found
@@ -150,6 +118,8 @@ class Names:
     def by_name(self, obj: object, module: object, qualname: str) -> Reduced | None:
         """How to look `obj` up in the receiver, or None if it must go by value."""
         if not isinstance(module, str) or not holds(sys.modules.get(module), qualname, obj):
+            return None
+        if id(obj) in self.by_value or _is_patch(obj, module):
             return None
         if module in MAIN_NAMES:
             if self.script is None or not self.script.defines(qualname.partition(".")[0]):

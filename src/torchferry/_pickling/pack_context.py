@@ -140,6 +140,10 @@ class PackContext:
         self.single_use = False
         #: False while packing what the user did not pass, whose tensors a drop-in must not share.
         self.shares_tensors = route in (Route.PROCESS, Route.MESSAGE)
+        #: True while packing a value that the receiver can do without.
+        self.is_optional = False
+        #: The objects that the receiver has already, by id, since it is to be a fork of this process.
+        self.inherited: dict[int, object] = {}
         self._states: dict[object, Any] = {}
         self._kept: list[object] = []
         self._commits: list[Callable[[], object]] = []
@@ -192,5 +196,5 @@ class PackContext:
     def close(self) -> None:
         self._closing.close()
         # These refer back to the crossing, and the cycle would hold the user's tensors until a collection.
-        for holder in (self._states, self._kept, self._commits):
+        for holder in (self._states, self._kept, self._commits, self.inherited):
             holder.clear()

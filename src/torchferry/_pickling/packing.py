@@ -12,8 +12,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torchferry._compat import python_pickling
-from torchferry._pickling import changed_sources, memory_file, names, namespaces, pickler, script, unpacking
+from torchferry._pickling import changed_sources, memory_file, names, namespaces, ownership, pickler, script, unpacking
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
+from torchferry._pickling.variables import Key
 
 
 class NoRoom(OSError):
@@ -85,42 +86,57 @@ class Attempt:
     main: script.Script | None
     substitutes: Mapping[int, Reduced] = dataclasses.field(default_factory=dict)
     #: The optional globals that were found not to cross.
-    left_out: set[namespaces.Key] = dataclasses.field(default_factory=set)
+    left_out: set[Key] = dataclasses.field(default_factory=set)
     deep: bool = False
     #: Keeps alive the temporary objects that have substitutes, so that their ids stay their own.
     held: object = None
+    #: The objects that the receiver gets by being a fork of this process, by id.
+    inherited: Mapping[int, object] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.route.starts:
-            changed_sources.find(names.user_modules())
+            changed_sources.find(ownership.user_modules())
 
     def begin(self) -> PackContext:
         ctx = PackContext(self.route)
         ctx.substitutes.update(self.substitutes)
+        ctx.inherited.update(self.inherited)
         ctx.state(names.Names).script = self.main
         ctx.state(namespaces.Namespaces).left_out = self.left_out
         return ctx
 
     def dump(self, obj: object, ctx: PackContext, *, optional: bool = True) -> io.BytesIO:
-        """Writes four pickles: edited modules, their optional globals, `obj`, and its optional globals."""
         stream = io.BytesIO()
-        enter = functools.partial(reducing, ctx)
-        writer = pickler.DeepPickler(stream, ctx, enter) if self.deep else pickler.Pickler(stream, ctx)
+        self.write(obj, ctx, self.pickler(stream, ctx), optional=optional)
+        return stream
+
+    def pickler(self, stream: io.BytesIO, ctx: PackContext) -> Any:
+        if self.deep:
+            writer: Any = pickler.DeepPickler(stream, ctx, functools.partial(reducing, ctx))
+        else:
+            writer = (pickler.InheritingPickler if self.inherited else pickler.Pickler)(stream, ctx)
+        if self.inherited:  # its memo holds the originals, whose finalizers would run as the copies replace them
+            ctx.keep(writer)
+        return writer
+
+    def write(self, obj: object, ctx: PackContext, writer: Any, *, optional: bool = True) -> None:
+        """Writes three parts: edited modules, what code reaches unaided, and `obj`. Each ends with its variables."""
         spaces, shares = ctx.state(namespaces.Namespaces), ctx.shares_tensors
 
-        def write(part: object, shares_tensors: bool) -> None:
-            ctx.shares_tensors = shares_tensors
+        def write_part(part: object, *, is_last: bool = False) -> None:
+            ctx.shares_tensors, ctx.is_optional = shares and is_last, not optional
             writer.dump(part)
-            ctx.shares_tensors = False
-            while optional and (batch := spaces.take_optional()):
+            ctx.shares_tensors, ctx.is_optional = False, True
+            while optional and (batch := spaces.take_optional(all_code_is_known=is_last)):
                 writer.dump(batch)
             writer.dump(None)
 
-        with enter():
-            write(spaces.edited_modules() if optional else [], False)
-            spaces.offer_ambient()
-            write(obj, shares)
-        return stream
+        with reducing(ctx):
+            write_part(spaces.edited_modules() if optional else [])
+            if optional:
+                spaces.offer_ambient()
+            write_part(None)
+            write_part(obj, is_last=True)
 
     def crosses(self, obj: object) -> bool:
         with contextlib.closing(self.begin()) as ctx, contextlib.suppress(Exception):
@@ -135,7 +151,7 @@ def attempt(route: Route) -> Attempt:
 
 def trace(obj: object, plan: Attempt) -> tuple[PackContext, io.BytesIO]:
     """Pickles `obj` and commits to nothing. Raises whatever stopped the pickler."""
-    tried: set[namespaces.Key] = set()
+    tried: set[Key] = set()
     while True:
         ctx = plan.begin()
         try:
@@ -160,7 +176,11 @@ def check(obj: object, plan: Attempt) -> None:
 
 def pack(obj: object, plan: Attempt, prefix: bytes = b"") -> Payload:
     """Packs `obj`, to be unpacked any number of times unless the crossing says `single_use`."""
-    ctx, stream = trace(obj, plan)
+    return finish(*trace(obj, plan), prefix)
+
+
+def finish(ctx: PackContext, stream: io.BytesIO, prefix: bytes = b"") -> Payload:
+    """Commits to what `trace` has returned."""
     payload = Payload(ctx)
     try:
         ctx.commit()

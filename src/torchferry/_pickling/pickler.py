@@ -13,14 +13,17 @@ import cloudpickle
 
 from torchferry._compat.processes import REDUCERS
 from torchferry._compat.python_pickling import PythonPickler
-from torchferry._pickling import classes, functions, instances, namespaces, registry
+from torchferry._pickling import classes, functions, instances, lossy, namespaces, registry
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import Reducer
+from torchferry._util.objects import SCALARS
 
 PROTOCOL = 5
 #: How deep containers and attribute dictionaries may nest.
 MAX_DEPTH = 100_000
 _LEVELS_PER_THREAD = 100
+_STORAGE = "torch.storage.UntypedStorage"
+_BUFFERS = (_STORAGE, "numpy.ndarray", "builtins.bytearray")
 
 _CODE: dict[type, Reducer] = {types.FunctionType: functions.reduce_function, types.CodeType: functions.reduce_code}
 
@@ -49,7 +52,7 @@ def reducer_for(cls: type, route: Route) -> Reducer | None:
     # functools are there to serve old protocols, and drop attributes.
     if route is not Route.BYTES and cls in REDUCERS and cls.__module__ not in ("builtins", "functools"):
         return registry.without_context(REDUCERS[cls])
-    return instances.reducer_for(cls)
+    return lossy.reducer_for(cls, instances.reducer_for(cls))
 
 
 def overrider(ctx: PackContext) -> Callable[[object], Reduced]:
@@ -75,6 +78,26 @@ class Pickler(pickle.Pickler):
         super().__init__(file, PROTOCOL)
 
 
+def _inherited_id(obj: Any, ctx: PackContext) -> int | None:
+    """Native code may have the address of any buffer, so those are inherited too, and cost no copy."""
+    if id(obj) not in ctx.inherited and (name := registry.type_name(type(obj))) in _BUFFERS:
+        is_shared = name == _STORAGE and (ctx.shares_tensors or obj.is_shared() or obj.device.type != "cpu")
+        if not is_shared and not (name == "numpy.ndarray" and obj.dtype.hasobject):
+            ctx.inherited[id(obj)] = obj
+    return id(obj) if id(obj) in ctx.inherited else None
+
+
+class InheritingPickler(Pickler):
+    """For a receiver that is to be a fork of this process. It writes only the ids of the objects that are inherited."""
+
+    def __init__(self, file: IO[bytes], ctx: PackContext) -> None:
+        super().__init__(file, ctx)
+        self._ctx = ctx
+
+    def persistent_id(self, obj: object) -> int | None:
+        return None if type(obj) in SCALARS else _inherited_id(obj, self._ctx)
+
+
 class DeepPickler(PythonPickler):  # type: ignore[misc]
     """For what is nested too deep for the C pickler. It moves to a new thread, with a new stack, as it descends.
 
@@ -84,8 +107,11 @@ class DeepPickler(PythonPickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes], ctx: PackContext, enter: Callable[[], Any]) -> None:
         super().__init__(file, PROTOCOL)
         self.reducer_override = overrider(ctx)
-        self._enter = enter
+        self._ctx, self._enter = ctx, enter
         self._depth = 0
+
+    def persistent_id(self, obj: object) -> int | None:
+        return _inherited_id(obj, self._ctx) if self._ctx.inherited else None
 
     def save(self, obj: object, save_persistent_id: bool = True) -> None:
         self._depth += 1
@@ -94,7 +120,7 @@ class DeepPickler(PythonPickler):  # type: ignore[misc]
                 reason = f"It is nested more than {MAX_DEPTH:,} levels deep."
                 raise Refusal("too-deep", reason, "keep the links of the chain in a list")
             if self._depth % _LEVELS_PER_THREAD:
-                PythonPickler.save(self, obj)
+                PythonPickler.save(self, obj, save_persistent_id)
             else:
                 self._save_in_thread(obj)
         finally:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torchferry import _context
-from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
+from torchferry._pickling.pack_context import Call, PackContext, Reduced
 
 Reducer = Callable[[Any, PackContext], Reduced]
 R = TypeVar("R", bound=Reducer)
@@ -25,7 +25,7 @@ class Registrations(dict[type | str, Callable[[Any], Reduced]]):
     """The reducers that users have registered in this process, by class or by name. They come before all else."""
 
 
-def _registrations(route: Route) -> list[Call]:
+def _registrations(ctx: PackContext) -> list[Call]:
     return [Call(register, *entry) for entry in _context.process.state(Registrations).items()]
 
 
@@ -35,7 +35,7 @@ ADAPTERS: dict[str, Adapter] = {}
 #: The answer arrives as a memoryview of them.
 BUFFER_REDUCERS: list[Callable[[object, int, int, PackContext], Call | None]] = []
 #: Asked at each start for what code reaches without being handed it, such as a tracker's active run.
-AMBIENT: list[Callable[[Route], list[Any]]] = [_registrations]
+AMBIENT: list[Callable[[PackContext], list[Any]]] = [_registrations]
 #: Reducers for the wrapper functions that libraries make, by the module that holds their code.
 WRAPPERS: dict[str, Reducer] = {}
 _DEFERRED: dict[str, tuple[str, ...]] = {

@@ -15,6 +15,8 @@ class _LiveRefs:
     def __init__(self) -> None:
         self.by_key: weakref.WeakValueDictionary[tuple[int, int], RemoteRef] = weakref.WeakValueDictionary()
         self.numbers = itertools.count()
+        #: Held so that no finalizer runs on them.
+        self.copies: list[object] = []
 
 
 class RemoteRef:
@@ -63,3 +65,11 @@ def _run(ref: RemoteRef, function: Callable[..., Any], args: tuple[object, ...])
     if not ref.is_here:
         raise ReferenceError("The object that was left at home no longer exists.")
     return function(ref.value, *args)
+
+
+def after_fork() -> None:
+    """In a worker that is a fork: its copies of the objects that stay in the caller must not take their calls."""
+    refs = list(_context.process.state(_LiveRefs).by_key.values())
+    _context.process.state(_LiveRefs).copies += [ref.value for ref in refs]
+    for ref in refs:
+        ref.value = _AWAY

@@ -1,7 +1,6 @@
-"""The rule for the main script: whether workers run its top level, and what its guarded block has changed since."""
+"""The rule for the main script: whether workers run its top level, and which names that gives them."""
 
 import ast
-import builtins
 import dataclasses
 import functools
 import marshal
@@ -9,14 +8,10 @@ import pathlib
 import sys
 import threading
 import types
-import weakref
-from collections.abc import Iterable, Iterator
 
 from torchferry import _context
 from torchferry._compat import bytecode
-from torchferry._util.walk import Walk
-
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+from torchferry._pickling import sources
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,32 +20,11 @@ class Script:
     code: bytes
     #: The names that a worker has once it has run the top level.
     top_level: frozenset[str]
-    #: The names that may stand for another object here than there.
+    #: The names that the guarded block or a function may have bound to another object than the top level does.
     rebound: frozenset[str]
-    #: The names whose objects the guarded block may have changed in place.
-    touched: frozenset[str]
-    #: The attributes that the guarded block sets, as (name, attribute).
-    attributes: frozenset[tuple[str, str]]
 
     def defines(self, name: str) -> bool:
         return name in self.top_level and name not in self.rebound
-
-    def note_start(self) -> None:
-        """Remembers what the names that the guarded block may change stand for, as a worker starts."""
-        main, values = vars(sys.modules["__main__"]), _context.process.state(_ValuesAtStart)
-        values.clear()
-        for name in self.top_level & (self.rebound | self.touched) & main.keys():
-            try:
-                values[name] = weakref.ref(main[name])  # `del model` must still free it
-            except TypeError:
-                values[name] = (main[name],)
-
-    def at_start(self, name: str) -> tuple[object, ...]:
-        """That value, or nothing if it is gone."""
-        kept = _context.process.state(_ValuesAtStart).get(name, ())
-        if isinstance(kept, tuple):
-            return kept
-        return () if (value := kept()) is None else (value,)
 
 
 @dataclasses.dataclass
@@ -63,10 +37,6 @@ class ScriptDecisions:
     at_last_start: tuple[Script | None, ...] = ()
     #: Set once a worker was started from outside the guard. A worker that ran the top level would start one too.
     started_unguarded: bool = False
-
-
-class _ValuesAtStart(dict[str, weakref.ref[object] | tuple[object]]):
-    """What `Script.note_start` remembers."""
 
 
 def decisions() -> ScriptDecisions:
@@ -88,8 +58,7 @@ def current(*, starting: bool) -> Script | None:
     frames = _main_frames()
     found = None
     if frames and not decided.started_unguarded:
-        top = frames[-1]
-        found = _read(top.f_code, top.f_lineno, frozenset(frame.f_code.co_name for frame in frames))
+        found = _read(frames[-1].f_code, frames[-1].f_lineno)
     if starting:
         decided.started_unguarded = found is None and bool(frames)
         decided.at_last_start = (found,)
@@ -121,73 +90,16 @@ def _parse(code: types.CodeType) -> ast.Module | None:
 
 
 @functools.cache
-def _read(code: types.CodeType, line: int, running: frozenset[str]) -> Script | None:
+def _read(code: types.CodeType, line: int) -> Script | None:
     tree = _parse(code)
     if tree is None or not bytecode.is_readable():
         return None
-    guards = [node for node in _same_scope(tree.body) if isinstance(node, ast.If) and _is_guard(node.test)]
-    guarded = [statement for guard in guards for statement in guard.body]
-    guarded_lines = {n for statement in guarded for n in range(_first_line(statement), (statement.end_lineno or 0) + 1)}
-    if line not in guarded_lines:
+    guarded = {n for each in sources.guarded(tree) for n in range(sources.first_line(each), (each.end_lineno or 0) + 1)}
+    if line not in guarded:
         return None
-
     stores = list(bytecode.names_bound(code))
-    top_level = {name for name, at in stores if at not in guarded_lines}
-    rebound = {name for name, at in stores if at in guarded_lines or at > line}
-    called = [node for function in _called_from(guarded, tree, running) for node in ast.walk(function)]
-    rebound.update(name for node in called if isinstance(node, ast.Global) for name in node.names)
-
-    nodes = [*_same_scope(guarded), *called]
-    attributes = {
-        (node.value.id, node.attr)
-        for node in nodes
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and isinstance(node.value, ast.Name)
-    }
-    touched = {name for node in nodes for name in _changed_by(node)}
-    return Script(marshal.dumps(code), *map(frozenset, (top_level, rebound, touched, attributes)))  # type: ignore[arg-type]
-
-
-def _first_line(statement: ast.stmt) -> int:
-    return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
-
-
-def _is_guard(test: ast.expr) -> bool:
-    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
-        return any(map(_is_guard, test.values))
-    return ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__")
-
-
-def _same_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    for node in nodes:
-        yield node
-        if not isinstance(node, (*_SCOPES, ast.Lambda)):
-            yield from _same_scope(ast.iter_child_nodes(node))
-
-
-def _called_from(guarded: list[ast.stmt], tree: ast.Module, running: frozenset[str]) -> list[ast.AST]:
-    """The script's functions and classes that the guarded block calls, directly or not."""
-    defined = {node.name: node for node in _same_scope(tree.body) if isinstance(node, _SCOPES)}
-
-    def callees(nodes: Iterable[ast.AST], *more: str) -> dict[str, ast.AST]:
-        called = [name for node in nodes if isinstance(node, ast.Call) for name in _root(node.func)]
-        return {name: defined[name] for name in (*more, *called) if name in defined}
-
-    return list(Walk(callees(_same_scope(guarded), *running), lambda function: callees(ast.walk(function)).values()))
-
-
-def _changed_by(node: ast.AST) -> list[str]:
-    """The names whose objects `node` could change: by storing into them, calling their methods or passing them on."""
-    if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
-        return _root(node)
-    if not isinstance(node, ast.Call):
-        return []
-    if isinstance(node.func, ast.Name) and node.func.id in vars(builtins).keys() - {"setattr", "delattr", "vars"}:
-        return []
-    parts = [node.func, *node.args, *(keyword.value for keyword in node.keywords)]
-    return [name for part in parts for name in _root(part)]
-
-
-def _root(node: ast.expr) -> list[str]:
-    while isinstance(node, (ast.Attribute, ast.Subscript)):
-        node = node.value
-    return [node.id] if isinstance(node, ast.Name) else []
+    top_level = {name for name, at in stores if at not in guarded}
+    rebound = {name for name, at in stores if at in guarded or at > line}
+    rebound.update(name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names)
+    sources.text_of(code.co_filename)  # keeps the text, in case the file is edited later
+    return Script(marshal.dumps(code), frozenset(top_level), frozenset(rebound))

@@ -95,6 +95,11 @@ def _mark_of(storage: torch.UntypedStorage) -> _Sharing | None:
     return mark
 
 
+def is_shared_by_a_drop_in(tensor: torch.Tensor) -> bool:
+    mark = _mark_of(tensor.untyped_storage()) if tensor.layout is torch.strided and not tensor.is_nested else None
+    return mark is not None and not mark.asked
+
+
 class PoolReducer:
     """Takes the place of torch's reducer in `multiprocessing`, which would move a storage out of its pool."""
 

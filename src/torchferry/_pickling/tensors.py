@@ -91,13 +91,23 @@ def _view_of(base: torch.Tensor, offset: int, shape: tuple[int, ...], stride: tu
 
 
 def _extras(tensor: torch.Tensor, ctx: PackContext) -> tuple[object, ...] | None:
-    grad = tensor.grad if tensor.is_leaf else None
+    grad: Any = tensor.grad if tensor.is_leaf else None
     hooks, after_hooks = torch_pickling.gradient_hooks(tensor)
+    if ctx.route in (Route.PROCESS, Route.MESSAGE):
+        hooks, after_hooks = _serializable(hooks), _serializable(after_hooks)
+        # torch gives each worker a gradient of its own, which is what makes Hogwild work.
+        grad = Call(torch.clone, grad.detach().clone()) if grad is not None and ctx.shares_tensors else grad
     if hooks or after_hooks:
         reserve_hook_ids(ctx)
     elif grad is None:
         return None
     return grad, hooks, after_hooks
+
+
+def _serializable(hooks: Any) -> Any:
+    """Without those that `torch.utils.hooks.unserializable_hook` has marked to stay behind."""
+    kept = [(key, hook) for key, hook in (hooks or {}).items() if not hasattr(hook, "__torch_unserializable__")]
+    return hooks if hooks is None or len(kept) == len(hooks) else type(hooks)(kept) or None
 
 
 def _fill(tensor: Any, both: tuple[Any, Any]) -> None:

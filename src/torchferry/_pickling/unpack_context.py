@@ -24,6 +24,9 @@ class UnpackContext:
     descriptors: list[int | None]
     #: Whether `data` is a private mapping that what arrives may go on using.
     mapped: bool
+    #: Run just before the object arrives, and just after. Their errors are not the object's.
+    before_object: Callable[[], object] | None = None
+    after_object: Callable[[], object] | None = None
     #: Run in order once everything has arrived, for rebuilders that need the objects of a cycle to be whole.
     afterwards: list[Callable[[], object]] = dataclasses.field(default_factory=list)
     #: What the calls of `PackContext.prelude` returned.

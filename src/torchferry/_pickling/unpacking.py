@@ -10,6 +10,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from torchferry import _context
 from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import Route
 
@@ -19,6 +20,15 @@ TRAILER = struct.Struct("<QQ")
 #: Makes the error to raise from the one that stopped the unpickler, the unpickler itself and its stream.
 Explain = Callable[[Exception, Any, bytes], Exception]
 Before = Callable[[], object]
+
+
+class InheritedObjects(dict[int, object]):
+    """In a worker that is a fork: the objects that its payload names by their ids."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, pid: int) -> object:
+        return _context.process.state(InheritedObjects)[pid]
 
 
 def unpack_file(descriptors: Sequence[int], before: Before | None = None, explain: Explain | None = None) -> Any:
@@ -46,15 +56,23 @@ def unpack(
     state = unpack_context.UnpackContext(route, data, blocks, regions, list(descriptors), mapped)
     token = unpack_context.active.set(state)
     is_reading = False
+
+    def run(action: Before | None) -> None:
+        nonlocal is_reading
+        if action is not None:
+            is_reading = False
+            action()
+            is_reading = True
+
     try:
         state.prelude = pickle.loads(prelude)
-        reader, is_reading = pickle.Unpickler(stream := io.BytesIO(data[:length])), True
+        reader, is_reading = _Unpickler(stream := io.BytesIO(data[:length])), True
         _load_part(reader)
-        if before is not None:
-            is_reading = False
-            before()
-            is_reading = True
+        run(before)
+        _load_part(reader)
+        run(state.before_object)
         obj = state.root = _load_part(reader)
+        run(state.after_object)
         for action in state.afterwards:
             action()
         return obj

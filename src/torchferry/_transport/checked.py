@@ -11,11 +11,13 @@ from typing import Any, get_args
 from torchferry import _context
 from torchferry._context import Unsendable as Unsendable
 from torchferry._diagnosis import CrossingError
-from torchferry._pickling import packing, unpacking
+from torchferry._pickling import lossy, packing, unpacking
 from torchferry._pickling.pack_context import Reduced, Route
 
 #: The parts of a payload under the names that the user knows them by. It is called only to explain.
 Roots = Callable[[], Mapping[str, object]]
+#: Says why this process must not be forked, if it must not. Its argument is whether unknown threads are acceptable.
+ForkObstacle = Callable[[bool], str | None]
 
 
 class StartHook:
@@ -25,7 +27,7 @@ class StartHook:
 
 def check_unsendable(unsendable: object) -> None:
     if not isinstance(unsendable, str) or unsendable not in get_args(Unsendable):
-        raise ValueError(f'unsendable must be "error", "proxy" or "drop", not {unsendable!r}')
+        raise ValueError(f'unsendable must be "error", "proxy", "drop" or "fork", not {unsendable!r}')
 
 
 def pack(
@@ -36,14 +38,20 @@ def pack(
     unsendable: Unsendable = "error",
     prefix: bytes = b"",
     substitutes: Mapping[int, Reduced] = {},
+    fork_obstacle: ForkObstacle | None = None,
 ) -> packing.Payload:
+    """Packs `obj`. With `fork_obstacle`, the payload may name objects that only a fork of this process can have."""
     check_unsendable(unsendable)
     if route.starts and (before_start := _context.process.state(StartHook).before_start):
         before_start(obj, route, roots, unsendable)
     plan = packing.attempt(route)
     plan.substitutes = substitutes
+    failure = None
     try:
-        return packing.pack(obj, plan, prefix)
+        ctx, stream = packing.trace(obj, plan)
+        if not (route.starts and any(note.code in (lossy.LOSES_STATE, lossy.MAY_LOSE_STATE) for note in ctx.notes)):
+            return packing.finish(ctx, stream, prefix)
+        ctx.close()
     except (packing.NoRoom, MemoryError):
         raise
     except Exception as error:
@@ -53,7 +61,7 @@ def pack(
     # Only a worker's parent is sure to outlive it, and so to answer for what stays behind.
     how = unsendable if route.starts else "error"
     try:
-        return failures.pack_without_culprits(obj, roots(), plan, failure, how, prefix)
+        return failures.pack_without_culprits(obj, roots(), plan, failure, how, prefix, fork_obstacle)
     finally:
         del failure  # its traceback holds this frame, and the cycle would hold the payload
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _context
-from torchferry._pickling import names
+from torchferry._pickling import ownership
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._transport import checked
 
@@ -75,18 +75,7 @@ class CommonClasses:
     """
 
     def __init__(self) -> None:
-        modules = {*names.MAIN_NAMES, *names.user_modules()}
-        self.by_name: dict[tuple[str, str], type] = {}
-        waiting: list[type] = [object]
-        while waiting:
-            base = waiting.pop()
-            subclasses: list[type] = type.__subclasses__(base)
-            for cls in subclasses:
-                if cls.__base__ is base:
-                    waiting.append(cls)
-                    module = vars(cls).get("__module__")
-                    if isinstance(module, str) and module in modules:
-                        self.by_name[module, cls.__qualname__] = cls
+        self.by_name = {(cls.__module__, cls.__qualname__): cls for cls in ownership.user_classes()}
 
     def keep(self, by_rank: Iterable[Iterable[tuple[str, str]]]) -> None:
         """Forgets those that some rank lacks."""

@@ -1,4 +1,4 @@
-"""What `checked` does after a failure: leaves the culprits behind if `unsendable` allows, or else explains them.
+"""What `checked` does after a failure: has the culprits inherited or left behind if it may, or else explains them.
 
 A payload that crosses never imports this.
 """
@@ -8,20 +8,23 @@ import dataclasses
 import functools
 import logging
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchferry._diagnosis import CrossingError, Report, causes, scan, unpack_path
 from torchferry._diagnosis.paths import Path
 from torchferry._diagnosis.report import shown_path
 from torchferry._diagnosis.walk import SEQUENCES
-from torchferry._pickling import packing
+from torchferry._pickling import lossy, packing
 from torchferry._pickling.pack_context import Reduced, Route, identity
 from torchferry._pickling.remote import RemoteRef
+from torchferry._transport import inheriting
 from torchferry._transport.dropping import Dropped
 from torchferry._transport.proxy import proxy
+from torchferry._util import user_warnings
 
 _NAMED = 5
+_LEAVING = ("proxy", "drop")
 
 
 @functools.lru_cache(64)
@@ -31,10 +34,28 @@ def _say_once(message: str) -> None:
 
 
 def pack_without_culprits(
-    obj: object, roots: Mapping[str, object], plan: packing.Attempt, error: Exception, how: str, prefix: bytes
+    obj: object,
+    roots: Mapping[str, object],
+    plan: packing.Attempt,
+    error: Exception | None,
+    how: str,
+    prefix: bytes,
+    fork_obstacle: Callable[[bool], str | None] | None,
 ) -> packing.Payload:
-    """Packs `obj`, whose pickling raised `error`, with what `how` allows left behind. Or raises `CrossingError`."""
-    if how != "error" and (done := _leave_behind(obj, roots, plan, error, how)):
+    """Packs `obj` with its culprits inherited, or left behind as `how` allows. Or raises `CrossingError`.
+
+    `error` is what pickling raised. Without one, the only culprits are objects whose own pickling loses state.
+    """
+    why_not = ""
+    if fork_obstacle is not None and (error is None or how in ("error", "fork")):
+        try:
+            return _pack_for_a_fork(obj, roots, plan, error, how == "fork", fork_obstacle)
+        except inheriting.NotSafe as unsafe:
+            why_not = str(unsafe)
+    if error is None:
+        _warn_of_losses(obj, roots, plan)
+        return packing.pack(obj, plan, prefix)
+    if how in _LEAVING and (done := _leave_behind(obj, roots, plan, error, how)):
         try:
             payload = packing.pack(obj, plan, prefix)
         except packing.NoRoom:
@@ -45,7 +66,42 @@ def pack_without_culprits(
             _say_once(f'torchferry: unsendable="{how}" {done}')
             return payload
     # The report says all that the pickler's traceback would, and the latter may quote the user's values.
-    raise CrossingError(scan.refusal(obj, roots, plan, error)) from None
+    raise CrossingError(dataclasses.replace(scan.refusal(obj, roots, plan, error), why_not_forked=why_not)) from None
+
+
+def _pack_for_a_fork(
+    obj: object,
+    roots: Mapping[str, object],
+    plan: packing.Attempt,
+    error: Exception | None,
+    is_asked_for: bool,
+    obstacle: Callable[[bool], str | None],
+) -> packing.Payload:
+    with scan.walking(obj, roots, plan) as walk:
+        culprits = scan.culprits(obj, plan, walk, error) if error else []
+        # A program that works under plain `spawn` must give the same results, so a mere doubt changes nothing there.
+        culprits += scan.losses(walk, doubtful=is_asked_for or plan.route is Route.LAUNCH)
+        inherited = inheriting.choose(culprits, plan.route)
+    if not inherited:
+        raise inheriting.NotSafe("")
+    if reason := obstacle(is_asked_for):
+        raise inheriting.NotSafe(reason)
+    try:
+        payload = packing.pack(obj, dataclasses.replace(plan, inherited=inherited))
+    except packing.NoRoom:
+        raise
+    except Exception:
+        raise inheriting.NotSafe("the rest could not be sent even then") from None
+    paths = _listed([culprit.path for culprit in culprits])
+    logging.getLogger("torchferry").info("The workers are forks of this process, so that they inherit %s.", paths)
+    return payload
+
+
+def _warn_of_losses(obj: object, roots: Mapping[str, object], plan: packing.Attempt) -> None:
+    with scan.walking(obj, roots, plan) as walk:
+        codes = (lossy.LOSES_STATE, *[lossy.MAY_LOSE_STATE] * (plan.route is Route.LAUNCH))
+        for note in [note for note in scan.notes(walk) if note.code in codes][:_NAMED]:
+            user_warnings.warn(f"`{shown_path(note.path)}` may not arrive whole. {note.reason} To be sure, {note.fix}.")
 
 
 def explain(obj: object, route: Route, roots: Mapping[str, object], how: str) -> Report:
@@ -56,7 +112,7 @@ def explain(obj: object, route: Route, roots: Mapping[str, object], how: str) ->
 def _plan(obj: object, route: Route, roots: Mapping[str, object], how: str) -> packing.Attempt:
     plan = scan.trial(route)
     try:
-        if how != "error":
+        if how in _LEAVING:
             packing.check(obj, plan)
     except Exception as error:
         _leave_behind(obj, roots, plan, error, how)

@@ -79,12 +79,14 @@ def put(obj: object, name: str, value: object) -> None:
         namespace(obj)[name] = value
 
 
-def contents(obj: object) -> list[Any]:
+def elements(obj: object) -> Iterable[Any]:
     """The elements of a container, or the values of a dictionary."""
     base = container_of(type(obj))
-    if base is None:
-        return []
-    return list(base.values(obj) if issubclass(base, dict) else base.__iter__(obj))
+    return () if base is None else base.values(obj) if issubclass(base, dict) else base.__iter__(obj)
+
+
+def contents(obj: object) -> list[Any]:
+    return list(elements(obj))
 
 
 def blank(obj: Any, elements: Iterable[Any] = (), cls: Any = None) -> Any:

@@ -1,7 +1,9 @@
 """`get_context`: a `multiprocessing` context whose processes start, and whose channels send, through torchferry."""
 
+import contextlib
 import dataclasses
 import functools
+import importlib
 import multiprocessing.context
 import multiprocessing.process
 import os
@@ -29,6 +31,8 @@ class DropInRole(Role):
     """Runs the `Process` that is the payload."""
 
     identity: process.ProcessIdentity
+    #: The modules that a forkserver would have imported.
+    preload: Sequence[str] = dataclasses.field(default=(), kw_only=True)
 
     def descriptors(self) -> list[int]:
         return process.tracker_descriptors()
@@ -37,6 +41,9 @@ class DropInRole(Role):
         """Returns the payload. If that will not unpack, it tells the parent and exits."""
         rng.seed_from_entropy()
         state = worker_ctx.state
+        for name in self.preload:
+            with contextlib.suppress(ImportError):  # as the forkserver does
+                importlib.import_module(name)
         try:
             return checked.unpack_file(worker_ctx.payload, before=lambda: state.run_main(replace_handlers=False))
         except CrossingError as error:
@@ -56,13 +63,16 @@ class WorkerGroup:
     def __init__(self, obj: object, roots: checked.Roots, roles: Sequence[Role], listener: Listener) -> None:
         """Starts a worker with `obj` for each role. It is packed once, unless it can be unpacked only once."""
         start.prepare()
+        obstacle = start.fork_obstacle(for_loader=processes.is_loader_worker(obj))
         self.workers: list[Worker] = []
         self._dispatcher = Dispatcher(listener)
         self._payloads: list[Payload] = []
         self._server: threading.Thread | None = None
         try:
             while left := roles[len(self.workers) :]:
-                payload = checked.pack(obj, Route.PROCESS, roots, unsendable=_context.process.unsendable)
+                payload = checked.pack(
+                    obj, Route.PROCESS, roots, unsendable=_context.process.unsendable, fork_obstacle=obstacle
+                )
                 self._payloads.append(payload)
                 self.workers += start.start_workers(
                     payload, left[:1] if payload.ctx.single_use else left, self._dispatcher
@@ -143,9 +153,16 @@ def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
             print(f"Process {sent.name}:\n{type(error).__name__}: {error}", file=sys.stderr, flush=True)
         vars(sent).clear()
 
-    group = WorkerGroup(child, lambda: _roots(child), [DropInRole(process.ProcessIdentity.of(child))], on_report)
+    role = DropInRole(
+        process.ProcessIdentity.of(child), preload=preload_for(processes.start_method_of(child, fix=False))
+    )
+    group = WorkerGroup(child, lambda: _roots(child), [role], on_report)
     group.serve_in_background()
     return Popen(group, group.workers[0])
+
+
+def preload_for(start_method: str) -> list[str]:
+    return processes.forkserver_preload() if start_method == "forkserver" else []
 
 
 def _roots(child: multiprocessing.process.BaseProcess) -> dict[str, object]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchferry import _context
+from torchferry._pickling.delivery import RootState
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
 from torchferry._workers import errors, ipc, link
@@ -88,7 +89,8 @@ def _answer(request: link.CallRequest) -> object:
             return (parent.exchange if request.wants_answer else parent.report)(request)
         function, args = checked.unpack(request.body)
         result = function(*args)
-        return checked.pack_bytes(result, Route.CALL, lambda: {"result": result}) if request.wants_answer else None
+        route = Route.MESSAGE if isinstance(result, RootState) else Route.CALL  # it stands in for part of a message
+        return checked.pack_bytes(result, route, lambda: {"result": result}) if request.wants_answer else None
     except Exception as error:
         if not request.wants_answer:
             traceback.print_exc()

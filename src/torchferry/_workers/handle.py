@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import psutil
 
@@ -26,7 +27,7 @@ class Worker:
         self.exitcode: int | None = None
         #: How the exit code is learnt: from the template, or from the system where the worker is this process's child.
         self.status: ipc.Connection | None = None
-        self.child: subprocess.Popen[bytes] | None = None
+        self.child: Any = None
         self._lock = threading.Lock()
         self.connection, far_connection = ipc.pair()
         #: Becomes readable when the worker ends. Closing it ends the worker.
@@ -57,7 +58,7 @@ class Worker:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 if self.child.wait(timeout) != 0:
                     remove_temp_folders(self.pid)
-                return self.child.returncode
+                return int(self.child.returncode)
             return None
         assert self.status is not None
         if (code := _read(self.status, timeout)) is not None or _is_running(self.pid):

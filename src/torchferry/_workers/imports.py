@@ -16,7 +16,8 @@ from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
 from torchferry._compat import cpython, flags
-from torchferry._pickling import names
+from torchferry._pickling import ownership
+from torchferry._workers import fork_safety
 
 #: What a worker that uses torch is likely to import. What is missing is skipped.
 TORCH = ("torch", *flags.LATE_IMPORTS, "numpy.random", "torchferry._pickling.models", "torchferry._pickling.storages")
@@ -34,7 +35,6 @@ _ONLY_LOOKED_FOR = frozenset({"PYTEST_CURRENT_TEST"})
 # These read the rank as they are imported, and either keep nothing of it or are put right by `update_cached_ranks`.
 _MAY_READ_THE_RANK = frozenset({"torch", "lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"})
 _CACHE_THE_RANK = ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints")
-_FORK_SAFE_THREADS = ("jemalloc",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,7 @@ class TemplateImports:
             if request.environment.get(name) not in self._variables.get(name, {self._native.get(name)}):
                 return f"the variable {name} has changed"
         for name, file in request.files.items():
-            if name in sys.modules and names.source_file(sys.modules[name]) != file:
+            if name in sys.modules and ownership.source_file(sys.modules[name]) != file:
                 return f"the module {name} now comes from another file"
         return next((f"{file} has changed" for file in self._sources.changed()), None)
 
@@ -115,7 +115,7 @@ class TemplateImports:
             if package not in (*sys.stdlib_module_names, "torchferry") and (self._read_the_rank or not _can_fork()):
                 self.unsafe = TemplateOutdated(f"importing {package} has made it unsafe to fork", package)
                 return
-        self._sources.add(filter(None, map(names.source_file, sys.modules.copy().values())))
+        self._sources.add(filter(None, map(ownership.source_file, sys.modules.copy().values())))
         # A collection in a worker would otherwise write to, and so copy, every page of these objects.
         gc.freeze()
 
@@ -189,16 +189,7 @@ def _stamp(file: bytes) -> int:
 
 
 def _can_fork() -> bool:
-    """Tries it. CUDA tells only a child that it has been touched, and BLAS stops its threads for a fork."""
-    if threading.active_count() > 1:
-        return False
-    pid = os.fork()
-    if pid == 0:
-        os._exit(int(flags.cuda_started_before_fork()))
-    if os.waitpid(pid, 0)[1] != 0:
-        return False
-    threads = [task / "comm" for task in pathlib.Path("/proc/self/task").iterdir() if task.name != str(os.getpid())]
-    return all(thread.read_text().startswith(_FORK_SAFE_THREADS) for thread in threads)
+    return threading.active_count() == 1 and not fork_safety.device_was_started() and not fork_safety.native_threads()
 
 
 def libraries(modules: Iterable[str]) -> list[str]:
@@ -211,7 +202,7 @@ def libraries(modules: Iterable[str]) -> list[str]:
         if name in seen or module is None:
             continue
         seen.add(name)
-        if names.is_users(name):
+        if ownership.is_users(name):
             used = filter(None, map(_module_of, list(vars(module).values())))
             waiting += (other for other in used if _imports(module, other))
         else:
@@ -222,7 +213,7 @@ def libraries(modules: Iterable[str]) -> list[str]:
 def _imports(module: types.ModuleType, name: str) -> bool:
     """A package has all its loaded submodules as attributes, whoever imported them."""
     package, _, child = name.rpartition(".")
-    file = names.source_file(module)
+    file = ownership.source_file(module)
     return package != module.__name__ or file is None or child.encode() in _source(file)
 
 

@@ -81,12 +81,12 @@ def receive(connection: Connection) -> tuple[Any, list[int]]:
 
 
 def send_descriptors(connection: Connection, descriptors: Sequence[int]) -> None:
-    with _socket(connection) as borrowed:
+    with borrowed_socket(connection.fileno()) as borrowed:
         socket.send_fds(borrowed, [b"."], descriptors)
 
 
 def receive_descriptors(connection: Connection, count: int) -> list[int]:
-    with _socket(connection) as borrowed:
+    with borrowed_socket(connection.fileno()) as borrowed:
         data, descriptors, _, _ = socket.recv_fds(borrowed, 1, count)
     if not data:
         raise EOFError
@@ -100,10 +100,11 @@ def receive_descriptors(connection: Connection, count: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def _socket(connection: Connection) -> Iterator[socket.socket]:
-    borrowed = socket.socket(fileno=connection.fileno())
+def borrowed_socket(fd: int) -> Iterator[socket.socket]:
+    is_blocking = os.get_blocking(fd)
+    borrowed = socket.socket(fileno=fd)
     try:
-        borrowed.setblocking(True)  # `socket.setdefaulttimeout` would have switched the descriptor over
+        borrowed.setblocking(is_blocking)  # `socket.setdefaulttimeout` would have switched the descriptor over
         yield borrowed
     finally:
         borrowed.detach()

@@ -112,7 +112,8 @@ def spawn(
     reports: dict[int, object] = {}
     children = [context.FerryProcess(daemon=daemon) for _ in range(nprocs)]
     count = threads.threads_for(max(1, nprocs))
-    roles = [SpawnRole(process.ProcessIdentity.of(child), index, count) for index, child in enumerate(children)]
+    identities, preload = map(process.ProcessIdentity.of, children), context.preload_for(start_method)
+    roles = [SpawnRole(identity, index, count, preload=preload) for index, identity in enumerate(identities)]
     group = context.WorkerGroup((fn, args), roots, roles, lambda worker, sent, _: reports.update({worker.pid: sent}))
     for child, worker in zip(children, group.workers, strict=True):
         processes.mark_started(child, context.Popen(group, worker))

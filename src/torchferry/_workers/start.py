@@ -18,9 +18,10 @@ import psutil
 
 from torchferry import _context
 from torchferry._compat import cpython
-from torchferry._pickling import names
+from torchferry._pickling import ownership
 from torchferry._pickling.packing import Payload
-from torchferry._workers import imports, ipc, state, threads
+from torchferry._transport import checked
+from torchferry._workers import fork_safety, imports, ipc, state, threads
 from torchferry._workers.dispatcher import Dispatcher
 from torchferry._workers.handle import Worker
 from torchferry._workers.imports import ImportRequest, TemplateOutdated
@@ -121,8 +122,8 @@ class Templates:
     def request(self, modules: Iterable[str] = ()) -> ImportRequest:
         wanted = [*(imports.TORCH if "torch" in sys.modules else ()), *self.wanted, *imports.libraries(modules)]
         wanted = [name for name in wanted if name.partition(".")[0] not in self.fork_unsafe]
-        packages = {name.partition(".")[0] for name in (*wanted, *names.user_modules())}
-        files = {name: names.source_file(sys.modules[name]) for name in packages if name in sys.modules}
+        packages = {name.partition(".")[0] for name in (*wanted, *ownership.user_modules())}
+        files = {name: ownership.source_file(sys.modules[name]) for name in packages if name in sys.modules}
         return ImportRequest(wanted, state.environment_as_inherited(), state.search_path(), files)
 
     def fork_all(self, workers: list[Worker], modules: list[str], count: int, blas_threads: int | None) -> None:
@@ -171,7 +172,19 @@ def start_path() -> str:
     chosen = os.environ.get("TORCHFERRY_START") or "template"
     if chosen not in ("template", "fresh"):
         raise ValueError(f"TORCHFERRY_START must be 'template' or 'fresh', not {chosen!r}")
-    return chosen if sys.platform == "linux" and "torch" not in templates().fork_unsafe else "fresh"
+    can_fork = sys.platform == "linux" and "torch" not in templates().fork_unsafe
+    return chosen if can_fork and not state.has_other_executable() else "fresh"
+
+
+def fork_obstacle(*, for_loader: bool = False) -> checked.ForkObstacle | None:
+    """What `checked.pack` asks before it lets workers inherit an object. None if the user has turned that off."""
+
+    def find(any_threads: bool) -> str | None:
+        if os.environ.get("TORCHFERRY_START") == "fresh":
+            return "TORCHFERRY_START is set to fresh"
+        return fork_safety.obstacle(for_loader=for_loader, any_threads=any_threads)
+
+    return find if _context.may_fork() else None
 
 
 def warm(*modules: str) -> None:
@@ -220,8 +233,11 @@ def start_workers(payload: Payload, roles: Sequence[Role], dispatcher: Dispatche
         modules.append("__main__")
     workers: list[Worker] = []
     try:
-        with templates().lock:
-            templates().fork_all(workers, modules, len(roles), threads.for_worker(roles[0].thread_count()))
+        if payload.ctx.inherited:
+            importlib.import_module("torchferry._workers.forking").fork_all(workers, len(roles), payload.ctx.inherited)
+        else:
+            with templates().lock:
+                templates().fork_all(workers, modules, len(roles), threads.for_worker(roles[0].thread_count()))
         while len(workers) < len(roles):
             workers.append(worker := Worker())
             worker.child = _start_python("worker", worker.far_ends, process.environment)

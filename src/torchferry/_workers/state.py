@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import marshal
+import multiprocessing.spawn
 import os
 import re
 import signal
@@ -14,11 +15,14 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import flags, processes
-from torchferry._pickling import namespaces, script
+from torchferry._pickling import delivery, script
 from torchferry._workers import logs, output
 
 if sys.platform != "win32":
     import resource
+
+    # Each new Python ignores these two by itself.
+    _SIGNALS = set(signal.Signals) - {signal.SIGPIPE, signal.SIGXFSZ}
 
 
 @dataclasses.dataclass
@@ -41,6 +45,11 @@ def search_path() -> list[str]:
     return [os.path.abspath(entry) if entry == "" else entry for entry in sys.path if isinstance(entry, str)]
 
 
+def has_other_executable() -> bool:
+    """Whether `set_executable` has named another program, such as a wrapper that sets each worker up."""
+    return os.fsdecode(multiprocessing.spawn.get_executable()) != sys.executable
+
+
 def environment_as_inherited() -> dict[str, str]:
     """The environment without a rank's own variables, which would make its parent's template look outdated."""
     before = dict(os.environ) | _context.process.state(ProcessChanges).overridden
@@ -54,7 +63,8 @@ class _SystemSettings:
         kinds = (resource.RLIMIT_NOFILE, resource.RLIMIT_CORE, resource.RLIMIT_AS, resource.RLIMIT_FSIZE)
         self.limits = {kind: resource.getrlimit(kind) for kind in kinds}
         self.group, self.priority = os.getpgrp(), os.getpriority(os.PRIO_PROCESS, 0)
-        self.ignores_interrupts = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+        self.ignored = {number for number in _SIGNALS if signal.getsignal(number) is signal.SIG_IGN}
+        self.blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self.umask: int | None = None
         # `os.umask` can only tell by changing it under the other threads.
         with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
@@ -72,8 +82,13 @@ class _SystemSettings:
         if self.umask is not None:
             os.umask(self.umask)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # discards one that was meant for the parent's group
-        signal.signal(signal.SIGINT, signal.SIG_IGN if self.ignores_interrupts else signal.default_int_handler)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number in _SIGNALS:
+            if number in self.ignored:
+                signal.signal(number, signal.SIG_IGN)
+            elif signal.getsignal(number) is signal.SIG_IGN:
+                signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
 
 
 class ProcessState:
@@ -81,6 +96,8 @@ class ProcessState:
 
     def __init__(self) -> None:
         self.environment, self.directory = dict(os.environ), os.getcwd()
+        #: Set where the worker is started with that environment, by a program that may add to it.
+        self.keeps_environment = has_other_executable()
         self.path, self.argv = search_path(), list(sys.argv)
         self.ancestors, self.rank = (os.getpid(), *_context.process.ancestors), _context.process.rank
         self.recursion_limit = sys.getrecursionlimit()
@@ -100,9 +117,10 @@ class ProcessState:
         """Takes on what the script's top level must see."""
         if self.system is not None:
             self.system.apply(own_group)
-        for name in os.environ.keys() - self.environment.keys():
-            del os.environ[name]
-        os.environ.update({name: value for name, value in self.environment.items() if os.environ.get(name) != value})
+        if not self.keeps_environment:
+            for name in os.environ.keys() - self.environment.keys():
+                del os.environ[name]
+            os.environ.update(self.environment.items() - os.environ.items())
         os.chdir(self.directory)
         sys.path[:], sys.argv[:] = self.path, self.argv
         for entry in self.path:  # it may have come to exist, or mean another folder, since the template looked
@@ -111,21 +129,23 @@ class ProcessState:
         sys.setrecursionlimit(self.recursion_limit)
         _context.process.ancestors, _context.process.rank = self.ancestors, self.rank
         script.inherit(self.script)
-        main = types.ModuleType("__mp_main__" if self.script else "__main__")
-        vars(main).update(self.main)
-        sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+        if not _context.process.is_fork_of_caller:
+            main = types.ModuleType("__mp_main__" if self.script else "__main__")
+            vars(main).update(self.main)
+            sys.modules["__main__"] = sys.modules["__mp_main__"] = main
         for function in self.repeated:
             function()
 
     def run_main(self, *, replace_handlers: bool) -> None:
         """Runs the script's top level, then takes on the settings that its guarded block may have changed since."""
-        if self.script is not None:
+        is_fork = _context.process.is_fork_of_caller
+        if self.script is not None and not is_fork:
             main = vars(sys.modules["__main__"])
             with processes.running_main():
                 exec(marshal.loads(self.script.code), main)
-            namespaces.adopt(main)
+            delivery.adopt(main)
         flags.apply(self.torch_flags)
-        self.logging.apply(replace_handlers=replace_handlers)
+        self.logging.apply(replace_handlers=replace_handlers or is_fork)
         warnings.resetwarnings()
         filters: Any = warnings.filters
         filters += [(action, text, _category(kind), *rest) for action, text, kind, *rest in self.warning_filters]

@@ -12,7 +12,7 @@ import tempfile
 from typing import NoReturn
 
 from torchferry._compat import cpython
-from torchferry._pickling import names
+from torchferry._pickling import ownership
 from torchferry._workers import handle, imports, ipc, start, threads, worker
 from torchferry._workers.imports import ImportRequest, TemplateOutdated
 
@@ -75,7 +75,7 @@ class TemplateServer:
             self._imports.load(request)
             # Each worker would otherwise do these for itself.
             threads.find_pools()
-            names.user_modules()
+            ownership.user_modules()
         return self._imports.unsafe
 
     def _fork(self, status: ipc.Connection, connection: ipc.Connection, parent: ipc.Connection) -> None:

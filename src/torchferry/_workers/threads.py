@@ -1,13 +1,16 @@
 """Divides the cores among the ranks, for torch and for BLAS."""
 
+import _thread
 import contextlib
 import dataclasses
 import math
 import os
 import pathlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import psutil
 
 from torchferry import _context
 from torchferry._workers import state
@@ -24,6 +27,28 @@ class _ThreadPools:
     given: int | None = None
     #: In the template: the number that each library started with.
     initial: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+class _HiddenThreads(set[int]):
+    """The native ids of torchferry's threads in a worker."""
+
+
+def start_hidden(function: Callable[..., object], *args: object) -> None:
+    """Starts a thread that is unknown to `threading`, so that the user's code sees one thread."""
+
+    def run() -> None:
+        hidden().add(_thread.get_native_id())
+        function(*args)
+
+    _thread.start_new_thread(run, ())
+
+
+def hidden() -> set[int]:
+    return _context.process.state(_HiddenThreads)
+
+
+def after_fork() -> None:
+    hidden().clear()
 
 
 def usable_cores(root: pathlib.Path = pathlib.Path("/")) -> int:
@@ -100,7 +125,9 @@ def share(count: int, process: state.ProcessState) -> None:
 
     # The parent's number is the user's choice if it is not what torch starts with.
     parents = process.torch_flags.pop("get_num_threads", None)
-    chosen = parents if isinstance(parents, int) and parents != torch.get_num_threads() else None
+    is_fork = _context.process.is_fork_of_caller  # then it has never had another number than the parent's
+    usual = (psutil.cpu_count(logical=False), len(os.sched_getaffinity(0))) if is_fork else (torch.get_num_threads(),)
+    chosen = parents if isinstance(parents, int) and parents not in usual else None
     if chosen is None and any(name in os.environ for name in _CHOSEN_BY):
         return
     torch.set_num_threads(chosen or count)

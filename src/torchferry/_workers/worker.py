@@ -1,6 +1,5 @@
 """A worker from its first instruction to its last, whichever way it was started and whatever it is for."""
 
-import _thread
 import abc
 import contextlib
 import ctypes
@@ -15,8 +14,8 @@ from typing import ClassVar, NoReturn
 
 from torchferry import _context
 from torchferry._compat import cpython, processes
-from torchferry._pickling import names, namespaces
-from torchferry._workers import handle, ipc, output
+from torchferry._pickling import delivery, ownership
+from torchferry._workers import handle, ipc, output, threads
 from torchferry._workers.link import Link
 from torchferry._workers.state import ProcessState
 
@@ -106,17 +105,24 @@ def _finalize() -> None:
     That is what matters of Python's shutdown. The rest, taking torch apart, costs several times a whole launch.
     """
     cpython.run_exit_handlers()
-    namespaces.forget()
+    delivery.forget()
     gc.collect()
     # Daemon threads, which a real shutdown freezes, are about to lose some of their globals.
     threading.excepthook = lambda _: None
-    for module in (sys.modules["__main__"], *names.user_modules().values()):
+    modules = (sys.modules["__main__"], *ownership.user_modules().values())
+    for module in (
+        () if _context.process.is_fork_of_caller else modules
+    ):  # a fork's globals are the caller's to finalize
         kinds = {name: type(value) for name, value in list(vars(module).items())}
         # All other globals stay, for these finalizers to use.
         for name in reversed([name for name, cls in kinds.items() if hasattr(cls, "__del__") or hasattr(cls, "close")]):
             vars(module).pop(name, None)
     cpython.flush_open_files()
     output.flush()
+    flush_native_streams()
+
+
+def flush_native_streams() -> None:
     if _LIBC is not None:
         _LIBC.fflush(None)
 
@@ -127,8 +133,7 @@ def _watch_parent(sentinel: ipc.Connection, *, own_group: bool) -> None:
         # The kernel does it, so it also works where native code keeps the interpreter's lock.
         with contextlib.suppress(OSError):
             ipc.signal_on_close(sentinel, -os.getpid(), signal.SIGKILL)
-    # Unknown to `threading`, so that the user's code sees one thread.
-    _thread.start_new_thread(_end_with_parent, (sentinel,))
+    threads.start_hidden(_end_with_parent, sentinel)
 
 
 def _end_with_parent(sentinel: ipc.Connection) -> None:

@@ -8,15 +8,11 @@ import collections
 import dataclasses
 import enum
 import pickle
-import types
 from collections.abc import Mapping
 from typing import Any
 
-from torchferry._pickling.namespaces import Namespaces
-from torchferry._pickling.pack_context import PackContext, Reduced
-from torchferry._pickling.registry import adapter
 from torchferry._util.walk import Walk
-from torchferry._writeback.links import Kind, LinkWalk, Parts, Reader, Scope, globals_of, is_stateful
+from torchferry._writeback.links import Kind, LinkWalk, Parts, Reader, Scope, is_stateful
 
 _DATA = (Kind.LOADER, Kind.DATASET)
 
@@ -35,16 +31,6 @@ class Outline:
     #: Pickled, so that a report on the payload does not have to walk through them: the roots' numbers by name, and
     #: for each object its class's name, its tracking and the numbers of its parts by link.
     links: bytes
-    #: The globals and class attributes that lead to a model, as their namespace or class and their name.
-    variables: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
-
-
-@adapter(f"{__name__}.Outline")
-def _reduce_outline(outline: Outline, ctx: PackContext) -> Reduced:
-    """A rank must start from the caller's model, also where importing or running the script would make it one."""
-    for holder, name in outline.variables:
-        ctx.state(Namespaces).offer(holder, name)
-    return Outline, (outline.scope, outline.links)
 
 
 @dataclasses.dataclass
@@ -81,19 +67,12 @@ class Inventory:
             return kept | state.parts.get(id(obj), {})
 
         walk, entries = LinkWalk(roots, read), []
-        variables: list[tuple[Any, str]] = []
         for obj in list(walk):
             parts = walk.parts[id(obj)]
             how = Tracking.HOLDER if parts and reader.kind(obj) is Kind.CODE else tracking.get(id(obj), Tracking.HOLDER)
             entries.append((type(obj).__name__, int(how), {link: walk.numbers[id(parts[link])] for link in parts}))
-            for link, part in parts.items() if reader.kind(obj) is Kind.CODE else ():
-                if id(part) in leading and reader.kind(part) is not Kind.CODE and not link.startswith("__"):
-                    if type(obj) is types.FunctionType and (variable := globals_of(obj).get(link)):
-                        variables.append(variable)
-                    elif isinstance(obj, type):
-                        variables.append((obj, link))
         numbers = {name: walk.numbers[id(root)] for name, root in roots.items()}
-        outline = Outline(scope, pickle.dumps((numbers, entries)), variables)
+        outline = Outline(scope, pickle.dumps((numbers, entries)))
         by_number = {number: Tracking(entry[1]) for number, entry in enumerate(entries)}
         return cls(outline, roots, dict(enumerate(walk.objects)), by_number, walk)
 

@@ -17,7 +17,7 @@ from torch.utils import data
 from torchferry._compat import sharding
 from torchferry._compat.bytecode import nested_code
 from torchferry._compat.diagnosis import MODULE_TABLES
-from torchferry._pickling import code_refs, names, registry
+from torchferry._pickling import code_refs, ownership, registry
 from torchferry._util import objects, rng
 from torchferry._util.walk import Walk
 
@@ -165,7 +165,7 @@ def _kind_of(cls: type, of_framework: bool) -> Kind:
         return Kind.OBJECT
     if not (of_framework or issubclass(cls, types.SimpleNamespace) or objects.container_of(cls)):
         # What an adapter renews, or a library rebuilds in its own way, holds what belongs to one process.
-        is_copied = names.is_users(cls.__module__) or registry.inherits(cls, object, "__reduce__", "__reduce_ex__")
+        is_copied = ownership.is_users(cls.__module__) or registry.inherits(cls, object, "__reduce__", "__reduce_ex__")
         if not is_copied or registry.find_registered(cls) or registry.find(cls):
             is_stdlib = cls.__module__.partition(".")[0] in sys.stdlib_module_names
             return Kind.OPAQUE if is_stdlib or issubclass(cls, data.Dataset) else Kind.REBUILT
@@ -186,7 +186,7 @@ def _items(obj: Any, enters_long: Callable[[Any], bool]) -> Parts:
 
 def _code_parts(code: Any) -> Parts:
     if issubclass(type(code), type):
-        return {**vars(code), "__bases__": code.__bases__} if names.is_users(str(code.__module__)) else {}
+        return {**vars(code), "__bases__": code.__bases__} if ownership.is_users(str(code.__module__)) else {}
     parts = {name: getattr(code, name) for name in _FIELDS[type(code)]}
     if type(code) is types.FunctionType:
         parts |= {name: values[key] for name, (values, key) in globals_of(code).items()} | code_refs.cell_values(code)
@@ -197,13 +197,13 @@ def globals_of(function: types.FunctionType) -> dict[str, tuple[dict[str, Any], 
     """The user's globals that a function mentions, `models.head` included, each with its namespace and its key."""
     own = function.__globals__
     name = str(own.get("__name__"))
-    if objects.namespace(sys.modules.get(name)) is own and not names.is_users(name):
+    if objects.namespace(sys.modules.get(name)) is own and not ownership.is_users(name):
         return {}
     found = {name: (own, name) for name in code_refs.global_names(function.__code__) if name in own}
     mentioned = sorted({name for code in nested_code(function.__code__) for name in code.co_names})
     waiting, seen = [*((name, own[name]) for name in found), *code_refs.cell_values(function).items()], set()
     for path, module in waiting:
-        if issubclass(type(module), types.ModuleType) and module not in seen and not names.is_library(module):
+        if issubclass(type(module), types.ModuleType) and module not in seen and not ownership.is_library(module):
             seen.add(module)
             for key in filter(vars(module).__contains__, mentioned):
                 found[f"{path}.{key}"] = vars(module), key

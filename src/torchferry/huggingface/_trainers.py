@@ -8,7 +8,7 @@ import importlib
 from typing import Any
 
 from torchferry._compat import accelerate, transformers
-from torchferry._pickling import names, unpack_context
+from torchferry._pickling import ownership, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import set_attributes
@@ -127,7 +127,7 @@ def bare(optimizer: Any) -> Any:
 
 def auto_classes() -> list[object]:
     """A worker imports a model's own code without its mark, and `save_pretrained` would then leave that code out."""
-    marks = transformers.auto_classes(names.user_modules())
+    marks = transformers.auto_classes(ownership.user_modules())
     return [Call(_mark_afterwards, marks)] if marks else []
 
 

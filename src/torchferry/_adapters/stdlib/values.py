@@ -14,7 +14,7 @@ import sys
 from typing import Any
 
 from torchferry._adapters._parts import finished_by, state_of, with_state
-from torchferry._pickling import names, unpack_context
+from torchferry._pickling import names, ownership, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import adapter
 
@@ -137,7 +137,7 @@ def reduce_context_variable(variable: contextvars.ContextVar[Any], ctx: PackCont
 def _module_variables(ctx: PackContext) -> dict[int, list[tuple[str, str]]]:
     found: dict[int, list[tuple[str, str]]] = {}
     for module_name, module in sys.modules.copy().items():
-        if names.source_file(module) is not None:
+        if ownership.source_file(module) is not None:
             for name, value in list(object.__getattribute__(module, "__dict__").items()):
                 if type(value) is contextvars.ContextVar:
                     found.setdefault(id(value), []).append((module_name, name))

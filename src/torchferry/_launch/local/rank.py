@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import dataclasses
 import faulthandler
 import os
+import signal
 import sys
 import threading
 import time
@@ -63,12 +63,13 @@ class RankRole(Role):
         faulthandler.enable(stack_file)
         if stacks.SIGNAL is not None:
             faulthandler.register(stacks.SIGNAL, stack_file)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {stacks.SIGNAL})
         return self.identity.run(lambda: self._work(worker_ctx), worker_ctx)
 
     def _work(self, worker_ctx: WorkerContext) -> None:
         link, unpacking, pid = worker_ctx.link, True, os.getpid()
         link.report(events.Ready())
-        _thread.start_new_thread(_report_positions, (link, threading.get_ident(), self.pulse))
+        threads.start_hidden(_report_positions, link, threading.get_ident(), self.pulse)
         try:
             self._settle(worker_ctx.state)
             task, outline = checked.unpack_file(worker_ctx.payload, before=lambda: self._prepare(worker_ctx))
@@ -105,7 +106,9 @@ class RankRole(Role):
             self.rendezvous.join(self.info, next(iter(worker_ctx.descriptors), None))
 
         rng.seed_from_entropy()
-        integrations.become_rank()  # for as long as the process lives
+        if is_fork := _context.process.is_fork_of_caller:  # the libraries have been set up for the caller
+            join()
+        integrations.become_rank(in_place=is_fork)  # for as long as the process lives
         with integrations.before_group(join):
             worker_ctx.state.run_main(replace_handlers=True)
         if not dist.is_initialized():

@@ -56,7 +56,7 @@ def run(
         return checked.explain_unpacking(error, sent, Route.LAUNCH, names) if is_vague else error  # type: ignore[arg-type]
 
     with _descriptors_explained(len(devices)), contextlib.ExitStack() as stack:
-        payload = checked.pack(sent, Route.LAUNCH, names, unsendable=unsendable)
+        payload = checked.pack(sent, Route.LAUNCH, names, unsendable=unsendable, fork_obstacle=start.fork_obstacle())
         stack.callback(payload.close)
         rendezvous = Rendezvous.open(backend, group_timeout, stack)
         size, count, depth = len(devices), threads.threads_for(len(devices)), _context.process.launch_depth + 1

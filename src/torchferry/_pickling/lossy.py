@@ -1,0 +1,170 @@
+"""Notices when a class's own pickling succeeds, and leaves state behind.
+
+A class that drops a native handle usually saves its content instead, or keeps a path to open again. One that does
+neither arrives with whatever its constructor makes, and nothing says so.
+"""
+
+import collections
+import glob
+import importlib.machinery
+import itertools
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from torchferry._compat import raw_memory
+from torchferry._compat.python_pickling import new_object
+from torchferry._pickling import code_refs, ownership, registry, variables
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, filled
+from torchferry._pickling.registry import Reducer
+from torchferry._util import objects, rng
+
+#: The codes of the notes on an object that is sure to arrive without some of its state, and on one that may.
+LOSES_STATE, MAY_LOSE_STATE = "loses-state", "may-lose-state"
+
+_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
+#: After this many sound instances of a class, the others are taken to be sound too.
+_SAMPLE = 8
+_LOOKED_AT = 50
+
+
+def reducer_for(cls: type, otherwise: Reducer | None) -> Reducer | None:
+    if str(cls.__module__).partition(".")[0] in (*sys.stdlib_module_names, "torchferry") and not ownership.is_user_code(
+        cls
+    ):
+        return otherwise
+    if otherwise is None and any(type(getattr(cls, name, None)) is types.FunctionType for name in _METHODS):
+        return reduce_by_own_method
+    if type(getattr(cls, "__del__", None)) is not types.FunctionType or not registry.inherits(cls, object):
+        return otherwise
+
+    def reduce_owner(obj: object, ctx: PackContext) -> Reduced:
+        if name := _handle_in(obj):
+            _report(
+                obj, ctx, f"`{name}` stands for native state of this process, which a copy does not have.", sure=True
+            )
+        return otherwise(obj, ctx) if otherwise else NotImplemented
+
+    return reduce_owner
+
+
+def _handle_in(obj: Any) -> str | None:
+    """The integer attribute that its `__del__` gives back to native code."""
+    finalizer = type(obj).__del__
+    used = map(finalizer.__globals__.get, code_refs.global_names(finalizer.__code__))
+    files = (ownership.source_file(value) or "" for value in used)
+    is_native = any(file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)) for file in files)
+    numbers = {name: value for name, value in objects.attributes(obj).items() if type(value) is int}
+    mentioned = sorted(code_refs.words(finalizer.__code__) & numbers.keys())
+    return next((name for name in mentioned if is_native or raw_memory.may_be_address(numbers[name])), None)
+
+
+def _sound_instances(ctx: PackContext) -> collections.Counter[type]:
+    return collections.Counter()
+
+
+def reduce_by_own_method(obj: Any, ctx: PackContext) -> Reduced:
+    cls, sound = type(obj), ctx.state(_sound_instances)
+    if sound[cls] >= _SAMPLE:
+        return NotImplemented
+    try:
+        reduced = obj.__reduce_ex__(5)
+    except Exception:
+        if not _only_calls_another_pickler(cls):
+            raise
+        return filled(new_object, (cls,), objects.set_attributes, objects.attribute_state(obj))
+    is_sound = not (ctx.route.starts and type(reduced) is tuple and len(reduced) > 1 and _check(obj, reduced, ctx))
+    sound[cls] += is_sound and not _only_calls_another_pickler(cls)
+    return reduced
+
+
+def _only_calls_another_pickler(cls: type) -> bool:
+    """Whether it is a wrapper such as gymnasium's `CloudpickleWrapper`, which is there to get its content across."""
+    method = getattr(cls, "__getstate__", None)
+    words = code_refs.words(method.__code__) if type(method) is types.FunctionType else frozenset()
+    return "dumps" in words and bool(words & {"cloudpickle", "dill"})
+
+
+def _check(obj: Any, reduced: tuple[Any, ...], ctx: PackContext) -> bool:
+    """Reports what `reduced` leaves out. Returns whether that is state."""
+    cls, own = type(obj), objects.attributes(obj)
+    state = reduced[2] if len(reduced) > 2 else None
+    saved = [
+        *reduced[1][reduced[0] is new_object :],
+        *(objects.contents(state) if type(state) in (dict, tuple) else [state]),
+    ]
+    kept = {id(part) for value in saved for part in (value, *itertools.islice(objects.elements(value), len(own)))}
+    dropped = {name: value for name, value in own.items() if id(value) not in kept and value is not None}
+    if not dropped:
+        return False
+    is_rebuilt = reduced[0] is not new_object or _has_own_setstate(cls)
+    of_library = not ownership.is_user_code(cls)
+    generator = next((name for name, value in dropped.items() if rng.is_generator(value)), None)
+    if generator and is_rebuilt and of_library and len(dropped) * 2 > len(own):
+        reason = f"Its own pickling makes a new one, without `{generator}` and {len(dropped) - 1} more attributes."
+        _report(obj, ctx, reason, sure=True)
+        return True
+    stored = set(map(id, own.values()))
+    saves_more = any(value is not None and id(value) not in stored for value in saved)
+    native = next((name for name, value in dropped.items() if _holds_native(value)), None) if not saves_more else None
+    if native and is_rebuilt and not any(map(_is_location, _texts(saved))):
+        reason = f"Its own pickling leaves out `{native}`, and so whatever that native object holds."
+        _report(obj, ctx, reason, sure=of_library and hasattr(cls, "__len__"))
+        return True
+    if not saves_more and (public := [name for name in dropped if name[0] != "_" or name == native]):
+        ctx.note(obj, "left-behind", f"Its own pickling leaves out {', '.join(f'`{name}`' for name in public)}.")
+    return False
+
+
+def _report(obj: object, ctx: PackContext, reason: str, *, sure: bool) -> None:
+    # What a worker has made for itself is better than a copy with parts missing.
+    if ctx.route.starts and (ctx.is_optional or (sure and ctx.route is Route.LAUNCH)):
+        raise Refusal(LOSES_STATE, reason, "")
+    register = f"torchferry.register({type(obj).__name__}, reducer)"
+    fix = f"build it in each worker with torchferry.per_process, or say how it crosses with {register}"
+    ctx.note(obj, LOSES_STATE if sure else MAY_LOSE_STATE, reason, fix)
+
+
+def _has_own_setstate(cls: type) -> bool:
+    method = getattr(cls, "__setstate__", None)
+    return type(method) is types.FunctionType and not method.__module__.startswith("torch.")
+
+
+def _holds_native(value: object) -> bool:
+    """Whether it is, or directly holds, an address or an extension's object that nothing can copy."""
+    inner = () if isinstance(value, variables.CODE) else objects.attributes(value).values()
+    return any(map(_is_native, itertools.islice(itertools.chain([value], inner, objects.elements(value)), _LOOKED_AT)))
+
+
+def _is_native(value: Any) -> bool:
+    cls = type(value)
+    if cls in objects.SCALARS or issubclass(cls, variables.CODE):
+        return raw_memory.is_address(value)
+    bases = [registry.type_name(base) for base in cls.__mro__]
+    if {"_ctypes._Pointer", "ctypes.c_void_p", "builtins.PyCapsule", "builtins.SwigPyObject"}.intersection(bases):
+        return True
+    is_standard = bases[0].partition(".")[0] in sys.stdlib_module_names - {"builtins", "_hashlib"}
+    is_python = any(type(getattr(cls, name, None)) is types.FunctionType for name in _METHODS)
+    if is_standard or is_python or cls in vars(types).values() or registry.find_registered(cls) or registry.find(cls):
+        return False
+    try:
+        value.__reduce_ex__(5)
+    except Exception:
+        return True
+    return False
+
+
+def _texts(saved: list[Any]) -> Iterator[str]:
+    for value in saved:
+        has_state = type(getattr(type(value), "__getstate__", None)) is types.FunctionType
+        for part in variables.nearest(value.__getstate__() if has_state and not callable(value) else value):
+            texts = (part, *itertools.islice(objects.elements(part), _LOOKED_AT), *objects.attributes(part).values())
+            yield from (os.fspath(text) for text in texts if isinstance(text, (str, os.PathLike)))
+
+
+def _is_location(text: str) -> bool:
+    """Whether it names something to open again. Some libraries add their own extensions to a name."""
+    is_name = 0 < len(text) < 4096 and "\0" not in text
+    return is_name and ("://" in text or os.path.exists(text) or bool(glob.glob(f"{glob.escape(text)}.*")))

@@ -1,0 +1,165 @@
+"""The places where code keeps values: a module's globals, a class's attributes, a function's defaults and closure."""
+
+import abc
+import enum
+import itertools
+import pathlib
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torchferry._compat import raw_memory
+from torchferry._compat.python_pickling import INTERNALS
+from torchferry._pickling import code_refs, ownership
+from torchferry._util import objects
+from torchferry._util.walk import Walk
+
+#: The id of a holder, and a name in it.
+Key = tuple[int, str]
+#: A module's dictionary, a class or a function.
+Holder = dict[str, Any] | type | types.FunctionType
+
+IDENTITY = ("__name__", "__package__", "__path__", "__file__")
+#: What the import system keeps among a module's globals.
+MACHINERY = frozenset({*IDENTITY, "__builtins__", "__loader__", "__spec__", "__cached__", "__warningregistry__"})
+METHODS = (types.FunctionType, classmethod, staticmethod, property)
+CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_DEFAULTS = ("__defaults__", "__kwdefaults__")
+_LOOKED_AT = 1000
+
+
+class Variable(NamedTuple):
+    holder: Holder
+    name: str
+    value: Any
+
+    @property
+    def key(self) -> Key:
+        return id(self.holder), self.name
+
+    @property
+    def module(self) -> str:
+        name = self.holder.get("__name__") if isinstance(self.holder, dict) else self.holder.__module__
+        return "__main__" if name in ownership.MAIN_NAMES else str(name)
+
+    @property
+    def qualname(self) -> str:
+        return self.name if isinstance(self.holder, dict) else f"{self.holder.__qualname__}.{self.name}"
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.qualname}".removeprefix("__main__.")
+
+
+def is_dunder(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def is_constant(value: object) -> bool:
+    cls = type(value)
+    return cls in objects.SCALARS or issubclass(cls, pathlib.PurePath)
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a constant, or a small tree of built-in containers around constants."""
+
+    def parts(part: Any) -> list[object]:
+        return [*part, *part.values()] if type(part) is dict else list(part)
+
+    def is_container(part: Any) -> bool:
+        return type(part) in (dict, list, tuple, set, frozenset) and len(part) < _LOOKED_AT
+
+    walk = Walk({"": value}, lambda part: parts(part) if is_container(part) else ())
+    return all(n < _LOOKED_AT and (is_constant(part) or is_container(part)) for n, part in enumerate(walk))
+
+
+def nearest(value: object) -> Iterator[Any]:
+    """`value` and the first objects that it holds, without going into code."""
+
+    def parts(part: object) -> Iterator[object]:
+        held = () if issubclass(type(part), CODE) else (objects.attributes(part).values(), objects.elements(part))
+        return itertools.islice(itertools.chain(*held), _LOOKED_AT)
+
+    return itertools.islice(Walk({"": value}, parts), _LOOKED_AT)
+
+
+def has_address(value: object) -> bool:
+    """Whether it is an address in this process, or an object that keeps one as an attribute."""
+    parts = (part for part in nearest(value) if not issubclass(type(part), CODE))
+    held = (each for part in parts for each in objects.attributes(part).values())
+    return any(map(raw_memory.is_address, itertools.chain([value], held)))
+
+
+def of_module(values: dict[str, Any]) -> list[Variable]:
+    """A package has its loaded submodules as attributes, whoever imported them. Those are left out."""
+    own = f"{values.get('__name__')}."
+    return [
+        Variable(values, name, value)
+        for name, value in list(values.items())
+        if isinstance(name, str) and not is_dunder(name)
+        if not (issubclass(type(value), types.ModuleType) and objects.namespace(value).get("__name__") == own + name)
+    ]
+
+
+def of_class(cls: type) -> list[Variable]:
+    """Its methods and data. Descriptors, and the objects that a library's metaclass has made, belong to the class."""
+    maker = type(cls)
+    is_managed = maker not in (type, abc.ABCMeta) and not ownership.is_user_code(maker)
+
+    def is_data(name: str, value: object) -> bool:
+        if is_dunder(name) or name in INTERNALS or hasattr(type(value), "__get__") or issubclass(cls, enum.Enum):
+            return False
+        return name != "_fields_" and (not is_managed or is_plain(value) or ownership.is_user_code(value))
+
+    members = list(vars(cls).items())
+    return [Variable(cls, name, value) for name, value in members if type(value) in METHODS or is_data(name, value)]
+
+
+def of_function(function: types.FunctionType) -> list[Variable]:
+    found = {name: value for name in _DEFAULTS if (value := getattr(function, name))}
+    found |= {name: value for name, value in vars(function).items() if not is_dunder(name)}
+    found |= {f"<{name}>": v for name, v in code_refs.cell_values(function).items() if not isinstance(v, CODE)}
+    return [Variable(function, name, value) for name, value in found.items()]
+
+
+def assign(holder: Holder, name: str, value: object) -> None:
+    if isinstance(holder, dict):
+        holder[name] = value
+    elif isinstance(holder, type):
+        type.__setattr__(holder, name, value) if ownership.is_user_code(type(holder)) else setattr(holder, name, value)
+    elif not name.startswith("<"):
+        setattr(holder, name, value)
+    elif name[1:-1] in (names := holder.__code__.co_freevars):
+        holder.__closure__[names.index(name[1:-1])].cell_contents = value  # type: ignore[index]
+
+
+def is_as_defined(variable: Variable) -> bool:
+    """Whether it holds the very class or `def` that its module makes under that name."""
+    value = variable.value
+    if type(value) in (classmethod, staticmethod, property):
+        parts = filter(None, code_refs.code_inside(value))
+        return all(is_as_defined(variable._replace(value=part)) for part in parts)
+    if type(value) is types.FunctionType:
+        is_own = (
+            value.__code__.co_name == variable.name and Variable(value.__globals__, "", None).module == variable.module
+        )
+        return is_own and value.__qualname__ == variable.qualname
+    is_class = issubclass(type(value), type)
+    return is_class and (Variable(value, "", None).module, value.__qualname__) == (variable.module, variable.qualname)
+
+
+def is_decorated(variable: Variable) -> bool:
+    """Whether it holds what a decorator has made of a `def`: a wrapper function, a compiled kernel, a command."""
+    value = variable.value
+    if type(value) in (classmethod, staticmethod, property):
+        return any(is_decorated(variable._replace(value=part)) for part in code_refs.code_inside(value))
+    if type(value) is types.FunctionType:
+        return value.__code__.co_name != "<lambda>" and (
+            value.__name__ == variable.name or is_method_of_a_library(variable)
+        )
+    inner = (part for part in objects.namespace(value).values() if type(part) is types.FunctionType)
+    is_wrapper = not isinstance(value, CODE) and not ownership.is_user_code(value)
+    return is_wrapper and any(is_as_defined(variable._replace(value=part)) for part in inner)
+
+
+def is_method_of_a_library(variable: Variable) -> bool:
+    return isinstance(variable.holder, type) and not ownership.is_user_code(variable.value)

@@ -1,0 +1,303 @@
+"""Gives a rank the caller's state where the payload cannot carry it: in libraries, and in values that cannot cross.
+
+    caller: the slots to look at, in the payload ----> rank, which is a fresh import
+            compares them with its own        <------- an outline of each slot, once its module is imported
+            the edits, and a warning for the rest ---> applies them in place
+
+The user's objects that a library holds go in the payload itself, so that a hook still shares its closure with the
+launched function. A slot on which both sides agreed is not asked about again until it changes.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import threading
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torchferry import _context
+from torchferry._compat import python_pickling
+from torchferry._pickling import (
+    code_refs,
+    delivery,
+    fingerprints,
+    names,
+    namespaces,
+    ownership,
+    packing,
+    registry,
+    settings,
+    unpack_context,
+    unpacking,
+    variables,
+)
+from torchferry._pickling.fingerprints import ATTRIBUTE, CONTENT, ELEMENT, ENTRY, Fingerprinter, Node, Outline
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
+from torchferry._pickling.remote import RemoteRef
+from torchferry._transport import library_slots
+from torchferry._transport.library_slots import MISSING, Evidence, Slot
+from torchferry._util import import_hooks, objects, user_warnings
+
+_NAMED = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Edit:
+    #: The labels that lead from the slot's value to the part. Without any, the slot itself is meant.
+    labels: tuple[str, ...]
+    key: Any
+    #: `MISSING` removes the part.
+    value: Any
+
+
+@registry.adapter(f"{__name__}.Edit")
+def reduce_edit(edit: Edit, ctx: PackContext) -> Reduced:
+    if not edit.labels and type(edit.value) in variables.METHODS:
+        # Under its name, the rank has the function that this one is to replace.
+        wrappers = (each for each in (edit.value, *code_refs.code_inside(edit.value)) if hasattr(each, "__wrapped__"))
+        ctx.state(names.Names).by_value.update(map(id, wrappers))
+    return (_removal, (edit.labels,)) if edit.value is MISSING else (Edit, (edit.labels, edit.key, edit.value))
+
+
+def _removal(labels: tuple[str, ...]) -> Edit:
+    return Edit(labels, None, MISSING)
+
+
+def _describe(slot: Slot, unique: Iterable[int] = ()) -> tuple[Node, Mapping[int, object]]:
+    """Also returns the user's objects in it. In the user's modules no instance is patched: it may be half native."""
+    fingerprinter = Fingerprinter(into_instances=not (slot.setter or ownership.is_users(slot.module)), unique={*unique})
+    value = slot.read()
+    try:
+        node = fingerprinter.describe(value)
+    except fingerprints.TooLarge:
+        return Node(value, "too large", "too large"), {}
+    node.parts = None if slot.setter else node.parts
+    return node, fingerprinter.user_objects
+
+
+class _Agreed(dict[tuple[Slot, bool], str]):
+    """The digest with which each slot last needed no edit, in ranks that did or did not run the script's top level."""
+
+
+class _Inherited(dict[Slot, Evidence]):
+    """In a rank: the slots that the caller has edited, which the rank's own launches pass on."""
+
+
+class Comparison:
+    """The caller's side, for one launch."""
+
+    def __init__(self, ctx: PackContext) -> None:
+        self._runs_script = ctx.state(names.Names).script is not None
+        self._agreed = _context.process.state(_Agreed)
+        self._evidence: dict[Slot, Evidence] = {}
+        self._warned: set[str] = set()
+        #: The ids of the values that are sure to differ from a rank's, whatever their outlines say.
+        self._different: set[int] = set()
+        self.user_objects: dict[int, object] = {}
+        of_libraries = ctx.state(namespaces.Namespaces).of_libraries
+        for slot, evidence in {**_context.process.state(_Inherited), **library_slots.find()}.items():
+            node = self._add(slot, evidence)
+            is_replaced = node.parts is None or registry.find(type(node.value)) or variables.is_constant(node.value)
+            if not (slot.owner or is_replaced or evidence is Evidence.NEARBY):
+                of_libraries.setdefault(id(node.value), (slot.module, slot.name))
+
+    def _add(self, slot: Slot, evidence: Evidence) -> Node:
+        node, user_objects = _describe(slot, self._different)
+        is_ours = ownership.is_users(slot.module)
+        self.user_objects.update({} if is_ours else user_objects)
+        is_settled = self._agreed.get((slot, self._runs_script)) == node.digest and (is_ours or not user_objects)
+        if not is_settled and (evidence > Evidence.NEARBY or node.has_user_code):
+            self._evidence[slot] = evidence
+        return node
+
+    def commit(self, ctx: PackContext) -> None:
+        """By now the payload's own variables are known."""
+        spaces = ctx.state(namespaces.Namespaces)
+        rule = settings.Settings(ctx.state(names.Names).script, starting=True)
+        for variable in () if ctx.inherited else spaces.compared.values():  # a fork has the caller's own
+            # What the caller has done to a generator or to a native object does not show in its outline.
+            if type(variable.value) not in variables.METHODS and rule.was_changed(variable):
+                self._different.add(id(variable.value))
+            self._add(Slot(variable.module, variable.qualname.rpartition(".")[0], variable.name), Evidence.WRITTEN)
+        unsent = sorted(ownership.user_modules().keys() - spaces.whole_modules)
+        ctx.prelude["comparison"] = Call(_begin, ctx.leave(self), list(self._evidence), unsent, spaces.imports_by_name)
+
+    def edits_for(self, outlines: Mapping[Slot, Outline], arrived: Iterable[int]) -> dict[Slot, tuple[Evidence, bytes]]:
+        """The packed edits for the slots that differ in a rank. `arrived` has the ids of the user's objects there."""
+        substitutes = {key: (_find_user_object, (key,)) for key in arrived}
+        # The rank's top level may have made an equal hook, but the payload's objects refer to the one that was sent.
+        unique = {key for key in substitutes if not _has_a_name(self.user_objects[key])} | self._different
+        packed, lost = {}, []
+        for slot, theirs in outlines.items():
+            node, evidence = _describe(slot, unique)[0], self._evidence[slot]
+            edits = list(_differences(node, theirs, (), evidence))
+            if not edits:
+                self._agreed[slot, self._runs_script] = node.digest
+                continue
+            plan = packing.Attempt(Route.CALL, None, substitutes)
+            failed = [edit for edit in edits if variables.has_address(edit.value) or not plan.crosses(edit)]
+            lost += [_path(slot, node, edit) for edit in failed if not _is_private(edit)]
+            # Removing the rank's own version of what cannot be sent would leave it with neither.
+            kept = [e for e in edits if not any(e is f for f in failed) and not (failed and e.value is MISSING)]
+            with contextlib.closing(packing.pack(kept, plan)) as payload:
+                packed[slot] = evidence, payload.data
+        self.warn(lost)
+        return packed
+
+    def warn(self, lost: list[str]) -> None:
+        if new := [path for path in lost if path not in self._warned]:
+            self._warned.update(new)
+            listed = ", ".join(f"`{path}`" for path in new[:_NAMED]) + f" and {len(new) - _NAMED} more" * (
+                len(new) > _NAMED
+            )
+            user_warnings.warn(
+                f"torchferry cannot send {listed}, so the ranks have what a fresh import gives there, and not the "
+                "caller's value. Set it inside the launched function, or ask torchferry.explain what is in the way."
+            )
+
+
+def _has_a_name(obj: Any) -> bool:
+    is_code = isinstance(obj, (type, types.FunctionType))
+    return is_code and names.holds(sys.modules.get(obj.__module__), obj.__qualname__, obj)
+
+
+def _differences(node: Node, theirs: Outline | None, labels: tuple[str, ...], evidence: Evidence) -> Iterator[Edit]:
+    kind, digest, parts = theirs or ("", "", None)
+    if digest == node.digest:
+        return
+    if node.parts is None or parts is None or kind != node.kind:
+        if _is_users_doing(node, evidence):
+            yield Edit(labels, node.key, node.value)
+        return
+    for label in parts.keys() - node.parts.keys() if evidence > Evidence.NEARBY else ():
+        yield Edit((*labels, label), None, MISSING)
+    for label, part in node.parts.items():
+        yield from _differences(part, parts.get(label), (*labels, label), evidence)
+
+
+def _is_users_doing(node: Node, evidence: Evidence) -> bool:
+    if node.has_user_code or evidence is Evidence.NEARBY:
+        return node.has_user_code
+    if issubclass(type(node.value), types.ModuleType):  # a library's note of what it has imported
+        return False
+    closures = (part for part in variables.nearest(node.value) if type(part) is types.FunctionType and part.__closure__)
+    return evidence is Evidence.WRITTEN or all(map(_has_a_name, closures))
+
+
+def _is_private(edit: Edit) -> bool:
+    return bool(edit.labels) and edit.labels[-1].startswith(f"{ATTRIBUTE}_") and not ownership.is_user_code(edit.value)
+
+
+def _path(slot: Slot, node: Node, edit: Edit) -> str:
+    path = str(slot)
+    for label in edit.labels:
+        node = (node.parts or {})[label]
+        shown = repr(node.key) if variables.is_constant(node.key) else getattr(node.key, "__name__", "...")
+        path += label if label[0] == ATTRIBUTE else ".get()" if label == CONTENT else f"[{shown}]"
+    return path
+
+
+def _offer(ctx: PackContext) -> list[object]:
+    if ctx.route is not Route.LAUNCH:
+        return []
+    comparison = Comparison(ctx)
+    ctx.on_commit(functools.partial(comparison.commit, ctx))
+    return [Call(_keep_user_object, key, obj) for key, obj in comparison.user_objects.items()]
+
+
+registry.AMBIENT.append(_offer)
+
+
+class _UserObjects(dict[int, object]):
+    """In a rank: the user's objects that the caller's libraries hold, by their ids there."""
+
+
+def _keep_user_object(key: int, obj: object) -> None:
+    _context.process.state(_UserObjects)[key] = obj
+
+
+def _find_user_object(key: int) -> object:
+    return _context.process.state(_UserObjects)[key]
+
+
+def _begin(caller: RemoteRef, slots: list[Slot], unsent_modules: list[str], imports_by_name: bool) -> None:
+    delivery.become_rank()
+    rank, ctx = _RankSide(caller, slots), unpack_context.current()
+    # Libraries come first, since rebuilding an object may look in a registry.
+    ctx.before_object = lambda: rank.compare([slot for slot in slots if not ownership.is_users(slot.module)])
+    ctx.after_object = lambda: rank.watch(unsent_modules, also_imported=imports_by_name)
+
+
+class _RankSide:
+    def __init__(self, caller: RemoteRef, slots: list[Slot]) -> None:
+        self._caller, self._slots = caller, set(slots)
+        self._modules: set[str] = set()
+        self._watched: set[str] = set()
+
+    def watch(self, modules: list[str], *, also_imported: bool) -> None:
+        """Catches up now, and again whenever the rank's code imports a module that is still to do."""
+        self._modules = {name for name in modules if also_imported or name not in sys.modules}
+        self._catch_up()
+        paths = [name.split(".") for name in {*self._modules, *(slot.module for slot in self._slots)}]
+        packages = {".".join(parts[: end + 1]) for parts in paths for end in range(len(parts))}
+        self._watched = packages - sys.modules.keys()
+        if self._watched:
+            import_hooks.watch(self._watched, self._catch_up)
+
+    def _catch_up(self, finished: str = "") -> None:
+        # A package that is still running its top level has yet to fill its registries.
+        specs = (objects.namespace(sys.modules.get(name)).get("__spec__") for name in self._watched - {finished})
+        if not any(map(python_pickling.is_being_imported, specs)):
+            self.compare(list(self._slots))
+            for name in sorted(self._modules & sys.modules.keys()):
+                self._modules.discard(name)
+                delivery.fetch(delivery.Root(name, ""), 0, self._caller.key[:1])
+
+    def compare(self, slots: list[Slot]) -> None:
+        outlines = {slot: _describe(slot)[0].outline() for slot in sorted(slots) if slot.module in sys.modules}
+        self._slots -= outlines.keys()
+        if not outlines:
+            return
+        arrived = _context.process.state(_UserObjects)
+        for slot, (evidence, data) in self._caller.call(Comparison.edits_for, outlines, list(arrived)).items():
+            try:
+                edits = unpacking.unpack(memoryview(data))
+                own = _describe(slot)[0]  # anew, since another slot that shares a part with it may have been edited
+                for edit in edits:
+                    _apply(slot, own, edit)
+            except Exception:
+                self._caller.call(Comparison.warn, [str(slot)])
+            if not ownership.is_users(slot.module):
+                _context.process.state(_Inherited)[slot] = evidence
+
+
+def _apply(slot: Slot, root: Node, edit: Edit) -> None:
+    holder, own = root, root
+    for label in edit.labels:
+        holder, own = own, (own.parts or {}).get(label) or Node(MISSING, "", "")
+    value, obj, how = edit.value, holder.value, edit.labels[-1][0] if edit.labels else ""
+    base = objects.container_of(type(obj))
+    if (value is MISSING and own.value is MISSING) or (
+        how == ELEMENT and value is not MISSING and own.value is not MISSING
+    ):
+        return  # it is done already
+    if type(own.value) is type(value) and type(value) in (dict, list, set) and not slot.setter:
+        objects.fill(own.value, value, objects.contents(value))  # other modules may have imported the container
+    elif not edit.labels:
+        slot.write(value)
+    elif how == CONTENT:
+        obj.set(value)
+    elif how == ATTRIBUTE and value is MISSING:
+        (vars(obj) if isinstance(obj, threading.local) else objects.namespace(obj)).pop(own.key, None)
+    elif how == ATTRIBUTE:
+        (setattr if isinstance(obj, threading.local) else objects.put)(obj, edit.key, value)
+    elif how == ENTRY:
+        base.__delitem__(obj, own.key) if value is MISSING else base.__setitem__(obj, edit.key, value)
+    elif base is set:
+        set.discard(obj, own.value) if value is MISSING else set.add(obj, value)
+    elif value is MISSING:
+        base.__delitem__(obj, next(at for at, each in enumerate(objects.contents(obj)) if each is own.value))
+    else:
+        base.insert(obj, edit.key, value)

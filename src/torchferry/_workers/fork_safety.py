@@ -1,0 +1,84 @@
+"""Whether a fork of this process is safe: whether any thread or device could be in the middle of something."""
+
+import contextlib
+import os
+import pathlib
+import sys
+import threading
+import time
+import warnings
+
+from torchferry._compat import flags, stdlib_objects
+from torchferry._workers import threads
+
+#: Native threads, by the start of their names, whose libraries either prepare for a fork or are not used after it.
+_HARMLESS = ("jemalloc", "ZMQbg", "pt_thread_pool")
+#: A loader's worker uses no device and no process group, and torch itself forks it beside these.
+_HARMLESS_TO_A_LOADER = ("cuda", "pt_", "gloo", "NCCL")
+#: Python threads, by the module of their class or their target, that only wait for messages and pass them on.
+_MESSENGERS = ("ipykernel.", "IPython.", "tqdm.", "torchferry.", "multiprocessing.", "concurrent.futures.process")
+_PIN_MEMORY = "torch.utils.data."
+_OMP_PAUSE_HARD = 2
+#: How long threads that were told to stop get to do so.
+_STOPPING = 0.25
+
+
+def device_was_started() -> bool:
+    """Tries a fork. CUDA tells only a child that it has been touched. As a side effect, BLAS stops its threads."""
+    torch = sys.modules.get("torch")
+    if any(getattr(torch, kind).is_initialized() for kind in ("cuda", "xpu") if hasattr(torch, kind)):
+        return True
+    if (pid := fork()) == 0:
+        os._exit(int(flags.cuda_started_before_fork()))
+    return os.waitpid(pid, 0)[1] != 0
+
+
+def fork() -> int:
+    with warnings.catch_warnings():  # Python warns of any other thread
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def native_threads(harmless: tuple[str, ...] = _HARMLESS) -> list[str]:
+    """The names of the threads that Python did not start, and that are not known to be harmless."""
+    known = {thread.native_id for thread in threading.enumerate()} | threads.hidden()
+    found = []
+    for task in pathlib.Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            if int(task.name) not in known and not (name := (task / "comm").read_text().strip()).startswith(harmless):
+                found.append(name)
+    return found
+
+
+def obstacle(*, for_loader: bool, any_threads: bool) -> str | None:
+    """Why this process must not be forked, if it must not. It stops the pools of OpenMP and BLAS, which start again."""
+    if sys.platform != "linux":
+        return "that is done only on Linux"
+    advice = ' If you know that the workers need no such thread, pass unsendable="fork"'
+    if not any_threads and (thread := _busy_thread(for_loader)):
+        return f"the thread {thread.name!r} is running.{advice}"
+    if device_was_started() and not for_loader:
+        return "it has already used an accelerator, which a fork then cannot use"
+    for pool in threads.find_pools().lib_controllers:
+        if pool.user_api == "openmp" and (pause := getattr(pool.dynlib, "omp_pause_resource_all", None)):
+            pause(_OMP_PAUSE_HARD)
+    deadline = time.monotonic() + _STOPPING
+    while not any_threads and (names := native_threads(_HARMLESS + _HARMLESS_TO_A_LOADER * for_loader)):
+        if time.monotonic() > deadline:
+            count = "a thread" if len(names) == 1 else f"{len(names)} threads"
+            return f"native code is running {count} ({names[0]!r}), which a fork would lack.{advice}"
+        time.sleep(0.005)
+    return None
+
+
+def _busy_thread(for_loader: bool) -> threading.Thread | None:
+    def is_harmless(thread: threading.Thread) -> bool:
+        modules = (type(thread).__module__, stdlib_objects.target_module(thread))
+        return any(module.startswith((*_MESSENGERS, *[_PIN_MEMORY] * for_loader)) for module in modules)
+
+    own = threading.current_thread()
+    # A pool replaces its workers from a thread of its own, which could only hang if it were refused.
+    others = [
+        t for t in threading.enumerate() if t is not own and not (t is threading.main_thread() and is_harmless(own))
+    ]
+    return next((thread for thread in others if not is_harmless(thread)), None)

@@ -1,0 +1,143 @@
+"""Starts a worker as a fork of the caller, so that it inherits objects which cannot be sent.
+
+The fork first lets go of what it must not share with the caller. From then on it is a worker like any other.
+"""
+
+import atexit
+import contextlib
+import fcntl
+import gc
+import io
+import os
+import signal
+import socket
+import stat
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from torchferry import _context
+from torchferry._compat import cpython, processes
+from torchferry._pickling import classes, delivery, ownership, remote, unpacking
+from torchferry._workers import fork_safety, ipc, threads, worker
+from torchferry._workers.handle import Worker
+
+
+class ForkedChild:
+    """As much of a `subprocess.Popen` as a `Worker` uses."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.returncode: int | None = None
+
+    def wait(self, timeout: float) -> int:
+        deadline = time.monotonic() + timeout
+        while self.returncode is None:
+            ended, status = os.waitpid(self.pid, os.WNOHANG)
+            if ended:
+                self.returncode = os.waitstatus_to_exitcode(status)
+            elif time.monotonic() >= deadline:
+                raise subprocess.TimeoutExpired("worker", timeout)
+            else:
+                time.sleep(0.0005)
+        return self.returncode
+
+
+def fork_all(workers: list[Worker], count: int, inherited: dict[int, object]) -> None:
+    files: list[Any] = [obj for obj in inherited.values() if issubclass(type(obj), io.IOBase)]
+    writers = [file for file in files if _is_writer(file)]
+    _flush(writers)  # or each fork would write what they hold again
+    positions = dict(_readers(shared={file.fileno() for file in writers}))
+    for cls in ownership.user_classes():  # so that an instance of any of them comes back as one
+        classes.token_of(cls)
+    while len(workers) < count:
+        workers.append(handle := Worker())
+        ends = list(map(ipc.inherited, handle.far_ends))
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            if (pid := fork_safety.fork()) == 0:
+                _become_worker(inherited, positions, writers, *map(ipc.private, ends))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        handle.child = ForkedChild(pid)
+        handle.started(pid)
+
+
+def _is_writer(file: Any) -> bool:
+    with contextlib.suppress(Exception):  # it is closed, or is no real file
+        return bool(file.writable()) and file.fileno() >= 0
+    return False
+
+
+def _flush(writers: list[Any]) -> None:
+    for file in writers:
+        with contextlib.suppress(ValueError):  # it has been closed
+            file.flush()
+    worker.flush_native_streams()
+
+
+def _descriptors(is_kind: Any) -> Iterator[int]:
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # that of the listing itself has been closed
+            if fd > 2 and is_kind(os.fstat(fd).st_mode):
+                yield fd
+
+
+def _readers(shared: set[int]) -> Iterator[tuple[int, int]]:
+    """The files that can be read, and their positions. These are taken now: the caller may read on after the fork."""
+    for fd in _descriptors(stat.S_ISREG):
+        with contextlib.suppress(OSError):
+            if fd not in shared and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY:
+                yield fd, os.lseek(fd, 0, os.SEEK_CUR)
+
+
+def _become_worker(
+    inherited: dict[int, object], positions: dict[int, int], writers: list[Any], connection: Any, parent: Any
+) -> NoReturn:
+    try:
+        gc.freeze()  # the caller's garbage is the caller's to finalize
+        _drop_handlers()
+        atexit.register(_flush, writers)
+        for fd, position in positions.items():
+            _reopen(fd, position)
+        _disconnect()
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+        _context.process.is_fork_of_caller = True
+        _context.process.state(unpacking.InheritedObjects).update(inherited)
+        for module in (remote, classes, delivery, threads):
+            module.after_fork()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    worker.main(connection, parent)
+
+
+def _drop_handlers() -> None:
+    """The caller's would remove its temporary folders, end its runs, or save its checkpoints."""
+    cpython.forget_exit_handlers()
+    processes.after_fork()
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _reopen(fd: int, position: int) -> None:
+    """A fork shares each file's position with its parent and its siblings, so they would read each other's records."""
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_DIRECT)
+    own = os.open(f"/proc/self/fd/{fd}", flags)
+    os.lseek(own, position, os.SEEK_SET)
+    os.dup2(own, fd, os.get_inheritable(fd))
+    os.close(own)
+
+
+def _disconnect() -> None:
+    """Native code may hold a connection to a server. Using it must fail, rather than take the caller's answers."""
+    with socket.socket(socket.AF_UNIX) as dead:
+        for fd in list(_descriptors(stat.S_ISSOCK)):
+            with contextlib.suppress(OSError), ipc.borrowed_socket(fd) as borrowed:
+                if borrowed.getpeername():
+                    os.dup2(dead.fileno(), fd, inheritable=False)
