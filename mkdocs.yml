@@ -20,6 +20,7 @@ nav:
       - clusters.md
   - Sending objects:
       - crossing.md
+      - state.md
       - objects.md
       - handles.md
       - adapters.md

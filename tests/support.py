@@ -1,5 +1,8 @@
 """What tests of all kinds share."""
 
+import concurrent.futures
+import functools
+import importlib
 import os
 import re
 import subprocess
@@ -42,6 +45,22 @@ def _probe_in_loader_worker(dataset):
 def cross_twice(obj, probe):
     """`probe(obj)`, in a loader worker of a rank."""
     return cross(_Probing(obj, probe), _probe_in_loader_worker)
+
+
+def alone(test):
+    """Runs a test in a worker of its own, which has no threads of other tests, and so can be forked."""
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        with concurrent.futures.ProcessPoolExecutor(1, torchferry.get_context()) as process:
+            process.submit(_run_alone, test.__module__, test.__name__, fixtures).result()
+
+    return run
+
+
+def _run_alone(module, name, fixtures):
+    del os.environ["TORCHFERRY_FORK"]
+    getattr(importlib.import_module(module), name).__wrapped__(**fixtures)
 
 
 def command(tmp_path, source, *args, ferry=True):

@@ -67,6 +67,32 @@ def test_a_class_that_is_edited_between_launches(notebook):
     assert shown == "(('hello', 'bonjour'), True)"
 
 
+def test_a_native_object_is_inherited_from_the_kernel(notebook):
+    shown = notebook.run("""
+        import os, unittest.mock
+        from lxml import etree
+        scene = etree.fromstring("<scene width='3'/>")
+        def look():
+            print("rank", torchferry.rank())
+            return scene.get("width"), os.getppid()
+        with unittest.mock.patch.dict(os.environ, TORCHFERRY_FORK="1"):
+            print(launch(look) == [("3", os.getpid())] * 2)
+    """)
+    assert sorted(shown.splitlines()) == ["True", "rank 0", "rank 1"]
+
+
+def test_what_a_cell_has_set_in_a_library_arrives(notebook):
+    notebook.run("import numpy, PIL.Image\nPIL.Image.MAX_IMAGE_PIXELS = 5\nbefore = numpy.seterr(over='raise')")
+    assert notebook.run("launch(lambda: (PIL.Image.MAX_IMAGE_PIXELS, numpy.geterr()['over']))[1]") == "(5, 'raise')"
+    notebook.run("numpy.seterr(**before)")
+
+
+def test_a_magic_is_refused_in_a_few_lines(notebook):
+    notebook.run("def timed():\n    %time x = 1")
+    shown = notebook.run("print(torchferry.explain(timed, name='timed'))")
+    assert "move `%time` out of the function" in shown and len(shown) < 500
+
+
 def test_a_traceback_shows_the_lines_of_the_cell(notebook):
     notebook.run("def divide(by):\n    return 12345 / (by - torchferry.rank())")
     shown = notebook.run("launch(divide, 1)")

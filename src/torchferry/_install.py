@@ -69,14 +69,15 @@ def install(*, unsendable: _context.Unsendable = "error") -> Installation:
         ```
 
     Args:
-        unsendable: What to do with an object that cannot be sent. `"error"` raises `CrossingError`. `"proxy"` keeps
-            it in the parent and runs calls to it there. `"drop"` sends a placeholder that raises when it is used.
+        unsendable: What to do with an object that cannot be sent. With `"error"`, workers inherit it if forking this
+            process is safe, and else `CrossingError` is raised. `"fork"` forks beside other threads too. `"proxy"`
+            keeps it in the parent and runs calls to it there. `"drop"` sends a placeholder that raises on use.
 
     Returns:
         An object that calls `uninstall` from its `undo` method, or at the end of a `with` statement.
 
     Raises:
-        ValueError: `unsendable` is none of those three.
+        ValueError: `unsendable` is none of those four.
     """
     checked.check_unsendable(unsendable)
     patches = _context.process.state(_Patches)

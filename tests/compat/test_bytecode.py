@@ -49,6 +49,12 @@ def test_what_a_function_writes_and_returns():
     assert bytecode.returns_nothing(setter.__code__) and not bytecode.returns_nothing(getter.__code__)
 
 
+def test_dotted_names_and_the_arguments_of_calls():
+    code = compile("a.b.c = 1\nshell().system('ls')", "<source>", "exec")
+    assert {(("a", "b", "c"), True), (("shell",), False)} <= set(bytecode.attribute_chains(code))
+    assert list(bytecode.first_arguments(code, {"system"})) == [("system", "ls")]
+
+
 def test_a_cache_is_read_once_its_file_has_changed(tmp_path):
     (file := tmp_path / "module.py").write_text("LIMIT = 3")
     assert bytecode.outdated_cache(str(file), os.stat(file)) is None

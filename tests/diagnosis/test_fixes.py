@@ -5,6 +5,7 @@ apply. Then, with the job mended, come a function to launch and what that must r
 """
 
 import contextlib
+import ctypes
 import hashlib
 import multiprocessing
 import os
@@ -212,6 +213,30 @@ def malformed_reduce_replaced(job, folder, patch):
     yield "torchferry.register(Malformed, reducer)"
     torchferry.register(Malformed, lambda link: (Malformed, (link.after,)))
     yield lambda job: job.part.after, 3
+
+
+@case("loses-state")
+def lossy_object_built_in_each_process(job, folder, patch):
+    class Buffer:
+        def __init__(self):
+            self.memory = ctypes.create_string_buffer(b"text")
+            self.address = ctypes.addressof(self.memory)
+
+        def __del__(self):
+            self.address = None
+
+    job.part = Buffer()
+    yield "job.part = torchferry.per_process("
+    job.part = torchferry.per_process(Buffer)
+    yield lambda job: ctypes.string_at(job.part.address), b"text"
+
+
+@case("notebook-magic")
+def magic_moved_out(job, folder, patch):
+    job.part = lambda: get_ipython().run_line_magic("time", "x = 1")  # noqa: F821  (what IPython makes of the line)
+    yield "move `%time` out of the function"
+    job.part = lambda: 1
+    yield lambda job: job.part(), 1
 
 
 @case("unpack-failed")

@@ -336,3 +336,23 @@ def test_a_registered_reducer_serves_subclasses_and_results():
     assert list(cross(MoreRows(3), lambda rows: type(rows)(rows.count + 1)).rows) == [0, 1, 2, 3]
     with pytest.raises(TypeError, match="takes a class"):
         torchferry.register(Rows(1), repr)
+
+
+def test_a_class_whose_class_is_a_property():
+    class Disguised:
+        def __init__(self):
+            self.size = 3
+
+        @property
+        def __class__(self):
+            return dict
+
+    assert cross(Disguised(), lambda obj: (isinstance(obj, dict), type(obj).__name__, obj.size)) == (
+        True,
+        "Disguised",
+        3,
+    )
+
+
+def test_a_function_without_a_closure_has_none():
+    assert cross(lambda: 1, lambda function: function.__closure__) is None

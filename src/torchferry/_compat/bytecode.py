@@ -63,8 +63,20 @@ def attributes_written(code: CodeType) -> frozenset[str]:
     return frozenset(i.argval for i in instructions if i.opname == "STORE_ATTR")
 
 
+def attribute_chains(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:
+    """Each dotted name that starts with a global, and whether the code assigns it."""
+    chain: tuple[str, ...] = ()
+    for instruction in (each for inner in nested_code(code) for each in dis.get_instructions(inner)):
+        if chain and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            chain += (instruction.argval,)
+            yield chain, instruction.opname == "STORE_ATTR"
+        elif instruction.opname != "EXTENDED_ARG":
+            chain = (instruction.argval,) if instruction.opname in _READS else ()
+            yield from [(chain, False)] * bool(chain)
+
+
 def first_arguments(code: CodeType, methods: Container[str]) -> Iterator[tuple[str, object]]:
-    """The calls of these methods whose first argument is a constant, each with that constant."""
+    """The calls of these methods whose first argument starts with a constant, each with that constant."""
     for inner in nested_code(code):
         for load, argument in itertools.pairwise(dis.get_instructions(inner)):
             if (

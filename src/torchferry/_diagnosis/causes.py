@@ -68,14 +68,14 @@ class Culprit:
     @property
     def is_libraries_own(self) -> bool:
         """Whether the fault may lie in how a library builds its object, so that only the whole can be mended."""
-        if isinstance(self.error, Refusal):
-            return self.code in (LOSES_STATE, MAY_LOSE_STATE)
-        return self.code in ("native-handle", "self-refused", "unsupported")
+        return self.code in ("native-handle", "self-refused", "unsupported", LOSES_STATE, MAY_LOSE_STATE)
 
     @property
     def is_library_object(self) -> bool:
         value = self.path.value
-        return self.is_libraries_own and is_third_party(value) and not (is_raw(value) or self.path.must_cross())
+        has_own_fix = isinstance(self.error, Refusal) and bool(self.error.fix) and value is self.obj
+        is_whole = is_third_party(value) and not (is_raw(value) or self.path.must_cross())
+        return self.is_libraries_own and is_whole and not has_own_fix
 
     @property
     def unit(self) -> Path | None:

@@ -98,7 +98,8 @@ def launch(
         backend: The process group's backend. By default NCCL with a GPU for each rank, else gloo.
         write_back: Whether the caller's modules, optimizers and schedulers end as rank 0's do. That covers those
             among `args`, and those that `fn` reaches through a closure or a global.
-        unsendable: What to do with an object that cannot cross: "error", "proxy" or "drop".
+        unsendable: What to do with an object that cannot cross. With "error", the ranks inherit it if forking the
+            caller is safe. "fork" does so beside other threads too. "proxy" and "drop" leave it in the caller.
         timeout: The seconds that the ranks may run. After that, a `TimeoutError` shows where each one is.
 
     Raises:

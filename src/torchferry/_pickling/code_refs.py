@@ -74,6 +74,15 @@ def words(code: types.CodeType) -> frozenset[str]:
     return frozenset({*(name for part in inner for name in part.co_names), *texts})
 
 
+def computes_module_names(code: types.CodeType) -> bool:
+    """Whether it looks up a module by a name that is not written out."""
+    mentioned = words(code)
+    if "import_module" in mentioned:
+        written = [name for _, name in bytecode.first_arguments(code, ["import_module"])]
+        return not (written and all(name in sys.modules for name in written))
+    return "__import__" in mentioned or {"sys", "modules"} <= mentioned
+
+
 def modules_used(
     function: types.FunctionType, modules: Mapping[str, types.ModuleType]
 ) -> Iterator[tuple[types.ModuleType, list[str]]]:

@@ -147,6 +147,9 @@ class _Body:
     ) -> None:
         self._reader, self._effects, self._values = reader, reader.effects, values
         self._nodes = list(sources.same_scope(nodes) if is_top_level else nodes)
+        for node in list(self._nodes) if is_top_level else ():
+            inside = [node.body] if isinstance(node, ast.Lambda) else getattr(node, "decorator_list", [])
+            self._nodes += (part for each in inside for part in ast.walk(each))
         self._is_top_level = is_top_level
         self._declared = {name for node in self._nodes if isinstance(node, ast.Global) for name in node.names}
         self._locals: dict[str, list[_Ref]] = {name: list(refs) for name, refs in given.items()}
@@ -226,7 +229,7 @@ class _Body:
         elif isinstance(node, ast.Attribute):
             self._set_attribute(self._refs(node.value), node.attr)
         elif isinstance(node, ast.Subscript):
-            self._change(self._refs(node.value))
+            self._change(self._refs(node.value), _name_in(node.slice))
 
     def _set_attribute(self, refs: list[_Ref], name: str) -> None:
         for ref in refs:
@@ -235,10 +238,10 @@ class _Body:
             else:
                 self._change([ref])
 
-    def _change(self, refs: list[_Ref]) -> None:
+    def _change(self, refs: list[_Ref], key: str = ANY_NAME) -> None:
         for value, what in refs:
             if what == "variables":
-                self._effects.rebound.add((id(value), ANY_NAME))
+                self._effects.rebound.add((id(value), key))
             elif what != "instance" and type(value) not in objects.SCALARS:
                 self._effects.changed.add(id(value))
 
@@ -250,8 +253,7 @@ class _Body:
             if type(ref.value) is types.FunctionType:  # a thread's target, or a callback
                 self._reader.call(ref.value, [], {})
         if name in ("setattr", "delattr") and len(args) > 1:
-            attribute = positional[1].value if isinstance(positional[1], ast.Constant) else ANY_NAME
-            return self._set_attribute(args[0], str(attribute))
+            return self._set_attribute(args[0], _name_in(positional[1]))
         if name in _MUTATING_FUNCTIONS and args:
             return self._change(args[0])
         if isinstance(callee, ast.Attribute):
@@ -282,6 +284,10 @@ class _Body:
 
 def _last_name(callee: ast.expr) -> str:
     return getattr(callee, "attr", None) or getattr(callee, "id", "")
+
+
+def _name_in(node: ast.expr) -> str:
+    return str(node.value) if isinstance(node, ast.Constant) else ANY_NAME
 
 
 def _holder(ref: _Ref) -> object:

@@ -8,8 +8,12 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import gc
 import hashlib
+import itertools
+import operator
 import pathlib
+import re
 import sys
 import threading
 import types
@@ -18,7 +22,7 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from torchferry._compat import raw_memory
-from torchferry._pickling import arena, code_refs, ownership
+from torchferry._pickling import arena, code_refs, ownership, variables
 from torchferry._util import objects
 
 #: A node without its values, which plain `pickle` can take: its kind, its digest, and its parts by label.
@@ -88,6 +92,8 @@ class Fingerprinter:
         self._count = 0
         #: The user's functions, classes and instances that were met, apart from those inside one another.
         self.user_objects: dict[int, object] = {}
+        #: What was looked into. It is None after a value that can change without referring to anything else.
+        self.opened: list[Any] | None = []
 
     def describe(self, value: Any) -> Node:
         cls = type(value)
@@ -110,6 +116,12 @@ class Fingerprinter:
         finally:
             self._inside.pop()
             self.user_objects = outer
+        if cls is contextvars.ContextVar or (text and not _is_told_by_referents(cls)):
+            self.opened = None
+        elif self.opened is not None and not issubclass(cls, (type, types.ModuleType)):
+            self.opened += (
+                (value, vars(value)) if issubclass(cls, threading.local) else (value, objects.namespace(value))
+            )
         own = f"{kind} {text} {id(value) in self._unique}"
         listed = [label + part.digest for label, part in parts.items()]
         found = _hash(own + "".join(listed if issubclass(cls, (list, tuple)) else sorted(listed)))
@@ -156,6 +168,27 @@ class Fingerprinter:
         node = self.describe(value)
         node.key = key
         return node
+
+
+class Referents:
+    """What some objects refer to. Seeing that this is as it was takes a hundredth of the time of describing them."""
+
+    def __init__(self, opened: list[Any]) -> None:
+        self._opened, self._dicts = opened, [each for each in opened if issubclass(type(each), dict)]
+        self._before = self._take()
+
+    def _take(self) -> list[object]:
+        # The collector does not see the keys that are strings.
+        return [*gc.get_referents(*self._opened), *itertools.chain.from_iterable(map(dict.keys, self._dicts))]
+
+    def are_unchanged(self) -> bool:
+        now = self._take()
+        return len(now) == len(self._before) and all(map(operator.is_, now, self._before))
+
+
+def _is_told_by_referents(cls: type) -> bool:
+    constant = (*variables.CODE, enum.Enum, pathlib.PurePath, re.Pattern)
+    return issubclass(cls, constant) or objects.container_of(cls) is not None
 
 
 def is_cache(name: str, value: object) -> bool:

@@ -10,9 +10,11 @@ import types
 import typing
 from typing import Any
 
+from torchferry import _context
 from torchferry._pickling import code_refs, names, namespaces, ownership, registry
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
 from torchferry._util.objects import set_attributes
+from torchferry._util.walk import Walk
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _DISPATCHER = typing.cast(Any, functools.singledispatch(repr)).__code__
@@ -91,6 +93,34 @@ def _fill_function(function: types.FunctionType, state: tuple[Any, ...]) -> None
     for name, value in attributes.items():
         setattr(function, name, value)
     vars(function).update(extras)
+
+
+class _ReplacedBuiltins(list[object]):
+    """The functions of native modules that have given way to the caller's patches."""
+
+
+def remember_replaced(value: object) -> None:
+    if type(value) is types.BuiltinFunctionType:
+        _context.process.state(_ReplacedBuiltins).append(value)
+
+
+def reduce_builtin(function: Any, ctx: PackContext) -> Reduced:
+    """A patch such as `time.sleep = ...` usually calls the function whose name it has taken."""
+    module, name = function.__self__, function.__name__
+    if type(module) is not types.ModuleType or vars(module).get(name, function) is function:
+        return NotImplemented
+    return _find_builtin, (module, name)
+
+
+def _find_builtin(module: types.ModuleType, name: str) -> object:
+    now = getattr(module, name)  # the script's top level may have patched it here too
+    roots = [now, *_context.process.state(_ReplacedBuiltins), *getattr(now, "__globals__", {}).values()]
+    for each in Walk(
+        {"": roots}, lambda part: part if part is roots else code_refs.code_inside(part) if callable(part) else ()
+    ):
+        if type(each) is types.BuiltinFunctionType and each.__self__ is module and each.__name__ == name:
+            return each
+    raise LookupError(f"{module.__name__}.{name} has been replaced in this process, and the original is gone.")
 
 
 def reduce_code(code: types.CodeType, ctx: PackContext) -> Reduced:

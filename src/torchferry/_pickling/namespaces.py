@@ -249,9 +249,8 @@ class Namespaces:
         found += self._read_globals(space, code_refs.indirect_names(function), min(use, Use.LIKELY), by_name=by_name)
         if self._ctx.route is Route.BYTES:
             return found
-        words = code_refs.words(function.__code__)
-        self.imports_by_name |= bool(words & {"import_module", "__import__"}) or {"sys", "modules"} <= words
-        for module, attributes in code_refs.modules_used(function, ownership.user_modules()):
+        self.imports_by_name |= use > Use.POSSIBLE and code_refs.computes_module_names(function.__code__)
+        for module, attributes in code_refs.modules_used(function, self._ctx.state(_user_modules)):
             if self._is_made_there(vars(module)):
                 found += self._read_globals(self.of(vars(module)), attributes, use, by_name=by_name)
                 if not self.by_root:
@@ -404,6 +403,10 @@ class Namespaces:
                 self._waiting.append(Call(delivery.keep_own, owner, variable.name, os.getpid()))
             elif rule.was_changed(variable) and not variables.has_address(variable.value):
                 self._put_aside(self._assignment(variable, owner, once=once), again=True)
+
+
+def _user_modules(ctx: PackContext) -> dict[str, types.ModuleType]:
+    return ownership.user_modules()
 
 
 def _settings(ctx: PackContext) -> settings.Settings:

@@ -25,7 +25,11 @@ _LEVELS_PER_THREAD = 100
 _STORAGE = "torch.storage.UntypedStorage"
 _BUFFERS = (_STORAGE, "numpy.ndarray", "builtins.bytearray")
 
-_CODE: dict[type, Reducer] = {types.FunctionType: functions.reduce_function, types.CodeType: functions.reduce_code}
+_CODE: dict[type, Reducer] = {
+    types.FunctionType: functions.reduce_function,
+    types.BuiltinFunctionType: functions.reduce_builtin,
+    types.CodeType: functions.reduce_code,
+}
 
 # The parts of code that cloudpickle copies exactly. Its other reducers change the meaning of files and views.
 _FROM_CLOUDPICKLE = (

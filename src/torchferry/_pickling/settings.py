@@ -4,8 +4,6 @@ Under plain `spawn` the worker keeps its own. It still does, unless the parent h
 worker's code only reads it. That makes it a setting, and the parent's value is sent.
 """
 
-import collections.abc
-import contextlib
 import sys
 import types
 import weakref
@@ -79,7 +77,7 @@ class Settings:
         """Whether it is a total, a cache or a generator, of which each worker must keep its own."""
         if self._of_workers.rebinds(variable.key):
             return True
-        if variables.is_constant(variable.value) or isinstance(variable.value, variables.CODE):
+        if not _is_data(variable.value):
             return False
         if _top_level(variable).literals.get(variable.qualname, ...) is None:
             return False  # the worker has only a placeholder
@@ -91,8 +89,11 @@ class Settings:
         if variable.qualname in literals and not _touches(self._of_import(variable), variable):
             return fingerprints.digest(value) != fingerprints.digest(literals[variable.qualname])
         # Its top level may give another value in each process, as `os.getpid()` does, so a difference proves nothing.
-        if _touches(self._parent(), variable):
+        parent = self._parent()
+        if variable.key in parent.rebound or (_is_data(value) and id(value) in parent.changed):
             return True
+        if _touches(parent, variable):  # it may have been changed, which is too little against such a value
+            return variable.qualname not in _top_level(variable).volatile
         is_new = not _top_level(variable).binds(variable.qualname) and not _touches(self._of_import(variable), variable)
         return is_new and type(value) not in variables.METHODS  # a decorator such as `dataclass` adds methods
 
@@ -127,15 +128,15 @@ def _top_level(variable: Variable) -> sources.TopLevel:
     return sources.top_level(sources.text_of(str(ownership.source_file(sys.modules.get(variable.module)))))
 
 
+def _is_data(value: object) -> bool:
+    return not (variables.is_constant(value) or isinstance(value, variables.CODE))
+
+
 def _touches(done: Effects, variable: Variable) -> bool:
-    if done.rebinds(variable.key):
-        return True
-    is_data = not (variables.is_constant(variable.value) or isinstance(variable.value, variables.CODE))
-    return is_data and (id(variable.value) in done.changed or id(variable.value) in done.handed_over)
+    is_reached = id(variable.value) in done.changed or id(variable.value) in done.handed_over
+    return done.rebinds(variable.key) or (is_reached and _is_data(variable.value))
 
 
 def _advances(obj: object) -> bool:
     """Whether using it changes it."""
-    with contextlib.suppress(TypeError):
-        return rng.is_generator(obj) or issubclass(type(obj), collections.abc.Iterator)
-    return False
+    return rng.is_generator(obj) or hasattr(type(obj), "__next__")

@@ -24,6 +24,10 @@ _PER_RANK = re.compile(
     r"""['"](LOCAL_)?(RANK|WORLD_SIZE)['"]|\b(get_|local_)?(rank|world_size)\(\)|\bdevice\(\)"""
     r"|\b(Accelerator|PartialState)\("
 )
+#: The same for each process.
+_PER_PROCESS = re.compile(
+    r"pid\b|time|\bnow\b|rand|uuid|token_|temp|current_process|ident\b|perf_counter|monotonic", re.IGNORECASE
+)
 
 
 @functools.lru_cache(4096)
@@ -110,6 +114,9 @@ class TopLevel:
     #: All the names that its statements bind, in the same form. It is None after a `from module import *`.
     names: frozenset[str] | None
 
+    #: Those that it computes from the process, the time or chance.
+    volatile: frozenset[str]
+
     def binds(self, name: str) -> bool:
         return self.names is None or name in self.names
 
@@ -118,7 +125,20 @@ class TopLevel:
 def top_level(text: str) -> TopLevel:
     statements = [part for node in parse(text).body for part in (node.orelse if is_guard(node) else [node])]  # type: ignore[attr-defined]
     names = frozenset(_qualified_names(statements, ""))
-    return TopLevel(statements, dict(_literals(statements, "")), None if "*" in names or not statements else names)
+    known = None if "*" in names or not statements else names
+    return TopLevel(statements, dict(_literals(statements, "")), known, frozenset(_volatile(statements, "", set())))
+
+
+def _volatile(statements: list[ast.stmt], prefix: str, found: set[str]) -> set[str]:
+    for statement in _simple_statements(statements):
+        if isinstance(statement, ast.ClassDef):
+            _volatile(statement.body, f"{prefix}{statement.name}.", found)
+            continue
+        nodes = list(same_scope([statement]))
+        called = " ".join(ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call))
+        if _PER_PROCESS.search(called) or any(isinstance(node, ast.Name) and node.id in found for node in nodes):
+            found.update(prefix + name for name in _bound([statement]))
+    return found
 
 
 def _qualified_names(statements: list[ast.stmt], prefix: str) -> Iterator[str]:

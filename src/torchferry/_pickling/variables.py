@@ -83,10 +83,13 @@ def nearest(value: object) -> Iterator[Any]:
 
 
 def has_address(value: object) -> bool:
-    """Whether it is an address in this process, or an object that keeps one as an attribute."""
-    parts = (part for part in nearest(value) if not issubclass(type(part), CODE))
-    held = (each for part in parts for each in objects.attributes(part).values())
-    return any(map(raw_memory.is_address, itertools.chain([value], held)))
+    """Whether it is an address in this process, or has an object that keeps one to hand to native code."""
+    near = [part for part in nearest(value) if not issubclass(type(part), CODE)]
+    owners = (
+        p for p in near if type(p) is types.SimpleNamespace or hasattr(type(p), "__del__") or ownership.is_user_code(p)
+    )
+    held = {each for part in owners for each in objects.attributes(part).values() if type(each) is int}
+    return raw_memory.is_address(value) or any(map(raw_memory.is_address, held - set(map(id, near))))
 
 
 def of_module(values: dict[str, Any]) -> list[Variable]:
@@ -153,13 +156,8 @@ def is_decorated(variable: Variable) -> bool:
     if type(value) in (classmethod, staticmethod, property):
         return any(is_decorated(variable._replace(value=part)) for part in code_refs.code_inside(value))
     if type(value) is types.FunctionType:
-        return value.__code__.co_name != "<lambda>" and (
-            value.__name__ == variable.name or is_method_of_a_library(variable)
-        )
+        is_generated = isinstance(variable.holder, type) and not ownership.is_user_code(value)
+        return is_generated or value.__name__ == variable.name
     inner = (part for part in objects.namespace(value).values() if type(part) is types.FunctionType)
     is_wrapper = not isinstance(value, CODE) and not ownership.is_user_code(value)
     return is_wrapper and any(is_as_defined(variable._replace(value=part)) for part in inner)
-
-
-def is_method_of_a_library(variable: Variable) -> bool:
-    return isinstance(variable.holder, type) and not ownership.is_user_code(variable.value)

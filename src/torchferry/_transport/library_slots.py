@@ -1,9 +1,9 @@
 """Finds the places in libraries that the user's program may have changed.
 
 A process with torch and transformers has half a million globals and class attributes, which is too many to compare at
-each launch. Most of those that do differ from a fresh import are caches and lazy state. So this starts from the words
-in the user's source. It takes the library variables that they name, and those that the functions which they name
-write to. No library is known by name, except those whose state a rank gets in another way.
+each launch. Most of those that do differ from a fresh import are caches and lazy state. So this starts from the user's
+source. It takes the library variables that this names, and those that the functions which it names write to. No library
+is known by name, except those whose state a rank gets in another way.
 """
 
 import contextlib
@@ -11,17 +11,18 @@ import dataclasses
 import enum
 import functools
 import inspect
-import logging
 import re
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchferry import _context
 from torchferry._compat import bytecode
 from torchferry._compat.python_pickling import HEAP_TYPE, IMMUTABLE_TYPE, INTERNALS
-from torchferry._pickling import code_refs, fingerprints, names, ownership, sources, variables
+from torchferry._pickling import code_refs, fingerprints, functions, names, ownership, variables
+from torchferry._transport import mentions
+from torchferry._transport.mentions import Chain, Mentions
 from torchferry._util import objects
 
 MISSING = types.new_class("Missing")
@@ -35,13 +36,16 @@ _SETTER = re.compile(
 _PER_PROCESS = re.compile(
     r"(sys|os|posix|io|builtins|atexit|signal|threading|asyncio|concurrent|multiprocessing|importlib|linecache|logging"
     r"|warnings|random|numpy\.random|torch\.(distributed|cuda|backends|random|multiprocessing|_dynamo|_inductor"
-    r"|_functorch)|accelerate\.state|loguru|mlflow|wandb|IPython|ipykernel|_?pytest|torchferry)(\..*)?|torch"
+    r"|_functorch)|accelerate\.state|loguru|mlflow|wandb|IPython|ipykernel|_?pytest)(\..*)?|torch"
 )
 #: A pair such as `get_rng_state` and `set_rng_state` is no switch, and asking may start a device.
 _NO_SWITCH = re.compile(r"state|seed|device|stream|loop|trace|profile", re.IGNORECASE)
-#: Switches that a `with` block sets, or that one function both tells and sets.
-_ALWAYS_LOOKED_AT = frozenset({"numpy", "seterr", "set_printoptions"})
+#: Switches that a `with` block sets, such as `numpy.errstate`.
+_ALWAYS_LOOKED_AT = (("", "numpy", "seterr"), ("", "numpy", "set_printoptions"))
+#: Switches that one function both tells and sets.
 _OWN_GETTER = frozenset({"field_size_limit"})
+#: Their objects hold no setting, or a rank gets it in another way.
+_NO_STATE = frozenset({"typing", "logging", "re", "_thread"})
 _DEEPEST_CALL = 3
 
 
@@ -80,6 +84,7 @@ class Slot:
     def write(self, value: Any) -> None:
         holder = self.holder()
         if not self.setter:
+            functions.remember_replaced(self.read())
             variables.assign(holder if self.owner else vars(holder), self.name, value)
         elif type(value) is dict:
             getattr(holder, self.setter)(**value)
@@ -88,53 +93,21 @@ class Slot:
 
 
 @dataclasses.dataclass(frozen=True)
-class Vocabulary:
-    words: frozenset[str] = frozenset()
-    #: The attributes that the program assigns, other than on `self`.
-    assigned: frozenset[str] = frozenset()
-    #: Those that it assigns on a class that it does not name, as in `type(model).forward = ...`.
-    on_any_class: frozenset[str] = frozenset()
-
-
-@functools.lru_cache(4096)
-def _vocabulary_of(file: str) -> Vocabulary:
-    text = sources.text_of(file)
-    patches = " ".join(re.findall(r"(?:setattr|patch)\b.*", text))
-    return Vocabulary(
-        frozenset(re.findall(r"\w+", text) + re.findall(r"\w+(?:\.\w+)+", text)),
-        frozenset(re.findall(r"(?<!\bself)\.(\w+)\s*=(?!=)", text) + re.findall(r"(\w+)['\"]", patches)),
-        frozenset(re.findall(r"(?:__class__|\btype\(.*\))\.(\w+)\s*=(?!=)", text)),
-    )
-
-
-@functools.lru_cache(4)
-def _vocabulary(files: tuple[str, ...], without_source: frozenset[types.CodeType]) -> Vocabulary:
-    parts = [*map(_vocabulary_of, files), Vocabulary(_ALWAYS_LOOKED_AT)]
-    for code in without_source:
-        stored = frozenset(bytecode.attributes_written(code))
-        parts.append(Vocabulary(code_refs.words(code), stored))
-    return Vocabulary(*(frozenset().union(*same) for same in zip(*map(dataclasses.astuple, parts), strict=True)))
-
-
-def _program() -> Vocabulary:
-    """That of the script, the notebook's cells, the user's modules, and code such as a prompt's that has no source."""
-    main = sys.modules["__main__"]
-    files = filter(None, map(ownership.source_file, (main, *ownership.user_modules().values())))
-    codes = [frame.f_code for frame in sources.user_frames()]
-    codes += (value.__code__ for value in list(vars(main).values()) if type(value) is types.FunctionType)
-    unread = frozenset(code for code in codes if code.co_filename.startswith("<"))
-    return _vocabulary((*files, *sources.cells()), unread)
+class Findings:
+    slots: dict[Slot, Evidence]
+    #: Every name in the user's program.
+    words: set[str]
 
 
 class _LastSearch:
     search: "_Search | None" = None
 
 
-def find() -> Mapping[Slot, Evidence]:
-    last, vocabulary = _context.process.state(_LastSearch), _program()
-    if last.search is None or not last.search.still_holds(vocabulary):
-        last.search = _Search(vocabulary)
-    return last.search.slots
+def find() -> Findings:
+    last, program = _context.process.state(_LastSearch), mentions.of_program()
+    if last.search is None or not last.search.still_holds(program):
+        last.search = _Search(program)
+    return last.search.found
 
 
 def _package(name: object) -> str:
@@ -152,7 +125,8 @@ def _is_module(value: object) -> bool:
 def _is_holder(value: Any) -> bool:
     """Whether it is a library's module or class that can be changed, and that a rank can find by its name."""
     if _is_module(value):
-        return sys.modules.get(name := _module_name(value)) is value and not ownership.is_users(name)
+        name = _module_name(value)
+        return sys.modules.get(name) is value and not ownership.is_users(name) and _package(name) != "torchferry"
     if not issubclass(type(value), type) or not value.__flags__ & HEAP_TYPE or value.__flags__ & IMMUTABLE_TYPE:
         return False
     return _is_holder(module := sys.modules.get(_module_name(value))) and names.holds(module, value.__qualname__, value)
@@ -165,70 +139,86 @@ def _function_in(value: Any) -> types.FunctionType | None:
 
 
 class _Search:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.slots: dict[Slot, Evidence] = {}
-        self._vocabulary, self._module_count = vocabulary, len(sys.modules)
+    def __init__(self, program: list[tuple[Mentions, dict[str, Any]]]) -> None:
+        self.found = Findings({}, set())
+        self._sources, self._module_count = [source for source, _ in program], len(sys.modules)
         self._holders: dict[int, Any] = {}
         self._read: set[object] = set()
-        main = list(vars(sys.modules["__main__"]).values())
-        waiting = [*self._modules_named(vocabulary.words), *filter(_is_module, main)]
-        for holder in waiting:
-            if ("visited", id(holder)) not in self._read and _is_holder(holder):
-                self._read.add(("visited", id(holder)))
-                waiting += self._visit(holder)
+        self._on_any_class = sorted({name for source in self._sources for name in source.on_any_class})
+        classes = filter(_is_holder, ownership.all_classes() if self._on_any_class else ())
+        self._classes = [(cls, vars(cls)) for cls in classes]
+        aliases: dict[int, dict[str, set[Chain]]] = {}  # a notebook's cells share theirs
+        for source, values in program:
+            for name, chains in source.aliases.items():
+                aliases.setdefault(id(values), {}).setdefault(name, set()).update(chains)
+        for source, values in program:
+            for chain, is_written in source.chains.items():
+                self.found.words.update(chain)
+                for whole in _expanded(chain, aliases.get(id(values), {})):
+                    self._resolve(whole, values, is_written)
+        for chain in _ALWAYS_LOOKED_AT:
+            self._resolve(chain, {}, False)
         for cls, name in self._patched_classes():
             self._add(cls, name, Evidence.NEARBY)
         self._contents = self._take_contents()
 
-    def still_holds(self, vocabulary: Vocabulary) -> bool:
+    def still_holds(self, program: list[tuple[Mentions, dict[str, Any]]]) -> bool:
         """Whether a new search would find the same, since nothing that this one read has been bound again."""
-        is_same = vocabulary is self._vocabulary and len(sys.modules) == self._module_count
+        is_same = self._sources == [source for source, _ in program] and len(sys.modules) == self._module_count
         return is_same and self._contents == self._take_contents()
 
     def _take_contents(self) -> object:
         return [hash(tuple(map(id, vars(each).values()))) for each in self._holders.values()], self._patched_classes()
 
     def _patched_classes(self) -> list[tuple[type, str]]:
-        wanted = self._vocabulary.on_any_class
-        classes = ownership.all_classes() if wanted else []
-        found = [(cls, name) for name in sorted(wanted) for cls in classes if name in vars(cls)]
-        return [(cls, name) for cls, name in found if ownership.is_user_code(vars(cls)[name]) and _is_holder(cls)]
+        found = [(cls, name) for name in self._on_any_class for cls, members in self._classes if name in members]
+        return [(cls, name) for cls, name in found if ownership.is_user_code(vars(cls)[name])]
 
-    def _modules_named(self, words: Iterable[str]) -> list[Any]:
-        return [sys.modules[name] for name in sorted(words) if name in sys.modules]
+    def _is_new(self, *case: object) -> bool:
+        is_new = case not in self._read
+        self._read.add(case)
+        return is_new
 
-    def _visit(self, holder: Any) -> list[Any]:
-        """Takes what the program names in a module or a class. Returns the modules and classes among that."""
+    def _resolve(self, chain: Chain, values: dict[str, Any], is_written: bool) -> None:
+        """Follows a dotted name through modules and classes, and takes the variable at which it ends."""
+        root = sys.modules.get(chain[1]) if not chain[0] else values.get(chain[0])
+        path = chain[1 + (not chain[0]) :]
+        if root is None or not self._is_new(id(root), path, is_written):
+            return
+        self._follow(root, None)
+        for number, name in enumerate(path):
+            if not (_is_module(root) or issubclass(type(root), type)):
+                return
+            self._visit(root)
+            cls = root if isinstance(root, type) else None
+            holder = next((each for each in (cls.__mro__ if cls else [root]) if name in vars(each)), None)
+            if holder is None:
+                if _is_holder(root):  # so that the search is made again once it has that name
+                    self._holders[id(root)] = root
+                return
+            root = vars(holder)[name]
+            if _is_holder(holder) and not _is_module(root):
+                is_end = number == len(path) - 1 or not isinstance(root, type)
+                self._add(holder, name, Evidence.WRITTEN if is_written and is_end else Evidence.NAMED)
+                if not self._add_switch(holder, name):
+                    self._follow(root, cls)
+        self._visit(root)
+
+    def _visit(self, holder: Any) -> None:
+        """Takes the user's functions in a module or a class, and the registries that subclassing it fills."""
+        if not _is_holder(holder) or not self._is_new(id(holder)):
+            return
         self._holders[id(holder)] = holder
-        words, inner = self._vocabulary.words, []
         for name, value in list(vars(holder).items()):
-            if not isinstance(name, str):
-                continue
-            if name not in words:
-                if type(value) in variables.METHODS and any(map(ownership.is_user_code, _functions_of(value))):
-                    self._add(holder, name, Evidence.NEARBY)
-            elif not _is_module(value):
-                self._add(holder, name, Evidence.WRITTEN if name in self._vocabulary.assigned else Evidence.NAMED)
-                self._add_switch(holder, name)
-                inner += [value] * issubclass(type(value), type)
-                if type(value) is types.MethodType:  # `register = _registry.register`
-                    self._add_holders_of(value)
-            elif _package(_module_name(value)) == _package(_module_name(holder)):
-                inner.append(value)
-        if not isinstance(holder, type):
-            for name in sorted(words.intersection(vars(holder))):
-                if Slot(_module_name(holder), "", f"get{name[3:]}", name) not in self.slots:
-                    self._follow(vars(holder)[name], None)
-            return inner
-        hooks = [vars(type(holder)).get(name) for name in ("__new__", "__init__")]
-        for base in holder.__mro__:
-            for name in sorted({"__init_subclass__"} | words.intersection(vars(base))):
-                hooks.append(vars(base).get(name))
-        for hook in hooks:
-            self._follow(hook, holder)
-        return inner + list(holder.__bases__)
+            if type(value) in variables.METHODS and any(map(ownership.is_user_code, _functions_of(value))):
+                self._add(holder, name, Evidence.NEARBY)
+        if isinstance(holder, type):
+            hooks = [vars(type(holder)).get(name) for name in ("__new__", "__init__")]
+            for hook in hooks + [vars(base).get("__init_subclass__") for base in holder.__mro__]:
+                self._follow(hook, holder)
 
-    def _add_holders_of(self, method: types.MethodType) -> None:
+    def _add_owner(self, method: types.MethodType) -> None:
+        """For a function that is made as in `register = _registry.register`."""
         module = sys.modules.get(type(method.__self__).__module__)
         for name, value in list(vars(module).items()) if _is_holder(module) else ():
             if value is method.__self__:
@@ -236,48 +226,41 @@ class _Search:
 
     def _add(self, holder: Any, name: str, evidence: Evidence) -> None:
         value, module = vars(holder)[name], _module_name(holder)
-        is_code = (
-            isinstance(value, variables.CODE) or hasattr(type(value), "__get__") or type(value) is types.MethodType
-        )
-        is_assigned = name in self._vocabulary.assigned
-        if name in INTERNALS or issubclass(type(value), (logging.Logger, logging.Handler)):
-            return
-        if _PER_PROCESS.fullmatch(module):
-            is_patch = is_assigned and (is_code or type(value) is functools.partial)
-            if not (is_patch or (is_code and _holds_user_code(value))):
-                return
-        elif is_code:
-            if evidence < Evidence.WRITTEN and not _holds_user_code(value):
-                return
-        elif (
-            variables.is_dunder(name)
-            or (fingerprints.is_cache(name, value) and not is_assigned)
-            or (variables.is_constant(value) and evidence < (Evidence.WRITTEN if name[0] == "_" else Evidence.NAMED))
-        ):
-            return
-        slot = Slot(module, holder.__qualname__ if isinstance(holder, type) else "", name)
+        is_code = isinstance(value, (*variables.CODE, types.MethodType, functools.partial))
+        is_code = is_code or hasattr(type(value), "__get__")
         self._holders[id(holder)] = holder
-        self.slots[slot] = max(evidence, self.slots.get(slot, evidence))
+        if name in INTERNALS or _package(type(value).__module__) in _NO_STATE:
+            return
+        if is_code:
+            is_wanted = evidence is Evidence.WRITTEN or _holds_user_code(value)
+        elif variables.is_constant(value):
+            is_wanted = evidence > Evidence.NEARBY and not variables.is_dunder(name)
+        else:
+            is_nearby_stdlib = evidence is Evidence.NEARBY and _package(module) in sys.stdlib_module_names
+            is_wanted = not (variables.is_dunder(name) or fingerprints.is_cache(name, value) or is_nearby_stdlib)
+        if is_wanted and (is_code or not _PER_PROCESS.fullmatch(module)):
+            slot = Slot(module, holder.__qualname__ if isinstance(holder, type) else "", name)
+            self.found.slots[slot] = max(evidence, self.found.slots.get(slot, evidence))
 
-    def _add_switch(self, holder: Any, name: str) -> None:
+    def _add_switch(self, holder: Any, name: str) -> bool:
         module = _module_name(holder)
         if isinstance(holder, type) or _NO_SWITCH.search(name) or (module != "sys" and _PER_PROCESS.fullmatch(module)):
-            return
-        if name in _OWN_GETTER:
-            self.slots[Slot(module, "", name, name)] = Evidence.WRITTEN
-        elif (
-            len(name) > 4 and name[:3] in ("get", "set") and {f"get{name[3:]}", f"set{name[3:]}"} <= vars(holder).keys()
-        ):
-            value = (slot := Slot(module, "", f"get{name[3:]}", f"set{name[3:]}")).read()
-            if variables.is_plain(value) or type(value).__module__ == "decimal":
-                self.slots[slot] = Evidence.WRITTEN
+            return False
+        getter, setter = (name, name) if name in _OWN_GETTER else (f"get{name[3:]}", f"set{name[3:]}")
+        if len(name) < 5 or name not in (getter, setter) or not {getter, setter} <= vars(holder).keys():
+            return False
+        value = (slot := Slot(module, "", getter, setter)).read()
+        if is_switch := variables.is_plain(value) or type(value).__module__ == "decimal":
+            self.found.slots[slot] = Evidence.WRITTEN
+        return is_switch
 
     def _follow(self, value: object, cls: type | None, depth: int = 0) -> None:
         """Takes the variables that a library's function mentions. Only a setter's helpers are read as well."""
         function = _function_in(value)
-        if function is None or (function, cls, depth) in self._read:
+        if type(value) is types.MethodType and not depth and self._is_new(id(value.__self__), value.__name__):
+            self._add_owner(value)
+        if function is None or not self._is_new(function, cls, depth):
             return
-        self._read.add((function, cls, depth))
         code, module = function.__code__, sys.modules.get(str(function.__globals__.get("__name__")))
         if not _is_holder(module) or _PER_PROCESS.fullmatch(_module_name(module)):
             return
@@ -285,7 +268,7 @@ class _Search:
         is_setter = bool(_SETTER.match(function.__name__)) or (not depth and _only_stores(code))
         evidence = Evidence.WRITTEN if is_setter else Evidence.NAMED if depth else Evidence.NEARBY
         written = bytecode.globals_written(code) | bytecode.attributes_written(code) if is_setter else frozenset()
-        holders = [module, *(cls.__mro__ if cls else ()), *(self._modules_named(mentioned) if is_setter else ())]
+        holders = [module, *(cls.__mro__ if cls else ()), *map(sys.modules.get, sorted(mentioned) * is_setter)]
         for holder in holders:
             for name in sorted(mentioned.intersection(vars(holder))) if _is_holder(holder) else ():
                 member = vars(holder)[name]
@@ -298,6 +281,12 @@ class _Search:
                     holders.append(member)
                 elif depth < _DEEPEST_CALL and _package(_module_name(holder)) == _package(_module_name(module)):
                     self._follow(member, holder if isinstance(holder, type) else None, depth + 1)
+
+
+def _expanded(chain: Chain, aliases: dict[str, set[Chain]], depth: int = 3) -> Iterator[Chain]:
+    yield chain
+    for start in aliases.get(chain[0], ()) if depth else ():
+        yield from _expanded(start + chain[1:], aliases, depth - 1)
 
 
 def _functions_of(value: object) -> Iterable[object]:

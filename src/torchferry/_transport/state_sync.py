@@ -14,7 +14,7 @@ import functools
 import sys
 import threading
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from torchferry import _context
@@ -65,20 +65,35 @@ def _removal(labels: tuple[str, ...]) -> Edit:
     return Edit(labels, None, MISSING)
 
 
+class _Described(dict[Slot, tuple[Node, fingerprints.Referents]]):
+    """The libraries' slots as they were last described."""
+
+
 def _describe(slot: Slot, unique: Iterable[int] = ()) -> tuple[Node, Mapping[int, object]]:
     """Also returns the user's objects in it. In the user's modules no instance is patched: it may be half native."""
-    fingerprinter = Fingerprinter(into_instances=not (slot.setter or ownership.is_users(slot.module)), unique={*unique})
-    value = slot.read()
+    value, known = slot.read(), _context.process.state(_Described)
+    if slot in known and known[slot][0].value is value and known[slot][1].are_unchanged():
+        return known[slot][0], {}
+    is_library = not (slot.setter or ownership.is_users(slot.module))
+    fingerprinter = Fingerprinter(into_instances=is_library, unique={*unique})
     try:
         node = fingerprinter.describe(value)
     except fingerprints.TooLarge:
-        return Node(value, "too large", "too large"), {}
+        node, fingerprinter.user_objects = Node(value, "too large", "too large"), {}
     node.parts = None if slot.setter else node.parts
+    if is_library and fingerprinter.opened is not None and not node.has_user_code:
+        known[slot] = node, fingerprints.Referents(fingerprinter.opened)
+    else:
+        known.pop(slot, None)
     return node, fingerprinter.user_objects
 
 
 class _Agreed(dict[tuple[Slot, bool], str]):
     """The digest with which each slot last needed no edit, in ranks that did or did not run the script's top level."""
+
+
+class _ImportedByEdits(dict[Slot, set[str]]):
+    """The modules that each slot's last edits needed. The template imports them ahead of the next launch."""
 
 
 class _Inherited(dict[Slot, Evidence]):
@@ -93,23 +108,28 @@ class Comparison:
         self._agreed = _context.process.state(_Agreed)
         self._evidence: dict[Slot, Evidence] = {}
         self._warned: set[str] = set()
+        self._modules = ctx.modules
         #: The ids of the values that are sure to differ from a rank's, whatever their outlines say.
         self._different: set[int] = set()
         self.user_objects: dict[int, object] = {}
         of_libraries = ctx.state(namespaces.Namespaces).of_libraries
-        for slot, evidence in {**_context.process.state(_Inherited), **library_slots.find()}.items():
+        found = library_slots.find()
+        self._words = found.words
+        for slot, evidence in {**_context.process.state(_Inherited), **found.slots}.items():
             node = self._add(slot, evidence)
-            is_replaced = node.parts is None or registry.find(type(node.value)) or variables.is_constant(node.value)
-            if not (slot.owner or is_replaced or evidence is Evidence.NEARBY):
+            if not (evidence is Evidence.NEARBY or slot.owner or node.parts is None or registry.find(type(node.value))):
                 of_libraries.setdefault(id(node.value), (slot.module, slot.name))
 
     def _add(self, slot: Slot, evidence: Evidence) -> Node:
         node, user_objects = _describe(slot, self._different)
-        is_ours = ownership.is_users(slot.module)
-        self.user_objects.update({} if is_ours else user_objects)
-        is_settled = self._agreed.get((slot, self._runs_script)) == node.digest and (is_ours or not user_objects)
+        # The rest have names in modules, which a rank imports only if it turns out to need them.
+        shared = {key: obj for key, obj in user_objects.items() if not (_has_a_name(obj) and _is_importable(obj))}
+        shared = {} if ownership.is_users(slot.module) else shared
+        self.user_objects.update(shared)
+        is_settled = self._agreed.get((slot, self._runs_script)) == node.digest and not shared
         if not is_settled and (evidence > Evidence.NEARBY or node.has_user_code):
             self._evidence[slot] = evidence
+            self._modules.update(_context.process.state(_ImportedByEdits).get(slot, ()))
         return node
 
     def commit(self, ctx: PackContext) -> None:
@@ -133,6 +153,8 @@ class Comparison:
         for slot, theirs in outlines.items():
             node, evidence = _describe(slot, unique)[0], self._evidence[slot]
             edits = list(_differences(node, theirs, (), evidence))
+            if not ownership.is_users(slot.module):
+                edits = [edit for edit in edits if not _is_from_an_import(slot, edit, self._words)]
             if not edits:
                 self._agreed[slot, self._runs_script] = node.digest
                 continue
@@ -143,6 +165,7 @@ class Comparison:
             kept = [e for e in edits if not any(e is f for f in failed) and not (failed and e.value is MISSING)]
             with contextlib.closing(packing.pack(kept, plan)) as payload:
                 packed[slot] = evidence, payload.data
+                _context.process.state(_ImportedByEdits)[slot] = payload.ctx.modules
         self.warn(lost)
         return packed
 
@@ -161,6 +184,20 @@ class Comparison:
 def _has_a_name(obj: Any) -> bool:
     is_code = isinstance(obj, (type, types.FunctionType))
     return is_code and names.holds(sys.modules.get(obj.__module__), obj.__qualname__, obj)
+
+
+def _is_importable(code: Any) -> bool:
+    return code.__module__ not in ownership.MAIN_NAMES and ownership.is_users(code.__module__)
+
+
+def _is_from_an_import(slot: Slot, edit: Edit, words: Container[str]) -> bool:
+    """Whether it is an entry that another library has made for its own classes, which the user's source never names."""
+    parts = [*variables.nearest(edit.key), *variables.nearest(edit.value)]
+    if not edit.labels or edit.value is MISSING or any(map(ownership.is_user_code, parts)):
+        return False
+    code = [part for part in parts if isinstance(part, (type, types.FunctionType))]
+    foreign = [each for each in code if str(each.__module__).partition(".")[0] != slot.module.partition(".")[0]]
+    return bool(foreign) and not any(each.__name__ in words for each in foreign)
 
 
 def _differences(node: Node, theirs: Outline | None, labels: tuple[str, ...], evidence: Evidence) -> Iterator[Edit]:
@@ -225,20 +262,30 @@ def _find_user_object(key: int) -> object:
 def _begin(caller: RemoteRef, slots: list[Slot], unsent_modules: list[str], imports_by_name: bool) -> None:
     delivery.become_rank()
     rank, ctx = _RankSide(caller, slots), unpack_context.current()
-    # Libraries come first, since rebuilding an object may look in a registry.
-    ctx.before_object = lambda: rank.compare([slot for slot in slots if not ownership.is_users(slot.module)])
-    ctx.after_object = lambda: rank.watch(unsent_modules, also_imported=imports_by_name)
+    ctx.before_object = lambda: rank.start(unsent_modules, also_imported=imports_by_name)
+    ctx.after_object = rank.watch
 
 
 class _RankSide:
     def __init__(self, caller: RemoteRef, slots: list[Slot]) -> None:
         self._caller, self._slots = caller, set(slots)
+        #: The user's modules whose state is to be fetched: those that an edit has imported, or that the rank may.
         self._modules: set[str] = set()
+        self._from_edits: set[str] = set()
+        self._also_imported = False
         self._watched: set[str] = set()
 
-    def watch(self, modules: list[str], *, also_imported: bool) -> None:
+    def start(self, modules: list[str], *, also_imported: bool) -> None:
+        """Libraries come first, since rebuilding an object may look in a registry."""
+        before = set(sys.modules)
+        self.compare([slot for slot in self._slots if not ownership.is_users(slot.module)])
+        self._from_edits = set(modules) & (sys.modules.keys() - before)
+        self._modules, self._also_imported = set(modules), also_imported
+
+    def watch(self) -> None:
         """Catches up now, and again whenever the rank's code imports a module that is still to do."""
-        self._modules = {name for name in modules if also_imported or name not in sys.modules}
+        if not self._also_imported:
+            self._modules -= sys.modules.keys() - self._from_edits
         self._catch_up()
         paths = [name.split(".") for name in {*self._modules, *(slot.module for slot in self._slots)}]
         packages = {".".join(parts[: end + 1]) for parts in paths for end in range(len(parts))}

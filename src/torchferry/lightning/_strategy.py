@@ -40,7 +40,8 @@ class FerryStrategy(abc.ABC):  # noqa: B024 (`__class__` can be changed only bet
     """DDP whose ranks start through torchferry, for the Trainer of either package and for Fabric.
 
     Args:
-        unsendable: What to do with an object that cannot cross: "error", "proxy" or "drop".
+        unsendable: What to do with an object that cannot cross. With "error", the ranks inherit it if forking the
+            caller is safe. "fork" does so beside other threads too. "proxy" and "drop" leave it in the caller.
         options: Those of `DDPStrategy`, such as `find_unused_parameters`, `timeout` and `process_group_backend`.
     """
 
