@@ -1,6 +1,7 @@
 """Programs as Lightning's users write them give on two ranks what they give on one device."""
 
 import csv
+import hashlib
 import warnings
 
 import lightning as L
@@ -18,6 +19,7 @@ from torch_geometric.nn import GCNConv, global_mean_pool
 import torchferry
 from tests.lightning.parts import Line, rows, trainer
 from tests.lightning.test_loaders import Required
+from tests.support import alone
 
 
 class Points(L.LightningDataModule):
@@ -295,3 +297,13 @@ def test_steps_that_take_the_iterator():
         return model.state_dict(), fitter.callback_metrics
 
     assert_close(story(2), story(1))
+
+
+@alone
+def test_a_model_that_must_be_inherited():
+    model, reference = Line(), Line()
+    model.digest = digest = hashlib.md5()
+    trainer().fit(model, rows())
+    trainer(1).fit(reference, rows(1))
+    assert_close(model.state_dict(), reference.state_dict())
+    assert model.digest is digest

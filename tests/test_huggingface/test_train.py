@@ -1,5 +1,6 @@
 """`torchferry.huggingface.train`."""
 
+import hashlib
 import importlib
 import os
 import sys
@@ -18,7 +19,7 @@ from transformers import (
 )
 
 import torchferry
-from tests.support import cross
+from tests.support import alone, cross
 from tests.test_huggingface import parts
 from tests.test_huggingface.parts import assert_same
 from torchferry.huggingface import train
@@ -34,6 +35,18 @@ def assert_trained_alike(trainer, reference):
     assert trainer.lr_scheduler.get_last_lr() == reference.lr_scheduler.get_last_lr()
     assert (trainer.state.global_step, trainer.state.epoch) == (reference.state.global_step, reference.state.epoch)
     assert losses(trainer) == pytest.approx(losses(reference), rel=1e-4)
+
+
+@alone
+def test_a_dataset_that_must_be_inherited(tmp_path):
+    class Native(list):
+        pass
+
+    rows = Native(parts.examples())
+    trainer = parts.trainer(tmp_path, built_with={"train_dataset": rows})
+    rows.handle = hashlib.md5()
+    train(trainer, nprocs=2, device="cpu")
+    assert_trained_alike(trainer, parts.alone(tmp_path))
 
 
 class Stream(torch.utils.data.IterableDataset):

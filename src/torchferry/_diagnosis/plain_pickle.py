@@ -19,7 +19,7 @@ from torchferry._diagnosis import causes, places, scan
 from torchferry._diagnosis.paths import Path, is_installed
 from torchferry._diagnosis.report import Entry, Report
 from torchferry._diagnosis.walk import REST, PickleWalk
-from torchferry._pickling import names, namespaces, ownership, packing
+from torchferry._pickling import names, offers, ownership, packing, reach
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import inherits
 
@@ -138,9 +138,8 @@ def _check_name(obj: Any, ctx: PackContext) -> None:
 
 
 def _note_globals(code: object, ctx: PackContext) -> None:
-    spaces = ctx.state(namespaces.Namespaces)
-    spaces.used_inside(code, "__main__", "", namespaces.Use.LIKELY)
-    for entry in spaces.take_optional():
+    ctx.state(reach.Reach).used_inside(code, "__main__", "", reach.Use.LIKELY)
+    for entry in ctx.state(offers.Offers).take_optional():
         for name in scan.named_values([entry]):
             reason = (
                 f"The guarded block sets `{name}` or may change it. The worker has only what the top level makes of it."

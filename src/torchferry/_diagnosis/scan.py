@@ -18,7 +18,7 @@ from torchferry._diagnosis.causes import Culprit
 from torchferry._diagnosis.paths import Path, Paths
 from torchferry._diagnosis.report import Entry, Report, Size
 from torchferry._diagnosis.walk import REST, PickleWalk, find_fault
-from torchferry._pickling import lossy, namespaces, packing, pickler, script, unpacking
+from torchferry._pickling import lossy, namespaces, offers, packing, pickler, script, unpacking
 from torchferry._pickling.pack_context import Note, Refusal, Route
 from torchferry._util.walk import NOWHERE
 
@@ -88,10 +88,9 @@ def walking(
         walk = PickleWalk(ctx, pickler.overrider(ctx), pickler.PROTOCOL)
         walk.visit(roots)
         walk.visit({REST: obj})
-        spaces = ctx.state(namespaces.Namespaces)
         if optional:
-            walk.visit({REST: spaces.edited_modules()})
-        while optional and (batch := spaces.take_optional()):
+            walk.visit({REST: ctx.state(namespaces.Namespaces).edited_modules()})
+        while optional and (batch := ctx.state(offers.Offers).take_optional()):
             walk.visit(named_values(batch))
         try:
             yield walk
@@ -100,8 +99,8 @@ def walking(
 
 
 def named_values(parts: Iterable[object]) -> dict[str, object]:
-    """The variables among what `Namespaces` has chosen to send, by name."""
-    return {str(part.variable): part.variable.value for part in parts if isinstance(part, namespaces.Assignment)}
+    """The variables among what `Offers` has chosen to send, by name."""
+    return {str(part.variable): part.variable.value for part in parts if isinstance(part, offers.Assignment)}
 
 
 def culprits(obj: object, plan: packing.Attempt, walk: PickleWalk, error: Exception) -> list[Culprit]:

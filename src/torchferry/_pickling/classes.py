@@ -21,7 +21,7 @@ from typing import Any
 from torchferry import _context
 from torchferry._compat import python_pickling
 from torchferry._compat.python_pickling import HEAP_TYPE, IMMUTABLE_TYPE, INTERNALS
-from torchferry._pickling import code_refs, fingerprints, functions, names, namespaces, variables
+from torchferry._pickling import code_refs, fingerprints, functions, names, namespaces, offers, reach, variables
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, filled
 from torchferry._pickling.registry import adapter
 
@@ -82,10 +82,10 @@ def reduce_class(cls: type, ctx: PackContext) -> Reduced:
     initial = {name: members.pop(name) for name in _INITIAL if name in members} | {"__qualname__": cls.__qualname__}
     if written := code_refs.annotations_of(cls):
         members["__annotations__"] = written
-    annotated: list[namespaces.Part] = []
+    annotated: list[offers.Part] = []
     if module := sys.modules.get(cls.__module__):
-        spaces = ctx.state(namespaces.Namespaces)
-        annotated = spaces.needed(spaces.of(vars(module)), code_refs.annotation_names(written), namespaces.Use.POSSIBLE)
+        space = ctx.state(namespaces.Namespaces).of(vars(module))
+        annotated = ctx.state(reach.Reach).needed(space, code_refs.annotation_names(written), reach.Use.POSSIBLE)
     # Methods go first: an attribute may hold instances, which need their `__hash__` and `__setstate__` to arrive.
     methods = {name: members.pop(name) for name, value in list(members.items()) if inspect.isroutine(value)}
     known = ctx.state(names.Names)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import importlib
+import logging
+import pickle
 import secrets
 import sys
 import types
@@ -147,7 +149,10 @@ def fetch(root: Root, version: int, sources: tuple[int, ...]) -> None:
     source = next((pid for pid in sources if pid in process.ancestors), None)
     if source is not None and process.parent is not None and delivered.fetched.get(root, -1) < version:
         mark_fetched(root, version)
-        process.parent.ask(source, RootState, (root, delivered.is_rank))
+        try:
+            process.parent.ask(source, RootState, (root, delivered.is_rank))
+        except pickle.PicklingError as error:  # a pool's worker that raised while reading a task would leave it hanging
+            logging.getLogger("torchferry").error("The globals of %s.%s did not arrive. %s", *root[:2], error)
 
 
 def make_module(name: str, attributes: dict[str, object], public: bool) -> types.ModuleType:

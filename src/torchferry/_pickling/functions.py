@@ -11,7 +11,7 @@ import typing
 from typing import Any
 
 from torchferry import _context
-from torchferry._pickling import code_refs, names, namespaces, ownership, registry
+from torchferry._pickling import code_refs, names, namespaces, offers, ownership, reach, registry
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
 from torchferry._util.objects import set_attributes
 from torchferry._util.walk import Walk
@@ -38,8 +38,8 @@ def reduce_function(function: types.FunctionType, ctx: PackContext) -> Reduced:
             "notebook-magic", reason, f"move `{magic}` out of the function, or write that line in plain Python"
         )
 
-    spaces, known = ctx.state(namespaces.Namespaces), ctx.state(names.Names)
-    space = spaces.of(function.__globals__)
+    reached, known = ctx.state(reach.Reach), ctx.state(names.Names)
+    space = ctx.state(namespaces.Namespaces).of(function.__globals__)
     # Functions that share a cell here must share one there. It crosses empty, since its value may be the function.
     stand_ins = ctx.state(_cells)
     cells = tuple(stand_ins.setdefault(id(cell), (cell, types.CellType()))[1] for cell in function.__closure__ or ())
@@ -49,12 +49,12 @@ def reduce_function(function: types.FunctionType, ctx: PackContext) -> Reduced:
     state = (
         [Call(importlib.import_module, name) for name in imports if known.importable(name)],
         published(function, ctx),
-        spaces.used_by(function),
+        reached.used_by(function),
         code_refs.cell_values(function),
         attributes,
         vars(function),
     )
-    return filled(_make_function, (function.__code__, spaces.globals_for(function), cells), _fill_function, state)
+    return filled(_make_function, (function.__code__, reached.globals_for(function), cells), _fill_function, state)
 
 
 def by_name(obj: object, module: object, qualname: str, ctx: PackContext) -> Reduced | None:
@@ -62,18 +62,18 @@ def by_name(obj: object, module: object, qualname: str, ctx: PackContext) -> Red
     found = ctx.state(names.Names).by_name(obj, module, qualname)
     if found is None or not ownership.is_users(str(module)):
         return found
-    needed = ctx.state(namespaces.Namespaces).used_inside(obj, str(module), qualname)
-    return filled(names.load, (module, qualname), namespaces.ignore, needed) if needed else found
+    needed = ctx.state(reach.Reach).used_inside(obj, str(module), qualname)
+    return filled(names.load, (module, qualname), reach.ignore, needed) if needed else found
 
 
-def published(obj: Any, ctx: PackContext) -> list[namespaces.Part]:
+def published(obj: Any, ctx: PackContext) -> list[offers.Part]:
     """Puts `obj` under its name on arrival, if it has that name here, so that plain `pickle` can find it there."""
     module = sys.modules.get(obj.__module__) if isinstance(obj.__module__, str) else None
     if module is None or not names.holds(module, obj.__qualname__, obj):
         return []
-    spaces = ctx.state(namespaces.Namespaces)
+    space = ctx.state(namespaces.Namespaces).of(vars(module))
     name, dot, _ = obj.__qualname__.partition(".")
-    return spaces.needed(spaces.of(vars(module)), [name], namespaces.Use.LIKELY if dot else namespaces.Use.CERTAIN)
+    return ctx.state(reach.Reach).needed(space, [name], reach.Use.LIKELY if dot else reach.Use.CERTAIN)
 
 
 def _cells(ctx: PackContext) -> dict[int, tuple[types.CellType, types.CellType]]:

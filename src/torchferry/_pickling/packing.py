@@ -13,6 +13,7 @@ from typing import Any
 
 from torchferry._compat import python_pickling
 from torchferry._pickling import changed_sources, memory_file, names, namespaces, ownership, pickler, script, unpacking
+from torchferry._pickling.offers import Offers
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
 from torchferry._pickling.variables import Key
 
@@ -102,7 +103,7 @@ class Attempt:
         ctx.substitutes.update(self.substitutes)
         ctx.inherited.update(self.inherited)
         ctx.state(names.Names).script = self.main
-        ctx.state(namespaces.Namespaces).left_out = self.left_out
+        ctx.state(Offers).left_out = self.left_out
         return ctx
 
     def dump(self, obj: object, ctx: PackContext, *, optional: bool = True) -> io.BytesIO:
@@ -121,20 +122,20 @@ class Attempt:
 
     def write(self, obj: object, ctx: PackContext, writer: Any, *, optional: bool = True) -> None:
         """Writes three parts: edited modules, what code reaches unaided, and `obj`. Each ends with its variables."""
-        spaces, shares = ctx.state(namespaces.Namespaces), ctx.shares_tensors
+        offers, shares = ctx.state(Offers), ctx.shares_tensors
 
         def write_part(part: object, *, is_last: bool = False) -> None:
             ctx.shares_tensors, ctx.is_optional = shares and is_last, not optional
             writer.dump(part)
             ctx.shares_tensors, ctx.is_optional = False, True
-            while optional and (batch := spaces.take_optional(all_code_is_known=is_last)):
+            while optional and (batch := offers.take_optional(all_code_is_known=is_last)):
                 writer.dump(batch)
             writer.dump(None)
 
         with reducing(ctx):
-            write_part(spaces.edited_modules() if optional else [])
+            write_part(ctx.state(namespaces.Namespaces).edited_modules() if optional else [])
             if optional:
-                spaces.offer_ambient()
+                offers.offer_ambient()
             write_part(None)
             write_part(obj, is_last=True)
 
@@ -157,7 +158,7 @@ def trace(obj: object, plan: Attempt) -> tuple[PackContext, io.BytesIO]:
         try:
             return ctx, plan.dump(obj, ctx)
         except BaseException as error:
-            optional = ctx.state(namespaces.Namespaces).offered
+            optional = ctx.state(Offers).offered
             ctx.close()
             if isinstance(error, RecursionError) and not plan.deep:
                 plan.deep = True

@@ -13,7 +13,7 @@ import cloudpickle
 
 from torchferry._compat.processes import REDUCERS
 from torchferry._compat.python_pickling import PythonPickler
-from torchferry._pickling import classes, functions, instances, lossy, namespaces, registry
+from torchferry._pickling import classes, functions, instances, lossy, reach, registry
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import Reducer
 from torchferry._util.objects import SCALARS
@@ -47,7 +47,7 @@ def reducer_for(cls: type, route: Route) -> Reducer | None:
     if cls in copyreg.dispatch_table:
         return registry.without_context(copyreg.dispatch_table[cls])
     if issubclass(cls, types.ModuleType):
-        return namespaces.reduce_module
+        return reach.reduce_module
     if found := registry.find(cls):
         return found
     if cls in _FROM_CLOUDPICKLE:

@@ -97,6 +97,9 @@ class Settings:
         is_new = not _top_level(variable).binds(variable.qualname) and not _touches(self._of_import(variable), variable)
         return is_new and type(value) not in variables.METHODS  # a decorator such as `dataclass` adds methods
 
+    def was_rebound(self, variable: Variable) -> bool:
+        return variable.key in self._parent().rebound
+
     def _of_import(self, variable: Variable) -> Effects:
         known = _known().of_imports
         if variable.module not in known:

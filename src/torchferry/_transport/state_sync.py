@@ -24,9 +24,10 @@ from torchferry._pickling import (
     delivery,
     fingerprints,
     names,
-    namespaces,
+    offers,
     ownership,
     packing,
+    reach,
     registry,
     settings,
     unpack_context,
@@ -112,7 +113,7 @@ class Comparison:
         #: The ids of the values that are sure to differ from a rank's, whatever their outlines say.
         self._different: set[int] = set()
         self.user_objects: dict[int, object] = {}
-        of_libraries = ctx.state(namespaces.Namespaces).of_libraries
+        of_libraries = ctx.state(offers.Offers).of_libraries
         found = library_slots.find()
         self._words = found.words
         for slot, evidence in {**_context.process.state(_Inherited), **found.slots}.items():
@@ -134,15 +135,17 @@ class Comparison:
 
     def commit(self, ctx: PackContext) -> None:
         """By now the payload's own variables are known."""
-        spaces = ctx.state(namespaces.Namespaces)
+        reached = ctx.state(reach.Reach)
         rule = settings.Settings(ctx.state(names.Names).script, starting=True)
-        for variable in () if ctx.inherited else spaces.compared.values():  # a fork has the caller's own
+        for variable in (
+            () if ctx.inherited else ctx.state(offers.Offers).compared.values()
+        ):  # a fork has the caller's own
             # What the caller has done to a generator or to a native object does not show in its outline.
             if type(variable.value) not in variables.METHODS and rule.was_changed(variable):
                 self._different.add(id(variable.value))
             self._add(Slot(variable.module, variable.qualname.rpartition(".")[0], variable.name), Evidence.WRITTEN)
-        unsent = sorted(ownership.user_modules().keys() - spaces.whole_modules)
-        ctx.prelude["comparison"] = Call(_begin, ctx.leave(self), list(self._evidence), unsent, spaces.imports_by_name)
+        unsent = sorted(ownership.user_modules().keys() - reached.whole_modules)
+        ctx.prelude["comparison"] = Call(_begin, ctx.leave(self), list(self._evidence), unsent, reached.imports_by_name)
 
     def edits_for(self, outlines: Mapping[Slot, Outline], arrived: Iterable[int]) -> dict[Slot, tuple[Evidence, bytes]]:
         """The packed edits for the slots that differ in a rank. `arrived` has the ids of the user's objects there."""

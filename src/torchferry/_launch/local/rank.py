@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -22,6 +23,7 @@ from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._launch.task import Outcome
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._pickling.packing import Payload
+from torchferry._pickling.unpacking import gc_paused
 from torchferry._transport import checked
 from torchferry._util import rng
 from torchferry._workers import imports, output, process, state, threads
@@ -106,9 +108,14 @@ class RankRole(Role):
             self.rendezvous.join(self.info, next(iter(worker_ctx.descriptors), None))
 
         rng.seed_from_entropy()
-        if is_fork := _context.process.is_fork_of_caller:  # the libraries have been set up for the caller
+        if _context.process.is_fork_of_caller:  # its libraries and objects are set up for one process
             join()
-        integrations.become_rank(in_place=is_fork)  # for as long as the process lives
+            with gc_paused():
+                gc.unfreeze()
+                integrations.become_rank(in_place=True)
+                gc.freeze()
+        else:
+            integrations.become_rank()  # for as long as the process lives
         with integrations.before_group(join):
             worker_ctx.state.run_main(replace_handlers=True)
         if not dist.is_initialized():
