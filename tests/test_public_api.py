@@ -54,7 +54,7 @@ CLASSES = {
     "torchferry.testing.DoesNotCross": ((torchferry.CrossingError, AssertionError), ()),
     "torchferry.lightning.FerryStrategy": ((), ("strategy_name", "accelerator")),
 }
-_UNSENDABLE = ("error", ("error", "proxy", "drop"))
+_UNSENDABLE = ("error", ("error", "proxy", "drop", "fork"))
 _PROGRAM = {"-m": (False, None), "program": (None, None)}
 #: The default and the choices of each argument.
 FLAGS = {

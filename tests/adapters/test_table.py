@@ -23,7 +23,9 @@ def adapted_types():
             importlib.import_module(".".join(("torchferry", *path.relative_to(package).with_suffix("").parts)))
     ours = {name for name, found in registry.ADAPTERS.items() if found.reduce.__module__.startswith("torchferry.")}
     plugins = {name for name in ours if registry.ADAPTERS[name].reduce.__module__.endswith("._plugins")}
-    internal = {name for name in ours if re.fullmatch(r"torchferry\.(.*\._\w+|_writeback\..*)", name)}
+    internal = {
+        name for name in ours if re.fullmatch(r"torchferry\.(.*\._\w+|_writeback\..*|.*\.(RootState|Edit))", name)
+    }
     return ours - plugins - internal
 
 

@@ -137,9 +137,10 @@ ENDING_ON_A_COLLECTIVE = """
     "imports, work",
     [
         ("import torch._dynamo", "dist.init_process_group('gloo'); torchferry.launch(torchferry.rank)"),
-        (
+        pytest.param(
             "import lightning, torchferry.lightning",
             "lightning.Fabric(accelerator='cpu', devices=2, strategy=torchferry.lightning.FerryStrategy()).launch()",
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["launch", "fabric"],

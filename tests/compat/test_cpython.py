@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import weakref
 
 from torchferry._compat import cpython
 
@@ -71,3 +72,16 @@ def test_only_the_listed_modules_lie_between_a_lookup_of_a_variable_and_its_call
     finally:
         os.environ.__class__ = plain
     assert callers == {__name__}
+
+
+def test_looking_at_a_functions_modules_does_not_keep_its_other_values_alive():
+    class Model:
+        pass
+
+    def function(library):
+        gone = weakref.ref(model := Model())
+        assert cpython.local_modules(sys._getframe()) == {"library": "sys"}
+        del model
+        return gone()
+
+    assert function(sys) is None

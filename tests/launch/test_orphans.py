@@ -58,9 +58,9 @@ def semaphores(processes):
     ("how", "number", "path"),
     [
         ("launch", signal.SIGINT, "template"),
-        ("launch", signal.SIGTERM, "template"),
+        pytest.param("launch", signal.SIGTERM, "template", marks=pytest.mark.slow),
         ("launch", signal.SIGKILL, "template"),
-        ("launch", signal.SIGKILL, "fresh"),
+        pytest.param("launch", signal.SIGKILL, "fresh", marks=pytest.mark.slow),
         ("spawn", signal.SIGKILL, "template"),
     ],
 )

@@ -67,6 +67,7 @@ def test_under_torchrun_the_ranks_work_in_place(tmp_path):
     assert code == 0 and output.count(" is done") == 2, output
 
 
+@pytest.mark.slow
 def test_on_the_portable_start(monkeypatch):
     monkeypatch.setenv("TORCHFERRY_START", "fresh")
     model = Line()

@@ -28,10 +28,9 @@ launch = functools.partial(torchferry.launch, nprocs=2, device="cpu")
 def why_not(*args, **options):
     with pytest.raises(torchferry.CrossingError) as caught:
         launch(lambda *_: None, *args, **options)
-    assert f"were not forked from the caller instead, because {caught.value.report.why_not_forked}." in str(
-        caught.value
-    )
-    return caught.value.report.why_not_forked
+    [note] = [note for note in caught.value.report.notes if note.code == "not-inherited"]
+    assert str(caught.value).endswith(note.reason)
+    return note.reason.partition("because ")[2]
 
 
 @pytest.mark.needs("compiler")
@@ -160,7 +159,7 @@ def test_another_system_or_the_portable_start_rules_it_out():
     from torchferry._workers import fork_safety
 
     os.environ["TORCHFERRY_START"] = "fresh"
-    assert why_not(running()) == "TORCHFERRY_START is set to fresh"
+    assert why_not(running()) == "TORCHFERRY_START is set to fresh."
     sys.platform = "darwin"
     reason = fork_safety.obstacle(for_loader=True, any_threads=True)
     sys.platform = "linux"

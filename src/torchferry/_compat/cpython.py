@@ -3,9 +3,11 @@
 import atexit
 import contextlib
 import gc
+import inspect
 import io
 import runpy
 import subprocess
+import types
 import weakref
 from typing import Any
 
@@ -22,6 +24,17 @@ def interpreter_flags() -> list[str]:
 def run_as_main(module: str, *, alter_argv: bool) -> None:
     """The function that `python -m` itself calls. The public one runs the code in a module that it then takes away."""
     runpy._run_module_as_main(module, alter_argv)  # type: ignore[attr-defined]
+
+
+def local_modules(frame: types.FrameType) -> dict[str, str]:
+    """The names of the modules that a running function has in its variables, by variable."""
+    values = frame.f_locals
+    found = {name: value.__name__ for name, value in values.items() if type(value) is types.ModuleType}
+    # Before Python 3.13 that is a snapshot, which the frame keeps. It would stop `del model` from freeing the model.
+    is_snapshot = type(values) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_snapshot and frame.f_trace is None and not {"locals", "vars", "exec"}.intersection(frame.f_code.co_names):
+        values.clear()
+    return found
 
 
 def run_exit_handlers() -> None:

@@ -89,7 +89,7 @@ class Path:
         for inner, holder in itertools.pairwise(self.upwards()):
             if ownership.is_user_code(holder.value) or _is_one_of(holder.value, _MUST_CROSS):
                 break
-            if not is_third_party(holder.value):  # a container, or a closure that the library has made
+            if not is_third_party(holder.value) or inner.step.after.startswith("["):  # a container, or a closure
                 continue
             is_part = packages is None or packages & _packages(holder.value) or inner.step.after.startswith("._")
             # torch's datasets and loaders only hold what they are given.

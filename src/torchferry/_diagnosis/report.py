@@ -11,6 +11,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+#: The code of the note that says why the workers were not forked from the caller.
+NOT_INHERITED = "not-inherited"
 _NOTES = "Crosses, but changes"
 _LONGEST_PATH = 400
 
@@ -71,7 +73,6 @@ class Report:
         notes: The objects that cross, but not as exact copies.
         sizes: The large parts of the payload, largest first.
         action: What is being tried, as it ends "can be ..." and "cannot be ...".
-        why_not_forked: In an error, why the workers could not inherit the objects as forks of the caller.
     """
 
     __module__ = "torchferry"
@@ -80,7 +81,6 @@ class Report:
     notes: list[Entry] = dataclasses.field(default_factory=list)
     sizes: list[Size] = dataclasses.field(default_factory=list)
     action: str = "sent to the workers"
-    why_not_forked: str = ""
 
     @property
     def ok(self) -> bool:
@@ -185,10 +185,8 @@ def _size_heading(report: Report) -> str:
 
 def _as_text(report: Report, *, problems_only: bool = False) -> str:
     blocks = [report.headline, *map(_entry_text, report.problems)]
-    if report.why_not_forked:
-        blocks.append(
-            f"The workers were not forked from the caller instead, because {printable(report.why_not_forked)}."
-        )
+    if problems_only:
+        blocks += [printable(note.reason) for note in report.notes if note.code == NOT_INHERITED]
     if report.notes and not problems_only:
         blocks += [f"{_NOTES}:", *map(_entry_text, report.notes)]
     if report.sizes and not problems_only:

@@ -27,7 +27,7 @@ class StartHook:
 
 def check_unsendable(unsendable: object) -> None:
     if not isinstance(unsendable, str) or unsendable not in get_args(Unsendable):
-        raise ValueError(f'unsendable must be "error", "proxy", "drop" or "fork", not {unsendable!r}')
+        raise ValueError(f'unsendable must be "error", "proxy" or "drop", or "fork" to inherit it, not {unsendable!r}')
 
 
 def pack(

@@ -11,9 +11,10 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torchferry._diagnosis import CrossingError, Report, causes, scan, unpack_path
+from torchferry import _context
+from torchferry._diagnosis import CrossingError, Entry, Report, causes, scan, unpack_path
 from torchferry._diagnosis.paths import Path
-from torchferry._diagnosis.report import shown_path
+from torchferry._diagnosis.report import NOT_INHERITED, shown_path
 from torchferry._diagnosis.walk import SEQUENCES
 from torchferry._pickling import lossy, packing
 from torchferry._pickling.pack_context import Reduced, Route, identity
@@ -47,7 +48,8 @@ def pack_without_culprits(
     `error` is what pickling raised. Without one, the only culprits are objects whose own pickling loses state.
     """
     why_not = ""
-    if fork_obstacle is not None and (error is None or how in ("error", "fork")):
+    is_allowed = how == "fork" or (_context.may_fork() and (error is None or how == "error"))
+    if fork_obstacle is not None and is_allowed:
         try:
             return _pack_for_a_fork(obj, roots, plan, error, how == "fork", fork_obstacle)
         except inheriting.NotSafe as unsafe:
@@ -66,7 +68,11 @@ def pack_without_culprits(
             _say_once(f'torchferry: unsendable="{how}" {done}')
             return payload
     # The report says all that the pickler's traceback would, and the latter may quote the user's values.
-    raise CrossingError(dataclasses.replace(scan.refusal(obj, roots, plan, error), why_not_forked=why_not)) from None
+    report = scan.refusal(obj, roots, plan, error)
+    if why_not:
+        reason = f"The workers were not forked from the caller instead, because {why_not}."
+        report.notes.append(Entry(report.problems[0].path, NOT_INHERITED, report.problems[0].kind, reason))
+    raise CrossingError(report) from None
 
 
 def _pack_for_a_fork(

@@ -95,8 +95,11 @@ class Slot:
 @dataclasses.dataclass(frozen=True)
 class Findings:
     slots: dict[Slot, Evidence]
-    #: Every name in the user's program.
-    words: set[str]
+    #: For each slot, every name in those of the user's modules that lead to it.
+    words: dict[Slot, dict[int, set[str]]]
+
+    def is_named_with(self, slot: Slot, name: str) -> bool:
+        return any(name in words for words in self.words.get(slot, {}).values())
 
 
 class _LastSearch:
@@ -140,7 +143,7 @@ def _function_in(value: Any) -> types.FunctionType | None:
 
 class _Search:
     def __init__(self, program: list[tuple[Mentions, dict[str, Any]]]) -> None:
-        self.found = Findings({}, set())
+        self.found = Findings({}, {})
         self._sources, self._module_count = [source for source, _ in program], len(sys.modules)
         self._holders: dict[int, Any] = {}
         self._read: set[object] = set()
@@ -151,9 +154,13 @@ class _Search:
         for source, values in program:
             for name, chains in source.aliases.items():
                 aliases.setdefault(id(values), {}).setdefault(name, set()).update(chains)
+        words: dict[int, set[str]] = {}
+        #: Those of the module that is being gone through.
+        self._words: set[str] = set()
         for source, values in program:
+            self._words = words.setdefault(id(values), set())
             for chain, is_written in source.chains.items():
-                self.found.words.update(chain)
+                self._words.update(chain)
                 for whole in _expanded(chain, aliases.get(id(values), {})):
                     self._resolve(whole, values, is_written)
         for chain in _ALWAYS_LOOKED_AT:
@@ -183,7 +190,7 @@ class _Search:
         """Follows a dotted name through modules and classes, and takes the variable at which it ends."""
         root = sys.modules.get(chain[1]) if not chain[0] else values.get(chain[0])
         path = chain[1 + (not chain[0]) :]
-        if root is None or not self._is_new(id(root), path, is_written):
+        if root is None or not self._is_new(id(root), path, is_written, id(self._words)):
             return
         self._follow(root, None)
         for number, name in enumerate(path):
@@ -241,6 +248,7 @@ class _Search:
         if is_wanted and (is_code or not _PER_PROCESS.fullmatch(module)):
             slot = Slot(module, holder.__qualname__ if isinstance(holder, type) else "", name)
             self.found.slots[slot] = max(evidence, self.found.slots.get(slot, evidence))
+            self.found.words.setdefault(slot, {})[id(self._words)] = self._words
 
     def _add_switch(self, holder: Any, name: str) -> bool:
         module = _module_name(holder)
@@ -259,7 +267,7 @@ class _Search:
         function = _function_in(value)
         if type(value) is types.MethodType and not depth and self._is_new(id(value.__self__), value.__name__):
             self._add_owner(value)
-        if function is None or not self._is_new(function, cls, depth):
+        if function is None or not self._is_new(function, cls, depth, id(self._words)):
             return
         code, module = function.__code__, sys.modules.get(str(function.__globals__.get("__name__")))
         if not _is_holder(module) or _PER_PROCESS.fullmatch(_module_name(module)):

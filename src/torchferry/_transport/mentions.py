@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from torchferry._compat import bytecode
+from torchferry._compat import bytecode, cpython
 from torchferry._pickling import ownership, sources
 
 #: A name, and the attributes taken from it in turn.
@@ -40,7 +40,16 @@ def of_program() -> list[tuple[Mentions, dict[str, Any]]]:
     found += ((_of_file(cell), main) for cell in sources.cells())
     running = [(frame.f_code, frame.f_globals) for frame in sources.user_frames()]
     running += ((each.__code__, main) for each in list(main.values()) if type(each) is types.FunctionType)
+    for frame in sources.user_frames():
+        if frame.f_code.co_name != "<module>" and (held := cpython.local_modules(frame)):
+            found.append((_of_variables(frozenset(held.items())), frame.f_globals))
     return found + [(_of_code(code), values) for code, values in running if code.co_filename.startswith("<")]
+
+
+@functools.lru_cache(1024)
+def _of_variables(modules: frozenset[tuple[str, str]]) -> Mentions:
+    """For the modules that a function was given, or got in a way that its source does not show."""
+    return Mentions(aliases={variable: {("", name)} for variable, name in modules})
 
 
 @functools.lru_cache(1024)
@@ -78,13 +87,13 @@ def _chain(node: ast.expr) -> Chain | None:
         return (node.id,)
     if isinstance(node, ast.Attribute):
         return (*inner, node.attr) if (inner := _chain(node.value)) else None
-    if isinstance(node, ast.Call) and node.args and (text := _text(node.args[-1])):
-        called = (_chain(node.func) or ("",))[-1]
-        if called in ("import_module", "__import__"):
-            return ("", text)
-        if called == "getattr" and (inner := _chain(node.args[0])):
-            return (*inner, text)
-    return None
+    if not isinstance(node, ast.Call) or not node.args:
+        return None
+    if name := _text(node.args[0]):  # it may be `import_module`, or something like it
+        return ("", name)
+    is_lookup = _chain(node.func) == ("getattr",) and len(node.args) > 1
+    inner, name = (_chain(node.args[0]), _text(node.args[1])) if is_lookup else (None, None)
+    return (*inner, name) if inner and name else None
 
 
 def _text(node: ast.expr) -> str | None:

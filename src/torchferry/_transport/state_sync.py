@@ -14,7 +14,7 @@ import functools
 import sys
 import threading
 import types
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torchferry import _context
@@ -114,8 +114,7 @@ class Comparison:
         self._different: set[int] = set()
         self.user_objects: dict[int, object] = {}
         of_libraries = ctx.state(offers.Offers).of_libraries
-        found = library_slots.find()
-        self._words = found.words
+        self._found = found = library_slots.find()
         for slot, evidence in {**_context.process.state(_Inherited), **found.slots}.items():
             node = self._add(slot, evidence)
             if not (evidence is Evidence.NEARBY or slot.owner or node.parts is None or registry.find(type(node.value))):
@@ -157,7 +156,7 @@ class Comparison:
             node, evidence = _describe(slot, unique)[0], self._evidence[slot]
             edits = list(_differences(node, theirs, (), evidence))
             if not ownership.is_users(slot.module):
-                edits = [edit for edit in edits if not _is_from_an_import(slot, edit, self._words)]
+                edits = [edit for edit in edits if not _is_from_an_import(slot, edit, self._found)]
             if not edits:
                 self._agreed[slot, self._runs_script] = node.digest
                 continue
@@ -193,14 +192,14 @@ def _is_importable(code: Any) -> bool:
     return code.__module__ not in ownership.MAIN_NAMES and ownership.is_users(code.__module__)
 
 
-def _is_from_an_import(slot: Slot, edit: Edit, words: Container[str]) -> bool:
+def _is_from_an_import(slot: Slot, edit: Edit, found: library_slots.Findings) -> bool:
     """Whether it is an entry that another library has made for its own classes, which the user's source never names."""
     parts = [*variables.nearest(edit.key), *variables.nearest(edit.value)]
     if not edit.labels or edit.value is MISSING or any(map(ownership.is_user_code, parts)):
         return False
     code = [part for part in parts if isinstance(part, (type, types.FunctionType))]
     foreign = [each for each in code if str(each.__module__).partition(".")[0] != slot.module.partition(".")[0]]
-    return bool(foreign) and not any(each.__name__ in words for each in foreign)
+    return slot in found.words and bool(foreign) and not any(found.is_named_with(slot, f.__name__) for f in foreign)
 
 
 def _differences(node: Node, theirs: Outline | None, labels: tuple[str, ...], evidence: Evidence) -> Iterator[Edit]:

@@ -176,15 +176,15 @@ def start_path() -> str:
     return chosen if can_fork and not state.has_other_executable() else "fresh"
 
 
-def fork_obstacle(*, for_loader: bool = False) -> checked.ForkObstacle | None:
-    """What `checked.pack` asks before it lets workers inherit an object. None if the user has turned that off."""
+def fork_obstacle(*, for_loader: bool = False) -> checked.ForkObstacle:
+    """What `checked.pack` asks before it lets workers inherit an object."""
 
     def find(any_threads: bool) -> str | None:
         if os.environ.get("TORCHFERRY_START") == "fresh":
             return "TORCHFERRY_START is set to fresh"
         return fork_safety.obstacle(for_loader=for_loader, any_threads=any_threads)
 
-    return find if _context.may_fork() else None
+    return find
 
 
 def warm(*modules: str) -> None:
