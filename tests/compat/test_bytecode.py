@@ -49,6 +49,16 @@ def test_what_a_function_writes_and_returns():
     assert bytecode.returns_nothing(setter.__code__) and not bytecode.returns_nothing(getter.__code__)
 
 
+def test_assigning_a_nonlocal_variable():
+    count = 0
+
+    def advance():
+        nonlocal count
+        count += 1
+
+    assert bytecode.writes_closure(advance.__code__) and not bytecode.writes_closure((lambda: count).__code__)
+
+
 def test_dotted_names_and_the_arguments_of_calls():
     code = compile("a.b.c = 1\nshell().system('ls')", "<source>", "exec")
     assert {(("a", "b", "c"), True), (("shell",), False)} <= set(bytecode.attribute_chains(code))

@@ -2,6 +2,7 @@
 
 import textwrap
 
+import pytest
 import torch
 from torch.testing import assert_close
 

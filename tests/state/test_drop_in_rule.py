@@ -46,6 +46,39 @@ def test_generators_caches_and_what_an_initializer_fills_stay_the_workers_own(tm
     assert as_under_spawn(tmp_path, source) == "True {'worker': 1}\n" * 2 + "2\n"
 
 
+def test_a_total_stays_the_workers_own_however_the_worker_gets_at_it(tmp_path):
+    source = """
+        import multiprocessing as mp, os
+        RETURNED, HELD, BOUND = [], [], []
+        push = BOUND.append
+
+        def returned():
+            return RETURNED
+        class Holder:
+            def __init__(self, items):
+                self.items = items
+            def add(self):
+                self.items.append(1)
+        def own_pid():
+            global PID
+            try:
+                return PID
+            except NameError:
+                PID = os.getpid()
+                return PID
+
+        def work():
+            returned().append(1), Holder(HELD).add(), push(1)
+            return len(RETURNED), len(HELD), len(BOUND), own_pid() == os.getpid()
+
+        if __name__ == "__main__":
+            work()
+            with mp.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(work))
+    """
+    assert as_under_spawn(tmp_path, source) == "(1, 1, 1, True)\n"
+
+
 def test_a_global_is_packed_for_each_worker_and_not_for_each_task(tmp_path):
     source = """
         import multiprocessing as mp

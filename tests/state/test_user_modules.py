@@ -93,6 +93,25 @@ def test_what_the_top_level_computes_from_the_rank_stays_the_ranks_own(install):
     assert torchferry.launch(job.read, nprocs=2, device="cpu") == [(["a", "c"], 2), (["b", "d"], 2)]
 
 
+def test_so_do_a_class_attribute_a_choice_of_function_and_a_name_from_a_star_import(install):
+    install("place", "import os\nRANK = int(os.environ.get('RANK', 0))")
+    source = """
+        from place import *
+        pick = max if RANK == 0 else min
+        class Config:
+            rank = RANK
+        def read(): return RANK, pick(1, 2), Config.rank
+    """
+    assert torchferry.launch(install("starred", source).read, nprocs=2, device="cpu") == [(0, 2, 0), (1, 1, 1)]
+
+
+def test_a_parser_of_the_top_level_parses_as_before(install):
+    source = "import argparse\nPARSER = argparse.ArgumentParser()\ndef parse(): return vars(PARSER.parse_args([]))"
+    command_line = install("command_line", source)
+    command_line.PARSER.add_argument("--lr", default=0.1)
+    assert in_a_rank(command_line.parse) == {"lr": 0.1}
+
+
 def test_an_address_that_the_top_level_made_is_not_replaced(install):
     source = """
         import ctypes, types

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import functools
 import gc
+import importlib
 import os
 import random
 import socket
@@ -113,15 +114,15 @@ def test_two_loader_workers_read_800_random_records_from_one_native_reader(tmp_p
     records, order = Records(tmp_path / "records"), random.Random(0).sample(range(800), 800)
     assert records[5] == (5, 5)
 
-    def read():
-        context = torchferry.get_context()
+    def read(context):
         return list(
             torch.utils.data.DataLoader(records, None, sampler=order, num_workers=2, multiprocessing_context=context)
         )
 
-    assert read() == [[n, n] for n in order]
+    assert read(torchferry.get_context()) == [[n, n] for n in order]
     assert os.lseek(records.libc.fileno(records.file), 0, os.SEEK_CUR) // 8192 == 5
-    assert launch(read) == [[[n, n] for n in order]] * 2  # a rank's own loader, beside gloo's threads
+    for context in (torchferry.get_context(), "fork"):  # a rank's own loader, beside gloo's threads
+        assert launch(read, context) == [[[n, n] for n in order]] * 2
 
 
 @alone
@@ -176,6 +177,13 @@ def test_what_the_workers_would_fight_over_rules_it_out():
     shared = torch.zeros(1)
     torchferry.spawn(lambda *_: None, (shared,))
     assert "would not be private" in why_not(shared.add_(1) for _ in "a")
+
+
+@alone
+def test_a_global_that_is_computed_from_the_rank_rules_it_out(tmp_path):
+    (tmp_path / "which.py").write_text("import os\nRANK = os.environ.get('RANK')\ndef read(): return RANK")
+    sys.path.insert(0, str(tmp_path))
+    assert "`which.RANK` is computed from the rank" in why_not(running(), importlib.import_module("which").read)
 
 
 @alone

@@ -21,9 +21,9 @@ def is_readable() -> bool:
     code = compile(_SAMPLE, "<sample>", "exec")
     inner = next(each for each in nested_code(code) if each.co_name == "f")
     return (
-        {"c", "d", "e"} <= set(globals_read(code))
+        {"c", "d", "e"} <= set(globals_read.__wrapped__(code))
         and {("a", 1), ("b", 2), ("a", 3), ("f", 4)} <= set(names_bound(code))
-        and globals_written(inner) == {"b"}
+        and globals_written.__wrapped__(inner) == {"b"}
         and may_write_globals(inner)
         and attributes_written(code) == {"g"}
         and returns_nothing(code)
@@ -38,6 +38,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
+@functools.lru_cache(1 << 16)
 def globals_read(code: CodeType) -> tuple[str, ...]:
     instructions = (instruction for inner in nested_code(code) for instruction in dis.get_instructions(inner))
     return tuple(dict.fromkeys(i.argval for i in instructions if i.opname in _READS))
@@ -61,6 +62,11 @@ def globals_written(code: CodeType) -> frozenset[str]:
 def attributes_written(code: CodeType) -> frozenset[str]:
     instructions = (instruction for inner in nested_code(code) for instruction in dis.get_instructions(inner))
     return frozenset(i.argval for i in instructions if i.opname == "STORE_ATTR")
+
+
+def writes_closure(code: CodeType) -> bool:
+    """Whether a function assigns a `nonlocal` variable."""
+    return any(i.opname == "STORE_DEREF" and i.argval in code.co_freevars for i in dis.get_instructions(code))
 
 
 def attribute_chains(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:

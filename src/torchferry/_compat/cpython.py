@@ -11,6 +11,8 @@ import types
 import weakref
 from typing import Any
 
+from torchferry._compat import bytecode
+
 #: The modules whose frames lie between a lookup in `os.environ` and the code that asked for it.
 ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc")
 
@@ -28,11 +30,12 @@ def run_as_main(module: str, *, alter_argv: bool) -> None:
 
 def local_modules(frame: types.FrameType) -> dict[str, str]:
     """The names of the modules that a running function has in its variables, by variable."""
+    if {"locals", "vars", "exec"}.intersection(bytecode.globals_read(frame.f_code)):
+        return {}  # asking would change the dictionary that the function has got from these
     values = frame.f_locals
     found = {name: value.__name__ for name, value in values.items() if type(value) is types.ModuleType}
     # Before Python 3.13 that is a snapshot, which the frame keeps. It would stop `del model` from freeing the model.
-    is_snapshot = type(values) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_snapshot and frame.f_trace is None and not {"locals", "vars", "exec"}.intersection(frame.f_code.co_names):
+    if type(values) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
         values.clear()
     return found
 

@@ -12,7 +12,7 @@ from torchferry._diagnosis.paths import Path, is_installed, is_raw, is_third_par
 from torchferry._diagnosis.report import Entry
 from torchferry._diagnosis.steps import KEY, StepWalk
 from torchferry._diagnosis.walk import ATOMS
-from torchferry._pickling.lossy import LOSES_STATE, MAY_LOSE_STATE
+from torchferry._pickling.lossy import LOSES_STATE, MAY_LOSE_STATE, NATIVE_REFUSAL
 from torchferry._pickling.pack_context import Refusal, Route
 from torchferry._pickling.registry import type_name
 
@@ -33,8 +33,6 @@ _CODES = {
     "torch.distributed.distributed_c10d.ProcessGroup": "process-group",
 }
 _PICKLE_METHODS = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
-#: As CPython, pybind11 and Cython put it.
-_NATIVE_REFUSAL = re.compile("cannot pickle|cannot be pickled|no default __reduce__|for pickling")
 #: A proxy would not cure these: it would block the one thread that serves it, or hide a mistake.
 NEVER_PROXIED = frozenset({"too-deep", "fork-only", "process-group", "needs-descriptor", "notebook-magic"})
 #: A fork does not cure a connection, a writer or a thread, which the workers would fight over.
@@ -107,7 +105,7 @@ def _has_native_state(obj: object, error: Exception) -> bool:
     if issubclass(type(obj), _NAMED_CODE):
         return False
     in_python = any(frame.f_code.co_filename.endswith(".py") for frame, _ in places.foreign_frames(error))
-    return isinstance(error, TypeError) and not in_python and bool(_NATIVE_REFUSAL.search(str(error)))
+    return isinstance(error, TypeError) and not in_python and bool(NATIVE_REFUSAL.search(str(error)))
 
 
 def describe(culprit: Culprit, route: Route) -> Entry:

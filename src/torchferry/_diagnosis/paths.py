@@ -85,7 +85,9 @@ class Path:
 
     def library_object(self) -> "Path":
         """The outermost object of the library that this is a part of: `document` for `document.this.this`."""
-        found, packages = self, _packages(self.value) if is_third_party(self.value) and not is_raw(self.value) else None
+        # A class without a module file, such as SWIG's pointer, is of no library that a user knows.
+        is_known = is_third_party(self.value) and ownership.source_file(sys.modules.get(type(self.value).__module__))
+        found, packages = self, _packages(self.value) if is_known and not is_raw(self.value) else None
         for inner, holder in itertools.pairwise(self.upwards()):
             if ownership.is_user_code(holder.value) or _is_one_of(holder.value, _MUST_CROSS):
                 break

@@ -9,6 +9,7 @@ import builtins
 import dataclasses
 import functools
 import inspect
+import itertools
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,8 +28,10 @@ _MUTATING_METHODS = frozenset(
     | {"setdefault", "sort", "subtract", "update", "write", "__setitem__", "__setattr__"}
 )
 #: These change their first argument.
-_MUTATING_FUNCTIONS = frozenset({"next", "shuffle", "heappush", "heappop", "heapreplace", "heapify", "insort"})
-_DEEPEST_CALL = 20
+_MUTATING_FUNCTIONS = frozenset(
+    {"next", "shuffle", "heappush", "heappop", "heapreplace", "heapify", "insort"} | {"at", "copyto"}
+)
+_DEEPEST_CALL = 12
 
 
 @dataclasses.dataclass
@@ -94,25 +97,30 @@ def _nodes(definition: sources.Function) -> list[ast.AST]:
 class _CallReader:
     def __init__(self) -> None:
         self.effects = Effects()
-        self._read: set[object] = set()
+        #: What each function returns, for the arguments that it was read with.
+        self._results: dict[object, list[_Ref]] = {}
+        #: What constructors and methods store on their instances, by the id of the class and the attribute.
+        self.fields: dict[Key, list[_Ref]] = {}
         self._depth = 0
 
-    def call(self, function: Any, args: Sequence[list[_Ref]], kwargs: Mapping[str, list[_Ref]]) -> bool:
-        """Reads what is called, if it is the user's. Returns whether it is."""
+    def call(self, function: Any, args: Sequence[list[_Ref]], kwargs: Mapping[str, list[_Ref]]) -> list[_Ref] | None:
+        """Reads what is called, and returns what that may. None if it is not the user's."""
         if type(function) is types.MethodType:
             return self.call(function.__func__, [[_Ref(function.__self__)], *args], kwargs)
+        if type(function) is types.BuiltinFunctionType and function.__name__ in _MUTATING_METHODS:
+            self.effects.changed.add(id(function.__self__))  # as after `push = items.append`
         if (inner := objects.namespace(function).get("__wrapped__")) is not None and inner is not function:
             return self.call(inner, args, kwargs)
         if not ownership.is_user_code(function):
-            return False
+            return None
         if type(function) is types.FunctionType:
             cells = {name: [_Ref(value)] for name, value in code_refs.cell_values(function).items()}
-            self.run(function.__code__, function.__globals__, args, kwargs, cells)
-            return True
+            return self.run(function.__code__, function.__globals__, args, kwargs, cells)
         is_class = issubclass(type(function), type)
         method = inspect.getattr_static(function, "__init__" if is_class else "__call__", None)
         own = _Ref(function, "instance" if is_class else "value")
-        return type(method) is types.FunctionType and self.call(method, [[own], *args], kwargs)
+        result = self.call(method, [[own], *args], kwargs) if type(method) is types.FunctionType else None
+        return [own] if is_class and result is not None else result
 
     def run(
         self,
@@ -121,16 +129,16 @@ class _CallReader:
         args: Sequence[list[_Ref]],
         kwargs: Mapping[str, list[_Ref]],
         cells: Mapping[str, list[_Ref]],
-    ) -> None:
+    ) -> list[_Ref]:
         given = {**cells, **dict(zip(code.co_varnames[: code.co_argcount], args, strict=False)), **kwargs}
         case = code, frozenset((name, id(ref.value), ref.what) for name, refs in given.items() for ref in refs)
-        if case in self._read or self._depth > _DEEPEST_CALL:
-            return
-        self._read.add(case)
-        self._depth += 1
-        for definition in sources.definitions(code, sources.text_of(code.co_filename)):
-            _Body(self, values, _nodes(definition), given).run()
-        self._depth -= 1
+        if case not in self._results and self._depth < _DEEPEST_CALL:
+            result = self._results[case] = []
+            self._depth += 1
+            for definition in sources.definitions(code, sources.text_of(code.co_filename)):
+                _extend(result, _Body(self, values, _nodes(definition), given).run())
+            self._depth -= 1
+        return self._results.get(case, [])
 
 
 class _Body:
@@ -151,6 +159,7 @@ class _Body:
             inside = [node.body] if isinstance(node, ast.Lambda) else getattr(node, "decorator_list", [])
             self._nodes += (part for each in inside for part in ast.walk(each))
         self._is_top_level = is_top_level
+        self._results: dict[int, list[_Ref]] = {}
         self._declared = {name for node in self._nodes if isinstance(node, ast.Global) for name in node.names}
         self._locals: dict[str, list[_Ref]] = {name: list(refs) for name, refs in given.items()}
         for node in self._nodes:
@@ -162,7 +171,8 @@ class _Body:
     def _is_global(self, name: str) -> bool:
         return self._is_top_level or name in self._declared
 
-    def run(self, *, binds: bool = True) -> None:
+    def run(self, *, binds: bool = True) -> list[_Ref]:
+        """Records its effects, and returns what it may."""
         for _ in range(2):  # an alias may be made from one that is assigned further down
             for node in self._nodes:
                 self._note_alias(node)
@@ -179,6 +189,8 @@ class _Body:
                     self._store(node)
             elif binds and self._is_top_level and isinstance(node, sources.SCOPES):
                 self._effects.rebound.add((id(self._values), node.name))
+        results = (node.value for node in self._nodes if isinstance(node, ast.Return) and node.value is not None)
+        return [ref for result in results for ref in self._refs(result)]
 
     def _note_alias(self, node: ast.AST) -> None:
         if isinstance(node, (ast.Assign, ast.AnnAssign, ast.NamedExpr)) and node.value is not None:
@@ -196,8 +208,11 @@ class _Body:
 
     def _bind(self, target: ast.expr, refs: list[_Ref]) -> None:
         if isinstance(target, ast.Name):
-            known = self._locals.setdefault(target.id, [])
-            known += [ref for ref in refs if not any(ref.value is v and ref.what == what for v, what in known)]
+            _extend(self._locals.setdefault(target.id, []), refs)
+        elif isinstance(target, ast.Attribute):
+            for owner in self._refs(target.value):
+                if owner.what == "instance":
+                    _extend(self._reader.fields.setdefault((id(owner.value), target.attr), []), refs)
         elif isinstance(target, (ast.Tuple, ast.List)):
             for element in target.elts:
                 self._bind(element, _parts(refs))
@@ -207,7 +222,11 @@ class _Body:
             is_global = node.id in self._values and (node.id not in self._locals or self._is_global(node.id))
             return [*self._locals.get(node.id, ()), *([_Ref(self._values[node.id])] if is_global else ())]
         if isinstance(node, ast.Attribute):
-            return [found for ref in self._refs(node.value) for found in _attribute(ref, node.attr)]
+            owners = self._refs(node.value)
+            fields = (
+                self._reader.fields.get((id(ref.value), node.attr), []) for ref in owners if ref.what == "instance"
+            )
+            return [*(found for ref in owners for found in _attribute(ref, node.attr)), *itertools.chain(*fields)]
         if isinstance(node, ast.Subscript):
             return _parts(self._refs(node.value))
         if isinstance(node, (ast.Tuple, ast.List, ast.BoolOp, ast.IfExp)):
@@ -215,13 +234,17 @@ class _Body:
         if not isinstance(node, ast.Call):
             return []
         name, first = _last_name(node.func), self._refs(node.args[0]) if node.args else []
-        if isinstance(node.func, ast.Attribute):
-            return _parts(self._refs(node.func.value)) if name in ("get", "setdefault", "values", "items") else []
+        if isinstance(node.func, ast.Attribute) and name in ("get", "setdefault", "values", "items"):
+            return _parts(self._refs(node.func.value))
         if name == "globals":
             return [_Ref(self._values, "variables")]
         if name in ("vars", "type"):
             return [found for ref in first for found in _attribute(ref, "__dict__" if name == "vars" else "__class__")]
-        return _parts(first) if name in ("getattr", "enumerate", "zip", "reversed") else []
+        if name in ("getattr", "enumerate", "zip", "reversed"):
+            return _parts(first)
+        if id(node) not in self._results:
+            self._results[id(node)] = self._call(node.func, node.args, node.keywords)
+        return self._results[id(node)]
 
     def _store(self, node: ast.AST) -> None:
         if isinstance(node, ast.Name) and self._is_global(node.id):
@@ -245,7 +268,7 @@ class _Body:
             elif what != "instance" and type(value) not in objects.SCALARS:
                 self._effects.changed.add(id(value))
 
-    def _call(self, callee: ast.expr, positional: list[ast.expr], keywords: list[ast.keyword]) -> None:
+    def _call(self, callee: ast.expr, positional: list[ast.expr], keywords: list[ast.keyword]) -> list[_Ref]:
         name, args = _last_name(callee), [self._refs(each) for each in positional]
         kwargs = {each.arg: self._refs(each.value) for each in keywords if each.arg}
         passed = [ref for refs in (*args, *kwargs.values()) for ref in refs]
@@ -253,33 +276,41 @@ class _Body:
             if type(ref.value) is types.FunctionType:  # a thread's target, or a callback
                 self._reader.call(ref.value, [], {})
         if name in ("setattr", "delattr") and len(args) > 1:
-            return self._set_attribute(args[0], _name_in(positional[1]))
-        if name in _MUTATING_FUNCTIONS and args:
-            return self._change(args[0])
+            self._set_attribute(args[0], _name_in(positional[1]))
+            return []
         if isinstance(callee, ast.Attribute):
-            is_read = [self._call_method(ref, name, args, kwargs) for ref in self._refs(callee.value)]
+            results = [self._call_method(ref, name, args, kwargs) for ref in self._refs(callee.value)]
         else:
-            is_read = [self._reader.call(ref.value, args, kwargs) for ref in self._refs(callee)] or [
-                name in vars(builtins)
-            ]
-        if not any(is_read):
-            self._effects.handed_over.update(id(ref.value) for ref in passed)
+            results = [self._reader.call(ref.value, args, kwargs) for ref in self._refs(callee)]
+        if all(result is None for result in results):
+            self._change([*kwargs.get("out", ()), *(args[0] if name in _MUTATING_FUNCTIONS and args else ())])
+            if not (isinstance(callee, ast.Name) and name in vars(builtins)):
+                self._effects.handed_over.update(id(ref.value) for ref in passed)
+        return [ref for result in results for ref in result or ()]
 
-    def _call_method(self, on: _Ref, name: str, args: list[list[_Ref]], kwargs: dict[str, list[_Ref]]) -> bool:
+    def _call_method(
+        self, on: _Ref, name: str, args: list[list[_Ref]], kwargs: dict[str, list[_Ref]]
+    ) -> list[_Ref] | None:
         if on.what in ("value", "instance"):
-            member = inspect.getattr_static(on.value, name, None)
+            member: Any = inspect.getattr_static(on.value, name, None)
             cls = on.value if issubclass(type(on.value), type) else type(on.value)
             if type(member) in (classmethod, staticmethod):
                 member, own = member.__func__, [[_Ref(cls)]] * (type(member) is classmethod)
             else:
                 own = [] if _holder(on) is not None else [[on]]
-            if member is not None and self._reader.call(member, [*own, *args], kwargs):
-                return True
+            if member is not None and (result := self._reader.call(member, [*own, *args], kwargs)) is not None:
+                return result
         if name in _MUTATING_METHODS or (name.endswith("_") and not name.endswith("__")):  # as in torch
             self._change([on])
         elif on.what != "instance" and not (on.what == "value" and objects.container_of(type(on.value))):
             self._effects.handed_over.add(id(on.value))
-        return False
+        return None
+
+
+def _extend(known: list[_Ref], refs: list[_Ref]) -> None:
+    for ref in list(refs):
+        if not any(ref.value is value and ref.what == what for value, what in known):
+            known.append(ref)
 
 
 def _last_name(callee: ast.expr) -> str:

@@ -9,6 +9,7 @@ import glob
 import importlib.machinery
 import itertools
 import os
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -23,6 +24,9 @@ from torchferry._util import objects, rng
 
 #: The codes of the notes on an object that is sure to arrive without some of its state, and on one that may.
 LOSES_STATE, MAY_LOSE_STATE = "loses-state", "may-lose-state"
+
+#: As CPython, pybind11 and Cython put it.
+NATIVE_REFUSAL = re.compile("cannot pickle|cannot be pickled|no default __reduce__|for pickling")
 
 _METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 #: After this many sound instances of a class, the others are taken to be sound too.
@@ -151,8 +155,8 @@ def _is_native(value: Any) -> bool:
         return False
     try:
         value.__reduce_ex__(5)
-    except Exception:
-        return True
+    except Exception as error:
+        return isinstance(error, TypeError) and bool(NATIVE_REFUSAL.search(str(error)))
     return False
 
 

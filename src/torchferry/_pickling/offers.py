@@ -16,6 +16,7 @@ from torchferry._pickling.delivery import Root
 from torchferry._pickling.namespaces import Namespaces
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
 from torchferry._pickling.variables import Key, Variable
+from torchferry._util import rng
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +68,8 @@ class Offers:
         self.left_out: set[Key] = set()
         #: For a launch: the variables that are not sent, and that a rank compares with its own instead.
         self.compared: dict[Key, Variable] = {}
+        #: For a launch: the variables that each rank's top level computes from its rank.
+        self.per_rank: list[Variable] = []
         #: For a launch: the objects that libraries hold as globals, by id, with the module and the name of each.
         self.of_libraries: dict[int, tuple[str, str]] = {}
         if ctx.route is Route.PROCESS:
@@ -91,6 +94,7 @@ class Offers:
             return []
         self.taken.add(variable.key)
         if not is_rebound and self._is_per_rank(variable):
+            self.per_rank.append(variable)
             return []
         if not is_rebound and variables.is_decorated(variable):
             if type(value) in variables.METHODS:  # a compiled kernel differs by what it has compiled
@@ -107,9 +111,9 @@ class Offers:
         """Whether it is a value such as `int(os.environ["RANK"])`, of which the caller's would be wrong in a rank."""
         value = variable.value
         is_simple = variables.is_plain(value) or registry.type_name(type(value)) == "torch.device"
-        if not is_simple or type(value) is dict or not isinstance(variable.holder, dict):
+        if not (is_simple or isinstance(value, variables.CODE) or rng.is_generator(value)) or type(value) is dict:
             return False
-        is_derived = variable.name in _context.process.state(sources.PerRankNames)[variable.module]
+        is_derived = variable.qualname in _context.process.state(sources.PerRankNames)[variable.module]
         return is_derived and not self._ctx.state(_settings).was_rebound(variable)
 
     def assignment(

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchferry import _context
+from torchferry._compat import bytecode
 from torchferry._pickling import (
     code_refs,
     delivery,
@@ -134,8 +135,14 @@ class Reach:
             return []
         if use > Use.POSSIBLE:
             self._offers.worker_code.append(function)
-        found = self._read_globals(space, code_refs.global_names(function.__code__), use, by_name=by_name)
-        found += self._read_globals(space, code_refs.indirect_names(function), min(use, Use.LIKELY), by_name=by_name)
+        used = code_refs.global_names(function.__code__)
+        made = bytecode.globals_written(function.__code__) if bytecode.may_write_globals(function.__code__) else ()
+        if space.is_made_there and not self._offers.everything and {"NameError", "globals"}.intersection(used):
+            # It makes these when it finds them missing, once in each process.
+            used = tuple(name for name in used if name not in made)
+        found = self._read_globals(space, used, use, by_name=by_name)
+        indirect = [name for name in code_refs.indirect_names(function) if name not in made]
+        found += self._read_globals(space, indirect, min(use, Use.LIKELY), by_name=by_name)
         if self._ctx.route is Route.BYTES:
             return found
         self.imports_by_name |= use > Use.POSSIBLE and code_refs.computes_module_names(function.__code__)

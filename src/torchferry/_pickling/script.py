@@ -12,6 +12,7 @@ import types
 from torchferry import _context
 from torchferry._compat import bytecode
 from torchferry._pickling import sources
+from torchferry._util import objects
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +100,10 @@ def _read(code: types.CodeType, line: int) -> Script | None:
         return None
     stores = list(bytecode.names_bound(code))
     top_level = {name for name, at in stores if at not in guarded}
+    for node in sources.same_scope(tree.body):
+        if isinstance(node, ast.ImportFrom) and node.names[0].name == "*" and node.lineno not in guarded:
+            values = objects.namespace(sys.modules.get(node.module or ""))
+            top_level.update(values.get("__all__") or (name for name in values if not name.startswith("_")))
     rebound = {name for name, at in stores if at in guarded or at > line}
     rebound.update(name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names)
     sources.text_of(code.co_filename)  # keeps the text, in case the file is edited later

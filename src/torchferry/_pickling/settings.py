@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterable
 
 from torchferry import _context
+from torchferry._compat import bytecode
 from torchferry._pickling import effects, fingerprints, ownership, sources, variables
 from torchferry._pickling.effects import Effects
 from torchferry._pickling.script import Script
@@ -142,4 +143,6 @@ def _touches(done: Effects, variable: Variable) -> bool:
 
 def _advances(obj: object) -> bool:
     """Whether using it changes it."""
+    if type(obj) is types.FunctionType:
+        return bytecode.writes_closure(obj.__code__)
     return rng.is_generator(obj) or hasattr(type(obj), "__next__")

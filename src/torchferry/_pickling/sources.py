@@ -195,15 +195,20 @@ class PerRankNames(dict[str, set[str]]):
                 with contextlib.suppress(ImportError):
                     theirs = self[importlib.util.resolve_name(name, values.get("__package__"))]
                     found.update(each.asname or each.name for each in statement.names if each.name in theirs)
-            elif not isinstance(statement, ast.ClassDef):
-                is_direct = mentions_rank and _PER_RANK.search(ast.unparse(statement))
-                if is_direct or any(self._is_one(node, found, values) for node in ast.walk(statement)):
-                    found.update(_bound([statement]))
+                    found.update(theirs if statement.names[0].name == "*" else ())
+                continue
+            is_class = isinstance(statement, ast.ClassDef)
+            for part in statement.body if is_class else [statement]:  # type: ignore[attr-defined]
+                is_direct = mentions_rank and _PER_RANK.search(ast.unparse(part))
+                if is_direct or any(self._is_one(node, found, values) for node in ast.walk(part)):
+                    found.update(f"{statement.name}.{name}" if is_class else name for name in _bound([part]))  # type: ignore[attr-defined]
         return found
 
     def _is_one(self, node: ast.AST, own: set[str], values: dict[str, object]) -> bool:
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
             owner = values.get(node.value.id)
+            if f"{node.value.id}.{node.attr}" in own:
+                return True
             return type(owner) is types.ModuleType and node.attr in self[owner.__name__]
         return isinstance(node, ast.Name) and node.id in own
 

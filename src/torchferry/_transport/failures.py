@@ -17,6 +17,7 @@ from torchferry._diagnosis.paths import Path
 from torchferry._diagnosis.report import NOT_INHERITED, shown_path
 from torchferry._diagnosis.walk import SEQUENCES
 from torchferry._pickling import lossy, packing
+from torchferry._pickling.offers import Offers
 from torchferry._pickling.pack_context import Reduced, Route, identity
 from torchferry._pickling.remote import RemoteRef
 from torchferry._transport import inheriting
@@ -93,11 +94,14 @@ def _pack_for_a_fork(
     if reason := obstacle(is_asked_for):
         raise inheriting.NotSafe(reason)
     try:
-        payload = packing.pack(obj, dataclasses.replace(plan, inherited=inherited))
-    except packing.NoRoom:
-        raise
+        ctx, stream = packing.trace(obj, dataclasses.replace(plan, inherited=inherited))
     except Exception:
         raise inheriting.NotSafe("the rest could not be sent even then") from None
+    if own := ctx.state(Offers).per_rank[:1]:
+        ctx.close()
+        how = "Compute it inside the launched function"
+        raise inheriting.NotSafe(f"`{own[0]}` is computed from the rank on import, which a fork does not repeat. {how}")
+    payload = packing.finish(ctx, stream)
     paths = _listed([culprit.path for culprit in culprits])
     logging.getLogger("torchferry").info("The workers are forks of this process, so that they inherit %s.", paths)
     return payload

@@ -217,7 +217,7 @@ class _Search:
             return
         self._holders[id(holder)] = holder
         for name, value in list(vars(holder).items()):
-            if type(value) in variables.METHODS and any(map(ownership.is_user_code, _functions_of(value))):
+            if hasattr(type(value), "__get__") and any(map(ownership.is_user_code, _functions_of(value))):
                 self._add(holder, name, Evidence.NEARBY)
         if isinstance(holder, type):
             hooks = [vars(type(holder)).get(name) for name in ("__new__", "__init__")]
@@ -245,7 +245,8 @@ class _Search:
         else:
             is_nearby_stdlib = evidence is Evidence.NEARBY and _package(module) in sys.stdlib_module_names
             is_wanted = not (variables.is_dunder(name) or fingerprints.is_cache(name, value) or is_nearby_stdlib)
-        if is_wanted and (is_code or not _PER_PROCESS.fullmatch(module)):
+        is_new_builtin = module == "builtins" and evidence is Evidence.WRITTEN
+        if is_wanted and (is_code or is_new_builtin or not _PER_PROCESS.fullmatch(module)):
             slot = Slot(module, holder.__qualname__ if isinstance(holder, type) else "", name)
             self.found.slots[slot] = max(evidence, self.found.slots.get(slot, evidence))
             self.found.words.setdefault(slot, {})[id(self._words)] = self._words
@@ -287,6 +288,7 @@ class _Search:
                     continue
                 if (_is_module(member) or isinstance(member, type)) and not any(member is h for h in holders):
                     holders.append(member)
+                    self._visit(member if isinstance(member, type) else None)
                 elif depth < _DEEPEST_CALL and _package(_module_name(holder)) == _package(_module_name(module)):
                     self._follow(member, holder if isinstance(holder, type) else None, depth + 1)
 
@@ -298,7 +300,10 @@ def _expanded(chain: Chain, aliases: dict[str, set[Chain]], depth: int = 3) -> I
 
 
 def _functions_of(value: object) -> Iterable[object]:
-    return [value] if type(value) is types.FunctionType else code_refs.code_inside(value)
+    """A function, or what a descriptor such as a property or one of pandas' accessors holds."""
+    if type(value) is types.FunctionType:
+        return [value]
+    return code_refs.code_inside(value) if type(value) in variables.METHODS else objects.namespace(value).values()
 
 
 def _holds_user_code(value: object) -> bool:

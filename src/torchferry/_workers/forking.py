@@ -14,9 +14,10 @@ import socket
 import stat
 import subprocess
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from torchferry import _context
@@ -103,6 +104,7 @@ def _become_worker(
         atexit.register(_flush, writers)
         for fd, position in positions.items():
             _reopen(fd, position)
+        _keep_private_in_forks(positions)
         _disconnect()
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         _context.process.is_fork_of_caller = True
@@ -132,6 +134,22 @@ def _reopen(fd: int, position: int) -> None:
     os.lseek(own, position, os.SEEK_SET)
     os.dup2(own, fd, os.get_inheritable(fd))
     os.close(own)
+
+
+def _keep_private_in_forks(descriptors: Iterable[int]) -> None:
+    """This worker's own forks, such as a loader's workers, inherit the same readers."""
+    files, taken = {fd: os.fstat(fd) for fd in descriptors}, threading.local()
+
+    def before() -> None:
+        taken.positions = {
+            fd: at for fd, at in _readers(set()) if fd in files and os.path.samestat(os.fstat(fd), files[fd])
+        }
+
+    def in_child() -> None:
+        for fd, position in taken.positions.items():
+            _reopen(fd, position)
+
+    os.register_at_fork(before=before, after_in_child=in_child)
 
 
 def _disconnect() -> None:
