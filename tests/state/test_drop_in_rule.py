@@ -1,5 +1,6 @@
 """The drop-ins give the results of plain `spawn`, apart from settings that it loses."""
 
+import random
 import sys
 import threading
 
@@ -67,9 +68,14 @@ def test_a_total_stays_the_workers_own_however_the_worker_gets_at_it(tmp_path):
                 PID = os.getpid()
                 return PID
 
+        def own_time():
+            if "NOW" not in globals():
+                globals()["NOW"] = os.getpid()
+            return NOW
+
         def work():
             returned().append(1), Holder(HELD).add(), push(1)
-            return len(RETURNED), len(HELD), len(BOUND), own_pid() == os.getpid()
+            return len(RETURNED), len(HELD), len(BOUND), own_pid() == own_time() == os.getpid()
 
         if __name__ == "__main__":
             work()
@@ -102,6 +108,13 @@ def test_a_global_is_packed_for_each_worker_and_not_for_each_task(tmp_path):
                 print(set(pool.imap(look, range(200))))
     """
     assert output_of(run_script(tmp_path, source)) == "{('one', 'one', 1)} {'one'}\nTrue\n{('one', 'one', 2)}\n"
+
+
+def test_a_generator_that_only_the_parent_has_made_arrives(install):
+    noise = install("noise", "def draw(): return RNG.random()")
+    noise.RNG = random.Random(0)
+    with torchferry.get_context().Pool(1) as pool:
+        assert pool.apply(noise.draw) == noise.draw()
 
 
 def test_a_placeholder_gives_way_to_what_the_guarded_block_made(tmp_path):

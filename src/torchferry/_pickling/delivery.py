@@ -122,9 +122,9 @@ def keep_own(owner: Any, name: str, sender: int) -> None:
         if _context.process.is_fork_of_caller:  # or all workers would draw the same numbers
             for generator in filter(rng.is_generator, variables.nearest(values.get(name))):
                 rng.reseed(generator, secrets.randbits(63))
-        before = delivered.replaced.get(key, _MISSING)
-        if before is not _MISSING and delivered.inherited[key] is values.get(name):
-            variables.assign(holder, name, before)
+        if key in delivered.replaced and not delivered.is_rank and delivered.inherited[key] is values.get(name):
+            before = delivered.replaced[key]
+            delattr(owner, name) if before is _MISSING else variables.assign(holder, name, before)
 
 
 def remove_others(owner: Any, names: Collection[str]) -> None:

@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchferry import _context
-from torchferry._compat import bytecode
 from torchferry._pickling import (
     code_refs,
     delivery,
@@ -135,14 +134,11 @@ class Reach:
             return []
         if use > Use.POSSIBLE:
             self._offers.worker_code.append(function)
-        used = code_refs.global_names(function.__code__)
-        made = bytecode.globals_written(function.__code__) if bytecode.may_write_globals(function.__code__) else ()
-        if space.is_made_there and not self._offers.everything and {"NameError", "globals"}.intersection(used):
-            # It makes these when it finds them missing, once in each process.
-            used = tuple(name for name in used if name not in made)
-        found = self._read_globals(space, used, use, by_name=by_name)
-        indirect = [name for name in code_refs.indirect_names(function) if name not in made]
-        found += self._read_globals(space, indirect, min(use, Use.LIKELY), by_name=by_name)
+        used, indirect = code_refs.global_names(function.__code__), code_refs.indirect_names(function)
+        # Such a function may make a global when it finds it missing, once in each process.
+        may_make = space.is_made_there and not self._offers.everything and bool({"NameError", "globals"} & {*used})
+        found = self._read_globals(space, used, use, by_name=by_name, may_make=may_make)
+        found += self._read_globals(space, indirect, min(use, Use.LIKELY), by_name=by_name, may_make=may_make)
         if self._ctx.route is Route.BYTES:
             return found
         self.imports_by_name |= use > Use.POSSIBLE and code_refs.computes_module_names(function.__code__)
@@ -183,14 +179,16 @@ class Reach:
         is_start = self._ctx.route is Route.LAUNCH
         return [Call(delivery.remove_others, owner, {each.name for each in members})] if is_start else []
 
-    def _read_globals(self, space: Namespace, used: Iterable[str], use: Use, *, by_name: bool) -> list[Part]:
+    def _read_globals(
+        self, space: Namespace, used: Iterable[str], use: Use, *, by_name: bool, may_make: bool = False
+    ) -> list[Part]:
         route, top_level = self._ctx.route, self._names.script.top_level if self._names.script else ()
         found: list[Part] = []
         for name in used if space.origin is not Origin.LIBRARY else ():
             if name not in space.values or name in variables.MACHINERY:
                 continue
             variable = Variable(space.values, name, space.values[name])
-            is_imported = space.is_made_there and (space.origin is Origin.USER or name in top_level)
+            is_imported = space.is_made_there and (space.origin is Origin.USER or name in top_level or may_make)
             if route.is_exchange and delivery.is_inherited(space.values, name):
                 continue
             if route is Route.BYTES and is_imported:

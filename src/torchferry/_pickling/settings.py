@@ -80,8 +80,10 @@ class Settings:
             return True
         if not _is_data(variable.value):
             return False
-        if _top_level(variable).literals.get(variable.qualname, ...) is None:
-            return False  # the worker has only a placeholder
+        made = _top_level(variable)
+        is_missing = not made.binds(variable.qualname) and not self._of_import(variable).rebinds(variable.key)
+        if is_missing or made.literals.get(variable.qualname, ...) is None:
+            return False  # the worker has nothing, or only a placeholder
         return id(variable.value) in self._of_workers.changed or any(map(_advances, variables.nearest(variable.value)))
 
     def was_changed(self, variable: Variable) -> bool:

@@ -136,9 +136,8 @@ class Comparison:
         """By now the payload's own variables are known."""
         reached = ctx.state(reach.Reach)
         rule = settings.Settings(ctx.state(names.Names).script, starting=True)
-        for variable in (
-            () if ctx.inherited else ctx.state(offers.Offers).compared.values()
-        ):  # a fork has the caller's own
+        compared = {} if ctx.inherited else ctx.state(offers.Offers).compared  # a fork has the caller's own
+        for variable in compared.values():
             # What the caller has done to a generator or to a native object does not show in its outline.
             if type(variable.value) not in variables.METHODS and rule.was_changed(variable):
                 self._different.add(id(variable.value))
@@ -174,9 +173,8 @@ class Comparison:
     def warn(self, lost: list[str]) -> None:
         if new := [path for path in lost if path not in self._warned]:
             self._warned.update(new)
-            listed = ", ".join(f"`{path}`" for path in new[:_NAMED]) + f" and {len(new) - _NAMED} more" * (
-                len(new) > _NAMED
-            )
+            more = f" and {len(new) - _NAMED} more" if len(new) > _NAMED else ""
+            listed = ", ".join(f"`{path}`" for path in new[:_NAMED]) + more
             user_warnings.warn(
                 f"torchferry cannot send {listed}, so the ranks have what a fresh import gives there, and not the "
                 "caller's value. Set it inside the launched function, or ask torchferry.explain what is in the way."
