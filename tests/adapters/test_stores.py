@@ -226,6 +226,7 @@ def test_lmdb_databases_transactions_and_cursors(tmp_path):
         assert cross_twice(parts, probe) == probe(parts)
 
 
+@pytest.mark.slow
 def test_an_environment_that_the_receiver_has_open_is_used(tmp_path):
     with lmdb.open(path := write_lmdb(tmp_path / "db"), readonly=True) as env:
         data = torchferry.dumps(env)

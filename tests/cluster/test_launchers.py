@@ -24,6 +24,7 @@ def weights(tmp_path_factory):
     return torch.load(path)
 
 
+@pytest.mark.slow
 def test_example_under_python(weights, tmp_path):
     command = [sys.executable, EXAMPLE, "--nprocs=2", "--save", tmp_path / "weights.pt"]
     assert "ranks: 2" in subprocess.check_output(command, text=True, timeout=170)

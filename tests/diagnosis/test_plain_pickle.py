@@ -184,6 +184,7 @@ def test_a_loader_that_forks_today(tmp_path):
     assert "have `Rows.__getstate__` (script.py:4) leave out `file`" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_wrappers_of_torch_and_lightning_are_looked_through(tmp_path):
     source = """
         import lightning

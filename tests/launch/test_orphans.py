@@ -61,7 +61,7 @@ def semaphores(processes):
         pytest.param("launch", signal.SIGTERM, "template", marks=pytest.mark.slow),
         ("launch", signal.SIGKILL, "template"),
         pytest.param("launch", signal.SIGKILL, "fresh", marks=pytest.mark.slow),
-        ("spawn", signal.SIGKILL, "template"),
+        pytest.param("spawn", signal.SIGKILL, "template", marks=pytest.mark.slow),
     ],
 )
 def test_nothing_is_left_after_a_signal_to_the_parent(tmp_path, how, number, path):

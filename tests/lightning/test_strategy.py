@@ -153,6 +153,7 @@ def test_fabric_runs_a_subclass_and_explains_what_it_cannot_do():
         fabric.launch()
 
 
+@pytest.mark.slow
 def test_a_slurm_batch_script_is_a_local_launch(monkeypatch):
     """Last, because Lightning reads these as it is imported, and the next launch needs a new template."""
     for name, value in {"NTASKS": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0, "JOB_NAME": "train"}.items():

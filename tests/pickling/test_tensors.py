@@ -318,6 +318,7 @@ def test_uninstall_gives_storages_back_to_torch_and_they_stay_shared(tmp_path):
     assert output_of(run_script(tmp_path, UNINSTALLING + steps, ferry=False)) == "1.0 True\n3.0\n"
 
 
+@pytest.mark.slow
 def test_uninstall_does_not_part_a_running_worker_from_its_tensors(tmp_path):
     steps = """
         with torchferry.install():

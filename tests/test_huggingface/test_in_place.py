@@ -32,6 +32,7 @@ def in_tasks(script):
     return map(pickle.loads, as_tasks(lambda: pickle.dumps(script())))
 
 
+@pytest.mark.slow
 def test_train_under_torchrun(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     variables = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}

@@ -168,6 +168,7 @@ def test_a_worker_does_not_keep_the_blas_threads_of_an_earlier_rank(monkeypatch)
     assert in_a_pool() == before
 
 
+@pytest.mark.slow
 def test_limiting_blas_starts_no_threads_that_would_spin(monkeypatch):
     def count_threads(cores):
         monkeypatch.setattr(threads, "usable_cores", lambda: cores)

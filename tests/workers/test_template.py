@@ -65,7 +65,7 @@ def test_it_is_replaced_when_a_variable_or_a_file_that_it_imported_changes(libra
     "source",
     [
         "import threading; ready = threading.Event(); threading.Thread(target=ready.wait, daemon=True).start()",
-        "RANK = os.environ.get('RANK')",
+        pytest.param("RANK = os.environ.get('RANK')", marks=pytest.mark.slow),
     ],
     ids=["starts a thread", "reads the rank"],
 )
@@ -73,6 +73,7 @@ def test_an_import_that_would_make_forking_unsafe_is_left_to_the_workers(library
     assert cross(library(source), lambda module: os.getpid() == module.IMPORTED_IN and "torch._dynamo" in sys.modules)
 
 
+@pytest.mark.slow
 def test_one_that_dies_or_stops_is_replaced_unnoticed():
     def kill_template():
         os.kill(os.getppid(), signal.SIGKILL) if torchferry.rank() == 0 else None

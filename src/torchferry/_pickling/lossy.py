@@ -35,9 +35,8 @@ _LOOKED_AT = 50
 
 
 def reducer_for(cls: type, otherwise: Reducer | None) -> Reducer | None:
-    if str(cls.__module__).partition(".")[0] in (*sys.stdlib_module_names, "torchferry") and not ownership.is_user_code(
-        cls
-    ):
+    is_standard = str(cls.__module__).partition(".")[0] in (*sys.stdlib_module_names, "torchferry")
+    if is_standard and not ownership.is_user_code(cls):
         return otherwise
     if otherwise is None and any(type(getattr(cls, name, None)) is types.FunctionType for name in _METHODS):
         return reduce_by_own_method
@@ -46,9 +45,8 @@ def reducer_for(cls: type, otherwise: Reducer | None) -> Reducer | None:
 
     def reduce_owner(obj: object, ctx: PackContext) -> Reduced:
         if name := _handle_in(obj):
-            _report(
-                obj, ctx, f"`{name}` stands for native state of this process, which a copy does not have.", sure=True
-            )
+            reason = f"`{name}` stands for native state of this process, which a copy does not have."
+            _report(obj, ctx, reason, sure=True)
         return otherwise(obj, ctx) if otherwise else NotImplemented
 
     return reduce_owner
