@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 LIBRARY = """
     import os
-    MAX_ITEMS = 10
+    MAX_ITEMS, IMPORTED_IN = 10, os.getpid()
     _backend, _is_loud, _session = "cpu", True, None
     _builders, _parts, _hooks, _loaded, _cache = {}, {}, [], {}, {}
 
@@ -74,6 +74,7 @@ def test_settings_arrive_and_caches_do_not(install):
     for _ in range(2):
         assert in_a_rank(toolkit.settings) == (None, "gpu", False, {"small": "a.b:Small"}, ["Head"], ["Head"])
     assert in_a_rank(toolkit.own_state)
+    assert in_a_rank(lambda: toolkit.IMPORTED_IN) != toolkit.IMPORTED_IN
     assert in_a_rank(lambda: in_a_rank(toolkit.settings)) == toolkit.settings()
 
 

@@ -78,8 +78,8 @@ def _reduce_without_lookups(obj: Any, ctx: PackContext) -> Reduced:
         make, arguments, state, items, pairs = reduced
     else:  # Python 3.10 asks the instance for `__getstate__` too, and gets that of the wrapped object
         make, arguments, state = new_object, (cls,), attribute_state(obj)
-        items = iter(obj) if isinstance(obj, list) else None
-        pairs = iter(obj.items()) if isinstance(obj, dict) else None
+        items = iter(obj) if issubclass(cls, list) else None
+        pairs = iter(obj.items()) if issubclass(cls, dict) else None
     if namespace(obj) is obj:
         return make, arguments, (), items, pairs, _be_own_attributes
     return make, arguments, state, items, pairs, set_attributes

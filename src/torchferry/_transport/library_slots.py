@@ -241,7 +241,8 @@ class _Search:
         if is_code:
             is_wanted = evidence is Evidence.WRITTEN or _holds_user_code(value)
         elif variables.is_constant(value):
-            is_wanted = evidence > Evidence.NEARBY and not variables.is_dunder(name)
+            # One that the program only reads may be the library's note of its rank or its process.
+            is_wanted = evidence is Evidence.WRITTEN and not variables.is_dunder(name)
         else:
             is_nearby_stdlib = evidence is Evidence.NEARBY and _package(module) in sys.stdlib_module_names
             is_wanted = not (variables.is_dunder(name) or fingerprints.is_cache(name, value) or is_nearby_stdlib)

@@ -7,7 +7,9 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Iterator
 
+from torchferry import _context
 from torchferry._compat import flags, stdlib_objects
 from torchferry._workers import threads
 
@@ -39,13 +41,29 @@ def fork() -> int:
         return os.fork()
 
 
-def native_threads(harmless: tuple[str, ...] = _HARMLESS) -> list[str]:
+class _GroupThreads(set[int]):
+    """The native ids of the process group's threads, which some builds of torch do not name."""
+
+
+@contextlib.contextmanager
+def joining_group() -> Iterator[None]:
+    before = _tasks()
+    yield
+    _context.process.state(_GroupThreads).update(_tasks() - before)
+
+
+def _tasks() -> set[int]:
+    return set(map(int, os.listdir("/proc/self/task"))) if sys.platform == "linux" else set()
+
+
+def native_threads(*, for_loader: bool = False) -> list[str]:
     """The names of the threads that Python did not start, and that are not known to be harmless."""
     known = {thread.native_id for thread in threading.enumerate()} | threads.hidden()
-    found = []
-    for task in pathlib.Path("/proc/self/task").iterdir():
+    known |= _context.process.state(_GroupThreads) if for_loader else set()
+    harmless, found = _HARMLESS + _HARMLESS_TO_A_LOADER * for_loader, []
+    for task in _tasks() - known:
         with contextlib.suppress(OSError):  # it has just ended
-            if int(task.name) not in known and not (name := (task / "comm").read_text().strip()).startswith(harmless):
+            if not (name := pathlib.Path(f"/proc/self/task/{task}/comm").read_text().strip()).startswith(harmless):
                 found.append(name)
     return found
 
@@ -63,7 +81,7 @@ def obstacle(*, for_loader: bool, any_threads: bool) -> str | None:
         if pool.user_api == "openmp" and (pause := getattr(pool.dynlib, "omp_pause_resource_all", None)):
             pause(_OMP_PAUSE_HARD)
     deadline = time.monotonic() + _STOPPING
-    while not any_threads and (names := native_threads(_HARMLESS + _HARMLESS_TO_A_LOADER * for_loader)):
+    while not any_threads and (names := native_threads(for_loader=for_loader)):
         if time.monotonic() > deadline:
             count = "a thread" if len(names) == 1 else f"{len(names)} threads"
             return f"native code is running {count} ({names[0]!r}), which a fork would lack.{advice}"

@@ -26,7 +26,7 @@ from torchferry._pickling.packing import Payload
 from torchferry._pickling.unpacking import gc_paused
 from torchferry._transport import checked
 from torchferry._util import rng
-from torchferry._workers import imports, output, process, state, threads
+from torchferry._workers import fork_safety, imports, output, process, state, threads
 from torchferry._workers.link import Link
 from torchferry._workers.worker import Role, WorkerContext
 from torchferry._writeback.inventory import Inventory
@@ -105,7 +105,8 @@ class RankRole(Role):
 
     def _prepare(self, worker_ctx: WorkerContext) -> None:
         def join() -> None:
-            self.rendezvous.join(self.info, next(iter(worker_ctx.descriptors), None))
+            with fork_safety.joining_group():
+                self.rendezvous.join(self.info, next(iter(worker_ctx.descriptors), None))
 
         rng.seed_from_entropy()
         if _context.process.is_fork_of_caller:  # its libraries and objects are set up for one process
