@@ -196,8 +196,8 @@ def _package(cls: type) -> str:
 
 
 def _packages(obj: object) -> set[str]:
-    """Those of its class and its bases. An extension module is often named after its package, with an underscore."""
-    return {_package(base).lstrip("_") for base in type(obj).__mro__} - sys.stdlib_module_names
+    """Those of its class and its bases. An extension module is often named like `_lib` or `lib_pybind`."""
+    return {_package(base).strip("_").partition("_")[0] for base in type(obj).__mro__} - sys.stdlib_module_names
 
 
 def is_third_party(obj: object) -> bool:

@@ -266,6 +266,11 @@ def _begin(caller: RemoteRef, slots: list[Slot], unsent_modules: list[str], impo
     ctx.after_object = rank.watch
 
 
+def _imported(modules: Iterable[str]) -> set[str]:
+    """In a fork, going through the thousands of names in `sys.modules` would copy as many pages of memory."""
+    return {name for name in modules if name in sys.modules}
+
+
 class _RankSide:
     def __init__(self, caller: RemoteRef, slots: list[Slot]) -> None:
         self._caller, self._slots = caller, set(slots)
@@ -277,19 +282,19 @@ class _RankSide:
 
     def start(self, modules: list[str], *, also_imported: bool) -> None:
         """Libraries come first, since rebuilding an object may look in a registry."""
-        before = set(sys.modules)
+        before = _imported(modules)
         self.compare([slot for slot in self._slots if not ownership.is_users(slot.module)])
-        self._from_edits = set(modules) & (sys.modules.keys() - before)
+        self._from_edits = _imported(modules) - before
         self._modules, self._also_imported = set(modules), also_imported
 
     def watch(self) -> None:
         """Catches up now, and again whenever the rank's code imports a module that is still to do."""
         if not self._also_imported:
-            self._modules -= sys.modules.keys() - self._from_edits
+            self._modules -= _imported(self._modules) - self._from_edits
         self._catch_up()
         paths = [name.split(".") for name in {*self._modules, *(slot.module for slot in self._slots)}]
         packages = {".".join(parts[: end + 1]) for parts in paths for end in range(len(parts))}
-        self._watched = packages - sys.modules.keys()
+        self._watched = packages - _imported(packages)
         if self._watched:
             import_hooks.watch(self._watched, self._catch_up)
 
@@ -298,7 +303,7 @@ class _RankSide:
         specs = (objects.namespace(sys.modules.get(name)).get("__spec__") for name in self._watched - {finished})
         if not any(map(python_pickling.is_being_imported, specs)):
             self.compare(list(self._slots))
-            for name in sorted(self._modules & sys.modules.keys()):
+            for name in sorted(_imported(self._modules)):
                 self._modules.discard(name)
                 delivery.fetch(delivery.Root(name, ""), 0, self._caller.key[:1])
 

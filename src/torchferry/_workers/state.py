@@ -120,7 +120,7 @@ class ProcessState:
         if not self.keeps_environment:
             for name in os.environ.keys() - self.environment.keys():
                 del os.environ[name]
-            os.environ.update(self.environment.items() - os.environ.items())
+            os.environ.update({n: value for n, value in self.environment.items() if os.environ.get(n) != value})
         os.chdir(self.directory)
         sys.path[:], sys.argv[:] = self.path, self.argv
         for entry in self.path:  # it may have come to exist, or mean another folder, since the template looked
