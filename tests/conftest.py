@@ -15,8 +15,6 @@ def pytest_collection_modifyitems(config, items):
     if too_new:
         config.hook.pytest_deselected(items=too_new)
         items[:] = [item for item in items if item not in too_new]
-    # The files that take least time go last, so that neither of two test processes is left with a long one.
-    items.sort(key=lambda item: item.path.parent.name in ("compat", "data", "diagnosis"))
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
