@@ -114,7 +114,7 @@ def culprits(obj: object, plan: packing.Attempt, walk: PickleWalk, error: Except
 
 def losses(walk: PickleWalk, *, doubtful: bool) -> list[Culprit]:
     """The objects that can be pickled but lose state on the way, and with `doubtful` those that may."""
-    codes = (lossy.LOSES_STATE, *[lossy.MAY_LOSE_STATE] * doubtful)
+    codes = lossy.codes(doubtful=doubtful)
     found = {walk.numbers[id(n.obj)]: Refusal(n.code, n.reason, n.fix) for n in walk.ctx.notes if n.code in codes}
     return list(map(_as_its_user_knows_it, named(walk, found)))
 

@@ -28,7 +28,6 @@ LOSES_STATE, MAY_LOSE_STATE = "loses-state", "may-lose-state"
 #: As CPython, pybind11 and Cython put it.
 NATIVE_REFUSAL = re.compile("cannot pickle|cannot be pickled|no default __reduce__|for pickling")
 
-_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 #: After this many sound instances of a class, the others are taken to be sound too.
 _SAMPLE = 8
 _LOOKED_AT = 50
@@ -38,7 +37,7 @@ def reducer_for(cls: type, otherwise: Reducer | None) -> Reducer | None:
     is_standard = str(cls.__module__).partition(".")[0] in (*sys.stdlib_module_names, "torchferry")
     if is_standard and not ownership.is_user_code(cls):
         return otherwise
-    if otherwise is None and any(type(getattr(cls, name, None)) is types.FunctionType for name in _METHODS):
+    if otherwise is None and _pickles_in_python(cls):
         return reduce_by_own_method
     if type(getattr(cls, "__del__", None)) is not types.FunctionType or not registry.inherits(cls, object):
         return otherwise
@@ -50,6 +49,14 @@ def reducer_for(cls: type, otherwise: Reducer | None) -> Reducer | None:
         return otherwise(obj, ctx) if otherwise else NotImplemented
 
     return reduce_owner
+
+
+def codes(*, doubtful: bool) -> tuple[str, ...]:
+    return (LOSES_STATE, MAY_LOSE_STATE) if doubtful else (LOSES_STATE,)
+
+
+def _pickles_in_python(cls: type) -> bool:
+    return any(type(getattr(cls, name, None)) is types.FunctionType for name in registry.PICKLE_METHODS)
 
 
 def _handle_in(obj: Any) -> str | None:
@@ -148,7 +155,7 @@ def _is_native(value: Any) -> bool:
     if {"_ctypes._Pointer", "ctypes.c_void_p", "builtins.PyCapsule", "builtins.SwigPyObject"}.intersection(bases):
         return True
     is_standard = bases[0].partition(".")[0] in sys.stdlib_module_names - {"builtins", "_hashlib"}
-    is_python = any(type(getattr(cls, name, None)) is types.FunctionType for name in _METHODS)
+    is_python = _pickles_in_python(cls)
     if is_standard or is_python or cls in vars(types).values() or registry.find_registered(cls) or registry.find(cls):
         return False
     try:

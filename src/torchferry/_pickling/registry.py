@@ -11,7 +11,7 @@ from torchferry._pickling.pack_context import Call, PackContext, Reduced
 Reducer = Callable[[Any, PackContext], Reduced]
 R = TypeVar("R", bound=Reducer)
 
-_PICKLE_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
+PICKLE_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,10 +120,10 @@ def find(cls: type) -> Reducer | None:
         found = ADAPTERS.get(name)
         if found is not None and (found.always or not pickles_itself):
             return found.reduce
-        pickles_itself = pickles_itself or any(method in vars(base) for method in _PICKLE_METHODS)
+        pickles_itself = pickles_itself or any(method in vars(base) for method in PICKLE_METHODS)
     return None
 
 
 def inherits(cls: type, base: type, *methods: str) -> bool:
     """Whether `cls` is pickled as `base` is, in all of `methods` or else in every method that pickle calls."""
-    return all(getattr(cls, method, None) is getattr(base, method, None) for method in methods or _PICKLE_METHODS)
+    return all(getattr(cls, method, None) is getattr(base, method, None) for method in methods or PICKLE_METHODS)

@@ -49,7 +49,7 @@ def pack(
     failure = None
     try:
         ctx, stream = packing.trace(obj, plan)
-        if not (route.starts and any(note.code in (lossy.LOSES_STATE, lossy.MAY_LOSE_STATE) for note in ctx.notes)):
+        if not (route.starts and any(note.code in lossy.codes(doubtful=True) for note in ctx.notes)):
             return packing.finish(ctx, stream, prefix)
         ctx.close()
     except (packing.NoRoom, MemoryError):

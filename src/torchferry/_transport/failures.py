@@ -109,7 +109,7 @@ def _pack_for_a_fork(
 
 def _warn_of_losses(obj: object, roots: Mapping[str, object], plan: packing.Attempt) -> None:
     with scan.walking(obj, roots, plan) as walk:
-        codes = (lossy.LOSES_STATE, *[lossy.MAY_LOSE_STATE] * (plan.route is Route.LAUNCH))
+        codes = lossy.codes(doubtful=plan.route is Route.LAUNCH)
         for note in [note for note in scan.notes(walk) if note.code in codes][:_NAMED]:
             user_warnings.warn(f"`{shown_path(note.path)}` may not arrive whole. {note.reason} To be sure, {note.fix}.")
 

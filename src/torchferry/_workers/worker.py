@@ -110,9 +110,8 @@ def _finalize() -> None:
     # Daemon threads, which a real shutdown freezes, are about to lose some of their globals.
     threading.excepthook = lambda _: None
     modules = (sys.modules["__main__"], *ownership.user_modules().values())
-    for module in (
-        () if _context.process.is_fork_of_caller else modules
-    ):  # a fork's globals are the caller's to finalize
+    # A fork's globals are the caller's to finalize.
+    for module in () if _context.process.is_fork_of_caller else modules:
         kinds = {name: type(value) for name, value in list(vars(module).items())}
         # All other globals stay, for these finalizers to use.
         for name in reversed([name for name, cls in kinds.items() if hasattr(cls, "__del__") or hasattr(cls, "close")]):
