@@ -7,6 +7,8 @@ from tests import leaks, system
 
 # Whether this process can be forked depends on the tests before, so refusals are tested without that way out.
 os.environ["TORCHFERRY_FORK"] = "0"
+# trl would report each trainer to the hub.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_collection_modifyitems(config, items):

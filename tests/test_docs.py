@@ -2,6 +2,7 @@
 
 The `python` blocks of one page run in order in one namespace, as the cells of a notebook do, in an empty folder.
 An `output` block shows what the block before it prints, with `...` for any text.
+A warning of torchferry's is an error, unless the block catches it.
 A block that cannot run has the comment `<!-- not run: the reason -->` above it.
 """
 
@@ -18,6 +19,7 @@ import re
 import sys
 import traceback
 import types
+import warnings
 
 import pytest
 
@@ -63,7 +65,8 @@ def run_page(page, text, folder):
         name, printed = f"<{page}, from line {example.line}>", io.StringIO()
         linecache.cache[name] = len(example.code), None, example.code.splitlines(keepends=True), name
         try:
-            with contextlib.redirect_stdout(printed):
+            with contextlib.redirect_stdout(printed), warnings.catch_warnings():
+                warnings.simplefilter("error", torchferry.FerryWarning)
                 exec(compile(example.code, name, "exec"), vars(main))
         except (Exception, SystemExit):
             return traceback.format_exc()
@@ -78,6 +81,7 @@ def run_page(page, text, folder):
 WRONG = {
     "```python\nx = 1\n```\n\n```python\nassert x == 2\n```\n": "AssertionError",
     "```python\nprint(1)\n```\n\n```output\n2\n```\n": "should print",
+    "```python\nimport torchferry\ntorchferry.launch(list.append, [], 1)\n```\n": "WriteBackWarning",
 }
 
 

@@ -20,6 +20,7 @@ SIGNATURES = """
     torchferry.Report.to_dict(self)
     torchferry.Report.to_json(self)
     torchferry.Size(path, kind, bytes, parts=<factory>)
+    torchferry.ddp(module, **options)
     torchferry.device()
     torchferry.dumps(obj)
     torchferry.explain(obj, *, name=None)
@@ -43,12 +44,16 @@ SIGNATURES = """
     torchferry.testing.DoesNotCross(report='')
     torchferry.testing.assert_crosses(obj)
     torchferry.lightning.FerryStrategy(*, unsendable='error', **options)
+    torchferry.huggingface.evaluate(trainer, eval_dataset=None, **options)
+    torchferry.huggingface.predict(trainer, test_dataset, **options)
     torchferry.huggingface.train(trainer, *, resume_from_checkpoint=None, ignore_keys_for_eval=None, **launch_options)
 """  # noqa: E501
 PINNED = {line.partition("(")[0].strip(): line[line.index("(") :] for line in SIGNATURES.strip().splitlines()}
 #: The bases that a program may catch or test for, and the attributes that it may read.
 CLASSES = {
     "torchferry.CrossingError": ((pickle.PicklingError,), ()),
+    "torchferry.FerryWarning": ((UserWarning,), ()),
+    "torchferry.WriteBackWarning": ((torchferry.FerryWarning,), ()),
     "torchferry.RankError": ((RuntimeError,), ("rank", "exitcode")),
     "torchferry.Report": ((), ("ok", "headline")),
     "torchferry.testing.DoesNotCross": ((torchferry.CrossingError, AssertionError), ()),

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torchferry._adapters.rebuilding import per_process, rebuildable
     from torchferry._context import device, local_rank, rank, world_size
     from torchferry._data import gather, shard, to_device
+    from torchferry._ddp import ddp
     from torchferry._diagnosis import CrossingError, Entry, Report, Size, explain
     from torchferry._install import install, uninstall
     from torchferry._launch.failures import RankError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from torchferry._pickling.registry import register
     from torchferry._transport.bytes import dumps, loads
     from torchferry._transport.proxy import proxy
+    from torchferry._util.user_warnings import FerryWarning, WriteBackWarning
     from torchferry._workers.context import get_context
     from torchferry._workers.spawn import spawn
     from torchferry._workers.start import warm
@@ -29,6 +31,7 @@ _MODULES = {
     "_transport.bytes": ("dumps", "loads"),
     "_transport.proxy": ("proxy",),
     "_data": ("gather", "shard", "to_device"),
+    "_ddp": ("ddp",),
     "_diagnosis": ("CrossingError", "Entry", "Report", "Size", "explain"),
     "_install": ("install", "uninstall"),
     "_launch.failures": ("RankError",),
@@ -36,6 +39,7 @@ _MODULES = {
     "_context": ("device", "local_rank", "rank", "world_size"),
     "_pickling.pack_context": ("Refusal",),
     "_pickling.registry": ("register",),
+    "_util.user_warnings": ("FerryWarning", "WriteBackWarning"),
     "_workers.context": ("get_context",),
     "_workers.spawn": ("spawn",),
     "_workers.start": ("warm",),
@@ -44,11 +48,14 @@ _MODULES = {
 __all__ = [
     "CrossingError",
     "Entry",
+    "FerryWarning",
     "RankError",
     "Refusal",
     "Report",
     "Size",
+    "WriteBackWarning",
     "__version__",
+    "ddp",
     "device",
     "dumps",
     "explain",

@@ -345,3 +345,27 @@ def test_a_sampler_that_counts_its_passes_wants_one_share():
 
     for seen, quiet, loud in launch(run):
         assert (seen, quiet) == ([[4, 5, 6, 7], [8, 9, 10, 11]], "") and "loader.sampler.passes counts passes" in loud
+
+
+@pytest.mark.parametrize("last_step", [0, 1, 2])
+def test_a_break_in_an_exact_pass_is_no_alarm(last_step):
+    def read():
+        warnings.simplefilter("error", torchferry.FerryWarning)
+        share = torchferry.shard(torch.utils.data.DataLoader(range(5), shuffle=True), uneven="exact")
+        for step, _ in enumerate(share):  # 2, 2 and 1 batches
+            if step == last_step:
+                break
+        return [sorted(torchferry.gather(list(map(int, share)))) for _ in range(2)]
+
+    assert torchferry.launch(read, nprocs=3, timeout=60) == [[list(range(5))] * 2] * 3
+
+
+def test_an_exact_pass_that_one_rank_made_alone_is_an_alarm():
+    def read():
+        warnings.simplefilter("error", torchferry.FerryWarning)
+        share = torchferry.shard(torch.utils.data.DataLoader(range(9), shuffle=True), uneven="exact")
+        list(zip(range(2 * torchferry.rank()), share, strict=False))
+        list(share)
+
+    with pytest.raises(torchferry.FerryWarning, match="at different epochs"):
+        torchferry.launch(read, nprocs=2, timeout=60)

@@ -9,10 +9,10 @@ nothing until then, and can break no other crossing.
 
 import dataclasses
 import importlib.metadata
-import warnings
 
 from torchferry._pickling import registry
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
+from torchferry._util.user_warnings import warn
 
 GROUP = "torchferry.adapters"
 
@@ -45,8 +45,7 @@ def install() -> None:
         if "." in entry.name:
             registry.ADAPTERS[entry.name] = registry.Adapter(Plugin(entry), always=True)
         else:
-            warnings.warn(
+            warn(
                 f"torchferry ignores the adapter {_describe(entry)}. Its entry point is named {entry.name!r}, "
-                'and must be named after the type that it is for, as in "package.module.Class".',
-                stacklevel=1,
+                'and must be named after the type that it is for, as in "package.module.Class".'
             )

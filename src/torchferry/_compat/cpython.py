@@ -12,6 +12,7 @@ import weakref
 from typing import Any
 
 from torchferry._compat import bytecode
+from torchferry._util import objects
 
 #: The modules whose frames lie between a lookup in `os.environ` and the code that asked for it.
 ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc")
@@ -28,12 +29,11 @@ def run_as_main(module: str, *, alter_argv: bool) -> None:
     runpy._run_module_as_main(module, alter_argv)  # type: ignore[attr-defined]
 
 
-def local_modules(frame: types.FrameType) -> dict[str, str]:
-    """The names of the modules that a running function has in its variables, by variable."""
+def local_variables(frame: types.FrameType) -> dict[str, Any]:
+    """What a running function has in its variables."""
     if {"locals", "vars", "exec"}.intersection(bytecode.globals_read(frame.f_code)):
         return {}  # asking would change the dictionary that the function has got from these
-    values = frame.f_locals
-    found = {name: value.__name__ for name, value in values.items() if type(value) is types.ModuleType}
+    found = dict(values := frame.f_locals)
     # Before Python 3.13 that is a snapshot, which the frame keeps. It would stop `del model` from freeing the model.
     if type(values) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
         values.clear()
@@ -60,10 +60,9 @@ def forget_exit_handlers() -> None:
 
 def flush_open_files() -> None:
     """Writes out what open files still hold, as the interpreter does when it frees them."""
-    objects: list[Any] = gc.get_objects()  # these are few, since those of the template are frozen
-    kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
+    files = objects.instances(io.IOBase.__base__, gc.get_objects())  # these are few: the template's are frozen
     # Text goes to the layer below it, and a compressor ends its stream, before the buffers beneath are written.
-    for file in sorted((obj for obj in objects if type(obj) in kinds), key=_layer):
+    for file in sorted(files, key=_layer):
         with contextlib.suppress(Exception):
             if file.writable():
                 file.close() if type(file).__module__ in ("gzip", "bz2", "lzma") else file.flush()

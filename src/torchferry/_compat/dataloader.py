@@ -8,6 +8,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from torchferry._util import objects
 
+LoaderIterator = _BaseDataLoaderIter
+
 #: Samplers that change nothing in themselves, and draw only from their `generator` when they have one.
 STANDARD_SAMPLERS = data.RandomSampler, data.SequentialSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 
@@ -31,7 +33,13 @@ def index_source(loader: data.DataLoader[Any]) -> str:
 
 
 def is_loader_iterator(obj: object) -> bool:
-    return isinstance(obj, _BaseDataLoaderIter)
+    return isinstance(obj, LoaderIterator)
+
+
+def index_sampler(iterator: Any) -> object:
+    """What a loader's iterator takes its indices from. None if it reads a stream, or its constructor has failed."""
+    values = objects.namespace(iterator)
+    return None if isinstance(values.get("_dataset"), data.IterableDataset) else values.get("_index_sampler")
 
 
 def is_torchdata(loader: object) -> bool:

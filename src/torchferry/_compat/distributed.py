@@ -1,6 +1,7 @@
 """Private names of `torch.distributed`."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -33,3 +34,35 @@ def backends(name: str, device_type: str) -> Iterator[Any]:
             continue
         if backend.name() == name:
             yield backend
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """During a backward pass: runs `action` at its end, once DDP has finished averaging the gradients."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(action))  # DDP has yet to queue its own callback
+
+
+def is_joining(wrapper: Any) -> bool:
+    """Whether a DDP wrapper has entered `join`, where ranks without data imitate only DDP's own collectives."""
+    return bool(wrapper._join_config.enable)
+
+
+@contextlib.contextmanager
+def without_collectives(wrapper: Any) -> Iterator[None]:
+    """For a forward pass that other ranks may not make. It leaves the next step as it is in those ranks."""
+    before = wrapper.require_forward_param_sync, wrapper._join_config
+    wrapper.require_forward_param_sync, wrapper._join_config = False, before[1]._replace(enable=False)
+    try:
+        yield
+    finally:
+        wrapper.require_forward_param_sync, wrapper._join_config = before
+
+
+def broadcast_buffers(wrapper: Any) -> None:
+    wrapper._sync_buffers()
+
+
+def rebuild_buckets(wrapper: Any) -> None:
+    """Runs the one collective that DDP leaves for the forward pass after its first step. Later calls do nothing."""
+    with contextlib.suppress(RuntimeError):  # the step goes on with another backward pass
+        wrapper._has_rebuilt_buckets |= wrapper.reducer._rebuild_buckets()

@@ -20,6 +20,8 @@ PACKAGES = {
     "pytorch_lightning": "lightning_fabric",
     "lightning_fabric": "lightning_fabric",
 }
+#: Where the trainer and its loops are.
+TRAINER_MODULES = tuple(f"{name}.{part}." for name in PACKAGES for part in ("trainer", "loops"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +63,13 @@ def replace(undo: contextlib.ExitStack, owner: object, name: str, value: object)
 
 def intercept(undo: contextlib.ExitStack, trainer: Any, **wrappers: Callable[..., Any]) -> None:
     """Until `undo` is closed, the trainer calls these in place of its own methods, which they get as first argument."""
+    loops = {"validate": trainer.validate_loop, "test": trainer.test_loop}
+    evaluation = loops.get(trainer.state.fn.value, trainer.fit_loop.epoch_loop.val_loop)
     methods = {
         "prepare_loader": (trainer._data_connector, "_prepare_dataloader"),
         "end_epoch": (trainer._logger_connector, "epoch_end_reached"),
-        "evaluate": (trainer.strategy, "test_step" if trainer.state.fn == "test" else "validation_step"),
+        "after_epoch_hooks": (trainer._logger_connector, "on_epoch_end"),
+        "evaluate": (evaluation, "_evaluation_step"),
         "predict": (trainer.strategy, "predict_step"),
         "batch_indices": (trainer.predict_loop, "_get_batch_indices"),
     }

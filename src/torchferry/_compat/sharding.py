@@ -31,6 +31,13 @@ def wrapped_attribute(cls: type) -> str | None:
     return next(filter(None, map(_WRAPPERS.get, bases)), None)
 
 
+def unwrapped(module: Any) -> Any:
+    """The module inside any wrappers of torch's, `torch.compile`'s included."""
+    while name := "_orig_mod" if type(module).__name__ == "OptimizedModule" else wrapped_attribute(type(module)):
+        module = getattr(module, name)
+    return module
+
+
 def is_per_process(cls: type) -> bool:
     """Whether its instances belong to one process. A wrapper that only checkpoints activations does not."""
     if wrapped := wrapped_attribute(cls):

@@ -7,6 +7,8 @@ from typing import Any
 
 #: For a module's name and a class's, the name of the `Auto` class that it is registered for.
 AutoClasses = dict[tuple[str, str], str]
+#: Where `TrainingArguments` keeps what it has worked out about the machine.
+DEVICE_ATTRIBUTES = ("_setup_devices", "_n_gpu", "distributed_state")
 #: The attributes of a trainer and of its callback handler that are set up for the process which they are in.
 OF_ONE_PROCESS = frozenset(
     {"args", "accelerator", "model_wrapped", "gather_function", "compute_loss", "evaluation_loop", "_memory_tracker"}
@@ -17,7 +19,11 @@ OF_ONE_PROCESS = frozenset(
 def forget_devices(arguments: Any) -> dict[str, Any]:
     """Removes and returns what `TrainingArguments` has worked out about the machine, which it does only once."""
     values = vars(arguments)
-    return {name: values.pop(name) for name in ("_setup_devices", "_n_gpu", "distributed_state") if name in values}
+    return {name: values.pop(name) for name in DEVICE_ATTRIBUTES if name in values}
+
+
+def knows_devices(arguments: Any) -> bool:
+    return "_setup_devices" in vars(arguments)
 
 
 def is_built(trainer: Any) -> bool:

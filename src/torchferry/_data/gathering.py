@@ -25,6 +25,17 @@ class _PassHistory(_context.CallState):
     latest: dict[str, int] = dataclasses.field(default_factory=dict)
     #: The steps of every exact pass so far.
     exact_steps: set[int] = dataclasses.field(default_factory=set)
+    #: How many passes have been begun.
+    begun: int = 0
+
+
+def note_start() -> None:
+    _context.process.state(_PassHistory).begun += 1
+
+
+def passes_begun() -> int:
+    """The passes over shares that this process has begun."""
+    return _context.process.state(_PassHistory).begun
 
 
 def note_pass(steps: int, spec: ShardSpec, left_over: int, *, in_turn: bool) -> None:

@@ -8,7 +8,7 @@ from torch.utils import data
 
 from torchferry._compat import dataloader
 from torchferry._data.batch_sampler import ShardedBatchSampler, ShardSpec
-from torchferry._data.loader_copy import LoaderCopy
+from torchferry._data.loader_copy import AlreadySharded, LoaderCopy
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
 
@@ -24,6 +24,11 @@ def is_list(loader: object) -> bool:
     return isinstance(loader, (list, tuple)) and type(loader).__iter__ in (list.__iter__, tuple.__iter__)
 
 
+def is_table(loader: object) -> bool:
+    """Whether it is a Hugging Face dataset, which yields by iteration the rows that it has by index."""
+    return objects.comes_from(loader, "datasets", "Dataset")
+
+
 class LoaderLayout:
     """The copy of a loader that a share iterates, and how it is split."""
 
@@ -31,8 +36,9 @@ class LoaderLayout:
         self.spec = spec
         self.name = type(loader).__name__
         self.plain = dataloader.iterates_plainly(loader)
-        self.copies = LoaderCopy(None if is_list(loader) else loader)
-        self.loader = loader if is_list(loader) else self.copies.copy
+        is_stored = is_list(loader) or is_table(loader)
+        self.copies = LoaderCopy(None if is_stored else loader)
+        self.loader = loader if is_stored else self.copies.copy
         self.members = self.copies.members()
         #: Whether each batch is one of the sampler's, so that all can be worked out from the indices.
         self.by_index = self.plain and not isinstance(loader.dataset, data.IterableDataset)
@@ -44,7 +50,7 @@ class LoaderLayout:
         for each in self.loaders.values():
             self._replace_sampler(each)
 
-        if is_list(loader):
+        if is_stored:
             self.split = Split.LIST
         elif self._is_distributed():
             self.split = Split.ALREADY
@@ -126,7 +132,7 @@ class LoaderLayout:
             said = part.splits_by_rank
         if said is not None:
             return bool(said)
-        if dataloader.splits_by_rank(part):
+        if issubclass(type(part), AlreadySharded) or dataloader.splits_by_rank(part):
             return True
         rank, size = dataloader.stored_rank(part)
         if rank is None or size is None or size < 2:
@@ -157,6 +163,10 @@ class LoaderLayout:
             steps = length(self.samplers[0])
             return self.spec.steps(len(self.copies.original)) if steps is None else steps
         return self.spec.steps(len(self.loader))
+
+    def total(self) -> int | None:
+        """The batches of all ranks together, where the loader says."""
+        return length(self.loader if self.split is Split.LIST else self.copies.original)
 
     def has_custom_sampler(self) -> bool:
         return self.by_index and not self.samplers[0].is_standard()

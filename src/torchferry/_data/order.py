@@ -177,6 +177,9 @@ class Order:
         if layout.by_index and (path := layout.copies.pass_counter()):
             lost_counts = _context.process.state(_EarlierShares).lost_counts
             lost_counts.setdefault(layout.copies.original, {})[layout.spec] = path
+
+    def compare_epochs(self) -> None:
+        """Checks that the ranks' Nth whole passes are of one epoch. Each rank must count the same passes as whole."""
         if self.must_agree() and self.channel and not self.channel.is_unanimous("end", self.seed_for("end")):
             self._warn(_EPOCH_DIFFERS)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -86,14 +87,21 @@ class Passes:
         position, layout = self._begin(), self.layout
         in_turn, first_step = layout.split is not Split.ALREADY, position.steps
         batches = itertools.islice(layout.samplers[0], first_step, None) if indices_only else self._batches(position)
+        # The shortest exact share comes to its end in a loop that the other ranks leave by `break` one step later.
+        # So that step makes the pass whole for them.
+        is_exact, total, is_compared = self.spec.uneven == "exact", layout.total(), False
+        shortest = total // self.spec.world_size if is_exact and total is not None else math.inf
         try:
             for batch in batches:
                 if position.steps == first_step + 1:
                     self._note_peek(False)
                 position.steps += 1
+                if position.steps > shortest and not is_compared:
+                    is_compared = True
+                    self.order.compare_epochs()
                 yield batch
         finally:
-            if self.spec.uneven == "exact":  # a loop that counts its steps never asks for the end
+            if is_exact:  # a loop that counts its steps never asks for the end
                 gathering.note_pass(position.steps, self.spec, 0, in_turn=in_turn)
         gathering.note_pass(position.steps, self.spec, self._left_over(), in_turn=in_turn)
         self._note_peek(False)
@@ -101,6 +109,8 @@ class Passes:
         if self.current is position:
             self.current, self.has_ended = None, True
         self.order.end()
+        if not is_compared and not (is_exact and total is None):
+            self.order.compare_epochs()
 
     def _is_own_rank(self) -> bool:
         return (self.spec.rank, self.spec.world_size) == (_context.current().rank, _context.current().world_size)
@@ -133,6 +143,7 @@ class Passes:
         self.order.begin(position.epoch, self._counting_epochs() if self._epoch_was_set else unchanged)
         self.current, self._latest_start, self._epoch_was_set = position, dataclasses.replace(position), False
         self._note_peek(True)
+        gathering.note_start()
 
         if (here := _context.current()).world_size > 1:
             rng.seed_by_rank(self.spec.rank)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 import types
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -14,7 +15,7 @@ from torchferry._compat import dataloader
 from torchferry._data import resuming
 from torchferry._data.batch_sampler import ShardSpec
 from torchferry._data.handle import handle
-from torchferry._data.layout import Split, is_list
+from torchferry._data.layout import Split, is_list, is_table
 from torchferry._data.loader_copy import AlreadySharded
 from torchferry._data.passes import Passes, PassPosition
 from torchferry._util import objects
@@ -55,7 +56,7 @@ def shard(
             take equal steps. "exact" yields each once, for evaluation.
 
     Raises:
-        TypeError: `loader` is a dataset, or does not yield batches in order.
+        TypeError: `loader` is one of torch's map-style datasets, or does not yield batches in order.
         ValueError: An option is out of range, or only some of the loaders inside `loader` are split by rank.
     """
     options = _ShardOptions(_whole("rank", rank), _whole("world_size", world_size), _whole("seed", seed), uneven)
@@ -185,6 +186,10 @@ class Share(AlreadySharded):
         if name == "batch_sampler" and value is not None:
             return handle(passes, value)
         if type(value) is types.MethodType and value.__self__ is loader:
+            if name == "__getitems__" and not passes.layout.loaders:  # a DataLoader would read the whole through it
+                raise AttributeError(name)
+            if is_table(loader) and not name.startswith("_"):
+                return functools.partial(_refuse_on_table, name)
             return types.MethodType(value.__func__, self)  # or a method that loops over `self` would miss the split
         return value
 
@@ -226,6 +231,24 @@ class ShareOf(Share, Generic[Batch], _AnyLoader):  # type: ignore[misc]
         return super().__iter__()
 
 
+def _item(share: Any, key: Any) -> Any:
+    """Indexing must agree with `len`, or a DataLoader over the share would give every rank the same first items."""
+    layout = share_state(share).passes().layout
+    if layout.loaders or layout.split is Split.ALREADY or layout.spec.world_size == 1:
+        return layout.loader[key]  # what a wrapper holds is split already
+    try:
+        step = range(len(share))[operator.index(key)]
+    except TypeError:
+        raise TypeError(
+            f"A share of a {layout.name} takes whole numbers as indices, not {key!r}. Select before calling shard()."
+        ) from None
+    return layout.loader[next(layout.spec.positions(len(layout.loader), step))]
+
+
+def _refuse_on_table(method: str, /, *args: object, **kwargs: object) -> None:
+    raise TypeError(f"On a share, {method}() would work on the rows of all ranks. Call it before shard().")
+
+
 @objects.cached_by_class
 def _share_class(cls: type, inherit: bool) -> type:
     body: dict[str, Any] = {"__module__": __name__, "__doc__": cls.__doc__}
@@ -233,6 +256,8 @@ def _share_class(cls: type, inherit: bool) -> type:
         body["__len__"] = lambda share: len(share_state(share).passes().layout)
     if inherit and issubclass(cls, (list, tuple)):  # it holds its own batches, and `append` must not reach the caller's
         body |= {"__getattribute__": object.__getattribute__, "__setattr__": object.__setattr__}
+    elif hasattr(cls, "__getitem__") and hasattr(cls, "__len__"):
+        body["__getitem__"] = _item
     if hasattr(cls, "__next__"):
         body["__next__"] = lambda share: share_state(share).advance()
     return types.new_class(cls.__name__, (Share, cls) if inherit else (Share,), exec_body=lambda ns: ns.update(body))

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import inspect
+import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from typing_extensions import TypeVarTuple, Unpack
@@ -17,10 +20,11 @@ from torchferry._launch.local import ranks
 from torchferry._launch.task import Task
 from torchferry._transport import checked
 from torchferry._util import rng
-from torchferry._writeback import placement
+from torchferry._writeback import placement, report
 from torchferry._writeback.links import Scope
 
 T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
 Arguments = TypeVarTuple("Arguments")
 
 
@@ -59,12 +63,14 @@ class FunctionTask(Task):
     modes: Modes
     scope: Scope | None
     seed: int
+    advice: report.Advice | None
+    watches_training: bool
 
-    def arguments(self) -> dict[str, object]:
+    def named_roots(self) -> dict[str, object]:
         return checked.argument_roots(self.fn, self.args)
 
     def roots(self) -> dict[str, object]:
-        return self.arguments() | {"<models>": self.models}
+        return self.named_roots() | {"<models>": self.models}
 
     def set_up(self) -> None:
         placement.move(self.models, _context.device())
@@ -75,6 +81,24 @@ class FunctionTask(Task):
             return self.fn(*self.args)
 
 
+def _explaining_keywords(launcher: Function) -> Function:
+    """Python's own error for a keyword that is meant for the launched function would not say how to pass it."""
+    own = inspect.signature(launcher).parameters.keys()
+
+    @functools.wraps(launcher)
+    def checked_launcher(*args: Any, **options: Any) -> Any:
+        if unknown := [name for name in options if name not in own or name == "args"]:
+            name, given = getattr(args[0] if args else None, "__name__", "fn"), "=..., ".join(unknown)
+            raise TypeError(
+                f"launch() got an unexpected keyword argument {unknown[0]!r}. If it is for the function, pass it by "
+                f"position, or launch functools.partial({name}, {given}=...)."
+            )
+        return launcher(*args, **options)
+
+    return cast(Function, checked_launcher)
+
+
+@_explaining_keywords
 def launch(
     fn: Callable[[Unpack[Arguments]], T],
     /,
@@ -97,7 +121,8 @@ def launch(
         device: "cpu" or "cuda:0" puts all ranks on that device, to rehearse. By default each has its own GPU, if any.
         backend: The process group's backend. By default NCCL with a GPU for each rank, else gloo.
         write_back: Whether the caller's modules, optimizers and schedulers end as rank 0's do. That covers those
-            among `args`, and those that `fn` reaches through a closure or a global.
+            among `args`, and those that `fn` reaches through a closure or a global. A `WriteBackWarning` names
+            whatever else the ranks have changed.
         unsendable: What to do with an object that cannot cross. With "error", the ranks inherit it if forking the
             caller is safe. "fork" does so beside other threads too. "proxy" and "drop" leave it in the caller.
         timeout: The seconds that the ranks may run. After that, a `TimeoutError` shows where each one is.
@@ -111,13 +136,15 @@ def launch(
             f"launch() takes a function and then its arguments, as in launch(train, model), not a {type(fn).__name__}"
         )
     scope = Scope() if write_back else None
-    return run(fn, args, scope, nprocs=nprocs, device=device, backend=backend, unsendable=unsendable, timeout=timeout)
+    options: Any = {"nprocs": nprocs, "device": device, "backend": backend, "unsendable": unsendable}
+    return run(fn, args, scope, report.FOR_FUNCTION, timeout=timeout, **options)
 
 
 def run(
     fn: Callable[..., T],
     args: tuple[object, ...],
     scope: Scope | None,
+    advice: report.Advice | None,
     *,
     nprocs: int | None = None,
     device: str | torch.device | None = None,
@@ -125,16 +152,20 @@ def run(
     unsendable: checked.Unsendable = "error",
     timeout: float | None = None,
 ) -> list[T]:
-    """`launch`, for an integration that has its own idea of what to write back."""
+    """`launch`, for an integration that has its own idea of what to write back, and what to say of the rest."""
     if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f'backend must be a name, such as "gloo" or "nccl", not {backend!r}')
+    timeout = None if timeout == math.inf else timeout
     checked.check_unsendable(unsendable)
     here = _context.external_rank()
     chosen, usual_backend = devices.choose(nprocs, device) if here is None else devices.of_node(here, nprocs, device)
     # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
     looks = scope is not None or here is not None or chosen[0].type != "cpu" or torch.cuda.is_initialized()
     models, seed = placement.find([fn, *args]) if looks else [], int(torch.randint(2**32, (), device="cpu"))
-    task = FunctionTask(fn, args, models, Modes.capture(), scope, seed)
+    task = FunctionTask(fn, args, models, Modes.capture(), scope, seed, advice, advice is report.FOR_FUNCTION)
+    backend = backend or usual_backend
     if here is None:
-        return ranks.run(task, task.arguments, chosen, backend or usual_backend, unsendable=unsendable, timeout=timeout)
-    return in_place.run(task, models, here, chosen[here.local_rank], backend or usual_backend, timeout)
+        return ranks.run(task, task.named_roots, chosen, backend, unsendable=unsendable, timeout=timeout)
+    return in_place.run(task, models, here, chosen[here.local_rank], backend, timeout)

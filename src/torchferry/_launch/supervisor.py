@@ -12,6 +12,8 @@ from torchferry._launch import events, failures, stacks
 PATIENCE = 60.0
 #: How long the others get to notice that a rank which failed has gone, and the longest wait after any failure.
 _NOTICE, _LONGEST = 0.3, 2.5
+#: The system cannot wait for longer than 24 days at once.
+_LONGEST_POLL = 86_400.0
 
 
 def pulse() -> float:
@@ -72,7 +74,8 @@ class Supervisor:
         return min([began + _LONGEST, *(max(began, when) + _NOTICE for when in gone if when is not None)])
 
     def _listen(self, deadline: float | None) -> None:
-        for number, event in self._transport.poll(None if deadline is None else max(0.0, deadline - time.monotonic())):
+        seconds = None if deadline is None else min(max(0.0, deadline - time.monotonic()), _LONGEST_POLL)
+        for number, event in self._transport.poll(seconds):
             rank, verdict = self._ranks[number], self.verdict
             if isinstance(event, events.Ready):
                 rank.ready = True

@@ -1,10 +1,13 @@
 """What every rank does, whoever has started it."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from torchferry._launch import mistakes
 from torchferry._pickling.pack_context import Reduced
+from torchferry._writeback import report
+from torchferry._writeback.guard import Finding, Guard
 from torchferry._writeback.links import Scope
 from torchferry._writeback.snapshot import Snapshot
 from torchferry._writeback.transfer import FinalState, Sender
@@ -12,11 +15,19 @@ from torchferry._writeback.transfer import FinalState, Sender
 Packed = TypeVar("Packed")
 
 
+class Observations(NamedTuple):
+    """What a rank has noticed about the call. Plain `pickle` can take it."""
+
+    changes: list[Finding]
+    training: mistakes.TrainingRecord
+
+
 class Outcome(NamedTuple):
     """What a rank sends back. The state comes first, because the result may mention shards that it has."""
 
     state: FinalState
     result: Any
+    observations: Observations
 
     def roots(self) -> dict[str, object]:
         return {"result": self.result}
@@ -29,10 +40,18 @@ class Task(abc.ABC):
     scope: Scope | None
     #: For a task that seeds the ranks. Ranks that are their own callers all take rank 0's.
     seed: int = 0
+    #: What to say about changes that do not come back. With None they are not looked for.
+    advice: report.Advice | None = report.FOR_TRAINER
+    #: Whether the training loop is the user's own, and so may have the mistakes that a framework rules out.
+    watches_training = False
 
     @abc.abstractmethod
     def roots(self) -> Mapping[str, object]:
         """The objects, under the names that the user knows. The caller and the ranks must give the same names."""
+
+    def named_roots(self) -> Mapping[str, object]:
+        """Those of the roots that a message may name."""
+        return self.roots()
 
     def set_up(self) -> None:  # noqa: B027
         """Makes the changes that a rank needs and the caller must not get."""
@@ -40,9 +59,35 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def run(self) -> Any: ...
 
-    def perform(self, snapshot: Snapshot | None, pack: Callable[[Outcome, dict[int, Reduced]], Packed]) -> Packed:
-        """Runs the call, and packs its outcome with the given substitutes. Only rank 0 has a snapshot."""
+    def perform(
+        self,
+        snapshot: Snapshot | None,
+        tracked: Container[int],
+        pack: Callable[[Outcome, dict[int, Reduced]], Packed],
+    ) -> Packed:
+        """Runs the call, and packs its outcome with the given substitutes.
+
+        Args:
+            snapshot: Only rank 0 has one.
+            tracked: The ids of the objects whose changes the write-back handles.
+        """
         sender = Sender({} if self.scope is None else self.roots(), self.scope, snapshot)
-        result = self.run()
+        guard = Guard({} if self.advice is None else self.named_roots(), self.scope or Scope(), tracked)
+        with mistakes.TrainingWatch(self.watches_training) as watch:
+            result = self.run()
+        observations = Observations(guard.findings(result), watch.record())
         with sender.outgoing(result) as (state, substitutes):
-            return pack(Outcome(state, result), substitutes)
+            return pack(Outcome(state, result, observations), substitutes)
+
+    def review(self, by_rank: Sequence[Observations], *, in_place: bool = False) -> None:
+        """In the caller, after the write-back: warns of what the ranks have noticed."""
+        changes = [each.changes for each in by_rank]
+        is_compared = self.scope is not None and self.scope.compares_ranks
+        differing = report.differing(changes) if is_compared else []
+        have_diverged = any(each.is_weights for each in differing)
+        if mistakes.warn_of([each.training for each in by_rank], is_one_model=have_diverged):
+            differing = [each for each in differing if not (each.is_weights or each.path == each.owner)]
+        # In place, a rank keeps all that it did, apart from what the write-back has undone and does not repeat.
+        lost = report.lost(changes, are_tracked=in_place) if not in_place or self.scope is None else []
+        if self.advice is not None:
+            report.warn_of(lost, differing, self.advice)

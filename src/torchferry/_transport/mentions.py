@@ -41,7 +41,8 @@ def of_program() -> list[tuple[Mentions, dict[str, Any]]]:
     running = [(frame.f_code, frame.f_globals) for frame in sources.user_frames()]
     running += ((each.__code__, main) for each in list(main.values()) if type(each) is types.FunctionType)
     for frame in sources.user_frames():
-        if frame.f_code.co_name != "<module>" and (held := cpython.local_modules(frame)):
+        variables = cpython.local_variables(frame) if frame.f_code.co_name != "<module>" else {}
+        if held := {name: value.__name__ for name, value in variables.items() if type(value) is types.ModuleType}:
             found.append((_of_variables(frozenset(held.items())), frame.f_globals))
     return found + [(_of_code(code), values) for code, values in running if code.co_filename.startswith("<")]
 

@@ -6,7 +6,6 @@ import inspect
 import os
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -19,6 +18,7 @@ from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Rou
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.remote import RemoteRef
 from torchferry._util import objects
+from torchferry._util.user_warnings import warn
 
 T = TypeVar("T")
 
@@ -183,10 +183,9 @@ def _run(stand_in: Proxy, function: Callable[..., Any], /, *args: Any, **kwargs:
     for position, values in written.items():
         (given[position].data if _is_tensor(values) else given[position])[...] = values
     if _cuts_gradient(given, result):
-        warnings.warn(
+        warn(
             f"A tensor that requires a gradient went through the proxy of a {stand_in._ferry_name}, and no gradient "
-            "flows back. Make the class `torchferry.rebuildable`, or pass `tensor.detach()` if none should.",
-            stacklevel=3,
+            "flows back. Make the class `torchferry.rebuildable`, or pass `tensor.detach()` if none should."
         )
     return result
 

@@ -140,6 +140,12 @@ def duplicate(obj: Any, **changes: object) -> Any:
     return new
 
 
+def instances(cls: object, candidates: list[Any]) -> list[Any]:
+    """Those that are of this class or a subclass. It is quick enough for all of `gc.get_objects()`."""
+    kinds = {kind for kind in set(map(type, candidates)) if cls in kind.__mro__}
+    return [obj for obj in candidates if type(obj) in kinds] if kinds else []
+
+
 def comes_from(obj: object, package: str, *names: str) -> bool:
     """Whether the object's class or a base is from `package` and has one of `names`, without importing the package."""
     return any(

@@ -2,10 +2,40 @@
 
 import inspect
 import warnings
+from collections.abc import Sequence
+
+_LISTED = 8
 
 
-def warn(message: str) -> None:
+class FerryWarning(UserWarning):
+    """The category of every warning that torchferry gives.
+
+    Example:
+        ```python
+        warnings.simplefilter("error", torchferry.FerryWarning)  # also in the ranks
+        ```
+    """
+
+    __module__ = "torchferry"
+
+
+class WriteBackWarning(FerryWarning):
+    """The ranks changed something, and the caller has not got that change, or has only rank 0's.
+
+    Ignore this category where you mean the ranks to work on copies and throw them away.
+    """
+
+    __module__ = "torchferry"
+
+
+def warn(message: str, category: type[FerryWarning] = FerryWarning) -> None:
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(("torchferry.", "contextlib")):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
+
+
+def listed(lines: Sequence[str]) -> str:
+    """The first few, each indented on a line of its own."""
+    shown = [*lines[:_LISTED], *([f"and {len(lines) - _LISTED} more"] if lines[_LISTED:] else [])]
+    return "".join(f"\n  {line}" for line in shown)

@@ -216,6 +216,7 @@ def warm(*modules: str) -> None:
 
 def prepare(*modules: str) -> None:
     """Has a new template, or any if `modules` are given, start importing, so that it does so while the caller packs."""
+    state.working_directory()  # a template that started without one would fail in torch's import
     with (known := templates()).lock:
         before = known.current
         known.wanted.update(dict.fromkeys(modules))

@@ -41,8 +41,17 @@ def override_environment(variables: Mapping[str, str]) -> None:
         os.environ[name] = value
 
 
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            "The working directory has been deleted, so the workers cannot start in it. Call os.chdir() first."
+        ) from None
+
+
 def search_path() -> list[str]:
-    return [os.path.abspath(entry) if entry == "" else entry for entry in sys.path if isinstance(entry, str)]
+    return [entry or working_directory() for entry in sys.path if isinstance(entry, str)]
 
 
 def has_other_executable() -> bool:
@@ -95,7 +104,7 @@ class ProcessState:
     """Making one takes a snapshot of this process."""
 
     def __init__(self) -> None:
-        self.environment, self.directory = dict(os.environ), os.getcwd()
+        self.environment, self.directory = dict(os.environ), working_directory()
         #: Set where the worker is started with that environment, by a program that may add to it.
         self.keeps_environment = has_other_executable()
         self.path, self.argv = search_path(), list(sys.argv)

@@ -5,4 +5,5 @@ Inventory.take   numbers the objects    ->   Inventory.match   finds their copie
                                              Snapshot          tells what changed     snapshot.py
                                              Shards            has this rank's part   sharding.py
 Receiver         applies the changes    <-   outgoing          packs both             transfer.py
+report           warns of what is lost  <-   Guard             watches all the rest   report.py, guard.py, digests.py
 """

@@ -101,6 +101,10 @@ class Inventory:
         collections.deque(walk, 0)
         return cls(outline, roots, objects, {number: Tracking(entries[number][1]) for number in objects}, walk)
 
+    def tracked(self) -> set[int]:
+        """The ids of the objects whose own changes come back."""
+        return {id(obj) for number, obj in self.objects.items() if self.tracking[number] is not Tracking.HOLDER}
+
     def stateful(self) -> list[Any]:
         return list(filter(is_stateful, self.objects.values()))
 

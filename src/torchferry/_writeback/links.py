@@ -54,7 +54,7 @@ class Scope:
     skipped_modules: tuple[str, ...] = ()
     #: Attributes that get no warning when they cannot be sent back.
     optional: frozenset[str] = frozenset()
-    #: Whether closures and globals are searched, and whether to warn if the ranks end with different weights.
+    #: Whether closures and globals are searched, and whether to warn if the ranks end with different values.
     follows_code: bool = True
     compares_ranks: bool = True
 
@@ -137,7 +137,7 @@ class Reader:
         """The parts through which `obj` may lead to a model. A dataset leads to none: its modules are transforms."""
         kind = self.kind(obj)
         if kind is Kind.CODE:
-            return _code_parts(obj) if self.scope.follows_code else {}
+            return code_parts(obj) if self.scope.follows_code else {}
         if kind is Kind.REBUILT:
             return self.attributes(obj)
         parts = {} if kind in (Kind.LOADER, Kind.DATASET) else self.stored(obj, enters_long)
@@ -184,7 +184,7 @@ def _items(obj: Any, enters_long: Callable[[Any], bool]) -> Parts:
     return {(k,) if type(k) in (str, int) else (at, size): items[at] for at, k in enumerate(keys)}
 
 
-def _code_parts(code: Any) -> Parts:
+def code_parts(code: Any) -> Parts:
     if issubclass(type(code), type):
         return {**vars(code), "__bases__": code.__bases__} if ownership.is_users(str(code.__module__)) else {}
     parts = {name: getattr(code, name) for name in _FIELDS[type(code)]}

@@ -5,10 +5,8 @@ import copy
 import dataclasses
 import inspect
 import operator
-import pickle
 import random
 import types
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,9 +14,9 @@ import torch
 
 from torchferry._compat import sharding
 from torchferry._compat.diagnosis import MODULE_TABLES
-from torchferry._pickling import arena
 from torchferry._util import objects, rng, walk
 from torchferry._writeback import links, placement
+from torchferry._writeback.digests import checksum, generator_checksum, is_private
 from torchferry._writeback.inventory import Inventory, Tracking
 from torchferry._writeback.links import Kind, Link
 
@@ -92,11 +90,10 @@ class Snapshot:
             values = object() if is_sent else sharding.version(obj) if tracking is Tracking.SAMPLES else checksum(obj)
             memory = obj.device, obj.dtype, placement.is_dense(obj) and obj.data_ptr()
             return _ObjectState(cls, dict(objects.namespace(obj)), None, values, memory)
-        if kind is Kind.ARRAY and tracking is Tracking.WHOLE and _is_private(obj):
+        if kind is Kind.ARRAY and tracking is Tracking.WHOLE and is_private(obj):
             return _ObjectState(cls, {}, None, checksum(obj))
         if kind is Kind.GENERATOR and not isinstance(obj, random.SystemRandom):
-            state = rng.state_of(obj)
-            return _ObjectState(cls, {}, None, checksum(state) if torch.is_tensor(state) else pickle.dumps(state))
+            return _ObjectState(cls, {}, None, generator_checksum(obj))
         return _ObjectState(cls, dict(objects.namespace(obj)) if kind is Kind.TENSOR else {})
 
     def _copy(self, number: int) -> Iterator[Change]:
@@ -234,21 +231,6 @@ class Snapshot:
 
 def _has_extra_state(cls: type) -> bool:
     return issubclass(cls, torch.nn.Module) and cls.set_extra_state is not torch.nn.Module.set_extra_state
-
-
-def _is_private(array: Any) -> bool:
-    """A mapped file may be far larger than memory, and the caller sees what is written to it anyway."""
-    return bool(array.flags.writeable and not array.dtype.hasobject and not hasattr(array.base, "filename"))
-
-
-def checksum(values: Any) -> object:
-    """Tells whether a tensor or an array has changed. A tensor's version misses whatever is done through `.data`."""
-    if not isinstance(values, torch.Tensor):
-        return values.shape, str(values.dtype), zlib.crc32(values.ravel().view("uint8"))
-    if not placement.is_dense(values) or not values.numel():
-        return values.shape, values.is_meta or not values.numel() or object()  # unlike any other, so it is sent
-    dense = values.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return values.shape, zlib.crc32(arena.memory_at(dense.data_ptr(), dense.numel() * dense.element_size()))
 
 
 def _only_wraps(new: object, old: object) -> bool:

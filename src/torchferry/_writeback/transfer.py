@@ -23,13 +23,12 @@ from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusa
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.tensors import reserve_hook_ids
 from torchferry._util import objects
-from torchferry._util.user_warnings import warn
+from torchferry._util.user_warnings import WriteBackWarning, listed, warn
 from torchferry._writeback import placement, sharding
 from torchferry._writeback.inventory import Inventory
 from torchferry._writeback.links import LinkWalk, Reader, Scope
 from torchferry._writeback.snapshot import Change, Snapshot
 
-_NAMED = 5
 _HOME = "the device of the caller's model"
 _wrapped_attribute = objects.cached_by_class(compat.wrapped_attribute)
 
@@ -90,8 +89,6 @@ class FinalState(NamedTuple):
     """What a rank sends ahead of its result."""
 
     shards: list[Call]
-    #: A few values of each weight by its path, which are equal in ranks that have trained together.
-    fingerprint: dict[str, str]
     #: From rank 0: the changes that are sure to cross or make up a model, and the others, each by its position.
     changes: Any = None
     #: The paths of what could not be sent, each with the reason.
@@ -110,15 +107,12 @@ class Sender:
     def outgoing(self, result: object) -> Iterator[tuple[FinalState, dict[int, Reduced]]]:
         """The state to pack inside the block, and the substitutes to pack it and the result with."""
         with contextlib.ExitStack() as undo:
-            shards, fingerprint = sharding.Shards(undo), {}
+            shards = sharding.Shards(undo)
             if self._scope is not None:
-                shards.collect(walk := LinkWalk(self._roots, Reader(self._scope).searched), in_result=False)
-                for obj in walk.objects if self._scope.compares_ranks else ():
-                    if type(obj) is torch.nn.Parameter and obj.requires_grad and placement.is_dense(obj):
-                        fingerprint[walk.path(obj)] = repr(obj.detach().flatten()[:4].tolist())
+                shards.collect(LinkWalk(self._roots, Reader(self._scope).searched), in_result=False)
             shards.collect(LinkWalk({"result": result}, Reader(Scope(follows_code=False)).searched), in_result=True)
             substitutes = {key: whole.__reduce__() for key, whole in shards.wholes.items()}
-            state = FinalState(shards.own, fingerprint)
+            state = FinalState(shards.own)
             if shards.flattened:
                 why = "FullyShardedDataParallel has flattened it. Shard with `fully_shard`, or save a checkpoint."
                 state = state._replace(left=(f"{shards.flattened[0]}: {why}",), is_refused=True)
@@ -191,12 +185,6 @@ class Receiver:
         broken = self._wholes.fill()
         if self._inventory is not None:
             self._apply(self._inventory, states[0], [key.path for key in broken if not key.in_result], results)
-            ranks = [state.fingerprint for state in states]
-            if any(theirs.get(path, ours) != ours for theirs in ranks[1:] for path, ours in ranks[0].items()):
-                warn(
-                    "The ranks ended with different weights, and write_back has kept only those of rank 0. To train "
-                    "one model on the data of all ranks, wrap it in DistributedDataParallel inside the function."
-                )
         if broken:
             raise RuntimeError(
                 f"`{broken[0].path}` is sharded, and the results do not make it whole. Return it from every rank "
@@ -210,7 +198,7 @@ class Receiver:
             why = [*state.left, *(f"{path}: The ranks' shards do not make it whole." for path in broken)]
             error = RuntimeError(
                 "Rank 0's model cannot come back whole, so the caller's objects are as they were. This error's "
-                f"`results` has what the ranks returned, and `states` any `state_dict` that could cross.{_listed(why)}"
+                f"`results` has what the ranks returned, and `states` any `state_dict` that could cross.{listed(why)}"
             )
             vars(error).update(results=results, states=essential if isinstance(essential, list) and not broken else [])
             raise error from cause
@@ -228,14 +216,10 @@ class Receiver:
             )
             if inventory.outline.scope.everything:  # a trainer is of no use without the rest
                 raise RuntimeError(text) from cause
-            warn(f"{text}\n  {type(cause).__name__}: {cause}")
+            warn(f"{text}\n  {type(cause).__name__}: {cause}", WriteBackWarning)
         if state.left:
-            warn(f"What rank 0 put here cannot be sent back, so these are as they were:{_listed(state.left)}")
+            text = "What rank 0 put here cannot be sent back, so these are as they were:"
+            warn(text + listed(state.left), WriteBackWarning)
 
 
 _RECEIVER: contextvars.ContextVar[Receiver] = contextvars.ContextVar("receiver")
-
-
-def _listed(lines: Any) -> str:
-    shown = [*lines[:_NAMED], *([f"and {len(lines) - _NAMED} more"] if lines[_NAMED:] else [])]
-    return "".join(f"\n  {line}" for line in shown)

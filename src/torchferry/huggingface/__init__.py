@@ -1,20 +1,22 @@
 """Hugging Face: a `Trainer` that is already built, on N ranks."""
 
 import importlib.util
+import sys
 from typing import TYPE_CHECKING
 
+from torchferry._util import import_hooks
 from torchferry.huggingface._packages import require
 
-__all__ = ["train"]
+__all__ = ["evaluate", "predict", "train"]
 
 if TYPE_CHECKING:
-    from torchferry.huggingface._train import train
+    from torchferry.huggingface._train import evaluate, predict, train
 else:
 
     def __getattr__(name):  # the adapters load through this package, and must not bring in torch and the launcher
-        if name != "train":
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module(f"{__name__}._train").train
+        return getattr(importlib.import_module(f"{__name__}._train"), name)
 
     def __dir__():
         return [*globals(), *__all__]
@@ -22,3 +24,10 @@ else:
 
 if importlib.util.find_spec("transformers") is None:  # the adapters also serve those who have only one of the two
     require("accelerate")
+
+
+def _record_inputs(module: str) -> None:
+    importlib.import_module(f"{__name__}._arguments").record_inputs(sys.modules[module].TrainingArguments)
+
+
+import_hooks.watch(["transformers.training_args"], _record_inputs)

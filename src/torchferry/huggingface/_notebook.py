@@ -14,7 +14,7 @@ import torch
 
 from torchferry import _context
 from torchferry._compat import accelerate, flags
-from torchferry._launch.launch import launch
+from torchferry._launch import launch
 
 
 def take_over(module: types.ModuleType, patch: Callable[[object, str, object], None]) -> None:
@@ -35,12 +35,13 @@ def _launcher(stock: Callable[..., None], /, *args: object, **kwargs: object) ->
     if not utils.check_cuda_p2p_ib_support():
         variables |= {"nccl_p2p_disable": "1", "nccl_ib_disable": "1"}
     function = functools.update_wrapper(_WithoutResult(given["function"]), given["function"], updated=())
-    run = functools.partial(launch, nprocs=given["num_processes"], unsendable=_context.process.unsendable)
+    options = {"nprocs": given["num_processes"], "unsendable": _context.process.unsendable}
+    run = functools.partial(launch.run, function, tuple(given["args"]), None, None, **options)
     with utils.patch_environment(**variables):
         for _ in range(given["max_restarts"]):
             with contextlib.suppress(Exception):
-                return run(function, *given["args"])[0]
-        return run(function, *given["args"])[0]
+                return run()[0]
+        return run()[0]
 
 
 @dataclasses.dataclass

@@ -5,7 +5,7 @@ import functools
 import gc
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +13,9 @@ from torchferry import _context
 from torchferry._compat import accelerate, transformers
 from torchferry._data import share
 from torchferry._launch.integrations import PendingGroup
-from torchferry.huggingface import _accelerators, _corrections, _trainers
+from torchferry._util import objects
+from torchferry.huggingface import _accelerators, _constructors, _corrections, _trainers
+from torchferry.huggingface._arguments import Derivation
 
 _SHARED = ("PartialState", "AcceleratorState", "GradientState")
 
@@ -22,6 +24,7 @@ def set_up_rank(module: ModuleType, undo: contextlib.ExitStack, in_place: bool) 
     """Called for `accelerate.accelerator` and for `transformers.trainer`, once each has been imported."""
     if module.__name__ == "transformers.trainer":
         _wrap(module.Trainer, "__init__", _make_trainer, undo)
+        _wrap(module.Trainer, "train", _train, undo)
         return
     _wrap(module.PartialState, "__init__", _make_state, undo)
     _wrap(module.Accelerator, "prepare_data_loader", _prepare_loader, undo)
@@ -55,6 +58,11 @@ def _make_trainer(original: Callable[..., None], trainer: Any, /, *args: Any, **
     _corrections.correct(trainer)
     if _context.process.state(PendingGroup).join:  # the launch has yet to seed this rank
         _corrections.keep_order(trainer)
+
+
+def _train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _constructors.seed_by_rank(trainer)
+    return original(trainer, *args, **kwargs)
 
 
 def _make_state(original: Callable[..., None], state: Any, /, cpu: bool = False, **options: Any) -> None:
@@ -97,32 +105,47 @@ def _set_up_in_place(undo: contextlib.ExitStack) -> None:
         undo.callback(accelerate.shared_state(name).update, values)
         undo.callback(accelerate.shared_state(name).clear)
     if known:
-        _accelerators.partial_state(cpu=accelerate.is_for_cpu(known))
-        accelerate.accelerator_state_like(before["AcceleratorState"])
-        _renew_objects(undo)
+        _renew_objects(before, undo)
 
 
-def _renew_objects(undo: contextlib.ExitStack) -> None:
+def _renew_objects(states: dict[str, dict[str, Any]], undo: contextlib.ExitStack) -> None:
     """All that is alive is looked at, since the function may reach it through any closure or global."""
 
     def refuse(*_: object) -> None:
         raise RuntimeError("This loader cannot be used in a launch. {} Fix: {}.".format(*_accelerators.PREPARED))
 
     def living(module: str, name: str) -> list[Any]:
-        cls = getattr(sys.modules.get(module), name, None)
-        kinds = {kind for kind in set(map(type, objects)) if cls in kind.__mro__}
-        return [obj for obj in objects if type(obj) in kinds] if kinds else []
+        return objects.instances(getattr(sys.modules.get(module), name, None), everything)
 
-    objects = gc.get_objects()
+    everything = gc.get_objects()
     for loader in living("accelerate.data_loader", "DataLoaderStateMixin"):
         loader.begin = refuse  # the first thing that its `__iter__` calls on it
         undo.callback(vars(loader).pop, "begin", None)
-    for arguments in living("transformers.training_args", "TrainingArguments"):
-        if before := transformers.forget_devices(arguments):  # their constructor got that far
-            undo.callback(vars(arguments).update, before)
-            _trainers.renew_arguments(arguments)
+    # A constructor that has failed may have left half of an object.
+    all_arguments = filter(transformers.knows_devices, living("transformers.training_args", "TrainingArguments"))
+    derivations = [(arguments, Derivation.of(arguments)) for arguments in all_arguments]
+    built = filter(transformers.is_built, living("transformers.trainer", "Trainer"))
+    trainers = [(trainer, _constructors.unchanged_attributes(trainer)) for trainer in built]
+
+    _accelerators.partial_state(cpu=accelerate.is_for_cpu(states["PartialState"]))
+    accelerate.accelerator_state_like(states["AcceleratorState"])
+    for arguments, derivation in derivations:
+        with _undone_later(arguments, undo):
+            _trainers.renew_arguments(arguments, derivation)
     # A trainer's accelerator holds the process's own state, which is already that of the rank.
-    for trainer in filter(transformers.is_built, living("transformers.trainer", "Trainer")):
+    for trainer, unchanged in trainers:
         undo.callback(_trainers.forget_run, trainer, _trainers.forget_run(trainer))
         _corrections.keep_order(trainer)
         _corrections.correct(trainer)
+        with _undone_later(trainer, undo):
+            _constructors.repeat(trainer, unchanged)
+
+
+@contextlib.contextmanager
+def _undone_later(obj: object, undo: contextlib.ExitStack) -> Iterator[None]:
+    """When `undo` is closed, the attributes that the block has replaced get their old values."""
+    before = dict(vars(obj))
+    try:
+        yield
+    finally:
+        undo.callback(vars(obj).update, {name: old for name, old in before.items() if vars(obj).get(name) is not old})

@@ -1,28 +1,31 @@
-"""`train`: runs a trainer in the ranks, and makes the caller's look as if it had done the training itself."""
+"""Runs a trainer's method in the ranks, and makes the caller's trainer look as if it had done the work itself."""
 
 from __future__ import annotations
 
 import importlib
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from torchferry import _context
 from torchferry._compat.transformers import OF_ONE_PROCESS
 from torchferry._launch import launch
+from torchferry._util import rng
+from torchferry._writeback import metrics, report
 from torchferry._writeback.links import Scope
-from torchferry.huggingface import _corrections, _trainers
+from torchferry.huggingface import _constructors, _corrections, _trainers
 from torchferry.huggingface._packages import require
 
 if TYPE_CHECKING:
     from transformers import Trainer
-    from transformers.trainer_utils import TrainOutput
+    from transformers.trainer_utils import PredictionOutput, TrainOutput
 
+_LAUNCH_OPTIONS = frozenset({"nprocs", "device", "backend", "unsendable", "timeout"})
 #: An integration's flags are about the run that it has started in the rank.
 _SCOPE = Scope(
     everything=True,
     framework=("transformers.trainer",),
     skipped=OF_ONE_PROCESS,
     skipped_modules=("transformers.integrations.integration_utils",),
-    compares_ranks=False,
 )
 
 
@@ -41,40 +44,92 @@ def train(
         resume_from_checkpoint: As for `Trainer.train`, and so is `ignore_keys_for_eval`.
         launch_options: `nprocs`, `device`, `backend`, `unsendable` and `timeout`, as for `torchferry.launch`.
     """
+    _check_trainer("train", trainer)
+    if unknown := launch_options.keys() - _LAUNCH_OPTIONS:
+        raise TypeError(f"train() got an unexpected keyword argument {min(unknown)!r}")
+    if trainer.train_dataset is None and _is_stock(trainer, "get_train_dataloader"):
+        raise ValueError("This trainer has nothing to train on: pass it a `train_dataset`.")
+    given = {"resume_from_checkpoint": resume_from_checkpoint, "ignore_keys_for_eval": ignore_keys_for_eval}
+    options = {name: value for name, value in given.items() if value is not None}  # a subclass may not take them all
+    output: TrainOutput = _launch(trainer, "train", (), options | launch_options)
+    return output
+
+
+def evaluate(trainer: Trainer, eval_dataset: Any = None, **options: Any) -> dict[str, float]:
+    """Runs `trainer.evaluate()` on N ranks, and returns the metrics over the whole dataset.
+
+    Args:
+        eval_dataset: As for `Trainer.evaluate`. By default it is the trainer's own.
+        options: The launch options of `train`, and any that `trainer.evaluate` takes, such as `metric_key_prefix`.
+    """
+    _check_trainer("evaluate", trainer)
+    if eval_dataset is None and trainer.eval_dataset is None and _is_stock(trainer, "get_eval_dataloader"):
+        raise ValueError("This trainer has nothing to evaluate: pass an `eval_dataset`.")
+    found: dict[str, float] = _launch(trainer, "evaluate", () if eval_dataset is None else (eval_dataset,), options)
+    return found
+
+
+def predict(trainer: Trainer, test_dataset: Any, **options: Any) -> PredictionOutput:
+    """Runs `trainer.predict(test_dataset)` on N ranks, and returns the predictions in the dataset's order.
+
+    Args:
+        options: The launch options of `train`, and any that `trainer.predict` takes, such as `num_beams`.
+    """
+    _check_trainer("predict", trainer)
+    output: PredictionOutput = _launch(trainer, "predict", (test_dataset,), options)
+    return output
+
+
+def _check_trainer(method: str, trainer: object) -> None:
     require("transformers")
     require("accelerate")
     if not isinstance(trainer, importlib.import_module("transformers").Trainer):
         kind = f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
-        raise TypeError(f"train() takes a transformers.Trainer that is already built, not {kind}")
-    if unknown := launch_options.keys() - {"nprocs", "device", "backend", "unsendable", "timeout"}:
-        raise TypeError(f"train() got an unexpected keyword argument {min(unknown)!r}")
-    if trainer.train_dataset is None and type(trainer).get_train_dataloader.__module__.startswith("transformers."):
-        raise ValueError("This trainer has nothing to train on: pass it a `train_dataset`.")
+        raise TypeError(f"{method}() takes a transformers.Trainer that is already built, not {kind}")
+
+
+def _is_stock(trainer: Any, method: str) -> bool:
+    return bool(getattr(type(trainer), method).__module__.startswith("transformers."))
+
+
+def _launch(trainer: Any, method: str, args: tuple[object, ...], options: dict[str, Any]) -> Any:
+    launch_options = {name: options.pop(name) for name in options.keys() & _LAUNCH_OPTIONS}
+    try:
+        inspect.signature(getattr(trainer, method)).bind(*args, **options)
+    except TypeError as error:
+        raise TypeError(f"{method}() {error}") from None
     if trainer.args.use_cpu:
         launch_options["device"] = launch_options.get("device") or "cpu"
-    given = {"resume_from_checkpoint": resume_from_checkpoint, "ignore_keys_for_eval": ignore_keys_for_eval}
-    options = {name: value for name, value in given.items() if value is not None}  # a subclass may not take them all
-    if _context.external_rank() is not None:
-        # The trainer itself has run, so only its model needs writing back.
-        return launch.run(_train, (trainer, options), Scope(), **launch_options)[0]
-    return launch.run(_train_for_caller, (trainer, options), _SCOPE, **launch_options)[0]
+    here, call = _context.external_rank(), (trainer, method, args, options, rng.GlobalState.capture())
+    # In place, the trainer itself runs, so only its models need writing back.
+    function, scope = (_run_for_caller, _SCOPE) if here is None else (_run, Scope(framework=_SCOPE.framework))
+    by_rank = launch.run(function, call, scope, report.FOR_TRAINER, **launch_options)
+    by_rank[here.rank if here else 0][1].restore()
+    return by_rank[0][0]
 
 
-def _train(trainer: Any, options: dict[str, Any]) -> TrainOutput:
-    transformers = importlib.import_module("transformers")
-    seed = transformers.enable_full_determinism if trainer.args.full_determinism else transformers.set_seed
-    seed(trainer.args.seed)  # as its constructor did in the caller
+def _run(
+    trainer: Any, method: str, args: tuple[object, ...], options: dict[str, Any], random_state: rng.GlobalState
+) -> tuple[Any, rng.GlobalState]:
+    """Under torchrun each rank goes on from the random state that the script has left, and so it does here."""
+    if trainer.args.full_determinism:
+        importlib.import_module("transformers").enable_full_determinism(trainer.args.seed)
+    random_state.restore()
+    trainer.accelerator.dataloader_config.data_seed = trainer.args.data_seed  # the order follows that state again
+    _constructors.seed_by_rank(trainer)
     _corrections.correct(trainer)  # under torchrun it may have been built as a rank, and so not been set up again
-    output: TrainOutput = trainer.train(**options)
-    return output
+    metrics.count_once(metrics.find({"trainer": trainer}, _SCOPE))
+    output = getattr(trainer, method)(*args, **options)
+    metrics.merge(metrics.find({"trainer": trainer}, _SCOPE))
+    return output if _context.rank() == 0 else None, rng.GlobalState.capture()
 
 
-def _train_for_caller(trainer: Any, options: dict[str, Any]) -> TrainOutput:
-    model, output = trainer.model, _train(trainer, options)
+def _run_for_caller(trainer: Any, *call: Any) -> tuple[Any, rng.GlobalState]:
+    model, outcome = trainer.model, _run(trainer, *call)
     _trainers.forget_run(trainer)
     if trainer.model is not model and type(trainer.model) is type(model):  # `model_init` has made it anew
         vars(model).clear()
         vars(model).update(vars(trainer.model))
         trainer.model = trainer.callback_handler.model = model
     trainer.callback_handler.optimizer = trainer.optimizer
-    return output
+    return outcome

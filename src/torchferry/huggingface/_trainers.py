@@ -1,6 +1,7 @@
 """transformers' `Trainer` and `TrainingArguments`: copied, and then told again which rank and device are theirs.
 
-Their constructors are not run again, so subclasses and whatever was set on them since stay as they are.
+Their constructors are not run again, so whatever was set on them since stays as it is. _arguments.py and
+_constructors.py repeat the parts of a subclass's constructor that depend on the rank.
 """
 
 import functools
@@ -12,7 +13,8 @@ from torchferry._pickling import ownership, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import set_attributes
-from torchferry.huggingface import _accelerators, _corrections
+from torchferry.huggingface import _accelerators, _constructors, _corrections
+from torchferry.huggingface._arguments import Derivation
 
 _FIRST_USES = ("train", "evaluate", "predict", "save_model")
 
@@ -23,7 +25,8 @@ def reduce_arguments(arguments: Any, ctx: PackContext) -> Reduced:
         if arguments.deepspeed or arguments.parallelism_config:
             raise _made_too_early("They are to shard a model, and were set up for one process.")
         ctx.note(arguments, "rebuilt", "Their device and their rank are set up again in each rank.")
-    return filled(object.__new__, (type(arguments),), _fill_arguments, vars(arguments))
+    derivation = Derivation.of(arguments) if ctx.route is Route.LAUNCH else None
+    return filled(object.__new__, (type(arguments),), _fill_arguments, (vars(arguments), derivation))
 
 
 def _made_too_early(reason: str) -> Refusal:
@@ -31,18 +34,20 @@ def _made_too_early(reason: str) -> Refusal:
     return Refusal("process-group", reason, fix)
 
 
-def _fill_arguments(arguments: Any, state: dict[str, Any]) -> None:
-    vars(arguments).update(state)
+def _fill_arguments(arguments: Any, both: tuple[dict[str, Any], Derivation | None]) -> None:
+    vars(arguments).update(both[0])
     if _accelerators.is_for_rank():
-        unpack_context.current().afterwards.insert(0, functools.partial(renew_arguments, arguments))
+        unpack_context.current().afterwards.insert(0, functools.partial(renew_arguments, arguments, both[1]))
 
 
-def renew_arguments(arguments: Any) -> None:
+def renew_arguments(arguments: Any, derivation: Derivation | None) -> None:
     _accelerators.partial_state(cpu=arguments.use_cpu)
     transformers.forget_devices(arguments)
     # Otherwise they empty the state of every `Accelerator` in the process. They take the setting out as they use it.
     arguments.accelerator_config.use_configured_state = True
     arguments.device  # noqa: B018
+    if derivation is not None:
+        derivation.repeat(arguments)
 
 
 @adapter("transformers.trainer_callback.CallbackHandler")
@@ -61,30 +66,36 @@ def reduce_trainer(trainer: Any, ctx: PackContext) -> Reduced:
     ctx.state(_accelerators.TrainerAccelerators).add(id(trainer.accelerator))
     state = transformers.portable_state(trainer)
     state = {name: value for name, value in state.items() if getattr(value, "func", None) is not _first_use}
-    return filled(object.__new__, (type(trainer),), _fill_trainer, state)
+    # A drop-in's worker may become a rank later. It cannot then tell how things were here.
+    derivation = Derivation.of(trainer.args) if ctx.route is Route.PROCESS else None
+    unchanged = _constructors.unchanged_attributes(trainer) if ctx.route.starts else {}
+    return filled(object.__new__, (type(trainer),), _fill_trainer, (state, derivation, unchanged))
 
 
-def _fill_trainer(trainer: Any, state: dict[str, Any]) -> None:
+def _fill_trainer(trainer: Any, parts: tuple[dict[str, Any], Derivation | None, dict[str, bool]]) -> None:
+    state, derivation, unchanged = parts
     vars(trainer).update(state)
     if _accelerators.is_for_rank():
-        unpack_context.current().afterwards.append(functools.partial(_renew_for_rank, trainer))
+        unpack_context.current().afterwards.append(functools.partial(_renew_for_rank, trainer, unchanged))
     else:  # only its first use shows whether this process is to be a rank, or holds it for some other reason
-        vars(trainer).update(
-            {name: functools.partial(_first_use, trainer, name) for name in _FIRST_USES if name not in state}
-        )
+        first_use = functools.partial(_first_use, trainer, derivation, unchanged)
+        vars(trainer).update({name: functools.partial(first_use, name) for name in _FIRST_USES if name not in state})
 
 
-def _first_use(trainer: Any, name: str, /, *args: object, **kwargs: object) -> Any:
+def _first_use(
+    trainer: Any, derivation: Derivation | None, unchanged: dict[str, bool], name: str, /, *args: Any, **kwargs: Any
+) -> Any:
     if waiting := [key for key, value in vars(trainer).items() if getattr(value, "func", None) is _first_use]:
         for key in waiting:
             del vars(trainer)[key]
-        renew_arguments(trainer.args)
-        _renew(trainer)
+        renew_arguments(trainer.args, derivation)
+        _renew(trainer, unchanged)
+        _constructors.seed_by_rank(trainer)
     return getattr(trainer, name)(*args, **kwargs)
 
 
-def _renew_for_rank(trainer: Any) -> None:
-    _renew(trainer)
+def _renew_for_rank(trainer: Any, unchanged: dict[str, bool]) -> None:
+    _renew(trainer, unchanged)
     library = importlib.import_module("transformers")
     library.logging.set_verbosity(trainer.args.get_process_log_level())
     # A notebook's table can only be drawn by the kernel.
@@ -94,7 +105,7 @@ def _renew_for_rank(trainer: Any) -> None:
     ]
 
 
-def _renew(trainer: Any) -> None:
+def _renew(trainer: Any, unchanged: dict[str, bool]) -> None:
     kept, gather = trainer.accelerator, trainer.gather_function
     accelerate.reset_unless_precision(trainer.args.mixed_precision)
     trainer.create_accelerator_and_postprocess()
@@ -105,6 +116,7 @@ def _renew(trainer: Any) -> None:
     forget_run(trainer)
     _corrections.keep_order(trainer)
     _corrections.correct(trainer)
+    _constructors.repeat(trainer, unchanged)
 
 
 def forget_run(trainer: Any, batch_size: int | None = None) -> int:

@@ -9,6 +9,7 @@ from torchferry._compat import lightning
 from torchferry._data import to_device
 from torchferry._transport import checked
 from torchferry._util import objects
+from torchferry._writeback import report
 from torchferry.lightning import _loaders
 
 
@@ -26,6 +27,10 @@ class FabricCall:
 
     def scope(self) -> None:
         """As under `ddp_spawn`, only the result comes back."""
+
+    def advice(self) -> report.Advice | None:
+        """A program that was written for `ddp_spawn` expects nothing else."""
+        return None if self.strategy.replaces_ddp_spawn else report.FOR_FABRIC
 
     def send(self, run_in_ranks: Callable[[], list[Any]]) -> Any:
         if lightning.is_bare_launch(self.package, self.function.args[0]):

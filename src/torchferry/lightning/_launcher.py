@@ -109,7 +109,7 @@ class _LightningTask(Task):
     random_state: rng.GlobalState
 
     def __post_init__(self) -> None:
-        self.scope = self.call.scope()
+        self.scope, self.advice = self.call.scope(), self.call.advice()
 
     def roots(self) -> dict[str, object]:
         return self.call.roots()

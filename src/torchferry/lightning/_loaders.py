@@ -3,7 +3,6 @@
 import contextlib
 import os
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -16,33 +15,44 @@ from torchferry._data import is_share, shard
 from torchferry._data.layout import length
 from torchferry._data.loader_copy import LoaderCopy
 from torchferry._util import objects
-from torchferry.lightning import _metrics, _rebuilding
+from torchferry._util.user_warnings import warn
+from torchferry.lightning import _metrics, _outputs, _rebuilding
 from torchferry.lightning._predictions import Predictions
 from torchferry.lightning._rebuilding import is_split
 
 
-def split(loader: Any, rebuild: Callable[[bool], Any], *, like_spawn: bool, evaluating: bool = False) -> Any:
-    """This rank's share, with equal steps. `rebuild(shuffle)` is Lightning's way."""
+def split(loader: Any, rebuild: Callable[[bool], Any], *, like_spawn: bool, whole_batches: bool = False) -> Any:
+    """This rank's share, with equal steps. `rebuild(shuffle)` is Lightning's way, which deals out single items."""
     is_alone = _context.current().world_size == 1
     if is_split(loader) or (is_alone and not like_spawn):  # in a lone rank, a new sampler would only change the order
         return loader
     if not _has_indices(loader):
         if not is_alone:
-            warnings.warn(
+            warn(
                 f"This {type(loader).__name__} is a stream, which Lightning does not split: unless it looks at its "
                 "rank, every rank reads all of it. Pass torchferry.shard(loader) to give each rank every Nth batch. "
-                "If it does split itself, say so with `splits_by_rank = True` on the loader or its dataset.",
-                stacklevel=2,
+                "If it does split itself, say so with `splits_by_rank = True` on the loader or its dataset."
             )
         return loader
-    # With Lightning's sampler each rank drops a last batch of its own, so items that one device evaluates go unseen.
-    if isinstance(loader, data.DataLoader) and (like_spawn or not (evaluating and loader.drop_last)):
+    if isinstance(loader, data.DataLoader) and not whole_batches:
         with contextlib.suppress(Exception), _rebuilding.records_kept(loader):  # its constructor may raise anything
             if _rebuilding.can_be_rebuilt(loader, like_spawn=like_spawn):
                 rebuilt = rebuild(_rebuilding.shuffles(loader))
                 if _rebuilding.is_faithful(rebuilt, loader):
                     return rebuilt
     return _share_of(loader, "pad")
+
+
+def _warn_of_repeats(loader: Any) -> None:
+    sampler = _rebuilding.sampler_of(loader) if isinstance(loader, data.DataLoader) else None
+    if isinstance(sampler, data.DistributedSampler) and _context.current().rank == 0:
+        size: Any = length(sampler.dataset)
+        if (repeats := sampler.total_size - size) > 0:
+            warn(
+                f"A DistributedSampler repeats {repeats} of these {size} items to give the ranks equal shares, and "
+                "the metrics count those twice. torchferry avoids that for a loader without such a sampler, unless "
+                "the model or a callback calls all_gather or all_reduce. Use torchmetrics in place of those calls."
+            )
 
 
 def _has_indices(loader: Any) -> bool:
@@ -70,8 +80,9 @@ def _stateless(cls: Any) -> type:
 class TrainerLoaders:
     """The loaders of one call of a Trainer. The strategy's own hook comes too late, after Lightning's rebuilding."""
 
-    def __init__(self, package: lightning.Package, trainer: Any) -> None:
-        self._package, self._trainer = package, trainer
+    def __init__(self, package: lightning.Package, trainer: Any, metrics: Callable[[], dict[str, Any]]) -> None:
+        self._package, self._trainer, self._metrics = package, trainer, metrics
+        self._outputs = _outputs.StepOutputs(trainer)
         self._originals: Any = WeakIdKeyDictionary()
         #: False once the ranks may be reading the same items, which a sum over the ranks would count twice.
         self._all_are_split = True
@@ -88,6 +99,7 @@ class TrainerLoaders:
                 lightning.replace(undo, trainer.lightning_module, flag, True)
             else:
                 lightning.intercept(undo, trainer, evaluate=self._evaluate, end_epoch=self._end_epoch)
+                lightning.intercept(undo, trainer, after_epoch_hooks=self._outputs.check)
             yield
 
     def _prepare(self, stock: Callable[..., Any], dataloader: Any, shuffle: bool, mode: Any) -> Any:
@@ -100,12 +112,23 @@ class TrainerLoaders:
         if mode == "predict":
             prepared = self._prepare_to_predict(dataloader, may_split)
         elif may_split:
-            prepared = split(dataloader, rebuild, like_spawn=like_spawn, evaluating=mode != "train")
+            whole_batches = mode != "train" and not like_spawn and self._is_miscounted_by_items(dataloader)
+            prepared = split(dataloader, rebuild, like_spawn=like_spawn, whole_batches=whole_batches)
+        if mode not in ("train", "predict") and not like_spawn:
+            _warn_of_repeats(prepared)
         if prepared is not dataloader:
             self._originals[prepared] = dataloader
         elif not is_split(dataloader):
             self._all_are_split = False
         return prepared
+
+    def _is_miscounted_by_items(self, loader: Any) -> bool:
+        """Lightning's sampler repeats items to give the ranks equal numbers, and each drops a last batch of its own."""
+        if not isinstance(loader, data.DataLoader):
+            return False
+        is_uneven = (length(loader.dataset) or 0) % _context.current().world_size
+        # Code that joins the ranks' tensors itself counts on the equal shapes that only the sampler gives.
+        return loader.drop_last or bool(is_uneven and not _outputs.calls_collectives(self._trainer))
 
     def _prepare_to_predict(self, loader: Any, may_split: bool) -> Any:
         """Lightning deals out single items, and what is predicted for a batch of those cannot be put back in order."""
@@ -121,7 +144,9 @@ class TrainerLoaders:
 
     def _evaluate(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A share is padded with whole batches, so that every rank makes the same collective calls."""
-        with _metrics.uncounted(self._trainer) if self._is_padding() else contextlib.nullcontext():
+        if not self._is_padding():
+            return step(*args, **kwargs)
+        with _metrics.uncounted(self._trainer, self._metrics().values()):
             return step(*args, **kwargs)
 
     def _is_padding(self) -> bool:
@@ -136,6 +161,7 @@ class TrainerLoaders:
     def _end_epoch(self, stock: Callable[[], None]) -> None:
         _metrics.merge_logged(self._trainer, sums=self._all_are_split)
         stock()
+        self._outputs.note()
 
     def put_back(self) -> None:
         """In rank 0, after the call: the caller is to have its own loaders, not this rank's shares of them."""

@@ -1,41 +1,13 @@
 """What each rank counts for its own batches: the values of `self.log` over an epoch, and torchmetrics' metrics."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from torchferry import _context
 from torchferry._compat import lightning
-from torchferry._util import objects
-
-
-def _metrics_in(model: torch.nn.Module) -> list[Any]:
-    return [module for module in model.modules() if objects.comes_from(module, "torchmetrics", "Metric")]
-
-
-def count_once(model: torch.nn.Module) -> None:
-    """What a metric has counted before the call has arrived in every rank, and `compute` would add those up."""
-    for metric in _metrics_in(model) if _context.rank() else ():
-        if metric.update_called and lightning.adds_up(metric):
-            metric.reset()
-
-
-def merge(model: torch.nn.Module) -> None:
-    """After the call: a metric that nobody has reset would otherwise come back knowing rank 0's batches alone."""
-    metrics = list(filter(lightning.adds_up, _metrics_in(model)))
-    if not metrics or _context.world_size() == 1:
-        return
-    counts = torch.tensor([metric.update_count for metric in metrics], device=_context.device())
-    dist.all_reduce(counts)
-    for metric, count in zip(metrics, counts.tolist(), strict=True):
-        if count:
-            device = metric.device
-            metric.to(_context.device()).sync()  # NCCL takes no tensor that is on the CPU
-            lightning.keep_synced(metric, count)
-            metric.to(device)
 
 
 def _can_merge_logged(trainer: Any) -> bool:
@@ -73,20 +45,25 @@ def merge_logged(trainer: Any, *, sums: bool) -> None:
 
 
 @contextlib.contextmanager
-def uncounted(trainer: Any) -> Iterator[None]:
-    """Takes back what a step adds to the epoch's logged values and to the module's metrics."""
+def uncounted(trainer: Any, metrics: Iterable[Any]) -> Iterator[None]:
+    """Takes back what a step adds to the epoch's logged values and to these metrics."""
     merged = _can_merge_logged(trainer)
 
     def counters() -> list[Any]:
         # A value that stays this rank's own would be NaN in a rank that has only padding.
         logged = [each for each in lightning.logged_over_epoch(trainer).values() if merged or each.meta.sync.should]
-        return [*_metrics_in(trainer.lightning_module), *logged]
+        return [*metrics, *logged]
 
     before = {id(each): _copy({n: getattr(each, n) for n in lightning.initial_states(each)}) for each in counters()}
     yield
     for each in counters():
         for name, value in (before.get(id(each)) or _copy(lightning.initial_states(each))).items():
-            setattr(each, name, value.to(getattr(each, name).device) if isinstance(value, torch.Tensor) else value)
+            now = getattr(each, name)
+            if isinstance(value, torch.Tensor):
+                value = value.to(now.device)
+            elif not value and lightning.adds_up(each):  # the ranks can join only lists of one type and shape
+                value = [part[:0] for part in now[:1] if part.dim()]
+            setattr(each, name, value)
 
 
 def _copy(states: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Brings the ranks' predictions together, as one device would have returned them."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,8 @@ from torchferry._compat import lightning
 from torchferry._data import track_indices
 from torchferry._data.gathering import by_step
 from torchferry._util import walk
-from torchferry._writeback.snapshot import checksum
+from torchferry._util.user_warnings import warn
+from torchferry._writeback.digests import checksum
 from torchferry.lightning._rebuilding import VALUES, is_split
 
 #: How many batches of an unsplit loader are compared among the ranks, and how many levels of each.
@@ -88,11 +88,10 @@ def join(parts: list[RankPredictions]) -> list[list[Any]]:
             if all(part.inputs[index] == inputs and len(part.outputs[index]) == len(by_rank[0]) for part in parts):
                 by_rank = by_rank[:1]  # every rank has read all of it
             else:
-                warnings.warn(
+                warn(
                     f"The ranks read different batches from prediction loader {index}, which torchferry did not split, "
                     "so the one-device order is not known. The predictions are listed by step, and by rank within a "
-                    "step. If it splits itself by rank, say so with `splits_by_rank = True` on it or its dataset.",
-                    stacklevel=2,
+                    "step. If it splits itself by rank, say so with `splits_by_rank = True` on it or its dataset."
                 )
         joined.append(by_step(by_rank))
     return joined

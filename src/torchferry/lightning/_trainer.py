@@ -13,8 +13,9 @@ from torchferry import _context
 from torchferry._compat import lightning, sharding
 from torchferry._pickling.remote import RemoteRef
 from torchferry._transport import collectives
+from torchferry._writeback import metrics, report
 from torchferry._writeback.links import Scope
-from torchferry.lightning import _metrics, _predictions
+from torchferry.lightning import _predictions
 from torchferry.lightning._loaders import TrainerLoaders
 
 
@@ -39,7 +40,18 @@ class TrainerCall:
 
     def scope(self) -> Scope:
         framework = tuple(f"{name}." for name in lightning.PACKAGES)
-        return Scope(everything=True, framework=framework, optional=lightning.OF_ONE_RANK, compares_ranks=False)
+        is_whole = not self.trainer.strategy.shards_model
+        return Scope(everything=True, framework=framework, optional=lightning.OF_ONE_RANK, compares_ranks=is_whole)
+
+    def advice(self) -> report.Advice:
+        return report.FOR_TRAINER
+
+    def _metrics(self) -> dict[str, Any]:
+        """Not those of the loops, where `self.log` keeps accumulators that are metrics too."""
+        trainer = self.trainer
+        owners = {"model": trainer.lightning_module, "datamodule": trainer.datamodule, "callbacks": trainer.callbacks}
+        scope = dataclasses.replace(self.scope(), skipped_modules=lightning.TRAINER_MODULES)
+        return metrics.find(owners, scope)
 
     def send(self, run_in_ranks: Callable[[], list[Any]]) -> Any:
         trainer, self.callers_strategy = self.trainer, RemoteRef(self.trainer.strategy)
@@ -64,7 +76,7 @@ class TrainerCall:
             )
 
     def run_in_place(self) -> Any:
-        result = self._run(TrainerLoaders(self.package, self.trainer))
+        result = self._run(TrainerLoaders(self.package, self.trainer, self._metrics))
         is_part = isinstance(result, _predictions.RankPredictions)
         return self._result(collectives.all_gather(result, {"predictions": result.outputs}) if is_part else [result])
 
@@ -85,8 +97,8 @@ class TrainerCall:
 
     def run_in_rank(self) -> Any:
         trainer, model, result = self.trainer, self.trainer.lightning_module, None
-        _metrics.count_once(model)
-        loaders = TrainerLoaders(self.package, trainer)
+        metrics.count_once(self._metrics())
+        loaders = TrainerLoaders(self.package, trainer, self._metrics)
         try:
             with lightning.finishing_for_tuner(self.package, trainer):
                 result = self._run(loaders)
@@ -94,7 +106,7 @@ class TrainerCall:
             if _context.rank() == 0:
                 self._rescue()
             raise
-        _metrics.merge(model)
+        metrics.merge(self._metrics())
         if any(map(sharding.is_flattened, model.parameters())):
             sharding.unflatten(trainer.strategy.model, trainer.optimizers)
         if _context.rank() != 0:

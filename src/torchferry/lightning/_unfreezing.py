@@ -1,11 +1,11 @@
 """DDP averages only the gradients of what was trainable when it was made. Layers unfrozen later would drift apart."""
 
-import warnings
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
 from torchferry._compat import lightning
+from torchferry._util.user_warnings import warn
 
 _FROZEN = "_ferry_frozen"
 
@@ -23,10 +23,9 @@ def follow(strategy: Any) -> None:
         return
     if strategy.replaces_ddp_spawn:
         note_frozen(old)
-        warnings.warn(
+        warn(
             "Parameters were unfrozen during `fit`. ddp_spawn does not average their gradients, so each rank trains "
-            'them on its own share. strategy="ferry" averages them.',
-            stacklevel=2,
+            'them on its own share. strategy="ferry" averages them.'
         )
         return
     # What the old wrapper covered stays covered, or parts that take turns would need a new one at every step.

@@ -8,7 +8,7 @@ import torch
 from torchferry import _context
 from torchferry._compat import sharding
 from torchferry._launch.external import session
-from torchferry._launch.task import Outcome, Task
+from torchferry._launch.task import Observations, Outcome, Task
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._transport import collectives
 from torchferry._util import rng
@@ -37,7 +37,7 @@ def run(
     weights = list(filter(placement.is_dense, placement.tensors(stateful)))
     # What the script has sharded itself has no whole to return to, so each rank keeps what it has done to its part.
     if keeps_changes := task.scope is not None and any(map(sharding.is_dtensor, placement.tensors(stateful))):
-        task.scope = None
+        task.scope = task.advice = None
     shapes = hash(tuple((*weight.shape, weight.element_size()) for weight in weights))
     offer = _Offer(task.seed, shapes, own.outline.links if task.scope and here.rank == 0 else b"")
 
@@ -50,21 +50,21 @@ def run(
             )
         snapshot, random_state, state = Snapshot(own, undoable=True), rng.GlobalState.capture(), b""
 
-        def pack(outcome: Outcome, substitutes: Mapping[int, Reduced]) -> tuple[bool, bytes]:
+        def pack(outcome: Outcome, substitutes: Mapping[int, Reduced]) -> tuple[bool, bytes, Observations]:
             nonlocal state
             state = joined.classes.pack(outcome.state, Route.EXTERNAL_RESULT, dict, substitutes)
             result = joined.classes.pack(outcome.result, Route.EXTERNAL_RESULT, outcome.roots, substitutes)
-            return bool(outcome.state.shards), result
+            return bool(outcome.state.shards), result, outcome.observations
 
-        def call() -> tuple[bool, bytes]:
+        def call() -> tuple[bool, bytes, Observations]:
             task.set_up()
             # Each rank has built its own modules, from its own random state. Different shapes are on purpose.
             for weight in weights if are_alike else ():
                 collectives.broadcast(weight, 0)
-            return task.perform(snapshot if task.scope and here.rank == 0 else None, pack)
+            return task.perform(snapshot if task.scope and here.rank == 0 else None, own.tracked(), pack)
 
         try:
-            has_shards, packed = zip(*joined.run(call), strict=True)
+            has_shards, packed, observations = zip(*joined.run(call), strict=True)
         except BaseException:
             snapshot.undo()
             raise
@@ -78,4 +78,5 @@ def run(
             states = list(map(joined.classes.unpack, joined.all_gather(state) if task.scope or any(has_shards) else ()))
             results = list(map(joined.classes.unpack, packed))
     receiver.finish(states, results)
+    task.review(observations, in_place=True)
     return results

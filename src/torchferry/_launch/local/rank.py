@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torchferry import _context
 from torchferry._launch import events, groups, integrations, stacks
 from torchferry._launch.local.rendezvous import Rendezvous
-from torchferry._launch.task import Outcome
+from torchferry._launch.task import Outcome, Task
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._pickling.packing import Payload
 from torchferry._pickling.unpacking import gc_paused
@@ -29,7 +29,7 @@ from torchferry._util import rng
 from torchferry._workers import fork_safety, imports, output, process, state, threads
 from torchferry._workers.link import Link
 from torchferry._workers.worker import Role, WorkerContext
-from torchferry._writeback.inventory import Inventory
+from torchferry._writeback.inventory import Inventory, Outline
 from torchferry._writeback.snapshot import Snapshot
 
 
@@ -77,8 +77,7 @@ class RankRole(Role):
             task, outline = checked.unpack_file(worker_ctx.payload, before=lambda: self._prepare(worker_ctx))
             unpacking = False
             task.set_up()
-            is_compared = outline is not None and self.info.rank == 0
-            payload = task.perform(Snapshot(Inventory.match(outline, task.roots())) if is_compared else None, _pack)
+            payload = task.perform(*self._track(task, outline), _pack)
         except BaseException as error:
             if os.getpid() != pid:  # a fork that the user's code made is leaving
                 raise
@@ -92,6 +91,12 @@ class RankRole(Role):
         if all_returned and dist.is_initialized() and "nccl" in str(dist.get_backend()):
             groups.leave()
         payload.close()
+
+    def _track(self, task: Task, outline: Outline | None) -> tuple[Snapshot | None, set[int]]:
+        if outline is None:
+            return None, set()
+        inventory = Inventory.match(outline, task.roots())
+        return Snapshot(inventory) if self.info.rank == 0 else None, inventory.tracked()
 
     def _settle(self, parent: state.ProcessState) -> None:
         _context.process.rank = self.info

@@ -72,8 +72,9 @@ def run(
         verdict = supervisor.Supervisor(children, size, timeout).run()
     if verdict.has_failed:
         raise verdict.blame(exception)[1]
-    states, results = zip(*(verdict.outcomes[number] for number in range(size)), strict=True)
+    states, results, observations = zip(*(verdict.outcomes[number] for number in range(size)), strict=True)
     receiver.finish(list(states), list(results))
+    task.review(observations)
     return list(results)
 
 

@@ -1,0 +1,122 @@
+"""Short descriptions of values, which tell whether one has changed and whether two ranks hold the same."""
+
+import array
+import io
+import itertools
+import pickle
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from torchferry._pickling import arena, ownership
+from torchferry._util import objects, rng
+from torchferry._util.walk import Walk
+from torchferry._writeback import placement
+from torchferry._writeback.links import VALUES, Kind, Reader
+
+#: `sample` reads a smaller tensor or array whole, and so many values of a larger one.
+_SMALL, _SAMPLED = 4096, 32
+#: `digest` looks at so many objects, and at so many elements of each.
+_MOST_OBJECTS, _MOST_ELEMENTS = 500, 64
+
+
+def checksum(values: Any) -> object:
+    """Tells whether a tensor or an array has changed. A tensor's version misses whatever is done through `.data`."""
+    if not isinstance(values, torch.Tensor):
+        return values.shape, str(values.dtype), zlib.crc32(values.ravel().view("uint8"))
+    if not placement.is_dense(values) or not values.numel():
+        return values.shape, values.is_meta or not values.numel() or object()  # unlike any other, so it is sent
+    dense = values.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return values.shape, zlib.crc32(arena.memory_at(dense.data_ptr(), dense.numel() * dense.element_size()))
+
+
+def generator_checksum(generator: object) -> object:
+    state = rng.state_of(generator)
+    return checksum(state) if torch.is_tensor(state) else zlib.crc32(pickle.dumps(state))
+
+
+def is_private(array: Any) -> bool:
+    """A mapped file may be far larger than memory, and the caller sees what is written to it anyway."""
+    return bool(array.flags.writeable and not array.dtype.hasobject and not hasattr(array.base, "filename"))
+
+
+def sample(values: Any, whole_up_to: int = _SMALL) -> object:
+    """Like `checksum`, but of more than so many bytes it reads only a few values, evenly spaced."""
+    if not isinstance(values, torch.Tensor):
+        if values.dtype.hasobject:
+            return values.shape
+        return checksum(values if values.nbytes <= whole_up_to else values.flat[:: values.size // 1024 + 1])
+    if not placement.is_dense(values):
+        return type(values).__name__
+    if (size := values.numel()) * values.element_size() <= whole_up_to:
+        return checksum(values)
+    values, step = values.detach(), size // _SAMPLED | 1  # an even step might meet one column only
+    if values.is_contiguous():
+        return values.shape, checksum(values.view(-1)[::step])
+    positions = torch.arange(0, size, step, device=values.device)
+    return values.shape, checksum(values[torch.unravel_index(positions, values.shape)])
+
+
+def spread(elements: Iterable[Any], size: int, most: int) -> list[Any]:
+    """All of the elements, or evenly spaced ones if there are too many."""
+    return list(itertools.islice(elements, 0, None, max(1, -(-size // most))))
+
+
+def is_memory(cls: type) -> bool:
+    return issubclass(cls, (bytearray, array.array, io.BytesIO, io.StringIO))
+
+
+def memory_checksum(obj: Any) -> object:
+    """For what `is_memory` accepts. The length stands for all that is too long to read."""
+    if not isinstance(obj, io.IOBase):
+        return len(obj), zlib.crc32(obj[: 1 << 18])
+    return not obj.closed and len(obj.getvalue())  # type: ignore[attr-defined]
+
+
+def digest(value: object, reader: Reader) -> int:
+    """Equal for equal values in any process. Of a module only the weights count, and of a handle only its class."""
+    described: list[object] = []
+
+    def parts(obj: Any) -> list[Any]:
+        own, held = _describe(obj, reader)
+        described.append((own, [part if type(part) in VALUES else ... for part in held]))
+        return [part for part in held if type(part) not in VALUES]
+
+    for _ in itertools.islice(Walk({"": [value]}, parts), _MOST_OBJECTS):
+        pass
+    return zlib.crc32(pickle.dumps(list(map(repr, described))))
+
+
+def _describe(obj: Any, reader: Reader) -> tuple[object, list[Any]]:
+    """What there is to say about the object itself, and the parts that count."""
+    cls, kind = type(obj), reader.kind(obj)
+    if kind in (Kind.TENSOR, Kind.ARRAY):
+        return sample(obj), []
+    if issubclass(cls, torch.nn.Module):
+        return None, spread(weights := list(obj.parameters()), len(weights), _MOST_ELEMENTS)
+    if issubclass(cls, torch.optim.Optimizer):
+        settings = [[value for name, value in group.items() if name != "params"] for group in obj.param_groups]
+        return None, [settings, next(iter(obj.state.values()), None)]
+    if (base := objects.container_of(cls)) is not None:
+        size = base.__len__(obj)
+        if base in (set, frozenset):  # whose order differs from process to process
+            return sorted(repr(each) for each in objects.elements(obj) if type(each) in VALUES), [size]
+        keys = spread(base.keys(obj), size, _MOST_ELEMENTS) if issubclass(base, dict) else []
+        return size, keys + spread(objects.elements(obj), size, _MOST_ELEMENTS)
+    if is_literal(obj):
+        return repr(obj), []
+    if is_memory(cls):
+        return memory_checksum(obj), []
+    is_data = kind is Kind.OBJECT and (ownership.is_user_code(obj) or cls.__name__.endswith("Namespace"))
+    if is_data or issubclass(cls, torch.optim.lr_scheduler.LRScheduler):
+        return cls.__name__, list(objects.attributes(obj).values())
+    return cls.__name__, []
+
+
+def is_literal(obj: object) -> bool:
+    """Whether it is a value that its `repr` describes, though it is not of a built-in type."""
+    modules = {str(base.__module__).partition(".")[0] for base in type(obj).__mro__}
+    is_numpy_scalar = objects.comes_from(obj, "numpy", "generic")
+    return is_numpy_scalar or not modules.isdisjoint(("enum", "pathlib", "datetime", "decimal", "fractions"))

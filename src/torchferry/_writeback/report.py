@@ -1,0 +1,58 @@
+"""In the caller: the one warning about what the ranks' guards have found."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchferry._util.user_warnings import WriteBackWarning, listed, warn
+from torchferry._writeback.guard import Finding
+
+
+class Advice(NamedTuple):
+    """The fix for a lost change to a model, and for any other."""
+
+    for_model: str
+    for_value: str
+
+
+_RETURN_IT = "Return it from the function, or wrap it in torchferry.proxy()."
+_KEEP_IT = "Keep it in an attribute of the model or of a callback."
+FOR_FUNCTION = Advice("Pass write_back=True.", _RETURN_IT)
+FOR_FABRIC = Advice("Return its state_dict() from the function.", _RETURN_IT)
+FOR_TRAINER = Advice(_KEEP_IT, _KEEP_IT)
+
+
+def lost(by_rank: Sequence[list[Finding]], *, are_tracked: bool) -> list[Finding]:
+    """The changes that no result has, among those that the write-back handles or among those that it does not."""
+    found = [each for findings in by_rank for each in findings if each.is_tracked == are_tracked]
+    returned = {each.path for each in found if each.is_returned}
+    if any(each.is_returned and each.is_weights for each in found):  # the function has chosen what to keep of its run
+        returned |= {each.path for each in found if each.path == each.owner and not each.is_weights}
+    return [each for each in found if each.path not in returned and each.owner not in returned]
+
+
+def differing(by_rank: Sequence[list[Finding]]) -> list[Finding]:
+    """What has come back from rank 0, while another rank has changed it to something else."""
+    first = {(each.path, each.digest) for each in by_rank[0]}
+    others = (each for findings in by_rank[1:] for each in findings if each.is_tracked and each.digest is not None)
+    found = [each for each in others if (each.path, each.digest) not in first]
+    # The optimizers of different models differ too.
+    has_weights = any(each.is_weights for each in found)
+    return [each for each in found if each.is_weights or not (has_weights and each.path == each.owner)]
+
+
+def warn_of(lost: list[Finding], differing: list[Finding], advice: Advice) -> None:
+    lines = {
+        each.path: f"The ranks changed their copies, and yours is as it was. {advice[each.owner is None]}"
+        for each in lost
+    }
+    for each in differing:
+        lines[each.path] = (
+            "The ranks ended with different weights, and you have rank 0's. To train one model on the data of all "
+            "ranks, make it part of the module that DistributedDataParallel wraps, as torchferry.ddp(model) does."
+            if each.is_weights
+            else "You have rank 0's value, and another rank held a different one. To have that of all ranks, join "
+            "them in the ranks with torchferry.gather(), all_gather or all_reduce."
+        )
+    if lines:
+        text = listed([f"{path}: {line}" for path, line in lines.items()])
+        warn(f"Not all that the ranks did has come back:{text}", WriteBackWarning)

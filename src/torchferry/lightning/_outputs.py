@@ -1,0 +1,69 @@
+"""Step outputs that the user's code collects in lists. Each rank's list has only that rank's batches."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torchferry import _context
+from torchferry._compat import distributed, lightning
+from torchferry._pickling import code_refs, ownership
+from torchferry._util import objects
+from torchferry._util.user_warnings import warn
+from torchferry._writeback.links import LinkWalk, Reader, Scope
+
+_COLLECTIVES = ("all_gather", "all_reduce", "gather_object", "gather_all")
+
+
+def _owners(trainer: Any) -> dict[str, Any]:
+    callbacks = {f"trainer.callbacks[{at}]": each for at, each in enumerate(trainer.callbacks)}
+    return {"model": trainer.lightning_module} | {k: v for k, v in callbacks.items() if ownership.is_user_code(v)}
+
+
+def calls_collectives(trainer: Any) -> bool:
+    """Whether the user's code for the model, its layers or a callback joins the ranks' tensors itself."""
+    classes = {type(each) for each in (*_owners(trainer).values(), *trainer.lightning_module.modules())}
+    walk = LinkWalk({"": list(classes)}, Reader(Scope(skipped_modules=lightning.TRAINER_MODULES)).searched)
+    functions = (obj for obj in walk if type(obj) is type(calls_collectives) and ownership.is_user_code(obj))
+    return any(word.startswith(_COLLECTIVES) for each in functions for word in code_refs.words(each.__code__))
+
+
+class StepOutputs:
+    """Notices a list that the hooks at an epoch's end use up, without a word to the other ranks.
+
+    One that is still full when the call ends is named by the write-back.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._is_on = _context.current().rank == 0 and trainer.world_size > 1
+        self._is_on &= not getattr(trainer.strategy, "replaces_ddp_spawn", False)
+        self._full: list[str] = []
+        self._named: set[str] = set()
+        self._collectives = 0
+
+    def _lists(self) -> Iterator[str]:
+        """The paths of those that hold anything."""
+        for path, owner in _owners(self._trainer).items() if self._is_on else ():
+            for name, value in objects.attributes(owner).items():
+                held = objects.contents(value) if isinstance(value, dict) else [value]
+                if any(isinstance(each, list) and each for each in held):
+                    yield f"{path}.{name}"
+
+    def note(self) -> None:
+        """Before the hooks."""
+        self._full, self._collectives = list(self._lists()), distributed.collectives_entered()
+
+    def check(self, stock: Callable[[], None]) -> None:
+        """After them."""
+        used, self._full = sorted({*self._full} - {*self._lists()} - self._named), []
+        logged = lightning.logged_over_epoch(self._trainer).values()
+        is_synced = any(each.meta.sync.should and "epoch_end" in each.meta.fx for each in logged)
+        # A checkpoint at the end of a training epoch runs collectives too.
+        has_joined = distributed.collectives_entered() != self._collectives
+        if used and not is_synced and not (has_joined and calls_collectives(self._trainer)):
+            self._named.update(used)
+            warn(
+                f"{', '.join(used)} held only one rank's batches at the end of the epoch, so what the hook computed "
+                "from it covers only those. Log the value in the step, use a torchmetrics metric, or join the ranks' "
+                "lists with self.all_gather()."
+            )
+        stock()
