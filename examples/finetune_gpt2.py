@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
@@ -25,7 +24,7 @@ PASSAGE = 240  # characters
 
 def train(model, loader, schedule, steps):
     """Runs in each rank, where the process group is ready and the model is on the rank's device."""
-    model = DistributedDataParallel(model.train())
+    model = torchferry.ddp(model.train())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
     epochs = itertools.repeat(torchferry.shard(loader))

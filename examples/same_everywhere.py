@@ -10,14 +10,13 @@ import argparse
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchferry
 
 
 def train(model, loader):
-    model = DistributedDataParallel(model)
+    model = torchferry.ddp(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     share = torchferry.shard(loader, seed=0)
     for _ in range(10):

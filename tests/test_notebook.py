@@ -50,7 +50,7 @@ def notebook(tmp_path_factory):
 def test_the_tutorial(notebook):
     cells = [cell for cell in json.loads(TUTORIAL.read_text())["cells"] if cell["cell_type"] == "code"]
     shown = "\n".join(notebook.run("".join(cell["source"])) for cell in cells)
-    assert "Traceback" not in shown, shown
+    assert not re.search("Traceback|FerryWarning|WriteBackWarning", shown), shown
     assert shown.count("rank 0 took 16 steps") == 1 and shown.count("rank 1 took 8 steps") == 2
     before, after = map(float, re.search(r"fell from (\S+) to (\S+)", shown).groups())
     assert after < before / 2

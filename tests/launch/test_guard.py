@@ -213,4 +213,4 @@ def test_under_srun_only_what_is_undone_is_lost():
         (given := trainee())[0].rows = []
         return [set(named(step, *given, [], write_back=write_back)) for write_back in (False, True)]
 
-    assert as_tasks(script) == [[{"model", "model.rows", "optimizer"}, {"model.rows"}]] * 2
+    assert as_tasks(script) == [[{"model", "optimizer"}, {"model.rows"}]] * 2

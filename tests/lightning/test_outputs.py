@@ -102,3 +102,12 @@ def test_what_a_callback_collects_and_what_a_global_does_are_named():
     [message] = [str(each.message) for each in said if each.category is torchferry.WriteBackWarning]
     assert "trainer.callbacks[0].rows: You have rank 0's value" in message
     assert "-> batches: The ranks changed their copies" in message and len(message.splitlines()) == 3
+
+
+def test_a_list_that_the_module_gathers_itself_may_differ():
+    class Keeping(Gathering):
+        def on_validation_epoch_end(self):
+            self.total = self.joined().sum().item()
+
+    trainer().validate(model := Keeping(), DataLoader(ROWS[:32], 4), verbose=False)
+    assert (model.total, len(model.outputs)) == (496, 4)

@@ -21,10 +21,10 @@ import torch
 from torchferry._adapters.third_party import mapped_arrays
 from torchferry._compat import sharding
 from torchferry._compat.diagnosis import MODULE_TABLES
-from torchferry._pickling import code_refs, ownership, variables
+from torchferry._pickling import ownership, variables
 from torchferry._util import objects, rng
 from torchferry._util.walk import Walk
-from torchferry._writeback import digests, links, placement
+from torchferry._writeback import digests, links, placement, usage
 from torchferry._writeback.links import VALUES, Kind, Link, Reader, Scope
 
 #: The objects that are watched, nearest first. Modules do not count.
@@ -60,6 +60,8 @@ class _Watched:
     owner: str | None
     #: False inside a framework's objects, whose own changes are the framework's business.
     is_users: bool
+    #: Whether the user's code joins it with the other ranks', and so expects it to differ.
+    is_joined: bool = False
     before: dict[Link, object] = dataclasses.field(default_factory=dict)
 
 
@@ -88,7 +90,8 @@ class Guard:
                     path = _path(watched.path, obj, link)
                     owner = watched.owner or (path if is_module else None)
                     get = weakref.ref(part) if is_module else functools.partial(next, itertools.repeat(part))
-                    met[id(part)] = _Watched(get, path, owner, self._is_users(obj, link, watched))
+                    is_joined = not is_module and (watched.is_joined or link in usage.joined(type(obj)))
+                    met[id(part)] = _Watched(get, path, owner, self._is_users(obj, link, watched), is_joined)
                     yield part
 
         for _ in Walk({"": top}, children):
@@ -103,7 +106,7 @@ class Guard:
                 finding = self._finding(obj, watched, link, value)
                 if not finding.is_tracked and not returned().isdisjoint((id(obj), finding.digest)):
                     finding = finding._replace(is_returned=True)
-                if _is_statistic(obj, link, value):
+                if _is_statistic(obj, link, value) or watched.is_joined or link in usage.joined(type(obj)):
                     finding = finding._replace(digest=None)
                 if earlier := found.get(key := (finding.path, finding.digest is None)):  # another of a model's weights
                     both = None if finding.digest is None else rng.derive(earlier.digest, finding.digest)
@@ -173,7 +176,7 @@ class Guard:
             elif cls is types.FunctionType:
                 found |= {name: value for name, value in vars(obj).items() if not name.startswith("_")}
         else:
-            own = users_words(cls)
+            own = usage.mentioned(cls)
             attributes = self._reader.attributes(obj).items()
             found = {name: value for name, value in attributes if name in own or not str(name).startswith("_")}
             if own:
@@ -241,7 +244,7 @@ class Guard:
         if kind is Kind.REBUILT and not self._reader.scope.framework:
             return False
         is_in_framework = bool(self._reader.scope.framework) and not cls.__name__.endswith("Namespace")
-        return link in users_words(cls) or (watched.is_users and not is_in_framework)
+        return link in usage.mentioned(cls) or (watched.is_users and not is_in_framework)
 
     def _is_made_on_first_use(self, obj: Any, link: Link, value: object) -> bool:
         """Whether a value, where there was none before, is a handle or is kept only to save making it again."""
@@ -278,18 +281,6 @@ def _is_sequence(value: object) -> bool:
 
 def _is_cache(name: object, value: object) -> bool:
     return not issubclass(type(value), torch.nn.Module) and bool(_CACHE.search(str(name)))
-
-
-@objects.cached_by_class
-def users_words(cls: type) -> frozenset[str]:
-    """The names that the methods of the user's classes among these bases mention, and their annotated fields."""
-    found: set[str] = set()
-    for base in filter(ownership.is_user_code, cls.__mro__):
-        found.update(code_refs.annotations_of(base), ["__class__"])
-        for member in vars(base).values():
-            functions = [member] if type(member) is types.FunctionType else code_refs.code_inside(member)
-            found.update(*(code_refs.words(each.__code__) for each in functions if type(each) is types.FunctionType))
-    return frozenset(found)
 
 
 def _path(path: str, holder: object, link: Link) -> str:

@@ -27,7 +27,9 @@ def lost(by_rank: Sequence[list[Finding]], *, are_tracked: bool) -> list[Finding
     returned = {each.path for each in found if each.is_returned}
     if any(each.is_returned and each.is_weights for each in found):  # the function has chosen what to keep of its run
         returned |= {each.path for each in found if each.path == each.owner and not each.is_weights}
-    return [each for each in found if each.path not in returned and each.owner not in returned]
+    found = [each for each in found if each.path not in returned and each.owner not in returned]
+    named = {each.path for each in found}
+    return [each for each in found if each.path == each.owner or each.owner not in named]
 
 
 def differing(by_rank: Sequence[list[Finding]]) -> list[Finding]:

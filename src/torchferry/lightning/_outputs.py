@@ -1,16 +1,16 @@
 """Step outputs that the user's code collects in lists. Each rank's list has only that rank's batches."""
 
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchferry import _context
 from torchferry._compat import distributed, lightning
-from torchferry._pickling import code_refs, ownership
+from torchferry._pickling import ownership
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
+from torchferry._writeback import usage
 from torchferry._writeback.links import LinkWalk, Reader, Scope
-
-_COLLECTIVES = ("all_gather", "all_reduce", "gather_object", "gather_all")
 
 
 def _owners(trainer: Any) -> dict[str, Any]:
@@ -22,8 +22,8 @@ def calls_collectives(trainer: Any) -> bool:
     """Whether the user's code for the model, its layers or a callback joins the ranks' tensors itself."""
     classes = {type(each) for each in (*_owners(trainer).values(), *trainer.lightning_module.modules())}
     walk = LinkWalk({"": list(classes)}, Reader(Scope(skipped_modules=lightning.TRAINER_MODULES)).searched)
-    functions = (obj for obj in walk if type(obj) is type(calls_collectives) and ownership.is_user_code(obj))
-    return any(word.startswith(_COLLECTIVES) for each in functions for word in code_refs.words(each.__code__))
+    functions = (obj for obj in walk if type(obj) is types.FunctionType and ownership.is_user_code(obj))
+    return any(usage.calls_collective(each.__code__) for each in functions)
 
 
 class StepOutputs:

@@ -43,8 +43,9 @@ class TrainerCall:
         is_whole = not self.trainer.strategy.shards_model
         return Scope(everything=True, framework=framework, optional=lightning.OF_ONE_RANK, compares_ranks=is_whole)
 
-    def advice(self) -> report.Advice:
-        return report.FOR_TRAINER
+    def advice(self) -> report.Advice | None:
+        """A program that was written for `ddp_spawn` counts on nothing but the weights."""
+        return None if self.trainer.strategy.replaces_ddp_spawn else report.FOR_TRAINER
 
     def _metrics(self) -> dict[str, Any]:
         """Not those of the loops, where `self.log` keeps accumulators that are metrics too."""
