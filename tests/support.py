@@ -47,20 +47,29 @@ def cross_twice(obj, probe):
     return cross(_Probing(obj, probe), _probe_in_loader_worker)
 
 
-def alone(test):
-    """Runs a test in a worker of its own, which has no threads of other tests, and so can be forked."""
+def in_worker(test, set_up):
+    """Runs `set_up()` and then a test, in a worker of its own."""
 
     @functools.wraps(test)
     def run(**fixtures):
         with concurrent.futures.ProcessPoolExecutor(1, torchferry.get_context()) as process:
-            process.submit(_run_alone, test.__module__, test.__name__, fixtures).result()
+            process.submit(_run_in_worker, set_up, test.__module__, test.__name__, fixtures).result()
 
     return run
 
 
-def _run_alone(module, name, fixtures):
-    del os.environ["TORCHFERRY_FORK"]
+def _run_in_worker(set_up, module, name, fixtures):
+    set_up()
     getattr(importlib.import_module(module), name).__wrapped__(**fixtures)
+
+
+def alone(test):
+    """Runs a test in a worker that has no threads of other tests, and so can be forked."""
+    return in_worker(test, _allow_forks)
+
+
+def _allow_forks():
+    del os.environ["TORCHFERRY_FORK"]
 
 
 def command(tmp_path, source, *args, ferry=True):

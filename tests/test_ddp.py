@@ -1,6 +1,7 @@
 """`ddp`. A case runs in two ranks, and a hang shows as the launch's timeout."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -138,6 +139,11 @@ def test_it_stands_in_for_its_module():
         holder.load_state_dict({name: torch.ones_like(value) for name, value in holder.state_dict().items()})
         assert "inner.0.weight" in holder.state_dict() and model[0].weight.all()
         model.seen += 1
+        assert (
+            len(model) == len(list(model.children())) == 3 and model.double().float()[0].weight.dtype is torch.float32
+        )
+        torch.save(model, file := io.BytesIO())
+        assert b"torchferry" not in file.getvalue() and type(copy.deepcopy(model)) is nn.Sequential
         assert copy.deepcopy(model).seen == 1 and not hasattr(model, "missing")
         assert ddp(frozen := nn.Linear(1, 1).requires_grad_(False)) is frozen
         dist.barrier()

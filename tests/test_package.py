@@ -42,5 +42,5 @@ def test_the_leak_check_can_fail(monkeypatch):
 
 
 def test_random_state_is_seeded_without_importing_torch():
-    program = "import sys, torchferry._util.rng as rng; rng.seed_from_entropy(); print('torch' in sys.modules)"
+    program = "import sys, torchferry._devices.rng as rng; rng.seed_from_entropy(); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

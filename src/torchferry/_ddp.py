@@ -9,7 +9,8 @@ import contextlib
 import datetime
 import inspect
 import io
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -18,6 +19,9 @@ from torch import nn
 
 from torchferry import _context
 from torchferry._compat import distributed, sharding
+from torchferry._devices import accelerator
+from torchferry._pickling.pack_context import PackContext, Reduced
+from torchferry._pickling.registry import adapter
 from torchferry._util.user_warnings import warn
 from torchferry._util.walk import Walk, children
 
@@ -57,7 +61,7 @@ def ddp(module: Model, **options: Any) -> Model:
     if not _context.has_group() or isinstance(module, nn.parallel.DistributedDataParallel):
         return module
     if _context.device().type != "cpu" and all(weight.is_cpu for weight in module.parameters()):
-        module.to(_context.device())
+        accelerator.move(module, _context.device())
     is_frozen = not any(weight.requires_grad for weight in module.parameters())
     return module if is_frozen else cast(Model, DistributedDataParallel(module, **options))
 
@@ -88,9 +92,21 @@ class DistributedDataParallel(_TorchWrapper):  # type: ignore[misc]
         return output
 
     def train(self, mode: bool = True) -> "DistributedDataParallel":
-        if self.module.training and not mode and "reducer" in vars(self):  # a copy outside of a group has none
+        if self.module.training and not mode:
             self._buffer_sync.catch_up(self)
-        super().train(mode)
+        self.module.train(mode)
+        self.training = mode
+        return self
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        return self.module.named_children()  # type: ignore[no-any-return]
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> "DistributedDataParallel":
+        self.module.apply(fn)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "DistributedDataParallel":
+        self.module._apply(*args, **kwargs)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,6 +124,16 @@ class DistributedDataParallel(_TorchWrapper):  # type: ignore[misc]
     def __getitem__(self, key: object) -> Any:
         return self.module[key]
 
+    def __len__(self) -> int:
+        return len(self.module)
+
+    def __bool__(self) -> bool:
+        return bool(self.module)
+
+    def __reduce_ex__(self, protocol: object) -> Reduced:
+        """A copy, a checkpoint or a result has the module alone, as it would in one process."""
+        return operator.getitem, ([self.module], 0)
+
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
@@ -123,6 +149,11 @@ class DistributedDataParallel(_TorchWrapper):  # type: ignore[misc]
             super().__setattr__(name, value)
         else:
             setattr(self.module, name, value)
+
+
+@adapter(f"{__name__}.DistributedDataParallel", always=True)
+def reduce_wrapper(wrapper: DistributedDataParallel, ctx: PackContext) -> Reduced:
+    return wrapper.__reduce_ex__(None)
 
 
 def _add_prefix(wrapper: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:

@@ -353,13 +353,3 @@ def test_a_failure_that_was_dealt_with_is_not_left_for_torchrun(tmp_path):
         return message, path.exists()
 
     assert as_tasks(script) == [(f"Rank 1 on {HOST} failed: ZeroDivisionError: division by zero", False)] * 2
-
-
-@pytest.mark.cuda
-def test_a_model_visits_the_gpu_and_comes_back():
-    def script():
-        model = nn.Linear(2, 2)
-        seen = launch(lambda model: str(nn.init.ones_(model.weight).device), model, device="cuda:0", write_back=True)
-        return seen, str(model.weight.device), model.weight.sum().item()
-
-    assert as_tasks(script) == [(["cuda:0"] * 2, "cpu", 4.0)] * 2

@@ -1,5 +1,8 @@
+import datetime
+
 import torch.distributed as dist
 
+import torchferry
 from torchferry._compat import distributed
 
 
@@ -27,3 +30,13 @@ def test_the_default_store_is_the_one_that_the_group_was_made_with():
         assert store.num_keys() == keys + 1
     finally:
         dist.destroy_process_group()
+
+
+def test_the_timeout_can_be_raised_but_not_lowered():
+    def work():
+        for hours in (2, 1):
+            distributed.extend_timeout(datetime.timedelta(hours=hours))
+        timeouts = {distributed.timeout_of(backend) for backend in distributed.default_backends()}
+        return timeouts, callable(dist.distributed_c10d._abort_process_group)
+
+    assert torchferry.launch(work, device="cpu", nprocs=1) == [({datetime.timedelta(hours=2)}, True)]

@@ -1,10 +1,8 @@
 """torch's flags, which `_compat.flags` skips in silence where it does not find them."""
 
-import pytest
 import torch
 import torch._dynamo.config
 
-from tests.support import output_of, run_script
 from torchferry._compat import flags
 
 
@@ -25,18 +23,3 @@ def test_a_changed_setting_of_the_compiler_is_captured_and_applied():
         config.verbose = False
         flags.apply(captured)
         assert config.verbose
-
-
-@pytest.mark.parametrize("start_cuda", [False, pytest.param(True, marks=pytest.mark.cuda)])
-def test_a_fork_learns_whether_cuda_had_started(tmp_path, start_cuda):
-    source = f"""
-        import os, torch
-        from torchferry._compat import flags
-        if {start_cuda}:
-            torch.cuda.init()
-        if os.fork() == 0:
-            print(flags.cuda_started_before_fork(), flush=True)
-            os._exit(0)
-        os.wait()
-    """
-    assert output_of(run_script(tmp_path, source, ferry=False)) == f"{start_cuda}\n"

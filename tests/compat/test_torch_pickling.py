@@ -61,13 +61,6 @@ def test_a_shared_storage_opens_by_its_handle(strategy):
     assert cross(None, probe) == ([7, 7], strategy == "file_descriptor")
 
 
-def test_a_new_torch_swaps_the_memory_of_storages():
-    one, other = torch.zeros(1), torch.ones(1)
-    if torch_pickling.CAN_SWAP_MEMORY:
-        torch_pickling.swap_memory(one.untyped_storage(), other.untyped_storage())
-    assert (one, other) == (1, 0) or torch.__version__ < "2.13"
-
-
 def test_a_parametrized_module():
     assert torch_pickling.is_parametrized(nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)))
     assert not torch_pickling.is_parametrized(nn.Linear(2, 2))

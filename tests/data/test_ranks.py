@@ -369,3 +369,20 @@ def test_an_exact_pass_that_one_rank_made_alone_is_an_alarm():
 
     with pytest.raises(torchferry.FerryWarning, match="at different epochs"):
         torchferry.launch(read, nprocs=2, timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: torch.arange(8), "Every rank has given the same outputs"),
+        (lambda: torchferry.shard(torch.arange(8)), "one-device order is not known"),
+    ],
+    ids=["no share", "a loader over a share"],
+)
+def test_gather_warns_of_a_loader_that_shard_has_not_split(make, message):
+    def read():
+        loader = torch.utils.data.DataLoader(make(), 2)
+        with pytest.warns(torchferry.FerryWarning, match=message):
+            torchferry.gather(loader)
+
+    torchferry.launch(read, nprocs=2)

@@ -9,7 +9,7 @@ from tests.data import helpers
 from tests.data.helpers import ITEMS, draw_all, items
 from torchferry import shard
 from torchferry._data.batch_sampler import Isolated
-from torchferry._util import rng
+from torchferry._devices import rng
 
 pytestmark = pytest.mark.filterwarnings("ignore:Every rank reads")
 

@@ -20,7 +20,7 @@ from tests.data.helpers import ITEMS, Counting, Lazy, batches, draw_all, items, 
 from torchferry import gather, shard
 from torchferry._data import interleave, is_share, track_indices
 from torchferry._data.batch_sampler import ShardedBatchSampler
-from torchferry._util.rng import derive
+from torchferry._devices.rng import derive
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader", "ignore:Every rank .* stream")
 

@@ -9,6 +9,7 @@ import multiprocessing
 import queue
 import re
 import threading
+import time
 import types
 import warnings
 import weakref
@@ -65,15 +66,14 @@ def test_containers_and_attributes_are_named_in_one_warning():
 
 
 def test_values_that_change_in_place():
-    def step(small, large, array, parts, text, waiting, generator):
+    def step(small, large, array, parts, text, waiting):
         small.data[3] = large[123_457] = array[5] = parts["x"][0] = 1
         text.write("a")
         waiting.put(1)
-        generator.random()
 
     values = torch.zeros(9), torch.zeros(1 << 20), numpy.zeros(9), {"x": bytearray(2)}, io.StringIO(), queue.Queue()
-    found = named(step, *values, numpy.random.default_rng())
-    assert found.keys() == {"small", "large", "array", "parts", "text", "waiting.queue", "generator"}
+    found = named(step, *values)
+    assert found.keys() == {"small", "large", "array", "parts", "text", "waiting.queue"}
 
 
 def test_closures_globals_and_classes():
@@ -184,6 +184,38 @@ def test_caches_handles_modes_and_shared_memory_are_not_changes(tmp_path):
     given = Helper(), Loading(), loader, trainee()[0], torch.zeros(2).share_memory_(), arrays, torchferry.proxy([])
     assert named(step, *given) == {}
     assert raw.all()
+
+
+def test_results_that_were_none_are_named_and_facts_about_the_rank_are_not():
+    class Run:
+        def __init__(self):
+            self.table = self._best = self.rank = self.started = None
+            self.epoch, self.generator = 0, numpy.random.default_rng()
+
+        def fit(self):
+            self.table, self._best, self.epoch = numpy.ma.array([1]), self.generator.random(), 1
+            self.rank, self.started = rank(), time.time()
+            return rank()  # in one rank, that happens to equal the epoch
+
+    assert named(Run().fit).keys() == {"self.table", "self._best", "self.epoch"}
+
+
+def test_a_count_that_equals_a_buffer_does_not_stand_for_the_model():
+    assert "model" in named(lambda model, adam: train(model, adam) or torch.tensor(1), *trainee())
+
+
+def test_a_few_rows_of_a_large_embedding_are_enough():
+    assert named(lambda table: table.weight.data[::33].zero_().numel(), nn.Embedding(30_000, 16)).keys() == {"table"}
+
+
+def test_odd_values_do_not_fail_a_run():
+    def step(model, values):
+        values["huge"] += 1
+
+    model = nn.Linear(1, 1)
+    model.ragged = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
+    values = {"huge": 10**5000, (1, 2): torch.eye(2).to_sparse(), None: numpy.zeros(2, [("a", "i4")])}
+    assert named(step, model, values, write_back=True).keys() == {"values"}
 
 
 def test_a_replay_buffer_is_no_cache():

@@ -62,7 +62,6 @@ def test_a_launchs_payload_is_in_memory_outside_dev_shm():
     assert "/memfd:torchferry" in cross(torch.ones(1 << 20), mapped_from)
 
 
-@pytest.mark.min_torch("2.13")  # older ones cannot move a storage into the payload
 def test_what_a_drop_in_shares_is_outside_dev_shm():
     shared = torch.ones(1 << 20)
     torchferry.spawn(lambda *_: None, (shared,))

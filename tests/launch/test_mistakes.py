@@ -55,6 +55,17 @@ def warm_then_cosine(optimizer, loader):
     return lr_scheduler.SequentialLR(optimizer, [warm, cosine], [2])
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(ROWS)
+
+
+def without_bias(model):
+    model.bias.requires_grad_(False)
+    wrapped = ddp(model)
+    return lambda rows: (wrapped(rows), model.bias.requires_grad_())[0]
+
+
 def bypassed(model):
     ddp(model)
     return model
@@ -63,6 +74,12 @@ def bypassed(model):
 CASES = {
     "no write_back": ({"write_back": False}, "model: .* Pass write_back=True"),
     "no shard": ({"split": same}, "trained on the same batches"),
+    "no shard, and a seed for each rank": (
+        {"split": lambda loader: torch.manual_seed(rank()) and loader},
+        "same batches",
+    ),
+    "no shard of a stream": ({"split": lambda _: DataLoader(Stream(), 4)}, "trained on the same batches"),
+    "a layer unfrozen after wrapping": ({"wrap": without_bias}, "Wrap it again"),
     "no DDP": ({"wrap": same}, "gradients were not averaged"),
     "no DDP around a model of its own": ({"wrap": same, "model": None}, "gradients were not averaged"),
     "the module called in place of its wrapper": ({"wrap": bypassed}, "call that wrapper and not the module"),

@@ -71,7 +71,7 @@ class Gathering(Listing):
 
 
 def test_a_list_that_a_hook_uses_up_is_named_unless_the_ranks_join_it():
-    with pytest.raises(torchferry.FerryWarning, match=r"model\.outputs held only one rank's batches"):
+    with pytest.warns(torchferry.FerryWarning, match=r"model\.outputs held only one rank's batches"):
         trainer().validate(Listing(), DataLoader(ROWS[:32], 4))
     assert trainer().validate(Gathering(), DataLoader(ROWS[:32], 4), verbose=False) == [{"mean": 15.5}]
 
@@ -111,3 +111,33 @@ def test_a_list_that_the_module_gathers_itself_may_differ():
 
     trainer().validate(model := Keeping(), DataLoader(ROWS[:32], 4), verbose=False)
     assert (model.total, len(model.outputs)) == (496, 4)
+
+
+def test_a_total_that_a_hook_resets_is_named():
+    class Adding(Scoring):
+        total = 0
+
+        def validation_step(self, rows):
+            self.total += rows.sum()
+
+        def on_validation_epoch_end(self):
+            self.log("total", self.total)
+            self.total = 0
+
+    with pytest.warns(torchferry.FerryWarning, match=r"model\.total held only one rank's batches"):
+        trainer().validate(Adding(), DataLoader(ROWS[:32], 4))
+
+
+def test_a_schedule_for_the_whole_loader_is_named():
+    class Fitting(Scoring):
+        def training_step(self, rows):
+            return (self.weight * rows).mean()
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD([self.weight], 0.1)
+            return [optimizer], [
+                {"scheduler": torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 18), "interval": "step"}
+            ]
+
+    with pytest.warns(torchferry.FerryWarning, match="stopped at step 10 .*estimated_stepping_batches"):
+        trainer(max_epochs=2).fit(Fitting(), DataLoader(ROWS, 4))

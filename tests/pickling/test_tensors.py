@@ -349,7 +349,6 @@ def test_descriptors_do_not_grow_with_the_number_of_tensors():
     assert cross(many, count) == cross(few, count)
 
 
-@pytest.mark.min_torch("2.13")  # older ones cannot move a storage into the payload
 def test_nor_do_they_in_a_drop_in():
     many, before = [torch.ones(2) for _ in range(2000)], psutil.Process().num_fds()
     torchferry.spawn(lambda _, tensors: tensors[-1].fill_(psutil.Process().num_fds()), (many,))

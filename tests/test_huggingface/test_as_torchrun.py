@@ -12,7 +12,7 @@ import torchferry
 from tests.cluster.support import ROOT, torchrun
 from tests.test_huggingface import parts, recipes
 from tests.test_huggingface.test_in_place import in_tasks
-from torchferry.huggingface import _arguments, train
+from torchferry.huggingface import _arguments, evaluate, train
 
 pytestmark = pytest.mark.filterwarnings("error::torchferry.FerryWarning")
 
@@ -73,6 +73,19 @@ def test_a_second_run_samples_anew_in_every_rank(tmp_path):
     for _ in range(2):
         train(trainer, nprocs=2)
     assert [len(set(lines)) for lines in batches(tmp_path)] == [4, 4]
+
+
+def test_a_sentence_transformer_can_be_launched_again_and_says_what_it_leaves_out(tmp_path):
+    train(trainer := recipes.build("sentences", tmp_path), nprocs=2)
+    with pytest.warns(torchferry.FerryWarning, match=r"switches dataloader_drop_last on, so evaluate\(\) leaves out"):
+        assert evaluate(trainer, trainer.train_dataset, nprocs=2)["eval_loss"] > 0
+
+
+def test_the_package_itself_crosses_after_it_has_replaced_its_module():
+    earlier = type(transformers)("transformers", transformers.__file__, {frozenset(): {}})
+    assert earlier is not transformers and torchferry.launch(lambda: earlier.get_scheduler.__name__) == [
+        "get_scheduler"
+    ]
 
 
 def unrecorded(arguments):
@@ -143,5 +156,7 @@ def test_what_a_constructor_derives_is_made_again_or_named(tmp_path):
     found = torchferry.launch(lambda t: (t.total, t.twice, t.is_first, t.label, t.unrelated), trainer, nprocs=2)
     assert found == [(4, 8, True, "set since", [1]), (4, 8, False, "set since", [1])]
     assert (trainer.total, trainer.is_first) == (2, True)
-    with pytest.raises(Exception, match="constructor of DerivingFromAnArgument made `scaled` for one process"):
+    with pytest.warns(
+        torchferry.FerryWarning, match="constructor of DerivingFromAnArgument made `scaled` for one process"
+    ):
         torchferry.launch(id, parts.trainer(tmp_path, cls=DerivingFromAnArgument), nprocs=2)

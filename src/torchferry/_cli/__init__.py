@@ -9,7 +9,7 @@ from torchferry._version import VERSION
 _COMMANDS = {
     "run": "Run a script or a module as python would, with its workers started through torchferry.",
     "check": "Run a script up to its first process start, and report on what it would send.",
-    "doctor": "Look at this machine's GPUs, cores and limits, and try a real two-rank all-reduce.",
+    "doctor": "Look at this machine's GPUs, cores and limits, and try an all-reduce and a training step.",
 }
 
 

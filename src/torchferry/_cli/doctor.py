@@ -19,6 +19,8 @@ from rich.console import Console
 from rich.text import Text
 
 from torchferry import _context
+from torchferry._ddp import ddp
+from torchferry._devices import accelerator
 from torchferry._diagnosis.report import in_units
 from torchferry._launch.launch import launch
 from torchferry._version import VERSION
@@ -59,7 +61,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def examine() -> Iterator[Finding]:
-    gpus = torch.cuda.device_count()
+    gpus = accelerator.count()
     checks: dict[str, Callable[[], tuple[str, str]]] = {
         "versions": versions,
         "GPUs": lambda: devices(gpus),
@@ -68,6 +70,7 @@ def examine() -> Iterator[Finding]:
         "shared memory": shared_memory,
         "start": start_path,
         "all-reduce": lambda: all_reduce(gpus),
+        **({"training": lambda: training(gpus)} if gpus else {}),
     }
     on_group = _ON_NCCL if gpus > 1 else _ON_GLOO
     for name, check in checks.items():
@@ -88,14 +91,17 @@ def versions() -> tuple[str, str]:
 
 def devices(gpus: int) -> tuple[str, str]:
     if gpus:
-        listed = ", ".join(torch.cuda.get_device_name(index) for index in range(gpus))
-        slow = gpus > 1 and not dist.is_nccl_available()
-        return f"{gpus}: {listed} (CUDA {torch.version.cuda})", "This torch has no NCCL, so ranks use gloo." * slow
-    if torch.version.cuda is None and torch.version.hip is None:
+        versions = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip}
+        runtime = next((f"{name} {version}" for name, version in versions.items() if version), accelerator.kind())
+        backend = accelerator.backend(accelerator.current(), is_shared=False)
+        is_slow = gpus > 1 and not accelerator.has_native_backend(backend)
+        listed = ", ".join(map(accelerator.name, range(gpus)))
+        return f"{gpus}: {listed} ({runtime})", "This torch has no backend for them, so ranks use gloo." * is_slow
+    if accelerator.kind() is None:
         has_driver = shutil.which("nvidia-smi") is not None
         return "none: this torch is built for the CPU", "There is an NVIDIA driver. Install a CUDA build." * has_driver
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return "none", f"CUDA_VISIBLE_DEVICES is {visible!r}. Unset it, or name GPUs that exist."
+    for variable, visible in accelerator.visibility(os.environ).items():
+        return "none", f"{variable} is {visible!r}. Unset it, or name GPUs that exist."
     return "none", "If the machine has one, check the driver with nvidia-smi. In Docker, pass --gpus all."
 
 
@@ -141,10 +147,17 @@ def start_path() -> tuple[str, str]:
     return "fresh: each worker is a new interpreter", "Unset TORCHFERRY_START for faster starts." * chosen
 
 
+def _device_of_two_ranks(gpus: int) -> str | None:
+    """None gives each its own, or the CPU."""
+    kind = accelerator.kind()
+    return f"{kind}:0" if gpus == 1 and kind and accelerator.can_choose(kind) else None
+
+
 def all_reduce(gpus: int) -> tuple[str, str]:
     began = time.perf_counter()
-    device = None if gpus > 1 else "cuda:0" if gpus else "cpu"
-    totals, backends, used = zip(*launch(_add_up, nprocs=2, device=device, timeout=_SECONDS), strict=True)
+    totals, backends, used = zip(
+        *launch(_add_up, nprocs=2, device=_device_of_two_ranks(gpus), timeout=_SECONDS), strict=True
+    )
     if totals != (3, 3):
         raise RuntimeError(f"1 + 2 gave {totals[0]} in one rank and {totals[1]} in the other")
     where, seconds = " and ".join(dict.fromkeys(used)), time.perf_counter() - began
@@ -155,3 +168,23 @@ def _add_up() -> tuple[float, str, str]:
     total = torch.tensor(_context.rank() + 1.0, device=_context.device())
     dist.all_reduce(total)
     return total.item(), str(dist.get_backend()), str(_context.device())
+
+
+def training(gpus: int) -> tuple[str, str]:
+    """One step on every device and over its own backend, after this process has used one, beside the CPU's result."""
+    began, home = time.perf_counter(), accelerator.current()
+    model, expected = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
+    expected.load_state_dict(model.state_dict())
+    _step(expected, [(gpus + 1) / 2] * 2)  # the mean of the ranks' inputs
+    backend, *_ = launch(_step, model.to(home), None, device=home.type, write_back=True, timeout=_SECONDS)
+    if model.weight.device != home or not torch.allclose(model.weight.cpu(), expected.weight, atol=1e-3):
+        raise RuntimeError(f"the weights came back as {model.weight!r}, and the CPU gives {expected.weight!r}")
+    ranks, seconds = f"{gpus} rank{'s' * (gpus > 1)}", time.perf_counter() - began
+    return f"right, on {ranks} over {backend} and back to {home}, in {seconds:.1f} s", ""
+
+
+def _step(model: torch.nn.Linear, inputs: list[float] | None) -> str:
+    rows = torch.tensor(inputs or [_context.rank() + 1.0] * 2, device=model.weight.device)
+    (wrapped := ddp(model) if _context.current().world_size > 1 else model)(rows).sum().backward()
+    torch.optim.SGD(wrapped.parameters(), lr=0.1).step()
+    return str(dist.get_backend()) if dist.is_initialized() else ""

@@ -7,6 +7,7 @@ import inspect
 import io
 import runpy
 import subprocess
+import sys
 import types
 import weakref
 from typing import Any
@@ -22,6 +23,10 @@ def interpreter_flags() -> list[str]:
     """This interpreter's `-O`, `-B`, `-X` and the like. Warning filters are left out, and sent later as they stand."""
     given: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return [flag for flag in given if not flag.startswith("-W")]
+
+
+def base_executable() -> str:
+    return str(sys._base_executable)  # type: ignore[attr-defined]
 
 
 def run_as_main(module: str, *, alter_argv: bool) -> None:

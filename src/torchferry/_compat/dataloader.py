@@ -36,10 +36,10 @@ def is_loader_iterator(obj: object) -> bool:
     return isinstance(obj, LoaderIterator)
 
 
-def index_sampler(iterator: Any) -> object:
-    """What a loader's iterator takes its indices from. None if it reads a stream, or its constructor has failed."""
+def sources_of(iterator: Any) -> tuple[object, object]:
+    """The dataset of a loader's iterator, and what it takes its indices from. None where its constructor has failed."""
     values = objects.namespace(iterator)
-    return None if isinstance(values.get("_dataset"), data.IterableDataset) else values.get("_index_sampler")
+    return values.get("_dataset"), values.get("_index_sampler")
 
 
 def is_torchdata(loader: object) -> bool:

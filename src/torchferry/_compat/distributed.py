@@ -1,6 +1,7 @@
 """Private names of `torch.distributed`."""
 
 import contextlib
+import datetime
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,11 +19,12 @@ def default_store() -> Any:
 
 def collectives_entered() -> int:
     """Also counts those that native code starts, as DDP does in `backward`, and that a stack would not show."""
-    group: Any = dist.group.WORLD
-    try:
-        return int(group._get_sequence_number_for_group())
-    except (AttributeError, RuntimeError):  # no group at present, or a backend that does not count
-        return 0
+    with contextlib.suppress(AttributeError, RuntimeError):  # no group at present, or it has just been left
+        # The group answers only for the backends that torch itself has.
+        for counter in (dist.group.WORLD, *default_backends()):
+            with contextlib.suppress(AttributeError, RuntimeError):
+                return int(counter._get_sequence_number_for_group())  # type: ignore[union-attr]
+    return 0
 
 
 def backends(name: str, device_type: str) -> Iterator[Any]:
@@ -34,6 +36,26 @@ def backends(name: str, device_type: str) -> Iterator[Any]:
             continue
         if backend.name() == name:
             yield backend
+
+
+def default_backends() -> list[Any]:
+    group: Any = dist.group.WORLD
+    return [group._get_backend(device) for device in group._device_types]
+
+
+def timeout_of(backend: Any) -> datetime.timedelta | None:
+    return getattr(getattr(backend, "options", None), "_timeout", None)
+
+
+def extend_timeout(timeout: datetime.timedelta) -> None:
+    for backend in default_backends():
+        if hasattr(backend, "_set_default_timeout") and (timeout_of(backend) or timeout) < timeout:
+            backend._set_default_timeout(timeout)
+
+
+def abort_all() -> None:
+    """Aborts and forgets every group, in one of NCCL's group calls. Aborting them one by one can deadlock."""
+    dist.distributed_c10d._abort_process_group()
 
 
 def after_backward(action: Callable[[], None]) -> None:

@@ -94,9 +94,3 @@ def apply(flags: dict[str, Any]) -> None:
         else:
             owner, _, attribute = name.rpartition(".")
             setattr(_find(owner), attribute, value)
-
-
-def cuda_started_before_fork() -> bool:
-    """In a forked child: whether the parent had touched CUDA, which the child then cannot use."""
-    cuda = sys.modules.get("torch.cuda")
-    return cuda is not None and bool(cuda._is_in_bad_fork())

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 
 Storage: Any = torch.UntypedStorage
-#: Whether this torch has `swap_memory`.
-CAN_SWAP_MEMORY = hasattr(Storage, "_swap_data_ptr_")
 without_torch_function = torch._C.DisableTorchFunction
 #: The attribute in which `Module.compile` leaves the compiled `__call__`.
 COMPILED_CALL = "_compiled_call_impl"
@@ -75,10 +73,6 @@ def open_shared(handle: Any, size: int) -> Any:
 
 def new_shared(size: int) -> Any:
     return Storage._new_shared(size)
-
-
-def swap_memory(one: Any, other: Any) -> None:
-    one._swap_data_ptr_(other)
 
 
 def is_parametrized(module: object) -> bool:

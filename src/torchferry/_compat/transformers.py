@@ -5,6 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from torchferry._util import objects
+
 #: For a module's name and a class's, the name of the `Auto` class that it is registered for.
 AutoClasses = dict[tuple[str, str], str]
 #: Where `TrainingArguments` keeps what it has worked out about the machine.
@@ -34,7 +36,15 @@ def is_built(trainer: Any) -> bool:
 def portable_state(trainer: Any) -> dict[str, Any]:
     """The trainer's attributes, without those that it has made for this process."""
     state = vars(trainer) | {"model_wrapped": trainer.model, "_memory_tracker": None}
+    state |= dict.fromkeys(_prepared_loaders(trainer))
     return {name: value for name, value in state.items() if name != "_eval_dataloaders"}
+
+
+def _prepared_loaders(trainer: Any) -> list[str]:
+    """The attributes in which a subclass keeps the loaders of its last run."""
+    return [
+        name for name, value in vars(trainer).items() if objects.comes_from(value, "accelerate", "DataLoaderStateMixin")
+    ]
 
 
 def set_up_device(trainer: Any) -> None:
@@ -49,6 +59,7 @@ def set_up_device(trainer: Any) -> None:
 def reset_loaders(trainer: Any, batch_size: int) -> int:
     """Has the trainer make its loaders anew, with this batch size for training. Returns the size that it had."""
     vars(trainer).pop("_eval_dataloaders", None)
+    vars(trainer).update(dict.fromkeys(_prepared_loaders(trainer)))
     before, trainer._train_batch_size = trainer._train_batch_size, batch_size
     return int(before)
 

@@ -11,7 +11,8 @@ import torch
 from torch.utils import data
 
 from torchferry._compat import dataloader
-from torchferry._util import objects, rng
+from torchferry._devices import rng
+from torchferry._util import objects
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Isolated:
         # `default_rng()` asks the system for its seed. It is sent to `random`, which every rank has seeded alike.
         self._randbits, self._entropy["randbits"] = self._entropy["randbits"], random.getrandbits
         if self._inside:
-            self._inside.restore(seed_cuda=False)
+            self._inside.restore(seed_device=False)
         else:
             rng.seed_in_use(self._seed)
 
@@ -63,7 +64,7 @@ class Isolated:
         outside, self._outside = self._outside, None
         if outside:
             self._inside, self._entropy["randbits"] = rng.GlobalState.capture(), self._randbits
-            outside.restore(seed_cuda=False)
+            outside.restore(seed_device=False)
 
 
 class ShardedBatchSampler:

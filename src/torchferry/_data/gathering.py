@@ -27,10 +27,16 @@ class _PassHistory(_context.CallState):
     exact_steps: set[int] = dataclasses.field(default_factory=set)
     #: How many passes have been begun.
     begun: int = 0
+    #: Whether a share has indices, so that a loader may have batched its items.
+    has_indexed_share: bool = False
 
 
 def note_start() -> None:
     _context.process.state(_PassHistory).begun += 1
+
+
+def note_indexed_share() -> None:
+    _context.process.state(_PassHistory).has_indexed_share = True
 
 
 def passes_begun() -> int:
@@ -69,13 +75,18 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
                 f"These outputs come from a pass with uneven={sort!r}, which {harm} some batches. "
                 "Evaluate on shard(loader, uneven='exact')."
             )
-    if set(sorts) == {"own"}:
+    if set(sorts) - {None} == {"own"}:
         warn(
             "These outputs come from a loader that splits itself by rank, so the one-device order is not known. "
-            "They are listed by step, and by rank within a step."
+            "They are listed by step, and by rank within a step, with whatever that loader has repeated."
         )
         return by_step(by_rank)
     ordered = interleave(by_rank)
+    if not any(sorts) and not passes_begun() and min(map(len, by_rank)) > 1 and _are_equal_tensors(by_rank):
+        warn(
+            "Every rank has given the same outputs, so each is here several times. If every rank went through the "
+            "whole loader, loop over shard(loader, uneven='exact')."
+        )
     if "surplus" in sorts:
         warn(
             f"A rank has more outputs than its last exact pass had batches, so these {len(ordered)} may not be in the "
@@ -84,12 +95,23 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
     return ordered
 
 
+def _are_equal_tensors(by_rank: Sequence[Sequence[Any]]) -> bool:
+    ends = [(outputs[0], outputs[-1]) for outputs in by_rank]
+    return all(
+        type(ours) is type(theirs) is torch.Tensor and ours.layout is torch.strided and ours.cpu().equal(theirs.cpu())
+        for pair in ends[1:]
+        for ours, theirs in zip(ends[0], pair, strict=True)
+    )
+
+
 def _sort_of(count: int) -> str | None:
     """The sort of pass that gave this rank so many outputs."""
     passes = _context.process.state(_PassHistory)
     for sort, steps in reversed(passes.latest.items()):
         if steps == count:
             return sort
+    if passes.has_indexed_share and "exact" not in passes.latest and count > 1:
+        return "own"
     # One output from each rank, such as a total, has no order to lose.
     return "surplus" if count > max(passes.latest.get("exact", count), 1) and count not in passes.exact_steps else None
 

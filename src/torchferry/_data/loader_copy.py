@@ -11,7 +11,8 @@ import torch
 from torch.utils import data
 
 from torchferry._compat import dataloader
-from torchferry._util import objects, rng
+from torchferry._devices import rng
+from torchferry._util import objects
 
 #: A longer container is taken for data, unless a sampler holds it. It is copied, and its elements are not.
 _LONG = 1000

@@ -15,7 +15,8 @@ from torchferry._compat import distributed
 from torchferry._data.agreement import StoreChannel
 from torchferry._data.batch_sampler import Isolated
 from torchferry._data.layout import LoaderLayout, Split, length
-from torchferry._util import objects, rng
+from torchferry._devices import rng
+from torchferry._util import objects
 from torchferry._util.user_warnings import warn
 
 _HOW_TO_DRAW = "draw in `__iter__`, from a global generator or from one that it keeps as an attribute."

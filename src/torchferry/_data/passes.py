@@ -12,7 +12,7 @@ from torchferry._data import gathering
 from torchferry._data.batch_sampler import Isolated, ShardSpec, StreamReader, start
 from torchferry._data.layout import LoaderLayout, Split, length
 from torchferry._data.order import Order
-from torchferry._util import rng
+from torchferry._devices import rng
 from torchferry._util.user_warnings import warn
 
 

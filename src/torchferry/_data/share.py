@@ -12,7 +12,7 @@ from torch.utils import data
 
 from torchferry import _context
 from torchferry._compat import dataloader
-from torchferry._data import resuming
+from torchferry._data import gathering, resuming
 from torchferry._data.batch_sampler import ShardSpec
 from torchferry._data.handle import handle
 from torchferry._data.layout import Split, is_list, is_table
@@ -273,6 +273,8 @@ def _make(loader: Any, options: _ShardOptions) -> Any:
         share = object.__new__(_share_class(cls, False))
         with contextlib.suppress(TypeError):
             share = object.__new__(_share_class(cls, True))
+        if hasattr(cls, "__getitem__") and not state.passes().layout.loaders:
+            gathering.note_indexed_share()
     objects.namespace(share)["_torchferry"] = state
     return share
 

@@ -7,8 +7,13 @@ import os
 import torch
 
 from torchferry import _context
+from torchferry._devices import accelerator
 
 MAX_RANKS = 256
+#: With one of these, Slurm shows each task only its own devices.
+_SLURM_BINDINGS = frozenset(
+    f"SLURM_{option}" for option in ("GPUS_PER_TASK", "GPU_BIND", "NTASKS_PER_GPU", "TRES_BIND", "TRES_PER_TASK")
+)
 
 
 def choose(nprocs: int | None, device: str | int | torch.device | None) -> tuple[list[torch.device], str]:
@@ -16,7 +21,7 @@ def choose(nprocs: int | None, device: str | int | torch.device | None) -> tuple
     _check_type(nprocs)
     if nprocs is not None and not 1 <= nprocs <= MAX_RANKS:
         raise ValueError(f"nprocs must be between 1 and {MAX_RANKS}, not {nprocs}")
-    return spread(nprocs, None if device is None else torch.device(device), torch.cuda.device_count())
+    return _spread(nprocs, _wanted(device))
 
 
 def of_node(
@@ -30,13 +35,19 @@ def of_node(
             f"nprocs={nprocs} contradicts {name}, which has started {here.world_size} "
             f"rank{'s' * (here.world_size > 1)} in all. Leave nprocs out, or have {name} start {nprocs}."
         )
-    wanted, gpus = None if device is None else torch.device(device), torch.cuda.device_count()
-    # With --gpus-per-task or --gpu-bind, Slurm shows each task only its own GPUs.
-    is_bound = name == "srun" and {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"} & os.environ.keys()
-    if is_bound and 0 < gpus < here.local_world_size:
-        own, backend = spread(1, wanted, gpus)
-        return own * here.local_world_size, backend
-    return spread(here.local_world_size, wanted, gpus)
+    wanted = _wanted(device)
+    if wanted.index is None and 0 < _count(wanted) < here.local_world_size and _sees_only_its_own():
+        [own], _ = _spread(1, wanted)
+        is_shared = os.environ.get("SLURM_NTASKS_PER_GPU", "1") != "1"
+        return [own] * here.local_world_size, accelerator.backend(own, is_shared=is_shared)
+    return _spread(here.local_world_size, wanted)
+
+
+def _sees_only_its_own() -> bool:
+    """As under `torchrun --virtual-local-rank`, a script that sets the variable by rank, or Slurm's binding."""
+    if not _context.is_torchrun():
+        return not _SLURM_BINDINGS.isdisjoint(os.environ)
+    return accelerator.visibility(os.environ) != accelerator.visibility(_context.initial_environment(os.getppid()))
 
 
 def _check_type(nprocs: object) -> None:
@@ -44,22 +55,31 @@ def _check_type(nprocs: object) -> None:
         raise TypeError(f"nprocs must be a whole number, not {nprocs!r}")
 
 
-def spread(nprocs: int | None, device: torch.device | None, gpus: int) -> tuple[list[torch.device], str]:
-    nprocs = nprocs or gpus or 1
-    if device is None:
-        device = torch.device("cuda" if gpus else "cpu")
-    if device.type != "cuda":
-        return [device] * nprocs, "gloo"
-    visible = f"{gpus} GPU{' is' if gpus == 1 else 's are'} visible"
-    if device.index is not None:
-        if device.index >= gpus:
+def _wanted(device: str | int | torch.device | None) -> torch.device:
+    if device is not None:
+        return torch.device(device)
+    kind = accelerator.kind()
+    return torch.device(kind if kind and accelerator.can_choose(kind) and accelerator.count() else "cpu")
+
+
+def _count(device: torch.device) -> int:
+    return accelerator.count(device.type) if accelerator.is_accelerator(device) else 0
+
+
+def _spread(nprocs: int | None, device: torch.device) -> tuple[list[torch.device], str]:
+    if not accelerator.is_accelerator(device):
+        return [device] * (nprocs or _count(_wanted(None)) or 1), "gloo"
+    kind, count = device.type, _count(device)
+    nprocs, noun = nprocs or count or 1, "GPU" if kind == "cuda" else f"{kind} device"
+    visible = f"{count} {noun}{' is' if count == 1 else 's are'} visible"
+    if device.index is not None or not accelerator.can_choose(kind):
+        if (device.index or 0) >= count:
             raise ValueError(f'There is no {device}: {visible}. To rehearse without one, pass device="cpu".')
-        return [device] * nprocs, "gloo"  # NCCL refuses two ranks on one GPU
-    if nprocs > gpus:
-        rehearsal = f'launch(..., nprocs={nprocs}, device="{"cuda:0" if gpus else "cpu"}")'
+        return [torch.device(kind, device.index or 0)] * nprocs, accelerator.backend(device, is_shared=True)
+    if nprocs > count:
+        single = f"{kind}:0" if count else "cpu"
+        rehearsal = f'launch(..., nprocs={nprocs}, device="{single}")'
         raise ValueError(
-            f"nprocs={nprocs} needs a GPU for each rank, and {visible}. To rehearse on one device: {rehearsal}"
+            f"nprocs={nprocs} needs a {noun} for each rank, and {visible}. To rehearse on one device: {rehearsal}"
         )
-    return [
-        torch.device("cuda", index) for index in range(nprocs)
-    ], "nccl" if torch.distributed.is_nccl_available() else "gloo"
+    return [torch.device(kind, index) for index in range(nprocs)], accelerator.backend(device, is_shared=False)

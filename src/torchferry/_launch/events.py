@@ -27,6 +27,8 @@ class Position:
 class Returned:
     #: A local rank sends descriptors in its place.
     outcome: Any = None
+    #: How many collectives it has entered, if its backend will not tell the other ranks that it has gone.
+    collectives: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -51,10 +51,12 @@ class Verdict:
     #: If the time is up: where each rank is.
     overdue: list[str] = dataclasses.field(default_factory=list)
     timeout: float = 0.0
+    #: A rank that waits for one which has returned, and where.
+    abandoned: tuple[int, events.Stack] | None = None
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.failures or self.overdue)
+        return bool(self.failures or self.overdue or self.abandoned)
 
     def blame(
         self, exception: Callable[[int, events.Failed], BaseException], hosts: Sequence[str] = ()
@@ -65,10 +67,13 @@ class Verdict:
             where = "\n".join(f"{name} {text}".rstrip() for name, text in zip(names, self.overdue, strict=True))
             rank = next((n for n in range(len(names)) if n not in self.outcomes), 0)
             return rank, RankTimeout(f"The launch did not finish within its timeout of {self.timeout:g} s.\n{where}")
+        if self.abandoned and not self.failures:
+            return min(self.outcomes), _left_waiting(sorted(self.outcomes), *self.abandoned)
         failure = self.failures[rank := _first_cause(self.failures)]
         error: BaseException
         if isinstance(failure, events.Failed) and is_consequence(failure) and self.outcomes:
-            rank, error = min(self.outcomes), _left_waiting(sorted(self.outcomes), rank, failure)
+            stack = [frame[:3] for frame in failure.raised.first.frames]
+            rank, error = min(self.outcomes), _left_waiting(sorted(self.outcomes), rank, stack)
         else:
             if isinstance(failure, events.Ended):
                 error = _rank_error(rank, _describe_death(rank, failure), failure.exitcode)
@@ -113,8 +118,7 @@ def annotate(error: BaseException, rank: int, failures: dict[int, Failure]) -> N
             BaseException.__setattr__(error, "__cause__", RankError(note))
 
 
-def _left_waiting(returned: list[int], rank: int, failure: events.Failed) -> RankError:
-    stack = [frame[:3] for frame in failure.raised.first.frames]
+def _left_waiting(returned: list[int], rank: int, stack: events.Stack) -> RankError:
     place = f"in {name}" if (name := stacks.collective(stack)) else "in a collective"
     return _rank_error(
         returned[0],

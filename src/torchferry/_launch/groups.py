@@ -16,9 +16,13 @@ import torch
 import torch.distributed as dist
 
 from torchferry._compat import distributed
+from torchferry._devices import accelerator
+from torchferry._launch import events
 
 #: How long a rank that has returned keeps its connections for peers that are still reading from them.
 LINGER = 1.0
+#: For one collective. It is gloo's; NCCL's would be 10 minutes.
+_USUAL_TIMEOUT, _ENDLESS = datetime.timedelta(minutes=30), datetime.timedelta(days=365)
 _UNUSED_TAG = 0x7F3E11
 _SECONDS_TO_SETTLE = 0.25
 
@@ -26,16 +30,16 @@ _SECONDS_TO_SETTLE = 0.25
 def join(
     store: Any, rank: int, size: int, device: torch.device, backend: str, timeout: datetime.timedelta | None
 ) -> None:
-    hook = sys.excepthook
-    with _new_threads_wait_their_turn() if backend == "gloo" else contextlib.nullcontext():
+    hook, is_native = sys.excepthook, accelerator.has_native_backend(backend)
+    with _new_threads_wait_their_turn() if not is_native else contextlib.nullcontext():
         dist.init_process_group(
             backend,
             store=store,
             rank=rank,
             world_size=size,
-            timeout=timeout,
+            timeout=timeout or _USUAL_TIMEOUT,
             # Otherwise a barrier guesses the device, and may open a context on GPU 0.
-            device_id=device if "nccl" in backend and device.type == "cuda" else None,
+            device_id=device if is_native and accelerator.is_accelerator(device) else None,
         )
     sys.excepthook = hook  # each new group would put its rank before every line of a traceback once more
 
@@ -52,6 +56,28 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
+
+
+def timeout_for(seconds: float | None) -> datetime.timedelta | None:
+    """No collective must end a call before the call's own time is up."""
+    if seconds is None:
+        return None
+    return max(_USUAL_TIMEOUT, datetime.timedelta(seconds=min(seconds, _ENDLESS.total_seconds())))
+
+
+def extend_timeout(timeout: datetime.timedelta | None) -> None:
+    """For a library that would have made the default group with this timeout. It never shortens one."""
+    if timeout is not None and dist.is_initialized():
+        distributed.extend_timeout(timeout)
+
+
+def is_native() -> bool:
+    """Whether the default group has a backend like NCCL, which only enqueues and does not notice a peer's exit."""
+    return dist.is_initialized() and accelerator.has_native_backend(dist.get_backend_config())
+
+
+def returned(outcome: object = None) -> events.Returned:
+    return events.Returned(outcome, distributed.collectives_entered() if is_native() else None)
 
 
 def leave() -> None:
@@ -91,6 +117,6 @@ def disconnect() -> None:
 def abort() -> None:
     """Ends the collectives that this rank is in. It may be called from any thread."""
     disconnect()
-    for backend in distributed.backends("nccl", "cuda"):
-        with contextlib.suppress(RuntimeError, AttributeError):
-            backend.abort()
+    with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # another thread has just left the group
+        if is_native():
+            distributed.abort_all()

@@ -2,11 +2,13 @@
 
 import contextlib
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 
 from torchferry import _context
 from torchferry._util import import_hooks
+from torchferry._util.user_warnings import warn
 
 #: For a library's module: the module whose `set_up_rank(module, undo, in_place)` makes the library see the launch.
 _INTEGRATIONS = dict.fromkeys(("accelerate.accelerator", "transformers.trainer"), "torchferry.huggingface._rank")
@@ -15,6 +17,15 @@ _INTEGRATIONS = dict.fromkeys(("accelerate.accelerator", "transformers.trainer")
 class PendingGroup:
     #: Set while a rank runs the script's top level, before it has a group. Calling it joins the launch's group.
     join: Callable[[], object] | None = None
+
+
+def warn_caller(message: str) -> None:
+    """In a rank: warns in the process that called the launch, where the user's filters and handlers see it."""
+    process = _context.process
+    if process.parent is None or not process.launch_depth or _context.INSIDE_LAUNCH in os.environ:
+        warn(message)
+    else:
+        process.parent.ask(process.ancestors[0], warn, (message,))
 
 
 def modules() -> list[str]:

@@ -14,12 +14,12 @@ import torch
 from typing_extensions import TypeVarTuple, Unpack
 
 from torchferry import _context
-from torchferry._launch import devices
+from torchferry._devices import accelerator, rng
+from torchferry._launch import devices, groups
 from torchferry._launch.external import in_place
 from torchferry._launch.local import ranks
 from torchferry._launch.task import Task
 from torchferry._transport import checked
-from torchferry._util import rng
 from torchferry._writeback import placement, report
 from torchferry._writeback.links import Scope
 
@@ -39,7 +39,8 @@ class Modes:
 
     @classmethod
     def capture(cls) -> Modes:
-        autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+        kinds = filter(torch.amp.is_autocast_available, filter(None, ("cpu", accelerator.kind())))
+        autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_device(), autocast)
 
     def entered(self) -> contextlib.ExitStack:
@@ -64,7 +65,7 @@ class FunctionTask(Task):
     scope: Scope | None
     seed: int
     advice: report.Advice | None
-    watches_training: bool
+    is_own_loop: bool
 
     def named_roots(self) -> dict[str, object]:
         return checked.argument_roots(self.fn, self.args)
@@ -76,7 +77,7 @@ class FunctionTask(Task):
         placement.move(self.models, _context.device())
 
     def run(self) -> Any:
-        rng.seed_all(self.seed, _context.device())
+        rng.seed_all(self.seed)
         with self.modes.entered():
             return self.fn(*self.args)
 
@@ -117,9 +118,10 @@ def launch(
     Args:
         fn: The function. Each rank gets a copy of it, and of what it uses.
         *args: Its arguments. The modules and optimizers among them are moved to the rank's device.
-        nprocs: The number of ranks. By default, one for each visible GPU, else one.
+        nprocs: The number of ranks. By default, one for each visible GPU or other accelerator, else one.
         device: "cpu" or "cuda:0" puts all ranks on that device, to rehearse. By default each has its own GPU, if any.
-        backend: The process group's backend. By default NCCL with a GPU for each rank, else gloo.
+        backend: The process group's backend. By default the accelerator's own, such as NCCL, if each rank has its own
+            device, and otherwise gloo.
         write_back: Whether the caller's modules, optimizers and schedulers end as rank 0's do. That covers those
             among `args`, and those that `fn` reaches through a closure or a global. A `WriteBackWarning` names
             whatever else the ranks have changed.
@@ -157,15 +159,17 @@ def run(
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f'backend must be a name, such as "gloo" or "nccl", not {backend!r}')
-    timeout = None if timeout == math.inf else timeout
+    group_timeout, timeout = groups.timeout_for(timeout), None if timeout == math.inf else timeout
     checked.check_unsendable(unsendable)
     here = _context.external_rank()
     chosen, usual_backend = devices.choose(nprocs, device) if here is None else devices.of_node(here, nprocs, device)
     # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
-    looks = scope is not None or here is not None or chosen[0].type != "cpu" or torch.cuda.is_initialized()
+    looks = scope is not None or here is not None or chosen[0].type != "cpu" or accelerator.is_started()
     models, seed = placement.find([fn, *args]) if looks else [], int(torch.randint(2**32, (), device="cpu"))
     task = FunctionTask(fn, args, models, Modes.capture(), scope, seed, advice, advice is report.FOR_FUNCTION)
     backend = backend or usual_backend
     if here is None:
-        return ranks.run(task, task.named_roots, chosen, backend, unsendable=unsendable, timeout=timeout)
-    return in_place.run(task, models, here, chosen[here.local_rank], backend, timeout)
+        return ranks.run(
+            task, task.named_roots, chosen, backend, unsendable=unsendable, timeout=timeout, group_timeout=group_timeout
+        )
+    return in_place.run(task, models, here, chosen[here.local_rank], backend, timeout, group_timeout)

@@ -40,6 +40,8 @@ class _Progress:
     moved: float = 0.0
     #: When it had nothing more to say.
     finished: float | None = None
+    #: Those that it had entered when it returned, under a backend like NCCL.
+    collectives: int | None = None
 
 
 class Supervisor:
@@ -51,12 +53,14 @@ class Supervisor:
         self.verdict = failures.Verdict(timeout=timeout or 0.0)
 
     def run(self) -> failures.Verdict:
-        while self._unfinished() and not self.verdict.failures:
+        while self._unfinished() and not self.verdict.has_failed:
             if self._deadline is not None and time.monotonic() > self._deadline:
                 found = self._transport.stacks(self._unfinished())
                 self.verdict.overdue = [self._whereabouts(n, found.get(n)) for n in range(len(self._ranks))]
                 return self.verdict
             self._listen(self._deadline)
+        if self.verdict.abandoned:
+            return self.verdict
         began = time.monotonic()
         while len({*self.verdict.outcomes, *self.verdict.failures}) < len(self._ranks):
             if time.monotonic() > (deadline := self._end_of_failure(began)):
@@ -86,10 +90,12 @@ class Supervisor:
                 is_new_call = before is not None and stacks.collective(event.stack) and event.stack != before.stack
                 if before is None or before.collectives != event.collectives or is_new_call:
                     rank.moved = time.monotonic()
+                elif event.stack == before.stack and self._is_abandoned(number, event):
+                    verdict.abandoned = number, event.stack
                 self._warn_if_stuck()
             else:
                 if isinstance(event, events.Returned):
-                    verdict.outcomes[number] = event.outcome
+                    verdict.outcomes[number], rank.collectives = event.outcome, event.collectives
                 elif isinstance(event, events.Failed):
                     verdict.failures[number] = event
                 elif event.exitcode != 0 or number not in verdict.outcomes:
@@ -97,6 +103,11 @@ class Supervisor:
                     verdict.failures.setdefault(number, dataclasses.replace(event, had_returned=had_returned))
                 if isinstance(event, events.Ended) or not self._transport.ranks_exit:
                     rank.finished = time.monotonic()
+
+    def _is_abandoned(self, number: int, position: events.Position) -> bool:
+        """Whether a rank has entered a collective that another, having returned, never will."""
+        counts = [rank.collectives for rank in self._ranks if rank.collectives is not None]
+        return number not in self.verdict.outcomes and position.collectives > min(counts, default=position.collectives)
 
     def _warn_if_stuck(self) -> None:
         positions = {

@@ -4,6 +4,8 @@ import abc
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from torchferry import _context
+from torchferry._devices import accelerator
 from torchferry._launch import mistakes
 from torchferry._pickling.pack_context import Reduced
 from torchferry._writeback import report
@@ -43,7 +45,7 @@ class Task(abc.ABC):
     #: What to say about changes that do not come back. With None they are not looked for.
     advice: report.Advice | None = report.FOR_TRAINER
     #: Whether the training loop is the user's own, and so may have the mistakes that a framework rules out.
-    watches_training = False
+    is_own_loop = False
 
     @abc.abstractmethod
     def roots(self) -> Mapping[str, object]:
@@ -73,8 +75,10 @@ class Task(abc.ABC):
         """
         sender = Sender({} if self.scope is None else self.roots(), self.scope, snapshot)
         guard = Guard({} if self.advice is None else self.named_roots(), self.scope or Scope(), tracked)
-        with mistakes.TrainingWatch(self.watches_training) as watch:
+        with mistakes.TrainingWatch(self.advice is not None) as watch:
             result = self.run()
+        # Its last collective may still be waiting for a peer, which would hang if this rank left.
+        accelerator.synchronize(_context.device())
         observations = Observations(guard.findings(result), watch.record())
         with sender.outgoing(result) as (state, substitutes):
             return pack(Outcome(state, result, observations), substitutes)
@@ -85,7 +89,9 @@ class Task(abc.ABC):
         is_compared = self.scope is not None and self.scope.compares_ranks
         differing = report.differing(changes) if is_compared else []
         have_diverged = any(each.is_weights for each in differing)
-        if mistakes.warn_of([each.training for each in by_rank], is_one_model=have_diverged):
+        if mistakes.warn_of(
+            [each.training for each in by_rank], is_own_loop=self.is_own_loop, is_one_model=have_diverged
+        ):
             differing = [each for each in differing if not (each.is_weights or each.path == each.owner)]
         # In place, a rank keeps all that it did, apart from what the write-back has undone and does not repeat.
         lost = report.lost(changes, are_tracked=in_place) if not in_place or self.scope is None else []

@@ -11,9 +11,10 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torchferry import _context
+from torchferry._devices import rng
 from torchferry._pickling import fingerprints, ownership, unpack_context, variables
 from torchferry._pickling.variables import Holder, Key
-from torchferry._util import objects, rng
+from torchferry._util import objects
 
 _MISSING = object()
 

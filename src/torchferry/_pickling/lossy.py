@@ -17,10 +17,11 @@ from typing import Any
 
 from torchferry._compat import raw_memory
 from torchferry._compat.python_pickling import new_object
+from torchferry._devices import rng
 from torchferry._pickling import code_refs, ownership, registry, variables
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import Reducer
-from torchferry._util import objects, rng
+from torchferry._util import objects
 
 #: The codes of the notes on an object that is sure to arrive without some of its state, and on one that may.
 LOSES_STATE, MAY_LOSE_STATE = "loses-state", "may-lose-state"

@@ -11,6 +11,7 @@ import torch
 
 from torchferry._compat import torch_pickling
 from torchferry._compat.python_pickling import new_object
+from torchferry._devices import accelerator
 from torchferry._pickling import code_refs, lossy, names, unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import WRAPPERS, adapter, inherits
@@ -74,7 +75,7 @@ def _load(archive: bytes, device: torch.device | None) -> Any:
 def reduce_scripted(module: Any, ctx: PackContext) -> Reduced:
     """The archive has its own copy of the weights. Those that an optimizer or another module holds replace them."""
     tensors = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
-    gpu = next((tensor.device for tensor in tensors.values() if tensor.is_cuda), None)
+    gpu = next((tensor.device for tensor in tensors.values() if accelerator.is_accelerator(tensor.device)), None)
     reserve_hook_ids(ctx)
     scripted = (torch.jit.ScriptFunction, torch.ScriptMethod)
     tables = {name: value for name, value in vars(module).items() if "_hooks" in name and value}

@@ -11,12 +11,12 @@ import os
 import types
 
 from torchferry import _context
+from torchferry._devices import rng
 from torchferry._pickling import delivery, names, registry, settings, sources, unpack_context, variables
 from torchferry._pickling.delivery import Root
 from torchferry._pickling.namespaces import Namespaces
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
 from torchferry._pickling.variables import Key, Variable
-from torchferry._util import rng
 
 
 @dataclasses.dataclass(frozen=True)

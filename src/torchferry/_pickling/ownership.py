@@ -11,6 +11,7 @@ import sysconfig
 import types
 
 from torchferry import _context
+from torchferry._devices import accelerator
 from torchferry._util import objects
 
 MAIN_NAMES = ("__main__", "__mp_main__")
@@ -35,7 +36,8 @@ def is_library(module: object) -> bool:
     file = source_file(module)
     if file is None or file.startswith(_library_folders()) or f"{os.sep}site-packages{os.sep}" in file:
         return True
-    return _is_installed_elsewhere(file)
+    # An accelerator's runtime belongs to one process, even where its package is a checkout.
+    return _is_installed_elsewhere(file) or objects.namespace(module).get("__name__") == accelerator.provider()
 
 
 @functools.cache

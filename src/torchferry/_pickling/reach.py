@@ -231,7 +231,10 @@ def reduce_root_state(state: delivery.RootState, ctx: PackContext) -> Reduced:
 def reduce_module(module: types.ModuleType, ctx: PackContext) -> Reduced:
     name = getattr(module, "__name__", "")
     known, reach = ctx.state(names.Names), ctx.state(Reach)
-    if sys.modules.get(name) is module and known.importable(name):
+    # transformers runs its own `__init__` again as it loads a model, and leaves the user with the earlier module.
+    file = ownership.source_file(module)
+    is_superseded = file is not None and file == ownership.source_file(sys.modules.get(name))
+    if (sys.modules.get(name) is module or (is_superseded and ownership.is_library(module))) and known.importable(name):
         needed = [] if ownership.is_library(module) else reach.used_inside(module, name, "")
         return importlib.import_module, (name,), needed or None, None, None, ignore
     package, _, attribute = name.partition(".")  # such as `torch.ops.aten`, which is only an attribute

@@ -11,11 +11,11 @@ from collections.abc import Iterable
 
 from torchferry import _context
 from torchferry._compat import bytecode
+from torchferry._devices import rng
 from torchferry._pickling import effects, fingerprints, ownership, sources, variables
 from torchferry._pickling.effects import Effects
 from torchferry._pickling.script import Script
 from torchferry._pickling.variables import Variable
-from torchferry._util import rng
 
 
 class _KnownEffects:

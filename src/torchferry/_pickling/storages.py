@@ -1,7 +1,7 @@
 """The memory behind tensors, which is copied through the arena or shared.
 
 torch gives each shared storage a descriptor of its own, so a large model runs out of them. The drop-ins move all the
-storages of a payload into one shared storage instead, the pool, where torch is new enough to allow that.
+storages of a payload into one shared storage instead, the pool.
 """
 
 import dataclasses
@@ -14,12 +14,21 @@ import torch
 import torch.multiprocessing.reductions
 
 from torchferry import _context
-from torchferry._compat import torch_pickling
+from torchferry._compat import storage_memory, torch_pickling
 from torchferry._compat.processes import REDUCERS
 from torchferry._compat.torch_pickling import Storage
+from torchferry._devices import accelerator
 from torchferry._pickling import arena, memory_file, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
 from torchferry._pickling.registry import adapter, reduce_buffer
+from torchferry._util.user_warnings import warn
+
+
+class SourceDevices(dict[torch.device, None]):
+    """The accelerators whose memory is in a payload, in order."""
+
+    def __init__(self, ctx: PackContext) -> None:
+        super().__init__()
 
 
 @adapter("torch.storage.TypedStorage", always=True)
@@ -33,6 +42,9 @@ def reduce_storage(storage: torch.UntypedStorage, ctx: PackContext) -> Reduced:
     if device.type == "meta" or not size:
         return _make_empty, (size, device)
     if device.type != "cpu":
+        if device not in (sources := ctx.state(SourceDevices)):
+            accelerator.synchronize(device)  # a copy waits only for the current stream
+            sources[device] = None
         return _move, (storage.cpu(), device)
     is_borrowed = not (storage.resizable() or storage.is_shared())
     if is_borrowed and (memory := reduce_buffer(storage, storage.data_ptr(), size, ctx)):
@@ -45,7 +57,13 @@ def _make_empty(size: int, device: torch.device) -> torch.UntypedStorage:
 
 
 def _move(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
-    return storage if device.type == "cpu" else _make_empty(storage.nbytes(), device).copy_(storage)
+    try:
+        return storage if device.type == "cpu" else _make_empty(storage.nbytes(), device).copy_(storage)
+    except torch.OutOfMemoryError:
+        if not unpack_context.current().route.is_result:
+            raise
+    warn(f"{device} has no room for all that the ranks have returned, so some of those tensors are on the CPU.")
+    return storage
 
 
 def _storage_over(memory: memoryview) -> torch.UntypedStorage:
@@ -171,7 +189,7 @@ class _Pool:
         self._ctx = ctx
         self._members: list[tuple[int, torch.UntypedStorage]] = []
         self._size = 0
-        ctx.on_commit(self._fill if torch_pickling.CAN_SWAP_MEMORY else self._share_singly)
+        ctx.on_commit(self._fill if storage_memory.can_swap() else self._share_singly)
 
     def add(self, storage: torch.UntypedStorage) -> Reduced:
         offset = self._size + -self._size % arena.ALIGNMENT
@@ -193,10 +211,10 @@ class _Pool:
             for offset, storage in self._members:
                 pool[offset : offset + storage.nbytes()].copy_(storage)
         for offset, storage in self._members:
-            old = pool[offset : offset + storage.nbytes()]
-            torch_pickling.swap_memory(old, storage)
+            old, was_borrowed = pool[offset : offset + storage.nbytes()], not storage.resizable()
+            storage_memory.swap(old, storage)
             _mark(storage, pool, offset)
-            if not old.resizable():  # a NumPy array may still point into it
+            if was_borrowed:  # a NumPy array may still point into it
                 vars(storage)["earlier_memory"] = old
         self._ctx.prelude["pool"] = _opening(pool, self._ctx)
 

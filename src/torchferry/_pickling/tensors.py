@@ -1,5 +1,8 @@
 """Tensors, with all that torch's pickle drops (aliasing, class, attributes, gradient, hooks); devices; generators."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +11,8 @@ from torch.utils.hooks import RemovableHandle
 
 from torchferry import _context
 from torchferry._compat import torch_pickling
+from torchferry._devices import accelerator
+from torchferry._pickling import storages
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, filled
 from torchferry._pickling.registry import adapter, inherits
 from torchferry._util.objects import attribute_state, set_attributes
@@ -139,16 +144,36 @@ def _advance_hook_ids(next_id: int) -> None:
 @adapter("torch.device")
 def reduce_device(device: torch.device, ctx: PackContext) -> Reduced:
     """A GPU that was named on one device must mean the rank's own on N."""
-    if device.type == "cuda" and (ctx.route is Route.LAUNCH or ctx.route.is_exchange):
-        return own_gpu, ()
+    if accelerator.is_accelerator(device) and (ctx.route is Route.LAUNCH or ctx.route.is_exchange):
+        return own_device, (device.type,)
     return NotImplemented
 
 
-def own_gpu() -> torch.device:
-    """What takes the place of another process's GPU: the rank's device, or the launching process's current GPU."""
+_HOME: contextvars.ContextVar[torch.device | None] = contextvars.ContextVar("home", default=None)
+
+
+def own_device(kind: str) -> torch.device:
+    """What takes the place of another process's accelerator: the rank's device, or the caller's."""
     if _context.process.rank is not None:
         return _context.device()
-    return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    return _HOME.get() or accelerator.current(kind)
+
+
+def home(ctx: PackContext, first_ranks: torch.device) -> torch.device | None:
+    """Where the results of a launch with this payload belong. It avoids a device that nobody has chosen to use."""
+    if not accelerator.is_started():
+        return first_ranks if accelerator.is_accelerator(first_ranks) else None
+    sent = ctx.state(storages.SourceDevices)
+    return next(iter(sent)) if sent and accelerator.current() not in sent else None
+
+
+@contextlib.contextmanager
+def arriving_on(device: torch.device | None) -> Iterator[None]:
+    token = _HOME.set(device)
+    try:
+        yield
+    finally:
+        _HOME.reset(token)
 
 
 @adapter("torch._C.Generator")

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _context
+from torchferry._devices import accelerator
 from torchferry._pickling import ownership
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._transport import checked
@@ -24,7 +25,7 @@ def _carrier() -> torch.device:
     if "cpu" in dist.get_backend_config():
         return torch.device("cpu")
     device = _context.device()
-    return torch.device("cuda", torch.cuda.current_device()) if device.type == "cpu" else device
+    return accelerator.current() if device.type == "cpu" else device
 
 
 def broadcast(tensor: torch.Tensor, source: int) -> None:

@@ -20,6 +20,7 @@ from typing import Any
 from torchferry import _context
 from torchferry._compat import bytecode
 from torchferry._compat.python_pickling import HEAP_TYPE, IMMUTABLE_TYPE, INTERNALS
+from torchferry._devices import accelerator
 from torchferry._pickling import code_refs, fingerprints, functions, names, ownership, variables
 from torchferry._transport import mentions
 from torchferry._transport.mentions import Chain, Mentions
@@ -35,7 +36,7 @@ _SETTER = re.compile(
 #: `launch` sets these up itself, or they are about the caller's process alone. Only patched functions are sent.
 _PER_PROCESS = re.compile(
     r"(sys|os|posix|io|builtins|atexit|signal|threading|asyncio|concurrent|multiprocessing|importlib|linecache|logging"
-    r"|warnings|random|numpy\.random|torch\.(distributed|cuda|backends|random|multiprocessing|_dynamo|_inductor"
+    r"|warnings|random|numpy\.random|torch\.(distributed|accelerator|cuda|backends|random|multiprocessing|_dynamo|_inductor"
     r"|_functorch)|accelerate\.state|loguru|mlflow|wandb|IPython|ipykernel|_?pytest)(\..*)?|torch"
 )
 #: A pair such as `get_rng_state` and `set_rng_state` is no switch, and asking may start a device.
@@ -247,14 +248,14 @@ class _Search:
             is_nearby_stdlib = evidence is Evidence.NEARBY and _package(module) in sys.stdlib_module_names
             is_wanted = not (variables.is_dunder(name) or fingerprints.is_cache(name, value) or is_nearby_stdlib)
         is_new_builtin = module == "builtins" and evidence is Evidence.WRITTEN
-        if is_wanted and (is_code or is_new_builtin or not _PER_PROCESS.fullmatch(module)):
+        if is_wanted and (is_code or is_new_builtin or not _is_per_process(module)):
             slot = Slot(module, holder.__qualname__ if isinstance(holder, type) else "", name)
             self.found.slots[slot] = max(evidence, self.found.slots.get(slot, evidence))
             self.found.words.setdefault(slot, {})[id(self._words)] = self._words
 
     def _add_switch(self, holder: Any, name: str) -> bool:
         module = _module_name(holder)
-        if isinstance(holder, type) or _NO_SWITCH.search(name) or (module != "sys" and _PER_PROCESS.fullmatch(module)):
+        if isinstance(holder, type) or _NO_SWITCH.search(name) or (module != "sys" and _is_per_process(module)):
             return False
         getter, setter = (name, name) if name in _OWN_GETTER else (f"get{name[3:]}", f"set{name[3:]}")
         if len(name) < 5 or name not in (getter, setter) or not {getter, setter} <= vars(holder).keys():
@@ -272,7 +273,7 @@ class _Search:
         if function is None or not self._is_new(function, cls, depth, id(self._words)):
             return
         code, module = function.__code__, sys.modules.get(str(function.__globals__.get("__name__")))
-        if not _is_holder(module) or _PER_PROCESS.fullmatch(_module_name(module)):
+        if not _is_holder(module) or _is_per_process(_module_name(module)):
             return
         mentioned = {name for inner in bytecode.nested_code(code) for name in inner.co_names}
         is_setter = bool(_SETTER.match(function.__name__)) or (not depth and _only_stores(code))
@@ -319,3 +320,8 @@ def _only_stores(code: types.CodeType) -> bool:
     if not bytecode.may_write_globals(code):
         return False
     return bool(bytecode.globals_written(code) - set(code_refs.global_names(code))) and bytecode.returns_nothing(code)
+
+
+def _is_per_process(module: str) -> bool:
+    is_runtime = f"{module}.".startswith(f"torch.{accelerator.kind()}.") or module == accelerator.provider()
+    return is_runtime or bool(_PER_PROCESS.fullmatch(module))

@@ -15,12 +15,12 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import processes
+from torchferry._devices import rng
 from torchferry._diagnosis import CrossingError
 from torchferry._pickling.pack_context import Route
 from torchferry._pickling.packing import Payload
 from torchferry._transport import checked
-from torchferry._util import rng
-from torchferry._workers import channels, errors, process, start
+from torchferry._workers import channels, errors, ipc, process, start
 from torchferry._workers.dispatcher import Dispatcher, Listener
 from torchferry._workers.handle import Worker
 from torchferry._workers.worker import Role, WorkerContext
@@ -93,7 +93,7 @@ class WorkerGroup:
         """Returns when all workers have ended, or one that `until` accepts has."""
         while running := [worker for worker, drained in self._drained.items() if not drained.is_set()]:
             self._dispatcher.serve(None, running)
-            for worker in [worker for worker in running if worker.sentinel.closed or worker.sentinel.poll()]:
+            for worker in [worker for worker in running if worker.sentinel.closed or ipc.is_ready(worker.sentinel)]:
                 worker.wait()
                 self._dispatcher.drain(worker)
                 if all(drained.is_set() or other is worker for other, drained in self._drained.items()):

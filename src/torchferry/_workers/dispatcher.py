@@ -49,7 +49,7 @@ class Dispatcher:
 
     def drain(self, worker: Worker) -> None:
         """Takes all that `worker` sent before it ended."""
-        while worker.connection in self._connections and worker.connection.poll():
+        while worker.connection in self._connections and ipc.is_ready(worker.connection):
             self._take(worker.connection)
 
     def _take(self, connection: ipc.Connection) -> None:

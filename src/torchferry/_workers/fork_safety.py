@@ -10,7 +10,8 @@ import warnings
 from collections.abc import Iterator
 
 from torchferry import _context
-from torchferry._compat import flags, stdlib_objects
+from torchferry._compat import stdlib_objects
+from torchferry._devices import accelerator
 from torchferry._workers import threads
 
 #: Native threads, by the start of their names, whose libraries either prepare for a fork or are not used after it.
@@ -23,16 +24,6 @@ _PIN_MEMORY = "torch.utils.data."
 _OMP_PAUSE_HARD = 2
 #: How long threads that were told to stop get to do so.
 _STOPPING = 0.25
-
-
-def device_was_started() -> bool:
-    """Tries a fork. CUDA tells only a child that it has been touched. As a side effect, BLAS stops its threads."""
-    torch = sys.modules.get("torch")
-    if any(getattr(torch, kind).is_initialized() for kind in ("cuda", "xpu") if hasattr(torch, kind)):
-        return True
-    if (pid := fork()) == 0:
-        os._exit(int(flags.cuda_started_before_fork()))
-    return os.waitpid(pid, 0)[1] != 0
 
 
 def fork() -> int:
@@ -75,7 +66,7 @@ def obstacle(*, for_loader: bool, any_threads: bool) -> str | None:
     advice = ' If you know that the workers need no such thread, pass unsendable="fork"'
     if not any_threads and (thread := _busy_thread(for_loader)):
         return f"the thread {thread.name!r} is running.{advice}"
-    if device_was_started() and not for_loader:
+    if accelerator.would_spoil_a_fork() and not for_loader:
         return "it has already used an accelerator, which a fork then cannot use"
     for pool in threads.find_pools().lib_controllers:
         if pool.user_api == "openmp" and (pause := getattr(pool.dynlib, "omp_pause_resource_all", None)):

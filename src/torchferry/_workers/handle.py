@@ -19,6 +19,8 @@ from torchferry._workers import ipc
 
 #: The exit code of a worker whose template died first, and which ended without saying how.
 UNKNOWN = 255
+#: What `multiprocessing` ends a process with on Windows, which has no signals.
+_TERMINATED = 0x10000
 
 
 class Worker:
@@ -42,7 +44,7 @@ class Worker:
     def wait(self, timeout: float | None = None) -> int | None:
         """The exit code, negative for a signal, or None if the worker is still alive after `timeout` seconds."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        if self.exitcode is None and (self.sentinel.closed or not self.sentinel.poll(timeout)):
+        if self.exitcode is None and (self.sentinel.closed or not ipc.is_ready(self.sentinel, timeout)):
             return self.exitcode
         while self.exitcode is None:
             left = 0.05 if deadline is None else min(0.05, max(0.0, deadline - time.monotonic()))
@@ -58,7 +60,7 @@ class Worker:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 if self.child.wait(timeout) != 0:
                     remove_temp_folders(self.pid)
-                return int(self.child.returncode)
+                return -signal.SIGTERM if self.child.returncode == _TERMINATED else int(self.child.returncode)
             return None
         assert self.status is not None
         if (code := _read(self.status, timeout)) is not None or _is_running(self.pid):
@@ -72,7 +74,7 @@ class Worker:
     def signal(self, number: int) -> None:
         if self.wait(0) is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(self.pid, number)
+                os.kill(self.pid, _TERMINATED if sys.platform == "win32" else number)
 
     def kill(self) -> None:
         self.signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
@@ -85,7 +87,7 @@ class Worker:
 
 def _read(connection: ipc.Connection, timeout: float) -> int | None:
     try:
-        return int(ipc.receive(connection)[0]) if connection.poll(timeout) else None
+        return int(ipc.receive(connection)[0]) if ipc.is_ready(connection, timeout) else None
     except (EOFError, OSError):
         time.sleep(min(timeout, 0.002))
         return None

@@ -16,6 +16,7 @@ from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
 from torchferry._compat import cpython, flags
+from torchferry._devices import accelerator
 from torchferry._pickling import ownership
 from torchferry._workers import fork_safety
 
@@ -29,7 +30,6 @@ _READ_NATIVELY = re.compile(
     r"|FSSPEC|MALLOC|GLIBC|LD|LC)_.*|PYTHON.*|.*_NUM_THREADS|LANG|TZ|TMPDIR"
 )
 _RANK = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"})
-_READ_LATE = frozenset({"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"})
 # Libraries ask whether it is set. Its value changes with each test, and each would wait for a new template.
 _ONLY_LOOKED_FOR = frozenset({"PYTEST_CURRENT_TEST"})
 # These read the rank as they are imported, and either keep nothing of it or are put right by `update_cached_ranks`.
@@ -58,7 +58,9 @@ class TemplateOutdated:
 
 def _read_natively(environment: Mapping[str, str]) -> dict[str, str]:
     return {
-        name: value for name, value in environment.items() if name not in _READ_LATE and _READ_NATIVELY.fullmatch(name)
+        name: value
+        for name, value in environment.items()
+        if _READ_NATIVELY.fullmatch(name) and not accelerator.VISIBILITY.fullmatch(name)
     }
 
 
@@ -189,7 +191,7 @@ def _stamp(file: bytes) -> int:
 
 
 def _can_fork() -> bool:
-    return threading.active_count() == 1 and not fork_safety.device_was_started() and not fork_safety.native_threads()
+    return threading.active_count() == 1 and not accelerator.would_spoil_a_fork() and not fork_safety.native_threads()
 
 
 def libraries(modules: Iterable[str]) -> list[str]:

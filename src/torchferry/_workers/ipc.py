@@ -59,6 +59,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_private)
 
 
+def is_ready(connection: Connection, timeout: float | None = 0) -> bool:
+    """Whether it has a message or has ended. On Windows, `connection.poll` raises in the second case."""
+    return bool(multiprocessing.connection.wait([connection], timeout))
+
+
 def send(connection: Connection, message: object, descriptors: Sequence[int] = ()) -> None:
     """Sends one of torchferry's own records, which plain `pickle` can take, and copies of `descriptors`."""
     if sys.platform == "win32":  # the receiver takes these copies of the handles out of the sender

@@ -40,11 +40,16 @@ class Link:
                     ipc.send_descriptors(self._fork_socket, [far.fileno()])
             ipc.send(self._connection, event, descriptors)
 
-    def exchange(self, event: object, descriptors: Sequence[int] = (), timeout: float | None = None) -> Any:
-        """Reports `event`, and returns the parent's answer, or None if there is none in time."""
+    def exchange(self, event: object, descriptors: Sequence[int] = ()) -> Any:
+        """Reports `event`, and returns the parent's answer."""
         with self._asking:
             self.report(event, descriptors)
-            return ipc.receive(self._connection)[0] if self._connection.poll(timeout) else None
+            return self.listen(None)
+
+    def listen(self, timeout: float | None) -> Any:
+        """The parent's next message, or None if there is none in time."""
+        with self._asking:
+            return ipc.receive(self._connection)[0] if ipc.is_ready(self._connection, timeout) else None
 
     def tell(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> None:
         with contextlib.suppress(ConnectionError):  # the parent has stopped listening, and is about to end this worker

@@ -18,6 +18,7 @@ import psutil
 
 from torchferry import _context
 from torchferry._compat import cpython
+from torchferry._devices import accelerator
 from torchferry._pickling import ownership
 from torchferry._pickling.packing import Payload
 from torchferry._transport import checked
@@ -52,7 +53,7 @@ class TemplateClient:
     settings: object = dataclasses.field(default_factory=_inherited_settings)
 
     def is_usable(self) -> bool:
-        return not self.requests.closed and not self.requests.poll() and self.settings == _inherited_settings()
+        return not self.requests.closed and not ipc.is_ready(self.requests) and self.settings == _inherited_settings()
 
     def fork(self, worker: Worker, request: ImportRequest | None, blas_threads: int | None) -> TemplateOutdated | None:
         """Starts `worker`. Without a request, the template's imports are taken to have just been checked."""
@@ -122,6 +123,8 @@ class Templates:
     def request(self, modules: Iterable[str] = ()) -> ImportRequest:
         wanted = [*(imports.TORCH if "torch" in sys.modules else ()), *self.wanted, *imports.libraries(modules)]
         wanted = [name for name in wanted if name.partition(".")[0] not in self.fork_unsafe]
+        # The template also serves workers whose parents have not given torch that accelerator.
+        wanted = [name for name in wanted if name != accelerator.provider()]
         packages = {name.partition(".")[0] for name in (*wanted, *ownership.user_modules())}
         files = {name: ownership.source_file(sys.modules[name]) for name in packages if name in sys.modules}
         return ImportRequest(wanted, state.environment_as_inherited(), state.search_path(), files)
@@ -267,6 +270,9 @@ def _start_python(
     command = [python, *cpython.interpreter_flags(), "-c", _PROGRAM.format(module=module), *arguments]
     output = subprocess.DEVNULL if module == "template" else None
     if sys.platform == "win32":
+        if not state.has_other_executable() and (real := cpython.base_executable()) != python:
+            # A venv's python.exe starts the real one as a child, whose id and exit code would not be those of ours.
+            command[0], environment = real, {**environment, "__PYVENV_LAUNCHER__": python}
         for handle in handles:
             os.set_handle_inheritable(handle, True)
         info = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})

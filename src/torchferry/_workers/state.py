@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import marshal
 import multiprocessing.spawn
 import os
@@ -15,6 +16,7 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import flags, processes
+from torchferry._devices import accelerator
 from torchferry._pickling import delivery, script
 from torchferry._workers import logs, output
 
@@ -120,7 +122,7 @@ class ProcessState:
         self.streams = output.Stream("stdout", 1), output.Stream("stderr", 2)
         self.logging = logs.LogSettings()
         self.warning_filters = [(action, text, _name_of(kind), *rest) for action, text, kind, *rest in warnings.filters]
-        self.torch_flags = flags.capture()
+        self.torch_flags, self.accelerator_provider = flags.capture(), accelerator.provider()
 
     def enter(self, *, own_group: bool) -> None:
         """Takes on what the script's top level must see."""
@@ -142,6 +144,8 @@ class ProcessState:
             main = types.ModuleType("__mp_main__" if self.script else "__main__")
             vars(main).update(self.main)
             sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+        if self.accelerator_provider:
+            importlib.import_module(self.accelerator_provider)
         for function in self.repeated:
             function()
 

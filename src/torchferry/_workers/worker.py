@@ -137,7 +137,7 @@ def _watch_parent(sentinel: ipc.Connection, *, own_group: bool) -> None:
 
 def _end_with_parent(sentinel: ipc.Connection) -> None:
     with contextlib.suppress(EOFError, OSError):
-        sentinel.poll(None)  # Linux withholds the signal from a socket on which a `read` is waiting
+        ipc.is_ready(sentinel, None)  # Linux withholds the signal from a socket on which a `read` is waiting
     handle.kill_descendants([os.getpid()])
     handle.remove_temp_folders(os.getpid())
     handle.kill_group(os.getpid())

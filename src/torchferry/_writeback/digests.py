@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from torchferry._devices import rng
 from torchferry._pickling import arena, ownership
-from torchferry._util import objects, rng
+from torchferry._util import objects
 from torchferry._util.walk import Walk
 from torchferry._writeback import placement
 from torchferry._writeback.links import VALUES, Kind, Reader
@@ -26,6 +27,8 @@ def checksum(values: Any) -> object:
     """Tells whether a tensor or an array has changed. A tensor's version misses whatever is done through `.data`."""
     if not isinstance(values, torch.Tensor):
         return values.shape, str(values.dtype), zlib.crc32(values.ravel().view("uint8"))
+    if values.is_nested:
+        return object()
     if not placement.is_dense(values) or not values.numel():
         return values.shape, values.is_meta or not values.numel() or object()  # unlike any other, so it is sent
     dense = values.detach().resolve_conj().resolve_neg().cpu().contiguous()
@@ -52,7 +55,8 @@ def sample(values: Any, whole_up_to: int = _SMALL) -> object:
         return type(values).__name__
     if (size := values.numel()) * values.element_size() <= whole_up_to:
         return checksum(values)
-    values, step = values.detach(), size // _SAMPLED | 1  # an even step might meet one column only
+    rows = len(values) if values.dim() == 2 else 0  # training changes only some rows of a large embedding
+    values, step = values.detach(), size // min(max(rows // 64, _SAMPLED), 1024) | 1  # an even one may meet one column
     if values.is_contiguous():
         return values.shape, checksum(values.view(-1)[::step])
     positions = torch.arange(0, size, step, device=values.device)
@@ -81,12 +85,16 @@ def digest(value: object, reader: Reader) -> int:
 
     def parts(obj: Any) -> list[Any]:
         own, held = _describe(obj, reader)
-        described.append((own, [part if type(part) in VALUES else ... for part in held]))
+        described.append((own, [_text(part) if type(part) in VALUES else ... for part in held]))
         return [part for part in held if type(part) not in VALUES]
 
     for _ in itertools.islice(Walk({"": [value]}, parts), _MOST_OBJECTS):
         pass
     return zlib.crc32(pickle.dumps(list(map(repr, described))))
+
+
+def _text(value: Any) -> str:
+    return hex(value) if type(value) is int else repr(value)  # `repr` refuses a very long integer
 
 
 def _describe(obj: Any, reader: Reader) -> tuple[object, list[Any]]:

@@ -9,8 +9,9 @@ import dataclasses
 import functools
 import itertools
 import queue
-import random
 import re
+import sys
+import time
 import types
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -21,8 +22,9 @@ import torch
 from torchferry._adapters.third_party import mapped_arrays
 from torchferry._compat import sharding
 from torchferry._compat.diagnosis import MODULE_TABLES
-from torchferry._pickling import ownership, variables
-from torchferry._util import objects, rng
+from torchferry._devices import rng
+from torchferry._pickling import ownership, registry, variables
+from torchferry._util import objects
 from torchferry._util.walk import Walk
 from torchferry._writeback import digests, links, placement, usage
 from torchferry._writeback.links import VALUES, Kind, Link, Reader, Scope
@@ -34,6 +36,7 @@ _ENTERED, _COMPARED = 64, 10_000
 #: Outside a model, a tensor or an array of up to so many bytes is read whole.
 _READ_WHOLE = 1 << 18
 _CACHE = re.compile("cach|memo(?!r)|warn", re.IGNORECASE)
+_OF_RANK = re.compile("(rank|device|world_size)$")
 _OPTIMIZING = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 #: A container's elements, taken together.
 _CONTENTS = ()
@@ -51,6 +54,8 @@ class Finding(NamedTuple):
     #: Whether the write-back handles it, and whether this rank's result has it.
     is_tracked: bool
     is_returned: bool = False
+    #: Whether the result has an equal value, which may be chance.
+    is_matched: bool = False
 
 
 @dataclasses.dataclass(slots=True)
@@ -75,6 +80,7 @@ class Guard:
     def __init__(self, roots: Mapping[str, object], scope: Scope, tracked: Container[int]) -> None:
         self._reader, self._tracked = Reader(scope), tracked
         self._watched: list[_Watched] = []
+        self._clocks = {clock: clock() for clock in (time.time, time.monotonic, time.perf_counter)}
         top = _Roots(roots)
         met, others = {id(top): _Watched(lambda: top, "", None, True)}, itertools.count()
 
@@ -104,8 +110,12 @@ class Guard:
             obj = watched.get()
             for link, value in self._changes(obj, watched).items() if obj is not None else ():
                 finding = self._finding(obj, watched, link, value)
-                if not finding.is_tracked and not returned().isdisjoint((id(obj), finding.digest)):
-                    finding = finding._replace(is_returned=True)
+                if not finding.is_tracked:
+                    is_equal = finding.digest in returned()
+                    is_telling = issubclass(type(value), torch.nn.Parameter) or objects.container_of(type(value))
+                    is_returned = not returned().isdisjoint((id(obj), id(value) if type(value) not in VALUES else 0))
+                    finding = finding._replace(is_returned=is_returned or bool(is_equal and is_telling))
+                    finding = finding._replace(is_matched=is_equal and not finding.is_weights)
                 if _is_statistic(obj, link, value) or watched.is_joined or link in usage.joined(type(obj)):
                     finding = finding._replace(digest=None)
                 if earlier := found.get(key := (finding.path, finding.digest is None)):  # another of a model's weights
@@ -124,6 +134,8 @@ class Guard:
             is_element = type(link) is tuple and (before is None or not links.is_stateful(value))
             if now.get(link) == before or (is_element and _CONTENTS in changes):
                 continue
+            if self._is_about_this_rank(link, value):
+                continue
             if not (self._is_made_on_first_use(obj, link, value) if before is None else self._is_shared(value)):
                 changes.update({_CONTENTS: obj} if is_element else {link: value})
         return changes
@@ -138,6 +150,12 @@ class Guard:
         is_weights = (torch.is_tensor(value) and links.is_stateful(value)) or _is_statistic(obj, link, value)
         path = owner if is_weights and owner else path
         return Finding(path, owner, is_weights, digests.digest(value, self._reader), is_tracked)
+
+    def _is_about_this_rank(self, link: Link, value: Any) -> bool:
+        """Whether it is a reading of a clock, or names the rank or its device."""
+        if type(value) is float:
+            return any(start <= value <= clock() for clock, start in self._clocks.items())
+        return type(value) in (int, str, torch.device) and isinstance(link, str) and bool(_OF_RANK.search(link))
 
     def _is_shared(self, value: Any) -> bool:
         kind = self._reader.kind(value)
@@ -226,8 +244,6 @@ class Guard:
             return digests.sample(value, _READ_WHOLE), is_large and sharding.version(value)
         if kind is Kind.ARRAY:
             return digests.is_private(value) and digests.sample(value, _READ_WHOLE)
-        if kind is Kind.GENERATOR:
-            return isinstance(value, random.SystemRandom) or digests.generator_checksum(value)
         if issubclass(cls, torch.nn.Module):
             return _Identity(id(sharding.unwrapped(value)))
         if kind is Kind.OBJECT and self._is_entered(value):
@@ -250,17 +266,31 @@ class Guard:
         """Whether a value, where there was none before, is a handle or is kept only to save making it again."""
         if not isinstance(link, str) or links.is_stateful(value):
             return False
-        is_handle = self._token(value, False) == "handle" or (
-            self._reader.kind(value) is Kind.OBJECT
-            and type(value) not in VALUES
-            and not (ownership.is_user_code(value) or objects.container_of(type(value)))
-        )
-        is_property = isinstance(getattr(type(obj), link, None), functools.cached_property)
-        return is_handle or is_property or link.startswith("_")
+        if isinstance(getattr(type(obj), link, None), functools.cached_property):
+            return True
+        if type(value) in VALUES:  # a library's own object may work out a setting that it was not given
+            return self._reader.kind(obj) is Kind.OBJECT and not _is_plain_holder(obj)
+        return link.startswith("_") or _is_handle(value, self._reader.kind(value))
 
 
 class _Identity(int):
     """The id of a module."""
+
+
+def _is_plain_holder(obj: object) -> bool:
+    cls = type(obj)
+    is_bare = issubclass(cls, torch.nn.Module) or objects.container_of(cls) or cls.__name__.endswith("Namespace")
+    return bool(is_bare) or ownership.is_user_code(obj)
+
+
+def _is_handle(value: object, kind: Kind) -> bool:
+    """Whether it is a means to do the work, and not a result of it."""
+    cls = type(value)
+    if kind in (Kind.TENSOR, Kind.ARRAY) or objects.container_of(cls) or digests.is_literal(value):
+        return False
+    is_stdlib = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names and not _is_plain_holder(value)
+    is_tool = callable(value) or any(hasattr(cls, method) for method in ("close", "__enter__", "__del__"))
+    return is_stdlib or is_tool or kind in (Kind.LOADER, Kind.DATASET, Kind.GENERATOR) or bool(registry.find(cls))
 
 
 def _is_member(obj: Any, link: Link) -> bool:

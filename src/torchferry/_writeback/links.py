@@ -17,8 +17,9 @@ from torch.utils import data
 from torchferry._compat import sharding
 from torchferry._compat.bytecode import nested_code
 from torchferry._compat.diagnosis import MODULE_TABLES
+from torchferry._devices import rng
 from torchferry._pickling import code_refs, ownership, registry
-from torchferry._util import objects, rng
+from torchferry._util import objects
 from torchferry._util.walk import Walk
 
 #: The name of an attribute or of a function's variable, `(key,)` in a dictionary, or else `(position, length)`.

@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from torchferry._devices import accelerator
 from torchferry._util import objects, walk
 from torchferry._writeback.links import STATEFUL
 
@@ -73,7 +74,7 @@ def move(stateful: list[Any], device: torch.device) -> None:
     for module in stateful:
         # A module on the meta device has nothing to move. The function materialises it where it wants to.
         if isinstance(module, Module) and not any(tensor.is_meta for tensor in tensors([module])):
-            module.to(device)  # its parameters keep their identity, so optimizers stay tied to them
+            accelerator.move(module, device)
     follow_parameters(stateful)
 
 

@@ -25,6 +25,7 @@ def lost(by_rank: Sequence[list[Finding]], *, are_tracked: bool) -> list[Finding
     """The changes that no result has, among those that the write-back handles or among those that it does not."""
     found = [each for findings in by_rank for each in findings if each.is_tracked == are_tracked]
     returned = {each.path for each in found if each.is_returned}
+    returned |= {each.path for each in found} - {each.path for each in found if not each.is_matched}
     if any(each.is_returned and each.is_weights for each in found):  # the function has chosen what to keep of its run
         returned |= {each.path for each in found if each.path == each.owner and not each.is_weights}
     found = [each for each in found if each.path not in returned and each.owner not in returned]
@@ -49,8 +50,9 @@ def warn_of(lost: list[Finding], differing: list[Finding], advice: Advice) -> No
     }
     for each in differing:
         lines[each.path] = (
-            "The ranks ended with different weights, and you have rank 0's. To train one model on the data of all "
-            "ranks, make it part of the module that DistributedDataParallel wraps, as torchferry.ddp(model) does."
+            "The ranks ended with different weights, and you have rank 0's. DistributedDataParallel averages only "
+            "the parameters that it holds, and that are trainable as it is made. Have it wrap these, as in "
+            "torchferry.ddp(model), and make any other change to them in all ranks alike."
             if each.is_weights
             else "You have rank 0's value, and another rank held a different one. To have that of all ranks, join "
             "them in the ranks with torchferry.gather(), all_gather or all_reduce."

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 
 from torchferry._compat import sharding
+from torchferry._compat.accelerators import can_share_data
 from torchferry._compat.diagnosis import MODULE_TABLES
-from torchferry._util import objects, rng, walk
+from torchferry._devices import rng
+from torchferry._util import objects, walk
 from torchferry._writeback import links, placement
 from torchferry._writeback.digests import checksum, generator_checksum, is_private
 from torchferry._writeback.inventory import Inventory, Tracking
@@ -290,7 +292,7 @@ def _copy_into(tensor: torch.Tensor, key: None, values: torch.Tensor) -> None:
 
 
 def _set_data(tensor: torch.Tensor, key: None, values: torch.Tensor) -> None:
-    if tensor.is_meta == values.is_meta:
+    if tensor.is_meta == values.is_meta and (tensor.device == values.device or can_share_data(tensor, values)):
         tensor.data = values
     else:
         replacement = torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values

@@ -18,6 +18,7 @@ from torch.utils import data
 from torchferry import _context
 from torchferry._compat import sharding as compat
 from torchferry._data import is_share
+from torchferry._devices import accelerator
 from torchferry._pickling import packing, pickler
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
@@ -48,7 +49,7 @@ class _ReferencePickler(pickler.Pickler):
         if (number := self.numbers.get(id(obj))) is not None:
             return number
         if (cls := type(obj)) is torch.device:
-            return _HOME if obj.type not in ("cpu", "meta") else None
+            return _HOME if accelerator.is_accelerator(obj) else None
         if data.DistributedSampler in cls.__mro__ or is_share(obj):
             # The next call would send it to every rank, and they would all read rank 0's share.
             raise Refusal("unsupported", "It is one rank's share of the data.", "")
@@ -207,7 +208,7 @@ class Receiver:
                 change.how(self.objects[change.number], change.key, change.value)
         for module, device in self._homes:
             if any(tensor.device != device and not tensor.is_meta for tensor in placement.tensors([module])):
-                module.to(device)
+                accelerator.move(module, device)
         placement.follow_parameters(inventory.stateful())
         if cause is not None:
             text = (

@@ -6,6 +6,8 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import accelerate
+from torchferry._devices.accelerator import count
+from torchferry._launch import groups
 from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import adapter
@@ -35,13 +37,11 @@ def partial_state(*, cpu: bool) -> Any:
     info, known = _context.current(), accelerate.shared_state("PartialState")
     is_stale = (known.get("process_index"), known.get("num_processes")) != (info.rank, info.world_size)
     if is_stale and _context.has_group():
-        import torch
-
         known.clear()
         accelerate.shared_state("AcceleratorState").clear()
         for name, value in info.variables().items():  # a group of the user's own may have been made without them
             os.environ.setdefault(name, value)
-        cpu = cpu or not torch.cuda.is_available()
+        cpu = cpu or not count()
     return accelerate.states().PartialState(cpu=cpu)
 
 
@@ -53,7 +53,13 @@ def reduce_accelerator(accelerator: Any, ctx: PackContext) -> Reduced:
     if ctx.route is Route.LAUNCH:
         _check(state)
         ctx.note(accelerator, "rebuilt", "It is set up again for each rank.")
-    return filled(object.__new__, (type(accelerator),), set_attributes, state)
+    return filled(object.__new__, (type(accelerator),), _fill_accelerator, state)
+
+
+def _fill_accelerator(accelerator: Any, state: dict[str, Any]) -> None:
+    vars(accelerator).update(state)
+    if is_for_rank():
+        groups.extend_timeout(getattr(state.get("init_handler"), "timeout", None))
 
 
 def _check(state: dict[str, Any]) -> None:

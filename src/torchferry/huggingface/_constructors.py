@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import torch
 
 from torchferry import _context
+from torchferry._devices import rng
+from torchferry._launch.integrations import warn_caller
 from torchferry._pickling import code_refs, fingerprints, sources
-from torchferry._util import rng
-from torchferry._util.user_warnings import warn
 from torchferry.huggingface._arguments import RANK_WORDS, ChangedFields
 
 _SEEDING = frozenset({"set_seed", "seed", "manual_seed", "manual_seed_all", "seed_everything"})
@@ -69,7 +69,7 @@ def repeat(trainer: Any, unchanged: dict[str, bool]) -> None:
     _context.process.state(UnseededTrainers).add(trainer)
     stale = [name for name in sorted(dependent - values.keys()) if vars(trainer).get(name) is not None]
     if stale and trainer.args.world_size > 1 and trainer.args.process_index == 0:
-        warn(
+        warn_caller(
             f"The constructor of {type(trainer).__name__} made `{'`, `'.join(stale)}` for one process, and a rank "
             "cannot make that again. Build the trainer inside a function for torchferry.launch."
         )

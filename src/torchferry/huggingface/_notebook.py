@@ -10,10 +10,9 @@ import sys
 import types
 from collections.abc import Callable
 
-import torch
-
 from torchferry import _context
-from torchferry._compat import accelerate, flags
+from torchferry._compat import accelerate
+from torchferry._devices import accelerator
 from torchferry._launch import launch
 
 
@@ -58,10 +57,4 @@ def _cannot_fork() -> bool:
     # It refuses after an `Accelerator`. After `TrainingArguments` it goes on, and each fork believes that it is alone.
     if any(map(accelerate.shared_state, ("AcceleratorState", "PartialState"))) or "bitsandbytes" in sys.modules:
         return True
-    if torch.cuda.is_initialized() or not hasattr(os, "fork"):
-        return True
-    if not torch.backends.cuda.is_built():
-        return False
-    if (pid := os.fork()) == 0:  # even `cuda.is_available()` spoils a fork, and CUDA tells only the child
-        os._exit(int(flags.cuda_started_before_fork()))
-    return os.waitpid(pid, 0)[1] != 0
+    return not hasattr(os, "fork") or bool(accelerator.kind() and accelerator.would_spoil_a_fork())

@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from torchferry import _context
 from torchferry._compat import accelerate, transformers
 from torchferry._data import share
+from torchferry._launch import groups
 from torchferry._launch.integrations import PendingGroup
 from torchferry._util import objects
 from torchferry.huggingface import _accelerators, _constructors, _corrections, _trainers
@@ -29,9 +32,10 @@ def set_up_rank(module: ModuleType, undo: contextlib.ExitStack, in_place: bool) 
     _wrap(module.PartialState, "__init__", _make_state, undo)
     _wrap(module.Accelerator, "prepare_data_loader", _prepare_loader, undo)
     _wrap(module.Accelerator, "prepare_model", _prepare_model, undo)
-    info = _context.current()
+    info, device = _context.current(), _context.device()
     # accelerate takes a rank's GPU to be that of its local rank, unless it is told otherwise.
-    if info.device not in (None, "cpu", f"cuda:{info.local_rank}"):
+    if device.index not in (None, info.local_rank):
+        _wrap(module.PartialState, "wait_for_everyone", _wait_for_everyone, undo)
         patch_environment = importlib.import_module("accelerate.utils").patch_environment
         undo.enter_context(patch_environment(accelerate_torch_device=info.device, accelerate_bypass_device_map="true"))
     if in_place:
@@ -70,6 +74,13 @@ def _make_state(original: Callable[..., None], state: Any, /, cpu: bool = False,
         join()  # accelerate would open a store of its own, on every interface
     # Without `cpu`, ranks on CPUs each report one process. ACCELERATE_USE_CPU does not reach a bare `PartialState()`.
     original(state, cpu or _context.device().type == "cpu", **options)
+    groups.extend_timeout(options.get("timeout"))
+
+
+def _wait_for_everyone(original: Callable[..., None], state: Any, /) -> None:
+    """accelerate's barrier names the device of the local rank, which may be another rank's or not exist."""
+    if state.num_processes > 1:
+        torch.distributed.barrier()
 
 
 def _prepare_loader(
@@ -89,7 +100,7 @@ def _prepare_loader(
 
 def _prepare_model(original: Callable[..., Any], accelerator: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
     """A model that was once prepared for one process keeps a mark, and would be left to train without the others."""
-    is_plain = accelerator.distributed_type in ("MULTI_CPU", "MULTI_GPU") and not accelerator.parallelism_config
+    is_plain = accelerator.distributed_type.startswith("MULTI_") and not accelerator.parallelism_config
     if is_plain and accelerator.unwrap_model(model) is model and accelerate.unmark(model):
         accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     return original(accelerator, model, *args, **kwargs)

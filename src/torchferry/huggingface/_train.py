@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import math
 from typing import TYPE_CHECKING, Any
 
 from torchferry import _context
 from torchferry._compat.transformers import OF_ONE_PROCESS
-from torchferry._launch import launch
-from torchferry._util import rng
+from torchferry._devices import rng
+from torchferry._launch import integrations, launch, mistakes
 from torchferry._writeback import metrics, report
 from torchferry._writeback.links import Scope
 from torchferry.huggingface import _constructors, _corrections, _trainers
+from torchferry.huggingface._arguments import ChangedFields
 from torchferry.huggingface._packages import require
 
 if TYPE_CHECKING:
@@ -118,8 +120,16 @@ def _run(
     trainer.accelerator.dataloader_config.data_seed = trainer.args.data_seed  # the order follows that state again
     _constructors.seed_by_rank(trainer)
     _corrections.correct(trainer)  # under torchrun it may have been built as a rank, and so not been set up again
+    changed = _context.process.state(ChangedFields).get(id(trainer.args), ())
+    if method != "train" and "dataloader_drop_last" in changed and _context.rank() == 0:
+        integrations.warn_caller(
+            f"On several ranks, {type(trainer.args).__name__} switches dataloader_drop_last on, so {method}() leaves "
+            f"out the rows that do not fill a batch in every rank. Call trainer.{method}() to cover all rows."
+        )
     metrics.count_once(metrics.find({"trainer": trainer}, _SCOPE))
     output = getattr(trainer, method)(*args, **options)
+    if method == "train" and trainer.state.global_step >= trainer.state.max_steps:
+        _context.process.state(mistakes.TrainerRun).epochs = math.ceil(trainer.state.epoch or 0)
     metrics.merge(metrics.find({"trainer": trainer}, _SCOPE))
     return output if _context.rank() == 0 else None, rng.GlobalState.capture()
 

@@ -4,11 +4,13 @@ Their constructors are not run again, so whatever was set on them since stays as
 _constructors.py repeat the parts of a subclass's constructor that depend on the rank.
 """
 
+import datetime
 import functools
 import importlib
 from typing import Any
 
 from torchferry._compat import accelerate, transformers
+from torchferry._launch import groups
 from torchferry._pickling import ownership, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import adapter
@@ -46,6 +48,7 @@ def renew_arguments(arguments: Any, derivation: Derivation | None) -> None:
     # Otherwise they empty the state of every `Accelerator` in the process. They take the setting out as they use it.
     arguments.accelerator_config.use_configured_state = True
     arguments.device  # noqa: B018
+    groups.extend_timeout(datetime.timedelta(seconds=arguments.ddp_timeout))
     if derivation is not None:
         derivation.repeat(arguments)
 

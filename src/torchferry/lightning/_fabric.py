@@ -7,6 +7,7 @@ from typing import Any
 from torchferry import _context
 from torchferry._compat import lightning
 from torchferry._data import to_device
+from torchferry._devices import accelerator
 from torchferry._transport import checked
 from torchferry._util import objects
 from torchferry._writeback import report
@@ -76,6 +77,6 @@ def _moving_class(wrapper: Any) -> Any:
 
         def __iter__(self) -> Iterator[Any]:
             for batch in super().__iter__():
-                yield to_device(batch, self.device, non_blocking=self.device.type == "cuda")
+                yield to_device(batch, self.device, non_blocking=accelerator.takes_async_copies(self.device))
 
     return FabricDataLoader

@@ -12,11 +12,11 @@ import torch
 
 from torchferry import _context
 from torchferry._compat import lightning
+from torchferry._devices import accelerator, rng
 from torchferry._launch import groups
 from torchferry._launch.external import settings
 from torchferry._launch.local import ranks
 from torchferry._launch.task import Task
-from torchferry._util import rng
 from torchferry._workers import state
 from torchferry.lightning import _fabric, _preloading, _trainer
 
@@ -79,7 +79,7 @@ class Launcher:
         devices = list(strategy.parallel_devices)
         backend, timeout = lightning.group_settings(strategy)
         if strategy.process_group_backend is None and len(set(devices)) < len(devices):
-            backend = "gloo"  # NCCL refuses two ranks on one GPU
+            backend = accelerator.backend(devices[0], is_shared=True)
         _preloading.before_launch(self._package)
         task = _LightningTask(call, strategy, list(map(str, devices)), rng.GlobalState.capture())
         outcomes = ranks.run(task, call.roots, devices, backend, unsendable=strategy.unsendable, group_timeout=timeout)

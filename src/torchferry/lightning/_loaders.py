@@ -14,6 +14,7 @@ from torchferry._compat import lightning
 from torchferry._data import is_share, shard
 from torchferry._data.layout import length
 from torchferry._data.loader_copy import LoaderCopy
+from torchferry._launch.integrations import warn_caller
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
 from torchferry.lightning import _metrics, _outputs, _rebuilding
@@ -48,7 +49,7 @@ def _warn_of_repeats(loader: Any) -> None:
     if isinstance(sampler, data.DistributedSampler) and _context.current().rank == 0:
         size: Any = length(sampler.dataset)
         if (repeats := sampler.total_size - size) > 0:
-            warn(
+            warn_caller(
                 f"A DistributedSampler repeats {repeats} of these {size} items to give the ranks equal shares, and "
                 "the metrics count those twice. torchferry avoids that for a loader without such a sampler, unless "
                 "the model or a callback calls all_gather or all_reduce. Use torchmetrics in place of those calls."

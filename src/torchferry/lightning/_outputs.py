@@ -4,11 +4,13 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from torchferry import _context
 from torchferry._compat import distributed, lightning
+from torchferry._launch.integrations import warn_caller
 from torchferry._pickling import ownership
 from torchferry._util import objects
-from torchferry._util.user_warnings import warn
 from torchferry._writeback import usage
 from torchferry._writeback.links import LinkWalk, Reader, Scope
 
@@ -26,8 +28,15 @@ def calls_collectives(trainer: Any) -> bool:
     return any(usage.calls_collective(each.__code__) for each in functions)
 
 
+def _is_filled(value: Any) -> bool:
+    """Whether it is a list or a running total that has something in it."""
+    if isinstance(value, torch.Tensor):
+        return not value.is_meta and bool(value.any())
+    return type(value) in (list, int, float) and bool(value)
+
+
 class StepOutputs:
-    """Notices a list that the hooks at an epoch's end use up, without a word to the other ranks.
+    """Notices a list or a total that the hooks at an epoch's end use up, without a word to the other ranks.
 
     One that is still full when the call ends is named by the write-back.
     """
@@ -45,7 +54,7 @@ class StepOutputs:
         for path, owner in _owners(self._trainer).items() if self._is_on else ():
             for name, value in objects.attributes(owner).items():
                 held = objects.contents(value) if isinstance(value, dict) else [value]
-                if any(isinstance(each, list) and each for each in held):
+                if name in usage.mentioned(type(owner)) and any(map(_is_filled, held)):
                     yield f"{path}.{name}"
 
     def note(self) -> None:
@@ -61,7 +70,7 @@ class StepOutputs:
         has_joined = distributed.collectives_entered() != self._collectives
         if used and not is_synced and not (has_joined and calls_collectives(self._trainer)):
             self._named.update(used)
-            warn(
+            warn_caller(
                 f"{', '.join(used)} held only one rank's batches at the end of the epoch, so what the hook computed "
                 "from it covers only those. Log the value in the step, use a torchmetrics metric, or join the ranks' "
                 "lists with self.all_gather()."

@@ -17,6 +17,7 @@ from torchferry import _context
 from torchferry._compat import lightning
 from torchferry._compat.lightning import Package, Patch
 from torchferry._data import to_device
+from torchferry._devices.accelerator import takes_async_copies
 from torchferry._transport import checked
 from torchferry._util import objects
 from torchferry.lightning import _unfreezing
@@ -127,7 +128,7 @@ class _JoinedToTrainer(_Joined):
     def batch_to_device(self: Any, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         model, device = self.lightning_module, device or self.root_device
         if is_moved := model is None or not _moves_batches_itself(model, self._package):
-            batch = to_device(batch, device, non_blocking=device.type == "cuda")
+            batch = to_device(batch, device, non_blocking=takes_async_copies(device))
         return (
             batch
             if model is None

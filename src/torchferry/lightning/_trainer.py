@@ -11,6 +11,7 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import lightning, sharding
+from torchferry._launch import mistakes
 from torchferry._pickling.remote import RemoteRef
 from torchferry._transport import collectives
 from torchferry._writeback import metrics, report
@@ -108,6 +109,8 @@ class TrainerCall:
                 self._rescue()
             raise
         metrics.merge(self._metrics())
+        if trainer.state.fn == "fit" and not trainer.should_stop:
+            _context.process.state(mistakes.TrainerRun).epochs = trainer.current_epoch
         if any(map(sharding.is_flattened, model.parameters())):
             sharding.unflatten(trainer.strategy.model, trainer.optimizers)
         if _context.rank() != 0:

@@ -85,7 +85,7 @@ class RankClient:
             self._raised = error
             self._send(events.Failed.of(error))
         else:
-            self._send(events.Returned(result))
+            self._send(groups.returned(result))
 
     def _send(self, event: object) -> None:
         if not self._has_verdict.is_set():

@@ -1,5 +1,6 @@
 """Gives a task that runs in place what a local one gets from copying: an even start, and a caller untouched."""
 
+import datetime
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,11 +8,11 @@ import torch
 
 from torchferry import _context
 from torchferry._compat import sharding
+from torchferry._devices import rng
 from torchferry._launch.external import session
 from torchferry._launch.task import Observations, Outcome, Task
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._transport import collectives
-from torchferry._util import rng
 from torchferry._writeback import placement
 from torchferry._writeback.inventory import Inventory, Outline
 from torchferry._writeback.links import Scope
@@ -28,7 +29,13 @@ class _Offer(NamedTuple):
 
 
 def run(
-    task: Task, models: list[Any], here: _context.RankInfo, device: torch.device, backend: str, timeout: float | None
+    task: Task,
+    models: list[Any],
+    here: _context.RankInfo,
+    device: torch.device,
+    backend: str,
+    timeout: float | None,
+    group_timeout: datetime.timedelta | None,
 ) -> list[Any]:
     """Returns each rank's result, and writes back. `models` are those that the task moves to its device."""
     roots = {"<models>": models} if task.scope is None else task.roots()
@@ -41,7 +48,7 @@ def run(
     shapes = hash(tuple((*weight.shape, weight.element_size()) for weight in weights))
     offer = _Offer(task.seed, shapes, own.outline.links if task.scope and here.rank == 0 else b"")
 
-    with session.join(here, device, backend, offer, timeout) as joined:
+    with session.join(here, device, backend, offer, timeout, group_timeout) as joined:
         task.seed, are_alike = joined.offers[0].seed, len({each.shapes for each in joined.offers}) == 1
         if task.scope is not None and not are_alike:
             raise ValueError(

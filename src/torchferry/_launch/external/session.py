@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from torchferry import _context
 from torchferry._context import RankInfo
+from torchferry._devices import accelerator
 from torchferry._launch import failures, groups, integrations, supervisor
 from torchferry._launch.external import client, coordinator, rendezvous, settings
 from torchferry._transport import collectives
@@ -72,7 +73,14 @@ class Session:
 
 
 @contextlib.contextmanager
-def join(here: RankInfo, device: torch.device, backend: str, offer: object, timeout: float | None) -> Iterator[Session]:
+def join(
+    here: RankInfo,
+    device: torch.device,
+    backend: str,
+    offer: object,
+    timeout: float | None,
+    group_timeout: datetime.timedelta | None,
+) -> Iterator[Session]:
     """Waits for the other ranks, and makes this process a rank of a launch until the block ends."""
     groups.check_backend(backend)
     if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (here.rank, here.world_size):
@@ -93,7 +101,7 @@ def join(here: RankInfo, device: torch.device, backend: str, offer: object, time
 
         def join_group(purpose: str) -> None:
             own = dist.PrefixStore(f"torchferry/{me.welcome.name}/{purpose}", store)
-            groups.join(own, here.rank, here.world_size, device, backend, timeout=None)
+            groups.join(own, here.rank, here.world_size, device, backend, group_timeout)
             # The store may be in rank 0. If that died in its call now, gloo would leave the others waiting for good.
             own.add("joined", 1)
             while here.rank == 0 and own.add("joined", 0) < here.world_size:
@@ -133,8 +141,7 @@ def _as_rank(here: RankInfo) -> Iterator[None]:
     values = here.variables() | {"MASTER_ADDR": host, "MASTER_PORT": str(port), _context.INSIDE_LAUNCH: "1"}
     if rendezvous.loopback(here) and sys.platform == "linux":
         values |= {name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
-    if torch.device(here.device or "cpu").type == "cuda":
-        torch.cuda.set_device(here.device)  # for good: going back would open a context on GPU 0
+    accelerator.choose(torch.device(here.device or "cpu"))  # for good: going back would open a context on GPU 0
     _context.process.rank = here
     _context.process.launch_depth += 1
     try:

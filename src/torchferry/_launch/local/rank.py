@@ -14,10 +14,10 @@ import time
 from collections.abc import Sequence
 from typing import ClassVar
 
-import torch
 import torch.distributed as dist
 
 from torchferry import _context
+from torchferry._devices import accelerator, rng
 from torchferry._launch import events, groups, integrations, stacks
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._launch.task import Outcome, Task
@@ -25,7 +25,6 @@ from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._pickling.packing import Payload
 from torchferry._pickling.unpacking import gc_paused
 from torchferry._transport import checked
-from torchferry._util import rng
 from torchferry._workers import fork_safety, imports, output, process, state, threads
 from torchferry._workers.link import Link
 from torchferry._workers.worker import Role, WorkerContext
@@ -86,9 +85,9 @@ class RankRole(Role):
             link.report(failed)
             sys.exit(1)
         output.flush()
+        link.exchange(groups.returned(), payload.descriptors)  # on Windows, the parent takes them out of this process
         # A peer that waits for this rank in a collective finds the connection closed when the time is up.
-        all_returned = link.exchange(events.Returned(), payload.descriptors, groups.LINGER)
-        if all_returned and dist.is_initialized() and "nccl" in str(dist.get_backend()):
+        if link.listen(groups.LINGER) and groups.is_native():
             groups.leave()
         payload.close()
 
@@ -105,8 +104,7 @@ class RankRole(Role):
         state.override_environment(self.info.variables() | self.rendezvous.variables())
         imports.update_cached_ranks(self.info.rank)
         threads.share(self.threads, parent)
-        if _context.device().type == "cuda":
-            torch.cuda.set_device(_context.device())
+        accelerator.choose(_context.device())
 
     def _prepare(self, worker_ctx: WorkerContext) -> None:
         def join() -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import errno
+import itertools
 import os
 import signal
 import time
@@ -17,7 +18,7 @@ from torchferry._launch import events, failures, groups, stacks, supervisor
 from torchferry._launch.local.rank import RankRole
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._launch.task import Task
-from torchferry._pickling import memory_file
+from torchferry._pickling import memory_file, tensors
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
 from torchferry._workers import handle, ipc, process, start, threads
@@ -66,13 +67,16 @@ def run(
             identity = process.ProcessIdentity.of(process.WorkerProcess(name=f"Rank-{number}", daemon=False))
             info = _context.RankInfo(number, number, size, size, str(device))
             roles.append(RankRole(identity, info, rendezvous, count, depth, supervisor.pulse(), stack_file))
-        children = stack.enter_context(contextlib.closing(_Children([role.stack_file for role in roles], receiver)))
+        children = stack.enter_context(contextlib.closing(_Children([role.stack_file for role in roles])))
         children.workers += start.start_workers(payload, roles, children.dispatcher)
         payload.sent()
         verdict = supervisor.Supervisor(children, size, timeout).run()
+        # Only now that the ranks have ended is their devices' memory free for their results.
+        with receiver.receiving(), tensors.arriving_on(tensors.home(payload.ctx, devices[0])):
+            outcomes = [] if verdict.has_failed else list(map(children.unpack, range(size)))
     if verdict.has_failed:
         raise verdict.blame(exception)[1]
-    states, results, observations = zip(*(verdict.outcomes[number] for number in range(size)), strict=True)
+    states, results, observations = zip(*outcomes, strict=True)
     receiver.finish(list(states), list(results))
     task.review(observations)
     return list(results)
@@ -83,10 +87,12 @@ class _Children:
 
     ranks_exit = True
 
-    def __init__(self, stack_files: list[int], receiver: Receiver) -> None:
+    def __init__(self, stack_files: list[int]) -> None:
         self.dispatcher = Dispatcher(self._hear)
         self.workers: list[handle.Worker] = []
-        self._stack_files, self._receiver = stack_files, receiver
+        self._stack_files = stack_files
+        #: The descriptors of the outcomes that have yet to be unpacked.
+        self._outcomes: dict[int, list[int]] = {}
         self._news: list[tuple[int, events.Event]] = []
         self._returned: set[int] = set()
         self._raised: set[int] = set()
@@ -100,7 +106,7 @@ class _Children:
         self.dispatcher.serve(0 if self._news else timeout, list(self._alive().values()))
         for number, worker in self._alive().items():
             now = time.monotonic()
-            if worker.sentinel.poll() and (code := worker.wait(0.1)) is not None:
+            if ipc.is_ready(worker.sentinel) and (code := worker.wait(0.1)) is not None:
                 self._exitcodes[number] = code
                 self.dispatcher.drain(worker)
                 is_clean = code == 0 and number in self._returned
@@ -118,17 +124,21 @@ class _Children:
         if isinstance(event, events.Failed):
             self._raised.add(number)
         elif isinstance(event, events.Returned):
-            try:
-                with self._receiver.receiving():
-                    event = events.Returned(checked.unpack_file(descriptors))
-            except Exception as error:
-                failures.annotate(error, number, {})
-                raise
+            self._outcomes[number] = descriptors
             self._returned.add(number)
+            with contextlib.suppress(OSError):
+                ipc.send(worker.connection, "taken")
             for other in self._alive().values() if len(self._returned) == len(self.workers) else ():
                 with contextlib.suppress(OSError):
-                    ipc.send(other.connection, True)
+                    ipc.send(other.connection, "all have returned")
         self._news.append((number, event))
+
+    def unpack(self, number: int) -> Any:
+        try:
+            return checked.unpack_file(self._outcomes.pop(number))
+        except Exception as error:
+            failures.annotate(error, number, {})
+            raise
 
     def stacks(self, ranks: list[int]) -> dict[int, events.Stack]:
         """Asks by signal, which also works where native code keeps the interpreter's lock."""
@@ -167,7 +177,9 @@ class _Children:
             finally:
                 for worker in self.workers:
                     worker.close()
-                del self._news, self._receiver  # the dispatcher makes a cycle with this object, which would keep them
+                for fd in itertools.chain(*self._outcomes.values()):
+                    os.close(fd)
+                del self._news  # the dispatcher makes a cycle with this object, which would keep them
 
 
 @contextlib.contextmanager

@@ -13,6 +13,9 @@ import random
 import sys
 from typing import TYPE_CHECKING, Any
 
+from torchferry import _context
+from torchferry._devices import accelerator
+
 if TYPE_CHECKING:
     import torch
 
@@ -73,35 +76,54 @@ def peek(generator: Any) -> float:
     return float(spare.random())
 
 
+class _Deferred:
+    """A state that was restored before the accelerator had started. It holds until the user seeds again."""
+
+    state: "GlobalState | None" = None
+    seeds: object = None
+
+    def device_state(self, cpu: "torch.Tensor") -> "torch.Tensor | None":
+        if self.state is None:
+            return None
+        holds = self.state.cpu.equal(cpu) if self.seeds is None else self.seeds == accelerator.pending_seeds()
+        return self.state.device if holds else None
+
+
 @dataclasses.dataclass(frozen=True)
 class GlobalState:
-    """The state of the global generators. Capturing it does not start CUDA."""
+    """The state of the global generators. Neither capturing nor restoring it starts an accelerator in a caller."""
 
     cpu: "torch.Tensor"
     python: Any
     numpy: Any
-    #: None where CUDA has not started. Its generators then hold only what `torch.manual_seed` gave them.
-    cuda: "torch.Tensor | None"
+    #: None where the accelerator has not started. Its generators then hold only what `torch.manual_seed` gave them.
+    device: "torch.Tensor | None"
 
     @classmethod
     def capture(cls) -> "GlobalState":
         import torch
 
-        numpy, cuda = numpy_random(), torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-        return cls(torch.get_rng_state(), random.getstate(), numpy and numpy.get_state(), cuda)
+        numpy, cpu, device = numpy_random(), torch.get_rng_state(), accelerator.get_rng_state()
+        if device is None:
+            device = _context.process.state(_Deferred).device_state(cpu)
+        return cls(cpu, random.getstate(), numpy and numpy.get_state(), device)
 
-    def restore(self, *, seed_cuda: bool = True) -> None:
-        """With `seed_cuda`, a CUDA that has started since the capture gets the seed that it would have started with."""
+    def restore(self, *, seed_device: bool = True) -> None:
+        """With `seed_device`, an accelerator that has started since gets the seed that it would have started with."""
         import torch
 
         torch.set_rng_state(self.cpu)
         random.setstate(self.python)
         if self.numpy is not None:
             importlib.import_module("numpy.random").set_state(self.numpy)
-        if self.cuda is not None:
-            torch.cuda.set_rng_state(self.cuda)
-        elif seed_cuda and torch.cuda.is_initialized():
-            torch.cuda.manual_seed(torch.initial_seed())
+        if self.device is None:
+            if seed_device:
+                accelerator.manual_seed(torch.initial_seed())
+        elif accelerator.is_started() or accelerator.is_accelerator(_context.device()):
+            accelerator.set_rng_state(self.device)
+        else:
+            deferred = _context.process.state(_Deferred)
+            deferred.state, deferred.seeds = self, accelerator.pending_seeds()
 
 
 def seed_in_use(seed: int) -> None:
@@ -112,18 +134,17 @@ def seed_in_use(seed: int) -> None:
     random.seed(seed)
     if numpy := numpy_random():
         numpy.seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    accelerator.manual_seed(seed)
 
 
-def seed_all(seed: int, device: "torch.device | None" = None) -> None:
-    """Seeds every global generator with a number below 2**32. `device` is the one that this process computes on."""
+def seed_all(seed: int) -> None:
+    """Seeds every global generator with a number below 2**32."""
     import torch
 
     with contextlib.suppress(ImportError):
         importlib.import_module("numpy.random")
     seed_in_use(seed)
-    if torch.backends.cuda.is_built() or (device is not None and device.type != "cpu"):
+    if accelerator.kind():
         torch.manual_seed(seed)  # this takes milliseconds, to record a stack for each kind of accelerator
 
 

@@ -1,0 +1,50 @@
+"""What `torch.accelerator` lacks, or lacked in older versions. tests/compat/test_accelerators.py checks it."""
+
+from typing import Any
+
+
+def built_for() -> str | None:
+    """Before 2.7, `current_accelerator` raises where there is none, and a CUDA build does not count without a GPU."""
+    import torch
+
+    try:
+        device = torch.accelerator.current_accelerator()
+    except RuntimeError:
+        device = None
+    if device is None or device.type == "cpu":
+        return "cuda" if torch.backends.cuda.is_built() else None
+    return device.type
+
+
+def default_backend(device: Any) -> str | None:
+    import torch.distributed as dist
+
+    try:
+        return dist.get_default_backend_for_device(device)
+    except ValueError:
+        return None
+
+
+def is_in_bad_fork(module: Any) -> bool:
+    """In a forked child: whether the parent had touched the accelerator, which the child then cannot use."""
+    return bool(getattr(module, "_is_in_bad_fork", bool)())
+
+
+def mps_is_started() -> bool:
+    """Its module has no `is_initialized`, but makes its generator on first use."""
+    import torch
+
+    return torch.mps._default_mps_generator is not None
+
+
+def pending_seeds(module: Any) -> object:
+    """Before the accelerator starts: something that changes whenever it is seeded. None where torch does not tell."""
+    tracker = getattr(module, "_lazy_seed_tracker", None)
+    return tracker and list(tracker.get_calls())
+
+
+def can_share_data(one: Any, other: Any) -> bool:
+    """Whether `one.data = other` is allowed. It is between the CPU and CUDA, but not with most out-of-tree devices."""
+    import torch
+
+    return bool(torch._has_compatible_shallow_copy_type(one, other))

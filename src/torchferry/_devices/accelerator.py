@@ -1,0 +1,157 @@
+"""The accelerator that `torch.accelerator` names: CUDA, ROCm, XPU, MPS or an out-of-tree one.
+
+Most calls go to its module, such as `torch.cuda`. That has the random state, and can be asked whether it is in use
+without being started. Importing this file does not import torch, which a worker may never need.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torchferry._compat import accelerators
+
+if TYPE_CHECKING:
+    import torch
+
+#: The variables that choose which devices a process sees. A runtime reads them when it starts, not when it is imported.
+VISIBILITY = re.compile(r"\w+_VISIBLE_(DEVICES|MODULES)|ZE_AFFINITY_MASK|ONEAPI_DEVICE_SELECTOR")
+
+
+def kind() -> str | None:
+    """The type of device that this torch is built for, whether or not the machine has one."""
+    return accelerators.built_for() if "torch" in sys.modules else None
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def _module(of: str | None = None) -> Any:
+    name = of or kind()
+    return getattr(sys.modules["torch"], name, None) if name else None
+
+
+def _call(function: str, *args: object, of: str | None = None) -> Any:
+    """None where there is no accelerator, or its module lacks the function, as MPS's does for choosing a device."""
+    found = getattr(_module(of), function, None)
+    return None if found is None else found(*args)
+
+
+def count(of: str | None = None) -> int:
+    return int(_call("device_count", of=of) or 0)
+
+
+def can_choose(of: str) -> bool:
+    """False for a kind of which a machine has only one, which no collective library serves either."""
+    return hasattr(_module(of), "set_device")
+
+
+def takes_async_copies(device: torch.device) -> bool:
+    """Whether a `non_blocking` copy to it is safe. On MPS it may read memory that has since been freed."""
+    return is_accelerator(device) and can_choose(device.type)
+
+
+def name(index: int) -> str:
+    return str(_call("get_device_name", index) or kind())
+
+
+def visibility(environment: Mapping[str, str]) -> dict[str, str]:
+    return {variable: value for variable, value in environment.items() if VISIBILITY.fullmatch(variable)}
+
+
+def provider() -> str | None:
+    """The module whose import gives torch an out-of-tree accelerator."""
+    found = getattr(getattr(_module(), "device_count", None), "__module__", None)
+    return found if found in sys.modules and not found.startswith(("torch.", "__main__", "__mp_main__")) else None
+
+
+def is_started() -> bool:
+    """Whether this process has used it. Asking does not start it."""
+    return bool(accelerators.mps_is_started() if kind() == "mps" else _call("is_initialized"))
+
+
+def would_spoil_a_fork() -> bool:
+    """Tries one. Even asking whether CUDA is available can spoil it, and it tells only the child.
+
+    As a side effect, BLAS stops its threads.
+    """
+    if is_started():
+        return True
+    with warnings.catch_warnings():  # Python warns of any other thread
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if (pid := os.fork()) == 0:
+            os._exit(int(accelerators.is_in_bad_fork(_module())))
+    return os.waitpid(pid, 0)[1] != 0
+
+
+def current(of: str | None = None) -> torch.device:
+    import torch
+
+    return torch.device(of or kind() or "cpu", (_call("current_device", of=of) or 0) if is_started() else 0)
+
+
+def choose(device: torch.device) -> None:
+    if is_accelerator(device) and device.index is not None:
+        _call("set_device", device.index, of=device.type)
+
+
+def synchronize(device: torch.device) -> None:
+    """Waits for all streams of the device. Its kernels and collectives have so far only been enqueued."""
+    if is_accelerator(device):
+        _call("synchronize", *([device.index] if can_choose(device.type) else []), of=device.type)
+
+
+def move(module: torch.nn.Module, device: torch.device) -> None:
+    """`module.to(device)`, after which its parameters are the same objects, so that optimizers stay tied to them."""
+    import torch
+
+    other = next((weight.device for weight in module.parameters() if weight.device.type != device.type), None)
+    before = torch.__future__.get_swap_module_params_on_conversion()
+    if other and not accelerators.can_share_data(torch.empty(0, device=other), torch.empty(0, device=device)):
+        torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        module.to(device)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(before)
+
+
+def backend(device: torch.device, *, is_shared: bool) -> str:
+    """The process group's backend for ranks on devices of this kind. NCCL and its like refuse two ranks on one."""
+    import torch.distributed as dist
+
+    if not is_accelerator(device):
+        return "gloo"
+    native = accelerators.default_backend(device)
+    if native not in (None, "gloo") and not is_shared and dist.is_backend_available(native):
+        return str(native)
+    return "gloo" if device.type in dist.Backend.backend_capability["gloo"] else f"cpu:gloo,{device.type}:gloo"
+
+
+def has_native_backend(configuration: str) -> bool:
+    """Whether a backend's name, or a list such as "cpu:gloo,cuda:nccl", has one that runs on the devices' streams."""
+    return any(part.rpartition(":")[2].lower() not in ("gloo", "mpi") for part in configuration.split(","))
+
+
+def get_rng_state() -> torch.Tensor | None:
+    """That of the current device. None where it has not started: it then holds only the seed that it was given."""
+    state: torch.Tensor | None = _call("get_rng_state", current()) if is_started() else None
+    return state
+
+
+def set_rng_state(state: torch.Tensor) -> None:
+    _call("init")  # torch would put this off, and then run the seeds that it has put off after it
+    _call("set_rng_state", state, current())
+
+
+def pending_seeds() -> object:
+    return accelerators.pending_seeds(_module())
+
+
+def manual_seed(seed: int) -> None:
+    if is_started():
+        _call("manual_seed", seed)
