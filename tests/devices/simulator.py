@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 runtime = types.SimpleNamespace(pid=None, current=0, contexts=set(), generators={}, limit=None, enqueued=[])
-_put_off = {"states": [], "seeds": []}
+_put_off, _aborted = {"states": [], "seeds": []}, []
 
 
 # The module `torch.sim`
@@ -237,6 +237,7 @@ def _default_timeout(backend, stock=dist.distributed_c10d._get_default_timeout):
 def _abort(group):
     """gloo has no way to abort, but closes its connections when a wait times out."""
     backend = group._get_backend(torch.device("sim"))
+    _aborted.append(backend)  # its destructor would wait for the collective that is being aborted
     for peer in set(range(group.size())) - {group.rank()}:
         with contextlib.suppress(RuntimeError):
             backend.recv([torch.empty(1, device="cpu")], peer, 1).wait(datetime.timedelta(milliseconds=1))

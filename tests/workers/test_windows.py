@@ -1,4 +1,4 @@
-"""What Windows does differently, as far as Linux can imitate it. `scripts/check-wine` runs the real thing."""
+"""What Windows does differently, as far as Linux can imitate it."""
 
 import os
 import time

@@ -1,6 +1,7 @@
 """The insides of `multiprocessing`. tests/compat/test_processes.py fails when one of these names moves."""
 
 import contextlib
+import importlib
 import multiprocessing.context
 import multiprocessing.process
 import multiprocessing.queues
@@ -8,6 +9,7 @@ import multiprocessing.reduction
 import multiprocessing.resource_tracker
 import multiprocessing.spawn
 import multiprocessing.util
+import os
 import shutil
 import sys
 import tempfile
@@ -173,3 +175,19 @@ def loader_failure(error: Exception) -> object:
     from torch._utils import ExceptionWrapper
 
     return ExceptionWrapper((type(error), error.with_traceback(None), None), "in a DataLoader worker")
+
+
+def spawn_reports_an_interrupt() -> bool:
+    """Whether torch's `spawn` takes a child's `KeyboardInterrupt` for a failure, as its releases differ in that.
+
+    Call it in a worker that is ending: it runs torch's entry point, which sets the process's parent-death signal.
+    """
+
+    def interrupted(index: int) -> None:
+        raise KeyboardInterrupt
+
+    try:
+        importlib.import_module("torch.multiprocessing.spawn")._wrap(interrupted, 0, (), os.devnull)
+    except SystemExit:
+        return True
+    return False

@@ -37,9 +37,9 @@ class SpawnRole(context.DropInRole):
         try:
             fn, args = self.unpack(worker_ctx)
             fn(self.index, *args)
-        except KeyboardInterrupt:
-            pass
-        except Exception:
+        except (Exception, KeyboardInterrupt) as error:
+            if isinstance(error, KeyboardInterrupt) and not processes.spawn_reports_an_interrupt():
+                return
             worker_ctx.link.report(traceback.format_exc())
             sys.exit(1)
 
