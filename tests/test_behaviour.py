@@ -242,7 +242,7 @@ def test_a_hang_gets_one_warning_that_shows_each_rank(path, capfd):
     assert "time.sleep(2)" in said
 
 
-def test_an_interrupt_ends_the_ranks_and_leaves_the_model_as_it_was(path):
+def test_an_interrupt_ends_the_ranks_and_keeps_what_they_had_done(path):
     def case(run):
         caller = os.getpid()
 
@@ -260,7 +260,42 @@ def test_an_interrupt_ends_the_ranks_and_leaves_the_model_as_it_was(path):
                 run(step, model := line())
         finally:
             signal.signal(signal.SIGINT, before)
-        assert values(model.weight) == [1, 2, 3, 4]
+        # Under srun each rank gets the interrupt by itself, so they cannot agree on a step.
+        assert values(model.weight) == ([0, 0, 0, 0] if torchferry.world_size() == 1 else [1, 2, 3, 4])
         assert run(lambda _: "again", model) == "again"
 
     path(case)
+
+
+class Interrupts(Host):
+    def forward(self, rows):
+        if self.own.item() < 0.75 and torchferry.rank() == 0 and (caller := self.models.pop() if self.models else 0):
+            os.kill(caller, signal.SIGINT)
+        return {"loss": self.own.sum()}
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_a_trainer_that_is_interrupted_comes_back_at_a_whole_step_and_can_go_on(framework, tmp_path):
+    model = Interrupts(None, os.getpid())
+    if framework == "lightning":
+        trainer = L.Trainer(strategy="ferry", devices=2, accelerator="cpu", max_steps=10**6, **QUIET)
+        fit, steps = lambda: trainer.fit(model, DataLoader(torch.ones(8, 1))), lambda: trainer.global_step
+    else:
+        options = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0, "learning_rate": 0.1}
+        rows = [{"rows": torch.ones(1)}] * 8
+        trainer = transformers.Trainer(model, arguments(tmp_path, max_steps=10**6, **options), train_dataset=rows)
+        fit, steps = lambda: torchferry.huggingface.train(trainer, nprocs=2), lambda: trainer.state.global_step
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises((KeyboardInterrupt, SystemExit)):  # Lightning exits
+            fit()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert steps() >= 3 and model.own.item() == pytest.approx(1 - 0.1 * steps(), rel=1e-3, abs=1e-5)
+    reached, model.models = model.own.item(), []
+    if framework == "lightning":
+        trainer.fit_loop.epoch_loop.max_steps = steps() + 2
+    else:
+        trainer.args.max_steps = 2
+    fit()
+    assert model.own.item() == pytest.approx(reached - 0.2, rel=1e-3, abs=1e-5)

@@ -1,9 +1,11 @@
 """In a real Jupyter kernel. The tests share one, as the cells of a notebook do."""
 
 import json
+import os
 import pathlib
 import re
 import textwrap
+import time
 
 import pytest
 from jupyter_client.manager import KernelManager
@@ -19,9 +21,12 @@ class Notebook:
         self.client.start_channels()
         self.client.wait_for_ready(60)
 
-    def run(self, source, watch=lambda text: None):
-        """What the cell shows. `watch` sees it grow."""
-        request, shown = self.client.execute(textwrap.dedent(source)), ""
+    def run(self, source, watch=lambda text: None, typed=()):
+        """What the cell shows. `watch` sees it grow, and `typed` has the answers to its prompts."""
+        request, shown = self.client.execute(textwrap.dedent(source), allow_stdin=True), ""
+        for line in typed:
+            shown += self.client.get_stdin_msg(timeout=60)["content"]["prompt"]
+            self.client.input(line)
         while True:
             message = self.client.get_iopub_msg(timeout=60)
             content = message["content"]
@@ -30,6 +35,7 @@ class Notebook:
             if content.get("execution_state") == "idle":
                 return re.sub(r"\x1b\[[\d;]*m", "", shown)
             shown += content.get("text") or content.get("data", {}).get("text/plain") or ""
+            shown += "[png]" * ("image/png" in content.get("data", ())) + "[cleared]" * ("wait" in content)
             shown += "\n".join(content.get("traceback", ()))
             watch(shown)
 
@@ -184,3 +190,75 @@ def test_lightning_accepts_the_strategy(notebook):
         print("came back:", line.weight.item(), trainer.global_step)
     """
     assert "came back: -2.0 1" in notebook.run(source)
+
+
+def test_ranks_through_a_failure_an_interrupt_and_a_breakpoint(notebook):
+    def interrupt(shown):
+        if "going on" in shown and not sent:
+            sent.append(notebook.manager.interrupt_kernel())
+
+    sent = []
+    notebook.run("""
+        import itertools, torch
+        def build():
+            torch.manual_seed(0)
+            model = torchferry.ddp(torch.nn.Linear(2, 1))
+            return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), []
+        def loss(model, rows):
+            return model(rows).square().mean()
+        def train(state, steps, hook=lambda step: None):
+            model, optimizer, taken = state
+            for step in range(steps):
+                hook(step)
+                loss(model, torch.arange(8.).view(4, 2)[torchferry.rank()::torchferry.world_size()] / 8).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                taken.append(step)
+        ranks, alone = torchferry.Ranks(2, device="cpu"), build()
+        state = ranks.keep(build)
+        ranks.run(train, state, 3), train(alone, 3)
+    """)
+    notebook.run("def loss(model, rows): return (model(rows) - 1).square().mean()")
+    shown = notebook.run("ranks.run(train, state, 5, lambda step: 1 / (step - 2 * torchferry.rank() or step == 0))")
+    assert "ZeroDivisionError" in shown and "Raised in rank 1" in shown
+    assert "41" in notebook.run("import sys; sys.last_value.debug()", typed=["p step + 39", "q"])
+    source = "ranks.run(train, state, 10**9, lambda step: step == 3 and print('going on'))"
+    assert "KeyboardInterrupt" in notebook.run(source, interrupt)
+    source = "ranks.run(train, state, 2, lambda step: step == torchferry.rank() == 1 and breakpoint());"
+    assert re.search(r"\[rank 1\] \(Pdb\)(.|\n)*'at', 1", notebook.run(source, typed=["p 'at', step", "c"]))
+    shown = notebook.run("""
+        ranks.run(train, state, 2)
+        model, _, taken = state.fetch(1)
+        train(alone, len(taken) - 3)
+        torch.testing.assert_close(model.state_dict(), alone[0].state_dict())
+        print(taken[:5], taken[-4:], len(taken) >= 12)
+        ranks
+    """)
+    assert shown.startswith("[0, 1, 2, 0, 1] [0, 1, 0, 1] True") and re.search(r"\n1 +cpu +\d+ .* MiB +tuple", shown)
+    notebook.run("ranks.close()")
+
+
+def test_kept_objects_follow_autoreload_and_plots_appear_in_the_cell(notebook):
+    template = "class Net:\n    def answer(self): return {}\n"
+    (file := notebook.folder / "kept_net.py").write_text(template.format(1))
+    notebook.run("%load_ext autoreload\n%autoreload 2\nimport kept_net\nranks = torchferry.Ranks(2)")
+    assert notebook.run("net = ranks.keep(kept_net.Net); ranks.run(lambda: net.answer())") == "[1, 1]"
+    for number, text in enumerate([template.format(22), template.format("BIAS") + "BIAS = 333"], 1):
+        file.write_text(text)
+        os.utime(file, (time.time() + 2 * number,) * 2)
+        notebook.run("pass")
+        assert notebook.run("ranks.run(lambda: net.answer())") == str([[22] * 2, [333] * 2][number - 1])
+    shown = notebook.run("""
+        %autoreload 0
+        def draw():
+            if torchferry.rank() == 0:
+                import matplotlib.pyplot as plt
+                from IPython.display import clear_output
+                clear_output()
+                display({"a": 1})
+                plt.plot([1, 2])
+                plt.show()
+                plt.plot([2, 1])
+        ranks.run(draw), list(ranks.map(abs, [1])), ranks.close();
+    """)
+    assert re.fullmatch(r"\[cleared\]\{'a': 1\}(<Figure [^>]*>\[png\]){2}\rmap: .*100%.*\n", shown), shown

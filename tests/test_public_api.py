@@ -15,6 +15,13 @@ MODULES = ("torchferry", "torchferry.testing", "torchferry.lightning", "torchfer
 SIGNATURES = """
     torchferry.CrossingError(report='')
     torchferry.Entry(path, code, kind, reason, fix='', alternative='', where='', count=1)
+    torchferry.Handle()
+    torchferry.Handle.fetch(self, rank=0)
+    torchferry.Ranks(nprocs=None, *, device=None, backend=None, unsendable='error', timeout=None)
+    torchferry.Ranks.close(self)
+    torchferry.Ranks.keep(self, fn, /, *args)
+    torchferry.Ranks.map(self, fn, items, /, *args)
+    torchferry.Ranks.run(self, fn, /, *args, write_back=False, timeout=None)
     torchferry.Refusal(code, reason, fix)
     torchferry.Report(problems=<factory>, notes=<factory>, sizes=<factory>, action='sent to the workers')
     torchferry.Report.to_dict(self)

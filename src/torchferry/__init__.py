@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from torchferry._diagnosis import CrossingError, Entry, Report, Size, explain
     from torchferry._install import install, uninstall
     from torchferry._launch.failures import RankError
+    from torchferry._launch.handles import Handle
     from torchferry._launch.launch import launch
+    from torchferry._launch.ranks import Ranks
     from torchferry._pickling.pack_context import Refusal
     from torchferry._pickling.registry import register
     from torchferry._transport.bytes import dumps, loads
@@ -35,7 +37,9 @@ _MODULES = {
     "_diagnosis": ("CrossingError", "Entry", "Report", "Size", "explain"),
     "_install": ("install", "uninstall"),
     "_launch.failures": ("RankError",),
+    "_launch.handles": ("Handle",),
     "_launch.launch": ("launch",),
+    "_launch.ranks": ("Ranks",),
     "_context": ("device", "local_rank", "rank", "world_size"),
     "_pickling.pack_context": ("Refusal",),
     "_pickling.registry": ("register",),
@@ -49,7 +53,9 @@ __all__ = [
     "CrossingError",
     "Entry",
     "FerryWarning",
+    "Handle",
     "RankError",
+    "Ranks",
     "Refusal",
     "Report",
     "Size",

@@ -109,6 +109,10 @@ class DistributedDataParallel(_TorchWrapper):  # type: ignore[misc]
         self.module._apply(*args, **kwargs)
         return self
 
+    def _update_process_group(self, new_process_group: Any) -> None:
+        super()._update_process_group(new_process_group)
+        self._buffer_sync.start_again()
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
 
@@ -174,6 +178,10 @@ class _BufferSync:
         #: The synchronized backward passes so far, and the times that the ranks have caught up since the last.
         self._steps = self._rounds = 0
         self._versions = _versions(wrapper.module)
+
+    def start_again(self) -> None:
+        """In a new group, whose ranks may have stopped at different points."""
+        self._prefix, self._steps, self._rounds = f"{self._prefix.rstrip('+')}+", 0, 0
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def expect_backward(self, wrapper: Any, output: object, *, broadcasts: bool) -> None:

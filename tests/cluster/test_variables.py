@@ -6,6 +6,7 @@ import torch
 import torchferry
 from torchferry import _context
 from torchferry._context import RankInfo
+from torchferry._devices import accelerator
 from torchferry._launch import devices
 from torchferry._launch.external import rendezvous
 
@@ -104,6 +105,7 @@ def own_device(nprocs=None, device=None):
 def test_which_gpu(given, monkeypatch):
     """Only the count of GPUs is made up: choosing touches none."""
     given(TASK | {"SLURM_NODEID": 1, "SLURM_LOCALID": 2})
+    monkeypatch.setattr(accelerator, "kind", lambda: "cuda")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     assert own_device() == torch.device("cuda:2")
     assert own_device(7, "cpu") == torch.device("cpu")

@@ -80,7 +80,7 @@ def test_looking_at_a_functions_modules_does_not_keep_its_other_values_alive():
 
     def function(library):
         gone = weakref.ref(model := Model())
-        assert cpython.local_modules(sys._getframe()) == {"library": "sys"}
+        assert cpython.local_variables(sys._getframe())["library"] is sys
         del model
         return gone()
 

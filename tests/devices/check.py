@@ -59,7 +59,9 @@ def check(arguments):
         status = subprocess.call([sys.executable, "-m", "pytest", *tests], **options)
         for file, counts in outcomes(folder / "report.xml").items():
             rows[f"`{file}.py`"] = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items()))
-    versions = ", ".join(f"{each} {importlib.metadata.version(each)}" for each in ("torch", "lightning", "transformers"))
+    versions = ", ".join(
+        f"{each} {importlib.metadata.version(each)}" for each in ("torch", "lightning", "transformers")
+    )
     print(f"\n| Check | Result |\n|---|---|\n| Versions | Python {platform.python_version()}, {versions} |")
     print(*(f"| {check} | {result} |" for check, result in rows.items()), sep="\n")
     return status

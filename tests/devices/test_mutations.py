@@ -19,7 +19,8 @@ MUTATIONS = {}
 def test_a_device_test_fails_when_its_code_is_broken(test, tmp_path):
     file, right, wrong = MUTATIONS[test]
     source = shutil.copytree(pathlib.Path(torchferry.__file__).parent, tmp_path / "torchferry") / file
-    assert right in (text := source.read_text())
+    text = source.read_text()
+    assert right in text
     source.write_text(text.replace(right, wrong))
     command = [sys.executable, "-m", "pytest", "--exitfirst", "--timeout=60", "-k", test, os.path.dirname(__file__)]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)

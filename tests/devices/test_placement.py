@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 import torchferry
 from tests.cluster.support import as_tasks
 from tests.devices.support import device, module, on_device
+from tests.ranks import support
 from tests.support import is_gone
 from torchferry import launch
 from torchferry._cli import doctor
@@ -187,3 +188,20 @@ def test_the_doctor_tries_the_device():
     found = {finding.name: finding for finding in doctor.examine()}
     assert not any(finding.failed for finding in found.values()), found
     assert str(device()) in found["all-reduce"].value and str(device()) in found["training"].value
+
+
+@on_device
+def test_kept_state_stays_on_the_device_through_a_failure():
+    def fail(when, step):
+        assert (step, torchferry.rank()) != (2, 0)
+
+    with torchferry.Ranks(2, device=None if module().device_count() > 1 else device()) as ranks:
+        state = ranks.keep(support.build)
+        with pytest.raises(AssertionError):
+            ranks.run(support.steps, state, 5, fail)
+        ranks.run(support.steps, state, 2)
+        assert ranks.run(lambda: state[0].weight.device == torchferry.device()) == [True, True]
+        assert state.fetch(1)[0].weight.device == device()
+        support.assert_as_one_process(state, 4)
+        where = lambda item, model: model.weight.device == torchferry.device() == item[0].weight.device
+        assert all(ranks.map(where, [[nn.Linear(1, 1)]] * 3, nn.Linear(1, 1)))

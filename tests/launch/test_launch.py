@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import torchferry
+from torchferry._devices import accelerator
 from torchferry._launch import devices
 
 
@@ -253,12 +254,19 @@ def test_bad_options_are_refused(options, error, message):
         launch(print, **options)
 
 
-def test_gpus_are_dealt_out_and_too_few_are_counted():
+def test_gpus_are_dealt_out_and_too_few_are_counted(monkeypatch):
+    """Only the count of GPUs is made up: choosing touches none."""
+
+    def choose(nprocs, device, count):
+        monkeypatch.setattr(accelerator, "kind", lambda: "cuda")
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+        return devices.choose(nprocs, device)
+
     gpus = [torch.device("cuda", index) for index in range(2)]
-    assert devices.spread(None, None, gpus=2)[0] == gpus
-    assert devices.spread(3, gpus[1], gpus=2) == ([gpus[1]] * 3, "gloo")
-    assert devices.spread(None, None, gpus=0) == ([torch.device("cpu")], "gloo")
+    assert choose(None, None, 2)[0] == gpus
+    assert choose(3, gpus[1], 2) == ([gpus[1]] * 3, "gloo")
+    assert choose(None, None, 0) == ([torch.device("cpu")], "gloo")
     with pytest.raises(ValueError, match=r'1 GPU is visible.*nprocs=4, device="cuda:0"'):
-        devices.spread(4, None, gpus=1)
+        choose(4, None, 1)
     with pytest.raises(ValueError, match=r'0 GPUs are visible.*device="cpu"'):
-        devices.spread(2, torch.device("cuda"), gpus=0)
+        choose(2, "cuda", 0)

@@ -12,7 +12,7 @@ from torch import nn
 
 import torchferry
 from tests.support import cross, cross_twice, output_of, run_script
-from torchferry._compat import torch_pickling
+from torchferry._compat import storage_memory, torch_pickling
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -262,7 +262,8 @@ def test_tensors_are_private_unless_shared_on_request():
 
 @pytest.mark.parametrize("pooled", [True, False])
 def test_a_drop_in_shares_tensors_and_a_later_launch_does_not(pooled, monkeypatch):
-    monkeypatch.setattr(torch_pickling, "CAN_SWAP_MEMORY", pooled and torch_pickling.CAN_SWAP_MEMORY)
+    if not pooled:
+        monkeypatch.setattr(storage_memory, "can_swap", bool)
     counts = torch.zeros(2)
 
     def add(index, counts):

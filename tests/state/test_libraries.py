@@ -126,6 +126,7 @@ def test_registries_of_real_libraries(monkeypatch):
         del gymnasium.registry["Mine-v0"]
 
 
+@pytest.mark.filterwarnings("ignore::torchferry.WriteBackWarning")  # the hook fills the rank's list
 def test_patches_and_global_hooks(monkeypatch):
     relu, clock, seen = torch.nn.functional.relu, time.process_time, []
     monkeypatch.setattr(torch.nn.functional, "relu", functools.wraps(relu)(lambda x, inplace: relu(x) + 1))

@@ -35,6 +35,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "launch":
         import torchferry, warnings
         warnings.simplefilter("error", UserWarning)
+        warnings.simplefilter("ignore", torchferry.WriteBackWarning)  # `read` changes its totals
         print(torchferry.launch(read, nprocs=1, device="cpu")[0])
     else:
         import multiprocessing

@@ -18,6 +18,7 @@ def in_a_rank(fn, *args):
     return torchferry.launch(fn, *args, nprocs=1, device="cpu")[0]
 
 
+@pytest.mark.filterwarnings("ignore::torchferry.WriteBackWarning")  # the rank counts its call too
 def test_globals_class_attributes_and_what_functions_keep(install):
     config = install(
         "config",

@@ -229,9 +229,8 @@ def test_dropout_differs_from_run_to_run_only_by_the_seed(tmp_path):
         model.transformer.drop.p = 0.5
         return model
 
-    first, second = (parts.trainer(tmp_path, model=with_dropout) for _ in range(2))
-    train(first, nprocs=2)
-    train(second, nprocs=2)
+    train(first := parts.trainer(tmp_path, model=with_dropout), nprocs=2)
+    train(second := parts.trainer(tmp_path, model=with_dropout), nprocs=2)
     assert_same(first.model, second.model)
 
 

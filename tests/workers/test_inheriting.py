@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 import torchferry
+from torchferry._devices import accelerator
 from tests.diagnosis.things import Holder, running
 from tests.native import Engine
 from tests.support import alone
@@ -146,7 +147,7 @@ def test_a_native_thread_rules_it_out_unless_the_user_insists():
 
 @alone
 def test_an_accelerator_rules_it_out_except_for_a_loaders_worker():
-    torch.cuda.is_initialized = lambda: True  # there may be no GPU to start
+    accelerator.is_started = lambda: True  # there may be no GPU to start
     assert "used an accelerator" in why_not(running()) == why_not(running(), unsendable="fork")
     rows, context = running(), torchferry.get_context()
     loader = torch.utils.data.DataLoader(

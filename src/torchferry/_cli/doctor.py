@@ -36,7 +36,7 @@ _ON_GLOO = "The ranks meet on the loopback interface. Check that it is up, and t
 
 
 @dataclasses.dataclass(frozen=True)
-class Finding:
+class Check:
     name: str
     value: str
     advice: str = ""
@@ -60,7 +60,7 @@ def main(options: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
-def examine() -> Iterator[Finding]:
+def examine() -> Iterator[Check]:
     gpus = accelerator.count()
     checks: dict[str, Callable[[], tuple[str, str]]] = {
         "versions": versions,
@@ -75,10 +75,10 @@ def examine() -> Iterator[Finding]:
     on_group = _ON_NCCL if gpus > 1 else _ON_GLOO
     for name, check in checks.items():
         try:
-            yield Finding(name, *check())
+            yield Check(name, *check())
         except Exception as error:
             advice = on_group if name == "all-reduce" and not isinstance(error, ValueError) else ""
-            yield Finding(name, f"{type(error).__name__}: {error}", advice, failed=True)
+            yield Check(name, f"{type(error).__name__}: {error}", advice, failed=True)
 
 
 def versions() -> tuple[str, str]:

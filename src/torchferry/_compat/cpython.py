@@ -5,6 +5,7 @@ import contextlib
 import gc
 import inspect
 import io
+import os
 import runpy
 import subprocess
 import sys
@@ -75,3 +76,8 @@ def flush_open_files() -> None:
 
 def _layer(file: object) -> int:
     return 0 if isinstance(file, io.TextIOBase) else 2 if type(file).__module__ == "_io" else 1
+
+
+def environment() -> dict[Any, Any]:
+    """A copy of `os.environ` as it is stored. Decoding it takes fifty times as long."""
+    return dict(vars(os.environ)["_data"])

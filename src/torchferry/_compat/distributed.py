@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,7 +29,7 @@ def collectives_entered() -> int:
 
 def backends(name: str, device_type: str) -> Iterator[Any]:
     """The backends of this name, such as "gloo", that this process's groups use for a type of device."""
-    for group in list(dist.distributed_c10d._world.pg_map):
+    for group in all_groups():
         try:
             backend = group._get_backend(torch.device(device_type))
         except (RuntimeError, ValueError):  # it has none for that type
@@ -88,3 +88,36 @@ def rebuild_buckets(wrapper: Any) -> None:
     """Runs the one collective that DDP leaves for the forward pass after its first step. Later calls do nothing."""
     with contextlib.suppress(RuntimeError):  # the step goes on with another backward pass
         wrapper._has_rebuilt_buckets |= wrapper.reducer._rebuild_buckets()
+
+
+class GroupRecipe(NamedTuple):
+    ranks: list[int]
+    backend: str
+    timeout: datetime.timedelta | None
+
+
+def all_groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def recipe_of(group: Any) -> GroupRecipe:
+    timeout = timeout_of(group._get_backend(group._device_types[0]))
+    return GroupRecipe(dist.get_process_group_ranks(group), str(dist.get_backend(group)), timeout)
+
+
+def make_group(name: str, recipe: GroupRecipe) -> Any:
+    """`new_group` under a chosen name, which no later group gets."""
+    c10d: Any = dist.distributed_c10d
+    c10d._process_group_name, usual = lambda *_, **__: name, c10d._process_group_name
+    try:
+        return dist.new_group(recipe.ranks, recipe.timeout, None if recipe.backend == "undefined" else recipe.backend)
+    finally:
+        c10d._process_group_name = usual
+        if name.isdigit() and len(name) < 10:  # the others are hashes
+            c10d._world.group_count = max(c10d._world.group_count, int(name) + 1)
+
+
+def use_group(wrapper: Any, group: Any) -> None:
+    """Also makes a DDP wrapper forget a step that it has not finished."""
+    wrapper._update_process_group(group)
+    wrapper.require_forward_param_sync = True

@@ -82,7 +82,8 @@ def apply(flags: dict[str, Any]) -> None:
     if not flags:
         return
     torch = importlib.import_module("torch")
-    for name, value in (flags | {"get_default_dtype": getattr(torch, flags["get_default_dtype"])}).items():
+    for name, value in flags.items():
+        value = getattr(torch, value) if name == "get_default_dtype" else value
         if name in _CONFIGS:
             config = importlib.import_module(name)
             for setting, choice in value.items():

@@ -64,7 +64,7 @@ def replace(undo: contextlib.ExitStack, owner: object, name: str, value: object)
 def intercept(undo: contextlib.ExitStack, trainer: Any, **wrappers: Callable[..., Any]) -> None:
     """Until `undo` is closed, the trainer calls these in place of its own methods, which they get as first argument."""
     loops = {"validate": trainer.validate_loop, "test": trainer.test_loop}
-    evaluation = loops.get(trainer.state.fn.value, trainer.fit_loop.epoch_loop.val_loop)
+    evaluation = loops.get(getattr(trainer.state.fn, "value", ""), trainer.fit_loop.epoch_loop.val_loop)
     methods = {
         "prepare_loader": (trainer._data_connector, "_prepare_dataloader"),
         "end_epoch": (trainer._logger_connector, "epoch_end_reached"),
@@ -264,3 +264,8 @@ def keep_synced(metric: Any, updates: int) -> None:
         if isinstance(default, list) and not isinstance(merged := getattr(metric, name), list):
             setattr(metric, name, [merged])
     metric._is_synced, metric._cache, metric._computed, metric._update_count = False, None, None, updates
+
+
+def tear_down(trainer: Any) -> None:
+    """What Lightning does when a run has been cut short: unwraps the model, moves it to the CPU, closes the loaders."""
+    trainer._teardown()

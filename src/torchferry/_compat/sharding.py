@@ -136,3 +136,9 @@ def unflatten(model: torch.nn.Module, optimizers: list[torch.optim.Optimizer]) -
             for optimizer in optimizers:
                 if any(tensor is each for group in optimizer.param_groups for each in group["params"]):
                     optimizer.state[tensor] = state
+
+
+def forget_unfinished_step(module: Any) -> None:
+    """For FSDP2's outermost module, after an exception in a forward or backward pass. Older releases cannot."""
+    if hasattr(type(module), "reset_iter_state") and module._get_fsdp_state()._is_root:
+        module.reset_iter_state()

@@ -97,9 +97,12 @@ class ShardedBatchSampler:
         return getattr(self.source, name)
 
     def __len__(self) -> int:
+        return self.spec.steps(self.total())
+
+    def total(self) -> int:
         # A sampler may have to make its batches to count them, and keep them for the pass.
         with contextlib.nullcontext() if self.seed is None or self.is_standard() else Isolated(self.seed):
-            return self.spec.steps(len(self.source))  # type: ignore[arg-type]
+            return len(self.source)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
         # This body runs at the first `next`. A loader with workers calls `iter` twice, and uses the second.

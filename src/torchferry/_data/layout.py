@@ -166,6 +166,8 @@ class LoaderLayout:
 
     def total(self) -> int | None:
         """The batches of all ranks together, where the loader says."""
+        if self.has_custom_sampler() and self.split is not Split.ALREADY:  # counting may make it draw its order
+            return None if length(self.samplers[0]) is None else self.samplers[0].total()
         return length(self.loader if self.split is Split.LIST else self.copies.original)
 
     def has_custom_sampler(self) -> bool:

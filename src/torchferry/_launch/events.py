@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchferry._workers.errors import CapturedError
 
@@ -23,12 +23,23 @@ class Position:
     collectives: int
 
 
+class Status(NamedTuple):
+    """What a call has left in a rank that lives on."""
+
+    #: The optimizer steps that it has taken.
+    steps: int
+    has_group: bool
+    #: The descriptions of kept values that have changed, by number.
+    kept: dict[int, Any]
+
+
 @dataclasses.dataclass(frozen=True)
 class Returned:
-    #: A local rank sends descriptors in its place.
+    #: From a local rank, the payload's bytes if it is small. Descriptors come with it.
     outcome: Any = None
     #: How many collectives it has entered, if its backend will not tell the other ranks that it has gone.
     collectives: int | None = None
+    status: Status | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +49,9 @@ class Failed:
     while_unpacking: bool
     #: The `repr` of its code, if the exception was `SystemExit`.
     exit_code: str | None
+    status: Status | None = None
+    #: Whether the rank is about to exit.
+    is_leaving: bool = False
 
     @classmethod
     def of(cls, error: BaseException, *, while_unpacking: bool = False) -> "Failed":
@@ -55,4 +69,26 @@ class Ended:
     had_returned: bool = False
 
 
+@dataclasses.dataclass(frozen=True)
+class Holding:
+    """It has begun so many optimizer steps and will begin no more. Reaching the next may take `grace` seconds."""
+
+    steps: int
+    grace: float
+
+
+class Stopped:
+    """It has left the user's code, as it was told to."""
+
+
+class Paused:
+    """It waits for its turn at the terminal."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Resumed:
+    is_stepping: bool
+
+
+#: Those that the supervisor hears.
 Event = Ready | Position | Returned | Failed | Ended

@@ -76,7 +76,7 @@ class Verdict:
             rank, error = min(self.outcomes), _left_waiting(sorted(self.outcomes), rank, stack)
         else:
             if isinstance(failure, events.Ended):
-                error = _rank_error(rank, _describe_death(rank, failure), failure.exitcode)
+                error = _rank_error(rank, describe_death(rank, failure), failure.exitcode)
             elif failure.exit_code is not None:
                 where = stacks.render([frame[:3] for frame in failure.raised.frames])
                 text = f"rank {rank} called sys.exit({failure.exit_code}) without returning a result.\n{where}"
@@ -85,7 +85,7 @@ class Verdict:
                 error = exception(rank, failure)
             annotate(error, rank, self.failures)
         if hosts:
-            vars(error).setdefault("__notes__", []).append(f"Rank {rank} ran on {hosts[rank]}.")
+            add_note(error, f"Rank {rank} ran on {hosts[rank]}.")
         return rank, error
 
 
@@ -112,10 +112,14 @@ def annotate(error: BaseException, rank: int, failures: dict[int, Failure]) -> N
             lead = "As a consequence" if is_consequence(failure) else "Also"
             lines.append(f"{lead}, {textwrap.shorten(_summary(other, failure)[:1000], 240)}")
     if lines:
-        note = "\n".join(lines)
-        vars(error).setdefault("__notes__", []).append(note)
-        if sys.version_info < (3, 11) and error.__cause__ is None:  # where a traceback does not show notes
-            BaseException.__setattr__(error, "__cause__", RankError(note))
+        add_note(error, "\n".join(lines))
+
+
+def add_note(error: BaseException, note: str) -> None:
+    (notes := vars(error).setdefault("__notes__", [])).append(note)
+    is_ours = type(error.__cause__) is RankError and str(error.__cause__) == "\n".join(notes[:-1])
+    if sys.version_info < (3, 11) and (error.__cause__ is None or is_ours):  # where a traceback does not show notes
+        BaseException.__setattr__(error, "__cause__", RankError("\n".join(notes)))
 
 
 def _left_waiting(returned: list[int], rank: int, stack: events.Stack) -> RankError:
@@ -135,16 +139,14 @@ def _rank_error(rank: int, message: str, exitcode: int | None = None) -> RankErr
 
 def _summary(rank: int, failure: Failure) -> str:
     if isinstance(failure, events.Ended):
-        return _describe_death(rank, failure).partition("\n")[0]
+        return describe_death(rank, failure).partition("\n")[0]
     return f"rank {rank} raised {failure.raised.summary}"
 
 
-def _describe_death(rank: int, death: events.Ended) -> str:
-    when = (
-        "after it had returned, so what it wrote may be incomplete"
-        if death.had_returned
-        else "without returning a result"
-    )
+def describe_death(rank: int, death: events.Ended, *, was_busy: bool = True) -> str:
+    when = "without returning a result" if was_busy else "between two calls"
+    if death.had_returned:
+        when = "after it had returned, so what it wrote may be incomplete"
     if death.exitcode >= 0:
         code = "an unknown code" if death.exitcode == handle.UNKNOWN else f"code {death.exitcode}"
         text = f"rank {rank} exited with {code} {when}."

@@ -76,8 +76,8 @@ def is_native() -> bool:
     return dist.is_initialized() and accelerator.has_native_backend(dist.get_backend_config())
 
 
-def returned(outcome: object = None) -> events.Returned:
-    return events.Returned(outcome, distributed.collectives_entered() if is_native() else None)
+def returned(outcome: object = None, status: events.Status | None = None) -> events.Returned:
+    return events.Returned(outcome, distributed.collectives_entered() if is_native() else None, status)
 
 
 def leave() -> None:

@@ -34,11 +34,12 @@ def render(stack: Stack) -> str:
     return "".join(traceback.StackSummary.from_list([(*frame, None) for frame in frames]).format())
 
 
-def read_dump(fd: int) -> Stack:
+def take_dump(fd: int) -> Stack:
     """The main thread's stack in what `faulthandler` wrote to a file, or that of the thread that crashed."""
-    with open(fd, "rb", closefd=False) as file:
+    with open(fd, "r+b", buffering=0, closefd=False) as file:
         file.seek(0)
         text = file.read().decode(errors="replace")
+        file.truncate(file.seek(0))
     threads = [part for part in re.split(r"\n(?=(?:Current t|T)hread 0x)", "\n" + text) if _FRAME.search(part)]
     crashed = [part for part in threads if part.startswith("Current") and "Fatal Python error" in text]
     frames = _FRAME.findall((crashed or threads or [""])[-1])  # the main thread is the last to be listed

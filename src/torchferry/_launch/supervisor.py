@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from torchferry._launch import events, failures, stacks
@@ -45,8 +45,11 @@ class _Progress:
 
 
 class Supervisor:
-    def __init__(self, transport: Transport, size: int, timeout: float | None) -> None:
-        self._transport, self._timeout = transport, timeout
+    def __init__(
+        self, transport: Transport, size: int, timeout: float | None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        """`clock` measures the time limit and how long ranks have waited. It may stand still for a debugger."""
+        self._transport, self._timeout, self._clock = transport, timeout, clock
         self._ranks = [_Progress() for _ in range(size)]
         self._deadline: float | None = None
         self._has_warned = False
@@ -54,18 +57,18 @@ class Supervisor:
 
     def run(self) -> failures.Verdict:
         while self._unfinished() and not self.verdict.has_failed:
-            if self._deadline is not None and time.monotonic() > self._deadline:
+            if self._deadline is not None and self._clock() > self._deadline:
                 found = self._transport.stacks(self._unfinished())
                 self.verdict.overdue = [self._whereabouts(n, found.get(n)) for n in range(len(self._ranks))]
                 return self.verdict
-            self._listen(self._deadline)
+            self._listen(None if self._deadline is None else self._deadline - self._clock())
         if self.verdict.abandoned:
             return self.verdict
         began = time.monotonic()
         while len({*self.verdict.outcomes, *self.verdict.failures}) < len(self._ranks):
             if time.monotonic() > (deadline := self._end_of_failure(began)):
                 break
-            self._listen(deadline)
+            self._listen(deadline - time.monotonic())
         return self.verdict
 
     def _unfinished(self) -> list[int]:
@@ -77,19 +80,18 @@ class Supervisor:
         gone = [self._ranks[number].finished for number in causes] or [began for _ in self.verdict.outcomes]
         return min([began + _LONGEST, *(max(began, when) + _NOTICE for when in gone if when is not None)])
 
-    def _listen(self, deadline: float | None) -> None:
-        seconds = None if deadline is None else min(max(0.0, deadline - time.monotonic()), _LONGEST_POLL)
-        for number, event in self._transport.poll(seconds):
+    def _listen(self, seconds: float | None) -> None:
+        for number, event in self._transport.poll(seconds and min(max(0.0, seconds), _LONGEST_POLL)):
             rank, verdict = self._ranks[number], self.verdict
             if isinstance(event, events.Ready):
                 rank.ready = True
                 if self._timeout is not None and all(other.ready for other in self._ranks):
-                    self._deadline = time.monotonic() + self._timeout
+                    self._deadline = self._clock() + self._timeout
             elif isinstance(event, events.Position):
                 before, rank.position = rank.position, event
                 is_new_call = before is not None and stacks.collective(event.stack) and event.stack != before.stack
                 if before is None or before.collectives != event.collectives or is_new_call:
-                    rank.moved = time.monotonic()
+                    rank.moved = self._clock()
                 elif event.stack == before.stack and self._is_abandoned(number, event):
                     verdict.abandoned = number, event.stack
                 self._warn_if_stuck()
@@ -116,7 +118,7 @@ class Supervisor:
         if self._has_warned or self._timeout is not None or not positions:
             return
         stuck = stacks.waiting(positions)
-        if not stuck or any(self._ranks[number].moved >= time.monotonic() - PATIENCE for number in stuck):
+        if not stuck or any(self._ranks[number].moved >= self._clock() - PATIENCE for number in stuck):
             return
         if len(stuck) == len(self._ranks) and len({tuple(at.stack) for at in positions.values()}) == 1:
             return  # one slow collective

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torchferry import _context
 from torchferry._devices import accelerator
-from torchferry._launch import mistakes
+from torchferry._launch import kept, mistakes, stopping
 from torchferry._pickling.pack_context import Reduced
 from torchferry._writeback import report
 from torchferry._writeback.guard import Finding, Guard
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
     state: FinalState
     result: Any
-    observations: Observations
+    observations: Observations | None
 
     def roots(self) -> dict[str, object]:
         return {"result": self.result}
@@ -46,6 +46,8 @@ class Task(abc.ABC):
     advice: report.Advice | None = report.FOR_TRAINER
     #: Whether the training loop is the user's own, and so may have the mistakes that a framework rules out.
     is_own_loop = False
+    #: Whether it will unpack its payload again. A rank then gives it that as `payload`.
+    unpacks_again = False
 
     @abc.abstractmethod
     def roots(self) -> Mapping[str, object]:
@@ -61,6 +63,13 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def run(self) -> Any: ...
 
+    def to_send(self, result: object) -> object:
+        return result
+
+    def sends_result(self) -> bool:
+        """If not, this rank sends only its shards of it."""
+        return True
+
     def perform(
         self,
         snapshot: Snapshot | None,
@@ -74,14 +83,20 @@ class Task(abc.ABC):
             tracked: The ids of the objects whose changes the write-back handles.
         """
         sender = Sender({} if self.scope is None else self.roots(), self.scope, snapshot)
-        guard = Guard({} if self.advice is None else self.named_roots(), self.scope or Scope(), tracked)
+        guard = self.advice and Guard(self.named_roots(), self.scope or Scope(), tracked, kept.ids_in_use())
+        stopper, result = stopping.stopper(), None
         with mistakes.TrainingWatch(self.advice is not None) as watch:
-            result = self.run()
-        # Its last collective may still be waiting for a peer, which would hang if this rank left.
-        accelerator.synchronize(_context.device())
-        observations = Observations(guard.findings(result), watch.record())
-        with sender.outgoing(result) as (state, substitutes):
-            return pack(Outcome(state, result, observations), substitutes)
+            try:
+                with stopper:
+                    result = self.run()
+                    # Its last collective may still be waiting for a peer, which would hang if this rank left.
+                    accelerator.synchronize(_context.device())
+            except BaseException:
+                if self.scope is None or not stopper.is_interrupted:
+                    raise
+        observations = Observations(guard.findings(result) if guard else [], watch.record())
+        with sender.outgoing(result := self.to_send(result)) as (state, substitutes):
+            return pack(Outcome(state, result if self.sends_result() else None, observations), substitutes)
 
     def review(self, by_rank: Sequence[Observations], *, in_place: bool = False) -> None:
         """In the caller, after the write-back: warns of what the ranks have noticed."""

@@ -31,6 +31,8 @@ class ChangedSources:
     earlier: dict[str, bytes] = dataclasses.field(default_factory=dict)
     #: The top-level names of what goes by value. A package goes whole, since its modules import one another.
     by_value: frozenset[str] = frozenset()
+    #: For each module, a number that changes when its code does.
+    versions: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 class SourceRecords:
@@ -38,7 +40,7 @@ class SourceRecords:
         #: The answer at the last start of a worker, which holds for the messages to it.
         self.last_found = ChangedSources()
         #: In a worker: what its parent found, which its own workers need too.
-        self.served = ChangedSources()
+        self.served, self.has_served = ChangedSources(), False
         #: Each file when it last matched its module: the spec, which a reload replaces, its time and size, its text.
         self.matched: dict[str, tuple[object, object, bytes]] = {}
 
@@ -46,6 +48,7 @@ class SourceRecords:
 def find(modules: Mapping[str, types.ModuleType]) -> None:
     records = _context.process.state(SourceRecords)
     earlier, by_value = dict(records.served.earlier), set(records.served.by_value)
+    versions = {}
     for name, module in modules.items():
         file, spec = vars(module)["__file__"], vars(module).get("__spec__")
         if spec is None or not file.endswith(".py") or name in records.served.earlier:
@@ -56,7 +59,8 @@ def find(modules: Mapping[str, types.ModuleType]) -> None:
                 by_value.add(name.partition(".")[0])
             elif code is not True:
                 earlier[name] = marshal.dumps(code)
-    records.last_found = ChangedSources(earlier, frozenset(by_value))
+            versions[name] = hash(records.matched[file][2] if file in records.matched else earlier.get(name))
+    records.last_found = ChangedSources(earlier, frozenset(by_value), versions)
 
 
 def _imported_code(module: types.ModuleType, file: str, spec: object) -> types.CodeType | Literal[True] | None:
@@ -116,11 +120,13 @@ def _live_code(members: Mapping[str, object], module: str, within: str = "") -> 
 
 
 def serve(found: ChangedSources) -> None:
-    """In a new worker: has modules imported from the code that the parent found."""
-    _context.process.state(SourceRecords).served = found
-    for name in found.earlier:
+    """In a worker: has modules imported from the code that the parent found."""
+    records = _context.process.state(SourceRecords)
+    for name in () if records.has_served else found.earlier:
         sys.modules.pop(name, None)  # `warm` may have had the template import the file
-    sys.meta_path.insert(0, _EarlierCode)
+    records.served, records.has_served = found, True
+    if found.earlier and _EarlierCode not in sys.meta_path:
+        sys.meta_path.insert(0, _EarlierCode)
 
 
 class _EarlierCode(importlib.machinery.SourceFileLoader):

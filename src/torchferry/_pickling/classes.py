@@ -57,6 +57,14 @@ def token_of(cls: type) -> Token:
     return token
 
 
+def known_token(cls: type) -> Token | None:
+    return _sent().tokens.get(cls)
+
+
+def with_token(token: Token) -> type | None:
+    return _sent().classes.get(token)
+
+
 def after_fork() -> None:
     """In a worker that is a fork: its classes take the attributes that arrive, which other objects may refer to."""
     _sent().lock = threading.RLock()

@@ -7,7 +7,7 @@ import pickle
 import secrets
 import sys
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torchferry import _context
@@ -50,6 +50,8 @@ class _Delivered:
         #: The version of each root's state that is here.
         self.fetched: dict[Root, int] = {}
         self.is_rank = False
+        #: In a rank: the globals that exist only because the parent has sent them, with their namespaces.
+        self.created: dict[Key, dict[str, Any]] = {}
         #: The names in `sys.modules` that are already those of sent modules.
         self.modules = {"__main__"}
 
@@ -110,6 +112,8 @@ def deliver(owner: Any, name: str, value: object, sender: int, once: bool) -> No
     is_private = isinstance(holder, dict) and sys.modules.get(owner.__name__) is not owner
     if _context.process.ancestors and not is_private:
         delivered.inherited[key] = value
+        if before is _MISSING and delivered.is_rank and isinstance(holder, dict):
+            delivered.created[key] = holder
         # A rank never takes its own value back, and holding it would keep a second model in memory.
         delivered.replaced.setdefault(key, _MISSING if delivered.is_rank else before)
 
@@ -136,6 +140,29 @@ def remove_others(owner: Any, names: Collection[str]) -> None:
             delattr(owner, variable.name)
 
 
+def _withdraw(keys: Iterable[Key]) -> None:
+    delivered = _delivered()
+    for key in list(keys):
+        delivered.created.pop(key).pop(key[1], None)
+        delivered.inherited.pop(key, None)
+
+
+def withdraw_data(needed: Container[Key]) -> None:
+    """After a call: frees the globals that it was sent. Code and constants stay, for hooks that it has left."""
+    created = _delivered().created
+    stays = (*variables.CODE, *objects.SCALARS)
+    _withdraw(key for key, values in created.items() if key not in needed and not isinstance(values.get(key[1]), stays))
+
+
+def withdraw_value(value: object) -> None:
+    _withdraw(key for key, values in _delivered().created.items() if values.get(key[1]) is value)
+
+
+def withdraw_names(values: dict[str, Any], names: Iterable[str]) -> None:
+    """For the globals that the parent has deleted."""
+    _withdraw({(id(values), name) for name in names} & _delivered().created.keys())
+
+
 def become_rank() -> None:
     _delivered().is_rank = True
 
@@ -154,6 +181,11 @@ def fetch(root: Root, version: int, sources: tuple[int, ...]) -> None:
             process.parent.ask(source, RootState, (root, delivered.is_rank))
         except pickle.PicklingError as error:  # a pool's worker that raised while reading a task would leave it hanging
             logging.getLogger("torchferry").error("The globals of %s.%s did not arrive. %s", *root[:2], error)
+
+
+def keep_module(name: str) -> None:
+    """Has a module that is about to arrive fill the one that is here, whose globals existing functions use."""
+    _delivered().modules.add(name)
 
 
 def make_module(name: str, attributes: dict[str, object], public: bool) -> types.ModuleType:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import python_pickling
-from torchferry._pickling import changed_sources
+from torchferry._pickling import changed_sources, destination, reloading
 from torchferry._pickling.ownership import MAIN_NAMES, is_library, is_user_code, source_file
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
 from torchferry._pickling.script import Script
@@ -90,7 +90,9 @@ class Names:
         self.script: Script | None = None
         found = _context.process.state(changed_sources.SourceRecords).last_found
         self.edited = found.by_value
-        if (found.earlier or found.by_value) and ctx.route.starts:
+        if ctx.route.starts and destination.current() is not None:
+            ctx.prelude["edits"] = Call(reloading.follow, found, reloading.has_autoreload())
+        elif ctx.route.starts and (found.earlier or found.by_value):
             ctx.prelude["edits"] = Call(changed_sources.serve, found)
 
     def importable(self, name: str) -> bool:

@@ -144,6 +144,7 @@ class PackContext:
         self.is_optional = False
         #: The objects that the receiver has already, by id, since it is to be a fork of this process.
         self.inherited: dict[int, object] = {}
+        self.inline_up_to = 0
         self._states: dict[object, Any] = {}
         self._kept: list[object] = []
         self._commits: list[Callable[[], object]] = []
@@ -162,6 +163,10 @@ class PackContext:
     def keep(self, obj: object) -> None:
         """Holds `obj` until the receivers have ended."""
         self._kept.append(obj)
+
+    def held(self) -> list[object]:
+        """What `keep` was given, for receivers that outlive the crossing."""
+        return self._kept.copy()
 
     def descriptor(self, fd: int, *, close: bool = False) -> Call:
         """Arrives as a descriptor for the same open file, which the receiver owns.

@@ -17,6 +17,9 @@ from torchferry._pickling.offers import Offers
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
 from torchferry._pickling.variables import Key
 
+#: Up to this size, bytes in a message cost less than a file.
+_SMALL = 1 << 15
+
 
 class NoRoom(OSError):
     """The payload is sound, but the machine has no memory, disk or descriptors left for it."""
@@ -25,15 +28,14 @@ class NoRoom(OSError):
 @dataclasses.dataclass
 class Payload:
     ctx: PackContext
-    #: The payload, on a route without descriptors.
+    #: The payload, on a route without descriptors or if it is inline.
     data: bytes = b""
     #: The file that holds it, on the others.
     fd: int | None = None
 
     @property
     def descriptors(self) -> list[int]:
-        assert self.fd is not None
-        return [self.fd, *self.ctx.descriptors]
+        return [*([] if self.fd is None else [self.fd]), *self.ctx.descriptors]
 
     def sent(self) -> None:
         """Gives up the file, so that its memory is free as soon as the receivers have done with it."""
@@ -93,6 +95,7 @@ class Attempt:
     held: object = None
     #: The objects that the receiver gets by being a fork of this process, by id.
     inherited: Mapping[int, object] = dataclasses.field(default_factory=dict)
+    inline: bool = False
 
     def __post_init__(self) -> None:
         if self.route.starts:
@@ -102,6 +105,7 @@ class Attempt:
         ctx = PackContext(self.route)
         ctx.substitutes.update(self.substitutes)
         ctx.inherited.update(self.inherited)
+        ctx.inline_up_to = _SMALL * self.inline
         ctx.state(names.Names).script = self.main
         ctx.state(Offers).left_out = self.left_out
         return ctx
@@ -212,7 +216,7 @@ def _write(payload: Payload, stream: memoryview, prefix: bytes) -> None:
     manifest = pickle.dumps((ctx.route.name, len(stream), blocks, regions, prelude), pickler.PROTOCOL)
     trailer = unpacking.TRAILER.pack(end, end + len(manifest))
     pieces: list[memory_file.Piece] = [(0, stream), *memory, (end, manifest + trailer)]
-    if ctx.route.carries_descriptors:
+    if ctx.route.carries_descriptors and end > ctx.inline_up_to:
         payload.fd = memory_file.anonymous_file()
         memory_file.write(payload.fd, pieces)
     else:

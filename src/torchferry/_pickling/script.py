@@ -11,7 +11,7 @@ import types
 
 from torchferry import _context
 from torchferry._compat import bytecode
-from torchferry._pickling import sources
+from torchferry._pickling import destination, sources
 from torchferry._util import objects
 
 
@@ -54,6 +54,18 @@ def current(*, starting: bool) -> Script | None:
     decided = decisions()
     if decided.inherited:
         return decided.inherited[0]
+    if (receivers := destination.current()) is None:
+        return _decide(decided, starting)
+    if not (first := receivers.state(_FirstAnswer)):
+        first.append(_decide(decided, starting))
+    return first[0]
+
+
+class _FirstAnswer(list[Script | None]):
+    """It holds for as long as those workers do."""
+
+
+def _decide(decided: ScriptDecisions, starting: bool) -> Script | None:
     if not starting and decided.at_last_start:
         return decided.at_last_start[0]
     frames = _main_frames()

@@ -159,11 +159,11 @@ def own_device(kind: str) -> torch.device:
     return _HOME.get() or accelerator.current(kind)
 
 
-def home(ctx: PackContext, first_ranks: torch.device) -> torch.device | None:
+def home(ctx: PackContext | None, first_ranks: torch.device) -> torch.device | None:
     """Where the results of a launch with this payload belong. It avoids a device that nobody has chosen to use."""
     if not accelerator.is_started():
         return first_ranks if accelerator.is_accelerator(first_ranks) else None
-    sent = ctx.state(storages.SourceDevices)
+    sent = ctx.state(storages.SourceDevices) if ctx else {}
     return next(iter(sent)) if sent and accelerator.current() not in sent else None
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -39,13 +40,17 @@ def pack(
     prefix: bytes = b"",
     substitutes: Mapping[int, Reduced] = {},
     fork_obstacle: ForkObstacle | None = None,
+    inline: bool = False,
 ) -> packing.Payload:
-    """Packs `obj`. With `fork_obstacle`, the payload may name objects that only a fork of this process can have."""
+    """Packs `obj`. With `fork_obstacle`, the payload may name objects that only a fork of this process can have.
+
+    With `inline`, a small payload is bytes and not a file, on any route. `Received` takes either.
+    """
     check_unsendable(unsendable)
     if route.starts and (before_start := _context.process.state(StartHook).before_start):
         before_start(obj, route, roots, unsendable)
     plan = packing.attempt(route)
-    plan.substitutes = substitutes
+    plan.substitutes, plan.inline = substitutes, inline
     failure = None
     try:
         ctx, stream = packing.trace(obj, plan)
@@ -80,6 +85,36 @@ def unpack(data: bytes | memoryview) -> Any:
 
 def unpack_file(descriptors: Sequence[int], *, before: Callable[[], object] | None = None) -> Any:
     return unpacking.unpack_file(descriptors, before, _unpacking_error)
+
+
+class Received:
+    """A payload's `data` and `descriptors`, which it owns until it is unpacked or closed."""
+
+    def __init__(self, data: bytes, descriptors: Sequence[int]) -> None:
+        self._data, self._descriptors = data, descriptors
+
+    def size(self) -> int:
+        return len(self._data) or os.fstat(self._descriptors[0]).st_size
+
+    def duplicate(self) -> "Received":
+        return Received(self._data, list(map(os.dup, self._descriptors)))
+
+    def unpack(self, before: Callable[[], object] | None = None) -> Any:
+        descriptors, self._descriptors = self._descriptors, ()
+        if self._data:
+            return unpacking.unpack(memoryview(self._data), descriptors, before, _unpacking_error)
+        return unpack_file(descriptors, before=before)
+
+    def close(self) -> None:
+        descriptors, self._descriptors = self._descriptors, ()
+        for fd in descriptors:
+            os.close(fd)
+
+    def __enter__(self) -> "Received":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def _unpacking_error(error: Exception, reader: Any, stream: bytes) -> CrossingError:

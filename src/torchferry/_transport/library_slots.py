@@ -84,7 +84,9 @@ class Slot:
 
     def write(self, value: Any) -> None:
         holder = self.holder()
-        if not self.setter:
+        if value is MISSING:
+            delattr(holder, self.name)
+        elif not self.setter:
             functions.remember_replaced(self.read())
             variables.assign(holder if self.owner else vars(holder), self.name, value)
         elif type(value) is dict:

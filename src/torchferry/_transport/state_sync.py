@@ -14,7 +14,7 @@ import functools
 import sys
 import threading
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torchferry import _context
@@ -22,6 +22,7 @@ from torchferry._compat import python_pickling
 from torchferry._pickling import (
     code_refs,
     delivery,
+    destination,
     fingerprints,
     names,
     offers,
@@ -93,6 +94,10 @@ class _Agreed(dict[tuple[Slot, bool], str]):
     """The digest with which each slot last needed no edit, in ranks that did or did not run the script's top level."""
 
 
+class _Synchronized(dict[Slot, tuple[str, Evidence]]):
+    """For ranks that stay up: the digest that each slot had when they last compared it."""
+
+
 class _ImportedByEdits(dict[Slot, set[str]]):
     """The modules that each slot's last edits needed. The template imports them ahead of the next launch."""
 
@@ -107,6 +112,8 @@ class Comparison:
     def __init__(self, ctx: PackContext) -> None:
         self._runs_script = ctx.state(names.Names).script is not None
         self._agreed = _context.process.state(_Agreed)
+        self._receivers = destination.current() or destination.Destination()
+        self._synchronized, self._are_fresh = self._receivers.state(_Synchronized), not self._receivers.has_running
         self._evidence: dict[Slot, Evidence] = {}
         self._warned: set[str] = set()
         self._modules = ctx.modules
@@ -115,7 +122,8 @@ class Comparison:
         self.user_objects: dict[int, object] = {}
         of_libraries = ctx.state(offers.Offers).of_libraries
         self._found = found = library_slots.find()
-        for slot, evidence in {**_context.process.state(_Inherited), **found.slots}.items():
+        earlier = {slot: evidence for slot, (_, evidence) in self._synchronized.items()}
+        for slot, evidence in {**earlier, **_context.process.state(_Inherited), **found.slots}.items():
             node = self._add(slot, evidence)
             if not (evidence is Evidence.NEARBY or slot.owner or node.parts is None or registry.find(type(node.value))):
                 of_libraries.setdefault(id(node.value), (slot.module, slot.name))
@@ -126,8 +134,12 @@ class Comparison:
         shared = {key: obj for key, obj in user_objects.items() if not (_has_a_name(obj) and _is_importable(obj))}
         shared = {} if ownership.is_users(slot.module) else shared
         self.user_objects.update(shared)
-        is_settled = self._agreed.get((slot, self._runs_script)) == node.digest and not shared
-        if not is_settled and (evidence > Evidence.NEARBY or node.has_user_code):
+        # What new ranks have, and what the running ones do.
+        digests = [agreed := self._agreed.get((slot, self._runs_script))] * self._receivers.has_new
+        digests += [self._synchronized.get(slot, [agreed])[0]] * self._receivers.has_running
+        if slot in self._synchronized and not node.has_user_code:  # it may have held a patch that is now undone
+            evidence = max(evidence, Evidence.NAMED)
+        if (shared or set(digests) != {node.digest}) and (evidence > Evidence.NEARBY or node.has_user_code):
             self._evidence[slot] = evidence
             self._modules.update(_context.process.state(_ImportedByEdits).get(slot, ()))
         return node
@@ -156,8 +168,11 @@ class Comparison:
             edits = list(_differences(node, theirs, (), evidence))
             if not ownership.is_users(slot.module):
                 edits = [edit for edit in edits if not _is_from_an_import(slot, edit, self._found)]
-            if not edits:
+            if edits or not self._are_fresh:
+                self._synchronized[slot] = node.digest, evidence
+            else:
                 self._agreed[slot, self._runs_script] = node.digest
+            if not edits:
                 continue
             plan = packing.Attempt(Route.CALL, None, substitutes)
             failed = [edit for edit in edits if variables.has_address(edit.value) or not plan.crosses(edit)]
@@ -259,8 +274,19 @@ def _find_user_object(key: int) -> object:
     return _context.process.state(_UserObjects)[key]
 
 
+class _Originals(dict[Slot, object]):
+    """In a rank: what each slot held before its first edit."""
+
+
+class _Watch:
+    #: Removes the import hook of the last payload.
+    stop: Callable[[], object] = bool
+
+
 def _begin(caller: RemoteRef, slots: list[Slot], unsent_modules: list[str], imports_by_name: bool) -> None:
     delivery.become_rank()
+    _context.process.state(_Watch).stop()
+    _context.process.state(_UserObjects).clear()
     rank, ctx = _RankSide(caller, slots), unpack_context.current()
     ctx.before_object = lambda: rank.start(unsent_modules, also_imported=imports_by_name)
     ctx.after_object = rank.watch
@@ -296,7 +322,7 @@ class _RankSide:
         packages = {".".join(parts[: end + 1]) for parts in paths for end in range(len(parts))}
         self._watched = packages - _imported(packages)
         if self._watched:
-            import_hooks.watch(self._watched, self._catch_up)
+            _context.process.state(_Watch).stop = import_hooks.watch(self._watched, self._catch_up)
 
     def _catch_up(self, finished: str = "") -> None:
         # A package that is still running its top level has yet to fill its registries.
@@ -338,7 +364,9 @@ def _apply(slot: Slot, root: Node, edit: Edit) -> None:
     if type(own.value) is type(value) and type(value) in (dict, list, set) and not slot.setter:
         objects.fill(own.value, value, objects.contents(value))  # other modules may have imported the container
     elif not edit.labels:
-        slot.write(value)
+        original = _context.process.state(_Originals).setdefault(slot, own.value)
+        # A library's own function comes by name, and so arrives as the patch that the caller has since undone.
+        slot.write(original if value is own.value and callable(value) else value)
     elif how == CONTENT:
         obj.set(value)
     elif how == ATTRIBUTE and value is MISSING:

@@ -7,13 +7,14 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchferry import _context
 from torchferry._pickling.delivery import RootState
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
+from torchferry._util import interrupts
 from torchferry._workers import errors, ipc, link
 from torchferry._workers.handle import Worker
 
@@ -26,6 +27,9 @@ class Dispatcher:
         self._listener = listener
         #: Each open connection, with its worker, or None for that of a worker's fork.
         self._connections: dict[ipc.Connection, Worker | None] = {}
+        #: The workers that `serve` last found to have ended.
+        self.ended: list[Worker] = []
+        self._unanswered: ipc.Connection | None = None
         self._fork_sockets = [] if sys.platform == "win32" else list(ipc.pair())
 
     def fork_socket(self) -> list[int]:
@@ -35,10 +39,16 @@ class Dispatcher:
     def connect(self, worker: Worker) -> None:
         self._connections[worker.connection] = worker
 
-    def serve(self, timeout: float | None, workers: Iterable[Worker] = ()) -> bool:
+    def disconnect(self, worker: Worker) -> None:
+        self._connections.pop(worker.connection, None)
+
+    def serve(self, timeout: float | None, workers: Sequence[Worker] = ()) -> bool:
         """Takes a message from each connection that has one, waiting for that or for one of `workers` to end."""
+        if self._unanswered is not None:
+            self._reply(errors.CapturedError.capture(KeyboardInterrupt()))
         sources = [*self._connections, *self._fork_sockets[:1]]
         ready = multiprocessing.connection.wait([*sources, *(worker.sentinel for worker in workers)], timeout)
+        self.ended = [worker for worker in workers if worker.sentinel in ready]
         connections = [source for source in sources if source in ready]
         for connection in connections:
             if connection in self._connections:
@@ -53,21 +63,28 @@ class Dispatcher:
             self._take(worker.connection)
 
     def _take(self, connection: ipc.Connection) -> None:
-        try:
-            message, descriptors = ipc.receive(connection)
-        except (EOFError, OSError) as error:
-            if getattr(error, "errno", None) == errno.EMFILE:
-                raise
-            if self._connections.pop(connection) is None:
-                connection.close()
-            return
-        if isinstance(message, link.CallRequest):
-            answer = _answer(message)
-            if message.wants_answer:
-                with contextlib.suppress(ConnectionError):
-                    ipc.send(connection, answer)
-        elif (worker := self._connections[connection]) is not None:
-            self._listener(worker, message, descriptors)
+        with interrupts.Deferred():
+            try:
+                message, descriptors = ipc.receive(connection)
+            except (EOFError, OSError) as error:
+                if getattr(error, "errno", None) == errno.EMFILE:
+                    raise
+                if self._connections.pop(connection) is None:
+                    connection.close()
+                return
+            if not isinstance(message, link.CallRequest):
+                if (worker := self._connections[connection]) is not None:
+                    self._listener(worker, message, descriptors)
+                return
+            # The worker must get an answer, even if Ctrl-C comes now.
+            self._unanswered = connection if message.wants_answer else None
+        self._reply(_answer(message))
+
+    def _reply(self, answer: object) -> None:
+        if self._unanswered is not None:
+            with interrupts.Deferred(), contextlib.suppress(OSError):
+                connection, self._unanswered = self._unanswered, None
+                ipc.send(connection, answer)
 
     def close(self) -> None:
         """Takes the remaining messages, but only until a deadline: a fork of a worker may live on, and keep sending."""

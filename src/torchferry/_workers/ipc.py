@@ -64,15 +64,16 @@ def is_ready(connection: Connection, timeout: float | None = 0) -> bool:
     return bool(multiprocessing.connection.wait([connection], timeout))
 
 
-def send(connection: Connection, message: object, descriptors: Sequence[int] = ()) -> None:
-    """Sends one of torchferry's own records, which plain `pickle` can take, and copies of `descriptors`."""
+def send(connection: Connection, message: object, descriptors: Sequence[int] = ()) -> int:
+    """Sends a record that plain `pickle` takes, and copies of `descriptors`. Returns the record's size."""
     if sys.platform == "win32":  # the receiver takes these copies of the handles out of the sender
         handles = [(os.getpid(), multiprocessing.reduction.duplicate(msvcrt.get_osfhandle(fd))) for fd in descriptors]
-        connection.send_bytes(pickle.dumps((message, handles)))
-        return
-    connection.send_bytes(pickle.dumps((message, len(descriptors))))
+        connection.send_bytes(data := pickle.dumps((message, handles)))
+        return len(data)
+    connection.send_bytes(data := pickle.dumps((message, len(descriptors))))
     for start in range(0, len(descriptors), _AT_ONCE):
         send_descriptors(connection, descriptors[start : start + _AT_ONCE])
+    return len(data)
 
 
 def receive(connection: Connection) -> tuple[Any, list[int]]:

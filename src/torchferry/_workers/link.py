@@ -1,5 +1,6 @@
 """The worker's end of its connection to the parent."""
 
+import collections
 import contextlib
 import dataclasses
 import os
@@ -21,9 +22,17 @@ class CallRequest:
     wants_answer: bool
 
 
+class Command:
+    """The base of the messages that a parent sends unasked."""
+
+    __slots__ = ()
+
+
 class Link:
     def __init__(self, connection: ipc.Connection, fork_socket: ipc.Connection | None) -> None:
         self._connection, self._fork_socket = connection, fork_socket
+        #: Those that came while a thread was waiting for an answer.
+        self._commands: collections.deque[tuple[Command, list[int]]] = collections.deque()
         self._make_locks()
         if fork_socket is not None:
             ipc.inherited(fork_socket)
@@ -47,9 +56,17 @@ class Link:
             return self.listen(None)
 
     def listen(self, timeout: float | None) -> Any:
-        """The parent's next message, or None if there is none in time."""
+        """The parent's next message other than a command, or None if there is none in time."""
         with self._asking:
-            return ipc.receive(self._connection)[0] if ipc.is_ready(self._connection, timeout) else None
+            while ipc.is_ready(self._connection, timeout):
+                if not isinstance((received := ipc.receive(self._connection))[0], Command):
+                    return received[0]
+                self._commands.append(received)
+        return None
+
+    def next_command(self) -> tuple[Command, list[int]]:
+        with self._asking:
+            return self._commands.popleft() if self._commands else ipc.receive(self._connection)
 
     def tell(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> None:
         with contextlib.suppress(ConnectionError):  # the parent has stopped listening, and is about to end this worker

@@ -19,6 +19,15 @@ def _has_own_handlers(logger: logging.Logger) -> bool:
     return any(type(handler) not in usual for handler in logger.handlers)
 
 
+def fingerprint() -> object:
+    loggers = [
+        each for each in (logging.root, *logging.root.manager.loggerDict.values()) if isinstance(each, logging.Logger)
+    ]
+    return [
+        (each.level, each.propagate, each.disabled, len(each.handlers)) for each in loggers
+    ], logging.root.manager.disable
+
+
 class LogSettings:
     """Making one takes a snapshot of this process's loggers."""
 
@@ -39,6 +48,14 @@ class LogSettings:
         self.disabled_up_to = logging.root.manager.disable
         self.level_names = {n: name for n in range(101) if (name := logging.getLevelName(n)) != f"Level {n}"}
         self.captures_warnings = getattr(sys.modules["warnings"].showwarning, "__module__", None) == "logging"
+
+    def update(self, earlier: "LogSettings") -> None:
+        """In a rank that has had the `earlier` ones."""
+        for name in earlier.with_handlers - self.with_handlers:
+            logger = logging.getLogger(name)
+            logger.handlers = [handler for handler in logger.handlers if not isinstance(handler, _LogRelay)]
+        self.loggers = dict.fromkeys(earlier.loggers, (0, True, False)) | self.loggers
+        self.apply(replace_handlers=True)
 
     def apply(self, *, replace_handlers: bool) -> None:
         """With `replace_handlers`, the parent's handlers are the only ones, as on one device.

@@ -27,15 +27,27 @@ class Stream:
     def apply(self, descriptor: int | None = None) -> None:
         """In the worker. `descriptor` is a copy of the parent's, if that is open."""
         own = getattr(sys, self.name)
+        if isinstance(own, _StreamRelay):  # from an earlier state of the parent's
+            setattr(sys, self.name, own := own.own)
         if self.relayed:
             setattr(sys, self.name, _StreamRelay(self, own))
         elif own is not None:
             # Whole lines, at once: ranks do not cut into each other's, and a kill loses none.
-            own.reconfigure(encoding=self.encoding, errors="backslashreplace", line_buffering=True, write_through=False)
+            with contextlib.suppress(OSError):
+                own.reconfigure(
+                    encoding=self.encoding, errors="backslashreplace", line_buffering=True, write_through=False
+                )
         # Last: until now the stream takes its file to be seekable, and `reconfigure` asks for the position.
         if descriptor is not None:
             os.dup2(descriptor, self.number)
             os.close(descriptor)
+
+
+def fingerprint() -> list[object]:
+    found: list[object] = [id(sys.stdout), id(sys.stderr)]
+    with contextlib.suppress(OSError):
+        found += os.fstat(1).st_ino, os.fstat(2).st_ino
+    return found
 
 
 def flush() -> None:
@@ -50,11 +62,11 @@ class _StreamRelay(io.TextIOBase):
     encoding, errors = "utf-8", "strict"
 
     def __init__(self, stream: Stream, own: Any) -> None:
-        self.name, self._stream, self._own, self._pending = f"<{stream.name}>", stream, own, ""
+        self.name, self._stream, self.own, self._pending = f"<{stream.name}>", stream, own, ""
 
     @property
     def buffer(self) -> Any:
-        return self._own.buffer
+        return self.own.buffer
 
     def fileno(self) -> int:
         return self._stream.number

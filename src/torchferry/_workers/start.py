@@ -246,7 +246,7 @@ def start_workers(payload: Payload, roles: Sequence[Role], dispatcher: Dispatche
             workers.append(worker := Worker())
             worker.child = _start_python("worker", worker.far_ends, process.environment)
             worker.started(worker.child.pid)
-        streams = [stream.number for stream in process.streams if stream.is_open]
+        streams = process.stream_descriptors()
         for worker, role in zip(workers, roles, strict=True):
             dispatcher.connect(worker)
             with contextlib.suppress(ConnectionError):  # it has died, which whoever waits for it will report

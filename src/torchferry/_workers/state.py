@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import marshal
 import multiprocessing.spawn
+import operator
 import os
 import re
 import signal
@@ -15,7 +16,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchferry import _context
-from torchferry._compat import flags, processes
+from torchferry._compat import cpython, flags, processes
 from torchferry._devices import accelerator
 from torchferry._pickling import delivery, script
 from torchferry._workers import logs, output
@@ -117,12 +118,16 @@ class ProcessState:
         self.script = script.current(starting=False)
         main = vars(sys.modules["__main__"])
         self.main: dict[str, Any] = {name: main[name] for name in ("__file__", "__package__") if name in main}
+        self.names_in_main = [name for name in list(main) if isinstance(name, str)]
         self.repeated = list(_context.process.state(ProcessChanges).repeated_in_workers)
         output.flush()  # so that what the parent printed comes first
         self.streams = output.Stream("stdout", 1), output.Stream("stderr", 2)
         self.logging = logs.LogSettings()
         self.warning_filters = [(action, text, _name_of(kind), *rest) for action, text, kind, *rest in warnings.filters]
         self.torch_flags, self.accelerator_provider = flags.capture(), accelerator.provider()
+
+    def stream_descriptors(self) -> list[int]:
+        return [stream.number for stream in self.streams if stream.is_open]
 
     def enter(self, *, own_group: bool) -> None:
         """Takes on what the script's top level must see."""
@@ -132,12 +137,7 @@ class ProcessState:
             for name in os.environ.keys() - self.environment.keys():
                 del os.environ[name]
             os.environ.update({n: value for n, value in self.environment.items() if os.environ.get(n) != value})
-        os.chdir(self.directory)
-        sys.path[:], sys.argv[:] = self.path, self.argv
-        for entry in self.path:  # it may have come to exist, or mean another folder, since the template looked
-            if sys.path_importer_cache.get(entry) is None or not os.path.isabs(entry):
-                sys.path_importer_cache.pop(entry, None)
-        sys.setrecursionlimit(self.recursion_limit)
+        self._enter_folders()
         _context.process.ancestors, _context.process.rank = self.ancestors, self.rank
         script.inherit(self.script)
         if not _context.process.is_fork_of_caller:
@@ -149,6 +149,36 @@ class ProcessState:
         for function in self.repeated:
             function()
 
+    def _enter_folders(self) -> None:
+        os.chdir(self.directory)
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        for entry in self.path:  # it may have come to exist, or mean another folder, since the template looked
+            if sys.path_importer_cache.get(entry) is None or not os.path.isabs(entry):
+                sys.path_importer_cache.pop(entry, None)
+        sys.setrecursionlimit(self.recursion_limit)
+
+    def update(self, earlier: "ProcessState", descriptors: list[int]) -> None:
+        """In a rank that stays up: takes on what the parent has changed since `earlier`. It takes its descriptors."""
+        for stream in self.streams:
+            stream.apply(*[descriptors.pop(0)] if stream.is_open else [])
+        own = _context.process.state(ProcessChanges).overridden
+        for name, _ in self.environment.items() ^ earlier.environment.items():
+            if name in self.environment and name not in own:
+                os.environ[name] = self.environment[name]
+            elif name not in own:
+                os.environ.pop(name, None)
+        folders = operator.attrgetter("directory", "path", "argv", "recursion_limit")
+        if folders(self) != folders(earlier):
+            self._enter_folders()
+        for function in self.repeated[len(earlier.repeated) :]:
+            function()
+        delivery.withdraw_names(vars(sys.modules["__main__"]), {*earlier.names_in_main} - {*self.names_in_main})
+        self.torch_flags.pop("get_num_threads", None)  # the cores were shared out at the start
+        flags.apply({name: value for name, value in self.torch_flags.items() if earlier.torch_flags.get(name) != value})
+        self.logging.update(earlier.logging)
+        if self.warning_filters != earlier.warning_filters:
+            self._filter_warnings()
+
     def run_main(self, *, replace_handlers: bool) -> None:
         """Runs the script's top level, then takes on the settings that its guarded block may have changed since."""
         is_fork = _context.process.is_fork_of_caller
@@ -159,9 +189,27 @@ class ProcessState:
             delivery.adopt(main)
         flags.apply(self.torch_flags)
         self.logging.apply(replace_handlers=replace_handlers or is_fork)
+        self._filter_warnings()
+
+    def _filter_warnings(self) -> None:
         warnings.resetwarnings()
         filters: Any = warnings.filters
         filters += [(action, text, _category(kind), *rest) for action, text, kind, *rest in self.warning_filters]
+
+
+def fingerprint() -> object:
+    """Changes when a `ProcessState` would, and is quicker to take."""
+    folders = working_directory(), sys.path[:], sys.argv[:], sys.getrecursionlimit()
+    program = list(vars(sys.modules["__main__"])), len(_context.process.state(ProcessChanges).repeated_in_workers)
+    return (
+        cpython.environment(),
+        folders,
+        program,
+        output.fingerprint(),
+        logs.fingerprint(),
+        warnings.filters[:],
+        flags.capture(),
+    )
 
 
 def _name_of(category: Any) -> Any:

@@ -75,10 +75,15 @@ class _Roots(dict[str, object]):
 
 
 class Guard:
-    """Making one looks at the objects as they are now. `tracked` has the ids of those that the write-back handles."""
+    """Making one looks at the objects as they are now.
 
-    def __init__(self, roots: Mapping[str, object], scope: Scope, tracked: Container[int]) -> None:
-        self._reader, self._tracked = Reader(scope), tracked
+    `tracked` has the ids of those that the write-back handles, and `kept` of those that stay in the rank.
+    """
+
+    def __init__(
+        self, roots: Mapping[str, object], scope: Scope, tracked: Container[int], kept: Container[int] = ()
+    ) -> None:
+        self._reader, self._tracked, self._kept = Reader(scope), tracked, kept
         self._watched: list[_Watched] = []
         self._clocks = {clock: clock() for clock in (time.time, time.monotonic, time.perf_counter)}
         top = _Roots(roots)
@@ -181,6 +186,14 @@ class Guard:
         return (is_holder and not digests.is_literal(obj)) or issubclass(cls, (torch.nn.Module, queue.Queue))
 
     def _parts(self, obj: Any) -> dict[Link, Any]:
+        parts = self._all_parts(obj)
+        return (
+            {link: part for link, part in parts.items() if id(part) not in self._kept or type(part) in VALUES}
+            if self._kept
+            else parts
+        )
+
+    def _all_parts(self, obj: Any) -> dict[Link, Any]:
         """What the object holds, scalars too, without its caches and what a library keeps private."""
         cls, kind = type(obj), self._reader.kind(obj)
         if cls is _Roots:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torchferry import _context
 from torchferry._compat.transformers import OF_ONE_PROCESS
 from torchferry._devices import rng
-from torchferry._launch import integrations, launch, mistakes
+from torchferry._launch import integrations, launch, mistakes, stopping
 from torchferry._writeback import metrics, report
 from torchferry._writeback.links import Scope
 from torchferry.huggingface import _constructors, _corrections, _trainers
@@ -131,15 +131,26 @@ def _run(
     if method == "train" and trainer.state.global_step >= trainer.state.max_steps:
         _context.process.state(mistakes.TrainerRun).epochs = math.ceil(trainer.state.epoch or 0)
     metrics.merge(metrics.find({"trainer": trainer}, _SCOPE))
-    return output if _context.rank() == 0 else None, rng.GlobalState.capture()
+    is_needed = _context.rank() == 0 or method == "train"  # a subclass may return something sharded
+    return output if is_needed else None, rng.GlobalState.capture()
 
 
 def _run_for_caller(trainer: Any, *call: Any) -> tuple[Any, rng.GlobalState]:
-    model, outcome = trainer.model, _run(trainer, *call)
+    model = trainer.model
+    try:
+        outcome = _run(trainer, *call)
+    except BaseException:
+        if stopping.stopper().is_interrupted:  # the trainer goes back to the caller as it is now
+            _leave_for_caller(trainer, model)
+        raise
+    _leave_for_caller(trainer, model)
+    return outcome
+
+
+def _leave_for_caller(trainer: Any, model: Any) -> None:
     _trainers.forget_run(trainer)
     if trainer.model is not model and type(trainer.model) is type(model):  # `model_init` has made it anew
         vars(model).clear()
         vars(model).update(vars(trainer.model))
         trainer.model = trainer.callback_handler.model = model
     trainer.callback_handler.optimizer = trainer.optimizer
-    return outcome

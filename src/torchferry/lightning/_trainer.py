@@ -11,7 +11,7 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import lightning, sharding
-from torchferry._launch import mistakes
+from torchferry._launch import mistakes, stopping
 from torchferry._pickling.remote import RemoteRef
 from torchferry._transport import collectives
 from torchferry._writeback import metrics, report
@@ -107,6 +107,11 @@ class TrainerCall:
         except BaseException:
             if _context.rank() == 0:
                 self._rescue()
+            if stopping.stopper().is_interrupted:  # the trainer goes back to the caller as it is now
+                lightning.tear_down(trainer)
+                if _context.rank() == 0:
+                    loaders.put_back()
+                    _forget_redirection(model)
             raise
         metrics.merge(self._metrics())
         if trainer.state.fn == "fit" and not trainer.should_stop:

@@ -61,6 +61,7 @@ def run(
             nonlocal state
             state = joined.classes.pack(outcome.state, Route.EXTERNAL_RESULT, dict, substitutes)
             result = joined.classes.pack(outcome.result, Route.EXTERNAL_RESULT, outcome.roots, substitutes)
+            assert outcome.observations is not None
             return bool(outcome.state.shards), result, outcome.observations
 
         def call() -> tuple[bool, bytes, Observations]:

@@ -1,4 +1,4 @@
-"""A rank, in its own process."""
+"""A rank, in its own process: it performs one request after another, until the last."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ import torch.distributed as dist
 
 from torchferry import _context
 from torchferry._devices import accelerator, rng
-from torchferry._launch import events, groups, integrations, stacks
+from torchferry._launch import debugging, display, events, groups, integrations, kept, regrouping, stacks, stopping
+from torchferry._launch.local import requests
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._launch.task import Outcome, Task
 from torchferry._pickling.pack_context import Reduced, Route
@@ -26,7 +27,7 @@ from torchferry._pickling.packing import Payload
 from torchferry._pickling.unpacking import gc_paused
 from torchferry._transport import checked
 from torchferry._workers import fork_safety, imports, output, process, state, threads
-from torchferry._workers.link import Link
+from torchferry._workers.link import Command
 from torchferry._workers.worker import Role, WorkerContext
 from torchferry._writeback.inventory import Inventory, Outline
 from torchferry._writeback.snapshot import Snapshot
@@ -41,8 +42,11 @@ class RankRole(Role):
     depth: int
     #: The seconds between two reports of its position.
     pulse: float
-    #: The file into which it dumps its stacks, on request and on a crash.
+    #: The file into which it dumps its stacks, on request and on a crash, and the pipe that orders it to stop.
     stack_file: int
+    orders: int
+    in_notebook: bool
+    first: requests.Request
 
     own_group: ClassVar[bool] = True
 
@@ -55,7 +59,7 @@ class RankRole(Role):
 
     def descriptors(self) -> list[int]:
         store = [] if self.rendezvous.fd is None else [self.rendezvous.fd]
-        return [*process.tracker_descriptors(), self.stack_file, *store]
+        return [*process.tracker_descriptors(), self.stack_file, self.orders, *store]
 
     def run(self, worker_ctx: WorkerContext) -> int:
         _context.process.launch_depth = self.depth
@@ -65,51 +69,131 @@ class RankRole(Role):
         if stacks.SIGNAL is not None:
             faulthandler.register(stacks.SIGNAL, stack_file)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {stacks.SIGNAL})
-        return self.identity.run(lambda: self._work(worker_ctx), worker_ctx)
+        return self.identity.run(_Rank(self, worker_ctx).serve, worker_ctx)
 
-    def _work(self, worker_ctx: WorkerContext) -> None:
-        link, unpacking, pid = worker_ctx.link, True, os.getpid()
-        link.report(events.Ready())
-        threads.start_hidden(_report_positions, link, threading.get_ident(), self.pulse)
+
+class _Rank:
+    def __init__(self, role: RankRole, worker_ctx: WorkerContext) -> None:
+        self._role, self._worker_ctx, self._link = role, worker_ctx, worker_ctx.link
+        self._state, self._pid = worker_ctx.state, os.getpid()
+        self._stopper, self._kept = stopping.stopper(), kept.here()
+        self._is_prepared = self._is_busy = False
+
+    def serve(self) -> None:
+        self._stopper.listen(self._worker_ctx.descriptors.pop(0), self._link.report)
+        self._link.report(events.Ready())
+        threads.start_hidden(self._report_positions, threading.get_ident())
+        command: Command = self._role.first
+        descriptors = self._worker_ctx.payload
+        while not isinstance(command, requests.Exit):
+            if isinstance(command, requests.Request):
+                self._perform(command, descriptors)
+                if command.is_last:
+                    return
+            elif isinstance(command, requests.Release):
+                self._kept.release(command.numbers)
+            else:
+                groups.disconnect()
+            command, descriptors = self._link.next_command()
+        debugging.forget_failure()
+        self._kept.values.clear()
+        if groups.is_native():
+            groups.abort()
+
+    def _perform(self, request: requests.Request, descriptors: list[int]) -> None:
+        self._stopper.begin(request.number)
+        self._is_busy, progress = True, _Progress()
         try:
-            self._settle(worker_ctx.state)
-            task, outline = checked.unpack_file(worker_ctx.payload, before=lambda: self._prepare(worker_ctx))
-            unpacking = False
-            task.set_up()
-            payload = task.perform(*self._track(task, outline), _pack)
+            payload = self._outcome(request, descriptors, progress)
         except BaseException as error:
-            if os.getpid() != pid:  # a fork that the user's code made is leaving
+            if os.getpid() != self._pid:  # a fork that the user's code made is leaving
                 raise
-            failed = events.Failed.of(error, while_unpacking=unpacking)
+            self._stopper.end()
+            failed = events.Failed.of(error, while_unpacking=not progress.has_unpacked)
             output.flush()
-            link.report(failed)
-            sys.exit(1)
+            if request.is_last or not self._is_prepared:
+                self._link.report(dataclasses.replace(failed, is_leaving=True))
+                sys.exit(1)
+            debugging.remember_failure(request.number, error)
+            regrouping.remember()
+            self._kept.in_failed_call |= self._kept.used
+            groups.abort()  # as its exit would, so that nobody waits for this rank
+            self._link.report(dataclasses.replace(failed, status=self._status()))
+            return
         output.flush()
-        link.exchange(groups.returned(), payload.descriptors)  # on Windows, the parent takes them out of this process
-        # A peer that waits for this rank in a collective finds the connection closed when the time is up.
-        if link.listen(groups.LINGER) and groups.is_native():
-            groups.leave()
-        payload.close()
+        with contextlib.closing(payload):
+            if not request.is_last:
+                self._link.report(groups.returned(payload.data, self._status()), payload.descriptors)
+                return
+            # On Windows, the parent takes the descriptors out of this process.
+            self._link.exchange(groups.returned(payload.data), payload.descriptors)
+            # A peer that waits for this rank in a collective finds the connection closed when the time is up.
+            if self._link.listen(groups.LINGER) and groups.is_native() and not self._stopper.is_stopping:
+                groups.leave()
+
+    def _outcome(self, request: requests.Request, descriptors: list[int], progress: _Progress) -> Payload:
+        if isinstance(request.content, bytes):
+            debugging.forget_failure()
+        if not self._is_prepared:
+            self._settle(self._state)
+        else:
+            if request.state is not None:
+                request.state.update(self._state, descriptors)
+                self._state = request.state
+            if request.group is not None:
+                self._join_again(request.group)
+            groups.extend_timeout(request.group_timeout)
+        task, outline = request.content, None
+        if isinstance(task, bytes):
+            before = None if self._is_prepared else lambda: self._prepare(request.group)
+            with checked.Received(task, descriptors) as received:
+                task, outline = (received.duplicate() if request.is_unpacked_again else received).unpack(before)
+                if request.is_unpacked_again:
+                    task.payload = received.duplicate()
+        progress.has_unpacked = True
+        task.set_up()
+        try:
+            return task.perform(*self._track(task, outline), _pack)
+        finally:
+            display.show_open_figures()
+
+    def _status(self) -> events.Status:
+        _context.process.reset()
+        self._is_busy = False
+        return events.Status(self._stopper.steps, regrouping.remember(), self._kept.finish_call())
 
     def _track(self, task: Task, outline: Outline | None) -> tuple[Snapshot | None, set[int]]:
         if outline is None:
             return None, set()
         inventory = Inventory.match(outline, task.roots())
-        return Snapshot(inventory) if self.info.rank == 0 else None, inventory.tracked()
+        return Snapshot(inventory) if self._role.info.rank == 0 else None, inventory.tracked()
 
     def _settle(self, parent: state.ProcessState) -> None:
-        _context.process.rank = self.info
+        role = self._role
+        _context.process.rank = role.info
         for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
             del os.environ[name]  # they are about the parent's group
-        state.override_environment(self.info.variables() | self.rendezvous.variables())
-        imports.update_cached_ranks(self.info.rank)
-        threads.share(self.threads, parent)
+        state.override_environment(role.info.variables() | role.rendezvous.variables())
+        imports.update_cached_ranks(role.info.rank)
+        threads.share(role.threads, parent)
         accelerator.choose(_context.device())
+        debugging.install()
+        display.set_up_rank(role.info.rank, in_notebook=role.in_notebook)
 
-    def _prepare(self, worker_ctx: WorkerContext) -> None:
+    def _join(self, generation: int) -> None:
+        with fork_safety.joining_group():
+            self._role.rendezvous.join(self._role.info, next(iter(self._worker_ctx.descriptors), None), generation)
+
+    def _join_again(self, change: requests.GroupChange) -> None:
+        regrouping.join_again(lambda: self._join(change.generation), has_kept=change.has_kept)
+        regrouping.remember()
+        self._kept.clear_stale_gradients()
+        if change.furthest is not None:
+            regrouping.take_state_of(change.furthest, [value for _, value in sorted(self._kept.values.items())])
+
+    def _prepare(self, change: requests.GroupChange | None) -> None:
         def join() -> None:
-            with fork_safety.joining_group():
-                self.rendezvous.join(self.info, next(iter(worker_ctx.descriptors), None))
+            self._join(0) if change is None else self._join_again(change)
 
         rng.seed_from_entropy()
         if _context.process.is_fork_of_caller:  # its libraries and objects are set up for one process
@@ -121,17 +205,24 @@ class RankRole(Role):
         else:
             integrations.become_rank()  # for as long as the process lives
         with integrations.before_group(join):
-            worker_ctx.state.run_main(replace_handlers=True)
+            self._state.run_main(replace_handlers=True)
         if not dist.is_initialized():
             join()
+        if not self._role.first.is_last:
+            regrouping.remember()
+        self._is_prepared = True
+
+    def _report_positions(self, thread: int) -> None:
+        with contextlib.suppress(OSError, KeyError):
+            while True:
+                time.sleep(self._role.pulse)
+                if self._is_busy:
+                    self._link.report(stacks.position(thread))
+
+
+class _Progress:
+    has_unpacked = False
 
 
 def _pack(outcome: Outcome, substitutes: dict[int, Reduced]) -> Payload:
-    return checked.pack(outcome, Route.RESULT, outcome.roots, substitutes=substitutes)
-
-
-def _report_positions(link: Link, thread: int, pulse: float) -> None:
-    with contextlib.suppress(OSError, KeyError):
-        while True:
-            time.sleep(pulse)
-            link.report(stacks.position(thread))
+    return checked.pack(outcome, Route.RESULT, outcome.roots, substitutes=substitutes, inline=True)

@@ -1,33 +1,33 @@
-"""Runs a task in a new rank for each device. `launch` and the integrations are built on this. No rank outlives it."""
+"""A rank for each device, as workers of this process. `Ranks`, `launch` and the integrations are built on this."""
 
 import contextlib
 import datetime
 import errno
 import itertools
 import os
-import signal
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from torchferry import _context
 from torchferry._diagnosis import CrossingError
-from torchferry._launch import events, failures, groups, stacks, supervisor
+from torchferry._launch import debugging, display, events, failures, groups, handles, supervisor, table
+from torchferry._launch.local import requests
+from torchferry._launch.local.children import Child, Children
 from torchferry._launch.local.rank import RankRole
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._launch.task import Task
 from torchferry._pickling import memory_file, tensors
+from torchferry._pickling.destination import Destination
 from torchferry._pickling.pack_context import Route
+from torchferry._pickling.packing import Payload
 from torchferry._transport import checked
-from torchferry._workers import handle, ipc, process, start, threads
-from torchferry._workers.dispatcher import Dispatcher
+from torchferry._util import interrupts
+from torchferry._workers import output, process, start, state, threads
 from torchferry._writeback.inventory import Inventory
 from torchferry._writeback.transfer import Receiver
 
-#: How long SIGTERM gets to work.
-_TERMINATE = 1.5
 #: How many launches may run inside one another. A function that launches itself would otherwise fill the machine.
 MAX_NESTING = 3
 
@@ -39,147 +39,280 @@ def run(
     backend: str,
     *,
     unsendable: checked.Unsendable = "error",
-    timeout: float | None = None,
     group_timeout: datetime.timedelta | None = None,
 ) -> list[Any]:
-    """Returns each rank's result, and writes back. `names` starts the path to anything that cannot be sent."""
-    process.refuse_while_running_main()
-    if _context.process.launch_depth >= MAX_NESTING:
-        raise RuntimeError(f"Launches may be nested {MAX_NESTING} deep, and no more. Does the function launch itself?")
-    groups.check_backend(backend)
-    start.prepare()
-    inventory = None if task.scope is None else Inventory.take(task.roots(), task.scope)
-    sent, receiver = (task, inventory and inventory.outline), Receiver(inventory)
-
-    def exception(rank: int, failure: events.Failed) -> BaseException:
-        error = failure.raised.rebuild()
-        is_vague = failure.while_unpacking and isinstance(error, CrossingError)
-        return checked.explain_unpacking(error, sent, Route.LAUNCH, names) if is_vague else error  # type: ignore[arg-type]
-
-    with _descriptors_explained(len(devices)), contextlib.ExitStack() as stack:
-        payload = checked.pack(sent, Route.LAUNCH, names, unsendable=unsendable, fork_obstacle=start.fork_obstacle())
-        stack.callback(payload.close)
-        rendezvous = Rendezvous.open(backend, group_timeout, stack)
-        size, count, depth = len(devices), threads.threads_for(len(devices)), _context.process.launch_depth + 1
-        roles = []
-        for number, device in enumerate(devices):
-            stack.callback(os.close, stack_file := memory_file.anonymous_file())
-            identity = process.ProcessIdentity.of(process.WorkerProcess(name=f"Rank-{number}", daemon=False))
-            info = _context.RankInfo(number, number, size, size, str(device))
-            roles.append(RankRole(identity, info, rendezvous, count, depth, supervisor.pulse(), stack_file))
-        children = stack.enter_context(contextlib.closing(_Children([role.stack_file for role in roles])))
-        children.workers += start.start_workers(payload, roles, children.dispatcher)
-        payload.sent()
-        verdict = supervisor.Supervisor(children, size, timeout).run()
-        # Only now that the ranks have ended is their devices' memory free for their results.
-        with receiver.receiving(), tensors.arriving_on(tensors.home(payload.ctx, devices[0])):
-            outcomes = [] if verdict.has_failed else list(map(children.unpack, range(size)))
-    if verdict.has_failed:
-        raise verdict.blame(exception)[1]
-    states, results, observations = zip(*outcomes, strict=True)
-    receiver.finish(list(states), list(results))
-    task.review(observations)
-    return list(results)
+    """One call in new ranks, which do not outlive it."""
+    with contextlib.closing(LocalRanks(devices, backend, unsendable)) as ranks:
+        return ranks.call(task, names, group_timeout=group_timeout, is_last=True)
 
 
-class _Children:
-    """The supervisor's transport to ranks that are this process's workers."""
+class LocalRanks:
+    """The processes start with the first call, so that what cannot be sent is named before any exists."""
 
-    ranks_exit = True
+    def __init__(self, devices: Sequence[torch.device], backend: str, unsendable: checked.Unsendable) -> None:
+        groups.check_backend(backend)
+        self.devices, self._backend, self._unsendable = devices, backend, unsendable
+        self.size, self.destination = len(devices), Destination()
+        #: The kept values, by the number of their handle.
+        self.records: dict[int, handles.Record] = {}
+        self._children: Children | None = None
+        self._rendezvous: Rendezvous | None = None
+        self._resources = contextlib.ExitStack()
+        self._numbers, self._generations = itertools.count(), itertools.count(1)
+        self._fingerprint: object = None
+        #: The rank that has taken the most optimizer steps in a failed call, if the ranks differ in that.
+        self._furthest: int | None = None
+        #: For each rank that has a task of its own: whom to tell how that has ended.
+        self._submitted: dict[int, Callable[[Any], object]] = {}
+        #: The id of the last error, the rank that holds its frames, and the number of that request.
+        self._failed: tuple[int, int, int] | None = None
 
-    def __init__(self, stack_files: list[int]) -> None:
-        self.dispatcher = Dispatcher(self._hear)
-        self.workers: list[handle.Worker] = []
-        self._stack_files = stack_files
-        #: The descriptors of the outcomes that have yet to be unpacked.
-        self._outcomes: dict[int, list[int]] = {}
-        self._news: list[tuple[int, events.Event]] = []
-        self._returned: set[int] = set()
-        self._raised: set[int] = set()
-        self._exitcodes: dict[int, int] = {}
-        self._is_closing = False
+    @property
+    def children(self) -> Children:
+        if self._children is None:
+            self._children = Children(self._note_status)
+            self._resources.callback(self._children.close)
+        return self._children
 
-    def _alive(self) -> dict[int, handle.Worker]:
-        return {number: worker for number, worker in enumerate(self.workers) if number not in self._exitcodes}
-
-    def poll(self, timeout: float | None) -> list[tuple[int, events.Event]]:
-        self.dispatcher.serve(0 if self._news else timeout, list(self._alive().values()))
-        for number, worker in self._alive().items():
-            now = time.monotonic()
-            if ipc.is_ready(worker.sentinel) and (code := worker.wait(0.1)) is not None:
-                self._exitcodes[number] = code
-                self.dispatcher.drain(worker)
-                is_clean = code == 0 and number in self._returned
-                dump = [] if is_clean else stacks.read_dump(self._stack_files[number])
-                self._news.append((number, events.Ended(now, code, dump)))
-        news, self._news = self._news, []
-        return news
-
-    def _hear(self, worker: handle.Worker, event: Any, descriptors: list[int]) -> None:
-        if worker not in self.workers or self._is_closing:
-            for fd in descriptors:
-                os.close(fd)
-            return
-        number = self.workers.index(worker)
-        if isinstance(event, events.Failed):
-            self._raised.add(number)
-        elif isinstance(event, events.Returned):
-            self._outcomes[number] = descriptors
-            self._returned.add(number)
-            with contextlib.suppress(OSError):
-                ipc.send(worker.connection, "taken")
-            for other in self._alive().values() if len(self._returned) == len(self.workers) else ():
-                with contextlib.suppress(OSError):
-                    ipc.send(other.connection, "all have returned")
-        self._news.append((number, event))
-
-    def unpack(self, number: int) -> Any:
-        try:
-            return checked.unpack_file(self._outcomes.pop(number))
-        except Exception as error:
-            failures.annotate(error, number, {})
-            raise
-
-    def stacks(self, ranks: list[int]) -> dict[int, events.Stack]:
-        """Asks by signal, which also works where native code keeps the interpreter's lock."""
-        if stacks.SIGNAL is None:
-            return {}
-        for number in ranks:
-            self.workers[number].signal(stacks.SIGNAL)
-        sizes, deadline = None, time.monotonic() + 1
-        while time.monotonic() < deadline:
-            time.sleep(0.05)
-            if sizes == (sizes := [os.fstat(self._stack_files[number]).st_size for number in ranks]) and all(sizes):
-                break
-        return {number: stacks.read_dump(self._stack_files[number]) for number in ranks}
+    def processes(self) -> dict[int, Child]:
+        return {} if self._children is None else dict(self._children.by_rank)
 
     def close(self) -> None:
-        """Asks, waits for one deadline, and kills. A rank that has raised is already writing out its files."""
-        self._is_closing = True
-        is_clean = len(self._returned) == len(self.workers) and not self._alive() and not any(self._exitcodes.values())
-        try:
-            for number, worker in self._alive().items():
-                if number not in self._returned | self._raised:
-                    worker.signal(signal.SIGTERM)
-            deadline = time.monotonic() + _TERMINATE
-            while self._alive() and (left := deadline - time.monotonic()) > 0:
-                self.poll(left)
-        finally:
-            if not is_clean:
-                handle.kill_descendants(worker.pid for worker in self.workers if worker.exitcode is None)
-                for worker in self.workers:
-                    worker.kill()
-                    handle.kill_group(worker.pid)
-                for worker in self.workers:
-                    worker.wait(2)
+        self._resources.close()
+
+    def call(
+        self,
+        task: Task,
+        names: checked.Roots,
+        *,
+        timeout: float | None = None,
+        group_timeout: datetime.timedelta | None = None,
+        is_last: bool = False,
+    ) -> list[Any]:
+        """Returns each rank's result, and writes back. `names` starts the path to anything that cannot be sent."""
+        size = len(self.devices)
+        self._get_ready()
+        inventory = None if task.scope is None else Inventory.take(task.roots(), task.scope)
+        sent, receiver = (task, inventory and inventory.outline), Receiver(inventory)
+
+        def receive() -> tuple[Any, ...]:
+            with receiver.receiving(), tensors.arriving_on(tensors.home(payload.ctx, self.devices[0])):
+                states, results, observations = zip(*map(self.children.unpack, range(size)), strict=True)
+            receiver.finish(list(states), list(results))
+            return list(results), observations
+
+        with _descriptors_explained(size), contextlib.closing(self.pack(sent, names, is_last=is_last)) as payload:
             try:
-                self.dispatcher.close()
-            finally:
-                for worker in self.workers:
-                    worker.close()
-                for fd in itertools.chain(*self._outcomes.values()):
-                    os.close(fd)
-                del self._news  # the dispatcher makes a cycle with this object, which would keep them
+                number = next(self._numbers)
+                self._send_to_all(
+                    payload, requests.Request(number, payload.data, is_last, task.unpacks_again, group_timeout)
+                )
+                verdict = supervisor.Supervisor(self.children, size, timeout, self.children.turns.clock).run()
+            except BaseException as error:
+                writes_back = isinstance(error, KeyboardInterrupt) and task.scope is not None
+                if writes_back or not is_last:
+                    self.children.stop(at_one_step=isinstance(error, KeyboardInterrupt))
+                    self._compare_steps(error)
+                if writes_back and sum(child.outcome is not None for child in self.processes().values()) == size:
+                    receive()
+                elif writes_back and self.processes():
+                    failures.add_note(error, "Not every rank could be stopped, so nothing was written back.")
+                raise
+            if not verdict.has_failed:
+                # If they were to end, they have by now, and their devices' memory is free for their results.
+                results, observations = receive()
+            elif is_last:
+                self.close()  # while the payload still answers for what stayed here
+            else:
+                self.children.stop(at_one_step=False)
+        if verdict.has_failed:
+            raise self.blame(verdict, sent, names)
+        task.review(observations)
+        return results  # type: ignore[no-any-return]
+
+    def catch_up(self) -> None:
+        """Lets submitted tasks finish, and learns of the ranks that have died since the last call."""
+        if self._children is not None:
+            self.collect(0)
+            while self._submitted:
+                self.collect(None)
+            self.children.remove_ended()
+
+    def _get_ready(self) -> None:
+        self.catch_up()
+        running = len(self.processes())
+        self.destination.has_running, self.destination.has_new = running > 0, running < len(self.devices)
+        if self.destination.has_new:
+            process.refuse_while_running_main()
+            if _context.process.launch_depth >= MAX_NESTING:
+                raise RuntimeError(
+                    f"Launches may be nested {MAX_NESTING} deep, and no more. Does the function launch itself?"
+                )
+            start.prepare()
+
+    def pack(self, sent: object, names: checked.Roots, *, is_last: bool = False) -> Payload:
+        obstacle = _already_running if self.destination.has_running else start.fork_obstacle()
+        with contextlib.nullcontext() if is_last else self.destination.addressed():
+            payload = checked.pack(
+                sent, Route.LAUNCH, names, unsendable=self._unsendable, fork_obstacle=obstacle, inline=True
+            )
+        try:
+            handles.check_used(payload.ctx)
+        except BaseException:
+            payload.close()
+            raise
+        return payload
+
+    def _send_to_all(self, payload: Payload, request: requests.Request) -> None:
+        children, is_last = self.children, request.is_last
+        if children.is_group_broken:
+            furthest = None if self.destination.has_new else self._furthest
+            request.group = requests.GroupChange(next(self._generations), bool(self.records), furthest)
+        children.ranks_exit, children.is_collective, children.is_group_broken = is_last, True, False
+        running, descriptors, self._furthest = self.processes(), payload.descriptors, None
+        children.news.clear()
+        if self.destination.has_new:
+            try:
+                with contextlib.nullcontext() if is_last else self.destination.addressed():
+                    self._start(payload, request)
+            except BaseException:
+                children.is_group_broken = True
+                raise
+        if not is_last and self._fingerprint != (fingerprint := state.fingerprint()):
+            self._fingerprint = fingerprint
+            if running:
+                request.state = state.ProcessState()
+                descriptors = [*request.state.stream_descriptors(), *descriptors]
+        output.flush()  # so that what the caller has printed comes first
+        with interrupts.Deferred():
+            for number, child in running.items():
+                child.begin(request)
+                child.send(request, descriptors)
+                children.news.append((number, events.Ready()))
+        held = [] if is_last else payload.ctx.held()
+        for child in children.by_rank.values():
+            child.held = held
+        payload.sent()
+
+    def _start(self, payload: Payload, request: requests.Request) -> None:
+        if self._rendezvous is None:
+            self._rendezvous = Rendezvous.open(self._backend, request.group_timeout, self._resources)
+        size, depth = len(self.devices), _context.process.launch_depth + 1
+        shared = self._rendezvous, threads.threads_for(size), depth, supervisor.pulse()
+        roles, pipes = [], []
+        with contextlib.ExitStack() as far_ends, contextlib.ExitStack() as near_ends:
+            for number in sorted(set(range(size)) - self.children.by_rank.keys()):
+                near_ends.callback(os.close, stack_file := memory_file.anonymous_file())
+                far, near = os.pipe()
+                far_ends.callback(os.close, far)
+                near_ends.callback(os.close, near)
+                identity = process.ProcessIdentity.of(process.WorkerProcess(name=f"Rank-{number}", daemon=False))
+                info = _context.RankInfo(number, number, size, size, str(self.devices[number]))
+                roles.append(RankRole(identity, info, *shared, stack_file, far, display.has_cells(), request))
+                pipes.append(near)
+            workers = start.start_workers(payload, roles, self.children.dispatcher)
+            for role, worker, pipe in zip(roles, workers, pipes, strict=True):
+                self.children.by_rank[role.info.rank] = Child(worker, role.stack_file, pipe, request.number)
+            near_ends.pop_all()
+
+    def idle(self) -> list[int]:
+        return [number for number in self.children.alive() if number not in self._submitted]
+
+    def submit(self, rank: int, work: Payload | Task, on_end: Callable[[Any], object]) -> int:
+        """Gives an idle rank a task of its own, and returns its size. `collect` tells `on_end` how it has ended."""
+        child, self.children.is_collective = self.children.by_rank[rank], False
+        request = requests.Request(next(self._numbers), work if isinstance(work, Task) else work.data)
+        with interrupts.Deferred():
+            child.begin(request)
+            self._submitted[rank] = on_end
+            size = child.send(request, [] if isinstance(work, Task) else work.descriptors)
+        if isinstance(work, Payload):
+            child.held = work.ctx.held()
+            return checked.Received(work.data, work.descriptors).size()
+        return size
+
+    def collect(self, timeout: float | None) -> None:
+        try:
+            self.children.news = self.children.poll(timeout)
+        except BaseException:
+            self.stop_submitted()
+            raise
+        self._pass_on_news()
+
+    def stop_submitted(self) -> None:
+        try:
+            self.children.stop(at_one_step=False)
+        finally:
+            self._pass_on_news()
+
+    def _pass_on_news(self) -> None:
+        while self.children.news:
+            rank, event = self.children.news.pop(0)
+            if rank in self._submitted and not isinstance(event, (events.Ready, events.Position)):
+                self._submitted.pop(rank)(event)
+
+    def debug(self, rank: int, request: int) -> None:
+        self.catch_up()
+        if rank not in self.processes():
+            raise RuntimeError(debugging.FRAME_IS_GONE)
+        ends: list[events.Event] = []
+        self.submit(rank, requests.PostMortem(request), ends.append)
+        self.catch_up()
+        if isinstance(ends[0], events.Failed):
+            raise ends[0].raised.rebuild()
+
+    def release(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self.records.pop(number, None)
+        with interrupts.Deferred():
+            for child in self.processes().values():
+                child.send(requests.Release(numbers))
+
+    def _note_status(self, status: events.Status) -> None:
+        for number in status.kept.keys() & self.records.keys():
+            self.records[number].update(status.kept[number])
+
+    def blame(self, verdict: failures.Verdict, sent: object = None, names: checked.Roots = dict) -> BaseException:
+        def exception(rank: int, failure: events.Failed) -> BaseException:
+            error = failure.raised.rebuild()
+            if failure.while_unpacking and isinstance(error, CrossingError) and sent is not None:
+                with self.destination.addressed() if self.processes() else contextlib.nullcontext():
+                    return checked.explain_unpacking(error, sent, Route.LAUNCH, names)
+            return error
+
+        rank, error = verdict.blame(exception)
+        has_frames = isinstance(verdict.failures.get(rank), events.Failed) or verdict.overdue
+        self._failed = (id(error), rank, self.processes()[rank].request) if has_frames and self.processes() else None
+        if self._children is not None and self.children.is_collective:
+            self._compare_steps(error)
+        debugging.attach(error)
+        return error
+
+    def place_of(self, error: BaseException) -> tuple[int, int] | None:
+        """The rank that holds the frames of an error, and the number of the request that raised it."""
+        return self._failed[1:] if self._failed and self._failed[0] == id(error) else None
+
+    def rows(self) -> list[table.Row]:
+        pids = {number: child.worker.pid for number, child in self.processes().items() if not child.has_ended}
+        return [
+            table.row(n, device, pids.get(n), [r.type_name for r in self.records.values() if n not in r.losses()])
+            for n, device in enumerate(self.devices)
+        ]
+
+    def _compare_steps(self, error: BaseException) -> None:
+        steps = {number: child.status.steps for number, child in self.processes().items() if child.status}
+        if self.records and len(set(steps.values())) > 1:
+            self._furthest = max(steps, key=steps.__getitem__)
+            counts = ", ".join(f"{count} in rank {number}" for number, count in steps.items())
+            failures.add_note(
+                error,
+                f"The call had taken different numbers of optimizer steps: {counts}. At the next call, kept DDP "
+                f"wrappers and their optimizers take the state of rank {self._furthest}. Other kept values may differ.",
+            )
+
+
+def _already_running(any_threads: bool) -> str:
+    return "the ranks are running already"
 
 
 @contextlib.contextmanager

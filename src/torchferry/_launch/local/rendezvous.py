@@ -12,6 +12,7 @@ import os
 import socket
 import sys
 import tempfile
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -50,7 +51,9 @@ class Rendezvous:
         interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK) if _LOOPBACK else {}
         return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.port), **interfaces}
 
-    def join(self, here: RankInfo, fd: int | None) -> None:
-        store = dist.FileStore(self.path or f"/proc/self/fd/{fd}", -1)
+    def join(self, here: RankInfo, fd: int | None, generation: int) -> None:
+        """Each generation of the group has keys of its own."""
+        store: Any = dist.FileStore(self.path or f"/proc/self/fd/{fd}", -1)
+        store = dist.PrefixStore(str(generation), store) if generation else store
         device = torch.device(here.device or "cpu")
         groups.join(store, here.rank, here.world_size, device, self.backend, self.timeout)

@@ -1,0 +1,100 @@
+"""The tasks behind `launch` and `Ranks`: calling a function, keeping its result, and fetching that."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchferry import _context
+from torchferry._devices import accelerator, rng
+from torchferry._launch import kept
+from torchferry._launch.task import Task
+from torchferry._transport import checked
+from torchferry._writeback import placement, report
+from torchferry._writeback.links import Scope
+
+
+@dataclasses.dataclass(frozen=True)
+class Modes:
+    """What `with` blocks around the call have switched on for the calling thread."""
+
+    grad: bool
+    inference: bool
+    default_device: torch.device
+    autocast: dict[str, torch.dtype]
+
+    @classmethod
+    def capture(cls) -> Modes:
+        kinds = filter(torch.amp.is_autocast_available, filter(None, ("cpu", accelerator.kind())))
+        autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_device(), autocast)
+
+    def entered(self) -> contextlib.ExitStack:
+        with contextlib.ExitStack() as stack:
+            if self.inference:
+                stack.enter_context(torch.inference_mode())
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            if self.default_device.type != "cpu":
+                stack.enter_context(self.default_device)
+            for kind, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype))
+            return stack.pop_all()
+
+
+@dataclasses.dataclass
+class FunctionTask(Task):
+    fn: Callable[..., Any]
+    args: tuple[object, ...]
+    #: The modules, optimizers and schedulers among the arguments.
+    models: list[Any]
+    modes: Modes
+    scope: Scope | None
+    seed: int
+    advice: report.Advice | None
+    is_own_loop: bool
+
+    def named_roots(self) -> dict[str, object]:
+        return checked.argument_roots(self.fn, self.args)
+
+    def roots(self) -> dict[str, object]:
+        return self.named_roots() | {"<models>": self.models}
+
+    def set_up(self) -> None:
+        placement.move(self.models, _context.device())
+
+    def run(self) -> Any:
+        rng.seed_all(self.seed)
+        with self.modes.entered():
+            return self.fn(*self.args)
+
+
+@dataclasses.dataclass
+class KeepTask(FunctionTask):
+    number: int = 0
+
+    def to_send(self, result: object) -> None:
+        kept.here().add(self.number, result)
+
+
+@dataclasses.dataclass
+class FetchTask(Task):
+    """Every rank sends its shards of the value, and one rank the rest."""
+
+    number: int
+    sender: int
+
+    def __post_init__(self) -> None:
+        self.scope = self.advice = None
+
+    def roots(self) -> dict[str, object]:
+        return {}
+
+    def run(self) -> object:
+        return kept.here().values.get(self.number)
+
+    def sends_result(self) -> bool:
+        return _context.rank() == self.sender

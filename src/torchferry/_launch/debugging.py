@@ -1,0 +1,183 @@
+"""`input`, `breakpoint` and `error.debug()` in a rank, which all read from the caller, one rank at a time."""
+
+import builtins
+import collections
+import contextlib
+import functools
+import importlib
+import itertools
+import math
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torchferry import _context
+from torchferry._launch import events, stopping
+from torchferry._workers import output
+from torchferry._workers.link import Link
+
+#: A rank that is being stepped through keeps its turn, unless a step takes longer. It may be waiting for another rank.
+_LONGEST_STEP = 1.0
+FRAME_IS_GONE = (
+    "The frame that failed is gone. Only the ranks of a torchferry.Ranks outlive a failure, and they hold its frames "
+    "until their next call. Run the function there, or put breakpoint() in it."
+)
+
+
+# In a rank
+
+
+class _Turn:
+    #: The rank's process. Its forks just read.
+    pid = 0
+    is_taken = False
+
+
+def install() -> None:
+    _context.process.state(_Turn).pid = os.getpid()
+    builtins.input, sys.breakpointhook = _input, _breakpoint
+
+
+@contextlib.contextmanager
+def _turn(is_stepping: Callable[[], bool] = bool) -> Iterator[None]:
+    turn, link = _context.process.state(_Turn), _context.process.parent
+    if turn.is_taken or not isinstance(link, Link) or os.getpid() != turn.pid:
+        yield
+        return
+    link.exchange(events.Paused())
+    turn.is_taken = True
+    try:
+        yield
+    finally:
+        turn.is_taken = False
+        link.report(events.Resumed(is_stepping()))
+
+
+def _input(prompt: object = "", /) -> str:
+    process = _context.process
+    assert process.parent is not None
+    with _turn():
+        output.flush()
+        line = (
+            None if stopping.stopper().is_stopping else process.parent.ask(process.ancestors[0], _read, (str(prompt),))
+        )
+    if line is None:
+        raise EOFError("The call is ending, so there is no more input.")
+    return str(line)
+
+
+def _read(prompt: str) -> str:
+    return input(prompt)
+
+
+@functools.cache
+def _debugger_class() -> Any:
+    class RankPdb(importlib.import_module("pdb").Pdb):  # type: ignore[misc]
+        def interaction(self, *arguments: Any) -> None:
+            with _turn(lambda: sys.gettrace() is not None):
+                super().interaction(*arguments)
+
+    return RankPdb
+
+
+def _debugger() -> Any:
+    debugger = _debugger_class()(nosigint=True)
+    debugger.prompt = f"[rank {_context.rank()}] (Pdb) "
+    return debugger
+
+
+def _breakpoint(*args: Any, **kwargs: Any) -> None:
+    if os.environ.get("PYTHONBREAKPOINT", "") not in ("", "pdb.set_trace"):
+        sys.__breakpointhook__(*args, **kwargs)
+    else:
+        _debugger().set_trace(sys._getframe(1))
+
+
+class _Failures(dict[int, BaseException]):
+    """By the number of their request. Their frames may hold much memory, so they go at the next call."""
+
+
+def remember_failure(request: int, error: BaseException) -> None:
+    _context.process.state(_Failures)[request] = error
+
+
+def forget_failure() -> None:
+    _context.process.state(_Failures).clear()
+
+
+def post_mortem(request: int) -> None:
+    """Opens the frame that raised. Above it are only the user's."""
+    if (error := _context.process.state(_Failures).get(request)) is None:
+        raise RuntimeError(FRAME_IS_GONE)
+    entry: Any = error.__traceback__
+    while entry.tb_next and entry.tb_frame.f_globals.get("__name__", "").startswith("torchferry."):
+        entry = entry.tb_next
+    (debugger := _debugger()).reset()
+    debugger.interaction(None, entry)
+
+
+# In the caller
+
+
+class Turns:
+    """Gives the terminal to one rank at a time, and keeps a clock that stands still meanwhile."""
+
+    def __init__(self, grant: Callable[[int], object]) -> None:
+        self._grant = grant
+        self._waiting: collections.deque[int] = collections.deque()
+        self._holder: int | None = None
+        #: When the holder's turn ends by itself.
+        self.expiry = math.inf
+        self._since, self._held = 0.0, 0.0
+
+    def clock(self) -> float:
+        return (time.monotonic() if self._holder is None else self._since) - self._held
+
+    def ask(self, rank: int) -> None:
+        if rank == self._holder and self.expiry < math.inf:
+            self.expiry = math.inf
+            self._grant(rank)
+        else:
+            self._waiting.append(rank)
+            self.pass_on()
+
+    def give_up(self, rank: int, *, is_stepping: bool = False) -> None:
+        if rank == self._holder:
+            self.expiry = time.monotonic() + _LONGEST_STEP * is_stepping
+            self.pass_on()
+
+    def forget(self, rank: int) -> None:
+        self._waiting = collections.deque(each for each in self._waiting if each != rank)
+        self.give_up(rank)
+
+    def pass_on(self) -> None:
+        if self._holder is not None and time.monotonic() >= self.expiry:
+            self._holder, self.expiry, self._held = None, math.inf, self._held + time.monotonic() - self._since
+        if self._holder is None and self._waiting:
+            self._holder, self._since = self._waiting.popleft(), time.monotonic()
+            self._grant(self._holder)
+
+
+class _OpenFailures(weakref.WeakValueDictionary[tuple[int, int], Callable[[], None]]):
+    numbers = itertools.count()
+
+
+def attach(error: BaseException, open_frame: Callable[[], None] | None = None) -> None:
+    """Gives `error` its `debug` method, which works while someone holds `open_frame`. The error stays picklable."""
+    known = _context.process.state(_OpenFailures)
+    key = os.getpid(), next(known.numbers)
+    if open_frame is not None:
+        known[key] = open_frame
+    if not hasattr(type(error), "debug"):
+        earlier = vars(error).get("debug")
+        if earlier is None or getattr(earlier, "func", None) is _debug:  # it may come from a nested launch
+            vars(error)["debug"] = functools.partial(_debug, key)
+
+
+def _debug(key: tuple[int, int]) -> None:
+    if (open_frame := _context.process.state(_OpenFailures).get(key)) is None:
+        raise RuntimeError(FRAME_IS_GONE)
+    open_frame()

@@ -1,0 +1,134 @@
+"""`Ranks` under torchrun or `srun`, where every rank is its own caller and keeps its own values."""
+
+import contextlib
+import copy
+import datetime
+import functools
+import itertools
+import os
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchferry import _context
+from torchferry._devices import rng
+from torchferry._launch import failures, handles, kept, regrouping, table
+from torchferry._launch.external import in_place
+from torchferry._launch.starting_state import StartingState
+from torchferry._launch.task import Task
+from torchferry._pickling.destination import Destination
+from torchferry._transport import checked
+from torchferry._writeback import links
+
+#: How many items of a `map` each rank takes between two exchanges of results.
+_ITEMS_AT_ONCE = 256
+
+
+class RanksInPlace:
+    def __init__(self, here: _context.RankInfo, devices: Sequence[torch.device], backend: str) -> None:
+        self._here, self._device, self._backend = here, devices[here.local_rank], backend
+        self.size, self.destination = here.world_size, Destination()
+        self.records: dict[int, handles.Record] = {}
+        #: Those of the last call, which kept values may hold. Each call has new ones.
+        self._groups: dict[str, regrouping.KnownGroup] = {}
+
+    def call(
+        self,
+        task: Task,
+        names: checked.Roots,
+        *,
+        timeout: float | None,
+        group_timeout: datetime.timedelta | None,
+        is_last: bool,
+    ) -> list[Any]:
+        if not is_last:
+            vars(task)["run"] = functools.partial(self._run, task, task.run)
+        try:
+            models = getattr(task, "models", [])
+            return in_place.run(task, models, self._here, self._device, self._backend, timeout, group_timeout)
+        finally:
+            vars(task).pop("run", None)
+            for number, description in ({} if is_last else kept.here().finish_call()).items():
+                self.records[number].type_name = description.type_name
+
+    def _run(self, task: Task, run: Callable[[], object]) -> object:
+        if self._groups and all(each.group is not dist.group.WORLD for each in self._groups.values()):
+            regrouping.restore(self._groups)
+        try:
+            with self._handles_replaced(task):
+                return run()
+        finally:
+            self._groups = regrouping.describe() if self.records else {}
+
+    @contextlib.contextmanager
+    def _handles_replaced(self, task: Task) -> Iterator[None]:
+        """Nothing is pickled, so each handle gives way to its value where it is, until the call ends."""
+        walk = links.LinkWalk({"": vars(task)}, _parts)
+        values: Any = {}
+        for obj in walk if self.records else ():
+            if isinstance(obj, handles.Handle):
+                if (record := handles.record_of(obj)).destination is not self.destination:
+                    raise ValueError(f"{obj} stands for its value only in the calls of the Ranks that keeps it.")
+                values[id(obj)] = kept.find(record.number)
+        with contextlib.ExitStack() as undo:
+            for holder in reversed(walk.objects) if values else ():  # a tuple is made anew, for its own holder to take
+                found = {link: part for link, part in walk.parts[id(holder)].items() if id(part) in values}
+                if found and isinstance(holder, tuple):
+                    parts = [values.get(id(part), part) for part in holder]
+                    values[id(holder)] = tuple.__new__(type(holder), parts)
+                elif found and isinstance(holder, functools.partial):
+                    own: list[Any] = [holder.func, holder.args, holder.keywords]
+                    function, args, keywords = (values.get(id(part), part) for part in own)
+                    values[id(holder)] = functools.partial(function, *args, **keywords)
+                else:
+                    for link, part in found.items():
+                        links.assign(holder, link, values[id(part)])
+                        undo.callback(links.assign, holder, link, part)
+            yield
+
+    def map(self, run: Callable[..., Any], fn: Any, source: Iterator[Any], args: tuple[object, ...]) -> Iterator[Any]:
+        """The ranks take turns, since each reads all the items and gets all the results."""
+        for first in itertools.count(0, step := _ITEMS_AT_ONCE * self.size):
+            if not (block := list(itertools.islice(source, step))):
+                return
+            by_rank = run(_map_block, fn, args, first, block.copy)
+            yield from (by_rank[at % self.size][at // self.size] for at in range(len(block)))
+
+    def processes(self) -> dict[int, Any]:
+        return {}
+
+    def catch_up(self) -> None:
+        """A rank that dies takes its caller with it, so there is never any news."""
+
+    def release(self, numbers: list[int]) -> None:
+        kept.here().release(number for number in numbers if self.records.pop(number, None))
+
+    def rows(self) -> list[table.Row]:
+        return [table.row(self._here.rank, self._device, os.getpid(), [r.type_name for r in self.records.values()])]
+
+    def close(self) -> None:
+        self._groups = {}
+        if self.records:
+            self.release(list(self.records))
+
+
+def _parts(obj: object) -> links.Parts:
+    return links.Reader(links.Scope()).searched(obj, lambda _: False)
+
+
+def _map_block(fn: Any, args: tuple[object, ...], first: int, block: Callable[[], list[Any]]) -> list[Any]:
+    start, results, seed = StartingState((fn, args), kept.ids_in_use(), copies_values=True), [], torch.initial_seed()
+    for index, item in itertools.islice(enumerate(block(), first), _context.rank(), None, _context.world_size()):
+        rng.seed_in_use(rng.derive(seed, index) % 2**32)
+        try:
+            result = fn(item, *args)
+            results.append(copy.deepcopy(result) if start.would_alter(result) else result)
+        except Exception as error:
+            failures.add_note(error, f"It was for item {index} of the map: {reprlib.repr(item)}")
+            raise
+        finally:
+            start.restore()
+    return results

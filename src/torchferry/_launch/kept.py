@@ -1,0 +1,123 @@
+"""In a rank: the values that `Ranks.keep` has left there, and the user's code that they hold.
+
+A call sends only the globals that its own code reaches. A kept model has code of its own, so the rank tells the caller
+about that, and the caller sends its globals with each use of the handle.
+"""
+
+import gc
+import itertools
+import types
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from torchferry import _context
+from torchferry._pickling import classes, code_refs, delivery, ownership
+from torchferry._pickling.variables import Key
+from torchferry._util.walk import Walk
+from torchferry._writeback import placement
+
+#: How many objects of a value are searched for code: when it is kept, and after each later call that uses it.
+_AT_FIRST, _LATER = 50_000, 5_000
+
+
+class Description(NamedTuple):
+    """What the caller knows of a kept value."""
+
+    type_name: str
+    #: The module and the qualified name of each class, with its token if it came by value.
+    classes: frozenset[tuple[str, str, classes.Token | None]]
+    #: The module and the name of each global that its functions read.
+    globals: frozenset[tuple[str, str]]
+
+
+class KeptValues:
+    def __init__(self) -> None:
+        #: By the number of their handle.
+        self.values: dict[int, Any] = {}
+        #: Those that the present call was given, or has made.
+        self.used: set[int] = set()
+        self.in_failed_call: set[int] = set()
+        self._descriptions: dict[int, Description] = {}
+        self._globals: dict[int, set[Key]] = {}
+
+    def add(self, number: int, value: object) -> None:
+        self.values[number] = value
+        self.used.add(number)
+
+    def release(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._descriptions.pop(number, None)
+            self._globals.pop(number, None)
+            delivery.withdraw_value(self.values.pop(number, None))
+        self._free_globals()
+        gc.collect()
+
+    def clear_stale_gradients(self) -> None:
+        """A failed call leaves them at another stage in each rank, and the next backward pass would add to them."""
+        values = [self.values[number] for number in self.in_failed_call & self.values.keys()]
+        self.in_failed_call.clear()
+        for tensor in placement.tensors(placement.find(values)):
+            if tensor.is_leaf:
+                tensor.grad = None
+
+    def finish_call(self) -> dict[int, Description]:
+        """Frees what the call alone needed, and returns the descriptions that have changed."""
+        changed = {}
+        for number in self.used & self.values.keys():
+            before = self._descriptions.get(number)
+            now = self._descriptions[number] = self._describe(number, before)
+            if now != before:
+                changed[number] = now
+        self.used.clear()
+        self._free_globals()
+        return changed
+
+    def _free_globals(self) -> None:
+        delivery.withdraw_data(set().union(*self._globals.values()))
+
+    def _describe(self, number: int, before: Description | None) -> Description:
+        value, keys = self.values[number], self._globals.setdefault(number, set())
+        found, names = (set(before.classes), set(before.globals)) if before else (set(), set())
+
+        def read(code: types.CodeType, values: dict[str, Any]) -> list[object]:
+            module = str(values.get("__name__"))
+            used = [name for name in code_refs.global_names(code) if name in values] * ownership.is_users(module)
+            names.update((module, name) for name in used)
+            keys.update((id(values), name) for name in used)
+            return [values[name] for name in used]
+
+        def parts(obj: Any) -> Iterable[object]:
+            cls = type(obj)
+            if cls is types.FunctionType:
+                return [*code_refs.code_inside(obj), *read(obj.__code__, obj.__globals__)]
+            if cls is types.GeneratorType:
+                return [*gc.get_referents(obj), *(read(obj.gi_code, obj.gi_frame.f_globals) if obj.gi_frame else ())]
+            if issubclass(cls, type):
+                if not ownership.is_user_code(obj):
+                    return ()
+                found.add((obj.__module__, obj.__qualname__, classes.known_token(obj)))
+            inside = code_refs.code_inside(obj)
+            return (
+                each for each in inside if not isinstance(each, torch.Tensor) and (not isinstance(each, dict) or each)
+            )
+
+        for _ in itertools.islice(Walk({"": value}, parts), _LATER if before else _AT_FIRST):
+            pass
+        return Description(type(value).__name__, frozenset(found), frozenset(names))
+
+
+def here() -> KeptValues:
+    return _context.process.state(KeptValues)
+
+
+def find(number: int) -> Any:
+    """What a handle arrives as."""
+    here().used.add(number)
+    return here().values[number]
+
+
+def ids_in_use() -> set[int]:
+    kept = here()
+    return {id(kept.values[number]) for number in kept.used if number in kept.values}

@@ -1,0 +1,272 @@
+"""`Ranks`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from torchferry import _context
+from torchferry._devices import accelerator
+from torchferry._launch import calls, debugging, devices, groups, handles, items, table
+from torchferry._launch.external.ranks import RanksInPlace
+from torchferry._launch.local import mapping
+from torchferry._launch.local.ranks import LocalRanks
+from torchferry._launch.task import Task
+from torchferry._pickling.pack_context import Refusal
+from torchferry._transport import checked
+from torchferry._writeback import placement, report
+from torchferry._writeback.links import Scope
+
+T = TypeVar("T")
+_HANDLE_NUMBERS = itertools.count()
+
+
+class Ranks:
+    """Ranks that stay up between calls, and can keep values such as a model.
+
+    They start with the first call. An exception or an interrupt ends a call, and leaves the ranks and their values.
+
+    Example:
+        ```python
+        with torchferry.Ranks(nprocs=2) as ranks:
+            model = ranks.keep(build_model, config)
+            losses = ranks.run(train, model, loader)
+            weights = model.fetch().state_dict()
+        ```
+
+    Args:
+        nprocs: The number of ranks. By default, one for each visible GPU or other accelerator, else one.
+        device: "cpu" or "cuda:0" puts all ranks on that device, to rehearse. By default each has its own GPU, if any.
+        backend: The process group's backend, as for `launch`.
+        unsendable: What to do with an object that cannot cross, as for `launch`. Only the first call can fork.
+        timeout: The seconds that each call may run, and in `map` each item.
+    """
+
+    __module__ = "torchferry"
+
+    def __init__(
+        self,
+        nprocs: int | None = None,
+        *,
+        device: str | torch.device | None = None,
+        backend: str | None = None,
+        unsendable: checked.Unsendable = "error",
+        timeout: float | None = None,
+    ) -> None:
+        _check_timeout(timeout)
+        if backend is not None and not isinstance(backend, str):
+            raise TypeError(f'backend must be a name, such as "gloo" or "nccl", not {backend!r}')
+        checked.check_unsendable(unsendable)
+        self._ranks: LocalRanks | RanksInPlace
+        if (here := _context.external_rank()) is None:
+            chosen, usual = devices.choose(nprocs, device)
+            self._ranks = LocalRanks(chosen, backend or usual, unsendable)
+        else:
+            chosen, usual = devices.of_node(here, nprocs, device)
+            self._ranks = RanksInPlace(here, chosen, backend or usual)
+        self._timeout, self._access = timeout, _Access(self._ranks)
+        self._finalizer = weakref.finalize(self, self._access.abandon)
+        self._open_failure: Callable[[], None] | None = None
+
+    def run(
+        self, fn: Callable[..., T], /, *args: Any, write_back: bool = False, timeout: float | None = None
+    ) -> list[T]:
+        """Calls `fn(*args)` in every rank, as `launch` does, and returns the results by rank.
+
+        Args:
+            fn: The function. The ranks get it, and the globals that it uses, as they are now.
+            *args: Its arguments. A handle arrives as the rank's kept value, and anything else as a copy.
+            write_back: Whether the caller's modules, optimizers and schedulers end as rank 0's do.
+            timeout: The seconds that this call may run, in place of the limit that the ranks were given.
+
+        Raises:
+            CrossingError: Something cannot be sent, or cannot be returned.
+            RankError: A rank died or left the others waiting, or a kept value is lost. An exception in a rank is
+                raised as itself, and its `debug()` opens the frame that failed.
+        """
+        check_function(fn, "run")
+        _check_timeout(timeout)
+        task = self._task(calls.FunctionTask, fn, args, Scope() if write_back else None, report.FOR_FUNCTION)
+        return self._call(task, timeout)
+
+    def keep(self, fn: Callable[..., T], /, *args: Any) -> handles.Handle[T]:
+        """Calls `fn(*args)` in every rank, leaves each result in its rank, and returns one handle for them all."""
+        check_function(fn, "keep")
+        return self._keep(calls.KeepTask, fn, args, report.FOR_FUNCTION)
+
+    def map(self, fn: Callable[..., T], items: Iterable[Any], /, *args: Any) -> Iterator[T]:
+        """Returns an iterator over `fn(item, *args)` for each item, in order. Each item runs in one rank.
+
+        `fn` and `args` are sent now, and once. Each item starts from them as they are now, whatever the items before
+        did to them. Only kept values carry state between items. `items` is read as the iterator is, and may be endless.
+        """
+        check_function(fn, "map")
+        return self._map(fn, items, iter(items), args)
+
+    def close(self) -> None:
+        """Ends the ranks. It may be called again, and happens by itself when the caller ends or drops this object."""
+        with self._access.exclusive(even_if_closed=True):
+            self._finalizer()
+
+    def __enter__(self) -> Ranks:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return table.as_text(self._ranks.rows()) if self._finalizer.alive else "<torchferry.Ranks, closed>"
+
+    def _repr_html_(self) -> str | None:
+        return table.as_html(self._ranks.rows()) if self._finalizer.alive else None
+
+    def __reduce__(self) -> Any:
+        raise Refusal("unsupported", "It is a Ranks, which only the process that made it can call.", "pass its handles")
+
+    def _task(self, kind: Any, fn: Any, args: tuple[object, ...], scope: Scope | None, advice: Any, *more: Any) -> Any:
+        # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
+        is_plain = isinstance(self._ranks, LocalRanks) and self._ranks.devices[0].type == "cpu"
+        models = [] if is_plain and scope is None and not accelerator.is_started() else placement.find([fn, *args])
+        seed = int(torch.randint(2**32, (), device="cpu"))
+        return kind(fn, args, models, calls.Modes.capture(), scope, seed, advice, advice is report.FOR_FUNCTION, *more)
+
+    def _call(self, task: Task, timeout: float | None = None, *, is_last: bool = False) -> list[Any]:
+        seconds = self._timeout if timeout is None else timeout
+        limit, group_timeout = None if seconds == math.inf else seconds, groups.timeout_for(seconds)
+        with self._exclusive():
+            return self._ranks.call(task, task.named_roots, timeout=limit, group_timeout=group_timeout, is_last=is_last)
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        try:
+            with self._access.exclusive():
+                yield
+        except BaseException as error:
+            if isinstance(self._ranks, LocalRanks) and (place := self._ranks.place_of(error)):
+                self._open_failure = functools.partial(self._access.debug, *place)
+                debugging.attach(error, self._open_failure)
+            raise
+
+    def _keep(self, kind: Any, fn: Any, args: tuple[object, ...], advice: Any) -> handles.Handle[Any]:
+        number, homes = next(_HANDLE_NUMBERS), dict[int, Any]()
+        losses = functools.partial(_losses, homes)
+        record = self._ranks.records[number] = handles.Record(number, self._ranks.destination, losses)
+        handle = handles.make(record, functools.partial(self._fetch, record))
+        weakref.finalize(handle, self._access.release, number).atexit = False
+        try:
+            self._call(self._task(kind, fn, args, None, advice, number))
+        except BaseException:
+            del handle  # or the traceback would hold what some ranks have kept
+            raise
+        homes.update(self._ranks.processes())
+        record.held = [child.held for child in homes.values()]
+        return handle
+
+    def _fetch(self, record: handles.Record, rank: int) -> Any:
+        if not isinstance(rank, int) or not 0 <= rank < self._ranks.size:
+            raise ValueError(f"rank must be a whole number from 0 to {self._ranks.size - 1}, not {rank!r}")
+        with self._exclusive():
+            self._ranks.catch_up()
+            record.check(rank)
+        try:
+            return self._call(calls.FetchTask(record.number, rank))[rank]
+        except RuntimeError:
+            record.check()  # it may have needed the shards of a rank that has died
+            raise
+
+    def _map(self, fn: Any, given: Iterable[Any], source: Iterator[Any], args: tuple[object, ...]) -> Iterator[Any]:
+        if isinstance(self._ranks, RanksInPlace):
+            return self._ranks.map(self.run, fn, source, args)
+        timeout = None if self._timeout == math.inf else self._timeout
+        work = mapping.Mapping(self._ranks, self._keep(items.MapTask, fn, args, None), source, timeout)
+        return work.results(given, self._exclusive, self._access.when_free)
+
+
+class _Access:
+    """Lets one thread at a time use the ranks. It does not hold the `Ranks`, which can therefore be finalized."""
+
+    def __init__(self, ranks: LocalRanks | RanksInPlace) -> None:
+        self._ranks, self._pid, self._lock = ranks, os.getpid(), threading.Lock()
+        self._thread: int | None = None
+        self._pending: list[Callable[[], object]] = []
+        self._is_closed = False
+
+    @contextlib.contextmanager
+    def exclusive(self, *, even_if_closed: bool = False) -> Iterator[None]:
+        if os.getpid() != self._pid:
+            raise RuntimeError(f"These ranks belong to process {self._pid}, and only it can call them.")
+        if self._thread == threading.get_ident():
+            raise RuntimeError("These ranks are in the call that this code is part of, and cannot take another.")
+        try:
+            with self._lock:
+                if self._is_closed and not even_if_closed:
+                    raise RuntimeError("These ranks have been closed, and the values that they kept are gone.")
+                try:
+                    self._thread = threading.get_ident()
+                    yield
+                finally:
+                    self._thread = None
+        finally:
+            self._run_pending()
+
+    def when_free(self, action: Callable[[], object]) -> None:
+        """For finalizers, which may run in any thread, in the middle of anything."""
+        if os.getpid() == self._pid:
+            self._pending.append(action)
+            self._run_pending()
+
+    def _run_pending(self) -> None:
+        while self._pending and self._lock.acquire(blocking=False):
+            try:
+                if self._is_closed:
+                    self._pending.clear()
+                elif self._pending:
+                    self._pending.pop(0)()
+            finally:
+                self._lock.release()
+
+    def release(self, number: int) -> None:
+        self.when_free(functools.partial(self._ranks.release, [number]))
+
+    def abandon(self) -> None:
+        self.when_free(self._close)
+
+    def _close(self) -> None:
+        self._is_closed = True
+        self._ranks.close()
+
+    def debug(self, rank: int, request: int) -> None:
+        assert isinstance(self._ranks, LocalRanks)
+        with self.exclusive():
+            self._ranks.debug(rank, request)
+
+
+def _losses(homes: dict[int, Any]) -> dict[int, str]:
+    return {rank: child.fate for rank, child in homes.items() if child.fate}
+
+
+def _check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+
+
+def check_function(fn: object, name: str) -> None:
+    if not callable(fn) and not isinstance(fn, handles.Handle):
+        example = "map(score, texts, model)" if name == "map" else f"{name}(train, model)"
+        raise TypeError(f"{name}() takes a function and then its arguments, as in {example}, not a {type(fn).__name__}")
+
+
+def call_once(
+    ranks: Ranks, fn: Callable[..., T], args: tuple[object, ...], scope: Scope | None, advice: report.Advice | None
+) -> list[T]:
+    """The ranks' only call. They end with it, before its results take any of their devices' memory."""
+    return ranks._call(ranks._task(calls.FunctionTask, fn, args, scope, advice), is_last=True)

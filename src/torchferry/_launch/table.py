@@ -1,0 +1,30 @@
+"""How a `Ranks` shows itself."""
+
+import contextlib
+import html
+from collections.abc import Sequence
+
+import psutil
+
+Row = tuple[str, ...]
+_HEADER = ("rank", "device", "pid", "memory", "kept")
+
+
+def row(rank: int, device: object, pid: int | None, kept: Sequence[str]) -> Row:
+    state = ("not running", "")
+    with contextlib.suppress(psutil.Error):
+        if pid is not None and (size := psutil.Process(pid).memory_info().rss):
+            state = (str(pid), f"{size / 2**20:,.0f} MiB")
+    return (str(rank), str(device), *state, ", ".join(kept))
+
+
+def as_text(rows: Sequence[Row]) -> str:
+    widths = [max(map(len, column)) for column in zip(_HEADER, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in (_HEADER, *rows))
+
+
+def as_html(rows: Sequence[Row]) -> str:
+    def line(tag: str, cells: Row) -> str:
+        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    return f"<table>{line('th', _HEADER)}{''.join(line('td', cells) for cells in rows)}</table>"

@@ -1,0 +1,22 @@
+"""Keeps Ctrl-C out of the few lines that must run whole, such as those that read one message."""
+
+import signal
+import threading
+from typing import Any
+
+
+class Deferred:
+    """A block after which a SIGINT that came during it is handled."""
+
+    def __enter__(self) -> None:
+        self._came: list[Any] = []
+        is_main = threading.current_thread() is threading.main_thread()
+        self._handler = signal.getsignal(signal.SIGINT) if is_main else None
+        if callable(self._handler):
+            signal.signal(signal.SIGINT, lambda *arguments: self._came.append(arguments))
+
+    def __exit__(self, *_: object) -> None:
+        if callable(self._handler):
+            signal.signal(signal.SIGINT, self._handler)
+            if self._came:
+                self._handler(*self._came.pop())

@@ -1,0 +1,135 @@
+import collections
+import io
+import itertools
+import os
+import random
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import torchferry
+from tests.ranks.support import interrupt_once_there_is
+from torchferry import rank
+
+COUNT = 0
+
+
+def test_results_come_in_order_and_an_endless_input_is_read_as_needed(ranks):
+    assert list(ranks.map(pow, range(50_000), 2)) == [n * n for n in range(50_000)]
+    assert list(ranks.map(abs, [])) == []
+    rows = [torch.full((2,), n) for n in range(50)]
+    assert [row.tolist() for row in ranks.map(torch.neg, rows)] == [[-n, -n] for n in range(50)]
+    source = itertools.count()
+    assert list(itertools.islice(ranks.map(abs, source), 100)) == list(range(100))
+    assert next(source) < 100_000
+
+
+def test_a_rank_that_comes_free_takes_the_next_item(ranks, tmp_path):
+    def work(item):
+        while item == 0 and not (tmp_path / "all done").exists():
+            time.sleep(0.01)
+        if item == 30:
+            (tmp_path / "all done").touch()
+        return rank()
+
+    assert sorted(collections.Counter(ranks.map(work, range(31))).values()) == [1, 30]
+
+
+def change_all(item, model, optimizer, array, notes):
+    global COUNT
+    seen = (
+        model.weight.sum().item(),
+        model.weight.grad,
+        model.training,
+        len(optimizer.state),
+        array.sum(),
+        len(notes),
+        COUNT,
+    )
+    [
+        lambda: (model(torch.ones(model.in_features)).sum().backward(), optimizer.step()),
+        lambda: model.weight.data.add_(1),
+        lambda: model(torch.ones(model.in_features)).sum().backward(),
+        lambda: (model.eval(), model.requires_grad_(False), notes.append(item)),
+        lambda: array.fill(1),
+    ][item % 5]()
+    COUNT += 1
+    return seen
+
+
+@pytest.mark.parametrize("size", [2, 600])
+def test_each_item_starts_from_the_callers_state(ranks, size):
+    model = nn.Linear(size, size)
+    nn.init.zeros_(model.weight)
+    arguments = model, torch.optim.Adam(model.parameters()), np.zeros(size), []
+    assert set(ranks.map(change_all, range(23), *arguments)) == {(0, None, True, 0, 0, 0, 0)}
+    assert set(ranks.map(lambda pair: pair[0].weight.data.add_(1).mean().item(), [(model, n) for n in range(9)])) == {1}
+    assert list(ranks.map(lambda item, notes: notes.append(item) or notes, range(99), [])) == [[n] for n in range(99)]
+
+
+def test_kept_values_carry_state_and_other_calls_may_come_between(ranks):
+    seen = ranks.keep(list)
+    inner = ranks.map(lambda item: seen.append(item) or item, range(40))
+    assert [ranks.run(abs, item)[1] for item in ranks.map(lambda item: -item, inner)] == list(range(40))
+    assert sorted(seen.fetch(0) + seen.fetch(1)) == list(range(40))
+
+
+def test_items_draw_different_numbers_that_the_callers_seed_decides(ranks):
+    def draws():
+        torch.manual_seed(0)
+        return list(ranks.map(lambda _: (torch.rand(1).item(), random.random()), range(200)))
+
+    assert len(set(first := draws())) == 200 and draws() == first
+
+
+def reading_fails():
+    yield from range(700)
+    raise OSError("unreadable")
+
+
+@pytest.mark.parametrize(
+    ("work", "items", "error", "note"),
+    [
+        (lambda item: item + 0 // (item - 700), lambda: range(9000), ZeroDivisionError, "item 700 of the map: 700"),
+        (abs, lambda: [*range(700), (n for n in ())], torchferry.CrossingError, "item 700 of the map: <generator"),
+        (abs, reading_fails, OSError, ""),
+    ],
+    ids=["raises", "unsendable", "input raises"],
+)
+def test_an_error_names_the_item_and_comes_after_the_results_before_it(ranks, work, items, error, note):
+    results = []
+    with pytest.raises(error) as caught:
+        results.extend(ranks.map(work, items()))
+    assert results == list(range(700)) and note in "".join(getattr(caught.value, "__notes__", ""))
+    assert ranks.run(rank) == [0, 1]
+
+
+def test_a_death_a_timeout_and_ctrl_c(tmp_path):
+    with torchferry.Ranks(2, device="cpu", timeout=1) as ranks:
+        with pytest.raises(torchferry.RankError, match="exited with code 3") as caught:
+            list(ranks.map(lambda item: item and os._exit(3), [0, 1]))
+        assert "item 1 of the map" in caught.value.__notes__[-1]
+        pids = ranks.run(os.getpid)
+        with pytest.raises(TimeoutError, match="An item did not finish"):
+            list(ranks.map(time.sleep, [0, 60, 60]))
+        thread = interrupt_once_there_is(tmp_path / "now")
+        with pytest.raises(KeyboardInterrupt):
+            list(ranks.map(lambda item: ((tmp_path / "now").touch(), time.sleep(60)), range(9)))
+        thread.join()
+        assert next(ranks.map(time.sleep, [0, 60, 60])) is None
+        assert ranks.run(os.getpid) == pids
+
+
+def test_a_bar_is_drawn_only_on_a_terminal(ranks, monkeypatch):
+    class Stream(io.StringIO):
+        def isatty(self):
+            return self.is_terminal
+
+    for Stream.is_terminal in (False, True):
+        monkeypatch.setattr(sys, "stderr", stream := Stream())
+        list(ranks.map(abs, range(1200)))
+        assert ("100% |" in stream.getvalue() and "1,200/1,200" in stream.getvalue()) == Stream.is_terminal
