@@ -273,6 +273,9 @@ class Interrupts(Host):
             os.kill(caller, signal.SIGINT)
         return {"loss": self.own.sum()}
 
+    def on_train_end(self):
+        pass
+
 
 @pytest.mark.parametrize("framework", ["lightning", "transformers"])
 def test_a_trainer_that_is_interrupted_comes_back_at_a_whole_step_and_can_go_on(framework, tmp_path):

@@ -19,11 +19,12 @@ if TYPE_CHECKING:
     from torchferry._launch.handles import Handle
     from torchferry._launch.launch import launch
     from torchferry._launch.ranks import Ranks
+    from torchferry._parallel.module import parallel
     from torchferry._pickling.pack_context import Refusal
     from torchferry._pickling.registry import register
     from torchferry._transport.bytes import dumps, loads
     from torchferry._transport.proxy import proxy
-    from torchferry._util.user_warnings import FerryWarning, WriteBackWarning
+    from torchferry._util.user_warnings import FerryWarning, NotSplitWarning, WriteBackWarning
     from torchferry._workers.context import get_context
     from torchferry._workers.spawn import spawn
     from torchferry._workers.start import warm
@@ -41,9 +42,10 @@ _MODULES = {
     "_launch.launch": ("launch",),
     "_launch.ranks": ("Ranks",),
     "_context": ("device", "local_rank", "rank", "world_size"),
+    "_parallel.module": ("parallel",),
     "_pickling.pack_context": ("Refusal",),
     "_pickling.registry": ("register",),
-    "_util.user_warnings": ("FerryWarning", "WriteBackWarning"),
+    "_util.user_warnings": ("FerryWarning", "NotSplitWarning", "WriteBackWarning"),
     "_workers.context": ("get_context",),
     "_workers.spawn": ("spawn",),
     "_workers.start": ("warm",),
@@ -54,6 +56,7 @@ __all__ = [
     "Entry",
     "FerryWarning",
     "Handle",
+    "NotSplitWarning",
     "RankError",
     "Ranks",
     "Refusal",
@@ -71,6 +74,7 @@ __all__ = [
     "launch",
     "loads",
     "local_rank",
+    "parallel",
     "per_process",
     "proxy",
     "rank",

@@ -237,6 +237,7 @@ def _default_timeout(backend, stock=dist.distributed_c10d._get_default_timeout):
 def _abort(group):
     """gloo has no way to abort, but closes its connections when a wait times out."""
     backend = group._get_backend(torch.device("sim"))
+    runtime.enqueued = []
     _aborted.append(backend)  # its destructor would wait for the collective that is being aborted
     for peer in set(range(group.size())) - {group.rank()}:
         with contextlib.suppress(RuntimeError):
@@ -244,16 +245,15 @@ def _abort(group):
 
 
 def _finish_collectives():
-    while runtime.enqueued:
-        work, *_ = runtime.enqueued[0]
+    enqueued = runtime.enqueued
+    while enqueued:
         try:
-            work.wait()
+            enqueued[0][0].wait()
         except RuntimeError:
-            while dist.is_initialized():  # NCCL does not notice, and goes on waiting until the group is aborted
+            while runtime.enqueued is enqueued:  # NCCL does not notice, and goes on waiting until it is aborted
                 threading.Event().wait(0.05)
-            runtime.enqueued.clear()
             raise RuntimeError("NCCL communicator was aborted") from None
-        del runtime.enqueued[0]
+        del enqueued[0]
 
 
 def _collective(operator, *args, **kwargs):

@@ -12,7 +12,7 @@ from torch import nn
 
 import torchferry
 from tests.support import cross, cross_twice, output_of, run_script
-from torchferry._compat import storage_memory, torch_pickling
+from torchferry._compat import storage_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
 

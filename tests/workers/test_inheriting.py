@@ -18,10 +18,10 @@ import torch
 from torch import nn
 
 import torchferry
-from torchferry._devices import accelerator
 from tests.diagnosis.things import Holder, running
 from tests.native import Engine
 from tests.support import alone
+from torchferry._devices import accelerator
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks the caller")
 launch = functools.partial(torchferry.launch, nprocs=2, device="cpu")

@@ -21,6 +21,9 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     run, check, doctor = (
         commands.add_parser(name, help=text, description=text, allow_abbrev=False) for name, text in _COMMANDS.items()
     )
+    text = "share out each call of a model among N processes (default with --device: one for each GPU)"
+    run.add_argument("--nprocs", type=int, metavar="N", help=text)
+    run.add_argument("--device", metavar="D", help="with --nprocs: put all processes on this device, such as cpu")
     doctor.add_argument("--json", action="store_true", help="print JSON")
     check.add_argument("--json", action="store_true", help="print JSON, and send the script's own output to stderr")
     mode = check.add_mutually_exclusive_group()

@@ -18,6 +18,14 @@ _RUNNERS = (__name__, "runpy", cpython.__name__)
 
 def main(options: argparse.Namespace) -> int:
     install(unsendable=options.unsendable)
+    if options.nprocs is not None or options.device is not None:
+        from torchferry._parallel.automatic import Automatic
+
+        try:
+            Automatic(options.nprocs, options.device).install()
+        except (ValueError, RuntimeError) as error:
+            print(f"torchferry: {error}", file=sys.stderr)
+            return 2
     return execute(options)
 
 

@@ -5,10 +5,12 @@ Importing this does not import torch, which a worker may never need.
 
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import hashlib
 import importlib
 import os
+import pickle
 import random
 import sys
 from typing import TYPE_CHECKING, Any
@@ -107,6 +109,21 @@ class GlobalState:
         if device is None:
             device = _context.process.state(_Deferred).device_state(cpu)
         return cls(cpu, random.getstate(), numpy and numpy.get_state(), device)
+
+    def to_bytes(self) -> bytes:
+        """For every step of a loop, where pickling its tensors would take too long."""
+        tensors = (
+            each if each is None else ctypes.string_at(each.data_ptr(), len(each)) for each in (self.cpu, self.device)
+        )
+        return pickle.dumps((self.python, self.numpy, *tensors))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "GlobalState":
+        import torch
+
+        python, numpy, *tensors = pickle.loads(data)
+        cpu, device = (each and torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in tensors)
+        return cls(cpu, python, numpy, device)
 
     def restore(self, *, seed_device: bool = True) -> None:
         """With `seed_device`, an accelerator that has started since gets the seed that it would have started with."""

@@ -77,6 +77,10 @@ class Holding:
     grace: float
 
 
+class Message:
+    """The base of what a task sends to whoever has submitted it."""
+
+
 class Stopped:
     """It has left the user's code, as it was told to."""
 

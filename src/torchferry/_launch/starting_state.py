@@ -1,4 +1,4 @@
-"""Puts a function and its arguments back as they were, so that one item of a `map` cannot affect the next."""
+"""Notices what has changed among the objects that some code can reach, and puts them back as they were."""
 
 import collections
 import copy
@@ -19,93 +19,103 @@ from torchferry._util.walk import Walk
 from torchferry._writeback import digests, links, placement
 
 #: Of a longer container, only the length and a few elements are watched.
-_LONG, _MOST_OBJECTS = 1000, 50_000
+_LONG, _MOST_OBJECTS = 1000, 100_000
 _MUTABLE = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque, collections.Counter)
 _MISSING = object()
 
 
-class StartingState:
-    """It covers tensors, arrays, generators, containers, modules, optimizers and the user's own objects and variables.
+class ObjectState:
+    """It covers containers, generators, modules, optimizers, and the user's own objects and variables.
 
-    Without `copies_values` it takes no memory for tensors and arrays, and can only tell that they have changed.
+    It only lists the tensors and arrays. It does not enter the objects whose ids are `skipped`.
     """
 
-    def __init__(self, roots: object, kept: Container[int], *, copies_values: bool = False) -> None:
-        self._kept = kept
+    #: Otherwise only those that the code itself may assign.
+    watches_all_variables = False
+
+    def __init__(self, roots: object, skipped: Container[int]) -> None:
+        self._skipped = skipped
         self._containers: list[tuple[Any, Any]] = []
-        self._long: list[Any] = []
+        self._long: list[tuple[Any, int]] = []
         self._cells: list[tuple[types.CellType, object]] = []
         self._variables: list[tuple[Any, str, object]] = []
-        self._values: list[Any] = []
         self._generators: list[tuple[object, object, object]] = []
+        self.tensors: list[torch.Tensor] = []
+        self.arrays: list[Any] = []
         for _ in itertools.islice(Walk({"": roots}, self._note), _MOST_OBJECTS):
             pass
-        self._restored = {id(each) for each, _ in self._containers} | {*map(id, self._values)}
-        self._referents = fingerprints.Referents([each for each, _ in (*self._containers, *self._cells)])
-        self._leaves = [
-            (each, each.requires_grad, each.grad) for each in self._values if torch.is_tensor(each) and each.is_leaf
-        ]
-        self._copies = [
-            each.detach().clone() if torch.is_tensor(each) else each.copy() for each in self._values * copies_values
-        ]
-        self._marks = self._take_marks()
-        #: Whether there is nothing that an item could change.
-        self.is_constant = not any(
-            (self._containers, self._long, self._cells, self._variables, self._values, self._generators)
-        )
+        self._referents = self._take_referents()
+
+    def _take_referents(self) -> fingerprints.Referents:
+        return fingerprints.Referents([each for each, _ in (*self._containers, *self._cells)])
 
     def _note(self, obj: Any) -> Iterable[object]:
         cls = type(obj)
-        if id(obj) in self._kept or issubclass(cls, types.ModuleType):
-            return ()
-        if issubclass(cls, torch.Tensor):
-            self._values += [obj] * (placement.is_dense(obj) and not (obj.is_cpu and obj.is_shared()))
-            return [obj.grad] if obj.is_leaf else ()
-        if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
-            self._values += [obj] * digests.is_private(obj)
-            return ()
-        if rng.is_generator(obj):
-            self._generators.append((obj, rng.state_of(obj), digests.generator_checksum(obj)))
+        if id(obj) in self._skipped or issubclass(cls, types.ModuleType):
             return ()
         if cls in _MUTABLE:
-            self._long.append(obj) if len(obj) > _LONG else self._containers.append((obj, copy.copy(obj)))
-            return digests.spread(objects.elements(obj), len(obj), _LONG)
-        if cls is types.FunctionType:
+            if len(obj) > _LONG:
+                self._long.append((obj, len(obj)))
+            else:
+                self._containers.append((obj, copy.copy(obj) if obj else ()))
+            return digests.spread(objects.elements(obj), len(obj), _LONG) if obj else ()
+        if issubclass(cls, torch.Tensor):
+            self.tensors.append(obj)
+        elif cls is getattr(sys.modules.get("numpy"), "ndarray", None):
+            self.arrays += [obj] * digests.is_private(obj)
+        elif rng.is_generator(obj):
+            self._generators.append((obj, rng.state_of(obj), digests.generator_checksum(obj)))
+        elif cls is types.FunctionType:
             return self._note_function(obj) if ownership.is_user_code(obj) else code_refs.code_inside(obj)
-        if issubclass(cls, type):
+        elif issubclass(cls, type):
             members = variables.of_class(obj) if ownership.is_user_code(obj) else []
-            self._variables += [(obj, each.name, each.value) for each in members if not callable(each.value)]
+            watched = [each for each in members if self.watches_all_variables or not callable(each.value)]
+            self._variables += [(obj, each.name, each.value) for each in watched]
             return [*obj.__bases__, *(each.value for each in members)]
-        is_entered = issubclass(cls, (*links.STATEFUL, tuple, *variables.METHODS)) or ownership.is_user_code(obj)
-        is_entered |= cls.__name__.endswith(("Namespace", "Dataset", "DataLoader", "partial", "method"))
-        return code_refs.code_inside(obj) if is_entered else ()
+        elif self._is_entered(obj):
+            if objects.container_of(cls) in (dict, list, collections.OrderedDict) and len(obj) <= _LONG:
+                self._long.append((obj, len(obj)))
+            return [*code_refs.code_inside(obj), *([objects.namespace(obj)] if objects.container_of(cls) else [])]
+        return ()
+
+    def _is_entered(self, obj: object) -> bool:
+        cls = type(obj)
+        is_holder = issubclass(cls, (*links.STATEFUL, tuple, dict, *variables.METHODS)) or ownership.is_user_code(obj)
+        return is_holder or cls.__name__.endswith(("Namespace", "Dataset", "DataLoader", "partial", "method"))
 
     def _note_function(self, function: types.FunctionType) -> list[object]:
-        values = code_refs.cell_values(function)
-        written = {name for code in bytecode.nested_code(function.__code__) for name in bytecode.globals_written(code)}
-        written |= bytecode.attributes_written(function.__code__)
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self._cells += (
-                [(cell, values[name])] if name in values and bytecode.writes_closure(function.__code__) else []
-            )
-        used = links.globals_of(function)
-        self._variables += [(holder, key, holder[key]) for name, (holder, key) in used.items() if key in written]
-        return [*code_refs.code_inside(function), *(holder[key] for holder, key in used.values())]
+        code, values, used = function.__code__, code_refs.cell_values(function), links.globals_of(function)
+        if self.watches_all_variables or bytecode.writes_closure(code):
+            cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+            self._cells += [(cell, values[name]) for name, cell in cells if name in values]
+        written = {name for inner in bytecode.nested_code(code) for name in bytecode.globals_written(inner)}
+        used |= {name: (function.__globals__, name) for name in written}
+        written |= bytecode.attributes_written(code)
+        watched = [(holder, key) for holder, key in used.values() if self.watches_all_variables or key in written]
+        self._variables += [(holder, key, holder.get(key, _MISSING)) for holder, key in watched]
+        return [*code_refs.code_inside(function), *(holder.get(key) for holder, key in used.values())]
 
-    def would_alter(self, result: object) -> bool:
-        """Whether `restore` may change `result`, because it holds some of this state."""
-        inside = itertools.islice(Walk({"": result}, code_refs.code_inside), _LONG if self._restored else 0)
-        return not self._restored.isdisjoint(map(id, inside))
-
-    def _take_marks(self) -> list[object]:
-        values = [
-            (sharding.version(each) if torch.is_tensor(each) else 0, digests.sample(each, 1 << 16))
-            for each in self._values
+    def _changed_variables(self) -> list[tuple[Any, str, object]]:
+        return [
+            (holder, name, value)
+            for holder, name, value in self._variables
+            if (holder if type(holder) is dict else vars(holder)).get(name, _MISSING) is not value
         ]
-        return [*map(len, self._long), *values]
+
+    def _have_long_ones_changed(self) -> bool:
+        return any(len(container) != size for container, size in self._long)
+
+    def has_changed(self) -> bool:
+        have_drawn = any(digests.generator_checksum(each) != checksum for each, _, checksum in self._generators)
+        return (
+            have_drawn
+            or not self._referents.are_unchanged()
+            or bool(self._changed_variables())
+            or self._have_long_ones_changed()
+        )
 
     def restore(self) -> bool:
-        """Returns False if tensors, arrays or long containers have changed, and so must be made again."""
+        """Returns False if a long container has changed, which cannot be undone."""
         if not self._referents.are_unchanged():
             for container, saved in self._containers:
                 if len(container) != len(saved) or not all(map(operator.is_, _flat(container), _flat(saved))):
@@ -113,13 +123,52 @@ class StartingState:
                     (container.extend if hasattr(container, "extend") else container.update)(saved)
             for cell, value in self._cells:
                 cell.cell_contents = value
-            self._referents = fingerprints.Referents([each for each, _ in (*self._containers, *self._cells)])
-        for holder, name, value in self._variables:
-            if (holder if type(holder) is dict else vars(holder)).get(name, _MISSING) is not value:
-                variables.assign(holder, name, value)
+            self._referents = self._take_referents()
+        for holder, name, value in self._changed_variables() if self._variables else ():
+            holder.pop(name, None) if value is _MISSING else variables.assign(holder, name, value)
         for generator, state, checksum in self._generators:
             if digests.generator_checksum(generator) != checksum:
                 rng.set_state(generator, state)
+        if not (self._long and self._have_long_ones_changed()):
+            return True
+        for container, size in self._long:
+            if type(container) is list:
+                del container[size:]
+        return False
+
+
+class StartingState(ObjectState):
+    """For `map`, so that one item cannot affect the next. It also covers the values of tensors and arrays.
+
+    Without `copies_values` it takes no memory for those, and can only tell that they have changed.
+    """
+
+    def __init__(self, roots: object, kept: Container[int], *, copies_values: bool = False) -> None:
+        super().__init__(roots, kept)
+        tensors = [each for each in self.tensors if placement.is_dense(each) and not (each.is_cpu and each.is_shared())]
+        self._leaves = [(each, each.requires_grad, each.grad) for each in tensors if each.is_leaf]
+        self._values: list[Any] = [*tensors, *(grad for *_, grad in self._leaves if grad is not None), *self.arrays]
+        self._copies = [
+            each.detach().clone() if torch.is_tensor(each) else each.copy() for each in self._values * copies_values
+        ]
+        self._marks = self._take_marks()
+        self._restored = {id(each) for each, _ in self._containers} | {*map(id, self._values)}
+        #: Whether there is nothing that an item could change.
+        self.is_constant = not any((self._restored, self._long, self._cells, self._variables, self._generators))
+
+    def would_alter(self, result: object) -> bool:
+        """Whether `restore` may change `result`, because it holds some of this state."""
+        inside = itertools.islice(Walk({"": result}, code_refs.code_inside), _LONG if self._restored else 0)
+        return not self._restored.isdisjoint(map(id, inside))
+
+    def _take_marks(self) -> list[object]:
+        return [
+            (torch.is_tensor(each) and sharding.version(each), digests.sample(each, 1 << 16)) for each in self._values
+        ]
+
+    def restore(self) -> bool:
+        """Returns False if tensors, arrays or long containers have changed, and so must be made again."""
+        is_whole = super().restore()
         if self._marks and self._take_marks() != self._marks:
             if not self._copies:
                 return False
@@ -129,7 +178,7 @@ class StartingState:
         for tensor, requires_grad, gradient in self._leaves:
             if tensor.requires_grad != requires_grad or tensor.grad is not gradient:
                 tensor.requires_grad, tensor.grad = requires_grad, gradient
-        return True
+        return is_whole
 
 
 def _flat(container: Any) -> Iterable[object]:

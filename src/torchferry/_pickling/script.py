@@ -65,6 +65,10 @@ class _FirstAnswer(list[Script | None]):
     """It holds for as long as those workers do."""
 
 
+def never_run_in(receivers: destination.Destination) -> None:
+    receivers.state(_FirstAnswer).append(None)
+
+
 def _decide(decided: ScriptDecisions, starting: bool) -> Script | None:
     if not starting and decided.at_last_start:
         return decided.at_last_start[0]

@@ -19,6 +19,12 @@ class FerryWarning(UserWarning):
     __module__ = "torchferry"
 
 
+class NotSplitWarning(FerryWarning):
+    """A module that `parallel` was given runs whole, on one device. Its numbers are right, but it is not faster."""
+
+    __module__ = "torchferry"
+
+
 class WriteBackWarning(FerryWarning):
     """The ranks changed something, and the caller has not got that change, or has only rank 0's.
 

@@ -33,6 +33,8 @@ class Link:
         self._connection, self._fork_socket = connection, fork_socket
         #: Those that came while a thread was waiting for an answer.
         self._commands: collections.deque[tuple[Command, list[int]]] = collections.deque()
+        #: Whether `tell` does nothing.
+        self.is_muted = False
         self._make_locks()
         if fork_socket is not None:
             ipc.inherited(fork_socket)
@@ -70,7 +72,8 @@ class Link:
 
     def tell(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> None:
         with contextlib.suppress(ConnectionError):  # the parent has stopped listening, and is about to end this worker
-            self.report(CallRequest(owner, _pack_call(function, args), wants_answer=False))
+            if not self.is_muted:
+                self.report(CallRequest(owner, _pack_call(function, args), wants_answer=False))
 
     def ask(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> Any:
         answer = self.exchange(CallRequest(owner, _pack_call(function, args), wants_answer=True))

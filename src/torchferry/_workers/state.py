@@ -197,19 +197,14 @@ class ProcessState:
         filters += [(action, text, _category(kind), *rest) for action, text, kind, *rest in self.warning_filters]
 
 
-def fingerprint() -> object:
-    """Changes when a `ProcessState` would, and is quicker to take."""
-    folders = working_directory(), sys.path[:], sys.argv[:], sys.getrecursionlimit()
-    program = list(vars(sys.modules["__main__"])), len(_context.process.state(ProcessChanges).repeated_in_workers)
-    return (
-        cpython.environment(),
-        folders,
-        program,
-        output.fingerprint(),
-        logs.fingerprint(),
-        warnings.filters[:],
-        flags.capture(),
-    )
+def fingerprint(*, of_settings_only: bool = False) -> object:
+    """Changes when a `ProcessState` would, and is quicker to take. The settings are what can change a computation."""
+    settings = cpython.environment(), working_directory(), flags.capture()
+    if of_settings_only:
+        return settings
+    program = sys.path[:], sys.argv[:], sys.getrecursionlimit(), list(vars(sys.modules["__main__"]))
+    repeated = len(_context.process.state(ProcessChanges).repeated_in_workers)
+    return settings, program, repeated, output.fingerprint(), logs.fingerprint(), warnings.filters[:]
 
 
 def _name_of(category: Any) -> Any:

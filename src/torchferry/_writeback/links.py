@@ -1,11 +1,13 @@
 """How objects hold one another, in terms that mean the same in the caller and in a rank."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
 import gc
 import itertools
 import logging
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -257,3 +259,33 @@ class LinkWalk(Walk):
                 text += f"[{link[0]!r}]" if name is None else f"[{name}]" if name.isdigit() else f".{name}"
             is_member = link in MODULE_TABLES
         return text
+
+
+def substitute(walk: LinkWalk, values: dict[int, Any], undo: contextlib.ExitStack) -> None:
+    """In all that `walk` has met, puts these values in place of the objects with these ids, until `undo` is closed.
+
+    A tuple or a `partial` is made anew, for its own holder to take.
+    """
+
+    def new(obj: Any) -> Any:
+        if id(obj) not in values:
+            values[id(obj)] = obj
+            if isinstance(obj, (tuple, functools.partial)) and id(obj) in walk.parts:
+                before = obj if isinstance(obj, tuple) else (obj.func, obj.args, obj.keywords)
+                if any(map(operator.is_not, parts := list(map(new, before)), before)):
+                    values[id(obj)] = _made_of(obj, parts)
+        return values[id(obj)]
+
+    for holder in walk.objects if values else ():
+        for link, part in (
+            [] if isinstance(holder, (tuple, functools.partial)) else list(walk.parts[id(holder)].items())
+        ):
+            if new(part) is not part:
+                assign(holder, link, values[id(part)])
+                undo.callback(assign, holder, link, part)
+
+
+def _made_of(original: Any, parts: list[Any]) -> object:
+    if isinstance(original, functools.partial):
+        return functools.partial(parts[0], *parts[1], **parts[2])
+    return type(original)(parts) if hasattr(type(original), "n_fields") else tuple.__new__(type(original), parts)

@@ -67,26 +67,14 @@ class RanksInPlace:
     def _handles_replaced(self, task: Task) -> Iterator[None]:
         """Nothing is pickled, so each handle gives way to its value where it is, until the call ends."""
         walk = links.LinkWalk({"": vars(task)}, _parts)
-        values: Any = {}
+        values: dict[int, object] = {}
         for obj in walk if self.records else ():
             if isinstance(obj, handles.Handle):
                 if (record := handles.record_of(obj)).destination is not self.destination:
                     raise ValueError(f"{obj} stands for its value only in the calls of the Ranks that keeps it.")
                 values[id(obj)] = kept.find(record.number)
         with contextlib.ExitStack() as undo:
-            for holder in reversed(walk.objects) if values else ():  # a tuple is made anew, for its own holder to take
-                found = {link: part for link, part in walk.parts[id(holder)].items() if id(part) in values}
-                if found and isinstance(holder, tuple):
-                    parts = [values.get(id(part), part) for part in holder]
-                    values[id(holder)] = tuple.__new__(type(holder), parts)
-                elif found and isinstance(holder, functools.partial):
-                    own: list[Any] = [holder.func, holder.args, holder.keywords]
-                    function, args, keywords = (values.get(id(part), part) for part in own)
-                    values[id(holder)] = functools.partial(function, *args, **keywords)
-                else:
-                    for link, part in found.items():
-                        links.assign(holder, link, values[id(part)])
-                        undo.callback(links.assign, holder, link, part)
+            links.substitute(walk, values, undo)
             yield
 
     def map(self, run: Callable[..., Any], fn: Any, source: Iterator[Any], args: tuple[object, ...]) -> Iterator[Any]:

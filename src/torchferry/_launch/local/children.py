@@ -1,5 +1,6 @@
 """The supervisor's transport to ranks that are this process's workers: it hears them, stops them and ends them."""
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -45,6 +46,8 @@ class Child:
     #: Why it is gone, as a sentence without its capital.
     fate: str | None = None
     has_ended: bool = False
+    #: What its task has sent, with the descriptors.
+    messages: collections.deque[tuple[events.Message, list[int]]] = dataclasses.field(default_factory=collections.deque)
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> int:
         with contextlib.suppress(ConnectionError):  # it has died, which `poll` will report
@@ -66,7 +69,13 @@ class Child:
             self.outcome.close()
             self.outcome = None
 
+    def drop_messages(self) -> None:
+        while self.messages:
+            for fd in self.messages.pop()[1]:
+                os.close(fd)
+
     def release(self) -> None:
+        self.drop_messages()
         self.drop_outcome()
         self.worker.close()
         self.held = None
@@ -129,7 +138,9 @@ class Children:
                 os.close(fd)
             return
         child = self.by_rank[number]
-        if isinstance(event, events.Paused):
+        if isinstance(event, events.Message):
+            child.messages.append((event, descriptors))
+        elif isinstance(event, events.Paused):
             self.turns.ask(number)
         elif isinstance(event, events.Resumed):
             self.turns.give_up(number, is_stepping=event.is_stepping)

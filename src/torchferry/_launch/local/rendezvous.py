@@ -26,7 +26,7 @@ _LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 
 @dataclasses.dataclass(frozen=True)
 class Rendezvous:
-    backend: str
+    backend: str | None
     timeout: datetime.timedelta | None
     #: The store's file: by path, or where that is None, by a descriptor.
     path: str | None
@@ -35,7 +35,7 @@ class Rendezvous:
     port: int
 
     @classmethod
-    def open(cls, backend: str, timeout: datetime.timedelta | None, stack: contextlib.ExitStack) -> Rendezvous:
+    def open(cls, backend: str | None, timeout: datetime.timedelta | None, stack: contextlib.ExitStack) -> Rendezvous:
         reserved = stack.enter_context(socket.socket())
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
@@ -53,6 +53,8 @@ class Rendezvous:
 
     def join(self, here: RankInfo, fd: int | None, generation: int) -> None:
         """Each generation of the group has keys of its own."""
+        if self.backend is None:
+            return
         store: Any = dist.FileStore(self.path or f"/proc/self/fd/{fd}", -1)
         store = dist.PrefixStore(str(generation), store) if generation else store
         device = torch.device(here.device or "cpu")

@@ -1,0 +1,163 @@
+"""Keeps the replicas' copies of a module like the caller's.
+
+Its tensors are copied to shared memory for every call, since no counter sees a write through `.data`. The rest is sent
+again when any object that it leads to has changed. A change that this misses still shows in the processes' traces.
+"""
+
+import dataclasses
+import inspect
+import itertools
+import re
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchferry._compat import dispatch
+from torchferry._launch.starting_state import ObjectState
+from torchferry._parallel import channel, passes, replica
+from torchferry._parallel.replicas import Replicas
+from torchferry._parallel.sharded import NotSplit, ShardedTensor, described_line
+from torchferry._pickling import ownership
+from torchferry._workers import state
+from torchferry._writeback import digests
+
+_NUMBERS = itertools.count()
+#: torch's older `weight_norm`, `spectral_norm` and pruning compute `weight` from these in each call, and leave it.
+_REPARAMETRIZED = re.compile(r"(.+)_(g|orig)")
+
+
+class ModuleState(ObjectState):
+    """It also enters the objects of the model's own libraries, such as a configuration."""
+
+    watches_all_variables = True
+
+    def __init__(self, roots: object, module: nn.Module) -> None:
+        self._packages, self._module = set[str](), module
+        self.modules: list[nn.Module] = []
+        self.derived: dict[int, object] = {}
+        super().__init__(roots, ())
+        del self._module
+        self._checksums = self._take_checksums()
+
+    def _note(self, obj: Any) -> Iterable[object]:
+        if isinstance(obj, nn.Module):
+            self.modules.append(obj)
+            names = (
+                found[1]
+                for name, _ in obj.named_parameters(recurse=False)
+                if (found := _REPARAMETRIZED.fullmatch(name))
+            )
+            self.derived |= {id(vars(obj)[name]): obj for name in names if name in vars(obj)}
+        return () if isinstance(obj, Transparent) or id(obj) in self.derived else super()._note(obj)
+
+    def _is_entered(self, obj: object) -> bool:
+        package = type(obj).__module__.partition(".")[0]
+        if not self._packages:
+            bases = {base for each in self._module.modules() for base in type(each).__mro__}
+            self._packages = {base.__module__.partition(".")[0] for base in bases}
+        is_models = (
+            package in self._packages and package != "builtins" and not type(obj).__module__.startswith("torch.utils")
+        )
+        is_framework = "lightning" in package and not isinstance(obj, nn.Module)  # a trainer changes with every step
+        return super()._is_entered(obj) or ((is_models or dataclasses.is_dataclass(obj)) and not is_framework)
+
+    def _take_checksums(self) -> list[object]:
+        return [digests.sample(each, 1 << 16) for each in self.arrays]
+
+    def has_changed(self) -> bool:
+        return super().has_changed() or self._take_checksums() != self._checksums
+
+
+class Transparent:
+    """The base of what `parallel` puts on a module, and which is no part of its state."""
+
+
+class Mirror:
+    def __init__(self, replicas: Replicas) -> None:
+        self.replicas, self.number, self.outbox = replicas, next(_NUMBERS), channel.Outbox()
+        self.tensors: list[torch.Tensor] = []
+        self._state: ModuleState | None = None
+        self._sent_with: object = None
+        weakref.finalize(self, replicas.drop, self.number, is_module=True).atexit = False
+
+    def forget(self) -> None:
+        self._sent_with = None
+
+    def _look(self, module: nn.Module) -> ModuleState:
+        return ModuleState([module, dispatch.global_hook_tables()], module)
+
+    def refresh(self, module: nn.Module) -> channel.Parcel:
+        surroundings = state.fingerprint(of_settings_only=True)
+        is_serving = self.replicas.are_serving()
+        if not is_serving or self._sent_with != (self.replicas.generation, surroundings) or self._state.has_changed():  # type: ignore[union-attr]
+            self._send(module)
+            self._sent_with = self.replicas.generation, state.fingerprint(of_settings_only=True)
+        self.replicas.finish_aborting()
+        return self.outbox.write(self.tensors)
+
+    def _send(self, module: nn.Module) -> None:
+        self._sent_with, self._state = None, self._look(module)
+        if hooks := dispatch.backward_hooks(self._state.modules):
+            raise NotSplit(f"it has a backward hook, {_place(hooks[0])}")
+        self.tensors = list(filter(passes.is_plain_tensor, self._state.tensors))
+        substitutes = {
+            id(each): (replica.placeholder, (type(each) is nn.Parameter, tuple(each.shape), each.dtype, each.is_cpu))
+            for each in self.tensors
+        }
+        self.replicas.send_module(replica.ModuleCopy(self.number, module, self.tensors), substitutes)
+
+    def roll_back(self) -> None:
+        if self._state is not None:
+            self._state.restore()
+        for tensor, before in zip(self.tensors, self.outbox.views, strict=True):
+            if type(tensor) is not nn.Parameter and tensor.shape == before.shape and not tensor.cpu().equal(before):
+                tensor.data.copy_(before)
+        self.forget()
+
+    def accept_changes(self, module: nn.Module, *, by_all: bool) -> bool:
+        """After a forward pass, which may count its calls or fill a cache, but must not keep an activation.
+
+        Returns whether the module now holds a weight that is part of the pass's graph.
+        """
+        assert self._state is not None
+        if self._state.has_changed():
+            now, known = self._look(module), {*map(id, self._state.tensors)}
+            new = [each for each in now.tensors if id(each) not in known]
+            if kept := [each for each in new if type(each) is ShardedTensor or each.grad_fn is not None]:
+                raise NotSplit(self._how_kept(module, kept[0], now))
+            self._state = now
+            if new or not by_all:
+                self.forget()
+        return bool(self._state.derived)
+
+    def _how_kept(self, module: nn.Module, activation: torch.Tensor, now: ModuleState) -> str:
+        for holder in now.modules:
+            for name, value in (*vars(holder).items(), *holder.named_buffers(recurse=False)):
+                is_own = name not in vars(nn.Module()) and not isinstance(value, Transparent)
+                if is_own and any(each is activation for each in passes.walk([value]).objects):
+                    return f"it keeps an activation in `{name}`, at {_place(holder.forward, f'self.{name}')}"
+        if hooks := [
+            hook
+            for hook in dispatch.forward_hooks(now.modules)
+            if ownership.is_user_code(getattr(hook, "func", hook)) or inspect.ismethod(hook)
+        ]:
+            return f"a hook keeps an activation, at {_place(hooks[0])}"
+        return f"it keeps an activation, in {self.place_of_forward(module)}"
+
+    def place_of_forward(self, module: nn.Module) -> str:
+        return _place(module.forward)
+
+
+def _place(function: Any, text: str = "") -> str:
+    """The first line of a function that has this text."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if code is None:
+        return repr(function)
+    lines = (described_line(code.co_filename, line) for *_, line in code.co_lines() if line)
+    return next(
+        (line for line in lines if text and text in line), described_line(code.co_filename, code.co_firstlineno)
+    )
