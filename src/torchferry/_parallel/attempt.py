@@ -36,13 +36,19 @@ class Choice:
     dim: int
     #: The origins of the inputs that turned out not to have rows, such as a mask as long as the batch.
     unwanted: int = 0
+    #: Whether inputs and new constants with that size in another dimension are split as well.
+    is_generous: bool = False
 
-    def inputs(self, tensors: list[torch.Tensor]) -> list[channel.Input]:
-        size, found = tensors[self.position].shape[self.dim], []
+    def inputs(self, tensors: list[torch.Tensor], split: RowSplit) -> list[channel.Input]:
+        found = []
         for at, each in enumerate(tensors):
-            origins = PRIMARY if at == self.position else 4 << at
-            has_rows = each.shape[self.dim : self.dim + 1] == (size,) and type(each) is not nn.Parameter
-            rows = Rows(self.dim) if has_rows and not origins & self.unwanted else None
+            origins, rows = PRIMARY if at == self.position else 4 << at, split.guess(each.shape, self.dim)
+            if (
+                type(each) is nn.Parameter
+                or origins & self.unwanted
+                or not (self.is_generous or rows == Rows(self.dim))
+            ):
+                rows = None
             found.append(channel.Input(rows, each.requires_grad and torch.is_grad_enabled(), origins))
         return found
 
@@ -92,9 +98,10 @@ class _PlainPickler(pickle.Pickler):
 def run(module: nn.Module, mirror: Mirror, arguments: Arguments, choice: Choice, usage: Usage) -> Any:
     """Returns the call's result. If it raises, the module, the arguments and the generators are as they were."""
     replicas, tensors = mirror.replicas, arguments.tensors
-    split, inputs = RowSplit.of(tensors[choice.position].shape[choice.dim], replicas.size), choice.inputs(tensors)
+    inputs = choice.inputs(tensors, split := RowSplit.of(tensors[choice.position].shape[choice.dim], replicas.size))
     modes = dataclasses.replace(Modes.capture(), inference=False)
     step = Step(split, replicas.exchange, replicas.device, is_forward=True)
+    step.likely_dim = choice.dim if choice.is_generous else None
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(modes.grad))
@@ -105,6 +112,7 @@ def run(module: nn.Module, mirror: Mirror, arguments: Arguments, choice: Choice,
             next(replicas.numbers),
             modes,
             inputs,
+            step.likely_dim,
             module=mirror.number,
             weights=weights,
             requires_grad=[each.requires_grad and each.is_leaf for each in mirror.tensors],
@@ -186,9 +194,16 @@ class _Node:
         ]
         options = {"retain_graph": dispatch.retains_graph() or graph.is_shared, "create_graph": creates}
         request = channel.Backward(
-            next(replicas.numbers), Modes.capture(), inputs, graph=self._number, outputs=list(given), **options
+            next(replicas.numbers),
+            Modes.capture(),
+            inputs,
+            graph.likely_dim,
+            graph=self._number,
+            outputs=list(given),
+            **options,
         )
         step = Step(graph.split, replicas.exchange, replicas.device, is_forward=False)
+        step.likely_dim = graph.likely_dim
         try:
             with replicas.lock, self._usage.timed():
                 if not replicas.are_serving() or replicas.generation != self._generation:

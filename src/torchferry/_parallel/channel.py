@@ -121,6 +121,8 @@ class Pass(Command):
     number: int
     modes: Modes
     inputs: list[Input]
+    #: For `Step.likely_dim`.
+    likely_dim: int | None
     #: The replica's part of each input, and its place among the processes.
     parcel: Any = None
     split: Any = None

@@ -37,13 +37,16 @@ class ModuleState(ObjectState):
     def __init__(self, roots: object, module: nn.Module) -> None:
         self._packages, self._module = set[str](), module
         self.modules: list[nn.Module] = []
+        self.functions: list[Any] = []
         self.derived: dict[int, object] = {}
         super().__init__(roots, ())
         del self._module
         self._checksums = self._take_checksums()
 
     def _note(self, obj: Any) -> Iterable[object]:
-        if isinstance(obj, nn.Module):
+        if inspect.isfunction(obj):
+            self.functions.append(obj)
+        elif isinstance(obj, nn.Module):
             self.modules.append(obj)
             names = (
                 found[1]
@@ -138,7 +141,9 @@ class Mirror:
             for name, value in (*vars(holder).items(), *holder.named_buffers(recurse=False)):
                 is_own = name not in vars(nn.Module()) and not isinstance(value, Transparent)
                 if is_own and any(each is activation for each in passes.walk([value]).objects):
-                    return f"it keeps an activation in `{name}`, at {_place(holder.forward, f'self.{name}')}"
+                    places = (_place(each, f".{name}") for each in (holder.forward, *now.functions))
+                    place = next((each for each in places if f".{name}" in each), _place(holder.forward))
+                    return f"it keeps an activation in `{name}`, at {place}"
         if hooks := [
             hook
             for hook in dispatch.forward_hooks(now.modules)

@@ -17,7 +17,7 @@ from torchferry._compat import dispatch
 from torchferry._launch import devices, failures
 from torchferry._parallel import attempt, replicas
 from torchferry._parallel.mirror import Mirror, Transparent
-from torchferry._parallel.sharded import Diverged, NotSplit, RowSplit, source_line
+from torchferry._parallel.sharded import Diverged, NotSplit, RowSplit, WritesRows, source_line
 from torchferry._pickling import ownership
 from torchferry._util.user_warnings import NotSplitWarning, warn
 
@@ -74,15 +74,24 @@ class Report:
     reasons: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
+@dataclasses.dataclass
+class _Kind:
+    """What is known of the calls that have one mode, and arguments of one form."""
+
+    #: The ways to split them that have not failed, the one in use first.
+    choices: list[attempt.Choice]
+    #: Why the first has, and how many hooks the module had then. With fewer, it is tried again.
+    reason: str | None = None
+    hooks: int = 0
+
+
 class SplitCalls(Transparent):
     """Takes a module's calls."""
 
     def __init__(self, module: nn.Module, path: str, report: Report) -> None:
         self._module, self.path, self.report, self._pid = module, path, report, os.getpid()
         self._mirror: Mirror | None = None
-        #: For each kind of call: the ways to split it that are left, the one in use first, and why the first failed.
-        self._choices: dict[object, list[attempt.Choice]] = {}
-        self._reasons: dict[object, str] = {}
+        self._kinds: dict[object, _Kind] = {}
         vars(module)[dispatch.CALL_OVERRIDE] = self
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -94,26 +103,24 @@ class SplitCalls(Transparent):
         if os.getpid() != self._pid or dispatch.is_intercepted():
             return dispatch.call_directly(self._module, args, kwargs)
         arguments = attempt.Arguments(args, kwargs)
-        hooks = len(dispatch.forward_hooks(self._module.modules())) if self._reasons else 0
-        kind = self._module.training, tuple(each.dim() for each in arguments.tensors), len(arguments.walk.objects)
-        if self._reasons.get((kind, "hooks"), hooks) > hooks:  # type: ignore[operator]
-            del self._choices[kind], self._reasons[kind], self._reasons[kind, "hooks"]
-        if kind not in self._choices:
-            self._choices[kind] = _choices_for(arguments.tensors)
+        key = self._module.training, tuple(each.dim() for each in arguments.tensors), len(arguments.walk.objects)
+        kind = self._kinds.get(key)
+        if kind is None or (kind.reason and self._count_hooks() < kind.hooks):
+            kind = self._kinds[key] = _Kind(_choices_for(arguments.tensors))
         result, error = self._split(arguments, kind)
         if result is not _WHOLE:
             return result
-        if not self._choices[kind] and error is None:
-            self._give_up(self._reasons.get(kind))
+        if not kind.choices and error is None:
+            self._give_up(kind.reason)
         result = dispatch.call_directly(self._module, args, kwargs)
         if error is not None:  # since the whole call has not raised it, splitting has
             self._reject(kind, error, rest=True)
-            self._give_up(self._reasons[kind])
+            self._give_up(kind.reason)
         return result
 
-    def _split(self, arguments: attempt.Arguments, kind: object) -> tuple[Any, str | None]:
+    def _split(self, arguments: attempt.Arguments, kind: _Kind) -> tuple[Any, str | None]:
         """The result, or `_WHOLE` and possibly an error that running whole may or may not repeat."""
-        choices, has_resent = self._choices[kind], False
+        choices, has_resent = kind.choices, False
         while choices:
             rows = arguments.tensors[choices[0].position].shape[choices[0].dim]
             weights = list(itertools.chain(self._module.parameters(), self._module.buffers()))
@@ -135,9 +142,12 @@ class SplitCalls(Transparent):
                     return _WHOLE, _described(failure.error)
                 has_resent = True
             except NotSplit as reason:
-                if has_resent or not isinstance(reason, Diverged):
+                if isinstance(reason, WritesRows) and not choices[0].is_generous:
+                    choices[0].is_generous = True
+                elif isinstance(reason, Diverged) and not has_resent:
+                    has_resent = True
+                else:
                     self._reject(kind, str(reason), rest=not reason.depends_on_dimension)
-                has_resent = True
             except failures.RankError:
                 raise
             except Exception as error:
@@ -153,10 +163,13 @@ class SplitCalls(Transparent):
             self._mirror = Mirror(replicas.beside(own, self.report.devices))
         return self._mirror
 
-    def _reject(self, kind: object, reason: str, *, rest: bool) -> None:
-        self._reasons.setdefault(kind, reason)
-        self._reasons[kind, "hooks"] = len(dispatch.forward_hooks(self._module.modules()))  # type: ignore[assignment]
-        del self._choices[kind][: None if rest else 1]
+    def _reject(self, kind: _Kind, reason: str, *, rest: bool) -> None:
+        kind.reason, kind.hooks = kind.reason or reason, self._count_hooks()
+        del kind.choices[: None if rest else 1]
+
+    def _count_hooks(self) -> int:
+        modules = list(self._module.modules())
+        return len(dispatch.forward_hooks(modules) + dispatch.backward_hooks(modules))
 
     def _give_up(self, reason: str | None) -> None:
         """Has the submodules split instead. A call without any batch gets no warning."""

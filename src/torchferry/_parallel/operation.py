@@ -76,7 +76,7 @@ class Operation:
         if wanted is None or not isinstance(tensor, torch.Tensor):
             return tensor
         if isinstance(wanted, Spread):
-            return tensor if self.split.rank == 0 else torch.zeros_like(tensor)
+            return tensor.clone() if self.split.rank == 0 else torch.zeros_like(tensor)
         if not 0 <= wanted.dim < tensor.dim() or tensor.shape[wanted.dim] == 1:
             return tensor
         if tensor.shape[wanted.dim] != self.split.size(wanted, is_local=False):

@@ -24,6 +24,8 @@ class Graph:
     split: RowSplit
     leaves: list[torch.Tensor]
     outputs: list[Any]
+    #: The step's, for a checkpoint that runs the forward pass again.
+    likely_dim: int | None
     #: Whether it has a reentrant checkpoint, which hides leaves and works only with `backward`.
     is_reentrant: bool = False
     #: Whether something else shares its nodes, so that a backward pass must not free them.
@@ -78,7 +80,11 @@ def forward(
     if not reached <= trainable:
         raise NotSplit("it uses a tensor that needs a gradient, and that is neither an input nor one of its weights")
     positions, everything = sorted(known[key] for key in (trainable if is_reentrant else reached)), [*inputs, *state]
-    return result, Graph(step.split, [everything[at] for at in positions], outputs, is_reentrant), positions
+    return (
+        result,
+        Graph(step.split, [everything[at] for at in positions], outputs, step.likely_dim, is_reentrant),
+        positions,
+    )
 
 
 def _leaves_of(outputs: list[torch.Tensor], first: int) -> tuple[set[int], bool]:
@@ -110,7 +116,7 @@ def backward(step: Step, graph: Graph, request: Backward, gradients: list[torch.
                 outputs, graph.leaves, gradients, retain, request.create_graph, allow_unused=True
             )
     leaves = [*graph.leaves, *(each for each in gradients if each.requires_grad)]
-    return Graph(graph.split, leaves, list(found), is_shared=True)
+    return Graph(graph.split, leaves, list(found), graph.likely_dim, is_shared=True)
 
 
 def _accumulated(leaves: list[torch.Tensor], outputs: list[Any], gradients: list[torch.Tensor], retain: bool) -> Any:

@@ -128,6 +128,7 @@ class _Replica:
         parts = self._inbox.take(request.parcel, descriptors.pop(0), self._device)
         inputs = passes.leaves_from(parts, request.inputs, request.split)
         step = Step(request.split, self._exchange, self._device, is_forward=isinstance(request, channel.Forward))
+        step.likely_dim = request.likely_dim
         if isinstance(request, channel.Forward):
             (copy := kept.here().values[request.module]).refresh(request, descriptors.pop(0))
             arguments = _unpack(request, inputs, descriptors)

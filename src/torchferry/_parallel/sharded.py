@@ -32,6 +32,10 @@ class MixesRows(NotSplit):
     depends_on_dimension = True
 
 
+class WritesRows(MixesRows):
+    """Rows are written into a tensor that every process has made whole, such as a recurrent layer's first state."""
+
+
 class Diverged(NotSplit):
     """A replica has not done as the caller did. It may only have been out of date."""
 
@@ -43,7 +47,7 @@ def source_line(frames: Any = None) -> str:
     start = max((at for at, name in enumerate(names) if name == "torchferry._parallel.passes"), default=0)
 
     def rank(at: int) -> tuple[bool, bool, bool, int]:
-        is_forward = calls[at][0].f_code.co_name == "forward"
+        is_forward = calls[at][0].f_code.co_name == "forward" or ownership.is_users(names[at])
         is_torch = names[at].startswith(("torch.", "torchferry."))
         return ownership.is_users(names[at]), is_forward and not is_torch, is_forward, at
 
@@ -86,6 +90,11 @@ class RowSplit:
         """A single row beside larger shares would have other strides, and lead torch to other kernels."""
         shares = total if total <= processes else min(processes, total // 2)
         return cls(tuple(total // shares + (at < total % shares) for at in range(shares)))
+
+    def guess(self, shape: Sequence[int], usual: int) -> Rows | None:
+        """A dimension that has the batch's size. Any guess gives the right numbers."""
+        dims = [dim for dim, size in enumerate(shape) if size == sum(self.counts)]
+        return Rows(usual if usual in dims else dims[0]) if dims else None
 
     def size(self, rows: Rows, *, is_local: bool) -> int:
         return rows.outer * (self.counts[self.rank] if is_local else sum(self.counts)) * rows.inner

@@ -20,10 +20,12 @@ from torchferry._parallel.sharded import (
     RowSplit,
     ShardedTensor,
     Spread,
+    WritesRows,
     source_line,
 )
 
 _SAMPLED = 512
+_CONSTANTS = ("zeros", "ones", "full", "empty")
 _NUMBERS = (int, float, bool)
 
 
@@ -57,6 +59,8 @@ class Step(dispatch.TorchDispatchMode):
         #: The origins of what had to be gathered, and is better not split. The first such operation, and its place.
         self.unwanted, self.first_gather = 0, ""
         self.has_computed = False
+        #: Set to have a new constant split too if it has a dimension of the batch's size, by preference this one.
+        self.likely_dim: int | None = None
         self._operations: list[object] = []
         self._samples: list[torch.Tensor] = []
         self._held: list[object] = []
@@ -66,6 +70,15 @@ class Step(dispatch.TorchDispatchMode):
         schema, rule, is_random = _describe(operator)
         if (device := kwargs.get("device")) is not None and device.type == self._device.type:
             kwargs["device"] = self._device  # the model may name the caller's
+        if (
+            self.likely_dim is not None
+            and schema.name in _CONSTANTS
+            and not schema.written
+            and (rows := self.split.guess(args[0], self.likely_dim))
+        ):
+            return ShardedTensor.of(
+                operator(self.split.local_shape(args[0], rows), *args[1:], **kwargs), rows, self.split
+            )
         if ShardedTensor not in types and not schema.written:
             return operator(*args, **kwargs)
         op = Operation(self, operator, schema, args, kwargs)
@@ -144,7 +157,8 @@ class Step(dispatch.TorchDispatchMode):
         if self.is_forward and tensor.placement is not Spread.PARTIAL:
             reason = f"`{operation.schema.name}` needs all the rows at once, at {source_line()}"
             if tensor.origins & (PRIMARY | COMPUTED) and (tensor.is_floating_point() or tensor.is_complex()):
-                raise MixesRows(reason)
+                is_written = any(type(operation[name]) is torch.Tensor for name in operation.schema.written)
+                raise (WritesRows if is_written else MixesRows)(reason)
             self.unwanted |= 0 if tensor.origins & (PRIMARY | COMPUTED) else tensor.origins
             self.first_gather = self.first_gather or reason
         [whole] = self._meet([tensor.local], [tensor.placement], to_all=True)
