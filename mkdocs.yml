@@ -11,7 +11,10 @@ watch: [README.md, src]
 nav:
   - Home: index.md
   - Running on several devices:
+      - choosing.md
+      - parallel.md
       - launch.md
+      - ranks.md
       - write-back.md
       - loaders.md
       - drop-ins.md

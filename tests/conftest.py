@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from tests import leaks, system
 os.environ["TORCHFERRY_FORK"] = "0"
 # trl would report each trainer to the hub.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# A shell has its background jobs ignore Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -124,8 +124,9 @@ def test_output_logs_and_progress_show_while_the_ranks_run(notebook):
     once = [
         f"{text} {rank}" for text in ("printed by", "[INFO] logged by", "UserWarning: warned by") for rank in (0, 1)
     ]
-    live = [*once, "bar of 0", "bar of 1"]
+    live = [*once, "bar of 0"]
     shown = notebook.run(source, lambda text: all(part in text for part in live) and seen.touch())
+    assert "bar of 1" not in shown
     assert shown.endswith("[None, None]") and [shown.count(part) for part in once] == [1] * 6, shown
 
 

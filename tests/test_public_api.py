@@ -37,6 +37,7 @@ SIGNATURES = """
     torchferry.launch(fn, /, *args, nprocs=None, device=None, backend=None, write_back=False, unsendable='error', timeout=None)
     torchferry.loads(data)
     torchferry.local_rank()
+    torchferry.parallel(module, *, nprocs=None, device=None)
     torchferry.per_process(factory)
     torchferry.proxy(obj)
     torchferry.rank()
@@ -61,6 +62,7 @@ CLASSES = {
     "torchferry.CrossingError": ((pickle.PicklingError,), ()),
     "torchferry.FerryWarning": ((UserWarning,), ()),
     "torchferry.WriteBackWarning": ((torchferry.FerryWarning,), ()),
+    "torchferry.NotSplitWarning": ((torchferry.FerryWarning,), ()),
     "torchferry.RankError": ((RuntimeError,), ("rank", "exitcode")),
     "torchferry.Report": ((), ("ok", "headline")),
     "torchferry.testing.DoesNotCross": ((torchferry.CrossingError, AssertionError), ()),

@@ -8,6 +8,7 @@ import pytorch_lightning
 import torch
 import torch.distributed as dist
 import torchmetrics
+from lightning.pytorch.trainer.states import TrainerFn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -45,7 +46,7 @@ class ReadsTheIterator(parts.Line):
 @contextlib.contextmanager
 def recording(trainer, key, observe=lambda *args: args):
     """Lists what `observe` says at each call of one of the trainer's methods."""
-    seen = []
+    seen, trainer.state.fn = [], trainer.state.fn or TrainerFn.VALIDATING
 
     def wrapper(stock, *args, **kwargs):
         seen.append(observe(*args, *kwargs.values()))
@@ -79,7 +80,7 @@ def test_the_trainer_calls_each_method_that_is_intercepted_until_that_is_undone(
         def write_on_batch_end(self, *_): ...
 
     trainer = parts.trainer(1, callbacks=[Writer()])
-    trainer.state.fn = call
+    trainer.state.fn = TrainerFn(call)
     with recording(trainer, key) as seen:
         getattr(trainer, call)(Model(), parts.rows(1))
     assert len(seen) == count

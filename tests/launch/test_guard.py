@@ -30,7 +30,8 @@ def named(step, *args, **options):
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         torchferry.launch(step, *args, nprocs=2, **options)
-    messages = [str(each.message) for each in said if issubclass(each.category, torchferry.FerryWarning)]
+    said = [each for each in said if issubclass(each.category, torchferry.FerryWarning)]
+    messages = [str(each.message) for each in said]
     assert len(messages) <= 1 and all(each.filename == __file__ for each in said), messages
     return dict(re.findall(r"^  (.*?): (.*)$", "".join(messages), re.MULTILINE)) or "".join(messages) or {}
 

@@ -29,7 +29,7 @@ def test_a_payload_that_does_not_fit_says_so_and_cleans_up():
 def test_a_full_disk_says_so(monkeypatch):
     monkeypatch.setattr("torchferry._pickling.memory_file.anonymous_file", lambda: os.open("/dev/full", os.O_WRONLY))
     with pytest.raises(OSError, match=r"No room for a payload.*is full"):
-        cross(torch.ones(10), len)
+        cross(torch.ones(100_000), len)
 
 
 def test_with_any_number_of_descriptors_left_a_launch_works_or_says_why_not():

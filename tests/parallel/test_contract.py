@@ -267,7 +267,7 @@ def test_a_replica_that_dies_before_the_backward_pass():
 
 
 def test_bad_input():
-    with pytest.raises(TypeError, match="takes a torch.nn.Module, not a function"):
+    with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module, not a function"):
         torchferry.parallel(train)
     with pytest.raises(ValueError, match="needs a GPU for each rank"):
         torchferry.parallel(nn.Linear(1, 1), nprocs=99, device="cuda")

@@ -44,30 +44,141 @@ class Doubles(torch.autograd.Function):
 
 
 CASES = {
-    "batch norms": (lambda: after(nn.BatchNorm2d(4), nn.ReLU(True), nn.BatchNorm2d(4, momentum=None, affine=False), nn.Flatten(2), nn.BatchNorm1d(4, track_running_stats=False)), IMAGES),
-    "other norms": (lambda: after(nn.GroupNorm(2, 4), nn.InstanceNorm2d(4, affine=True), nn.LayerNorm(6), nn.RMSNorm(6)), IMAGES),
-    "pools": (lambda: after(nn.MaxPool2d(2), nn.Upsample(scale_factor=2, mode="bilinear"), nn.AvgPool2d(2), nn.Upsample(scale_factor=3), nn.AdaptiveAvgPool2d(4), nn.AdaptiveMaxPool2d(2)), IMAGES),
-    "pads": (lambda: after(nn.ReflectionPad2d(1), nn.ZeroPad2d(1), nn.ConvTranspose2d(4, 4, 2), nn.PixelShuffle(2), nn.Unfold(2)), IMAGES),
-    "channels last": (lambda: after(nn.BatchNorm2d(4), nn.PReLU(4), nn.Flatten()).to(memory_format=torch.channels_last), IMAGES),
-    "activations": (lambda: nn.Sequential(lin(), nn.ELU(), nn.GELU(), nn.SiLU(), nn.Mish(), nn.Softplus(), nn.Hardswish(), nn.LeakyReLU(), nn.LogSigmoid(), nn.ReLU6(), nn.SELU(), nn.GLU(), nn.Softmax(1)), STEPS),
+    "batch norms": (
+        lambda: after(
+            nn.BatchNorm2d(4),
+            nn.ReLU(True),
+            nn.BatchNorm2d(4, momentum=None, affine=False),
+            nn.Flatten(2),
+            nn.BatchNorm1d(4, track_running_stats=False),
+        ),
+        IMAGES,
+    ),
+    "other norms": (
+        lambda: after(nn.GroupNorm(2, 4), nn.InstanceNorm2d(4, affine=True), nn.LayerNorm(6), nn.RMSNorm(6)),
+        IMAGES,
+    ),
+    "pools": (
+        lambda: after(
+            nn.MaxPool2d(2),
+            nn.Upsample(scale_factor=2, mode="bilinear"),
+            nn.AvgPool2d(2),
+            nn.Upsample(scale_factor=3),
+            nn.AdaptiveAvgPool2d(4),
+            nn.AdaptiveMaxPool2d(2),
+        ),
+        IMAGES,
+    ),
+    "pads": (
+        lambda: after(
+            nn.ReflectionPad2d(1), nn.ZeroPad2d(1), nn.ConvTranspose2d(4, 4, 2), nn.PixelShuffle(2), nn.Unfold(2)
+        ),
+        IMAGES,
+    ),
+    "channels last": (
+        lambda: after(nn.BatchNorm2d(4), nn.PReLU(4), nn.Flatten()).to(memory_format=torch.channels_last),
+        IMAGES,
+    ),
+    "activations": (
+        lambda: nn.Sequential(
+            lin(),
+            nn.ELU(),
+            nn.GELU(),
+            nn.SiLU(),
+            nn.Mish(),
+            nn.Softplus(),
+            nn.Hardswish(),
+            nn.LeakyReLU(),
+            nn.LogSigmoid(),
+            nn.ReLU6(),
+            nn.SELU(),
+            nn.GLU(),
+            nn.Softmax(1),
+        ),
+        STEPS,
+    ),
     "lstm": (lambda: nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True), STEPS),
     "lstm, sequence first": (lambda: nn.LSTM(4, 3), STEPS),
     "gru": (lambda: nn.GRU(4, 3, batch_first=True), STEPS),
-    "transformer": (lambda: Net(lambda self, x, pad: self.body(x, x, src_key_padding_mask=pad), body=nn.Transformer(4, 2, 1, 1, 8, 0.0)), (5, 7, 4), PADDING),
-    "encoder layer": (lambda: Net(lambda self, x, pad: self.body(x, None, pad), body=nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)), STEPS, PADDING),
+    "transformer": (
+        lambda: Net(
+            lambda self, x, pad: self.body(x, x, src_key_padding_mask=pad), body=nn.Transformer(4, 2, 1, 1, 8, 0.0)
+        ),
+        (5, 7, 4),
+        PADDING,
+    ),
+    "encoder layer": (
+        lambda: Net(
+            lambda self, x, pad: self.body(x, None, pad),
+            body=nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True),
+        ),
+        STEPS,
+        PADDING,
+    ),
     "sparse embedding": (lambda: nn.Embedding(9, 4, padding_idx=0, sparse=True), TOKENS),
-    "weight norm": (lambda: nn.Sequential(nn.utils.weight_norm(lin()), nn.utils.parametrizations.spectral_norm(lin())), ROWS),
-    "checkpoints": (lambda: Net(lambda self, x: checkpoint(self.b, checkpoint(self.a, x, use_reentrant=True), use_reentrant=False), a=lin(), b=lin()), ROWS),
-    "sums over rows": (lambda: of(lambda h: (h - h.mean(0), h.sum() / len(h), h.T @ h, h + torch.arange(len(h))[:, None])), ROWS),
-    "losses": (lambda: of(lambda h, y: (F.mse_loss(h, y), F.l1_loss(h, y, reduction="sum"), F.huber_loss(h, y), F.binary_cross_entropy_with_logits(h, y.sigmoid()), F.binary_cross_entropy(h.sigmoid(), y.sigmoid().detach()))), ROWS, ROWS),
-    "padded targets": (lambda: of(lambda h, y: (F.cross_entropy(h.transpose(1, 2), y, h.new_tensor([1, 2, 3, 4])), F.cross_entropy(h.flatten(0, 1), y.flatten(), label_smoothing=0.1))), STEPS, (TOKENS % 4).masked_fill(PADDING, -100)),
-    "indexing": (lambda: of(lambda h, at: (h[torch.arange(len(h)), at[:, 0] % 5], h[:, [0, 2]], h.gather(1, at[..., None] % 5), h.topk(2)[0], h.flip(1).cumsum(2).roll(1, 1))), STEPS, TOKENS),
-    "time and batch merged": (lambda: of(lambda h: (h.transpose(0, 1).reshape(-1, 4).tanh(), h.repeat(2, 1, 1), torch.einsum("bti,bsi->tsb", h, h))), STEPS),
+    "weight norm": (
+        lambda: nn.Sequential(nn.utils.weight_norm(lin()), nn.utils.parametrizations.spectral_norm(lin())),
+        ROWS,
+    ),
+    "checkpoints": (
+        lambda: Net(
+            lambda self, x: checkpoint(self.b, checkpoint(self.a, x, use_reentrant=True), use_reentrant=False),
+            a=lin(),
+            b=lin(),
+        ),
+        ROWS,
+    ),
+    "sums over rows": (
+        lambda: of(lambda h: (h - h.mean(0), h.sum() / len(h), h.T @ h, h + torch.arange(len(h))[:, None])),
+        ROWS,
+    ),
+    "losses": (
+        lambda: of(
+            lambda h, y: (
+                F.mse_loss(h, y),
+                F.l1_loss(h, y, reduction="sum"),
+                F.huber_loss(h, y),
+                F.binary_cross_entropy_with_logits(h, y.sigmoid()),
+                F.binary_cross_entropy(h.sigmoid(), y.sigmoid().detach()),
+            )
+        ),
+        ROWS,
+        ROWS,
+    ),
+    "padded targets": (
+        lambda: of(
+            lambda h, y: (
+                F.cross_entropy(h.transpose(1, 2), y, h.new_tensor([1, 2, 3, 4])),
+                F.cross_entropy(h.flatten(0, 1), y.flatten(), label_smoothing=0.1),
+            )
+        ),
+        STEPS,
+        (TOKENS % 4).masked_fill(PADDING, -100),
+    ),
+    "indexing": (
+        lambda: of(
+            lambda h, at: (
+                h[torch.arange(len(h)), at[:, 0] % 5],
+                h[:, [0, 2]],
+                h.gather(1, at[..., None] % 5),
+                h.topk(2)[0],
+                h.flip(1).cumsum(2).roll(1, 1),
+            )
+        ),
+        STEPS,
+        TOKENS,
+    ),
+    "time and batch merged": (
+        lambda: of(
+            lambda h: (h.transpose(0, 1).reshape(-1, 4).tanh(), h.repeat(2, 1, 1), torch.einsum("bti,bsi->tsb", h, h))
+        ),
+        STEPS,
+    ),
     "in place": (lambda: of(write_in_place), STEPS),
     "filling a new tensor": (lambda: of(lambda h: torch.zeros(h.shape).add_(h)), STEPS),
     "custom function": (lambda: of(Doubles.apply), ROWS),
     "noise for the whole batch": (lambda: of(lambda h: h + torch.randn(h.shape)), ROWS),
-}  # fmt: skip
+}
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*(nested_tensor|requires_grad)")

@@ -214,6 +214,7 @@ def test_ranks_end_with_their_caller(tmp_path, ending):
 @pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_memory_and_descriptors_are_flat(ranks, count):
     def usage():
+        ranks.run(int)  # by now they have freed what was dropped
         return [(each.num_fds(), each.memory_info().rss >> 20) for each in map(psutil.Process, [None, *pids])]
 
     def calls(count):

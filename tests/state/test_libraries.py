@@ -126,7 +126,6 @@ def test_registries_of_real_libraries(monkeypatch):
         del gymnasium.registry["Mine-v0"]
 
 
-@pytest.mark.filterwarnings("ignore::torchferry.WriteBackWarning")  # the hook fills the rank's list
 def test_patches_and_global_hooks(monkeypatch):
     relu, clock, seen = torch.nn.functional.relu, time.process_time, []
     monkeypatch.setattr(torch.nn.functional, "relu", functools.wraps(relu)(lambda x, inplace: relu(x) + 1))
@@ -139,7 +138,8 @@ def test_patches_and_global_hooks(monkeypatch):
         return output.item(), len(seen), torch.load.keywords, time.process_time()
 
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.append(1)):
-        assert in_a_rank(probe) == probe() == (3, 3, {"weights_only": False}, -1)
+        with pytest.warns(torchferry.WriteBackWarning, match=r"calls|seen"):
+            assert in_a_rank(probe) == probe() == (3, 3, {"weights_only": False}, -1)
 
 
 def test_flags_and_switches():

@@ -18,7 +18,6 @@ def in_a_rank(fn, *args):
     return torchferry.launch(fn, *args, nprocs=1, device="cpu")[0]
 
 
-@pytest.mark.filterwarnings("ignore::torchferry.WriteBackWarning")  # the rank counts its call too
 def test_globals_class_attributes_and_what_functions_keep(install):
     config = install(
         "config",
@@ -58,7 +57,8 @@ def test_globals_class_attributes_and_what_functions_keep(install):
     config.Net.name = lambda self: "new"
     config.Net.size = functools.wraps(size := config.Net.size)(lambda self: size(self) + 1)
     config.table(), config.remember("earlier")
-    assert in_a_rank(lambda: config.read()) == config.read()
+    with pytest.warns(torchferry.WriteBackWarning, match=r"calls|seen"):
+        assert in_a_rank(lambda: config.read()) == config.read()
 
 
 def test_an_argument_that_is_also_a_global_stays_one_object(install):

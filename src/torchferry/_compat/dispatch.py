@@ -7,13 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._mode_utils import no_dispatch as no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 #: The attribute through which `Module.compile` redirects a module's calls. Copies and pickles leave it out.
 CALL_OVERRIDE = "_compiled_call_impl"
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-Operator = torch._ops.OpOverload
 _modules: Any = importlib.import_module("torch.nn.modules.module")
+
+
+class EagerMode(TorchDispatchMode):
+    """For use where the compiler is already switched off. torch would switch it off again for every operation."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 class Schema(NamedTuple):
@@ -100,7 +107,7 @@ def without_gradient_hooks(leaves: Iterable[Any]) -> Iterator[None]:
 
 
 def next_node_number() -> int:
-    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+    return int(torch.autograd._get_sequence_nr())
 
 
 def node_number(node: Any) -> int:
@@ -109,4 +116,4 @@ def node_number(node: Any) -> int:
 
 def retains_graph() -> bool:
     """During a backward pass: its `retain_graph`."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())

@@ -64,7 +64,7 @@ def replace(undo: contextlib.ExitStack, owner: object, name: str, value: object)
 def intercept(undo: contextlib.ExitStack, trainer: Any, **wrappers: Callable[..., Any]) -> None:
     """Until `undo` is closed, the trainer calls these in place of its own methods, which they get as first argument."""
     loops = {"validate": trainer.validate_loop, "test": trainer.test_loop}
-    evaluation = loops.get(getattr(trainer.state.fn, "value", ""), trainer.fit_loop.epoch_loop.val_loop)
+    evaluation = loops.get(trainer.state.fn.value, trainer.fit_loop.epoch_loop.val_loop)
     methods = {
         "prepare_loader": (trainer._data_connector, "_prepare_dataloader"),
         "end_epoch": (trainer._logger_connector, "epoch_end_reached"),

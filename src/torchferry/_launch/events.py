@@ -81,7 +81,7 @@ class Message:
     """The base of what a task sends to whoever has submitted it."""
 
 
-class Stopped:
+class LeftFunction:
     """It has left the user's code, as it was told to."""
 
 

@@ -62,7 +62,7 @@ class Handle(Generic[T]):
 
 
 @dataclasses.dataclass(eq=False)
-class Record:
+class KeptRecord:
     """The caller's side of a kept value."""
 
     number: int
@@ -116,21 +116,21 @@ def _code(cls: type) -> dict[str, object]:
     return {name: getattr(getattr(value, "__func__", value), "__code__", None) for name, value in vars(cls).items()}
 
 
-class _Records(weakref.WeakKeyDictionary[Handle[Any], tuple[Record, Callable[[int], Any]]]):
+class _Records(weakref.WeakKeyDictionary[Handle[Any], tuple[KeptRecord, Callable[[int], Any]]]):
     pass
 
 
-def make(record: Record, fetch: Callable[[int], Any]) -> Handle[Any]:
+def make(record: KeptRecord, fetch: Callable[[int], Any]) -> Handle[Any]:
     handle: Handle[Any] = Handle()
     _context.process.state(_Records)[handle] = record, fetch
     return handle
 
 
-def record_of(handle: Handle[Any]) -> Record:
+def record_of(handle: Handle[Any]) -> KeptRecord:
     return _context.process.state(_Records)[handle][0]
 
 
-class _Used(list[Record]):
+class _Used(list[KeptRecord]):
     def __init__(self, ctx: PackContext) -> None:
         super().__init__()
 
@@ -147,9 +147,9 @@ def reduce_handle(handle: Handle[Any], ctx: PackContext) -> Reduced:
     record = record_of(handle)
     if ctx.route is not Route.LAUNCH or destination.current() is not record.destination:
         reason = "It is a handle, which stands for its value only in the calls of the Ranks that keeps it."
-        raise Refusal("foreign-handle", reason, "call that Ranks, or pass `handle.fetch()`")
+        raise Refusal("unsupported", reason, "call that Ranks, or pass `handle.fetch()`")
     if ctx.is_optional and record.losses():
-        raise Refusal("lost-value", "It is a handle whose value is lost.", "keep the value again")
+        raise Refusal("unsupported", "It is a handle whose value is lost.", "keep the value again")
     ctx.state(_Used).append(record)
     code: list[object] = [
         cls if token else _class_named(module, name) for (module, name, token), cls in record.classes.items()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -75,7 +74,6 @@ class Ranks:
             self._ranks = RanksInPlace(here, chosen, backend or usual)
         self._timeout, self._access = timeout, _Access(self._ranks)
         self._finalizer = weakref.finalize(self, self._access.abandon)
-        self._open_failure: Callable[[], None] | None = None
 
     def run(
         self, fn: Callable[..., T], /, *args: Any, write_back: bool = False, timeout: float | None = None
@@ -114,8 +112,9 @@ class Ranks:
 
     def close(self) -> None:
         """Ends the ranks. It may be called again, and happens by itself when the caller ends or drops this object."""
-        with self._access.exclusive(even_if_closed=True):
-            self._finalizer()
+        if self._finalizer.alive:
+            with self._access:
+                self._finalizer()
 
     def __enter__(self) -> Ranks:
         return self
@@ -142,24 +141,13 @@ class Ranks:
     def _call(self, task: Task, timeout: float | None = None, *, is_last: bool = False) -> list[Any]:
         seconds = self._timeout if timeout is None else timeout
         limit, group_timeout = None if seconds == math.inf else seconds, groups.timeout_for(seconds)
-        with self._exclusive():
+        with self._access:
             return self._ranks.call(task, task.named_roots, timeout=limit, group_timeout=group_timeout, is_last=is_last)
-
-    @contextlib.contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        try:
-            with self._access.exclusive():
-                yield
-        except BaseException as error:
-            if isinstance(self._ranks, LocalRanks) and (place := self._ranks.place_of(error)):
-                self._open_failure = functools.partial(self._access.debug, *place)
-                debugging.attach(error, self._open_failure)
-            raise
 
     def _keep(self, kind: Any, fn: Any, args: tuple[object, ...], advice: Any) -> handles.Handle[Any]:
         number, homes = next(_HANDLE_NUMBERS), dict[int, Any]()
         losses = functools.partial(_losses, homes)
-        record = self._ranks.records[number] = handles.Record(number, self._ranks.destination, losses)
+        record = self._ranks.records[number] = handles.KeptRecord(number, self._ranks.destination, losses)
         handle = handles.make(record, functools.partial(self._fetch, record))
         weakref.finalize(handle, self._access.release, number).atexit = False
         try:
@@ -171,10 +159,10 @@ class Ranks:
         record.held = [child.held for child in homes.values()]
         return handle
 
-    def _fetch(self, record: handles.Record, rank: int) -> Any:
+    def _fetch(self, record: handles.KeptRecord, rank: int) -> Any:
         if not isinstance(rank, int) or not 0 <= rank < self._ranks.size:
             raise ValueError(f"rank must be a whole number from 0 to {self._ranks.size - 1}, not {rank!r}")
-        with self._exclusive():
+        with self._access:
             self._ranks.catch_up()
             record.check(rank)
         try:
@@ -188,7 +176,7 @@ class Ranks:
             return self._ranks.map(self.run, fn, source, args)
         timeout = None if self._timeout == math.inf else self._timeout
         work = mapping.Mapping(self._ranks, self._keep(items.MapTask, fn, args, None), source, timeout)
-        return work.results(given, self._exclusive, self._access.when_free)
+        return work.results(given, self._access, self._access.when_free)
 
 
 class _Access:
@@ -199,24 +187,26 @@ class _Access:
         self._thread: int | None = None
         self._pending: list[Callable[[], object]] = []
         self._is_closed = False
+        self._open_failure: Callable[[], None] | None = None
 
-    @contextlib.contextmanager
-    def exclusive(self, *, even_if_closed: bool = False) -> Iterator[None]:
+    def __enter__(self) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError(f"These ranks belong to process {self._pid}, and only it can call them.")
         if self._thread == threading.get_ident():
             raise RuntimeError("These ranks are in the call that this code is part of, and cannot take another.")
-        try:
-            with self._lock:
-                if self._is_closed and not even_if_closed:
-                    raise RuntimeError("These ranks have been closed, and the values that they kept are gone.")
-                try:
-                    self._thread = threading.get_ident()
-                    yield
-                finally:
-                    self._thread = None
-        finally:
-            self._run_pending()
+        self._lock.acquire()
+        self._thread = threading.get_ident()
+        if self._is_closed:
+            self.__exit__(None, None, None)
+            raise RuntimeError("These ranks have been closed, and the values that they kept are gone.")
+
+    def __exit__(self, kind: object, error: BaseException | None, entry: object) -> None:
+        self._thread = None
+        self._lock.release()
+        if error is not None and isinstance(self._ranks, LocalRanks) and (place := self._ranks.place_of(error)):
+            self._open_failure = functools.partial(self._debug, *place)
+            debugging.attach(error, self._open_failure)
+        self._run_pending()
 
     def when_free(self, action: Callable[[], object]) -> None:
         """For finalizers, which may run in any thread, in the middle of anything."""
@@ -244,9 +234,9 @@ class _Access:
         self._is_closed = True
         self._ranks.close()
 
-    def debug(self, rank: int, request: int) -> None:
+    def _debug(self, rank: int, request: int) -> None:
         assert isinstance(self._ranks, LocalRanks)
-        with self.exclusive():
+        with self:
             self._ranks.debug(rank, request)
 
 

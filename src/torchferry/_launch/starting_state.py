@@ -24,7 +24,7 @@ _MUTABLE = (dict, list, set, collections.OrderedDict, collections.defaultdict, c
 _MISSING = object()
 
 
-class ObjectState:
+class ReachableState:
     """It covers containers, generators, modules, optimizers, and the user's own objects and variables.
 
     It only lists the tensors and arrays. It does not enter the objects whose ids are `skipped`.
@@ -137,7 +137,7 @@ class ObjectState:
         return False
 
 
-class StartingState(ObjectState):
+class StartingState(ReachableState):
     """For `map`, so that one item cannot affect the next. It also covers the values of tensors and arrays.
 
     Without `copies_values` it takes no memory for those, and can only tell that they have changed.

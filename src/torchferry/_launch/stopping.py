@@ -65,7 +65,7 @@ class Stopper:
         with self._lock:
             has_ended, self._has_ended = self._has_ended, True
         if self.is_stopping and self._report and not has_ended:
-            self._report(events.Stopped())
+            self._report(events.LeftFunction())
 
     def __enter__(self) -> None:
         if self._report is not None:

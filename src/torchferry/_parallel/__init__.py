@@ -8,6 +8,6 @@ So a wrong guess at the batch dimension, or a branch that is first taken at step
     attempt    one split call in the caller, and its node in the caller's autograd graph
     replicas   the caller's side of the ranks, and `replica` theirs; `channel` carries tensors between them
     passes     the forward and the backward pass, as each process runs them
-    step       the dispatch mode, which applies `rules` and `reductions` to the tensors of `sharded`
+    mode       the dispatch mode, which applies `rules` and `reductions` to the tensors of `sharded`
     automatic  `torchferry run --nprocs`
 """

@@ -21,10 +21,10 @@ from torchferry._launch import failures
 from torchferry._launch.calls import Modes
 from torchferry._parallel import channel, passes, replica
 from torchferry._parallel.mirror import Mirror, ModuleState
+from torchferry._parallel.mode import SplitMode
 from torchferry._parallel.operation import PRIMARY
 from torchferry._parallel.replicas import ReplicaError, Replicas
 from torchferry._parallel.sharded import MixesRows, NotSplit, Rows, RowSplit, ShardedTensor, source_line
-from torchferry._parallel.step import Step
 from torchferry._writeback import links
 
 
@@ -69,7 +69,7 @@ class Usage:
 
 class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.holder = [args, kwargs]
+        self.holder: list[Any] = [args, kwargs]
         self.walk = passes.walk(self.holder)
         self.tensors: list[torch.Tensor] = list(filter(passes.is_plain_tensor, self.walk.objects))
 
@@ -100,8 +100,8 @@ def run(module: nn.Module, mirror: Mirror, arguments: Arguments, choice: Choice,
     replicas, tensors = mirror.replicas, arguments.tensors
     inputs = choice.inputs(tensors, split := RowSplit.of(tensors[choice.position].shape[choice.dim], replicas.size))
     modes = dataclasses.replace(Modes.capture(), inference=False)
-    step = Step(split, replicas.exchange, replicas.device, is_forward=True)
-    step.likely_dim = choice.dim if choice.is_generous else None
+    mode = SplitMode(split, replicas.exchange, replicas.device, is_forward=True)
+    mode.likely_dim = choice.dim if choice.is_generous else None
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(modes.grad))
@@ -112,14 +112,13 @@ def run(module: nn.Module, mirror: Mirror, arguments: Arguments, choice: Choice,
             next(replicas.numbers),
             modes,
             inputs,
-            step.likely_dim,
+            mode.likely_dim,
             module=mirror.number,
             weights=weights,
             requires_grad=[each.requires_grad and each.is_leaf for each in mirror.tensors],
             random_state=random_state.to_bytes(),
             arguments=data,
             is_plain=is_plain,
-            split=split,
         )
         stack.enter_context(replicas.running(request, split, tensors, [mirror.outbox.fd, *descriptors]))
         leaves = passes.leaves_from(_own_parts(tensors, inputs, split), inputs, split)
@@ -128,21 +127,21 @@ def run(module: nn.Module, mirror: Mirror, arguments: Arguments, choice: Choice,
         stack.callback(setattr, sys, "breakpointhook", sys.breakpointhook)
         sys.breakpointhook = _refuse_breakpoint
         try:
-            result, graph, positions = passes.forward(step, module, arguments.holder, leaves, mirror.tensors)
+            result, graph, positions = passes.forward(mode, module, arguments.holder, leaves, mirror.tensors)
             if given.has_changed():
                 raise NotSplit(f"it changes an object that it is given, in {mirror.place_of_forward(module)}")
-            if step.first_gather and not step.has_computed:
-                raise MixesRows(step.first_gather)
-            wholes = step.finish(graph.outputs, positions)
+            if mode.first_gather and not mode.has_computed:
+                raise MixesRows(mode.first_gather)
+            wholes = mode.finish(graph.outputs, positions)
             graph.is_shared = mirror.accept_changes(module, by_all=len(split.counts) == replicas.size)
         except BaseException:
             given.restore()
             mirror.roll_back()
             random_state.restore()
             raise
-        choice.unwanted |= step.unwanted
+        choice.unwanted |= mode.unwanted
         everything = [*tensors, *mirror.tensors]
-        node = _Node(replicas, request.number, graph, [everything[at] for at in positions], usage)
+        node = _SplitPass(replicas, request.number, graph, [everything[at] for at in positions], usage)
         new = dict(zip(map(id, (*leaves, *graph.outputs)), (*tensors, *node.attach(wholes)), strict=True))
         links.substitute(passes.walk(holder := [result]), new, contextlib.ExitStack())
     usage.calls += 1
@@ -160,7 +159,7 @@ def _refuse_breakpoint(*args: object, **kwargs: object) -> NoReturn:
     raise NotSplit(f"it has a breakpoint, at {source_line()}")
 
 
-class _Node:
+class _SplitPass:
     """A pass that the replicas have a graph of too, for as long as this lives. `sources` are its leaves' originals."""
 
     def __init__(self, replicas: Replicas, number: int, graph: passes.Graph, sources: list[torch.Tensor], usage: Usage):
@@ -174,7 +173,8 @@ class _Node:
         assert self._graph is not None
         positions = [at for at, each in enumerate(self._graph.outputs) if each is not None and each.requires_grad]
         self._positions, results = positions, list(wholes)
-        attached = _SplitCall.apply(self, [wholes[at] for at in positions], *self._sources) if positions else ()
+        apply: Any = _SplitCall.apply
+        attached = apply(self, [wholes[at] for at in positions], *self._sources) if positions else ()
         for at, each in zip(positions, attached, strict=True):
             results[at] = each
         return results
@@ -192,7 +192,7 @@ class _Node:
         inputs = [
             channel.Input(_rows_of(graph.outputs[at]), creates and each.requires_grad) for at, each in given.items()
         ]
-        options = {"retain_graph": dispatch.retains_graph() or graph.is_shared, "create_graph": creates}
+        options: Any = {"retain_graph": dispatch.retains_graph() or graph.is_shared, "create_graph": creates}
         request = channel.Backward(
             next(replicas.numbers),
             Modes.capture(),
@@ -202,16 +202,16 @@ class _Node:
             outputs=list(given),
             **options,
         )
-        step = Step(graph.split, replicas.exchange, replicas.device, is_forward=False)
-        step.likely_dim = graph.likely_dim
+        mode = SplitMode(graph.split, replicas.exchange, replicas.device, is_forward=False)
+        mode.likely_dim = graph.likely_dim
         try:
             with replicas.lock, self._usage.timed():
                 if not replicas.are_serving() or replicas.generation != self._generation:
                     raise failures.RankError("A replica has died since this forward pass. Run the step again.")
                 with replicas.running(request, graph.split, tensors):
                     leaves = passes.leaves_from(_own_parts(tensors, inputs, graph.split), inputs, graph.split)
-                    new = passes.backward(step, graph, request, leaves)
-                    wholes = step.finish(new.outputs)
+                    new = passes.backward(mode, graph, request, leaves)
+                    wholes = mode.finish(new.outputs)
         except ReplicaError as failure:
             raise failure.error from None
         except NotSplit as reason:
@@ -221,7 +221,7 @@ class _Node:
         if not creates:
             return wholes
         sources = [*sources, *(each for each in tensors if each.requires_grad)]
-        return _Node(replicas, request.number, new, sources, self._usage).attach(wholes)
+        return _SplitPass(replicas, request.number, new, sources, self._usage).attach(wholes)
 
 
 def _rows_of(tensor: torch.Tensor) -> Rows | None:
@@ -230,7 +230,7 @@ def _rows_of(tensor: torch.Tensor) -> Rows | None:
 
 class _SplitCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, node: _Node, outputs: list[torch.Tensor], *sources: torch.Tensor) -> Any:
+    def forward(ctx: Any, node: _SplitPass, outputs: list[torch.Tensor], *sources: torch.Tensor) -> Any:
         ctx.node = node
         ctx.set_materialize_grads(False)
         return tuple(each.detach() for each in outputs)

@@ -30,7 +30,7 @@ class Automatic:
         self._devices = devices.choose(nprocs, device)[0]
         self._pid, self._began, self._depth = os.getpid(), time.perf_counter(), _Depth()
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._reports: list[splitting.Report] = []
+        self._reports: list[splitting.SplitReport] = []
         self._has_own_ranks = False
 
     def install(self) -> None:
@@ -48,7 +48,7 @@ class Automatic:
         if _context.external_rank() is not None:
             self._leave_to_ranks()
         elif len(self._devices) > 1:
-            nn.Module.__call__ = call  # type: ignore[assignment]
+            nn.Module.__call__ = call  # type: ignore[method-assign]
             _context.process.state(checked.StartHook).before_start = self._before_start
             start.warm()
             atexit.register(self._sum_up)

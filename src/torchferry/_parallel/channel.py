@@ -1,9 +1,11 @@
 """The messages between the caller and its replicas, and the shared memory that carries their tensors."""
 
+import ctypes
 import dataclasses
 import itertools
 import mmap
 import os
+import platform
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +13,15 @@ import torch
 
 from torchferry._launch import events
 from torchferry._launch.calls import Modes
-from torchferry._parallel.sharded import Rows, RowSplit, strides_like
+from torchferry._parallel.sharded import Rows, strides_like
 from torchferry._pickling import arena, memory_file
 from torchferry._workers.errors import CapturedError
 from torchferry._workers.link import Command
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
-class Slot(NamedTuple):
+
+class Location(NamedTuple):
     """Where a tensor is in an outbox."""
 
     offset: int
@@ -32,16 +36,26 @@ class Parcel(NamedTuple):
 
     #: Tells the outbox's memory from what it had before it grew.
     generation: int
-    slots: list[Slot]
+    slots: list[Location]
 
 
-def _view(memory: torch.Tensor, slot: Slot) -> torch.Tensor:
+def _view(memory: torch.Tensor, slot: Location) -> torch.Tensor:
     return memory.view(slot.dtype).as_strided(slot.shape, slot.strides, slot.offset // slot.dtype.itemsize)
 
 
 def _mapped(fd: int) -> torch.Tensor:
     with torch.inference_mode(False):
         return torch.frombuffer(mmap.mmap(fd, 0), dtype=torch.uint8)
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse a pass's activations, and not hand them back to the system and fault them in again at each step.
+
+    A split pass frees all of them at once, which would cost up to a tenth of its time.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it would reach by itself
 
 
 class Outbox:
@@ -61,14 +75,14 @@ class Outbox:
         finally:
             self.close()
             self.fd, self._generation = fd, next(self._generations)
-        self._slots: list[Slot] = []
+        self._slots: list[Location] = []
         self.views: list[torch.Tensor] = []
 
     def write(self, tensors: Sequence[torch.Tensor]) -> Parcel:
         slots, end = [], 0
         for each in tensors:
             strides = each.stride() if each.is_contiguous() else tuple(strides_like(each.shape, each.stride()))
-            slots.append(Slot(end, tuple(each.shape), strides, each.dtype, each.is_cpu))
+            slots.append(Location(end, tuple(each.shape), strides, each.dtype, each.is_cpu))
             end += each.nbytes + -each.nbytes % arena.ALIGNMENT
         if end > len(self._memory):
             self._grow(1 << end.bit_length())  # pages that are never written take no memory
@@ -121,7 +135,7 @@ class Pass(Command):
     number: int
     modes: Modes
     inputs: list[Input]
-    #: For `Step.likely_dim`.
+    #: For `SplitMode.likely_dim`.
     likely_dim: int | None
     #: The replica's part of each input, and its place among the processes.
     parcel: Any = None
@@ -141,7 +155,6 @@ class Forward(Pass):
     #: Pickled with a reference in place of each input. They are a payload unless they are plain.
     arguments: bytes
     is_plain: bool
-    split: RowSplit
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -154,7 +167,7 @@ class Backward(Pass):
 
 
 @dataclasses.dataclass
-class Joined(Command):
+class JoinedParts(Command):
     parcel: Parcel
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from torchferry._compat import dispatch
-from torchferry._launch.starting_state import ObjectState
+from torchferry._launch.starting_state import ReachableState
 from torchferry._parallel import channel, passes, replica
 from torchferry._parallel.replicas import Replicas
 from torchferry._parallel.sharded import NotSplit, ShardedTensor, described_line
@@ -29,7 +29,7 @@ _NUMBERS = itertools.count()
 _REPARAMETRIZED = re.compile(r"(.+)_(g|orig)")
 
 
-class ModuleState(ObjectState):
+class ModuleState(ReachableState):
     """It also enters the objects of the model's own libraries, such as a configuration."""
 
     watches_all_variables = True

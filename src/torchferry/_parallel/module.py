@@ -61,11 +61,11 @@ def install(module: nn.Module, chosen: list[torch.device]) -> SplitCalls | None:
     for each in module.modules():
         if isinstance(vars(each).get(dispatch.CALL_OVERRIDE), SplitCalls):
             del vars(each)[dispatch.CALL_OVERRIDE]
-    return SplitCalls(module, type(module).__name__, Report(chosen)) if len(chosen) > 1 else None
+    return SplitCalls(module, type(module).__name__, SplitReport(chosen)) if len(chosen) > 1 else None
 
 
 @dataclasses.dataclass
-class Report:
+class SplitReport:
     """What has become of one module that `parallel` was given, and of its submodules."""
 
     devices: list[torch.device]
@@ -75,7 +75,7 @@ class Report:
 
 
 @dataclasses.dataclass
-class _Kind:
+class _CallForm:
     """What is known of the calls that have one mode, and arguments of one form."""
 
     #: The ways to split them that have not failed, the one in use first.
@@ -88,10 +88,10 @@ class _Kind:
 class SplitCalls(Transparent):
     """Takes a module's calls."""
 
-    def __init__(self, module: nn.Module, path: str, report: Report) -> None:
+    def __init__(self, module: nn.Module, path: str, report: SplitReport) -> None:
         self._module, self.path, self.report, self._pid = module, path, report, os.getpid()
         self._mirror: Mirror | None = None
-        self._kinds: dict[object, _Kind] = {}
+        self._kinds: dict[object, _CallForm] = {}
         vars(module)[dispatch.CALL_OVERRIDE] = self
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -106,7 +106,7 @@ class SplitCalls(Transparent):
         key = self._module.training, tuple(each.dim() for each in arguments.tensors), len(arguments.walk.objects)
         kind = self._kinds.get(key)
         if kind is None or (kind.reason and self._count_hooks() < kind.hooks):
-            kind = self._kinds[key] = _Kind(_choices_for(arguments.tensors))
+            kind = self._kinds[key] = _CallForm(_choices_for(arguments.tensors))
         result, error = self._split(arguments, kind)
         if result is not _WHOLE:
             return result
@@ -118,7 +118,7 @@ class SplitCalls(Transparent):
             self._give_up(kind.reason)
         return result
 
-    def _split(self, arguments: attempt.Arguments, kind: _Kind) -> tuple[Any, str | None]:
+    def _split(self, arguments: attempt.Arguments, kind: _CallForm) -> tuple[Any, str | None]:
         """The result, or `_WHOLE` and possibly an error that running whole may or may not repeat."""
         choices, has_resent = kind.choices, False
         while choices:
@@ -163,7 +163,7 @@ class SplitCalls(Transparent):
             self._mirror = Mirror(replicas.beside(own, self.report.devices))
         return self._mirror
 
-    def _reject(self, kind: _Kind, reason: str, *, rest: bool) -> None:
+    def _reject(self, kind: _CallForm, reason: str, *, rest: bool) -> None:
         kind.reason, kind.hooks = kind.reason or reason, self._count_hooks()
         del kind.choices[: None if rest else 1]
 
@@ -186,7 +186,7 @@ class SplitCalls(Transparent):
 
 def _choices_for(tensors: list[torch.Tensor]) -> list[attempt.Choice]:
     """The last dimension of a tensor of real numbers is taken to hold features."""
-    found = {}
+    found: dict[object, attempt.Choice] = {}
     for dim, (at, each) in itertools.product((0, 1), enumerate(tensors)):
         if each.dim() > dim + each.is_floating_point() and type(each) is not nn.Parameter:
             found.setdefault((dim, each.shape[dim]), attempt.Choice(at, dim))

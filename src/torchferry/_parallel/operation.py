@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -14,11 +14,12 @@ from torchferry._parallel.sharded import MixesRows, Placement, Rows, RowSplit, S
 PRIMARY, COMPUTED = 1, 2
 #: Gives the operation's result, or `NotImplemented` if it would need other processes' rows.
 Rule = Callable[["Operation"], Any]
+AnyRule = TypeVar("AnyRule", bound=Rule)
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
-    def add(function: Rule) -> Rule:
+def rule(names: str) -> Callable[[AnyRule], AnyRule]:
+    def add(function: AnyRule) -> AnyRule:
         RULES.update(dict.fromkeys(names.split(), function))
         return function
 
@@ -49,6 +50,8 @@ class Operation:
             elif type(value) in (list, tuple):
                 self.tensors += [(name, each) for each in value if isinstance(each, torch.Tensor)]
         self.sharded = [(name, each) for name, each in self.tensors if type(each) is ShardedTensor]
+        #: The arguments and the result of each time that `local` has run the operator.
+        self.runs: list[tuple[list[Any], dict[str, Any], Any]] = []
         self.origins = 0
         for _, each in self.sharded:
             self.origins |= each.origins
@@ -92,7 +95,8 @@ class Operation:
             else:
                 given[name] = [each if each is None else self.part(each, wanted(name, each)) for each in value]
         positional = [given.pop(name) for name in self.schema.arguments[: self._positional]]
-        return self.operator(*positional, **given)
+        self.runs.append((positional, given, result := self.operator(*positional, **given)))
+        return result
 
     def wrap(self, result: Any, placements: Placement | Sequence[Placement | None] | None) -> Any:
         """One placement stands for all outputs. The forward pass adds up a partial sum at once."""

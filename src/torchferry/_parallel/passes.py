@@ -10,8 +10,8 @@ from torch import nn
 
 from torchferry._compat import dispatch
 from torchferry._parallel.channel import Backward, Input
+from torchferry._parallel.mode import SplitMode
 from torchferry._parallel.sharded import NotSplit, RowSplit, ShardedTensor
-from torchferry._parallel.step import Step
 from torchferry._writeback import links, placement
 
 _READER = links.Reader(links.Scope(follows_code=False))
@@ -24,7 +24,7 @@ class Graph:
     split: RowSplit
     leaves: list[torch.Tensor]
     outputs: list[Any]
-    #: The step's, for a checkpoint that runs the forward pass again.
+    #: That of its mode, for a checkpoint that runs the forward pass again.
     likely_dim: int | None
     #: Whether it has a reentrant checkpoint, which hides leaves and works only with `backward`.
     is_reentrant: bool = False
@@ -63,17 +63,17 @@ def _own_casts() -> Iterator[None]:
 
 
 def forward(
-    step: Step, module: nn.Module, arguments: Any, inputs: list[torch.Tensor], state: list[torch.Tensor]
+    mode: SplitMode, module: nn.Module, arguments: Any, inputs: list[torch.Tensor], state: list[torch.Tensor]
 ) -> tuple[Any, Graph, list[int]]:
     """Returns the result, the graph, and the positions of the graph's leaves among `inputs` and `state`."""
     own = [each.local if type(each) is ShardedTensor else each for each in inputs]
-    step.protected = dict.fromkeys(map(dispatch.storage_id, own), "an input")
-    step.protected |= {dispatch.storage_id(each): "a parameter" for each in state if type(each) is nn.Parameter}
-    step.equal = {*map(dispatch.storage_id, (*own, *state))}
+    mode.protected = dict.fromkeys(map(dispatch.storage_id, own), "an input")
+    mode.protected |= {dispatch.storage_id(each): "a parameter" for each in state if type(each) is nn.Parameter}
+    mode.equal = {*map(dispatch.storage_id, (*own, *state))}
     known = {id(each): at for at, each in enumerate((*inputs, *state))}
     trainable = {key for each in (*inputs, *state) if each.requires_grad and each.is_leaf and (key := id(each))}
     first = dispatch.next_node_number()
-    with _own_casts(), step:
+    with _own_casts(), mode:
         result = dispatch.call_directly(module, *arguments)
     outputs = [each for each in walk([result]).objects if isinstance(each, torch.Tensor) and id(each) not in known]
     reached, is_reentrant = _leaves_of(outputs, first)
@@ -82,7 +82,7 @@ def forward(
     positions, everything = sorted(known[key] for key in (trainable if is_reentrant else reached)), [*inputs, *state]
     return (
         result,
-        Graph(step.split, [everything[at] for at in positions], outputs, step.likely_dim, is_reentrant),
+        Graph(mode.split, [everything[at] for at in positions], outputs, mode.likely_dim, is_reentrant),
         positions,
     )
 
@@ -103,12 +103,12 @@ def _leaves_of(outputs: list[torch.Tensor], first: int) -> tuple[set[int], bool]
     return leaves, any(node.name() == "CheckpointFunctionBackward" for node in nodes)
 
 
-def backward(step: Step, graph: Graph, request: Backward, gradients: list[torch.Tensor]) -> Graph:
+def backward(mode: SplitMode, graph: Graph, request: Backward, gradients: list[torch.Tensor]) -> Graph:
     """The new graph's outputs are the gradients of the leaves. With `create_graph`, it can be differentiated too."""
     outputs = [graph.outputs[at] for at in request.outputs]
     graph.is_shared |= request.create_graph
     retain = request.retain_graph or graph.is_shared
-    with _own_casts(), dispatch.without_gradient_hooks(graph.leaves), step:
+    with _own_casts(), dispatch.without_gradient_hooks(graph.leaves), mode:
         if graph.is_reentrant and not request.create_graph:
             found = _accumulated(graph.leaves, outputs, gradients, retain)
         else:

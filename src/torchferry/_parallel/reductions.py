@@ -49,7 +49,7 @@ def _loss(op: Operation) -> Any:
 def _loss_backward(op: Operation) -> Any:
     gradient = rules.pointwise(op)
     if op["reduction"] == _MEAN:  # the kernel has divided by this process's number of elements
-        gradient.local.mul_(_share(op))
+        return op.wrap(gradient.local * _share(op), gradient.placement)
     return gradient
 
 

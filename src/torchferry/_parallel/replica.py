@@ -16,8 +16,8 @@ from torchferry._devices import rng
 from torchferry._launch import kept
 from torchferry._launch.task import Outcome, Packed, Task
 from torchferry._parallel import channel, passes
+from torchferry._parallel.mode import SplitMode, Trace
 from torchferry._parallel.sharded import Placement
-from torchferry._parallel.step import Step, Trace
 from torchferry._pickling.pack_context import Reduced
 from torchferry._transport import checked
 from torchferry._workers import errors
@@ -100,6 +100,8 @@ class _Replica:
         self._link, self._device = _context.process.parent, _context.device()
         self._inbox, self._outbox = channel.Inbox(), channel.Outbox()
         self._graphs: dict[int, passes.Graph] = {}
+        if self._device.type == "cpu":
+            channel.keep_freed_memory()
 
     def serve(self) -> None:
         while True:
@@ -127,21 +129,21 @@ class _Replica:
             kept.here().release(modules)
         parts = self._inbox.take(request.parcel, descriptors.pop(0), self._device)
         inputs = passes.leaves_from(parts, request.inputs, request.split)
-        step = Step(request.split, self._exchange, self._device, is_forward=isinstance(request, channel.Forward))
-        step.likely_dim = request.likely_dim
+        mode = SplitMode(request.split, self._exchange, self._device, is_forward=isinstance(request, channel.Forward))
+        mode.likely_dim = request.likely_dim
         if isinstance(request, channel.Forward):
             (copy := kept.here().values[request.module]).refresh(request, descriptors.pop(0))
             arguments = _unpack(request, inputs, descriptors)
             rng.GlobalState.from_bytes(request.random_state).restore()
             with request.modes.entered():
-                _, graph, positions = passes.forward(step, copy.module, arguments, inputs, copy.tensors)
-            step.finish(graph.outputs, positions)
+                _, graph, positions = passes.forward(mode, copy.module, arguments, inputs, copy.tensors)
+            mode.finish(graph.outputs, positions)
             is_needed = bool(positions)
         else:
             assert isinstance(request, channel.Backward)
             with request.modes.entered():
-                graph = passes.backward(step, earlier := self._graphs[request.graph], request, inputs)
-            step.finish(graph.outputs)
+                graph = passes.backward(mode, earlier := self._graphs[request.graph], request, inputs)
+            mode.finish(graph.outputs)
             if not (request.retain_graph or earlier.is_shared):
                 del self._graphs[request.graph]
             is_needed = request.create_graph
@@ -156,7 +158,7 @@ class _Replica:
         if not to_all:
             return []
         answer, descriptors = self._link.next_command()
-        if not isinstance(answer, channel.Joined):
+        if not isinstance(answer, channel.JoinedParts):
             raise _Aborted
         return self._inbox.take(answer.parcel, descriptors[0], self._device)
 

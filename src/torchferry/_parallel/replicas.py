@@ -17,8 +17,8 @@ from torchferry._launch import events, failures
 from torchferry._launch.local.children import Child
 from torchferry._launch.local.ranks import LocalRanks
 from torchferry._parallel import channel, replica, sharded
+from torchferry._parallel.mode import Trace
 from torchferry._parallel.sharded import Diverged, Placement, RowSplit
-from torchferry._parallel.step import Trace
 from torchferry._pickling import script
 from torchferry._pickling.pack_context import Reduced
 from torchferry._util import interrupts
@@ -51,9 +51,13 @@ class Replicas:
         #: Changes whenever a replica has been started, which then has no module and no graph.
         self.generation = 0
         self._members: list[_Member] = []
+        #: Those that take part in the present pass, and how its rows are split.
         self._present: list[_Member] = []
+        self._split = RowSplit(())
         self._outbox = channel.Outbox()
         self._deaths: dict[int, failures.Failure] = {}
+        if device.type == "cpu":
+            channel.keep_freed_memory()
         weakref.finalize(self, _close, os.getpid(), self.ranks, self._outbox)
 
     def are_serving(self) -> bool:
@@ -92,6 +96,7 @@ class Replicas:
     ) -> Iterator[None]:
         """Has the replicas begin a pass, which the caller then runs too, inside the block."""
         self.finish_aborting()
+        self._split = split
         members = self._present = self._members[: len(split.counts) - 1]
         whole = [each for each, (rows, *_) in zip(tensors, request.inputs, strict=True) if rows is None]
         parts = [
@@ -104,7 +109,7 @@ class Replicas:
         slots = dict(zip(unique, parcel.slots, strict=True))
         own_threads = torch.get_num_threads()
         try:
-            with interrupts.Deferred():
+            with interrupts.Postponed():
                 for at, member in enumerate(members):
                     own = [slots[id(each)] for each in parts[at * len(tensors) : (at + 1) * len(tensors)]]
                     request.parcel, request.split = parcel._replace(slots=own), RowSplit(split.counts, at + 1)
@@ -115,7 +120,7 @@ class Replicas:
                 torch.set_num_threads(min(own_threads, _threads_for(self.size)))
             yield
         except BaseException:
-            with interrupts.Deferred():
+            with interrupts.Postponed():
                 for member in members:
                     member.is_aborting = True
                     member.child.send(channel.Abort())
@@ -125,8 +130,9 @@ class Replicas:
             torch.set_num_threads(own_threads)
 
     def exchange(self, trace: Trace, parts: list[torch.Tensor], placements: list[Placement], to_all: bool) -> list[Any]:
-        by_rank = [parts]
-        for member in self._present:
+        split = self._split
+        wholes = [sharded.begin_whole(*pair, split) for pair in zip(parts, placements, strict=True)]  # as they write
+        for rank, member in enumerate(self._present, 1):
             message, descriptors = self._next_message(member)
             if message.error is not None:
                 failures.add_note(error := message.error.rebuild(), f"Raised in replica {member.rank + 1}.")
@@ -134,11 +140,10 @@ class Replicas:
             theirs = member.inbox.read(message.parcel, descriptors[0])
             if message.operations != trace.operations or not _are_close(trace.samples, theirs[len(parts) :]):
                 raise Diverged(f"a replica did not compute what this process did, by {sharded.source_line()}")
-            by_rank.append([other.to(own.device) for own, other in zip(parts, theirs, strict=False)])
-        wholes = [sharded.join(list(each), how) for how, *each in zip(placements, *by_rank, strict=True)]
+            wholes = [sharded.add_part(*each, split, rank) for each in zip(wholes, theirs, placements, strict=False)]
         if to_all:
-            answer = channel.Joined(self._outbox.write(wholes))
-            with interrupts.Deferred():
+            answer = channel.JoinedParts(self._outbox.write(wholes))
+            with interrupts.Postponed():
                 for member in self._present:
                     member.child.send(answer, [self._outbox.fd])
         return wholes

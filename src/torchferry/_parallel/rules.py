@@ -68,14 +68,17 @@ def _new(op: Operation) -> Any:
 def view(op: Operation, placement: Any, changes: Mapping[str, Any] = {}, local: Any = None) -> Any:
     """The result has the strides that it would have on one device, since torch decides by them when to copy."""
     source = op["self"]
+    if op.schema.name in ("view", "_unsafe_view") and source.is_contiguous() and source.local.is_contiguous():
+        return ShardedTensor.of(op.local(lambda *_: source.placement, changes), placement, op.split, op.origins)
     twin = torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="meta")
     shapes = op.local(lambda *_: None, {"self": twin})
+    op.runs.clear()
     if local is None:
         local = op.local(lambda *_: source.placement, changes)
     if op.schema.written:  # such as `squeeze_`, which changes the wrapper too
         with dispatch.no_dispatch():
             op.local(lambda *_: None, {"self": source})
-        source.local, source.placement = local, placement
+        source.hold(local, placement, source.origins)
         return source
     if isinstance(local, torch.Tensor):
         return ShardedTensor.of(local, placement, op.split, op.origins, shapes.stride())
@@ -87,7 +90,9 @@ def view(op: Operation, placement: Any, changes: Mapping[str, Any] = {}, local: 
 def _alias(op: Operation) -> Any:
     source = op["self"]
     if op.schema.name in ("detach", "alias"):
-        return ShardedTensor.of(source.local.detach(), source.placement, op.split, op.origins, source.stride())
+        return ShardedTensor.of(
+            op.local(lambda *_: source.placement), source.placement, op.split, op.origins, source.stride()
+        )
     return NotImplemented if source.placement.dim == source.dim() - 1 else view(op, source.placement)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import itertools
 import math
@@ -79,8 +78,7 @@ class Spread(enum.Enum):
 Placement = Rows | Spread
 
 
-@dataclasses.dataclass(frozen=True)
-class RowSplit:
+class RowSplit(NamedTuple):
     #: The number of rows of each process. The caller's come first.
     counts: tuple[int, ...]
     rank: int = 0
@@ -102,28 +100,30 @@ class RowSplit:
     def local_shape(self, shape: Sequence[int], rows: Rows) -> list[int]:
         return [*shape[: rows.dim], self.size(rows, is_local=True), *shape[rows.dim + 1 :]]
 
-    def cut(self, whole: torch.Tensor, rows: Rows, rank: int | None = None) -> torch.Tensor:
-        rank = self.rank if rank is None else rank
+    def rows_in(self, whole: torch.Tensor, rows: Rows, rank: int) -> torch.Tensor:
+        """A view, in which `outer` is a dimension of its own."""
         start, count = sum(self.counts[:rank]) * rows.inner, self.counts[rank] * rows.inner
-        if rows.outer == 1:
-            part = whole.narrow(rows.dim, start, count)
-        else:
-            part = whole.unflatten(rows.dim, (rows.outer, -1)).narrow(rows.dim + 1, start, count)
-            part = part.flatten(rows.dim, rows.dim + 1)
+        return torch.unflatten(whole, rows.dim, (rows.outer, -1)).narrow(rows.dim + 1, start, count)
+
+    def cut(self, whole: torch.Tensor, rows: Rows, rank: int | None = None) -> torch.Tensor:
+        part = self.rows_in(whole, rows, self.rank if rank is None else rank).flatten(rows.dim, rows.dim + 1)
         return part.contiguous() if whole.is_contiguous() else part
 
 
-def join(parts: list[torch.Tensor], placement: Placement) -> torch.Tensor:
-    """A new tensor, from each process's part."""
+def begin_whole(own: torch.Tensor, placement: Placement, split: RowSplit) -> torch.Tensor:
+    """What `add_part` completes. For rows it has room for all, and the caller's are in place."""
     if isinstance(placement, Spread):
-        total = parts[0] + parts[1]
-        for part in parts[2:]:
-            total += part
-        return total
-    if placement.outer == 1:
-        return torch.cat(parts, placement.dim)
-    parts = [part.unflatten(placement.dim, (placement.outer, -1)) for part in parts]
-    return torch.cat(parts, placement.dim + 1).flatten(placement.dim, placement.dim + 1)
+        return own
+    shape = list(own.shape)
+    shape[placement.dim] = split.size(placement, is_local=False)
+    return add_part(own.new_empty(shape), own, placement, split, 0)
+
+
+def add_part(whole: torch.Tensor, part: torch.Tensor, placement: Placement, split: RowSplit, rank: int) -> torch.Tensor:
+    if isinstance(placement, Spread):
+        return whole + part.to(whole.device)
+    split.rows_in(whole, placement, rank).copy_(part.unflatten(placement.dim, (placement.outer, -1)))
+    return whole
 
 
 def strides_like(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
@@ -147,8 +147,10 @@ def rows_after_reshape(shape: Sequence[int], rows: Rows, new_shape: Sequence[int
 class ShardedTensor(torch.Tensor):
     local: torch.Tensor
     placement: Placement
-    #: A bit for each input of the call that it was computed from. `step` has the details.
+    #: A bit for each input of the call that it was computed from. `operation` has the details.
     origins: int
+    #: All that a rule may look at.
+    form: tuple[Any, ...]
 
     __torch_function__ = dispatch.NO_TORCH_FUNCTION
 
@@ -168,11 +170,15 @@ class ShardedTensor(torch.Tensor):
         if strides is None and not local.is_contiguous():
             strides = strides_like(shape, local.stride())
         tensor: ShardedTensor = dispatch.make_wrapper(ShardedTensor, shape, strides, local)
-        tensor.local, tensor.placement, tensor.origins = local, placement, origins
+        tensor.hold(local, placement, origins)
         return tensor
 
+    def hold(self, local: torch.Tensor, placement: Placement, origins: int) -> None:
+        self.local, self.placement, self.origins = local, placement, origins
+        self.form = placement, origins, self.shape, self.stride(), local.stride(), local.dtype
+
     @classmethod
-    def __torch_dispatch__(cls, *_: object, **__: object) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: object, **__: object) -> NoReturn:
         raise RuntimeError(
             "This tensor comes from inside a call that torchferry.parallel has split, and holds only some of its rows. "
             "Return it from `forward`, or store it in a list or an attribute, and that call will run whole."
@@ -184,7 +190,7 @@ class ShardedTensor(torch.Tensor):
     def retain_grad(self) -> NoReturn:
         raise NotSplit(f"an activation's gradient is retained, at {source_line()}")
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         if dispatch.is_intercepted():
             raise NotSplit(f"an activation is printed, at {source_line()}")
         return f"ShardedTensor(shape={list(self.shape)}, local={self.local})"

@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 
-class Deferred:
+class Postponed:
     """A block after which a SIGINT that came during it is handled."""
 
     def __enter__(self) -> None:

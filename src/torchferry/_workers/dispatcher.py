@@ -63,7 +63,7 @@ class Dispatcher:
             self._take(worker.connection)
 
     def _take(self, connection: ipc.Connection) -> None:
-        with interrupts.Deferred():
+        with interrupts.Postponed():
             try:
                 message, descriptors = ipc.receive(connection)
             except (EOFError, OSError) as error:
@@ -82,7 +82,7 @@ class Dispatcher:
 
     def _reply(self, answer: object) -> None:
         if self._unanswered is not None:
-            with interrupts.Deferred(), contextlib.suppress(OSError):
+            with interrupts.Postponed(), contextlib.suppress(OSError):
                 connection, self._unanswered = self._unanswered, None
                 ipc.send(connection, answer)
 

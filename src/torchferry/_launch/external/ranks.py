@@ -31,7 +31,7 @@ class RanksInPlace:
     def __init__(self, here: _context.RankInfo, devices: Sequence[torch.device], backend: str) -> None:
         self._here, self._device, self._backend = here, devices[here.local_rank], backend
         self.size, self.destination = here.world_size, Destination()
-        self.records: dict[int, handles.Record] = {}
+        self.records: dict[int, handles.KeptRecord] = {}
         #: Those of the last call, which kept values may hold. Each call has new ones.
         self._groups: dict[str, regrouping.KnownGroup] = {}
 

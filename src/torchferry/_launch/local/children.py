@@ -146,7 +146,7 @@ class Children:
             self.turns.give_up(number, is_stepping=event.is_stepping)
         elif isinstance(event, events.Holding):
             child.holding = event
-        elif isinstance(event, events.Stopped):
+        elif isinstance(event, events.LeftFunction):
             child.has_stopped = True
         else:
             if isinstance(event, (events.Returned, events.Failed)):
@@ -246,7 +246,7 @@ class Children:
         """Also ends what such a rank has started, such as its loader's workers."""
         self._wait(lambda: not any(child.is_leaving for child in self.alive().values()), _TERMINATE)
         if gone := {number: child for number, child in self.by_rank.items() if child.has_ended or child.is_leaving}:
-            with interrupts.Deferred():
+            with interrupts.Postponed():
                 self._kill(gone, "it could not start")
                 for number, child in gone.items():
                     self.dispatcher.disconnect(child.worker)

@@ -50,14 +50,14 @@ class Mapping:
     def results(
         self,
         given: Iterable[Any],
-        exclusive: Callable[[], contextlib.AbstractContextManager[None]],
+        exclusive: contextlib.AbstractContextManager[None],
         when_free: Callable[[Callable[[], object]], None],
     ) -> Iterator[Any]:
         bar, index = progress.ProgressBar(len(given) if isinstance(given, Sized) and _has_length(given) else None), 0
         try:
             while not (self._has_all and index == self._taken) or self._failure[1]:
                 self._read()
-                with exclusive():
+                with exclusive:
                     if self._failure[1] is not None and index >= self._failure[0]:
                         self._cancel()
                         raise self._failure[1]

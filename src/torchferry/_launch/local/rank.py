@@ -102,7 +102,7 @@ class _Rank:
 
     def _perform(self, request: requests.Request, descriptors: list[int]) -> None:
         self._stopper.begin(request.number)
-        self._is_busy, progress = True, _Progress()
+        self._is_busy, progress = True, _Stage()
         try:
             payload = self._outcome(request, descriptors, progress)
         except BaseException as error:
@@ -131,7 +131,7 @@ class _Rank:
             if self._link.listen(groups.LINGER) and groups.is_native() and not self._stopper.is_stopping:
                 groups.leave()
 
-    def _outcome(self, request: requests.Request, descriptors: list[int], progress: _Progress) -> Payload:
+    def _outcome(self, request: requests.Request, descriptors: list[int], progress: _Stage) -> Payload:
         if isinstance(request.content, bytes):
             debugging.forget_failure()
         if not self._is_prepared:
@@ -232,7 +232,7 @@ class _Rank:
                     self._link.report(stacks.position(thread))
 
 
-class _Progress:
+class _Stage:
     has_unpacked = False
 
 

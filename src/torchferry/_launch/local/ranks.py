@@ -56,7 +56,7 @@ class LocalRanks:
         self.devices, self._backend, self._unsendable = devices, backend, unsendable
         self.size, self.destination = len(devices), Destination()
         #: The kept values, by the number of their handle.
-        self.records: dict[int, handles.Record] = {}
+        self.records: dict[int, handles.KeptRecord] = {}
         self._children: Children | None = None
         self._rendezvous: Rendezvous | None = None
         self._resources = contextlib.ExitStack()
@@ -198,7 +198,7 @@ class LocalRanks:
                 request.state = state.ProcessState()
                 descriptors = [*request.state.stream_descriptors(), *descriptors]
         output.flush()  # so that what the caller has printed comes first
-        with interrupts.Deferred():
+        with interrupts.Postponed():
             for number, child in running.items():
                 child.begin(request)
                 child.send(request, descriptors)
@@ -236,7 +236,7 @@ class LocalRanks:
         """Gives an idle rank a task of its own, and returns its size. `collect` tells `on_end` how it has ended."""
         child, self.children.is_collective = self.children.by_rank[rank], False
         request = requests.Request(next(self._numbers), work if isinstance(work, Task) else work.data)
-        with interrupts.Deferred():
+        with interrupts.Postponed():
             child.begin(request)
             self._submitted[rank] = on_end
             size = child.send(request, [] if isinstance(work, Task) else work.descriptors)
@@ -282,7 +282,7 @@ class LocalRanks:
     def release(self, numbers: list[int]) -> None:
         for number in numbers:
             self.records.pop(number, None)
-        with interrupts.Deferred():
+        with interrupts.Postponed():
             for child in self.processes().values():
                 child.send(requests.Release(numbers))
 

@@ -10,7 +10,7 @@ import torch
 
 from torchferry._compat import dispatch
 from torchferry._devices import accelerator, rng
-from torchferry._parallel import reductions, rules  # noqa: F401
+from torchferry._parallel import reductions, rules, shortcuts  # noqa: F401
 from torchferry._parallel.operation import COMPUTED, PRIMARY, RULES, Operation, Rule
 from torchferry._parallel.sharded import (
     MixesRows,
@@ -49,9 +49,9 @@ def _describe(operator: Any) -> tuple[dispatch.Schema, Rule | None, bool]:
     return schema, found if is_usual else None, torch.Tag.nondeterministic_seeded in operator.tags
 
 
-class Step(dispatch.TorchDispatchMode):
+class SplitMode(dispatch.EagerMode):
     def __init__(self, split: RowSplit, exchange: Exchange, device: torch.device, *, is_forward: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.split, self.is_forward, self._exchange, self._device = split, is_forward, exchange, device
         #: By storage: what must not be written to, with the reason, and what is known to be equal in all processes.
         self.protected: dict[int, str] = {}
@@ -81,55 +81,65 @@ class Step(dispatch.TorchDispatchMode):
             )
         if ShardedTensor not in types and not schema.written:
             return operator(*args, **kwargs)
-        op = Operation(self, operator, schema, args, kwargs)
         if schema.written and torch.Tag.inplace_view not in operator.tags:
-            self._check_writes(op)
-        if not op.sharded:
+            self._check_writes(schema, args, kwargs)
+        if ShardedTensor not in types:
             return operator(*args, **kwargs)
-        self._note(op)
-        placements = {
-            type(each.placement) if type(each.placement) is Rows else each.placement for _, each in op.sharded
-        }
-        result = NotImplemented
-        if schema.written and type(op["self"]) is not ShardedTensor:
-            pass
-        elif Spread.PARTIAL in placements:
-            result = rules.on_partial_sums(op)
-            if result is NotImplemented and Rows in placements and rule and not schema.written:
-                result = rule(op)
-        elif rule is not None and (Rows in placements or schema.name == "detach") and op["generator"] is None:
-            with self._own_random_numbers() if is_random and _draws(op) else contextlib.nullcontext():
-                result = rule(op)
+        self._note(schema, args, kwargs)
+        form = shortcuts.key_of(args, kwargs)
+        key = form and (operator, self.split, self.is_forward, form)
+        if (known := shortcuts.find(key)) is not None:
+            self.has_computed |= bool(known.origins & COMPUTED)
+            if not known.draws:
+                return known.run(operator, args, kwargs, self.split)
+            with self._own_random_numbers():
+                return known.run(operator, args, kwargs, self.split)
+        op = Operation(self, operator, schema, args, kwargs)
+        draws = is_random and _draws(op)
+        if (result := self._by_rule(op, rule, draws=draws)) is not NotImplemented:
             self.has_computed |= bool(op.origins & COMPUTED)
+            if key is not None:
+                shortcuts.remember(key, op, args, result, draws=draws)
         elif rule is None:
             with self:
                 result = operator.decompose(*args, **kwargs)
         return self._on_whole_tensors(op) if result is NotImplemented else result
 
-    def _check_writes(self, op: Operation) -> None:
-        for name, tensor in op.tensors:
-            if name in op.schema.written:
+    def _by_rule(self, op: Operation, rule: Rule | None, *, draws: bool) -> Any:
+        if op["generator"] is not None or (op.schema.written and type(op["self"]) is not ShardedTensor):
+            return NotImplemented
+        placements = [each.placement for _, each in op.sharded]
+        if Spread.PARTIAL in placements:
+            result = rules.on_partial_sums(op)
+            if result is not NotImplemented or op.schema.written:
+                return result
+        if rule is None or not (Rows in map(type, placements) or op.schema.name == "detach"):
+            return NotImplemented
+        with self._own_random_numbers() if draws else contextlib.nullcontext():
+            return rule(op)
+
+    def _check_writes(self, schema: dispatch.Schema, args: Any, kwargs: dict[str, Any]) -> None:
+        for name, value in (*zip(schema.arguments, args, strict=False), *kwargs.items()):
+            for tensor in _tensors_in(value) if name in schema.written else ():
                 storage = dispatch.storage_id(tensor.local if type(tensor) is ShardedTensor else tensor)
                 if storage in self.protected:
-                    raise NotSplit(f"`{op.schema.name}` changes {self.protected[storage]} in place, at {source_line()}")
+                    raise NotSplit(f"`{schema.name}` changes {self.protected[storage]} in place, at {source_line()}")
                 self.equal.discard(storage)
 
-    def _note(self, op: Operation) -> None:
+    def _note(self, schema: dispatch.Schema, args: Any, kwargs: dict[str, Any]) -> None:
+        self._operations.append(schema.name)
         if not self.is_forward:
-            self._operations.append(op.schema.name)
             return
-        numbers = [
-            each
-            for each in op.given.values()
-            if type(each) in _NUMBERS or (type(each) is list and each and type(each[0]) is int)
-        ]
-        self._operations.append((op.schema.name, numbers))
-        for name, tensor in op.tensors:
-            is_own = type(tensor) is not ShardedTensor and dispatch.storage_id(tensor) not in self.equal
-            is_read = name not in op.schema.written and not (name == "self" and op["beta"] == 0)
-            if is_own and is_read and tensor.layout is torch.strided and (size := tensor.numel()):
-                positions = torch.arange(0, size, size // _SAMPLED | 1, device=tensor.device)
-                self._samples.append(tensor.detach().take(positions))
+        unread = "self" if kwargs.get("beta") == 0 else None
+        for name, value in (*zip(schema.arguments, args, strict=False), *kwargs.items()):
+            if type(value) in _NUMBERS or (type(value) is list and value and type(value[0]) is int):
+                self._operations.append(value)
+            elif type(value) is not ShardedTensor and name != unread and name not in schema.written:
+                for tensor in _tensors_in(value):
+                    is_own = type(tensor) is not ShardedTensor and dispatch.storage_id(tensor) not in self.equal
+                    if is_own and tensor.layout is torch.strided and (size := tensor.numel()):
+                        positions = torch.arange(0, size, size // _SAMPLED | 1, device=tensor.device)
+                        self._samples.append(tensor.detach().take(positions))
 
     def _on_whole_tensors(self, op: Operation) -> Any:
         if "as_strided" in op.schema.name or torch.Tag.inplace_view in op.operator.tags:
@@ -191,6 +201,10 @@ class Step(dispatch.TorchDispatchMode):
             yield
         finally:
             torch.set_rng_state(state) if is_cpu else accelerator.set_rng_state(state)
+
+
+def _tensors_in(value: object) -> list[Any]:
+    return [each for each in (value if type(value) is list else [value]) if isinstance(each, torch.Tensor)]
 
 
 def _draws(op: Operation) -> bool:
