@@ -35,7 +35,7 @@ WORKS = [
     Work("loader_epoch", "A loader epoch with 2 new workers", {"default forkserver": 0.1, "fork": 4}),
     Work("plain_dumps", "`dumps` of plain data", {"cloudpickle": 1.2}),
 ]
-OTHERS = ["growth", "data", "diagnosis"]
+OTHERS = ["growth", "data", "diagnosis", "ranks", "steps"]
 
 
 def medians(work, rounds):

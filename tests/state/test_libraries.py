@@ -137,9 +137,9 @@ def test_patches_and_global_hooks(monkeypatch):
         output = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh())(torch.zeros(1))
         return output.item(), len(seen), torch.load.keywords, time.process_time()
 
-    with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.append(1)):
-        with pytest.warns(torchferry.WriteBackWarning, match=r"calls|seen"):
-            assert in_a_rank(probe) == probe() == (3, 3, {"weights_only": False}, -1)
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.append(1))
+    with hook, pytest.warns(torchferry.WriteBackWarning, match="seen"):
+        assert in_a_rank(probe) == probe() == (3, 3, {"weights_only": False}, -1)
 
 
 def test_flags_and_switches():

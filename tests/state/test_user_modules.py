@@ -57,7 +57,7 @@ def test_globals_class_attributes_and_what_functions_keep(install):
     config.Net.name = lambda self: "new"
     config.Net.size = functools.wraps(size := config.Net.size)(lambda self: size(self) + 1)
     config.table(), config.remember("earlier")
-    with pytest.warns(torchferry.WriteBackWarning, match=r"calls|seen"):
+    with pytest.warns(torchferry.WriteBackWarning, match="calls"):
         assert in_a_rank(lambda: config.read()) == config.read()
 
 

@@ -1,6 +1,7 @@
 """torch's process-wide flags and defaults. tests/compat/test_flags.py fails when one of them moves."""
 
 import contextvars
+import functools
 import importlib
 import operator
 import sys
@@ -45,8 +46,11 @@ _FUNCTIONS = {
 _CONFIGS = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
 
 
+_getter = functools.cache(operator.attrgetter)
+
+
 def _find(path: str) -> Any:
-    return operator.attrgetter(path)(sys.modules["torch"])
+    return _getter(path)(sys.modules["torch"])
 
 
 def _read(name: str) -> object:

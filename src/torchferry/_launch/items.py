@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
@@ -39,6 +40,9 @@ class ChunkResult(NamedTuple):
 
 
 class Mapper:
+    #: A collection after each `map` would take longer than a small one.
+    is_freed_at_once = True
+
     def __init__(self, task: MapTask, received: checked.Received) -> None:
         self._received, self._draws = received, False
         self.error: BaseException | None = None
@@ -62,19 +66,15 @@ class Mapper:
         results: list[Any] = []
         self._seed_for(first)
         before, began = _random_state(), time.monotonic()
-        deadline, clock, append = began + _LONGEST_CHUNK, time.monotonic, results.append
+        deadline = began + _LONGEST_CHUNK
         try:
             if self._task is not None and self._start.is_constant and not self._draws:
-                fn, args = self._task.fn, self._task.args
                 with self._modes.entered():
-                    for item in items:
-                        append(fn(item, *args) if args else fn(item))
-                        if clock() > deadline:
-                            break
+                    _run_plainly(self._task, items, results, deadline)
             else:
                 for index, item in enumerate(items, first):
-                    append(self._run_one(index, item))
-                    if clock() > deadline or self._may_hold_state(results[-1]):
+                    results.append(self._run_one(index, item))
+                    if time.monotonic() > deadline or self._may_hold_state(results[-1]):
                         break
         except BaseException as error:
             if not results:
@@ -101,6 +101,18 @@ class Mapper:
 
     def __del__(self) -> None:
         self._received.close()
+
+
+def _run_plainly(task: MapTask, items: list[Any], results: list[Any], deadline: float) -> None:
+    """A long chunk has quick items, for which a loop in Python and a look at the clock would cost most."""
+    size = len(items) // 512 + 1
+    for first in range(0, len(items), size):
+        block = items[first : first + size]
+        results.extend(map(task.fn, block, *map(itertools.repeat, task.args)))
+        if len(results) < first + len(block):
+            raise RuntimeError("The function raised StopIteration")
+        if time.monotonic() > deadline:
+            return
 
 
 def _random_state() -> object:

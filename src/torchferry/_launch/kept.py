@@ -47,12 +47,15 @@ class KeptValues:
         self.used.add(number)
 
     def release(self, numbers: Iterable[int]) -> None:
+        has_cycles = False
         for number in numbers:
+            has_cycles |= not getattr(type(self.values.get(number)), "is_freed_at_once", False)
             self._descriptions.pop(number, None)
             self._globals.pop(number, None)
             delivery.withdraw_value(self.values.pop(number, None))
         self._free_globals()
-        gc.collect()
+        if has_cycles:
+            gc.collect()
 
     def clear_stale_gradients(self) -> None:
         """A failed call leaves them at another stage in each rank, and the next backward pass would add to them."""

@@ -176,7 +176,7 @@ class Ranks:
             return self._ranks.map(self.run, fn, source, args)
         timeout = None if self._timeout == math.inf else self._timeout
         work = mapping.Mapping(self._ranks, self._keep(items.MapTask, fn, args, None), source, timeout)
-        return work.results(given, self._access, self._access.when_free)
+        return itertools.chain.from_iterable(work.chunks_of_results(given, self._access, self._access.when_free))
 
 
 class _Access:

@@ -75,7 +75,10 @@ class ReachableState:
         elif self._is_entered(obj):
             if objects.container_of(cls) in (dict, list, collections.OrderedDict) and len(obj) <= _LONG:
                 self._long.append((obj, len(obj)))
-            return [*code_refs.code_inside(obj), *([objects.namespace(obj)] if objects.container_of(cls) else [])]
+            return [
+                *code_refs.code_inside(obj),
+                *([objects.namespace(obj)] if objects.container_of(cls) and objects.namespace(obj) else []),
+            ]
         return ()
 
     def _is_entered(self, obj: object) -> bool:

@@ -63,6 +63,9 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def run(self) -> Any: ...
 
+    def may_change_anything(self) -> bool:
+        return True
+
     def to_send(self, result: object) -> object:
         return result
 
@@ -83,7 +86,11 @@ class Task(abc.ABC):
             tracked: The ids of the objects whose changes the write-back handles.
         """
         sender = Sender({} if self.scope is None else self.roots(), self.scope, snapshot)
-        guard = self.advice and Guard(self.named_roots(), self.scope or Scope(), tracked, kept.ids_in_use())
+        guard = (
+            self.advice
+            and self.may_change_anything()
+            and Guard(self.named_roots(), self.scope or Scope(), tracked, kept.ids_in_use())
+        )
         stopper, result = stopping.stopper(), None
         with mistakes.TrainingWatch(self.advice is not None) as watch:
             try:

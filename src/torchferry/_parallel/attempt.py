@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import io
-import pickle
 import sys
 import time
 import weakref
@@ -25,6 +23,7 @@ from torchferry._parallel.mode import SplitMode
 from torchferry._parallel.operation import PRIMARY
 from torchferry._parallel.replicas import ReplicaError, Replicas
 from torchferry._parallel.sharded import MixesRows, NotSplit, Rows, RowSplit, ShardedTensor, source_line
+from torchferry._pickling import pickler
 from torchferry._writeback import links
 
 
@@ -75,24 +74,11 @@ class Arguments:
 
     def packed(self, replicas: Replicas, stack: contextlib.ExitStack) -> tuple[bytes, bool, list[int]]:
         substitutes = {id(each): (replica.find_input, (at,)) for at, each in enumerate(self.tensors)}
-        if all(type(each) in (list, tuple, dict) or id(each) in substitutes for each in self.walk.objects):
-            with contextlib.suppress(pickle.PicklingError):
-                _PlainPickler(stream := io.BytesIO(), substitutes).dump(self.holder)
-                return stream.getvalue(), True, []
+        if (data := pickler.dumps_plain(self.holder, substitutes)) is not None:
+            return data, True, []
         payload = replicas.ranks.pack(self.holder, lambda: {"arguments": self.holder}, substitutes=substitutes)
         stack.callback(payload.close)
         return payload.data, False, payload.descriptors
-
-
-class _PlainPickler(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, substitutes: dict[int, Any]) -> None:
-        super().__init__(stream)
-        self._substitutes = substitutes
-
-    def reducer_override(self, obj: object) -> Any:
-        if id(obj) not in self._substitutes and obj is not replica.find_input:
-            raise pickle.PicklingError
-        return self._substitutes.get(id(obj), NotImplemented)
 
 
 def run(module: nn.Module, mirror: Mirror, arguments: Arguments, choice: Choice, usage: Usage) -> Any:

@@ -59,6 +59,9 @@ def reduce_function(function: types.FunctionType, ctx: PackContext) -> Reduced:
 
 def by_name(obj: object, module: object, qualname: str, ctx: PackContext) -> Reduced | None:
     """Like `Names.by_name`. With the user's code go the globals and class attributes that it can reach."""
+    if type(module) is str and module.startswith("torchferry._") and vars(sys.modules[module]).get(qualname) is obj:
+        ctx.modules.add(module)
+        return NotImplemented
     found = ctx.state(names.Names).by_name(obj, module, qualname)
     if found is None or not ownership.is_users(str(module)):
         return found

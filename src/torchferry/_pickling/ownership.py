@@ -56,9 +56,19 @@ def _installed_in(folder: str) -> frozenset[str]:
     return frozenset(line.partition(",")[0].partition("/")[0] for line in lines)
 
 
+#: The installed modules that have been asked about.
+_LIBRARIES: dict[str, object] = {}
+
+
 def is_users(name: str) -> bool:
     """Whether the module of that name is the user's own. The main one always is: in a notebook it has no file."""
-    return name in MAIN_NAMES or not is_library(sys.modules.get(name))
+    if name in MAIN_NAMES:
+        return True
+    if (module := sys.modules.get(name)) is _LIBRARIES.get(name):
+        return False
+    if is_library(module) and source_file(module) is not None:
+        _LIBRARIES[name] = module
+    return not is_library(module)
 
 
 def is_user_code(obj: object) -> bool:

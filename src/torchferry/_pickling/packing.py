@@ -8,6 +8,7 @@ import io
 import multiprocessing.context
 import os
 import pickle
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -182,6 +183,12 @@ def check(obj: object, plan: Attempt) -> None:
 def pack(obj: object, plan: Attempt, prefix: bytes = b"") -> Payload:
     """Packs `obj`, to be unpacked any number of times unless the crossing says `single_use`."""
     return finish(*trace(obj, plan), prefix)
+
+
+def pack_plain(obj: object, route: Route) -> Payload:
+    """An inline payload of a small object that has nothing of the user's, and that plain `pickle` takes."""
+    (ctx := PackContext(route)).inline_up_to, nothing = sys.maxsize, pickle.dumps(None)
+    return finish(ctx, io.BytesIO(nothing * 4 + pickle.dumps(obj) + nothing))
 
 
 def finish(ctx: PackContext, stream: io.BytesIO, prefix: bytes = b"") -> Payload:

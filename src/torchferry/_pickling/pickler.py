@@ -1,16 +1,20 @@
 """Picks the reducer for each object, and drives the C pickler with it."""
 
 import abc
+import contextlib
 import copyreg
+import functools
+import io
 import pickle
 import threading
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import cloudpickle
 
+from torchferry import _context
 from torchferry._compat.processes import REDUCERS
 from torchferry._compat.python_pickling import PythonPickler
 from torchferry._pickling import classes, functions, instances, lossy, reach, registry
@@ -59,6 +63,16 @@ def reducer_for(cls: type, route: Route) -> Reducer | None:
     return lossy.reducer_for(cls, instances.reducer_for(cls))
 
 
+_fixed_reducer_for = functools.cache(reducer_for)
+
+
+def _cached_reducer_for(cls: type, route: Route) -> Reducer | None:
+    """For code and for torchferry's own records, only `register` can change the answer."""
+    is_fixed = cls is type or cls in _CODE or str(cls.__module__).startswith("torchferry._")
+    is_fixed = is_fixed and not _context.process.state(registry.Registrations) and cls not in copyreg.dispatch_table
+    return (_fixed_reducer_for if is_fixed else reducer_for)(cls, route)
+
+
 def overrider(ctx: PackContext) -> Callable[[object], Reduced]:
     """The pickler's `reducer_override`. It runs for each object but the builtin values and containers."""
     reducers: dict[type, Reducer | None] = {}
@@ -67,7 +81,7 @@ def overrider(ctx: PackContext) -> Callable[[object], Reduced]:
         try:
             reducer = reducers[type(obj)]
         except KeyError:
-            reducer = reducers[type(obj)] = reducer_for(type(obj), ctx.route)
+            reducer = reducers[type(obj)] = _cached_reducer_for(type(obj), ctx.route)
         return NotImplemented if reducer is None else reducer(obj, ctx)
 
     def reduce_or_substitute(obj: object) -> Reduced:
@@ -80,6 +94,25 @@ class Pickler(pickle.Pickler):
     def __init__(self, file: IO[bytes], ctx: PackContext) -> None:
         self.reducer_override = overrider(ctx)  # type: ignore[method-assign]
         super().__init__(file, PROTOCOL)
+
+
+class _PlainPickler(pickle.Pickler):
+    def __init__(self, file: IO[bytes], substitutes: Mapping[int, Reduced]) -> None:
+        super().__init__(file, PROTOCOL)
+        self._known = {id(reduced[0]): NotImplemented for reduced in substitutes.values()} | dict(substitutes)
+
+    def reducer_override(self, obj: object) -> Reduced:
+        if id(obj) not in self._known:
+            raise pickle.PicklingError
+        return self._known[id(obj)]
+
+
+def dumps_plain(obj: object, substitutes: Mapping[int, Reduced] = {}) -> bytes | None:
+    """For plain `pickle.loads`. None unless it has only builtin values, containers and these substitutes."""
+    with contextlib.suppress(pickle.PicklingError, RecursionError):
+        _PlainPickler(stream := io.BytesIO(), substitutes).dump(obj)
+        return stream.getvalue()
+    return None
 
 
 def _inherited_id(obj: Any, ctx: PackContext) -> int | None:

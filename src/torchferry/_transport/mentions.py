@@ -38,9 +38,10 @@ def of_program() -> list[tuple[Mentions, dict[str, Any]]]:
     modules = (sys.modules["__main__"], *ownership.user_modules().values())
     found = [(_of_file(file), vars(module)) for module in modules if (file := ownership.source_file(module))]
     found += ((_of_file(cell), main) for cell in sources.cells())
-    running = [(frame.f_code, frame.f_globals) for frame in sources.user_frames()]
+    frames = list(sources.user_frames())
+    running = [(frame.f_code, frame.f_globals) for frame in frames]
     running += ((each.__code__, main) for each in list(main.values()) if type(each) is types.FunctionType)
-    for frame in sources.user_frames():
+    for frame in frames:
         variables = cpython.local_variables(frame) if frame.f_code.co_name != "<module>" else {}
         if held := {name: value.__name__ for name, value in variables.items() if type(value) is types.ModuleType}:
             found.append((_of_variables(frozenset(held.items())), frame.f_globals))

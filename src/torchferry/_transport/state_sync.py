@@ -71,11 +71,19 @@ class _Described(dict[Slot, tuple[Node, fingerprints.Referents]]):
     """The libraries' slots as they were last described."""
 
 
+class _Switches(dict[Slot, Node]):
+    pass
+
+
 def _describe(slot: Slot, unique: Iterable[int] = ()) -> tuple[Node, Mapping[int, object]]:
     """Also returns the user's objects in it. In the user's modules no instance is patched: it may be half native."""
     value, known = slot.read(), _context.process.state(_Described)
     if slot in known and known[slot][0].value is value and known[slot][1].are_unchanged():
         return known[slot][0], {}
+    switches = _context.process.state(_Switches)
+    is_switch = bool(slot.setter) and type(value) is dict  # its getter makes a new one each time
+    if is_switch and slot in switches and switches[slot].value == value:
+        return switches[slot], {}
     is_library = not (slot.setter or ownership.is_users(slot.module))
     fingerprinter = Fingerprinter(into_instances=is_library, unique={*unique})
     try:
@@ -83,6 +91,8 @@ def _describe(slot: Slot, unique: Iterable[int] = ()) -> tuple[Node, Mapping[int
     except fingerprints.TooLarge:
         node, fingerprinter.user_objects = Node(value, "too large", "too large"), {}
     node.parts = None if slot.setter else node.parts
+    if is_switch and variables.is_plain(value):
+        switches[slot] = node
     if is_library and fingerprinter.opened is not None and not node.has_user_code:
         known[slot] = node, fingerprints.Referents(fingerprinter.opened)
     else:

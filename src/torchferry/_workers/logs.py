@@ -1,6 +1,7 @@
 """`logging` in a worker: the parent's levels, and a relay that gets each record to the parent's handlers once."""
 
 import logging
+import operator
 import sys
 
 from torchferry import _context
@@ -19,13 +20,17 @@ def _has_own_handlers(logger: logging.Logger) -> bool:
     return any(type(handler) not in usual for handler in logger.handlers)
 
 
+_SETTINGS, _HANDLERS = operator.attrgetter("level", "propagate", "disabled"), operator.attrgetter("handlers")
+
+
+def _loggers() -> list[object]:
+    known = logging.root.manager.loggerDict.values()
+    return [logging.root, *(each for each in list(known) if type(each) is not logging.PlaceHolder)]
+
+
 def fingerprint() -> object:
-    loggers = [
-        each for each in (logging.root, *logging.root.manager.loggerDict.values()) if isinstance(each, logging.Logger)
-    ]
-    return [
-        (each.level, each.propagate, each.disabled, len(each.handlers)) for each in loggers
-    ], logging.root.manager.disable
+    loggers = _loggers()
+    return list(map(_SETTINGS, loggers)), list(map(len, map(_HANDLERS, loggers))), logging.root.manager.disable
 
 
 class LogSettings:

@@ -111,7 +111,9 @@ class Sender:
             shards = sharding.Shards(undo)
             if self._scope is not None:
                 shards.collect(LinkWalk(self._roots, Reader(self._scope).searched), in_result=False)
-            shards.collect(LinkWalk({"result": result}, Reader(Scope(follows_code=False)).searched), in_result=True)
+            if type(result) not in objects.SCALARS:
+                walk = LinkWalk({"result": result}, Reader(Scope(follows_code=False)).searched)
+                shards.collect(walk, in_result=True)
             substitutes = {key: whole.__reduce__() for key, whole in shards.wholes.items()}
             state = FinalState(shards.own)
             if shards.flattened:

@@ -9,20 +9,21 @@ import functools
 import heapq
 import itertools
 import math
+import pickle
 import reprlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any
+from typing import Any, cast
 
 from torchferry._diagnosis import CrossingError
 from torchferry._launch import events, failures, handles, items, progress, stacks
 from torchferry._launch.local.ranks import LocalRanks
-from torchferry._pickling import tensors
-from torchferry._util.objects import SCALARS
+from torchferry._pickling import pickler, tensors
+from torchferry._pickling.pack_context import Call
 from torchferry._writeback import placement
 
 #: What a chunk should take, so that its round trip does not count.
-_CHUNK_SECONDS, _CHUNK_BYTES, _CHUNK_ITEMS, _GROWTH = 0.02, 4 << 20, 16_384, 8
+_CHUNK_SECONDS, _CHUNK_BYTES, _CHUNK_ITEMS, _GROWTH = 0.02, 4 << 20, 16_384, 16
 #: How far the ranks may run ahead of an item that is slow: in chunks for each rank, and in bytes of results.
 _CHUNKS_AHEAD, _BYTES_AHEAD = 256, 256 << 20
 
@@ -47,7 +48,7 @@ class Mapping:
         self._failure: tuple[float, BaseException | None] = math.inf, None
         self._taken, self._has_all, self._chunk_items, self._reading_time = 0, False, 1, 0.0
 
-    def results(
+    def chunks_of_results(
         self,
         given: Iterable[Any],
         exclusive: contextlib.AbstractContextManager[None],
@@ -67,7 +68,7 @@ class Mapping:
                     results = self._done.pop(index)[0]
                     index += len(results)
                     bar.advance(len(results))
-                    yield from results
+                    yield results
         finally:
             bar.close()
             self._failure = -1, None
@@ -129,7 +130,8 @@ class Mapping:
     def _send(self, rank: int, chunk: _Chunk) -> None:
         task = items.ChunkTask(self._record.number, chunk.first, chunk.items)
         on_end = functools.partial(self._finish, rank)
-        if SCALARS.issuperset(map(type, chunk.items)):
+        if (plain := pickler.dumps_plain(chunk.items)) is not None:
+            task.items = cast(Any, Call(pickle.loads, plain))
             chunk.size = self._ranks.submit(rank, task, on_end)
         else:
             task.models = placement.find(chunk.items[:64])

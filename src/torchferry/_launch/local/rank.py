@@ -22,15 +22,18 @@ from torchferry._launch import debugging, display, events, groups, integrations,
 from torchferry._launch.local import requests
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._launch.task import Outcome, Task
+from torchferry._pickling import packing
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._pickling.packing import Payload
 from torchferry._pickling.unpacking import gc_paused
 from torchferry._transport import checked
+from torchferry._util.objects import SCALARS
 from torchferry._workers import fork_safety, imports, output, process, state, threads
 from torchferry._workers.link import Command
 from torchferry._workers.worker import Role, WorkerContext
 from torchferry._writeback.inventory import Inventory, Outline
 from torchferry._writeback.snapshot import Snapshot
+from torchferry._writeback.transfer import FinalState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -237,4 +240,11 @@ class _Stage:
 
 
 def _pack(outcome: Outcome, substitutes: dict[int, Reduced]) -> Payload:
+    result = outcome.result
+    if (
+        outcome.state == FinalState([])
+        and type(result) in SCALARS
+        and not (type(result) in (str, bytes) and len(result) > 1000)
+    ):
+        return packing.pack_plain(outcome, Route.RESULT)
     return checked.pack(outcome, Route.RESULT, outcome.roots, substitutes=substitutes, inline=True)
