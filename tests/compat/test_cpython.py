@@ -85,3 +85,10 @@ def test_looking_at_a_functions_modules_does_not_keep_its_other_values_alive():
         return gone()
 
     assert function(sys) is None
+
+
+def test_a_copy_of_the_environment_tells_a_change(monkeypatch):
+    before = cpython.environment()
+    assert cpython.environment() == before
+    monkeypatch.setenv("TORCHFERRY_TESTS_CHANGED", "1")
+    assert cpython.environment() != before

@@ -1,5 +1,6 @@
 import datetime
 
+import torch
 import torch.distributed as dist
 
 import torchferry
@@ -40,3 +41,17 @@ def test_the_timeout_can_be_raised_but_not_lowered():
         return timeouts, callable(dist.distributed_c10d._abort_process_group)
 
     assert torchferry.launch(work, device="cpu", nprocs=1) == [({datetime.timedelta(hours=2)}, True)]
+
+
+def test_a_group_is_made_again_under_its_name_and_a_wrapper_takes_it():
+    def work():
+        old = dist.new_group([0, 1], datetime.timedelta(minutes=7))
+        wrapper = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=old)
+        name, recipe = old.group_name, distributed.recipe_of(old)
+        wrapper(torch.ones(1))  # a step that is never finished
+        dist.destroy_process_group(old)
+        distributed.use_group(wrapper, new := distributed.make_group(name + "0", recipe))
+        wrapper(torch.ones(1) * dist.get_rank()).backward()
+        return recipe, new.group_name == name + "0", new in distributed.all_groups(), wrapper.module.weight.grad.item()
+
+    assert torchferry.launch(work, nprocs=2)[1] == (([0, 1], "gloo", datetime.timedelta(minutes=7)), True, True, 0.5)

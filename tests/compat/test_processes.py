@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.compat.test_cpython import run
+from tests.support import output_of, run_script
 from torchferry._compat import processes
 from torchferry._pickling.pack_context import Refusal
 from torchferry._workers import channels
@@ -155,3 +156,18 @@ def test_a_loader_raises_the_failure_that_its_worker_sends():
     assert worker._worker_loop.__module__ == processes.LOADER_WORKER_MODULE
     with pytest.raises(ValueError, match=r"(?s)in a DataLoader worker.*no batch"):
         processes.loader_failure(ValueError("no batch")).reraise()
+
+
+def test_an_interrupt_in_spawn_ends_as_under_torch(tmp_path):
+    source = """
+        import torch.multiprocessing, torchferry
+        def interrupted(index):
+            raise KeyboardInterrupt
+        def outcome(start):
+            try:
+                start(interrupted, start_method="fork")
+            except Exception as error:
+                return type(error)
+        print(outcome(torch.multiprocessing.start_processes) is outcome(torchferry.spawn))
+    """
+    assert output_of(run_script(tmp_path, source, ferry=False)) == "True\n"

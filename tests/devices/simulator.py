@@ -220,6 +220,11 @@ for _name in (  # these change only a tensor's shape and storage, and the CPU's 
 ):
     _operator = functools.reduce(getattr, _name.split("."), torch.ops.aten)
     _aten.impl(_operator, functools.partial(_operator.redispatch, _CPU_KERNELS), "PrivateUse1")
+for _name in (  # torch's own kernels for these would want more of a backend than one in Python has
+    *("convolution.default", "convolution_backward.default", "remainder.Scalar", "mse_loss.default"),
+):
+    _operator = functools.reduce(getattr, _name.split("."), torch.ops.aten)
+    _aten.impl(_operator, functools.partial(_run_on_host, _operator), "PrivateUse1")
 torch.UntypedStorage.__new__ = _new_storage
 
 

@@ -271,3 +271,8 @@ def test_bad_input():
         torchferry.parallel(train)
     with pytest.raises(ValueError, match="needs a GPU for each rank"):
         torchferry.parallel(nn.Linear(1, 1), nprocs=99, device="cuda")
+
+
+def test_giving_up_is_not_silent_when_the_other_dimension_is_too_short():
+    model, [warning] = compare(net(lambda self, x: self.lin(x).flip(0)), [torch.randn(6, 1, 4)])
+    assert "`flip`" in warning and list(split_calls(model)) == ["Net.lin"]

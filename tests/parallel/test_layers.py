@@ -76,7 +76,9 @@ CASES = {
         IMAGES,
     ),
     "channels last": (
-        lambda: after(nn.BatchNorm2d(4), nn.PReLU(4), nn.Flatten()).to(memory_format=torch.channels_last),
+        lambda: after(nn.BatchNorm2d(4), nn.PReLU(4), nn.AdaptiveAvgPool2d(1), nn.Flatten()).to(
+            memory_format=torch.channels_last
+        ),
         IMAGES,
     ),
     "activations": (
@@ -129,7 +131,9 @@ CASES = {
         ROWS,
     ),
     "sums over rows": (
-        lambda: of(lambda h: (h - h.mean(0), h.sum() / len(h), h.T @ h, h + torch.arange(len(h))[:, None])),
+        lambda: of(
+            lambda h: (h - h.mean(0), h.sum() / len(h), h.T @ h, h + torch.arange(len(h), device=h.device)[:, None])
+        ),
         ROWS,
     ),
     "losses": (
@@ -148,7 +152,7 @@ CASES = {
     "padded targets": (
         lambda: of(
             lambda h, y: (
-                F.cross_entropy(h.transpose(1, 2), y, h.new_tensor([1, 2, 3, 4])),
+                F.cross_entropy(h.transpose(1, 2), y, torch.arange(1.0, 5, device=h.device)),
                 F.cross_entropy(h.flatten(0, 1), y.flatten(), label_smoothing=0.1),
             )
         ),
@@ -159,7 +163,7 @@ CASES = {
         lambda: of(
             lambda h, at: (
                 h[torch.arange(len(h)), at[:, 0] % 5],
-                h[:, [0, 2]],
+                h[:, torch.arange(2, device=h.device)],
                 h.gather(1, at[..., None] % 5),
                 h.topk(2)[0],
                 h.flip(1).cumsum(2).roll(1, 1),
@@ -175,9 +179,9 @@ CASES = {
         STEPS,
     ),
     "in place": (lambda: of(write_in_place), STEPS),
-    "filling a new tensor": (lambda: of(lambda h: torch.zeros(h.shape).add_(h)), STEPS),
+    "filling a new tensor": (lambda: of(lambda h: torch.zeros(h.shape, device=h.device).add_(h)), STEPS),
     "custom function": (lambda: of(Doubles.apply), ROWS),
-    "noise for the whole batch": (lambda: of(lambda h: h + torch.randn(h.shape)), ROWS),
+    "noise for the whole batch": (lambda: of(lambda h: h + torch.randn(h.shape, device=h.device)), ROWS),
 }
 
 

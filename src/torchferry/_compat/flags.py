@@ -71,15 +71,14 @@ def _overrides(config: Any) -> dict[str, object]:
     return {name: value for name, value in changed.items() if type(value) in simple}
 
 
-def capture() -> dict[str, object]:
+def capture(*, of_compiler: bool = True) -> dict[str, object]:
     if "torch" not in sys.modules:
         return {}
     found = {name: value for name in (*_FUNCTIONS, *_ATTRIBUTES) if (value := _read(name)) is not None}
     # By name, since unpickling a dtype would import torch.
     found["get_default_dtype"] = str(found["get_default_dtype"]).removeprefix("torch.")
-    return found | {
-        name: changed for name in _CONFIGS if name in sys.modules and (changed := _overrides(sys.modules[name]))
-    }
+    configs = [name for name in _CONFIGS if of_compiler and name in sys.modules]
+    return found | {name: changed for name in configs if (changed := _overrides(sys.modules[name]))}
 
 
 def apply(flags: dict[str, Any]) -> None:

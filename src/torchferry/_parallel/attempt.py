@@ -22,7 +22,7 @@ from torchferry._parallel.mirror import Mirror, ModuleState
 from torchferry._parallel.mode import SplitMode
 from torchferry._parallel.operation import PRIMARY
 from torchferry._parallel.replicas import ReplicaError, Replicas
-from torchferry._parallel.sharded import MixesRows, NotSplit, Rows, RowSplit, ShardedTensor, source_line
+from torchferry._parallel.sharded import MixesRows, NotSplit, Rows, RowSplit, ShardedTensor, place_of, source_line
 from torchferry._pickling import pickler
 from torchferry._writeback import links
 
@@ -115,7 +115,7 @@ def run(module: nn.Module, mirror: Mirror, arguments: Arguments, choice: Choice,
         try:
             result, graph, positions = passes.forward(mode, module, arguments.holder, leaves, mirror.tensors)
             if given.has_changed():
-                raise NotSplit(f"it changes an object that it is given, in {mirror.place_of_forward(module)}")
+                raise NotSplit(f"it changes an object that it is given, in {place_of(module.forward)}")
             if mode.first_gather and not mode.has_computed:
                 raise MixesRows(mode.first_gather)
             wholes = mode.finish(graph.outputs, positions)

@@ -19,7 +19,7 @@ from torchferry._compat import dispatch
 from torchferry._launch.starting_state import ReachableState
 from torchferry._parallel import channel, passes, replica
 from torchferry._parallel.replicas import Replicas
-from torchferry._parallel.sharded import NotSplit, ShardedTensor, described_line
+from torchferry._parallel.sharded import NotSplit, ShardedTensor, place_of
 from torchferry._pickling import ownership
 from torchferry._workers import state
 from torchferry._writeback import digests
@@ -104,7 +104,7 @@ class Mirror:
     def _send(self, module: nn.Module) -> None:
         self._sent_with, self._state = None, self._look(module)
         if hooks := dispatch.backward_hooks(self._state.modules):
-            raise NotSplit(f"it has a backward hook, {_place(hooks[0])}")
+            raise NotSplit(f"it has a backward hook, {place_of(hooks[0])}")
         self.tensors = list(filter(passes.is_plain_tensor, self._state.tensors))
         substitutes = {
             id(each): (replica.placeholder, (type(each) is nn.Parameter, tuple(each.shape), each.dtype, each.is_cpu))
@@ -141,28 +141,13 @@ class Mirror:
             for name, value in (*vars(holder).items(), *holder.named_buffers(recurse=False)):
                 is_own = name not in vars(nn.Module()) and not isinstance(value, Transparent)
                 if is_own and any(each is activation for each in passes.walk([value]).objects):
-                    places = (_place(each, f".{name}") for each in (holder.forward, *now.functions))
-                    place = next((each for each in places if f".{name}" in each), _place(holder.forward))
+                    places = (place_of(each, f".{name}") for each in (holder.forward, *now.functions))
+                    place = next((each for each in places if f".{name}" in each), place_of(holder.forward))
                     return f"it keeps an activation in `{name}`, at {place}"
         if hooks := [
             hook
             for hook in dispatch.forward_hooks(now.modules)
             if ownership.is_user_code(getattr(hook, "func", hook)) or inspect.ismethod(hook)
         ]:
-            return f"a hook keeps an activation, at {_place(hooks[0])}"
-        return f"it keeps an activation, in {self.place_of_forward(module)}"
-
-    def place_of_forward(self, module: nn.Module) -> str:
-        return _place(module.forward)
-
-
-def _place(function: Any, text: str = "") -> str:
-    """The first line of a function that has this text."""
-    function = inspect.unwrap(getattr(function, "func", function))
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    if code is None:
-        return repr(function)
-    lines = (described_line(code.co_filename, line) for *_, line in code.co_lines() if line)
-    return next(
-        (line for line in lines if text and text in line), described_line(code.co_filename, code.co_firstlineno)
-    )
+            return f"a hook keeps an activation, at {place_of(hooks[0])}"
+        return f"it keeps an activation, in {place_of(module.forward)}"

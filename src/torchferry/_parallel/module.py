@@ -83,6 +83,8 @@ class _CallForm:
     #: Why the first has, and how many hooks the module had then. With fewer, it is tried again.
     reason: str | None = None
     hooks: int = 0
+    #: Whether the choice in use has worked.
+    has_split: bool = False
 
 
 class SplitCalls(Transparent):
@@ -123,18 +125,21 @@ class SplitCalls(Transparent):
         choices, has_resent = kind.choices, False
         while choices:
             rows = arguments.tensors[choices[0].position].shape[choices[0].dim]
-            weights = list(itertools.chain(self._module.parameters(), self._module.buffers()))
-            if rows < 2 or any(map(nn.parameter.is_lazy, weights)):
+            if any(map(nn.parameter.is_lazy, itertools.chain(self._module.parameters(), self._module.buffers()))):
                 break
-            if len(RowSplit.of(rows, len(self.report.devices)).counts) < 2:
-                break
+            if rows < 2 or len(RowSplit.of(rows, len(self.report.devices)).counts) < 2:
+                if kind.reason is None or kind.has_split:  # a short last batch, or a single prompt
+                    break
+                del choices[0]
+                continue
             try:
                 mirror = self._mirror_on(
                     {each.device for each in self._module.parameters()} or {arguments.tensors[0].device}
                 )
                 with mirror.replicas.lock:
                     usage = self.report.usage.setdefault(self.path, attempt.Usage())
-                    return attempt.run(self._module, mirror, arguments, choices[0], usage), None
+                    result, kind.has_split = attempt.run(self._module, mirror, arguments, choices[0], usage), True
+                    return result, None
             except replicas.ReplicaError as failure:
                 if failure.has_died or not _may_be_our_doing(failure.error):
                     raise failure.error from None
@@ -164,7 +169,8 @@ class SplitCalls(Transparent):
         return self._mirror
 
     def _reject(self, kind: _CallForm, reason: str, *, rest: bool) -> None:
-        kind.reason, kind.hooks = kind.reason or reason, self._count_hooks()
+        kind.reason = reason if kind.has_split else kind.reason or reason
+        kind.hooks, kind.has_split = self._count_hooks(), False
         del kind.choices[: None if rest else 1]
 
     def _count_hooks(self) -> int:
@@ -180,7 +186,7 @@ class SplitCalls(Transparent):
             is_first = not self.report.reasons
             self.report.reasons.setdefault(self.path, reason)
             if is_first:
-                rest = "\nIts submodules are split where they can be." * any(_callable_children(self._module, ""))
+                rest = "\nIts submodules are split where they can be." * bool([*_callable_children(self._module, "")])
                 warn(f"`{self.path}` runs whole, on one device, because {reason}{rest}", NotSplitWarning)
 
 
@@ -195,7 +201,7 @@ def _choices_for(tensors: list[torch.Tensor]) -> list[attempt.Choice]:
 
 def _callable_children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
-        if type(child).forward is nn.Module.forward:  # such as a `ModuleList`
+        if getattr(child.forward, "__func__", None) is nn.Module.forward:  # such as a `ModuleList`
             yield from _callable_children(child, f"{path}.{name}")
         elif next(child.parameters(), None) is not None:
             yield f"{path}.{name}", child

@@ -11,7 +11,7 @@ from torch import nn
 from torchferry._compat import dispatch
 from torchferry._parallel.channel import Backward, Input
 from torchferry._parallel.mode import SplitMode
-from torchferry._parallel.sharded import NotSplit, RowSplit, ShardedTensor
+from torchferry._parallel.sharded import NotSplit, RowSplit, ShardedTensor, place_of
 from torchferry._writeback import links, placement
 
 _READER = links.Reader(links.Scope(follows_code=False))
@@ -78,7 +78,8 @@ def forward(
     outputs = [each for each in walk([result]).objects if isinstance(each, torch.Tensor) and id(each) not in known]
     reached, is_reentrant = _leaves_of(outputs, first)
     if not reached <= trainable:
-        raise NotSplit("it uses a tensor that needs a gradient, and that is neither an input nor one of its weights")
+        what = "a tensor that needs a gradient, and that is neither an input nor one of its weights"
+        raise NotSplit(f"it uses {what}, in {place_of(module.forward)}")
     positions, everything = sorted(known[key] for key in (trainable if is_reentrant else reached)), [*inputs, *state]
     return (
         result,

@@ -95,7 +95,7 @@ def _batch_norm(op: Operation) -> Any:
     table = own[0].new_zeros(2, len(op.split.counts), whole.shape[1])
     table[:, op.split.rank] = torch.stack(own)
     means, variances = op.peers.total([table])[0]
-    shares = means.new_tensor(op.split.counts)[:, None] / sum(op.split.counts)
+    shares = torch.tensor(op.split.counts, device="cpu").to(means)[:, None] / sum(op.split.counts)
     mean = (shares * means).sum(0)
     variance = (shares * (variances + (means - mean).square())).sum(0)
     if op["running_mean"] is not None:

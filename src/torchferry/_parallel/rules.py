@@ -54,7 +54,8 @@ def _new(op: Operation) -> Any:
     """A constant can have any placement. One with a dimension of the batch's size is likely to be filled with rows."""
     source, size = op["self"], op["size"]
     rows, changes = source.placement, {"self": source.local}
-    if not (isinstance(rows, Rows) and list(size[rows.dim : rows.dim + 1]) == [source.shape[rows.dim]]):
+    is_flat = len(size) == 1 < source.dim()  # a buffer that torch is about to view with strides of its own
+    if is_flat or not (isinstance(rows, Rows) and list(size[rows.dim : rows.dim + 1]) == [source.shape[rows.dim]]):
         return op.local(lambda *_: None, changes)
     changes["size"] = op.split.local_shape(size, rows)
     if "stride" in op.given:
@@ -129,6 +130,16 @@ def _squeeze(op: Operation) -> Any:
     _, source, rows = op.lead()
     dims = [dim for dim in dims_in(op["dim"], source.dim()) if source.shape[dim] == 1 and op["dim"] != []]
     return view(op, rows.at(rows.dim - sum(dim < rows.dim for dim in dims)), local=source.local.squeeze(dims))
+
+
+@rule("as_strided_")
+def _restride(op: Operation) -> Any:
+    """Pooling to one pixel marks its result as channels-last, by the strides of the dimensions of size 1."""
+    _, source, rows = op.lead()
+    pairs = list(zip(source.shape, source.stride(), op["stride"], strict=False))
+    if list(source.shape) != list(op["size"]) or op["storage_offset"] or any(n > 1 and a != b for n, a, b in pairs):
+        return NotImplemented
+    return view(op, rows, local=source.local)
 
 
 @rule("expand")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import itertools
 import math
 import os
@@ -57,6 +58,18 @@ def source_line(frames: Any = None) -> str:
 def described_line(file: str, line: int) -> str:
     text = traceback.FrameSummary(file, line, "").line
     return f"{os.path.basename(file)}:{line}" + (f": {text}" if text else "")
+
+
+def place_of(function: Any, text: str = "") -> str:
+    """The first line of a function that has this text."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if code is None:
+        return repr(function)
+    lines = (described_line(code.co_filename, line) for *_, line in code.co_lines() if line)
+    return next(
+        (line for line in lines if text and text in line), described_line(code.co_filename, code.co_firstlineno)
+    )
 
 
 class Rows(NamedTuple):

@@ -199,7 +199,7 @@ class ProcessState:
 
 def fingerprint(*, of_settings_only: bool = False) -> object:
     """Changes when a `ProcessState` would, and is quicker to take. The settings are what can change a computation."""
-    settings = cpython.environment(), working_directory(), flags.capture()
+    settings = cpython.environment(), working_directory(), flags.capture(of_compiler=not of_settings_only)
     if of_settings_only:
         return settings
     program = sys.path[:], sys.argv[:], sys.getrecursionlimit(), list(vars(sys.modules["__main__"]))
