@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,48 @@ import pytest
 import torchferry
 
 #: For each test: a file of the package, a piece of it, and what takes its place.
-MUTATIONS = {}
+MUTATIONS = {
+    "each_rank_has_its_own_device_and": ("_launch/devices.py", "device(kind, index) for", "device(kind, 0) for"),
+    "device_is_chosen_before": ("_launch/local/rank.py", "accelerator.choose(_context.device())", "pass"),
+    "used_optimizer_trains_on": (
+        "_writeback/placement.py",
+        "optimizer.load_state_dict(optimizer.state_dict())",
+        "pass",
+    ),
+    "ddp_moves_a_model": ("_ddp.py", "accelerator.move(module, _context.device())", "pass"),
+    "many_tensors_are_private": ("_pickling/storages.py", "device).copy_(storage)", "device)"),
+    "rehearsal_on_the_cpu": ("_writeback/placement.py", "any(tensor.is_meta for", "any(False for"),
+    "results_reach_the_callers": (
+        "_pickling/tensors.py",
+        "_HOME.get() or accelerator.current(kind)",
+        'torch.device("cpu")',
+    ),
+    "generator_is_seeded_alike": ("_devices/rng.py", "torch.manual_seed(mark << 32 | seed)", "pass"),
+    "random_state_goes_through": ("_devices/accelerator.py", '_call("init")', "pass"),
+    "autocast_for_the_device": ("_launch/calls.py", '("cpu", accelerator.kind())', '("cpu",)'),
+    "used_the_device_is_not_forked": ("_workers/fork_safety.py", "accelerator.would_spoil_a_fork()", "False"),
+    "too_many_ranks": ("_launch/devices.py", "if nprocs > count:", "if False:"),
+    "model_visits_the_device": ("_launch/external/in_place.py", "task.set_up()", "pass"),
+    "doctor_tries": ("_launch/devices.py", "accelerator.count() else", "False else"),
+    "kept_state_stays": ("_launch/regrouping.py", "distributed.use_group(wrapper, replacements[id(old)])", "pass"),
+    "uses_only_its_own_device": ("_launch/local/rank.py", "choose(_context.device())", "choose(accelerator.current())"),
+    "waits_for_a_late_peer": ("_launch/task.py", "accelerator.synchronize(_context.device())", "pass"),
+    "returns_while_another_waits": ("_launch/groups.py", "collectives_entered() if is_native()", "x if False"),
+    "groups_timeout_is_at_least": ("_launch/groups.py", "timeout=timeout or _USUAL_TIMEOUT", "timeout=None"),
+    "open_no_device": ("_pickling/tensors.py", "return first_ranks if", "return None if"),
+    "does_not_fit": ("_pickling/storages.py", "except torch.OutOfMemoryError", "except KeyError"),
+    "no_backend_for_the_cpu": ("_transport/collectives.py", 'if "cpu" in dist.get_backend_config()', "if True"),
+    "slurm_may_show": ("_launch/devices.py", "not _SLURM_BINDINGS.isdisjoint(os.environ)", "False"),
+    "so_may_torchrun": ("_launch/devices.py", "visibility(os.environ) !=", "visibility(os.environ) =="),
+    "visible_devices_may_change": ("_launch/devices.py", " and accelerator.count() else", " else"),
+    "drop_in_gets_a_copy": ("_pickling/storages.py", "(storage.cpu(), device)", '(storage.cpu(), torch.device("cpu"))'),
+    "lightning_fits_twice": ("_writeback/placement.py", 'if device.type != "meta"', "if device.x"),
+    "leaves_the_other_devices": ("_launch/local/rank.py", "choose(_context.device())", "choose(accelerator.current())"),
+    "accelerates_barrier": ("_launch/local/rank.py", "integrations.become_rank()  #", "pass  #"),
+    "can_raise_the_groups_timeout": ("_launch/groups.py", "distributed.extend_timeout(timeout)", "pass"),
+    "layers_give_the_numbers": ("_parallel/sharded.py", "part.to(whole.device)", "part"),
+    "replica_has_its_own_device": ("_parallel/mode.py", 'kwargs["device"] = self._device', "pass"),
+}
 
 
 @pytest.mark.slow
@@ -22,6 +64,14 @@ def test_a_device_test_fails_when_its_code_is_broken(test, tmp_path):
     text = source.read_text()
     assert right in text
     source.write_text(text.replace(right, wrong))
-    command = [sys.executable, "-m", "pytest", "--exitfirst", "--timeout=60", "-k", test, os.path.dirname(__file__)]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    [covering] = (
+        each for each in pathlib.Path(__file__).parent.glob("*.py") if re.search(f"def .*{test}", each.read_text())
+    )
+    # By thread, the time limit ends a run that the broken code has left hanging.
+    options = ["--exitfirst", "--timeout=40", "--timeout-method=thread", "-k", test]
+    command, environment = (
+        [sys.executable, "-m", "pytest", *options, covering],
+        os.environ | {"PYTHONPATH": str(tmp_path)},
+    )
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == pytest.ExitCode.TESTS_FAILED, done.stdout
