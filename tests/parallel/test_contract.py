@@ -276,3 +276,14 @@ def test_bad_input():
 def test_giving_up_is_not_silent_when_the_other_dimension_is_too_short():
     model, [warning] = compare(net(lambda self, x: self.lin(x).flip(0)), [torch.randn(6, 1, 4)])
     assert "`flip`" in warning and list(split_calls(model)) == ["Net.lin"]
+
+
+def test_a_backward_pass_sees_the_weights_that_one_device_would():
+    def loop(model):
+        first = model(x := ROWS.clone().requires_grad_()).square().sum()
+        model.lin.weight.data.mul_(3)
+        earlier, model.lin = model.lin, nn.Sequential(nn.Linear(4, 9), nn.Linear(9, 4))
+        (first + model(x).sum()).backward()
+        return x.grad, earlier.weight.grad
+
+    assert_splits(net(lambda self, x: self.lin(x)), loop=loop)

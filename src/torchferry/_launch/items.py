@@ -13,6 +13,7 @@ from torchferry._devices import rng
 from torchferry._launch import calls, kept, stopping
 from torchferry._launch.starting_state import StartingState
 from torchferry._launch.task import Outcome, Packed, Task
+from torchferry._pickling import pickler
 from torchferry._pickling.pack_context import Reduced
 from torchferry._transport import checked
 from torchferry._writeback import placement
@@ -152,4 +153,5 @@ class ChunkTask(Task):
         """The ranks work apart, so there is nothing to compare or to write back."""
         with stopping.stopper():
             result = self.run()
-        return pack(Outcome(FinalState([]), tuple(result), None), {})
+        plain = pickler.dumps_plain(tuple(result))
+        return pack(Outcome(FinalState([]), tuple(result) if plain is None else pickler.Pickled(plain), None), {})

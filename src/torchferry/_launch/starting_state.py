@@ -56,6 +56,8 @@ class ReachableState:
         if cls in _MUTABLE:
             if len(obj) > _LONG:
                 self._long.append((obj, len(obj)))
+                if cls is list:  # where an activation would have been appended
+                    return [*digests.spread(obj, len(obj), _LONG), obj[-1]]
             else:
                 self._containers.append((obj, copy.copy(obj) if obj else ()))
             return digests.spread(objects.elements(obj), len(obj), _LONG) if obj else ()

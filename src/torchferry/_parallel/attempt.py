@@ -18,7 +18,7 @@ from torchferry._devices import rng
 from torchferry._launch import failures
 from torchferry._launch.calls import Modes
 from torchferry._parallel import channel, passes, replica
-from torchferry._parallel.mirror import Mirror, ModuleState
+from torchferry._parallel.mirror import Mirror, ModuleState, SharedWeights
 from torchferry._parallel.mode import SplitMode
 from torchferry._parallel.operation import PRIMARY
 from torchferry._parallel.replicas import ReplicaError, Replicas
@@ -106,7 +106,7 @@ def run(module: nn.Module, mirror: Mirror, arguments: Arguments, choice: Choice,
             arguments=data,
             is_plain=is_plain,
         )
-        stack.enter_context(replicas.running(request, split, tensors, [mirror.outbox.fd, *descriptors]))
+        stack.enter_context(replicas.running(request, split, tensors, [mirror.weights.outbox.fd, *descriptors]))
         leaves = passes.leaves_from(_own_parts(tensors, inputs, split), inputs, split)
         links.substitute(arguments.walk, dict(zip(map(id, tensors), leaves, strict=True)), stack)
         given = ModuleState([*arguments.holder[0], *arguments.holder[1].values()], module)
@@ -127,7 +127,7 @@ def run(module: nn.Module, mirror: Mirror, arguments: Arguments, choice: Choice,
             raise
         choice.unwanted |= mode.unwanted
         everything = [*tensors, *mirror.tensors]
-        node = _SplitPass(replicas, request.number, graph, [everything[at] for at in positions], usage)
+        node = _SplitPass(replicas, request.number, graph, mirror.weights, [everything[at] for at in positions], usage)
         new = dict(zip(map(id, (*leaves, *graph.outputs)), (*tensors, *node.attach(wholes)), strict=True))
         links.substitute(passes.walk(holder := [result]), new, contextlib.ExitStack())
     usage.calls += 1
@@ -148,10 +148,18 @@ def _refuse_breakpoint(*args: object, **kwargs: object) -> NoReturn:
 class _SplitPass:
     """A pass that the replicas have a graph of too, for as long as this lives. `sources` are its leaves' originals."""
 
-    def __init__(self, replicas: Replicas, number: int, graph: passes.Graph, sources: list[torch.Tensor], usage: Usage):
+    def __init__(
+        self,
+        replicas: Replicas,
+        number: int,
+        graph: passes.Graph,
+        weights: SharedWeights,
+        sources: list[torch.Tensor],
+        usage: Usage,
+    ):
         self._replicas, self._number, self._generation, self._usage = replicas, number, replicas.generation, usage
         self._graph: passes.Graph | None = graph
-        self._sources = sources
+        self._weights, self._sources = weights, sources
         if sources:
             weakref.finalize(self, replicas.drop, number, is_module=False).atexit = False
 
@@ -194,6 +202,9 @@ class _SplitPass:
             with replicas.lock, self._usage.timed():
                 if not replicas.are_serving() or replicas.generation != self._generation:
                     raise failures.RankError("A replica has died since this forward pass. Run the step again.")
+                replicas.finish_aborting()
+                if self._weights.suits(self._weights.tensors):  # one device would see a write through `.data` too
+                    self._weights.write()
                 with replicas.running(request, graph.split, tensors):
                     leaves = passes.leaves_from(_own_parts(tensors, inputs, graph.split), inputs, graph.split)
                     new = passes.backward(mode, graph, request, leaves)
@@ -207,7 +218,7 @@ class _SplitPass:
         if not creates:
             return wholes
         sources = [*sources, *(each for each in tensors if each.requires_grad)]
-        return _SplitPass(replicas, request.number, new, sources, self._usage).attach(wholes)
+        return _SplitPass(replicas, request.number, new, self._weights, sources, self._usage).attach(wholes)
 
 
 def _rows_of(tensor: torch.Tensor) -> Rows | None:

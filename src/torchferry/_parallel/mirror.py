@@ -78,9 +78,26 @@ class Transparent:
     """The base of what `parallel` puts on a module, and which is no part of its state."""
 
 
+class SharedWeights:
+    """A module's tensors in shared memory. A graph in a replica goes on reading that, so its layout never changes."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self.tensors, self.outbox, self._forms = tensors, channel.Outbox(), _forms_of(tensors)
+
+    def suits(self, tensors: list[torch.Tensor]) -> bool:
+        return self._forms == _forms_of(tensors)
+
+    def write(self) -> channel.Parcel:
+        return self.outbox.write(self.tensors)
+
+
+def _forms_of(tensors: list[torch.Tensor]) -> list[object]:
+    return [(id(each), each.shape, each.stride(), each.dtype, each.is_cpu) for each in tensors]
+
+
 class Mirror:
     def __init__(self, replicas: Replicas) -> None:
-        self.replicas, self.number, self.outbox = replicas, next(_NUMBERS), channel.Outbox()
+        self.replicas, self.number, self.weights = replicas, next(_NUMBERS), SharedWeights([])
         self.tensors: list[torch.Tensor] = []
         self._state: ModuleState | None = None
         self._sent_with: object = None
@@ -99,7 +116,9 @@ class Mirror:
             self._send(module)
             self._sent_with = self.replicas.generation, state.fingerprint(of_settings_only=True)
         self.replicas.finish_aborting()
-        return self.outbox.write(self.tensors)
+        if not self.weights.suits(self.tensors):
+            self.weights = SharedWeights(self.tensors)
+        return self.weights.write()
 
     def _send(self, module: nn.Module) -> None:
         self._sent_with, self._state = None, self._look(module)
@@ -115,7 +134,7 @@ class Mirror:
     def roll_back(self) -> None:
         if self._state is not None:
             self._state.restore()
-        for tensor, before in zip(self.tensors, self.outbox.views, strict=True):
+        for tensor, before in zip(self.tensors, self.weights.outbox.views, strict=True):
             if type(tensor) is not nn.Parameter and tensor.shape == before.shape and not tensor.cpu().equal(before):
                 tensor.data.copy_(before)
         self.forget()

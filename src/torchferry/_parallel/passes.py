@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,8 @@ class Graph:
     is_reentrant: bool = False
     #: Whether something else shares its nodes, so that a backward pass must not free them.
     is_shared: bool = False
+    #: In a replica: the weights that it has copied to its device, each with the caller's values.
+    copied: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
 
 
 def walk(root: object) -> links.LinkWalk:

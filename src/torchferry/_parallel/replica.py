@@ -52,6 +52,8 @@ class ModuleCopy(Task):
 
     def run(self) -> None:
         self._inbox, self._parcel = channel.Inbox(), None
+        #: Each parameter on an accelerator, with the shared memory that it is a copy of.
+        self.copied: list[tuple[torch.Tensor, torch.Tensor]] = []
         kept.here().add(self.number, self)
 
     def refresh(self, request: channel.Forward, fd: int) -> None:
@@ -69,6 +71,8 @@ class ModuleCopy(Task):
             elif not is_shared:
                 tensor.data.copy_(view)
             tensor.requires_grad = wants
+        pairs = zip(self.tensors, views, strict=True)
+        self.copied = [(each.data, view) for each, view in pairs if type(each) is nn.Parameter and not each.is_cpu]
 
 
 class _Aborted(BaseException):
@@ -138,11 +142,14 @@ class _Replica:
             with request.modes.entered():
                 _, graph, positions = passes.forward(mode, copy.module, arguments, inputs, copy.tensors)
             mode.finish(graph.outputs, positions)
-            is_needed = bool(positions)
+            is_needed, graph.copied = bool(positions), copy.copied
         else:
             assert isinstance(request, channel.Backward)
+            for weight, view in (earlier := self._graphs[request.graph]).copied:
+                weight.copy_(view)
             with request.modes.entered():
-                graph = passes.backward(mode, earlier := self._graphs[request.graph], request, inputs)
+                graph = passes.backward(mode, earlier, request, inputs)
+            graph.copied = earlier.copied
             mode.finish(graph.outputs)
             if not (request.retain_graph or earlier.is_shared):
                 del self._graphs[request.graph]

@@ -10,7 +10,7 @@ import threading
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import cloudpickle
 
@@ -105,6 +105,15 @@ class _PlainPickler(pickle.Pickler):
         if id(obj) not in self._known:
             raise pickle.PicklingError
         return self._known[id(obj)]
+
+
+class Pickled(NamedTuple):
+    """Arrives as the object that `dumps_plain` was given."""
+
+    data: bytes
+
+    def __reduce__(self) -> Reduced:
+        return pickle.loads, (self.data,)
 
 
 def dumps_plain(obj: object, substitutes: Mapping[int, Reduced] = {}) -> bytes | None:

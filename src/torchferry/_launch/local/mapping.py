@@ -9,7 +9,6 @@ import functools
 import heapq
 import itertools
 import math
-import pickle
 import reprlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -19,7 +18,6 @@ from torchferry._diagnosis import CrossingError
 from torchferry._launch import events, failures, handles, items, progress, stacks
 from torchferry._launch.local.ranks import LocalRanks
 from torchferry._pickling import pickler, tensors
-from torchferry._pickling.pack_context import Call
 from torchferry._writeback import placement
 
 #: What a chunk should take, so that its round trip does not count.
@@ -131,7 +129,7 @@ class Mapping:
         task = items.ChunkTask(self._record.number, chunk.first, chunk.items)
         on_end = functools.partial(self._finish, rank)
         if (plain := pickler.dumps_plain(chunk.items)) is not None:
-            task.items = cast(Any, Call(pickle.loads, plain))
+            task.items = cast(Any, pickler.Pickled(plain))
             chunk.size = self._ranks.submit(rank, task, on_end)
         else:
             task.models = placement.find(chunk.items[:64])

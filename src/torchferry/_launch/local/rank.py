@@ -22,7 +22,7 @@ from torchferry._launch import debugging, display, events, groups, integrations,
 from torchferry._launch.local import requests
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._launch.task import Outcome, Task
-from torchferry._pickling import packing
+from torchferry._pickling import packing, pickler
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._pickling.packing import Payload
 from torchferry._pickling.unpacking import gc_paused
@@ -241,10 +241,7 @@ class _Stage:
 
 def _pack(outcome: Outcome, substitutes: dict[int, Reduced]) -> Payload:
     result = outcome.result
-    if (
-        outcome.state == FinalState([])
-        and type(result) in SCALARS
-        and not (type(result) in (str, bytes) and len(result) > 1000)
-    ):
+    is_small = type(result) in SCALARS and not (type(result) in (str, bytes) and len(result) > 1000)
+    if outcome.state == FinalState([]) and (is_small or type(result) is pickler.Pickled):
         return packing.pack_plain(outcome, Route.RESULT)
     return checked.pack(outcome, Route.RESULT, outcome.roots, substitutes=substitutes, inline=True)
