@@ -70,6 +70,7 @@ RESTARTING = """
 """
 
 
+@pytest.mark.slow
 def test_restart_and_summary(tmp_path):
     (tmp_path / "script.py").write_text(textwrap.dedent(RESTARTING))
     [(code, output)] = torchrun("--max-restarts=1", tmp_path / "script.py", tmp_path / "log", nodes=1, ranks=2)
@@ -134,6 +135,7 @@ ENDING_ON_A_COLLECTIVE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "imports, work",
     [

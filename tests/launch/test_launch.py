@@ -228,6 +228,7 @@ def test_workers_outlive_the_thread_that_started_them():
     assert near.recv() == "still here" and started[0].join()
 
 
+@pytest.mark.slow
 def test_launches_nest_up_to_a_limit():
     def descend(levels):
         return launch(descend, levels - 1, nprocs=1)[0] if levels else total()

@@ -306,6 +306,7 @@ UNINSTALLING = """
 """
 
 
+@pytest.mark.slow
 def test_uninstall_gives_storages_back_to_torch_and_they_stay_shared(tmp_path):
     steps = """
         with torchferry.install():

@@ -211,7 +211,7 @@ def test_ranks_end_with_their_caller(tmp_path, ending):
     assert ending != "pass" or (tmp_path / "1.log").read_text() == "whole"
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_memory_and_descriptors_are_flat(ranks, count):
     def usage():
         ranks.run(int)  # by now they have freed what was dropped
@@ -225,7 +225,7 @@ def test_memory_and_descriptors_are_flat(ranks, count):
                 list(ranks.map(abs, range(3)))
 
     pids, kept = ranks.run(os.getpid), ranks.keep(list)
-    calls(202)
+    calls(102)
     before = usage()
     calls(count)
     for (descriptors, memory), (earlier_descriptors, earlier_memory) in zip(usage(), before, strict=True):

@@ -49,6 +49,7 @@ def test_a_library_that_copies_the_environment_does_not_make_every_variable_matt
     assert template() == first
 
 
+@pytest.mark.slow
 def test_it_is_replaced_when_a_variable_or_a_file_that_it_imported_changes(library, monkeypatch):
     module = library("MODE = os.environ.get('LIBRARY_MODE')")
     probe = lambda module: (os.getppid() == module.IMPORTED_IN, module.MODE)
@@ -61,6 +62,7 @@ def test_it_is_replaced_when_a_variable_or_a_file_that_it_imported_changes(libra
     assert cross(module, probe) == (True, "upgraded")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
