@@ -1,8 +1,10 @@
+import importlib.metadata
 import os
 import signal
 
 import pytest
 import torch
+from packaging.version import Version
 
 from tests import leaks, system
 
@@ -14,9 +16,15 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def _is_too_new(item):
+    wanted = [("torch", *on.args) for on in item.iter_markers("min_torch")]
+    wanted += [on.args[:2] for on in item.iter_markers("min_version")]
+    return any(Version(importlib.metadata.version(package)) < Version(version) for package, version in wanted)
+
+
 def pytest_collection_modifyitems(config, items):
     # Deselected, because a skip would fail in CI, and nothing that CI could install would let these tests pass.
-    too_new = [item for item in items if any(torch.__version__ < on.args[0] for on in item.iter_markers("min_torch"))]
+    too_new = list(filter(_is_too_new, items))
     if too_new:
         config.hook.pytest_deselected(items=too_new)
         items[:] = [item for item in items if item not in too_new]

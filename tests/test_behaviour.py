@@ -153,6 +153,7 @@ def test_a_model_in_a_closure_comes_back(path):
     path(case)
 
 
+@pytest.mark.min_torch("2.8")
 def test_a_model_that_fsdp2_has_sharded_comes_back_plain_and_whole(path):
     def step(model):
         fully_shard(model)

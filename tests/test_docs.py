@@ -53,6 +53,7 @@ TEXTS = {
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 }
 PAGES = [page for page, text in TEXTS.items() if any(example.runs for example in examples(text))]
+NEEDS_FSDP2 = [pytest.mark.min_torch("2.8")]
 
 
 def run_page(page, text, folder):
@@ -98,7 +99,9 @@ def failures(request, tmp_path_factory):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=NEEDS_FSDP2 * ("fully_shard(" in TEXTS[page])) for page in PAGES]
+)
 def test_the_examples_run(page, failures):
     if failures[page]:
         pytest.fail(failures[page], pytrace=False)

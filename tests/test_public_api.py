@@ -72,7 +72,7 @@ _UNSENDABLE = ("error", ("error", "proxy", "drop", "fork"))
 _PROGRAM = {"-m": (False, None), "program": (None, None)}
 #: The default and the choices of each argument.
 FLAGS = {
-    "run": {"--unsendable": _UNSENDABLE, **_PROGRAM},
+    "run": {"--nprocs": (None, None), "--device": (None, None), "--unsendable": _UNSENDABLE, **_PROGRAM},
     "check": {"--json": (False, None), "--stock": (False, None), "--unsendable": _UNSENDABLE, **_PROGRAM},
     "doctor": {"--json": (False, None)},
 }

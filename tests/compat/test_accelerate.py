@@ -54,6 +54,7 @@ def test_what_was_prepared_is_noticed_and_forgotten(kind):
     assert not any(prepared in value for value in vars(accelerator).values() if isinstance(value, list))
 
 
+@pytest.mark.min_version("accelerate", "1.11", "1.10 prepares it again anyway")
 def test_a_model_is_prepared_again_only_once_it_is_unmarked():
     model = Accelerator(cpu=True).prepare(torch.nn.Linear(1, 1))
     AcceleratorState._reset_state(reset_partial_state=True)

@@ -135,6 +135,7 @@ def test_fit_gives_each_item_to_one_rank_and_lightning_keeps_what_it_gets_right(
 
 
 @pytest.mark.parametrize("stage", ["validate", "test"])
+@pytest.mark.min_version("lightning", "2.6", "2.5.0 refuses a list of batches on one device too")
 def test_evaluation_gives_each_item_to_one_rank(stage):
     loaders = list((kept() | shared()).values())
     getattr(trainer(), stage)(model := Recorder(), loaders, verbose=False)

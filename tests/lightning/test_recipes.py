@@ -131,7 +131,10 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+NEWER = {"moving average": pytest.mark.min_version("lightning", "2.6", "WeightAveraging")}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=NEWER.get(name, ())) for name in OPTIONS])
 def test_trainer_options_over_two_fits(name):
     def story(devices):
         fitter, model = trainer(devices, max_epochs=2, **OPTIONS[name]()), Classifier()
@@ -143,6 +146,7 @@ def test_trainer_options_over_two_fits(name):
     assert_close(story(2), story(1), **({"atol": 0.03, "rtol": 0} if name == "bf16" else {}))
 
 
+@pytest.mark.min_version("lightning", "2.6", "toggled_optimizer")
 def test_two_optimizers_stepped_by_hand():
     class Adversaries(Line):
         def __init__(self):

@@ -51,7 +51,12 @@ def whole_batches(devices):
 @pytest.mark.parametrize(
     ("strategy", "shard", "replicas"),
     [
-        (lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1), by_data, 2),
+        pytest.param(
+            lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
+            by_data,
+            2,
+            marks=pytest.mark.min_torch("2.8"),
+        ),
         (lambda: ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2), by_tensor, 1),
         (FSDPOnCPU, None, 2),
     ],
@@ -71,6 +76,7 @@ def test_two_fits_leave_the_model_and_the_optimizer_of_one_device(strategy, shar
         torch.testing.assert_close(model(torch.ones(3)), reference(torch.ones(3)))
 
 
+@pytest.mark.min_torch("2.8")
 def test_a_notebook_needs_no_edit(monkeypatch):
     for module in ("fabric.utilities.imports", "pytorch.trainer.connectors.accelerator_connector"):
         monkeypatch.setattr(f"lightning.{module}._IS_INTERACTIVE", True)
