@@ -116,7 +116,7 @@ def test_inputs_and_outputs_keep_their_classes_and_their_identity():
             batch,
             Batch(h := self.lin(batch.rows), batch.name),
             h.max(1),
-            torch.distributions.Normal(h, 1),
+            torch.distributions.Normal(h, 1, validate_args=False),
             self.lin.bias,
         )
 
