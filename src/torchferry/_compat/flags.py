@@ -28,6 +28,7 @@ _ATTRIBUTES = (
     "backends.cudnn.rnn.fp32_precision",
     "backends.mkldnn.matmul.fp32_precision",
     "utils.deterministic.fill_uninitialized_memory",
+    "distributions.Distribution._validate_args",  # the compiler switches it off
 )
 _FUNCTIONS = {
     "get_default_dtype": "set_default_dtype",
