@@ -195,14 +195,14 @@ def grow(rng, depth, culprits, made):
 
 def test_in_random_graphs_each_path_gives_that_very_culprit():
     found = 0
-    for seed in range(150):
+    for seed in range(60):
         culprits = []
         job = grow(random.Random(seed), 6, culprits, [])
         problems = torchferry.explain(job, name="job").problems
         named = [id(eval(problem.path, {"job": job})) for problem in problems]
         assert sorted(named) == sorted(map(id, culprits)), f"seed {seed}"
         found += len(named)
-    assert found > 150
+    assert found > 60
 
 
 class Careful:

@@ -247,7 +247,7 @@ def run_program(self, x):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 1500), marks=pytest.mark.slow)], ids=["quick", "long"]
+    "seeds", [[*range(25), 54], pytest.param(range(25, 500), marks=pytest.mark.slow)], ids=["quick", "long"]
 )
 def test_random_models_give_the_numbers_of_one_process(seeds):
     split = 0

@@ -13,7 +13,7 @@ import torch
 
 from torchferry._launch import events
 from torchferry._launch.calls import Modes
-from torchferry._parallel.sharded import Rows, strides_like
+from torchferry._parallel.sharded import Rows, dense_strides
 from torchferry._pickling import arena, memory_file
 from torchferry._workers.errors import CapturedError
 from torchferry._workers.link import Command
@@ -81,8 +81,7 @@ class Outbox:
     def write(self, tensors: Sequence[torch.Tensor]) -> Parcel:
         slots, end = [], 0
         for each in tensors:
-            strides = each.stride() if each.is_contiguous() else tuple(strides_like(each.shape, each.stride()))
-            slots.append(Location(end, tuple(each.shape), strides, each.dtype, each.is_cpu))
+            slots.append(Location(end, tuple(each.shape), dense_strides(each), each.dtype, each.is_cpu))
             end += each.nbytes + -each.nbytes % arena.ALIGNMENT
         if end > len(self._memory):
             self._grow(1 << end.bit_length())  # pages that are never written take no memory

@@ -11,7 +11,7 @@ from torch import nn
 from torchferry._compat import dispatch
 from torchferry._parallel.channel import Backward, Input
 from torchferry._parallel.mode import SplitMode
-from torchferry._parallel.sharded import NotSplit, RowSplit, ShardedTensor, place_of
+from torchferry._parallel.sharded import NotSplit, RowSplit, ShardedTensor, dense_strides, place_of
 from torchferry._writeback import links, placement
 
 _READER = links.Reader(links.Scope(follows_code=False))
@@ -48,7 +48,10 @@ def is_plain_tensor(obj: object) -> bool:
 def leaves_from(parts: list[torch.Tensor], inputs: list[Input], split: RowSplit) -> list[torch.Tensor]:
     leaves = []
     for part, (rows, requires_grad, origins) in zip(parts, inputs, strict=True):
-        part = part.clone() if part.is_inference() else part.detach()
+        part, strides = part.detach(), dense_strides(part)
+        # torch chooses operations by strides, so the caller's part must lie as a replica's does after its journey.
+        if part.is_inference() or part.stride() != strides:
+            part = part.new_empty_strided(part.shape, strides).copy_(part)
         leaf = part if rows is None else ShardedTensor.of(part, rows, split, origins)
         leaves.append(leaf.requires_grad_(requires_grad))
     return leaves

@@ -147,6 +147,16 @@ def strides_like(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return [by_dim[dim] for dim in range(len(shape))]
 
 
+def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Those of a copy without gaps or overlaps. A copy of that has the same."""
+    strides = tensor.stride()
+    if not tensor.is_contiguous() and 0 not in strides:
+        strides = tuple(strides_like(tensor.shape, strides_like(tensor.shape, strides)))  # size 1 makes ties
+    elif not tensor.is_contiguous():
+        strides = tuple(strides_like(tensor.shape, range(tensor.dim(), 0, -1)))
+    return strides
+
+
 def rows_after_reshape(shape: Sequence[int], rows: Rows, new_shape: Sequence[int], total: int) -> Rows | None:
     """None if the new shape divides the batch among several dimensions."""
     before, passed = math.prod(shape[: rows.dim]) * rows.outer, 1
