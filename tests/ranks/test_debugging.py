@@ -37,10 +37,10 @@ def test_ranks_take_turns_at_a_breakpoint_and_the_time_limit_waits(types, capsys
         breakpoint()
         values.append("stepped")
         dist.barrier()
-        return values
+        return set(values)  # from Python 3.13, pdb stops a line earlier
 
     types(*["n", "p values", "values.append('typed')", "c"] * 2, delay=0.25)
-    assert torchferry.launch(work, nprocs=2, timeout=1.5) == [[n, "stepped", "typed"] for n in (10, 11)]
+    assert torchferry.launch(work, nprocs=2, timeout=1.5) == [{n, "stepped", "typed"} for n in (10, 11)]
     assert "".join(re.findall(r"\[rank (\d)\] \(Pdb\)", capsys.readouterr().out)) in ("00001111", "11110000")
 
 

@@ -86,7 +86,7 @@ def would_spoil_a_fork() -> bool:
         warnings.simplefilter("ignore", DeprecationWarning)
         if (pid := os.fork()) == 0:
             os._exit(int(accelerators.is_in_bad_fork(_module())))
-    return os.waitpid(pid, 0)[1] != 0
+    return os.waitpid(pid, 0)[1] != 0 and count() > 0  # a CUDA build says so on a machine without a GPU too
 
 
 def current(of: str | None = None) -> torch.device:
