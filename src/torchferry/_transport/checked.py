@@ -7,9 +7,10 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from torchferry import _context
+from torchferry._compat.processes import LOADER_WORKER_MODULE
 from torchferry._context import Unsendable as Unsendable
 from torchferry._diagnosis import CrossingError
 from torchferry._pickling import lossy, packing, unpacking
@@ -147,6 +148,9 @@ def argument_roots(
         _add(roots, name, keywords.pop(name))
     if keywords:
         _add(roots, starred.get(inspect.Parameter.VAR_KEYWORD, "kwargs"), keywords)
+
+    if type(fn) is types.FunctionType and fn.__module__ == LOADER_WORKER_MODULE and roots.get("dataset_holder"):
+        roots = {"dataset": cast(Any, roots.pop("dataset_holder"))[0]} | roots  # from torch 2.14, a list holds it
 
     function: Any = fn
     if type(function) is types.MethodType:

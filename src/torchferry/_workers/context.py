@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from torchferry import _context
 from torchferry._compat import processes
@@ -167,10 +167,7 @@ def preload_for(start_method: str) -> list[str]:
 
 def _roots(child: multiprocessing.process.BaseProcess) -> dict[str, object]:
     target, args, kwargs = processes.call_of(child)
-    roots = checked.argument_roots(target, args, kwargs) if target else {}
-    if getattr(target, "__module__", None) == processes.LOADER_WORKER_MODULE and roots.get("dataset_holder"):
-        roots = {"dataset": cast(Any, roots.pop("dataset_holder"))[0]} | roots  # from torch 2.14, a list holds it
-    return roots | {"process": child}
+    return (checked.argument_roots(target, args, kwargs) if target else {}) | {"process": child}
 
 
 class FerryProcess(processes.WorkerProcess):
