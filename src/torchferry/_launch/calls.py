@@ -14,7 +14,7 @@ from torchferry import _context
 from torchferry._compat import bytecode
 from torchferry._devices import accelerator, rng
 from torchferry._launch import kept
-from torchferry._launch.task import Task
+from torchferry._launch.task import InternalTask, Task
 from torchferry._pickling import code_refs, ownership
 from torchferry._transport import checked
 from torchferry._util.objects import SCALARS
@@ -100,17 +100,11 @@ class KeepTask(FunctionTask):
 
 
 @dataclasses.dataclass
-class FetchTask(Task):
+class FetchTask(InternalTask):
     """Every rank sends its shards of the value, and one rank the rest."""
 
     number: int
     sender: int
-
-    def __post_init__(self) -> None:
-        self.scope = self.advice = None
-
-    def roots(self) -> dict[str, object]:
-        return {}
 
     def run(self) -> object:
         return kept.here().values.get(self.number)

@@ -119,3 +119,13 @@ class Task(abc.ABC):
         lost = report.lost(changes, are_tracked=in_place) if not in_place or self.scope is None else []
         if self.advice is not None:
             report.warn_of(lost, differing, self.advice)
+
+
+class InternalTask(Task):
+    """A task of torchferry's own. Nothing is written back, and no change is looked for."""
+
+    scope = None
+    advice = None
+
+    def roots(self) -> Mapping[str, object]:
+        return {}

@@ -14,7 +14,7 @@ from torch import nn
 from torchferry import _context
 from torchferry._devices import rng
 from torchferry._launch import kept
-from torchferry._launch.task import Outcome, Packed, Task
+from torchferry._launch.task import InternalTask, Outcome, Packed
 from torchferry._parallel import channel, passes
 from torchferry._parallel.mode import SplitMode, Trace
 from torchferry._parallel.sharded import Placement
@@ -39,13 +39,10 @@ def placeholder(is_parameter: bool, shape: tuple[int, ...], dtype: torch.dtype, 
 
 
 @dataclasses.dataclass
-class ModuleCopy(Task):
+class ModuleCopy(InternalTask):
     number: int
     module: nn.Module
     tensors: list[torch.Tensor]
-
-    def __post_init__(self) -> None:
-        self.scope = self.advice = None
 
     def roots(self) -> dict[str, object]:
         return {type(self.module).__name__: self.module}
@@ -79,11 +76,8 @@ class _Aborted(BaseException):
     pass
 
 
-class Serve(Task):
+class Serve(InternalTask):
     """Lasts until the caller has something else for the rank."""
-
-    def roots(self) -> dict[str, object]:
-        return {}
 
     def perform(
         self,

@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 
 from torchferry._launch import debugging
-from torchferry._launch.task import Task
+from torchferry._launch.task import InternalTask, Task
 from torchferry._workers.link import Command
 from torchferry._workers.state import ProcessState
 
@@ -50,15 +50,9 @@ class Exit(Command):
 
 
 @dataclasses.dataclass
-class PostMortem(Task):
+class PostMortem(InternalTask):
     #: The request that has failed.
     request: int
-
-    def __post_init__(self) -> None:
-        self.scope = self.advice = None
-
-    def roots(self) -> dict[str, object]:
-        return {}
 
     def run(self) -> None:
         debugging.post_mortem(self.request)
