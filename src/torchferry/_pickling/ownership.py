@@ -66,9 +66,11 @@ def is_users(name: str) -> bool:
         return True
     if (module := sys.modules.get(name)) is _LIBRARIES.get(name):
         return False
-    if is_library(module) and source_file(module) is not None:
+    if not is_library(module):
+        return True
+    if source_file(module) is not None:
         _LIBRARIES[name] = module
-    return not is_library(module)
+    return False
 
 
 def is_user_code(obj: object) -> bool:
