@@ -8,11 +8,15 @@ import time
 
 import psutil
 
-from torchferry._workers import start
+from torchferry._workers import spares, template_client
 
 
 def _templates():
-    return [template for template in (start.templates().current, *start.templates().retired) if template is not None]
+    return [
+        template
+        for template in (template_client.templates().current, *template_client.templates().retired)
+        if template is not None
+    ]
 
 
 def processes():
@@ -23,6 +27,7 @@ def processes():
         with contextlib.suppress(psutil.Error):
             line = " ".join(process.cmdline())
             helper = "resource_tracker" in line or "forkserver" in line or "torch_shm_manager" in line
+            helper |= process.name() == spares.NAME
             if process.pid not in lasting and process.status() != psutil.STATUS_ZOMBIE and not helper:
                 found.add(process.pid)
     return found

@@ -47,10 +47,16 @@ def notebook(tmp_path_factory):
     manager.start_kernel(cwd=folder)
     notebook = Notebook(manager, folder)
     notebook.run("import functools, torchferry; launch = functools.partial(torchferry.launch, nprocs=2, device='cpu')")
-    notebook.run("launch(int)")  # the template that this starts lasts as long as the kernel
+    notebook.run("import lightning, psutil")  # the template that this warms lasts as long as the kernel
     yield notebook
     notebook.client.stop_channels()
     manager.shutdown_kernel(now=True)
+
+
+def test_the_cells_have_warmed_the_template_with_their_framework(notebook):
+    until(lambda: "ferry-spare" in notebook.run("[each.name() for each in psutil.Process().children(True)]"), 60)
+    source = "import sys; launch(lambda: [name in sys.modules for name in ('lightning', 'IPython')])[0]"
+    assert notebook.run(source) == "[True, False]"
 
 
 def test_the_tutorial(notebook):

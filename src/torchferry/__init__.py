@@ -1,9 +1,11 @@
 """If it runs on one device, it runs on N, unchanged.
 
-Each public name is imported on first use, so `import torchferry` changes nothing and does not import torch.
+Each public name is imported on first use, so `import torchferry` changes nothing and does not import torch. In
+IPython alone, it asks to be called after each cell, to warm the template once the notebook has imported torch.
 """
 
 import importlib
+import sys
 
 from torchferry._version import VERSION as __version__
 
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
     from torchferry._util.user_warnings import FerryWarning, NotSplitWarning, WriteBackWarning
     from torchferry._workers.context import get_context
     from torchferry._workers.spawn import spawn
-    from torchferry._workers.start import warm
+    from torchferry._workers.warming import warm
 
 _MODULES = {
     "_adapters.rebuilding": ("per_process", "rebuildable"),
@@ -48,7 +50,7 @@ _MODULES = {
     "_util.user_warnings": ("FerryWarning", "NotSplitWarning", "WriteBackWarning"),
     "_workers.context": ("get_context",),
     "_workers.spawn": ("spawn",),
-    "_workers.start": ("warm",),
+    "_workers.warming": ("warm",),
 }
 
 __all__ = [
@@ -93,10 +95,22 @@ if not TYPE_CHECKING:  # a type checker that saw this function would accept any 
     def __getattr__(name: str) -> object:
         for module, names in _MODULES.items():
             if name in names:
-                globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                from torchferry._util.collection import gc_paused
+
+                with gc_paused():  # a collection would go through all of torch, and double the time
+                    globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
                 return value
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+def _after_cell(result: object) -> None:
+    if "torch" in sys.modules:
+        importlib.import_module(f"{__name__}._workers.warming").after_cell()
+
+
+if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+    _shell.events.register("post_run_cell", _after_cell)

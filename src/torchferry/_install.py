@@ -13,7 +13,7 @@ from torchferry import _context
 from torchferry._compat import processes
 from torchferry._transport import checked
 from torchferry._util import import_hooks
-from torchferry._workers import channels, context, state
+from torchferry._workers import channels, context, state, warming
 
 #: Sets an attribute until `uninstall`.
 Patch = Callable[[object, str, object], None]
@@ -59,8 +59,9 @@ class Installation(contextlib.AbstractContextManager["Installation"]):
 def install(*, unsendable: _context.Unsendable = "error") -> Installation:
     """Has `multiprocessing`, torch, Lightning and accelerate start their workers through torchferry.
 
-    It takes over the `spawn` and `forkserver` start methods, here and in the workers, and leaves `fork` alone. Calling
-    it again changes only `unsendable`.
+    It takes over the `spawn` and `forkserver` start methods, here and in the workers, and leaves `fork` alone. Once
+    the program imports torch, it prepares for quick starts in the background. Calling it again changes only
+    `unsendable`.
 
     Example:
         ```python
@@ -85,6 +86,7 @@ def install(*, unsendable: _context.Unsendable = "error") -> Installation:
         patches.patch(patches, "installed", True)
         _take_over_multiprocessing(patches.patch)
         patches.callback(import_hooks.watch(_TAKEOVERS, lambda name: _take_over(name, patches.patch)))
+        patches.callback(warming.follow_program())
     patches.patch(_context.process, "unsendable", unsendable)
     repeated = [functools.partial(install, unsendable=unsendable)]
     patches.patch(_context.process.state(state.ProcessChanges), "repeated_in_workers", repeated)

@@ -1,5 +1,6 @@
 import os
 import py_compile
+import sys
 
 import pytest
 
@@ -72,3 +73,13 @@ def test_a_cache_is_read_once_its_file_has_changed(tmp_path):
     assert bytecode.outdated_cache(str(file), os.stat(file)) is None
     file.write_text("LIMIT = 30")
     assert bytecode.outdated_cache(str(file), os.stat(file)) == compile("LIMIT = 3", str(file), "exec")
+
+
+def test_a_frame_tells_whether_it_is_importing():
+    seen = []
+
+    def record(*_):
+        seen.append(bytecode.is_importing(sys._getframe(1)))
+
+    exec("import anything; record()", {"__builtins__": {"__import__": record, "record": record}})
+    assert seen == [True, False]

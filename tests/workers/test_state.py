@@ -2,11 +2,14 @@
 
 import contextlib
 import gzip
+import hashlib
 import io
 import logging
+import math
 import os
 import random
 import sys
+import threading
 import warnings
 
 import numpy as np
@@ -219,3 +222,13 @@ def test_a_containers_quota_limits_the_usable_cores(files, cores, tmp_path, monk
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert threads.usable_cores(tmp_path) == cores
+
+
+def test_the_wait_at_exit_lasts_while_another_thread_works_and_no_longer():
+    def probe(_):
+        done = []
+        threading.Thread(target=lambda: done.append(hashlib.pbkdf2_hmac("sha256", b"", b"", 500_000))).start()
+        threads.wait_until_idle(math.inf)
+        return len(done)
+
+    assert cross(None, probe) == 1

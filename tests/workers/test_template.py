@@ -9,7 +9,7 @@ import torch
 
 import torchferry
 from tests.support import cross, is_gone, until
-from torchferry._workers import start
+from torchferry._workers import template_client
 
 
 def template():
@@ -30,8 +30,8 @@ def library(tmp_path, monkeypatch):
 
     yield install
     sys.modules.pop(name, None)
-    start.templates().fork_unsafe.discard(name)
-    start.templates().retire()
+    template_client.templates().fork_unsafe.discard(name)
+    template_client.templates().retire()
 
 
 def test_it_is_reused_whatever_happens_to_variables_that_no_import_has_read(monkeypatch):

@@ -8,7 +8,7 @@ import marshal
 import os
 import pathlib
 from collections.abc import Container, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 
 _READS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"})
 _STORES = frozenset({"STORE_NAME", "STORE_GLOBAL"})
@@ -29,6 +29,11 @@ def is_readable() -> bool:
         and returns_nothing(code)
         and not returns_nothing(inner)
     )
+
+
+def is_importing(frame: FrameType) -> bool:
+    """Whether a running frame is in the middle of an import statement."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("IMPORT_")
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -107,6 +107,16 @@ def is_loader_worker(process: object) -> bool:
     return is_process and getattr(vars(process).get("_target"), "__module__", None) == LOADER_WORKER_MODULE
 
 
+def place_in_loader(process: object) -> tuple[object, bool] | None:
+    """For one of several workers of a loader: an object that all of them share, and whether it starts last."""
+    if not is_loader_worker(process):
+        return None
+    target, args, _ = call_of(process)
+    given = dict(zip(getattr(getattr(target, "__code__", None), "co_varnames", ()), args, strict=False))
+    count: Any = given.get("num_workers", 1)
+    return (given["done_event"], given["worker_id"] == count - 1) if count > 1 else None
+
+
 def start_method_of(process: Any, *, fix: bool = True) -> str:
     """Asking for the default fixes it, so that `set_start_method` then raises. Without `fix` it may be "None"."""
     return str(process._start_method or multiprocessing.get_start_method(allow_none=not fix))

@@ -18,8 +18,9 @@ from torchferry._diagnosis.causes import Culprit
 from torchferry._diagnosis.paths import Path, Paths
 from torchferry._diagnosis.report import Entry, Report, Size
 from torchferry._diagnosis.walk import REST, PickleWalk, find_fault
-from torchferry._pickling import lossy, namespaces, offers, packing, pickler, script, unpacking
+from torchferry._pickling import lossy, namespaces, offers, packing, pickler, script
 from torchferry._pickling.pack_context import Note, Refusal, Route
+from torchferry._util.collection import gc_paused
 from torchferry._util.walk import NOWHERE
 
 T = TypeVar("T")
@@ -84,7 +85,7 @@ def walking(
     obj: object, roots: Mapping[str, object], plan: packing.Attempt, *, optional: bool = False
 ) -> Iterator[PickleWalk]:
     """`optional` adds the globals that are sent if they can cross. `plan` must have learnt which cannot."""
-    with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx), unpacking.gc_paused():
+    with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx), gc_paused():
         walk = PickleWalk(ctx, pickler.overrider(ctx), pickler.PROTOCOL)
         walk.visit(roots)
         walk.visit({REST: obj})

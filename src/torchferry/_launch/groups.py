@@ -8,7 +8,6 @@ import datetime
 import functools
 import os
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,13 +17,14 @@ import torch.distributed as dist
 from torchferry._compat import distributed
 from torchferry._devices import accelerator
 from torchferry._launch import events
+from torchferry._workers import threads
 
 #: How long a rank that has returned keeps its connections for peers that are still reading from them.
 LINGER = 1.0
 #: For one collective. It is gloo's; NCCL's would be 10 minutes.
 _USUAL_TIMEOUT, _ENDLESS = datetime.timedelta(minutes=30), datetime.timedelta(days=365)
 _UNUSED_TAG = 0x7F3E11
-_SECONDS_TO_SETTLE = 0.25
+_LONGEST_SETTLING = 0.25
 
 
 def join(
@@ -94,9 +94,9 @@ def settle_at_exit() -> None:
     """For a rank that ends through Python's own shutdown, where a thread that waits for the GIL aborts the process.
 
     gloo's threads need the GIL to let go of a collective's tensors, after its caller has moved on. They cannot be
-    joined: a DDP wrapper keeps them beyond `destroy_process_group`. So they are given the GIL, and time to use it.
+    joined: a DDP wrapper keeps them beyond `destroy_process_group`. So they get the GIL until they are idle.
     """
-    atexit.register(time.sleep, _SECONDS_TO_SETTLE)
+    atexit.register(threads.wait_until_idle, _LONGEST_SETTLING)
 
 
 def check_backend(backend: str) -> None:

@@ -18,7 +18,6 @@ from torchferry._launch import devices
 from torchferry._parallel import module as splitting
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
-from torchferry._workers import start
 
 
 class _Depth(threading.local):
@@ -50,7 +49,6 @@ class Automatic:
         elif len(self._devices) > 1:
             nn.Module.__call__ = call  # type: ignore[method-assign]
             _context.process.state(checked.StartHook).before_start = self._before_start
-            start.warm()
             atexit.register(self._sum_up)
 
     def _adopt(self, module: nn.Module) -> bool:

@@ -1,12 +1,21 @@
 """The bytes of tensors and arrays: stretches of this process's memory, laid out to be written once."""
 
 import ctypes
+from collections.abc import Mapping
+from typing import NamedTuple
 
 ALIGNMENT = 64
-#: The offset and the size of each block, and whether it holds one region only.
-Blocks = list[tuple[int, int, bool]]
+#: The offset and the size of each block, whether it holds one region only, and whether it is in an earlier payload.
+Blocks = list[tuple[int, int, bool, bool]]
 #: The block of each region, and the region's offset in it.
 Regions = list[tuple[int, int]]
+
+
+class Span(NamedTuple):
+    """The memory of a block."""
+
+    address: int
+    size: int
 
 
 class Arena:
@@ -21,11 +30,8 @@ class Arena:
         self.owners.append((owner, size))
         return len(self._regions) - 1
 
-    def lay_out(self, start: int) -> tuple[Blocks, Regions, list[tuple[int, memoryview]], int]:
-        """Places the regions after `start`. Also returns each block's offset and memory, and where the last ends.
-
-        Regions that overlap in memory form one block, and so still overlap on arrival.
-        """
+    def merge(self) -> tuple[dict[Span, bool], Regions]:
+        """Regions that overlap form one block, and so still overlap on arrival. Says which blocks hold only one."""
         spans: list[list[int]] = []  # the first address, the end, and the number of regions
         regions = [(0, 0)] * len(self._regions)
         for number in sorted(range(len(regions)), key=self._regions.__getitem__):
@@ -35,14 +41,19 @@ class Arena:
             span = spans[-1]
             span[1], span[2] = max(span[1], address + size), span[2] + 1
             regions[number] = len(spans) - 1, address - span[0]
+        return {Span(address, end - address): count == 1 for address, end, count in spans}, regions
 
-        blocks, pieces = [], []
-        for address, end, count in spans:
-            start += (address - start) % ALIGNMENT  # kernels pick their code by alignment, and results differ with it
-            blocks.append((start, end - address, count == 1))
-            pieces.append((start, memory_at(address, end - address)))
-            start += end - address
-        return blocks, regions, pieces, start
+
+def lay_out(spans: Mapping[Span, bool], start: int, earlier: Mapping[Span, int]) -> tuple[Blocks, dict[Span, int], int]:
+    """Places after `start` the blocks that have no `earlier` offset. Also returns their offsets, and where they end."""
+    offsets = {}
+    for span in spans:
+        if span not in earlier:
+            # Kernels pick their code by alignment, and results differ with it.
+            offsets[span] = start = start + (span.address - start) % ALIGNMENT
+            start += span.size
+    places = {**offsets, **earlier}
+    return [(places[span], span.size, alone, span in earlier) for span, alone in spans.items()], offsets, start
 
 
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(

@@ -34,10 +34,13 @@ def source_file(module: object) -> str | None:
 def is_library(module: object) -> bool:
     """Whether a module is installed, rather than the user's own."""
     file = source_file(module)
-    if file is None or file.startswith(_library_folders()) or f"{os.sep}site-packages{os.sep}" in file:
-        return True
     # An accelerator's runtime belongs to one process, even where its package is a checkout.
-    return _is_installed_elsewhere(file) or objects.namespace(module).get("__name__") == accelerator.provider()
+    return file is None or is_installed(file) or objects.namespace(module).get("__name__") == accelerator.provider()
+
+
+def is_installed(file: str) -> bool:
+    is_in_usual_place = file.startswith(_library_folders()) or f"{os.sep}site-packages{os.sep}" in file
+    return is_in_usual_place or _is_installed_elsewhere(file)
 
 
 @functools.cache

@@ -13,9 +13,22 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torchferry._compat import python_pickling
-from torchferry._pickling import changed_sources, memory_file, names, namespaces, ownership, pickler, script, unpacking
+from torchferry._pickling import (
+    arena,
+    arena_cache,
+    bulk,
+    changed_sources,
+    memory_file,
+    names,
+    namespaces,
+    ownership,
+    pickler,
+    script,
+    unpacking,
+)
 from torchferry._pickling.offers import Offers
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
+from torchferry._pickling.unpack_context import EARLIER
 from torchferry._pickling.variables import Key
 
 #: Up to this size, bytes in a message cost less than a file.
@@ -97,6 +110,8 @@ class Attempt:
     #: The objects that the receiver gets by being a fork of this process, by id.
     inherited: Mapping[int, object] = dataclasses.field(default_factory=dict)
     inline: bool = False
+    #: The bulk data that is encoded, by the container's id. With None, all of the payload is pickled.
+    tables: dict[int, bulk.Table] | None = None
 
     def __post_init__(self) -> None:
         if self.route.starts:
@@ -113,14 +128,20 @@ class Attempt:
 
     def dump(self, obj: object, ctx: PackContext, *, optional: bool = True) -> io.BytesIO:
         stream = io.BytesIO()
-        self.write(obj, ctx, self.pickler(stream, ctx), optional=optional)
+        self.write(obj, ctx, writer := self.pickler(stream, ctx), optional=optional)
+        if isinstance(writer, pickler.BulkPickler):
+            writer.check_identities()
         return stream
 
-    def pickler(self, stream: io.BytesIO, ctx: PackContext) -> Any:
+    def pickler(self, stream: io.BytesIO, ctx: PackContext, *, in_bulk: bool = True) -> Any:
         if self.deep:
             writer: Any = pickler.DeepPickler(stream, ctx, functools.partial(reducing, ctx))
+        elif self.inherited:
+            writer = pickler.InheritingPickler(stream, ctx)
+        elif self.tables is not None and in_bulk:
+            writer = pickler.BulkPickler(stream, ctx, self.tables)
         else:
-            writer = (pickler.InheritingPickler if self.inherited else pickler.Pickler)(stream, ctx)
+            writer = pickler.Pickler(stream, ctx)
         if self.inherited:  # its memo holds the originals, whose finalizers would run as the copies replace them
             ctx.keep(writer)
         return writer
@@ -146,7 +167,7 @@ class Attempt:
 
     def crosses(self, obj: object) -> bool:
         with contextlib.closing(self.begin()) as ctx, contextlib.suppress(Exception):
-            self.dump(obj, ctx, optional=False)
+            self.write(obj, ctx, self.pickler(io.BytesIO(), ctx, in_bulk=False), optional=False)
             return True
         return False
 
@@ -165,6 +186,9 @@ def trace(obj: object, plan: Attempt) -> tuple[PackContext, io.BytesIO]:
         except BaseException as error:
             optional = ctx.state(Offers).offered
             ctx.close()
+            if isinstance(error, bulk.NotPlain):
+                plan.tables = None
+                continue
             if isinstance(error, RecursionError) and not plan.deep:
                 plan.deep = True
                 continue
@@ -218,14 +242,21 @@ _SCARCE = {
 
 def _write(payload: Payload, stream: memoryview, prefix: bytes) -> None:
     ctx = payload.ctx
-    blocks, regions, memory, end = ctx.arena.lay_out(len(stream))
+    spans, regions = ctx.arena.merge()
+    cached, earlier = arena_cache.find(spans) if ctx.route.starts else (None, {})
+    if cached is not None:
+        ctx.prelude[EARLIER] = Call(unpacking.take_over, ctx.descriptor(os.dup(cached.fd), close=True))
+    blocks, offsets, end = arena.lay_out(spans, len(stream), earlier)
+    memory = [(offset, arena.memory_at(*span)) for span, offset in offsets.items()]
     prelude = pickle.dumps(ctx.prelude, pickler.PROTOCOL)
     manifest = pickle.dumps((ctx.route.name, len(stream), blocks, regions, prelude), pickler.PROTOCOL)
     trailer = unpacking.TRAILER.pack(end, end + len(manifest))
     pieces: list[memory_file.Piece] = [(0, stream), *memory, (end, manifest + trailer)]
-    if ctx.route.carries_descriptors and end > ctx.inline_up_to:
+    if ctx.route.carries_descriptors and (end > ctx.inline_up_to or cached):
         payload.fd = memory_file.anonymous_file()
         memory_file.write(payload.fd, pieces)
+        if ctx.route.starts and not cached:
+            arena_cache.keep(payload.fd, offsets, ctx.arena.owners)
     else:
         parts: list[bytes | memoryview] = [prefix]
         position = 0

@@ -17,7 +17,7 @@ import cloudpickle
 from torchferry import _context
 from torchferry._compat.processes import REDUCERS
 from torchferry._compat.python_pickling import PythonPickler
-from torchferry._pickling import classes, functions, instances, lossy, reach, registry
+from torchferry._pickling import bulk, classes, functions, instances, lossy, reach, registry
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import Reducer
 from torchferry._util.objects import SCALARS
@@ -94,6 +94,27 @@ class Pickler(pickle.Pickler):
     def __init__(self, file: IO[bytes], ctx: PackContext) -> None:
         self.reducer_override = overrider(ctx)  # type: ignore[method-assign]
         super().__init__(file, PROTOCOL)
+
+
+class BulkPickler(Pickler):
+    """Leaves long containers to `bulk`, or raises `bulk.NotPlain`. `tables` has those that are encoded already."""
+
+    def __init__(self, file: IO[bytes], ctx: PackContext, tables: dict[int, bulk.Table]) -> None:
+        super().__init__(file, ctx)
+        self._ctx, self._tables, self._references = ctx, tables, ctx.state(bulk.References)
+
+    def persistent_id(self, obj: Any) -> bulk.Reference | None:
+        if type(obj) not in bulk.CONTAINERS or len(obj) < bulk.SHORTEST:
+            return None
+        if id(obj) not in self._tables:
+            self._tables[id(obj)] = bulk.Table(obj, lambda cls: reducer_for(cls, self._ctx.route) is None)
+        if id(obj) not in self._references:
+            self._references.add(self._tables[id(obj)], self._ctx)
+        return self._references[id(obj)]
+
+    def check_identities(self) -> None:
+        if self._references:
+            self._references.check_apart(self.memo.copy(), self._ctx.substitutes)
 
 
 class _PlainPickler(pickle.Pickler):

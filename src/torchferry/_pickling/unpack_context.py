@@ -1,11 +1,11 @@
 """What rebuilders see of the payload that is being unpacked."""
 
 import contextvars
-import ctypes
 import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torchferry._compat.raw_memory import address_of
 from torchferry._pickling.arena import ALIGNMENT, Blocks, Regions
 
 if TYPE_CHECKING:
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 #: Anything smaller is copied out of a mapped arena, since mapped memory cannot be resized.
 SMALL = 1 << 20
+#: In the prelude: the mapping of an earlier payload, for the blocks that this one has left out.
+EARLIER = "earlier payload"
 
 
 @dataclasses.dataclass
@@ -38,13 +40,13 @@ class UnpackContext:
     def region(self, number: int, size: int) -> tuple[memoryview, bool]:
         """A region's bytes, and whether to copy them. If not, they are writable and are to be used in place."""
         block, offset = self.regions[number]
-        start, length, alone = self.blocks[block]
-        memory = self.data[start : start + length]
+        start, length, alone, is_earlier = self.blocks[block]
+        memory = (self.prelude[EARLIER] if is_earlier else self.data)[start : start + length]
         if alone:
             return memory, size < SMALL or not self.mapped
         if not self.mapped and block not in self._copies:
             room = bytearray(length + ALIGNMENT)
-            skip = (start - ctypes.addressof(ctypes.c_char.from_buffer(room))) % ALIGNMENT
+            skip = (start - address_of(room)) % ALIGNMENT
             self._copies[block] = memoryview(room)[skip : skip + length]
             self._copies[block][:] = memory
         return self._copies.get(block, memory)[offset : offset + size], False

@@ -1,18 +1,16 @@
 """Reads a payload."""
 
-import contextlib
-import gc
 import io
-import mmap
 import os
 import pickle
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchferry import _context
-from torchferry._pickling import unpack_context
+from torchferry._pickling import memory_file, unpack_context
 from torchferry._pickling.pack_context import Route
+from torchferry._util.collection import gc_paused
 
 #: The last bytes of a payload: where its manifest starts and ends.
 TRAILER = struct.Struct("<QQ")
@@ -27,17 +25,21 @@ class InheritedObjects(dict[int, object]):
 
 
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, pid: int) -> object:
-        return _context.process.state(InheritedObjects)[pid]
+    def persistent_load(self, pid: object) -> object:
+        """Bulk data has made itself by now."""
+        return _context.process.state(InheritedObjects)[pid] if isinstance(pid, int) else pid
 
 
 def unpack_file(descriptors: Sequence[int], before: Before | None = None, explain: Explain | None = None) -> Any:
     """Unpacks `Payload.descriptors`, and takes them over."""
+    return unpack(take_over(descriptors[0]), descriptors[1:], before, explain)
+
+
+def take_over(fd: int) -> memoryview:
     try:
-        mapping = mmap.mmap(descriptors[0], 0, access=mmap.ACCESS_COPY)
+        return memory_file.map_private(fd)
     finally:
-        os.close(descriptors[0])
-    return unpack(memoryview(mapping), descriptors[1:], before, explain)
+        os.close(fd)
 
 
 def unpack(
@@ -95,15 +97,3 @@ def _load_part(reader: Any) -> Any:
         while reader.load() is not None:  # optional globals, which put themselves in place
             pass
     return part
-
-
-@contextlib.contextmanager
-def gc_paused() -> Iterator[None]:
-    """For work that makes many objects and drops none. Collections would find nothing, and take longer than it does."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -13,7 +13,7 @@ from torchferry import _context
 from torchferry._compat.processes import LOADER_WORKER_MODULE
 from torchferry._context import Unsendable as Unsendable
 from torchferry._diagnosis import CrossingError
-from torchferry._pickling import lossy, packing, unpacking
+from torchferry._pickling import bulk, lossy, packing, unpacking
 from torchferry._pickling.pack_context import Reduced, Route
 
 #: The parts of a payload under the names that the user knows them by. It is called only to explain.
@@ -42,16 +42,20 @@ def pack(
     substitutes: Mapping[int, Reduced] = {},
     fork_obstacle: ForkObstacle | None = None,
     inline: bool = False,
+    tables: dict[int, bulk.Table] | None = None,
 ) -> packing.Payload:
     """Packs `obj`. With `fork_obstacle`, the payload may name objects that only a fork of this process can have.
 
-    With `inline`, a small payload is bytes and not a file, on any route. `Received` takes either.
+    With `inline`, a small payload is bytes and not a file, on any route. `Received` takes either. Payloads whose
+    bulk data cannot have changed in between may share their `tables`.
     """
     check_unsendable(unsendable)
     if route.starts and (before_start := _context.process.state(StartHook).before_start):
         before_start(obj, route, roots, unsendable)
     plan = packing.attempt(route)
     plan.substitutes, plan.inline = substitutes, inline
+    if route.starts:
+        plan.tables = {} if tables is None else tables
     failure = None
     try:
         ctx, stream = packing.trace(obj, plan)

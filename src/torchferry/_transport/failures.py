@@ -142,7 +142,9 @@ def with_path(error: CrossingError, obj: object, route: Route, roots: Mapping[st
     [entry] = error.report.problems
     # The payload may have changed since it was sent, and then the receiver's account is all there is.
     with contextlib.suppress(Exception):
-        entry = unpack_path.trace_back(entry, error._ferry_locator, obj, _plan(obj, route, roots, "drop"), roots)
+        plan = _plan(obj, route, roots, "drop")
+        plan.tables = {} if route.starts else None  # as `checked.pack` has it
+        entry = unpack_path.trace_back(entry, error._ferry_locator, obj, plan, roots)
     explained = CrossingError(dataclasses.replace(error.report, problems=[entry], action="rebuilt in the worker"))
     explained.__cause__ = error.__cause__
     return explained

@@ -24,14 +24,16 @@ def watch(names: Collection[str], action: Callable[[str], None]) -> Callable[[],
     return hook.remove
 
 
-@dataclasses.dataclass(eq=False)
-class _Hook(importlib.abc.MetaPathFinder):
-    names: Collection[str]
-    action: Callable[[str], None]
-
+class Finder(importlib.abc.MetaPathFinder):
     def remove(self) -> None:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
+
+
+@dataclasses.dataclass(eq=False)
+class _Hook(Finder):
+    names: Collection[str]
+    action: Callable[[str], None]
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
         if name not in self.names or self not in sys.meta_path:

@@ -10,7 +10,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torchferry import _context
@@ -20,9 +21,10 @@ from torchferry._diagnosis import CrossingError
 from torchferry._pickling.pack_context import Route
 from torchferry._pickling.packing import Payload
 from torchferry._transport import checked
-from torchferry._workers import channels, errors, ipc, process, start
+from torchferry._workers import channels, errors, ipc, process, start, warming
 from torchferry._workers.dispatcher import Dispatcher, Listener
 from torchferry._workers.handle import Worker
+from torchferry._workers.shared_data import SharedData
 from torchferry._workers.worker import Role, WorkerContext
 
 
@@ -57,27 +59,46 @@ class DropInRole(Role):
         return processes.bootstrap(child, worker_ctx.parent.fileno())
 
 
+class _StartingLoaders(weakref.WeakKeyDictionary[object, SharedData]):
+    """The loaders that have started some of their workers, and have more to start."""
+
+
+@contextlib.contextmanager
+def _shared_by_loader(obj: object) -> Iterator[SharedData | None]:
+    """A loader starts its workers one by one, with none of the user's code in between to change the dataset."""
+    if (place := processes.place_in_loader(obj)) is None:
+        yield None
+        return
+    (loader, is_last), starting = place, _context.process.state(_StartingLoaders)
+    shared = starting.pop(loader, None) or SharedData()
+    with contextlib.ExitStack() as stack:
+        stack.callback(shared.close)
+        yield shared
+        if not is_last:
+            starting[loader] = shared
+            stack.pop_all()
+
+
 class WorkerGroup:
     """The workers of one start. A thread relays their output and makes their calls until all have ended."""
 
     def __init__(self, obj: object, roots: checked.Roots, roles: Sequence[Role], listener: Listener) -> None:
         """Starts a worker with `obj` for each role. It is packed once, unless it can be unpacked only once."""
-        start.prepare()
+        warming.prepare()
         obstacle = start.fork_obstacle(for_loader=processes.is_loader_worker(obj))
         self.workers: list[Worker] = []
         self._dispatcher = Dispatcher(listener)
         self._payloads: list[Payload] = []
         self._server: threading.Thread | None = None
+        unsendable = _context.process.unsendable
+        pack = functools.partial(checked.pack, obj, Route.PROCESS, roots, unsendable=unsendable, fork_obstacle=obstacle)
         try:
-            while left := roles[len(self.workers) :]:
-                payload = checked.pack(
-                    obj, Route.PROCESS, roots, unsendable=_context.process.unsendable, fork_obstacle=obstacle
-                )
-                self._payloads.append(payload)
-                self.workers += start.start_workers(
-                    payload, left[:1] if payload.ctx.single_use else left, self._dispatcher
-                )
-                payload.sent()
+            with _shared_by_loader(obj) as shared:
+                while left := roles[len(self.workers) :]:
+                    self._payloads.append(payload := pack(tables=shared.tables if shared else None))
+                    now = left[:1] if payload.ctx.single_use else left
+                    self.workers += start.start_workers(payload, now, self._dispatcher, shared)
+                    payload.sent()
         except BaseException:
             self._close()
             for worker in self.workers:

@@ -1,27 +1,35 @@
 """The template's imports: chooses and makes them, and knows when they are out of date or have made forking unsafe."""
 
-import array
 import contextlib
 import dataclasses
 import functools
 import gc
 import importlib
+import importlib.machinery
 import os
 import pathlib
+import pickle
 import re
 import sys
 import threading
 import types
+import warnings
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
-from torchferry._compat import cpython, flags
+from torchferry._compat import bytecode, cpython, flags
 from torchferry._devices import accelerator
 from torchferry._pickling import ownership
-from torchferry._workers import fork_safety
+from torchferry._workers import fork_safety, threads
+from torchferry._workers.source_watch import SourceWatch
 
 #: What a worker that uses torch is likely to import. What is missing is skipped.
-TORCH = ("torch", *flags.LATE_IMPORTS, "numpy.random", "torchferry._pickling.models", "torchferry._pickling.storages")
+TORCH = (
+    *("torch", *flags.LATE_IMPORTS, "numpy.random"),
+    *(f"torchferry._pickling.{name}" for name in ("models", "storages", "tensors")),
+    *(f"torchferry._launch.{name}" for name in ("local.rank", "calls")),
+    *("torchferry._workers.spawn", "torchferry._install"),
+)
 #: Packages left to the workers, since they start runtimes that do not survive a fork.
 FORK_UNSAFE = ("bitsandbytes", "cupy", "deepspeed", "horovod", "jax", "jaxlib", "mpi4py", "tensorflow")
 # What native libraries and the interpreter read as they load. What Python code asks for is seen as it happens.
@@ -79,7 +87,7 @@ class TemplateImports:
         #: The values that each variable which mattered had, before the imports and after them.
         self._variables: dict[str, set[str | None]] = {}
         self._native = _read_natively(os.environ)
-        self._sources = _SourceStamps()
+        self._sources = SourceWatch()
         self._read_the_rank = False
 
     def mismatch(self, request: ImportRequest) -> str | None:
@@ -91,12 +99,13 @@ class TemplateImports:
         for name, file in request.files.items():
             if name in sys.modules and ownership.source_file(sys.modules[name]) != file:
                 return f"the module {name} now comes from another file"
-        return next((f"{file} has changed" for file in self._sources.changed()), None)
+        return (file := self._sources.changed_file()) and f"{file} has changed"
+
+    def missing(self, request: ImportRequest) -> list[str]:
+        return [name for name in request.modules if name not in self._tried and name not in sys.modules]
 
     def load(self, request: ImportRequest) -> None:
-        new = [name for name in request.modules if name not in self._tried and name not in sys.modules]
-        if not new:
-            return
+        new = self.missing(request)
         self._tried.update(new)
         sys.path[:] = request.path
         importlib.invalidate_caches()
@@ -117,7 +126,8 @@ class TemplateImports:
             if package not in (*sys.stdlib_module_names, "torchferry") and (self._read_the_rank or not _can_fork()):
                 self.unsafe = TemplateOutdated(f"importing {package} has made it unsafe to fork", package)
                 return
-        self._sources.add(filter(None, map(ownership.source_file, sys.modules.copy().values())))
+        self._sources.add_imported()
+        _fill_caches(request)
         # A collection in a worker would otherwise write to, and so copy, every page of these objects.
         gc.freeze()
 
@@ -164,30 +174,15 @@ class TemplateImports:
             self._read_the_rank = True
 
 
-class _SourceStamps:
-    """The imported files as they were, in two buffers: after a fork, each object that is touched costs a page fault."""
-
-    def __init__(self) -> None:
-        self._files, self._stamps = bytearray(), array.array("q")
-
-    def __iter__(self) -> Iterator[bytes]:
-        return (found[0] for found in re.finditer(rb"[^\0]+", self._files))
-
-    def add(self, files: Iterable[str]) -> None:
-        for file in set(map(os.fsencode, files)) - set(self):
-            self._files += file + b"\0"
-            self._stamps.append(_stamp(file))
-
-    def changed(self) -> Iterator[str]:
-        return (os.fsdecode(file) for file, stamp in zip(self, self._stamps, strict=True) if _stamp(file) != stamp)
-
-
-def _stamp(file: bytes) -> int:
-    try:
-        status = os.stat(file)
-    except OSError:
-        return 0
-    return hash((status.st_mtime_ns, status.st_size))
+def _fill_caches(request: ImportRequest) -> None:
+    """Does once what each worker would otherwise begin with."""
+    threads.find_pools()
+    bytecode.is_readable()
+    ownership.user_modules()
+    for file in filter(None, request.files.values()):
+        ownership.is_installed(file)
+    importlib.machinery.PathFinder.find_spec("no such module")  # lists each folder of the path
+    pickle.loads(pickle.dumps([(text, module) for _, text, _, module, _ in warnings.filters]))  # compiles the patterns
 
 
 def _can_fork() -> bool:

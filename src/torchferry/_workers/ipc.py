@@ -6,6 +6,7 @@ import multiprocessing.connection
 import multiprocessing.reduction
 import os
 import pickle
+import selectors
 import socket
 import sys
 import weakref
@@ -62,6 +63,13 @@ if hasattr(os, "register_at_fork"):
 def is_ready(connection: Connection, timeout: float | None = 0) -> bool:
     """Whether it has a message or has ended. On Windows, `connection.poll` raises in the second case."""
     return bool(multiprocessing.connection.wait([connection], timeout))
+
+
+def has_room(connection: Connection) -> bool:
+    """Whether a small message can be sent without waiting."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection, selectors.EVENT_WRITE)
+        return bool(selector.select(0))
 
 
 def send(connection: Connection, message: object, descriptors: Sequence[int] = ()) -> int:

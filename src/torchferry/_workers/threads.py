@@ -6,13 +6,16 @@ import dataclasses
 import math
 import os
 import pathlib
+import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
 
 from torchferry import _context
+from torchferry._util import cgroups
 from torchferry._workers import state
 
 _CHOSEN_BY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
@@ -51,29 +54,30 @@ def after_fork() -> None:
     hidden().clear()
 
 
-def usable_cores(root: pathlib.Path = pathlib.Path("/")) -> int:
+def wait_until_idle(seconds: float) -> None:
+    """Waits until the other threads sleep and stay asleep, or for so long. Only Linux tells, so elsewhere it waits."""
+    deadline, before = time.monotonic() + seconds, None
+    while time.monotonic() < deadline:
+        now = dict(_activity())
+        if sys.platform == "linux" and now == before and all(state == b"S" for state, *_ in now.values()):
+            return
+        before = now
+        time.sleep(sys.getswitchinterval() * 1.2)  # a thread that waits for Python's lock wakes within that interval
+
+
+def _activity() -> Iterator[tuple[str, list[bytes]]]:
+    """Each other thread's state, and how often it has stopped running. gloo's network thread wakes to no purpose."""
+    for task in pathlib.Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # it has just ended
+            status = (task / "status").read_bytes()
+            if int(task.name) != _thread.get_native_id() and b"\tgloo_tcp_loop\n" not in status:
+                yield task.name, re.findall(rb"(?:State|ctxt_switches):\s*(\w+)", status)
+
+
+def usable_cores(root: pathlib.Path = cgroups.ROOT) -> int:
     """The smaller of this process's affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min([cores, *map(math.floor, _quotas(root))]))
-
-
-def _quotas(root: pathlib.Path) -> Iterator[float]:
-    """The quota of this process's control group, and those of the groups above it, in cores."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, path in (line.split(":", 2) for line in memberships):
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = pathlib.PurePosixPath(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
-                if quota > 0:
-                    yield quota / period
+    return max(1, min([cores, *map(math.floor, cgroups.cpu_quotas(root))]))
 
 
 def threads_for(local_ranks: int) -> int:

@@ -64,6 +64,8 @@ class StartMessage:
 
 def main(connection: ipc.Connection, parent: ipc.Connection) -> NoReturn:
     code, pid = 1, os.getpid()
+    if not _context.process.is_fork_of_caller:
+        gc.enable()
     try:
         try:
             start, descriptors = ipc.receive(connection)

@@ -31,8 +31,13 @@ def checksum(values: Any) -> object:
         return object()
     if not placement.is_dense(values) or not values.numel():
         return values.shape, values.is_meta or not values.numel() or object()  # unlike any other, so it is sent
-    dense = values.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return values.shape, zlib.crc32(arena.memory_at(dense.data_ptr(), dense.numel() * dense.element_size()))
+    return _dense_checksum(values)
+
+
+def _dense_checksum(values: torch.Tensor) -> object:
+    if not (values.is_cpu and values.is_contiguous()) or values.is_conj() or values.is_neg():
+        values = values.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return values.shape, zlib.crc32(arena.memory_at(values.data_ptr(), values.nbytes))
 
 
 def generator_checksum(generator: object) -> object:
@@ -54,7 +59,7 @@ def sample(values: Any, whole_up_to: int = _SMALL) -> object:
     if not placement.is_dense(values):
         return type(values).__name__
     if (size := values.numel()) * values.element_size() <= whole_up_to:
-        return checksum(values)
+        return _dense_checksum(values) if size else checksum(values)
     rows = len(values) if values.dim() == 2 else 0  # training changes only some rows of a large embedding
     values, step = values.detach(), size // min(max(rows // 64, _SAMPLED), 1024) | 1  # an even one may meet one column
     if values.is_contiguous():
@@ -65,7 +70,16 @@ def sample(values: Any, whole_up_to: int = _SMALL) -> object:
 
 def spread(elements: Iterable[Any], size: int, most: int) -> list[Any]:
     """All of the elements, or evenly spaced ones if there are too many."""
-    return list(itertools.islice(elements, 0, None, max(1, -(-size // most))))
+    step = max(1, -(-size // most))
+    if isinstance(elements, (list, tuple, range)):  # going through a long one would copy all the memory that it shares
+        return list(elements[::step])
+    return list(itertools.islice(elements, 0, None, step))
+
+
+def spread_in(container: object, size: int, most: int) -> list[Any]:
+    """`spread` for a container's elements. It runs no code of a subclass."""
+    elements: Any = container if type(container) in (list, tuple) else objects.elements(container)
+    return spread(elements, size, most)
 
 
 def is_memory(cls: type) -> bool:
@@ -112,7 +126,7 @@ def _describe(obj: Any, reader: Reader) -> tuple[object, list[Any]]:
         if base in (set, frozenset):  # whose order differs from process to process
             return sorted(repr(each) for each in objects.elements(obj) if type(each) in VALUES), [size]
         keys = spread(base.keys(obj), size, _MOST_ELEMENTS) if issubclass(base, dict) else []
-        return size, keys + spread(objects.elements(obj), size, _MOST_ELEMENTS)
+        return size, keys + spread_in(obj, size, _MOST_ELEMENTS)
     if is_literal(obj):
         return repr(obj), []
     if is_memory(cls):

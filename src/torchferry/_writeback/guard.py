@@ -23,7 +23,7 @@ from torchferry._adapters.third_party import mapped_arrays
 from torchferry._compat import sharding
 from torchferry._compat.diagnosis import MODULE_TABLES
 from torchferry._devices import rng
-from torchferry._pickling import ownership, registry, variables
+from torchferry._pickling import bulk, ownership, registry, variables
 from torchferry._util import objects
 from torchferry._util.walk import Walk
 from torchferry._writeback import digests, links, placement, usage
@@ -223,7 +223,7 @@ class Guard:
         base = objects.container_of(cls)
         if base not in (None, set, frozenset) and (size := base.__len__(obj)):
             keys = base.keys(obj) if issubclass(base, dict) else range(size)
-            items = zip(*(digests.spread(each, size, _ENTERED) for each in (keys, objects.elements(obj))), strict=True)
+            items = zip(digests.spread(keys, size, _ENTERED), digests.spread_in(obj, size, _ENTERED), strict=True)
             found |= {(key if type(key) in VALUES else f"<key {at}>",): item for at, (key, item) in enumerate(items)}
         return found
 
@@ -238,7 +238,9 @@ class Guard:
         if base is not None and watched.is_users:
             size = base.__len__(obj)
             is_hidden = size > _ENTERED or base in (set, frozenset)
-            rest = hash(tuple(map(id, digests.spread(objects.elements(obj), size, _COMPARED)))) if is_hidden else None
+            # Each element that is touched copies a page of the memory that ranks share for bulk data.
+            most = _COMPARED if size < bulk.SHORTEST else _COMPARED // 10
+            rest = hash(tuple(map(id, digests.spread_in(obj, size, most)))) if is_hidden else None
             found[_CONTENTS] = size, rest
         return found
 
@@ -248,10 +250,10 @@ class Guard:
             return value if value == value else "nan"
         kind = self._reader.kind(value)
         if kind is Kind.TENSOR:
-            if placement.is_dense(value) and value.is_cpu and value.is_shared():
+            if (is_dense := placement.is_dense(value)) and value.is_cpu and value.untyped_storage().is_shared():
                 return "shared"
             # DDP's broadcasts raise the versions of a model's tensors, and training changes those all over.
-            if is_member or issubclass(cls, torch.nn.Parameter) or not placement.is_dense(value):
+            if is_member or issubclass(cls, torch.nn.Parameter) or not is_dense:
                 return digests.sample(value)
             is_large = value.numel() * value.element_size() > _READ_WHOLE
             return digests.sample(value, _READ_WHOLE), is_large and sharding.version(value)

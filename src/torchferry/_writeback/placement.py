@@ -57,7 +57,11 @@ def has_values(tensor: torch.Tensor) -> bool:
     """False before a lazy module's first call, and while FSDP has freed the tensor's memory."""
     if torch.nn.parameter.is_lazy(tensor):
         return False
-    return not _is_strided(tensor) or bool(tensor.untyped_storage().nbytes() or not tensor.numel())
+    return not _is_strided(tensor) or _has_memory(tensor)
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return bool(tensor.untyped_storage().nbytes() or not tensor.numel())
 
 
 def _is_strided(tensor: torch.Tensor) -> bool:
@@ -67,7 +71,8 @@ def _is_strided(tensor: torch.Tensor) -> bool:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its values are plain numbers in memory."""
-    return has_values(tensor) and _is_strided(tensor) and not tensor.is_meta
+    is_plain = not torch.nn.parameter.is_lazy(tensor) and _is_strided(tensor) and not tensor.is_meta
+    return is_plain and _has_memory(tensor)
 
 
 def move(stateful: list[Any], device: torch.device) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torchferry import _context
 from torchferry._compat.lightning import Package
-from torchferry._workers import start
+from torchferry._workers import warming
 
 #: Packages whose modules are safe to import early. What the user's own code imports late, it may have reasons to.
 _TRUSTED = frozenset(
@@ -32,4 +32,4 @@ def remember(modules: list[str]) -> None:
 
 
 def before_launch(package: Package) -> None:
-    start.warm(package.name, *_context.process.state(LateImports))
+    warming.warm(package.name, *_context.process.state(LateImports))

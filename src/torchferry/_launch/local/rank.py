@@ -25,8 +25,8 @@ from torchferry._launch.task import Outcome, Task
 from torchferry._pickling import packing, pickler
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._pickling.packing import Payload
-from torchferry._pickling.unpacking import gc_paused
 from torchferry._transport import checked
+from torchferry._util.collection import gc_paused
 from torchferry._util.objects import SCALARS
 from torchferry._workers import fork_safety, imports, output, process, state, threads
 from torchferry._workers.link import Command

@@ -24,7 +24,7 @@ from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._pickling.packing import Payload
 from torchferry._transport import checked
 from torchferry._util import interrupts
-from torchferry._workers import output, process, start, state, threads
+from torchferry._workers import output, process, start, state, threads, warming
 from torchferry._writeback.inventory import Inventory
 from torchferry._writeback.transfer import Receiver
 
@@ -154,7 +154,7 @@ class LocalRanks:
                 raise RuntimeError(
                     f"Launches may be nested {MAX_NESTING} deep, and no more. Does the function launch itself?"
                 )
-            start.prepare()
+            warming.prepare()
 
     def pack(
         self, sent: object, names: checked.Roots, substitutes: Mapping[int, Reduced] = {}, *, is_last: bool = False

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from torchferry._context import RankInfo
 from torchferry._launch import groups
+from torchferry._launch.local.store import EagerStore
 from torchferry._pickling import memory_file
 
 _LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
@@ -56,6 +57,8 @@ class Rendezvous:
         if self.backend is None:
             return
         store: Any = dist.FileStore(self.path or f"/proc/self/fd/{fd}", -1)
+        if self.backend == "gloo":  # NCCL's watchdog uses its store, and must not have to wait for Python's lock
+            store = EagerStore(store)
         store = dist.PrefixStore(str(generation), store) if generation else store
         device = torch.device(here.device or "cpu")
         groups.join(store, here.rank, here.world_size, device, self.backend, self.timeout)

@@ -1,0 +1,68 @@
+"""Workers that are forked ahead."""
+
+import contextlib
+import os
+
+import psutil
+import pytest
+
+import torchferry
+from tests.support import cross, is_gone, until
+from torchferry._workers import spares, template_client
+
+
+def waiting():
+    """The spares, once every child of the template is one."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        children = psutil.Process(template_client.templates().current.pid).children()
+        if all(child.name() == spares.NAME and child.status() == psutil.STATUS_SLEEPING for child in children):
+            return {child.pid for child in children}
+    return set()
+
+
+def replacement():
+    """Has a worker end, and returns the spares once the template has forked one for it."""
+    used = cross(None, lambda _: os.getpid())
+    return until(lambda: max(found := waiting(), default=0) > used and found)
+
+
+def test_a_spare_becomes_the_next_worker_and_has_the_state_of_that_call(monkeypatch, tmp_path):
+    ready = replacement()
+    monkeypatch.setenv("SET_SINCE", "1")
+    monkeypatch.chdir(tmp_path)
+    pid, *seen = cross(None, lambda _: (os.getpid(), os.environ["SET_SINCE"], os.getcwd(), psutil.Process().name()))
+    assert pid in ready and seen[:2] == ["1", str(tmp_path)] and seen[2] != spares.NAME
+
+
+def test_a_spare_has_one_thread_and_little_memory_of_its_own():
+    for spare in map(psutil.Process, replacement()):
+        assert spare.num_threads() == 1 and spare.memory_full_info().uss < 16 << 20
+
+
+def test_a_spare_that_was_killed_is_not_missed():
+    for pid in replacement():
+        psutil.Process(pid).kill()
+        until(lambda pid=pid: is_gone(pid))
+    assert torchferry.launch(torchferry.rank, nprocs=2, device="cpu") == [0, 1]
+
+
+def test_a_spare_does_not_stand_in_for_a_worker_that_needs_later_imports():
+    before = replacement()
+    torchferry.warm("wave")
+    assert cross(None, lambda _: "wave" in __import__("sys").modules)
+    until(lambda: all(map(is_gone, before)))
+
+
+def test_there_are_never_more_than_a_few():
+    with torchferry.get_context().Pool(spares.MOST + 2) as pool:
+        pool.close()
+        pool.join()
+    until(lambda: len(waiting()) == spares.MOST)
+    assert len(replacement()) <= spares.MOST
+
+
+@pytest.mark.slow
+def test_they_end_with_their_template():
+    ready = replacement()
+    psutil.Process(template_client.templates().current.pid).kill()
+    until(lambda: all(map(is_gone, ready)))
