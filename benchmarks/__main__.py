@@ -23,19 +23,27 @@ class Work:
     title: str
     #: For each peer, the largest ratio of our time to its time. None for one that is only shown.
     peers: dict[str, float | None]
+    #: Whether torchferry's turn runs under `torchferry run`.
+    under_run: bool = False
 
 
 WORKS = [
-    Work("first_launch", "First launch: join the group, one DDP step", {"spawn": 0.85, "fork": None}),
-    Work("repeated_launch", "The same, repeated", {"spawn": 1 / 25, TUNED: 1.1, "fork": None}),
+    Work(
+        "first_launch",
+        "First launch: join the group, one DDP step",
+        {"spawn": 0.6, "the imports alone": None, "fork": None},
+    ),
+    Work("launch_after_work", "The same under `torchferry run`, after 5 s of work", {"spawn": 0.1, "fork": None}, True),
+    Work("repeated_launch", "The same, repeated", {"spawn": 1 / 25, TUNED: 0.6, "fork": None}),
     Work("repeated_fit", "Repeated Lightning `fit` of one step", {"ddp_spawn": 1 / 20, "ddp_fork": None}),
-    Work("large_tensors", "1 GiB in 128 tensors, read by each rank", {TUNED: 0.9, "fork": None}),
-    Work("small_tensors", "240 small tensors", {TUNED: 0.8, "fork": None}),
-    Work("small_objects", "500,000 small Python objects", {TUNED: 0.8, "fork": None}),
-    Work("loader_epoch", "A loader epoch with 2 new workers", {"default forkserver": 0.1, "fork": 4}),
+    Work("large_tensors", "1 GiB in 128 tensors, read by each rank", {TUNED: 0.45, "fork": None}),
+    Work("same_tensors", "The same 1 GiB again, unchanged", {f"{TUNED}, first time": 0.25, TUNED: None, "fork": None}),
+    Work("small_tensors", "240 small tensors", {TUNED: 0.5, "fork": None}),
+    Work("small_objects", "500,000 small Python objects", {TUNED: 0.33, "fork": None}),
+    Work("loader_epoch", "A loader epoch with 2 new workers", {"default forkserver": 0.1, "fork": 1.2}),
     Work("plain_dumps", "`dumps` of plain data", {"cloudpickle": 1.2}),
 ]
-OTHERS = ["growth", "data", "diagnosis", "ranks", "steps"]
+OTHERS = ["growth", "memory", "data", "diagnosis", "ranks", "steps"]
 
 
 def medians(work, rounds):
@@ -44,7 +52,8 @@ def medians(work, rounds):
     for _ in range(rounds):
         for way in ("torchferry", *work.peers):
             print(f"{work.name}: {way}", file=sys.stderr)
-            printed = subprocess.check_output([sys.executable, "-m", "benchmarks.works", work.name, way], cwd=ROOT)
+            python = [sys.executable, *["-m", "torchferry", "run"] * (work.under_run and way == "torchferry")]
+            printed = subprocess.check_output([*python, "-m", "benchmarks.works", work.name, way], cwd=ROOT)
             samples[way] += json.loads(printed.splitlines()[-1])
     return {way: statistics.median(times) for way, times in samples.items()}
 

@@ -1,66 +1,102 @@
-"""Memory, and how time grows with the payload and the ranks. Run with `python -m benchmarks.growth`."""
+"""How time and memory grow with the payload and the ranks. Run with `python -m benchmarks.growth`."""
 
+import functools
+import os
 import statistics
 import subprocess
 import sys
 import time
 
-import psutil
 import torch
 
 import torchferry
-from benchmarks.works import GIB, read_tensors, tensors, timed
+from benchmarks.memory import MIB, proportional_set
+from benchmarks.works import GIB, objects, read_objects, read_tensors, tensors, timed
+
+#: For each payload: how to make it so many times as large, and how a rank reads it.
+PAYLOADS = {
+    "0.8 GiB of tensors": (lambda times: tensors(100 * times, GIB // 125), read_tensors),
+    "2,400 small tensors": (lambda times: tensors(2400 * times, 1024), read_tensors),
+    "500,000 objects": (lambda times: objects(500_000 * times), read_objects),
+}
+#: Linear growth gives 1, and quadratic 4 or more. The margin is for caches and the allocator.
+LINEAR = 1.5
 
 
-def proportional_set(payload):
-    read_tensors(payload)
+def launch(*call, nprocs=2):
+    return torchferry.launch(*call, nprocs=nprocs, device="cpu")
+
+
+def seconds(read, make, nprocs=2):
+    samples = timed(functools.partial(launch, read, nprocs=nprocs), lambda: (make(),), repeats=3)
+    return statistics.median(samples)
+
+
+def memory_after_reading(read, payload, caller):
+    read(payload)
     torch.distributed.barrier()
-    size = psutil.Process().memory_full_info().pss
+    size = proportional_set(caller, with_root=False) if torchferry.rank() == 0 else None
     torch.distributed.barrier()  # a rank that left would hand its share of the pages to the others
     return size
 
 
-def gibibytes_in_eight_ranks(payload):
-    return sum(torchferry.launch(proportional_set, payload, nprocs=8, device="cpu")) / GIB
+def mebibytes(read, payload, nprocs=2):
+    return launch(memory_after_reading, read, payload, os.getpid(), nprocs=nprocs)[0] / MIB
 
 
-def launch(payload, nprocs=2):
-    torchferry.launch(read_tensors, payload, nprocs=nprocs, device="cpu")
+def by_payload():
+    idle = mebibytes(len, [])
+    for name, (make, read) in PAYLOADS.items():
+        small, large = (seconds(read, functools.partial(make, times)) / times for times in (1, 10))
+        yield f"Time for 10 times {name}, over 10, against once", large * 1000, small * 1000, "ms", LINEAR
+        small, large = ((mebibytes(read, make(times)) - idle) / times for times in (1, 10))
+        yield "The same for memory", large, small, "MiB", LINEAR
 
 
-def seconds(count, size):
-    payload = tensors(count, size)
-    return statistics.median(timed(launch, lambda: (payload,), repeats=3, warm_ups=0))
+def by_ranks():
+    times = {nprocs: seconds(len, list, nprocs) / nprocs * 1000 for nprocs in (2, 8, 32)}
+    sizes = {nprocs: mebibytes(len, [], nprocs) / nprocs for nprocs in times}
+    for nprocs in (8, 32):
+        yield f"Time for each of {nprocs} ranks, against 2", times[nprocs], times[2], "ms", LINEAR
+        yield "The same for memory", sizes[nprocs], sizes[2], "MiB", LINEAR
+    added = mebibytes(read_tensors, tensors(128, GIB // 128), 8) - mebibytes(len, [], 8)
+    yield "Memory that 8 ranks add by reading 1 GiB, against that", added, GIB / MIB, "MiB", 1.2
+    payload = tensors(10_000, GIB // 10_000)
+    turns = [[parents_seconds(payload, nprocs) for nprocs in (8, 1)] for _ in range(5)]
+    many, one = map(statistics.median, zip(*turns, strict=True))
+    yield "The parent's processor time for 8 ranks, against 1", many, one, "s", 1.25
 
 
-def parents_seconds(nprocs):
-    payload, samples = tensors(10_000, GIB // 10_000), []
-    for _ in range(3):
-        began = time.process_time()
-        launch(payload, nprocs)
-        samples.append(time.process_time() - began)
-    return statistics.median(samples)
+def parents_seconds(payload, nprocs):
+    began = time.process_time()
+    launch(read_tensors, payload, nprocs=nprocs)
+    return time.process_time() - began
 
 
-def milliseconds_to_import():
-    program = "import time; began = time.perf_counter(); import torchferry; print(time.perf_counter() - began)"
-    return 1000 * statistics.median(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(9))
+def milliseconds(program, *launcher, repeats):
+    """The median of the seconds that a program prints."""
+    command = [sys.executable, *launcher, "-c", program]
+    lines = [line for _ in range(repeats) for line in subprocess.check_output(command, text=True).splitlines()]
+    return 1000 * statistics.median(float(line.removeprefix("took ")) for line in lines if line.startswith("took "))
+
+
+def import_and_exit():
+    importing = "import time; at = time.perf_counter(); import torchferry; print('took', time.perf_counter() - at)"
+    yield "`import torchferry`, against 50 ms", milliseconds(importing, repeats=9), 50.0, "ms", 1.0
+    exiting = """if True:
+        import atexit, os, time, torch, torchferry
+        atexit.register(lambda: os.write(1, f"took {time.perf_counter() - at}\\n".encode()))
+        torchferry.launch(lambda: torch.distributed.all_reduce(torch.ones(1)), device="cpu")
+        at = time.perf_counter()
+    """
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    pause = milliseconds(exiting, *torchrun, "--no-python", sys.executable, repeats=3)
+    yield "The wait at exit under torchrun, against 50 ms", pause, 50.0, "ms", 1.0
 
 
 def measure():
     """Rows of (work, ours, what it is compared with, unit, the largest ratio allowed)."""
-    idle = gibibytes_in_eight_ranks([])
-    added = gibibytes_in_eight_ranks(tensors(128, GIB // 128)) - idle
-    # Linear growth gives 1, and quadratic 10 or 8. The margin is for caches and the allocator.
-    many, few = (seconds(count, 64) / count * 1e6 for count in (100_000, 10_000))
-    large, small = (seconds(128 * size, GIB // 128) / size for size in (8, 1))
-    return [
-        ("Memory that 8 ranks add by reading a payload, against its size", added, 1.0, "GiB", 1.2),
-        ("Time for each of 100,000 tensors, against 10,000", many, few, "µs", 1.5),
-        ("Time for each of 8 GiB, against 1 GiB", large, small, "s", 1.5),
-        ("The parent's processor time for 8 ranks, against 1", parents_seconds(8), parents_seconds(1), "s", 1.25),
-        ("`import torchferry`, against 50 ms", milliseconds_to_import(), 50.0, "ms", 1.0),
-    ]
+    return [*by_payload(), *by_ranks(), *import_and_exit()]
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def plot(path, works):
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 8), layout="constrained")
+    figure = Figure(figsize=(10, 10), layout="constrained")
     for axes, (title, times) in zip(figure.subplots((len(works) + 1) // 2, 2).flat, works, strict=False):
         milliseconds = [1000 * seconds for seconds in times.values()]
         bars = axes.barh(

@@ -3,6 +3,7 @@
 import importlib
 import json
 import logging
+import subprocess
 import sys
 import time
 import types
@@ -46,8 +47,22 @@ def tensors(count, size):
     return [torch.ones(size // 4) for _ in range(count)]
 
 
+def objects(count):
+    return [types.SimpleNamespace(number=number, name="item") for number in range(count)]
+
+
 def first_launch(way):
+    if way == "the imports alone":
+        program = "import gc, os; gc.disable(); import torch, torch._dynamo; os._exit(0)"
+        return timed(lambda: subprocess.check_call([sys.executable, "-c", program]), repeats=1, warm_ups=0)
     return timed(WAYS[way], lambda: (ddp_step, torch.nn.Linear(32, 1)), repeats=1, warm_ups=0)
+
+
+def launch_after_work(way):
+    until = time.monotonic() + 5
+    while time.monotonic() < until:  # it keeps one core busy
+        pass
+    return first_launch(way)
 
 
 def repeated_launch(way):
@@ -86,13 +101,21 @@ def large_tensors(way):
     return timed(WAYS[way], lambda: (read_tensors, tensors(128, GIB // 128)), repeats=3)
 
 
+def same_tensors(way):
+    """The forkserver has by then moved the caller's tensors to shared memory, where a rank's writes change them."""
+    if way.endswith(", first time"):
+        return large_tensors(way.removesuffix(", first time"))
+    same = tensors(128, GIB // 128)
+    return timed(WAYS[way], lambda: (read_tensors, same), repeats=3)
+
+
 def small_tensors(way):
     return timed(WAYS[way], lambda: (read_tensors, tensors(240, 1024)), repeats=15)
 
 
 def small_objects(way):
-    objects = [types.SimpleNamespace(number=number, name="item") for number in range(500_000)]
-    return timed(WAYS[way], lambda: (read_objects, objects), repeats=3)
+    same = objects(500_000)
+    return timed(WAYS[way], lambda: (read_objects, same), repeats=3)
 
 
 def loader_epoch(way):
@@ -113,6 +136,7 @@ def plain_dumps(way):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "Not all that the ranks did has come back")  # nor does it with the peers
     if sys.argv[2] in ("fork", "ddp_fork"):
         torch.set_num_threads(1)  # a fork of a process that has computed on several threads hangs
     print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))
