@@ -20,9 +20,13 @@ def waiting():
     return set()
 
 
+def surroundings(_):
+    return os.getpid(), os.environ.get("SET_SINCE"), os.getcwd(), psutil.Process().name()
+
+
 def replacement():
     """Has a worker end, and returns the spares once the template has forked one for it."""
-    used = cross(None, lambda _: os.getpid())
+    used = cross(None, surroundings)[0]
     return until(lambda: max(found := waiting(), default=0) > used and found)
 
 
@@ -30,7 +34,7 @@ def test_a_spare_becomes_the_next_worker_and_has_the_state_of_that_call(monkeypa
     ready = replacement()
     monkeypatch.setenv("SET_SINCE", "1")
     monkeypatch.chdir(tmp_path)
-    pid, *seen = cross(None, lambda _: (os.getpid(), os.environ["SET_SINCE"], os.getcwd(), psutil.Process().name()))
+    pid, *seen = cross(None, surroundings)
     assert pid in ready and seen[:2] == ["1", str(tmp_path)] and seen[2] != spares.NAME
 
 

@@ -78,6 +78,7 @@ def follow_program() -> Callable[[], object]:
     if "__file__" not in vars(sys.modules["__main__"]) and "IPython" in sys.modules:
         after_cell()
         return bool
+    ownership.is_installed(__file__)  # the first call imports, which the follower must not do
     sys.meta_path.insert(0, follower := _ImportFollower())
     if "torch" in sys.modules:
         follower.expect(imports.libraries(["__main__"]))
