@@ -35,6 +35,18 @@ def why_not(*args, **options):
     return note.reason.partition("because ")[2]
 
 
+@alone
+def test_files_that_a_fork_handler_closes_are_left_alone():
+    """One of them is the file that torchferry keeps of a large payload."""
+    large = torch.ones(10 << 20)
+    launch(len, large)
+    closed, replaced = os.open(__file__, os.O_RDONLY), os.open(__file__, os.O_RDONLY)
+    reader, _ = os.pipe()
+    os.register_at_fork(after_in_child=lambda: (os.close(closed), os.dup2(reader, replaced)))
+    assert launch(next, (number for number in [7])) == [7, 7]
+    assert launch(lambda numbers, large: next(numbers) * large[-1].item(), (n for n in [7]), large) == [7, 7]
+
+
 @pytest.mark.needs("compiler")
 @alone
 def test_all_else_is_as_on_the_usual_start():

@@ -12,10 +12,12 @@ from torchferry._workers import spares, template_client
 
 
 def waiting():
-    """The spares, once every child of the template is one."""
+    """The spares, once the template is idle and every child of it is one."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        children = psutil.Process(template_client.templates().current.pid).children()
-        if all(child.name() == spares.NAME and child.status() == psutil.STATUS_SLEEPING for child in children):
+        template = psutil.Process(template_client.templates().current.pid)
+        children = template.children()
+        is_idle = all(each.status() == psutil.STATUS_SLEEPING for each in (template, *children))
+        if is_idle and all(child.name() == spares.NAME for child in children) and children == template.children():
             return {child.pid for child in children}
     return set()
 
@@ -39,7 +41,13 @@ def test_a_spare_becomes_the_next_worker_and_has_the_state_of_that_call(monkeypa
 
 
 def test_a_spare_has_one_thread_and_little_memory_of_its_own():
-    for spare in map(psutil.Process, replacement()):
+    template_client.templates().retire()
+    with torchferry.Ranks(1, device="cpu") as ranks:  # so that a spare is forked before the heap can be moved
+        ranks.run(int)
+        cross(None, surroundings)
+        template = psutil.Process(template_client.templates().current.pid)
+        until(lambda: len(template.children()) == 2 and spares.NAME in map(psutil.Process.name, template.children()))
+    for spare in map(psutil.Process, until(lambda: len(found := waiting()) == 2 and found)):
         assert spare.num_threads() == 1 and spare.memory_full_info().uss < 16 << 20
 
 

@@ -17,8 +17,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
 
 from torchferry import _context
 from torchferry._compat import cpython, processes
@@ -47,11 +47,23 @@ class ForkedChild:
         return self.returncode
 
 
+class _Reader(NamedTuple):
+    fd: int
+    file: os.stat_result
+    position: int
+
+    def is_open(self) -> bool:
+        """A fork handler or another thread may have closed it, and its number may be another file's by now."""
+        with contextlib.suppress(OSError):
+            return os.path.samestat(os.fstat(self.fd), self.file)
+        return False
+
+
 def fork_all(workers: list[Worker], count: int, inherited: dict[int, object]) -> None:
     files: list[Any] = [obj for obj in inherited.values() if issubclass(type(obj), io.IOBase)]
     writers = [file for file in files if _is_writer(file)]
     _flush(writers)  # or each fork would write what they hold again
-    positions = dict(_readers(shared={file.fileno() for file in writers}))
+    readers = list(_readers(shared={file.fileno() for file in writers}))
     for cls in ownership.user_classes():  # so that an instance of any of them comes back as one
         classes.token_of(cls)
     while len(workers) < count:
@@ -60,7 +72,7 @@ def fork_all(workers: list[Worker], count: int, inherited: dict[int, object]) ->
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             if (pid := fork_safety.fork()) == 0:
-                _become_worker(inherited, positions, writers, *map(ipc.private, ends))
+                _become_worker(inherited, readers, writers, *map(ipc.private, ends))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         handle.child = ForkedChild(pid)
@@ -87,24 +99,23 @@ def _descriptors(is_kind: Any) -> Iterator[int]:
                 yield fd
 
 
-def _readers(shared: set[int]) -> Iterator[tuple[int, int]]:
+def _readers(shared: set[int]) -> Iterator[_Reader]:
     """The files that can be read, and their positions. These are taken now: the caller may read on after the fork."""
     for fd in _descriptors(stat.S_ISREG):
         with contextlib.suppress(OSError):
             if fd not in shared and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY:
-                yield fd, os.lseek(fd, 0, os.SEEK_CUR)
+                yield _Reader(fd, os.fstat(fd), os.lseek(fd, 0, os.SEEK_CUR))
 
 
 def _become_worker(
-    inherited: dict[int, object], positions: dict[int, int], writers: list[Any], connection: Any, parent: Any
+    inherited: dict[int, object], readers: list[_Reader], writers: list[Any], connection: Any, parent: Any
 ) -> NoReturn:
     try:
         gc.freeze()  # the caller's garbage is the caller's to finalize
         _drop_handlers()
         atexit.register(_flush, writers)
-        for fd, position in positions.items():
-            _reopen(fd, position)
-        _keep_private_in_forks(positions)
+        _reopen(readers)
+        _keep_private_in_forks(readers)
         _disconnect()
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         _context.process.is_fork_of_caller = True
@@ -127,29 +138,25 @@ def _drop_handlers() -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _reopen(fd: int, position: int) -> None:
+def _reopen(readers: list[_Reader]) -> None:
     """A fork shares each file's position with its parent and its siblings, so they would read each other's records."""
-    flags = fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_DIRECT)
-    own = os.open(f"/proc/self/fd/{fd}", flags)
-    os.lseek(own, position, os.SEEK_SET)
-    os.dup2(own, fd, os.get_inheritable(fd))
-    os.close(own)
+    for fd, _, position in filter(_Reader.is_open, readers):
+        flags = fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_DIRECT)
+        own = os.open(f"/proc/self/fd/{fd}", flags)
+        os.lseek(own, position, os.SEEK_SET)
+        os.dup2(own, fd, os.get_inheritable(fd))
+        os.close(own)
 
 
-def _keep_private_in_forks(descriptors: Iterable[int]) -> None:
+def _keep_private_in_forks(readers: list[_Reader]) -> None:
     """This worker's own forks, such as a loader's workers, inherit the same readers."""
-    files, taken = {fd: os.fstat(fd) for fd in descriptors}, threading.local()
+    taken = threading.local()
 
     def before() -> None:
-        taken.positions = {
-            fd: at for fd, at in _readers(set()) if fd in files and os.path.samestat(os.fstat(fd), files[fd])
-        }
+        inherited = {reader.fd for reader in readers if reader.is_open()}
+        taken.readers = [reader for reader in _readers(set()) if reader.fd in inherited]
 
-    def in_child() -> None:
-        for fd, position in taken.positions.items():
-            _reopen(fd, position)
-
-    os.register_at_fork(before=before, after_in_child=in_child)
+    os.register_at_fork(before=before, after_in_child=lambda: _reopen(taken.readers))
 
 
 def _disconnect() -> None:

@@ -61,7 +61,7 @@ class Spares:
         return spare
 
     def renew(self) -> None:
-        """For a template that is about to import more."""
+        """For a template that is about to import more, or to move its heap."""
         self.due += (spare.blas_threads for spare in self._waiting)
         self._drop(lambda _: True)
 

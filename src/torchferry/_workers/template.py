@@ -73,9 +73,10 @@ class TemplateServer:
         if self._imports.unsafe is not None:
             self._spares.due.clear()
             return
-        # A worker would keep the pages that the heap has left.
+        # A worker or a spare would keep the pages that the heap has left.
         if len(sys.modules) > self._modules_in_huge_pages + _MODULES_WORTH_MOVING and not self._workers:
             self._modules_in_huge_pages = len(sys.modules)
+            self._spares.renew()
             with contextlib.suppress(OSError):  # a sandbox may not list the mappings
                 pages.make_heap_huge()
         self._spares.fork_next()

@@ -111,6 +111,8 @@ class _ImportFollower(import_hooks.Finder):
         self._pid, self._has_begun = os.getpid(), False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
+        if "__main__" not in sys.modules:  # `runpy` is looking for it in a folder
+            return None
         if name == "torch" and _is_in_import_statement(sys._getframe(1)):
             self.expect([], begin=True)
         elif name.partition(".")[0] not in sys.stdlib_module_names and _is_at_top_level(sys._getframe(1)):
