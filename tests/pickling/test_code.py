@@ -356,3 +356,10 @@ def test_a_class_whose_class_is_a_property():
 
 def test_a_function_without_a_closure_has_none():
     assert cross(lambda: 1, lambda function: function.__closure__) is None
+
+
+def test_a_class_that_has_no_module():
+    cls = eval("type('Made', (), {'scale': 2})", {})
+    made = cls()
+    assert not hasattr(cls, "__module__") and torchferry.explain(made).ok
+    assert cross(made, lambda made: (type(made), made.scale)) == (cls, 2)

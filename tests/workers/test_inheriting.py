@@ -47,6 +47,24 @@ def test_files_that_a_fork_handler_closes_are_left_alone():
     assert launch(lambda numbers, large: next(numbers) * large[-1].item(), (n for n in [7]), large) == [7, 7]
 
 
+@pytest.mark.filterwarnings("ignore:builtin type SwigPyObject has no __module__")
+@alone
+def test_a_native_class_that_has_no_module():
+    """SWIG makes its pointer's class in this way."""
+
+    class Spec(ctypes.Structure):
+        _fields_ = ("name", ctypes.c_char_p), ("sizes_and_flags", ctypes.c_int * 3), ("slots", ctypes.c_void_p)
+
+    no_slots = ctypes.create_string_buffer(16)
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(Spec))(("PyType_FromSpec", ctypes.pythonapi))
+    cls = make(Spec(b"SwigPyObject", (64, 0, 0), ctypes.addressof(no_slots)))
+    model = nn.Linear(1, 1)
+    model.world = Holder(this=cls())
+    assert not hasattr(cls, "__module__")
+    assert [problem.code for problem in torchferry.explain(model).problems] == ["native-handle"]
+    assert launch(lambda model: id(model.world.this), model, write_back=True) == [id(model.world.this)] * 2
+
+
 @pytest.mark.needs("compiler")
 @alone
 def test_all_else_is_as_on_the_usual_start():

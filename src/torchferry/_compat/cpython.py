@@ -71,11 +71,11 @@ def flush_open_files() -> None:
     for file in sorted(files, key=_layer):
         with contextlib.suppress(Exception):
             if file.writable():
-                file.close() if type(file).__module__ in ("gzip", "bz2", "lzma") else file.flush()
+                file.close() if objects.module_of(type(file)) in ("gzip", "bz2", "lzma") else file.flush()
 
 
 def _layer(file: object) -> int:
-    return 0 if isinstance(file, io.TextIOBase) else 2 if type(file).__module__ == "_io" else 1
+    return 0 if isinstance(file, io.TextIOBase) else 2 if objects.module_of(type(file)) == "_io" else 1
 
 
 def environment() -> dict[Any, Any]:

@@ -37,7 +37,7 @@ class Package:
     @classmethod
     def of(cls, obj: object) -> "Package | None":
         """The package of the nearest base class that comes from one."""
-        return next(filter(None, (cls.named_in(str(base.__module__)) for base in type(obj).__mro__)), None)
+        return next(filter(None, (cls.named_in(objects.module_of(base)) for base in type(obj).__mro__)), None)
 
     @property
     def fabric(self) -> "Package":

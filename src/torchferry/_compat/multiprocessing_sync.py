@@ -11,6 +11,7 @@ import sysconfig
 from typing import Any
 
 from torchferry._compat import raw_memory
+from torchferry._util.objects import module_of
 
 _SemLock = importlib.import_module("_multiprocessing").SemLock
 #: The attributes of a manager that is only connected to its server, and of a `Finalize` that will not run.
@@ -79,7 +80,7 @@ def give_name(lock: Any) -> str:
 
 def is_on_shared_heap(obj: object) -> bool:
     """Whether `obj` is a `RawValue` or a `RawArray`."""
-    return type(getattr(obj, "_wrapper", None)).__module__ == "multiprocessing.heap"
+    return module_of(type(getattr(obj, "_wrapper", None))) == "multiprocessing.heap"
 
 
 def release_of(proxy: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchferry._util.objects import comes_from, namespace
+from torchferry._util.objects import comes_from, module_of, namespace
 
 #: For a wrapper's class: the attribute that leads to what it wraps.
 _WRAPPERS = {
@@ -27,7 +27,7 @@ _FLATTENED = "_fsdp_flattened"
 
 def wrapped_attribute(cls: type) -> str | None:
     """Where instances of `cls` keep the module, optimizer or scheduler that they set up for one rank, if they do."""
-    bases = (base.__name__ for base in cls.__mro__ if str(base.__module__).startswith(("torch.", "accelerate.")))
+    bases = (base.__name__ for base in cls.__mro__ if module_of(base).startswith(("torch.", "accelerate.")))
     return next(filter(None, map(_WRAPPERS.get, bases)), None)
 
 
@@ -47,7 +47,7 @@ def is_per_process(cls: type) -> bool:
 
 def is_distributed(obj: object) -> bool:
     """Whether a function, a class or an object comes from `torch.distributed`."""
-    module = getattr(obj, "__module__", None) if callable(obj) else type(obj).__module__
+    module = getattr(obj, "__module__", None) if callable(obj) else module_of(type(obj))
     return isinstance(module, str) and module.startswith("torch.distributed.")
 
 
@@ -96,7 +96,7 @@ def strip(module: Any, undo: contextlib.ExitStack) -> None:
         undo.callback(object.__setattr__, module, "__class__", cls)
         object.__setattr__(module, "__class__", cls.__bases__[1])
     tables = [table for name, table in values.items() if name.startswith(_HOOK_TABLES) and isinstance(table, dict)]
-    own = {base.__module__ for base in type(module).__mro__}  # with which a wrapper renames its `state_dict`'s keys
+    own = {module_of(base) for base in type(module).__mro__}  # with which a wrapper renames its `state_dict`'s keys
     hooks = {
         key for table in tables for key, hook in table.items() if is_distributed(hook) and hook.__module__ not in own
     }

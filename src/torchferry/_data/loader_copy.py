@@ -226,7 +226,7 @@ def _changes_in_a_pass(obj: Any) -> bool:
 
 
 def _is_array(obj: object) -> bool:
-    return (type(obj).__module__, type(obj).__name__) == ("numpy", "ndarray")
+    return (objects.module_of(type(obj)), type(obj).__name__) == ("numpy", "ndarray")
 
 
 def _elements(obj: Any) -> Any:

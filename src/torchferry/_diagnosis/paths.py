@@ -17,6 +17,7 @@ from torchferry._diagnosis.steps import Step, StepWalk, own_dict, steps_from
 from torchferry._diagnosis.walk import ATOMS, REST
 from torchferry._pickling import ownership
 from torchferry._pickling.registry import type_name
+from torchferry._util.objects import module_of, package_of
 from torchferry._util.walk import NOWHERE, Walk
 
 #: How many objects in a row the pickler may pass that have no name.
@@ -86,7 +87,7 @@ class Path:
     def library_object(self) -> "Path":
         """The outermost object of the library that this is a part of: `document` for `document.this.this`."""
         # A class without a module file, such as SWIG's pointer, is of no library that a user knows.
-        is_known = is_third_party(self.value) and ownership.source_file(sys.modules.get(type(self.value).__module__))
+        is_known = is_third_party(self.value) and ownership.source_file(sys.modules.get(module_of(type(self.value))))
         found, packages = self, _packages(self.value) if is_known and not is_raw(self.value) else None
         for inner, holder in itertools.pairwise(self.upwards()):
             if ownership.is_user_code(holder.value) or _is_one_of(holder.value, _MUST_CROSS):
@@ -95,7 +96,7 @@ class Path:
                 continue
             is_part = packages is None or packages & _packages(holder.value) or inner.step.after.startswith("._")
             # torch's datasets and loaders only hold what they are given.
-            if not is_part or _package(type(holder.value)) == "torch" or holder.must_cross():
+            if not is_part or package_of(type(holder.value)) == "torch" or holder.must_cross():
                 break
             found, packages = holder, _packages(holder.value)
         return found
@@ -108,12 +109,12 @@ class Path:
     def _is_layer_of(self, holder: "Path") -> bool:
         outer = type(holder.value)
         is_file = issubclass(type(self.value), io.IOBase) and self.step.after.startswith(".")
-        return is_file and _package(outer) in sys.stdlib_module_names and hasattr(outer, "__exit__")
+        return is_file and package_of(outer) in sys.stdlib_module_names and hasattr(outer, "__exit__")
 
     def _is_internal_to(self, holder: "Path") -> bool:
         inner, outer = type(self.value), type(holder.value)
         is_private = self.step.after.startswith("._") and is_installed(outer)
-        return is_private and _package(inner) in map(_package, outer.__mro__[:-1]) and not holder.must_cross()
+        return is_private and package_of(inner) in map(package_of, outer.__mro__[:-1]) and not holder.must_cross()
 
 
 class Paths:
@@ -191,25 +192,21 @@ def is_raw(obj: object) -> bool:
     return _is_one_of(obj, _RAW)
 
 
-def _package(cls: type) -> str:
-    return str(cls.__module__).partition(".")[0]
-
-
 def _packages(obj: object) -> set[str]:
     """Those of its class and its bases. An extension module is often named like `_lib` or `lib_pybind`."""
-    return {_package(base).strip("_").partition("_")[0] for base in type(obj).__mro__} - sys.stdlib_module_names
+    return {package_of(base).strip("_").partition("_")[0] for base in type(obj).__mro__} - sys.stdlib_module_names
 
 
 def is_third_party(obj: object) -> bool:
     """Whether it is an instance of a class that is neither the user's, nor Python's, nor torchferry's."""
     cls = type(obj)
-    is_ours = _package(cls) in (*sys.stdlib_module_names, "torchferry")
+    is_ours = package_of(cls) in (*sys.stdlib_module_names, "torchferry")
     return not is_ours and not issubclass(cls, _CODE) and not ownership.is_user_code(obj)
 
 
 def _has_methods(obj: object, *, itself: bool) -> bool:
     # The standard library's containers and wrappers only hold what they are given.
-    bases = [base for base in type(obj).__mro__ if _package(base) not in sys.stdlib_module_names]
+    bases = [base for base in type(obj).__mro__ if package_of(base) not in sys.stdlib_module_names]
     if itself and not is_raw(obj):
         bases = list(type(obj).__mro__[:-1])
     return any(
@@ -221,4 +218,4 @@ def _has_methods(obj: object, *, itself: bool) -> bool:
 
 def is_installed(cls: type) -> bool:
     """Whether `cls` is a library's, which the user cannot edit."""
-    return sys.modules.get(cls.__module__) is not None and not ownership.is_users(cls.__module__)
+    return sys.modules.get(module_of(cls)) is not None and not ownership.is_users(module_of(cls))

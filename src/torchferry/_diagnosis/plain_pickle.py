@@ -22,6 +22,7 @@ from torchferry._diagnosis.walk import REST, PickleWalk
 from torchferry._pickling import names, offers, ownership, packing, reach
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import inherits
+from torchferry._util.objects import module_of
 
 #: What an object reduces to when none of its parts matter.
 _WHOLE = tuple, ()
@@ -109,7 +110,7 @@ def _reduce(obj: Any, ctx: PackContext) -> Reduced:
 
 def _check_name(obj: Any, ctx: PackContext) -> None:
     """Code goes by name, so a new process must find it under that name."""
-    module, name = obj.__module__, obj.__qualname__
+    module, name = module_of(obj), obj.__qualname__
     what = "class" if isinstance(obj, type) else "function"
     move = f"define the {what} at the top level of a module"
     if name.endswith("<lambda>"):

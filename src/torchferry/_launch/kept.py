@@ -15,6 +15,7 @@ import torch
 from torchferry import _context
 from torchferry._pickling import classes, code_refs, delivery, ownership
 from torchferry._pickling.variables import Key
+from torchferry._util.objects import module_of
 from torchferry._util.walk import Walk
 from torchferry._writeback import placement
 
@@ -100,7 +101,7 @@ class KeptValues:
             if issubclass(cls, type):
                 if not ownership.is_user_code(obj):
                     return ()
-                found.add((obj.__module__, obj.__qualname__, classes.known_token(obj)))
+                found.add((module_of(obj), obj.__qualname__, classes.known_token(obj)))
             inside = code_refs.code_inside(obj)
             return (
                 each for each in inside if not isinstance(each, torch.Tensor) and (not isinstance(each, dict) or each)

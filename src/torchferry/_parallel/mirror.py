@@ -21,6 +21,7 @@ from torchferry._parallel import channel, passes, replica
 from torchferry._parallel.replicas import Replicas
 from torchferry._parallel.sharded import NotSplit, ShardedTensor, place_of
 from torchferry._pickling import ownership
+from torchferry._util.objects import module_of, package_of
 from torchferry._workers import state
 from torchferry._writeback import digests
 
@@ -57,12 +58,12 @@ class ModuleState(ReachableState):
         return () if isinstance(obj, Transparent) or id(obj) in self.derived else super()._note(obj)
 
     def _is_entered(self, obj: object) -> bool:
-        package = type(obj).__module__.partition(".")[0]
+        package = package_of(type(obj))
         if not self._packages:
             bases = {base for each in self._module.modules() for base in type(each).__mro__}
-            self._packages = {base.__module__.partition(".")[0] for base in bases}
+            self._packages = {package_of(base) for base in bases}
         is_models = (
-            package in self._packages and package != "builtins" and not type(obj).__module__.startswith("torch.utils")
+            package in self._packages and package != "builtins" and not module_of(type(obj)).startswith("torch.utils")
         )
         is_framework = "lightning" in package and not isinstance(obj, nn.Module)  # a trainer changes with every step
         return super()._is_entered(obj) or ((is_models or dataclasses.is_dataclass(obj)) and not is_framework)

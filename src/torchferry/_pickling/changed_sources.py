@@ -23,6 +23,7 @@ import psutil
 from torchferry import _context
 from torchferry._compat import bytecode
 from torchferry._compat.bytecode import nested_code as nested_code
+from torchferry._util.objects import module_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +116,7 @@ def _live_code(members: Mapping[str, object], module: str, within: str = "") -> 
         if type(member) in (classmethod, staticmethod, types.FunctionType):
             if code := getattr(inspect.unwrap(member), "__code__", None):  # type: ignore[arg-type]
                 yield code
-        elif isinstance(member, type) and (member.__module__, member.__qualname__) == (module, within + name):
+        elif isinstance(member, type) and (module_of(member), member.__qualname__) == (module, within + name):
             yield from _live_code(vars(member), module, f"{within}{name}.")
 
 

@@ -24,11 +24,12 @@ from torchferry._compat.python_pickling import HEAP_TYPE, IMMUTABLE_TYPE, INTERN
 from torchferry._pickling import code_refs, fingerprints, functions, names, namespaces, offers, reach, variables
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import module_of
 
 #: The process that first sent the class, and a number that no other class has.
 Token = tuple[int, str]
 
-_BUILTIN = {cls: name for name, cls in vars(types).items() if isinstance(cls, type) and cls.__module__ == "builtins"}
+_BUILTIN = {cls: name for name, cls in vars(types).items() if isinstance(cls, type) and module_of(cls) == "builtins"}
 _INITIAL = ("__module__", "__slots__", "__doc__", "__orig_bases__", "_type_", "_length_", "__class__")
 
 
@@ -72,7 +73,7 @@ def after_fork() -> None:
 
 
 def reduce_class(cls: type, ctx: PackContext) -> Reduced:
-    if (found := functions.by_name(cls, cls.__module__, cls.__qualname__, ctx)) is not None:
+    if (found := functions.by_name(cls, module_of(cls), cls.__qualname__, ctx)) is not None:
         return found
     if cls in _BUILTIN:
         return names.load, ("types", _BUILTIN[cls])
@@ -91,14 +92,14 @@ def reduce_class(cls: type, ctx: PackContext) -> Reduced:
     if written := code_refs.annotations_of(cls):
         members["__annotations__"] = written
     annotated: list[offers.Part] = []
-    if module := sys.modules.get(cls.__module__):
+    if module := sys.modules.get(module_of(cls)):
         space = ctx.state(namespaces.Namespaces).of(vars(module))
         annotated = ctx.state(reach.Reach).needed(space, code_refs.annotation_names(written), reach.Use.POSSIBLE)
     # Methods go first: an attribute may hold instances, which need their `__hash__` and `__setstate__` to arrive.
     methods = {name: members.pop(name) for name, value in list(members.items()) if inspect.isroutine(value)}
     known = ctx.state(names.Names)
     makers = filter(None, (_hook_owner(cls.__mro__[1:]), type(cls)))
-    imported = [maker for maker in makers if known.by_name(maker, maker.__module__, maker.__qualname__) is not None]
+    imported = [maker for maker in makers if known.by_name(maker, module_of(maker), maker.__qualname__) is not None]
     first = functions.published(cls, ctx), annotated, Call(_set_members, cls, methods)
     state = (*first, methods | members, python_pickling.virtual_subclasses(cls), imported, token[0] == os.getpid())
     return filled(_make_class, (token, type(cls), cls.__name__, cls.__bases__, initial), _fill_class, state)
@@ -225,7 +226,7 @@ def _find_class(token: Token) -> type:
 def reduce_member(member: enum.Enum, ctx: PackContext) -> Reduced:
     """The members of a class that goes by value are among its attributes, so they cannot be looked up in it."""
     cls = type(member)
-    if ctx.state(names.Names).by_name(cls, cls.__module__, cls.__qualname__) is not None:
+    if ctx.state(names.Names).by_name(cls, module_of(cls), cls.__qualname__) is not None:
         return NotImplemented
     mixin, name, value = python_pickling.enum_parts(member)
     arguments = () if mixin is object else None

@@ -225,7 +225,7 @@ def _whole(value: Any) -> str | None:
         return repr(sorted(map(repr, items)) if base in (set, frozenset) else (keys, items))
     if cls is types.FunctionType or cls in _FUNCTION_LIKE or cls is contextvars.ContextVar:
         return None
-    if str(cls.__module__).partition(".")[0] in _OPAQUE_PACKAGES:
+    if objects.package_of(cls) in _OPAQUE_PACKAGES:
         return ""
     if cls.__dictoffset__ or issubclass(cls, threading.local) or objects.attributes(value):
         return None

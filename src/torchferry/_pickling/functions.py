@@ -13,7 +13,7 @@ from typing import Any
 from torchferry import _context
 from torchferry._pickling import code_refs, names, namespaces, offers, ownership, reach, registry
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
-from torchferry._util.objects import set_attributes
+from torchferry._util.objects import module_of, set_attributes
 from torchferry._util.walk import Walk
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
@@ -71,7 +71,7 @@ def by_name(obj: object, module: object, qualname: str, ctx: PackContext) -> Red
 
 def published(obj: Any, ctx: PackContext) -> list[offers.Part]:
     """Puts `obj` under its name on arrival, if it has that name here, so that plain `pickle` can find it there."""
-    module = sys.modules.get(obj.__module__) if isinstance(obj.__module__, str) else None
+    module = sys.modules.get(module_of(obj))
     if module is None or not names.holds(module, obj.__qualname__, obj):
         return []
     space = ctx.state(namespaces.Namespaces).of(vars(module))

@@ -8,7 +8,7 @@ from torchferry._compat.python_pickling import HEAP_TYPE, new_object
 from torchferry._pickling import names
 from torchferry._pickling.pack_context import PackContext, Reduced
 from torchferry._pickling.registry import Reducer, adapter, inherits
-from torchferry._util.objects import attribute_state, namespace, set_attributes
+from torchferry._util.objects import attribute_state, module_of, namespace, set_attributes
 
 # Their `__reduce__` calls the subclass with the arguments of the base's constructor.
 _CALL_THEIR_CLASS = (BaseException, collections.OrderedDict, collections.defaultdict, collections.deque, set, frozenset)
@@ -33,7 +33,7 @@ def reducer_for(cls: type) -> Reducer | None:
 @adapter(*(f"dataclasses._{n}" for n in ("MISSING_TYPE", "KW_ONLY_TYPE", "FIELD_BASE", "HAS_DEFAULT_FACTORY_CLASS")))
 def reduce_sentinel(sentinel: object, ctx: PackContext) -> Reduced:
     """A sentinel means nothing but its identity, so one that a module holds must arrive as that module's."""
-    modules = () if type(sentinel) is object else (type(sentinel).__module__,)
+    modules = () if type(sentinel) is object else (module_of(type(sentinel)),)
     place = ctx.state(names.Names).as_global(sentinel, *modules)
     return NotImplemented if place is None else (names.load, place)
 
@@ -49,7 +49,7 @@ def _new(cls: Any, *args: object) -> object:
 
 
 def _native_base(cls: type) -> Any:
-    native = (base for base in cls.__mro__ if base.__module__ in ("builtins", "collections"))
+    native = (base for base in cls.__mro__ if module_of(base) in ("builtins", "collections"))
     return next(base for base in native if issubclass(base, _CALL_THEIR_CLASS))
 
 

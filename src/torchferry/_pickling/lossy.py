@@ -35,7 +35,7 @@ _LOOKED_AT = 50
 
 
 def reducer_for(cls: type, otherwise: Reducer | None) -> Reducer | None:
-    is_standard = str(cls.__module__).partition(".")[0] in (*sys.stdlib_module_names, "torchferry")
+    is_standard = objects.package_of(cls) in (*sys.stdlib_module_names, "torchferry")
     if is_standard and not ownership.is_user_code(cls):
         return otherwise
     if otherwise is None and _pickles_in_python(cls):
@@ -139,7 +139,7 @@ def _report(obj: object, ctx: PackContext, reason: str, *, sure: bool) -> None:
 
 def _has_own_setstate(cls: type) -> bool:
     method = getattr(cls, "__setstate__", None)
-    return type(method) is types.FunctionType and not method.__module__.startswith("torch.")
+    return type(method) is types.FunctionType and not objects.module_of(method).startswith("torch.")
 
 
 def _holds_native(value: object) -> bool:

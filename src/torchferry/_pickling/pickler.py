@@ -20,7 +20,7 @@ from torchferry._compat.python_pickling import PythonPickler
 from torchferry._pickling import bulk, classes, functions, instances, lossy, reach, registry
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import Reducer
-from torchferry._util.objects import SCALARS
+from torchferry._util.objects import SCALARS, module_of
 
 PROTOCOL = 5
 #: How deep containers and attribute dictionaries may nest.
@@ -58,7 +58,7 @@ def reducer_for(cls: type, route: Route) -> Reducer | None:
         return registry.without_context(cloudpickle.Pickler.dispatch_table[cls])
     # Libraries register pipes, sockets and shared arrays with `multiprocessing`. Its reducers for builtins and
     # functools are there to serve old protocols, and drop attributes.
-    if route is not Route.BYTES and cls in REDUCERS and cls.__module__ not in ("builtins", "functools"):
+    if route is not Route.BYTES and cls in REDUCERS and module_of(cls) not in ("builtins", "functools"):
         return registry.without_context(REDUCERS[cls])
     return lossy.reducer_for(cls, instances.reducer_for(cls))
 
@@ -68,7 +68,7 @@ _fixed_reducer_for = functools.cache(reducer_for)
 
 def _cached_reducer_for(cls: type, route: Route) -> Reducer | None:
     """For code and for torchferry's own records, only `register` can change the answer."""
-    is_fixed = cls is type or cls in _CODE or str(cls.__module__).startswith("torchferry._")
+    is_fixed = cls is type or cls in _CODE or module_of(cls).startswith("torchferry._")
     is_fixed = is_fixed and not _context.process.state(registry.Registrations) and cls not in copyreg.dispatch_table
     return (_fixed_reducer_for if is_fixed else reducer_for)(cls, route)
 

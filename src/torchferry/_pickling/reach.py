@@ -126,7 +126,7 @@ class Reach:
         return ownership.is_users(str(values.get("__name__"))) and self._spaces.of(values).is_made_there
 
     def _is_sent_by_name(self, code: Any) -> bool:
-        return self._names.by_name(code, code.__module__, code.__qualname__) is not None
+        return self._names.by_name(code, objects.module_of(code), code.__qualname__) is not None
 
     def _read_function(self, function: types.FunctionType, use: Use, *, by_name: bool) -> list[Part]:
         space = self._spaces.of(function.__globals__)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torchferry import _context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced
+from torchferry._util.objects import module_of
 
 Reducer = Callable[[Any, PackContext], Reduced]
 R = TypeVar("R", bound=Reducer)
@@ -45,7 +46,7 @@ _DEFERRED: dict[str, tuple[str, ...]] = {
 
 
 def type_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+    return f"{module_of(cls)}.{cls.__qualname__}"
 
 
 def adapter(*names: str, always: bool = False) -> Callable[[R], R]:

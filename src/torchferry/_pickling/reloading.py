@@ -13,6 +13,7 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._pickling import changed_sources, delivery, ownership, unpack_context
+from torchferry._util.objects import module_of
 
 _AUTORELOAD = "IPython.extensions.autoreload"
 
@@ -38,7 +39,7 @@ def follow(found: changed_sources.ChangedSources, updates_objects: bool) -> None
         is_sent = name.partition(".")[0] in found.by_value
         if is_sent or _is_outdated(name, module, found):
             for key, value in vars(module).items() if updates_objects else ():
-                if isinstance(value, (type, types.FunctionType)) and value.__module__ == name:
+                if isinstance(value, (type, types.FunctionType)) and module_of(value) == name:
                     loaded.earlier[name, key].add(value)
             delivery.keep_module(name) if is_sent else _reload(module)
             unpack_context.current().afterwards.append(functools.partial(_update_objects, name, module))

@@ -39,7 +39,7 @@ class Variable(NamedTuple):
 
     @property
     def module(self) -> str:
-        name = self.holder.get("__name__") if isinstance(self.holder, dict) else self.holder.__module__
+        name = self.holder.get("__name__") if isinstance(self.holder, dict) else objects.module_of(self.holder)
         return "__main__" if name in ownership.MAIN_NAMES else str(name)
 
     @property

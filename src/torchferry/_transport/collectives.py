@@ -13,6 +13,7 @@ from torchferry._devices import accelerator
 from torchferry._pickling import ownership
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._transport import checked
+from torchferry._util.objects import module_of
 
 T = TypeVar("T")
 
@@ -76,7 +77,7 @@ class CommonClasses:
     """
 
     def __init__(self) -> None:
-        self.by_name = {(cls.__module__, cls.__qualname__): cls for cls in ownership.user_classes()}
+        self.by_name = {(module_of(cls), cls.__qualname__): cls for cls in ownership.user_classes()}
 
     def keep(self, by_rank: Iterable[Iterable[tuple[str, str]]]) -> None:
         """Forgets those that some rank lacks."""

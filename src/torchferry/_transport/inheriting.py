@@ -64,7 +64,7 @@ def _cannot_be_shared(obj: Any, route: Route) -> str | None:
 
         is_shared = storages.is_shared_by_a_drop_in(obj)
         return "a tensor that an earlier worker shares, which would not be private to each rank" if is_shared else None
-    if not hasattr(cls, "fileno") or issubclass(cls, variables.CODE) or cls.__module__.startswith("multiprocessing"):
+    if not hasattr(cls, "fileno") or issubclass(cls, variables.CODE) or objects.package_of(cls) == "multiprocessing":
         return None
     with contextlib.suppress(Exception):  # it is closed, or has no descriptor
         mode = os.fstat(fd := obj.fileno()).st_mode

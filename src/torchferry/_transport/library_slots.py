@@ -121,7 +121,7 @@ def _package(name: object) -> str:
 
 
 def _module_name(holder: Any) -> str:
-    return str(holder.__module__ if isinstance(holder, type) else objects.namespace(holder).get("__name__"))
+    return str(objects.module_of(holder) if isinstance(holder, type) else objects.namespace(holder).get("__name__"))
 
 
 def _is_module(value: object) -> bool:
@@ -229,7 +229,7 @@ class _Search:
 
     def _add_owner(self, method: types.MethodType) -> None:
         """For a function that is made as in `register = _registry.register`."""
-        module = sys.modules.get(type(method.__self__).__module__)
+        module = sys.modules.get(objects.module_of(type(method.__self__)))
         for name, value in list(vars(module).items()) if _is_holder(module) else ():
             if value is method.__self__:
                 self._add(module, name, Evidence.NAMED if _SETTER.match(method.__name__) else Evidence.NEARBY)
@@ -239,7 +239,7 @@ class _Search:
         is_code = isinstance(value, (*variables.CODE, types.MethodType, functools.partial))
         is_code = is_code or hasattr(type(value), "__get__")
         self._holders[id(holder)] = holder
-        if name in INTERNALS or _package(type(value).__module__) in _NO_STATE:
+        if name in INTERNALS or objects.package_of(type(value)) in _NO_STATE:
             return
         if is_code:
             is_wanted = evidence is Evidence.WRITTEN or _holds_user_code(value)
@@ -263,7 +263,7 @@ class _Search:
         if len(name) < 5 or name not in (getter, setter) or not {getter, setter} <= vars(holder).keys():
             return False
         value = (slot := Slot(module, "", getter, setter)).read()
-        if is_switch := variables.is_plain(value) or type(value).__module__ == "decimal":
+        if is_switch := variables.is_plain(value) or objects.module_of(type(value)) == "decimal":
             self.found.slots[slot] = Evidence.WRITTEN
         return is_switch
 

@@ -208,11 +208,11 @@ class Comparison:
 
 def _has_a_name(obj: Any) -> bool:
     is_code = isinstance(obj, (type, types.FunctionType))
-    return is_code and names.holds(sys.modules.get(obj.__module__), obj.__qualname__, obj)
+    return is_code and names.holds(sys.modules.get(objects.module_of(obj)), obj.__qualname__, obj)
 
 
 def _is_importable(code: Any) -> bool:
-    return code.__module__ not in ownership.MAIN_NAMES and ownership.is_users(code.__module__)
+    return objects.module_of(code) not in ownership.MAIN_NAMES and ownership.is_users(objects.module_of(code))
 
 
 def _is_from_an_import(slot: Slot, edit: Edit, found: library_slots.Findings) -> bool:
@@ -221,7 +221,7 @@ def _is_from_an_import(slot: Slot, edit: Edit, found: library_slots.Findings) ->
     if not edit.labels or edit.value is MISSING or any(map(ownership.is_user_code, parts)):
         return False
     code = [part for part in parts if isinstance(part, (type, types.FunctionType))]
-    foreign = [each for each in code if str(each.__module__).partition(".")[0] != slot.module.partition(".")[0]]
+    foreign = [each for each in code if objects.package_of(each) != slot.module.partition(".")[0]]
     return slot in found.words and bool(foreign) and not any(found.is_named_with(slot, f.__name__) for f in foreign)
 
 

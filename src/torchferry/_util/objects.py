@@ -20,6 +20,15 @@ def cached_by_class(function: Function) -> Function:
     return cast(Function, functools.lru_cache(maxsize=1024)(function))
 
 
+def module_of(code: object) -> str:
+    """That of a class or a function. A class may have none, as SWIG's do, where a static C type says "builtins"."""
+    return str(getattr(code, "__module__", "builtins"))
+
+
+def package_of(code: object) -> str:
+    return module_of(code).partition(".")[0]
+
+
 @cached_by_class
 def container_of(cls: type) -> Any:
     """The built-in container that `cls` derives from, or None."""
@@ -148,6 +157,4 @@ def instances(cls: object, candidates: list[Any]) -> list[Any]:
 
 def comes_from(obj: object, package: str, *names: str) -> bool:
     """Whether the object's class or a base is from `package` and has one of `names`, without importing the package."""
-    return any(
-        base.__name__ in names and str(base.__module__).partition(".")[0] == package for base in type(obj).__mro__
-    )
+    return any(base.__name__ in names and package_of(base) == package for base in type(obj).__mro__)

@@ -11,6 +11,7 @@ from typing import Any
 from torchferry._pickling import packing
 from torchferry._pickling.pack_context import Call, Route
 from torchferry._transport import checked
+from torchferry._util.objects import module_of
 
 _LONGEST_CHAIN = 20
 
@@ -95,7 +96,7 @@ def _stripped(error: BaseException) -> Call:
 
 
 def _make(cls: Any, args: tuple[object, ...], attributes: dict[str, object]) -> BaseException:
-    base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    base: Any = next(base for base in cls.__mro__ if module_of(base) == "builtins")
     error: BaseException = base.__new__(cls, *args)
     base.__init__(error, *args)
     vars(error).update(attributes)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from torchferry import _context
 from torchferry._compat import stdlib_objects
 from torchferry._devices import accelerator
+from torchferry._util.objects import module_of
 from torchferry._workers import threads
 
 #: Native threads, by the start of their names, whose libraries either prepare for a fork or are not used after it.
@@ -82,7 +83,7 @@ def obstacle(*, for_loader: bool, any_threads: bool) -> str | None:
 
 def _busy_thread(for_loader: bool) -> threading.Thread | None:
     def is_harmless(thread: threading.Thread) -> bool:
-        modules = (type(thread).__module__, stdlib_objects.target_module(thread))
+        modules = (module_of(type(thread)), stdlib_objects.target_module(thread))
         return any(module.startswith((*_MESSENGERS, *[_PIN_MEMORY] * for_loader)) for module in modules)
 
     own = threading.current_thread()

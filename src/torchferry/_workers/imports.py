@@ -20,6 +20,7 @@ from typing import Any
 from torchferry._compat import bytecode, cpython, flags
 from torchferry._devices import accelerator
 from torchferry._pickling import ownership
+from torchferry._util.objects import module_of
 from torchferry._workers import fork_safety, threads
 from torchferry._workers.source_watch import SourceWatch
 
@@ -227,5 +228,5 @@ def _module_of(value: object) -> str | None:
     if issubclass(cls, types.ModuleType):
         name = object.__getattribute__(value, "__dict__").get("__name__")
     else:
-        name = value.__module__ if cls is types.FunctionType or issubclass(cls, type) else cls.__module__
+        name = module_of(value) if cls is types.FunctionType or issubclass(cls, type) else module_of(cls)
     return name if isinstance(name, str) else None

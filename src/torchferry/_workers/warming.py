@@ -13,6 +13,7 @@ from torchferry import _context
 from torchferry._compat import bytecode
 from torchferry._pickling import ownership, sources
 from torchferry._util import import_hooks
+from torchferry._util.objects import package_of
 from torchferry._workers import imports, ipc, state
 from torchferry._workers.template_client import start_path, templates
 
@@ -88,7 +89,7 @@ def follow_program() -> Callable[[], object]:
 def after_cell() -> None:
     """A notebook's workers import only what they are sent. So this guesses at the libraries that have models."""
     if _is_wanted() and (modules := sys.modules.get("torch.nn")):
-        with_models = {str(cls.__module__).partition(".")[0] for cls in modules.Module.__subclasses__()}
+        with_models = {package_of(cls) for cls in modules.Module.__subclasses__()}
         _warm((name for name in imports.libraries(["__main__"]) if name.partition(".")[0] in with_models), 0.1)
 
 

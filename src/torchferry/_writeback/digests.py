@@ -139,6 +139,6 @@ def _describe(obj: Any, reader: Reader) -> tuple[object, list[Any]]:
 
 def is_literal(obj: object) -> bool:
     """Whether it is a value that its `repr` describes, though it is not of a built-in type."""
-    modules = {str(base.__module__).partition(".")[0] for base in type(obj).__mro__}
+    modules = {objects.package_of(base) for base in type(obj).__mro__}
     is_numpy_scalar = objects.comes_from(obj, "numpy", "generic")
     return is_numpy_scalar or not modules.isdisjoint(("enum", "pathlib", "datetime", "decimal", "fractions"))

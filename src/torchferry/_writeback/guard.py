@@ -303,7 +303,7 @@ def _is_handle(value: object, kind: Kind) -> bool:
     cls = type(value)
     if kind in (Kind.TENSOR, Kind.ARRAY) or objects.container_of(cls) or digests.is_literal(value):
         return False
-    is_stdlib = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names and not _is_plain_holder(value)
+    is_stdlib = objects.package_of(cls) in sys.stdlib_module_names and not _is_plain_holder(value)
     is_tool = callable(value) or any(hasattr(cls, method) for method in ("close", "__enter__", "__del__"))
     return is_stdlib or is_tool or kind in (Kind.LOADER, Kind.DATASET, Kind.GENERATOR) or bool(registry.find(cls))
 

@@ -108,7 +108,7 @@ class Reader:
         return (self._classes.get(type(obj)) or self._classify(obj))[0]
 
     def _classify(self, obj: object) -> tuple[Kind, frozenset[str]]:
-        cls, modules = type(obj), [str(base.__module__) for base in type(obj).__mro__]
+        cls, modules = type(obj), [objects.module_of(base) for base in type(obj).__mro__]
         of_framework = any(module.startswith(self.scope.framework) for module in modules)
         if any(module.startswith(self.scope.skipped_modules) for module in modules):
             kind = Kind.OPAQUE
@@ -144,7 +144,7 @@ class Reader:
         if kind is Kind.REBUILT:
             return self.attributes(obj)
         parts = {} if kind in (Kind.LOADER, Kind.DATASET) else self.stored(obj, enters_long)
-        if kind is Kind.OBJECT and type(obj).__module__ not in ("builtins", "collections"):
+        if kind is Kind.OBJECT and objects.module_of(type(obj)) not in ("builtins", "collections"):
             parts["__class__"] = type(obj)
         return parts
 
@@ -168,9 +168,10 @@ def _kind_of(cls: type, of_framework: bool) -> Kind:
         return Kind.OBJECT
     if not (of_framework or issubclass(cls, types.SimpleNamespace) or objects.container_of(cls)):
         # What an adapter renews, or a library rebuilds in its own way, holds what belongs to one process.
-        is_copied = ownership.is_users(cls.__module__) or registry.inherits(cls, object, "__reduce__", "__reduce_ex__")
+        is_users = ownership.is_users(objects.module_of(cls))
+        is_copied = is_users or registry.inherits(cls, object, "__reduce__", "__reduce_ex__")
         if not is_copied or registry.find_registered(cls) or registry.find(cls):
-            is_stdlib = cls.__module__.partition(".")[0] in sys.stdlib_module_names
+            is_stdlib = objects.package_of(cls) in sys.stdlib_module_names
             return Kind.OPAQUE if is_stdlib or issubclass(cls, data.Dataset) else Kind.REBUILT
     return Kind.DATASET if issubclass(cls, data.Dataset) or cls.__name__.endswith("Dataset") else Kind.OBJECT
 
@@ -189,7 +190,7 @@ def _items(obj: Any, enters_long: Callable[[Any], bool]) -> Parts:
 
 def code_parts(code: Any) -> Parts:
     if issubclass(type(code), type):
-        return {**vars(code), "__bases__": code.__bases__} if ownership.is_users(str(code.__module__)) else {}
+        return {**vars(code), "__bases__": code.__bases__} if ownership.is_users(objects.module_of(code)) else {}
     parts = {name: getattr(code, name) for name in _FIELDS[type(code)]}
     if type(code) is types.FunctionType:
         parts |= {name: values[key] for name, (values, key) in globals_of(code).items()} | code_refs.cell_values(code)

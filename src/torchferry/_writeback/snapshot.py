@@ -219,8 +219,8 @@ class Snapshot:
             or type(obj) in links.VALUES
             or self._reader.kind(obj) is Kind.TENSOR
             or (self._reader.kind(obj) is Kind.ARRAY and not obj.dtype.hasobject)
-            or (obj.__module__ if type(obj) is type else objects.container_of(type(obj)) and type(obj).__module__)
-            in _PLAIN
+            or (type(obj) is type and objects.module_of(obj) in _PLAIN)
+            or (objects.container_of(type(obj)) and objects.module_of(type(obj)) in _PLAIN)
             for obj in walk.Walk({"": value}, children)
         )
 

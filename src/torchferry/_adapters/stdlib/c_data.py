@@ -14,6 +14,7 @@ from torchferry._adapters.stdlib import c_libraries, processes
 from torchferry._compat import ctypes_objects, multiprocessing_sync
 from torchferry._pickling.pack_context import PackContext, Reduced, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import module_of
 
 #: The attribute in which what has arrived holds the owners of the memory that it points to.
 _KEPT = "_torchferry_kept"
@@ -87,7 +88,7 @@ def _extent(owner: Any) -> tuple[int, int] | None:
     if "torch" in sys.modules and issubclass(cls, sys.modules["torch"].Tensor):
         plain = owner.is_cpu and owner.layout is sys.modules["torch"].strided and not owner.is_nested
         return (owner.data_ptr(), owner.nbytes) if plain and owner.is_contiguous() else None
-    if cls is bytearray or f"{cls.__module__}.{cls.__name__}" in ("array.array", "mmap.mmap"):
+    if cls is bytearray or f"{module_of(cls)}.{cls.__name__}" in ("array.array", "mmap.mmap"):
         try:
             return ctypes.addressof(ctypes.c_char.from_buffer(owner)), memoryview(owner).nbytes
         except (TypeError, ValueError):  # it is read-only, empty or closed

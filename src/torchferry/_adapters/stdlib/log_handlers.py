@@ -11,6 +11,7 @@ from torchferry._compat import stdlib_objects
 from torchferry._pickling.pack_context import PackContext, Reduced, Route, identity
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.remote import RemoteRef
+from torchferry._util.objects import module_of
 
 _RELAYS = "torchferry._workers.logs"
 
@@ -50,7 +51,7 @@ class ForwardingHandler(logging.Handler):
         return [
             logger.name
             for logger in chain
-            if any(type(handler).__module__ == _RELAYS for handler in logger.handlers)
+            if any(module_of(type(handler)) == _RELAYS for handler in logger.handlers)
             # A relay leaves a file to the handler beside it that has the file's name.
             and not (self in logger.handlers and "baseFilename" in vars(self))
         ]

@@ -28,6 +28,7 @@ from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.remote import RemoteRef
+from torchferry._util.objects import module_of
 
 SHARED = "All processes use the same one."
 #: The attribute in which what has arrived refers to the original, so that it comes back as that.
@@ -74,7 +75,7 @@ def check_unused(obj: Any, ctx: PackContext) -> None:
     """Refuses a lock, or an object made of locks, that has no name and cannot be given one."""
     if not isinstance(obj, multiprocessing.synchronize.SemLock):
         for part in getattr(obj, "__dict__", {}).values():
-            if type(part).__module__ == "multiprocessing.synchronize":
+            if module_of(type(part)) == "multiprocessing.synchronize":
                 check_unused(part, ctx)
     elif os.name != "nt" and ctx.route.starts and multiprocessing_sync.name_of(obj) is None:
         _check_can_be_named(obj, ctx)

@@ -17,6 +17,7 @@ from torchferry._adapters._parts import finished_by, state_of, with_state
 from torchferry._pickling import names, ownership, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import module_of
 
 
 @adapter("_struct.Struct", "builtins.Struct")
@@ -92,7 +93,7 @@ def reduce_system_random(generator: Any, ctx: PackContext) -> Reduced:
 @adapter("os._Environ", "sys.version_info", "sys.flags", "sys.float_info")
 def reduce_process_value(value: object, ctx: PackContext) -> Reduced:
     """A copy of `os.environ` would set variables, but not see those that others set."""
-    module = type(value).__module__
+    module = module_of(type(value))
     name = next((name for name, held in vars(sys.modules[module]).items() if held is value), None)
     return NotImplemented if name is None else (names.load, (module, name))
 

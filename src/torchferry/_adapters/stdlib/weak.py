@@ -23,6 +23,7 @@ from torchferry._compat import stdlib_objects
 from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import module_of
 from torchferry._util.walk import Walk
 
 
@@ -119,7 +120,7 @@ _CONTAINERS = (
 @adapter(*_CONTAINERS)
 def reduce_container(container: Any, ctx: PackContext) -> Reduced:
     cls = type(container)
-    base: Any = next(base for base in cls.__mro__ if f"{base.__module__}.{base.__name__}" in _CONTAINERS)
+    base: Any = next(base for base in cls.__mro__ if f"{module_of(base)}.{base.__name__}" in _CONTAINERS)
     items = list(base.__iter__(container) if base is weakref.WeakSet else base.items(container))
     state = state_of(container, (*stdlib_objects.WEAK_CONTAINER_INTERNALS, _KEPT))
     return filled(initialized, (cls, base), _fill_container, (base, state, items))
