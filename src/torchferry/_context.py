@@ -1,5 +1,6 @@
 """This process's rank and device, and the one object that holds torchferry's process-wide state."""
 
+import _thread
 import dataclasses
 import os
 import re
@@ -73,6 +74,23 @@ class Context:
 
 
 process = Context()
+
+
+class HiddenThreads(set[int]):
+    """The native ids of the threads that `start_hidden_thread` has running."""
+
+
+def start_hidden_thread(function: Callable[..., object], *args: object) -> None:
+    """Starts a thread that is unknown to `threading`, so that the user's code neither counts it nor waits for it."""
+
+    def run() -> None:
+        (hidden := process.state(HiddenThreads)).add(_thread.get_native_id())
+        try:
+            function(*args)
+        finally:
+            hidden.discard(_thread.get_native_id())
+
+    _thread.start_new_thread(run, ())
 
 
 def external_rank() -> RankInfo | None:

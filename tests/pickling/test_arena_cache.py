@@ -9,7 +9,7 @@ import torch
 
 import torchferry
 from tests import leaks
-from tests.support import cross, until
+from tests.support import cross, run_script, until
 from torchferry._pickling import arena_cache
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
@@ -93,6 +93,16 @@ def test_the_copy_goes_after_a_while(monkeypatch):
     before, sent = leaks.snapshot(), weights()
     mebibytes_written(sent)
     until(lambda: not leaks.since(before, 0))
+
+
+def test_a_program_sees_no_thread_for_it_and_no_error_at_exit(tmp_path):
+    source = """
+        import numpy, threading, torchferry
+        images = numpy.ones(40 << 20, numpy.uint8)
+        print(torchferry.launch(len, images, nprocs=1), threading.active_count())
+    """
+    done = run_script(tmp_path, source, ferry=False)
+    assert (done.stdout, done.stderr) == (f"[{40 << 20}] 1\n", "")
 
 
 def test_no_copy_is_kept_where_memory_is_scarce(monkeypatch):

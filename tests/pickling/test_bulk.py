@@ -154,6 +154,26 @@ def test_ranks_share_one_copy_and_not_each_others_writes():
     until(lambda: is_gone(where[1]))
 
 
+def test_rows_are_read_as_they_are_stored_whatever_their_class_shows(short):
+    class Sentence(typing.NamedTuple):
+        words: list
+        label: int
+
+        def __len__(self):
+            return len(self.words)
+
+        def __getitem__(self, at):
+            return self.words[at]
+
+    class Masked(Row):
+        def __getattribute__(self, name):
+            return {"number": -1} if name == "__dict__" else super().__getattribute__(name)
+
+    rows, count = round_trip([Sentence(["word"], n) for n in range(50)])
+    assert count == 1 and (rows[-1].words, rows[-1].label) == (["word"], 49)
+    assert round_trip([Masked(n, []) for n in range(50)])[1] == 0
+
+
 def test_the_rows_of_classes_that_cross_by_value():
     kinds = collections.namedtuple("Pair", "number"), dataclasses.make_dataclass("Small", ["number"], slots=True)
     last = cross([list(map(kind, range(LONG))) for kind in kinds], lambda tables: [rows[-1] for rows in tables])

@@ -71,6 +71,10 @@ def test_each_item_starts_from_the_callers_state(ranks, size):
     assert list(ranks.map(lambda item, notes: notes.append(item) or notes, range(99), [])) == [[n] for n in range(99)]
 
 
+def test_a_long_list_that_an_item_reorders_is_put_back(ranks):
+    assert set(ranks.map(lambda _, rows: rows.reverse() or rows[0], range(9), list(range(5000)))) == {4999}
+
+
 def test_kept_values_carry_state_and_other_calls_may_come_between(ranks):
     seen = ranks.keep(list)
     inner = ranks.map(lambda item: seen.append(item) or item, range(40))

@@ -18,7 +18,7 @@ from torchferry._util import objects
 from torchferry._util.walk import Walk
 from torchferry._writeback import digests, links, placement
 
-#: Of a longer container, only the length and a few elements are watched.
+#: Of a longer container, only the length and evenly spaced elements are watched.
 _LONG, _MOST_OBJECTS = 1000, 100_000
 _MUTABLE = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque, collections.Counter)
 _MISSING = object()
@@ -37,6 +37,7 @@ class ReachableState:
         self._skipped = skipped
         self._containers: list[tuple[Any, Any]] = []
         self._long: list[tuple[Any, int]] = []
+        self._sampled: list[tuple[list[Any], list[Any]]] = []
         self._cells: list[tuple[types.CellType, object]] = []
         self._variables: list[tuple[Any, str, object]] = []
         self._generators: list[tuple[object, object, object]] = []
@@ -56,8 +57,9 @@ class ReachableState:
         if cls in _MUTABLE:
             if len(obj) > _LONG:
                 self._long.append((obj, len(obj)))
-                if cls is list:  # where an activation would have been appended
-                    return [*digests.spread(obj, len(obj), _LONG), obj[-1]]
+                if cls is list:
+                    self._sampled.append((obj, sample := _sample(obj)))
+                    return sample
             else:
                 self._containers.append((obj, copy.copy(obj) if obj else ()))
             return digests.spread(objects.elements(obj), len(obj), _LONG) if obj else ()
@@ -108,7 +110,8 @@ class ReachableState:
         ]
 
     def _have_long_ones_changed(self) -> bool:
-        return any(len(container) != size for container, size in self._long)
+        is_resized = any(len(container) != size for container, size in self._long)
+        return is_resized or not all(all(map(operator.is_, _sample(now), was)) for now, was in self._sampled)
 
     def has_changed(self) -> bool:
         have_drawn = any(digests.generator_checksum(each) != checksum for each, _, checksum in self._generators)
@@ -184,6 +187,11 @@ class StartingState(ReachableState):
             if tensor.requires_grad != requires_grad or tensor.grad is not gradient:
                 tensor.requires_grad, tensor.grad = requires_grad, gradient
         return is_whole
+
+
+def _sample(long: list[Any]) -> list[Any]:
+    """With the last element, since that is where an activation would have been appended."""
+    return [*digests.spread(long, len(long), _LONG), long[-1]]
 
 
 def _flat(container: Any) -> Iterable[object]:

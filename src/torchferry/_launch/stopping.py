@@ -24,7 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchferry import _context
 from torchferry._launch import events, groups
-from torchferry._workers import ipc, link, threads
+from torchferry._workers import ipc, link
 
 #: The number of the request, the last step to take or one of the two values below, and the seconds to get there.
 ORDER = struct.Struct("<qqd")
@@ -49,7 +49,7 @@ class Stopper:
     def listen(self, orders: int, report: Callable[[object], None]) -> None:
         self._report = report
         signal.signal(_SIGNAL, self._interrupt)
-        threads.start_hidden(self._follow, orders)
+        _context.start_hidden_thread(self._follow, orders)
 
     def begin(self, request: int) -> None:
         self.steps, self._limit = 0, math.inf

@@ -43,7 +43,8 @@ class CachedFile:
         large = [(owner, size) for owner, size in owners if size >= SMALL]
         #: The bytes whose originals still exist.
         self.owned = sum(size for _, size in large)
-        self._owners = [weakref.ref(owner, functools.partial(_lose, self.fd, size)) for owner, size in large]
+        lose = _context.process.state(_Cache).lose  # it may be called at exit, when this module's globals are gone
+        self._owners = [weakref.ref(owner, functools.partial(lose, self.fd, size)) for owner, size in large]
 
     def is_worth_its_memory(self, useful: int) -> bool:
         return useful >= self.size / 2
@@ -69,18 +70,17 @@ class CachedFile:
 class _Cache:
     file: CachedFile | None = None
 
+    def lose(self, fd: int, size: int, _: object) -> None:
+        """An original has been freed."""
+        if (file := self.file) is not None and file.fd == fd:
+            file.owned -= size
+            if not file.is_worth_its_memory(file.owned):
+                self.file = None
+
 
 def _close(fd: int, is_open: threading.Lock) -> None:
     os.close(fd)
     is_open.release()
-
-
-def _lose(fd: int, size: int, _: object) -> None:
-    """An original has been freed."""
-    if (file := (cache := _context.process.state(_Cache)).file) is not None and file.fd == fd:
-        file.owned -= size
-        if not file.is_worth_its_memory(file.owned):
-            cache.file = None
 
 
 def _expire(cache: _Cache, is_open: threading.Lock) -> None:
@@ -111,7 +111,7 @@ def keep(fd: int, offsets: Mapping[Span, int], owners: Iterable[tuple[object, in
     if is_affordable and file.is_worth_its_memory(_total(large)):
         cache.file = file
         try:
-            threading.Thread(target=_expire, args=(cache, file.is_open), daemon=True).start()
+            _context.start_hidden_thread(_expire, cache, file.is_open)
         except RuntimeError:  # Python is shutting down, or has no more threads to give
             cache.file = None
 

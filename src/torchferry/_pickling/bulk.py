@@ -80,13 +80,15 @@ def _columns(instances: list[Any], cls: Any) -> tuple[Layout, list[list[Any]]]:
     is_record = issubclass(cls, tuple) and hasattr(cls, "_fields")
     is_ordinary = cls.__new__ is object.__new__ and not hasattr(cls, "__getnewargs__")
     has_hooks = not registry.inherits(cls, object) or any(hasattr(cls, name) for name in _HOOKS)
+    has_hooks |= not registry.inherits(cls, tuple if is_record else object, "__getattribute__")
     if cls is not types.SimpleNamespace and (has_hooks or not (is_record or is_ordinary)):
         raise NotPlain
     names: tuple[str, ...]
     try:
         if is_record:
             kind, names = "tuple", ()
-            columns = [list(map(operator.itemgetter(at), instances)) for at in range(_only(map(len, instances)))]
+            places = range(_only(map(tuple.__len__, instances)))  # a subclass may count and index in its own way
+            columns = [list(map(tuple.__getitem__, instances, itertools.repeat(at))) for at in places]
         elif "__slots__" in vars(cls):
             kind, names = "slots", tuple(cls.__slots__)
             columns = [list(map(vars(cls)[name].__get__, instances)) for name in names]

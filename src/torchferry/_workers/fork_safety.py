@@ -50,7 +50,7 @@ def _tasks() -> set[int]:
 
 def native_threads(*, for_loader: bool = False) -> list[str]:
     """The names of the threads that Python did not start, and that are not known to be harmless."""
-    known = {thread.native_id for thread in threading.enumerate()} | threads.hidden()
+    known = {thread.native_id for thread in threading.enumerate()} | _context.process.state(_context.HiddenThreads)
     known |= _context.process.state(_GroupThreads) if for_loader else set()
     harmless, found = _HARMLESS + _HARMLESS_TO_A_LOADER * for_loader, []
     for task in _tasks() - known:

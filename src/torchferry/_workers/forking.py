@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, NoReturn
 from torchferry import _context
 from torchferry._compat import cpython, processes
 from torchferry._pickling import classes, delivery, ownership, remote, unpacking
-from torchferry._workers import fork_safety, ipc, threads, worker
+from torchferry._workers import fork_safety, ipc, worker
 from torchferry._workers.handle import Worker
 
 
@@ -120,7 +120,8 @@ def _become_worker(
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         _context.process.is_fork_of_caller = True
         _context.process.state(unpacking.InheritedObjects).update(inherited)
-        for module in (remote, classes, delivery, threads):
+        _context.process.reset(_context.HiddenThreads)
+        for module in (remote, classes, delivery):
             module.after_fork()
     except BaseException:
         traceback.print_exc()

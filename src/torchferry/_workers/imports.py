@@ -22,6 +22,7 @@ from torchferry._devices import accelerator
 from torchferry._pickling import ownership
 from torchferry._util.objects import module_of
 from torchferry._workers import fork_safety, threads
+from torchferry._workers.directory_watch import DirectoryWatch
 from torchferry._workers.source_watch import SourceWatch
 
 #: What a worker that uses torch is likely to import. What is missing is skipped.
@@ -53,6 +54,8 @@ class ImportRequest:
     modules: list[str]
     environment: dict[str, str]
     path: list[str]
+    directory: str
+    argv: list[str]
     #: The files that the parent has under the names of these modules.
     files: dict[str, str | None]
 
@@ -88,7 +91,7 @@ class TemplateImports:
         #: The values that each variable which mattered had, before the imports and after them.
         self._variables: dict[str, set[str | None]] = {}
         self._native = _read_natively(os.environ)
-        self._sources = SourceWatch()
+        self._sources, self._directory = SourceWatch(), DirectoryWatch()
         self._read_the_rank = False
 
     def mismatch(self, request: ImportRequest) -> str | None:
@@ -100,6 +103,8 @@ class TemplateImports:
         for name, file in request.files.items():
             if name in sys.modules and ownership.source_file(sys.modules[name]) != file:
                 return f"the module {name} now comes from another file"
+        if (path := self._directory.changed_path(request.directory)) is not None:
+            return f"an import has read {path!r} in the working directory, which has changed"
         return (file := self._sources.changed_file()) and f"{file} has changed"
 
     def missing(self, request: ImportRequest) -> list[str]:
@@ -108,7 +113,9 @@ class TemplateImports:
     def load(self, request: ImportRequest) -> None:
         new = self.missing(request)
         self._tried.update(new)
-        sys.path[:] = request.path
+        sys.path[:], sys.argv[:] = request.path, request.argv
+        with contextlib.suppress(OSError):  # it has just been removed, as each worker will find
+            os.chdir(request.directory)
         importlib.invalidate_caches()
         for name in {*os.environ, *request.environment} - self._variables.keys():
             if name in request.environment:
@@ -117,7 +124,7 @@ class TemplateImports:
                 del os.environ[name]
         for package in dict.fromkeys(name.partition(".")[0] for name in new):
             before = dict(os.environ)
-            with self._watching():
+            with self._watching(), contextlib.nullcontext() if package == "torch" else self._directory.watching():
                 for name in new:
                     if name.partition(".")[0] == package:
                         with contextlib.suppress(Exception, SystemExit):  # a worker that needs it will say why it fails

@@ -152,7 +152,8 @@ class Templates:
         wanted = [name for name in wanted if name != accelerator.provider()]
         packages = {name.partition(".")[0] for name in (*wanted, *ownership.user_modules())}
         files = {name: ownership.source_file(sys.modules[name]) for name in packages if name in sys.modules}
-        return ImportRequest(wanted, state.environment_as_inherited(), state.search_path(), files)
+        surroundings = state.environment_as_inherited(), state.search_path(), state.working_directory(), sys.argv[:]
+        return ImportRequest(wanted, *surroundings, files)
 
     def fork_all(self, workers: list[Worker], modules: list[str], count: int, kind: TemplateRequest) -> None:
         """Adds workers from the template, which is replaced as need be. It gives up on one that keeps dying."""

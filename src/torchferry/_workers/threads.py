@@ -9,7 +9,7 @@ import pathlib
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -30,28 +30,6 @@ class _ThreadPools:
     given: int | None = None
     #: In the template: the number that each library started with.
     initial: dict[str, int] = dataclasses.field(default_factory=dict)
-
-
-class _HiddenThreads(set[int]):
-    """The native ids of torchferry's threads in a worker."""
-
-
-def start_hidden(function: Callable[..., object], *args: object) -> None:
-    """Starts a thread that is unknown to `threading`, so that the user's code sees one thread."""
-
-    def run() -> None:
-        hidden().add(_thread.get_native_id())
-        function(*args)
-
-    _thread.start_new_thread(run, ())
-
-
-def hidden() -> set[int]:
-    return _context.process.state(_HiddenThreads)
-
-
-def after_fork() -> None:
-    hidden().clear()
 
 
 def wait_until_idle(seconds: float) -> None:

@@ -15,7 +15,7 @@ from typing import ClassVar, NoReturn
 from torchferry import _context
 from torchferry._compat import cpython, processes
 from torchferry._pickling import delivery, ownership
-from torchferry._workers import handle, ipc, output, threads
+from torchferry._workers import handle, ipc, output
 from torchferry._workers.link import Link
 from torchferry._workers.state import ProcessState
 
@@ -134,7 +134,7 @@ def _watch_parent(sentinel: ipc.Connection, *, own_group: bool) -> None:
         # The kernel does it, so it also works where native code keeps the interpreter's lock.
         with contextlib.suppress(OSError):
             ipc.signal_on_close(sentinel, -os.getpid(), signal.SIGKILL)
-    threads.start_hidden(_end_with_parent, sentinel)
+    _context.start_hidden_thread(_end_with_parent, sentinel)
 
 
 def _end_with_parent(sentinel: ipc.Connection) -> None:

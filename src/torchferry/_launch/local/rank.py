@@ -85,7 +85,7 @@ class _Rank:
     def serve(self) -> None:
         self._stopper.listen(self._worker_ctx.descriptors.pop(0), self._link.report)
         self._link.report(events.Ready())
-        threads.start_hidden(self._report_positions, threading.get_ident())
+        _context.start_hidden_thread(self._report_positions, threading.get_ident())
         command: Command = self._role.first
         descriptors = self._worker_ctx.payload
         while not isinstance(command, requests.Exit):
