@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import gc
 import os
 import random
 import types
@@ -198,6 +199,15 @@ class Numbers(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return self.rows[index][0], os.getppid(), psutil.Process().parent().ppid()
+
+
+def test_the_caller_keeps_no_encoded_copy_while_the_workers_run():
+    loader = torch.utils.data.DataLoader(
+        Numbers(), None, num_workers=2, multiprocessing_context=torchferry.get_context()
+    )
+    batches = iter(loader)
+    assert not [each for each in gc.get_objects() if type(each) is bulk.Table and each.container is loader.dataset.rows]
+    assert len(list(batches)) == 3
 
 
 def test_a_loaders_workers_share_one_copy_and_each_epoch_sees_the_changes():

@@ -52,7 +52,8 @@ class Payload:
         return [*([] if self.fd is None else [self.fd]), *self.ctx.descriptors]
 
     def sent(self) -> None:
-        """Gives up the file, so that its memory is free as soon as the receivers have done with it."""
+        """Gives up the file and the encoded bulk data. Their memory is free once the receivers have done with it."""
+        self.ctx.state(bulk.References).clear()
         if self.fd is not None:
             os.close(self.fd)
             self.fd = None
