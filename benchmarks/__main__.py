@@ -46,15 +46,23 @@ WORKS = [
 OTHERS = ["growth", "memory", "data", "diagnosis", "ranks", "steps"]
 
 
+def take_samples(work, way):
+    """A peer gets a second try, since gloo now and then aborts a rank of `spawn` as it exits."""
+    python = [sys.executable, *["-m", "torchferry", "run"] * (work.under_run and way == "torchferry")]
+    command = [*python, "-m", "benchmarks.works", work.name, way]
+    for is_last in (way == "torchferry", True):
+        if (done := subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=is_last)).returncode == 0:
+            break
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 def medians(work, rounds):
     """Each way gets a new process in each round, so that none inherits another's imports or heap."""
     samples = collections.defaultdict(list)
     for _ in range(rounds):
         for way in ("torchferry", *work.peers):
             print(f"{work.name}: {way}", file=sys.stderr)
-            python = [sys.executable, *["-m", "torchferry", "run"] * (work.under_run and way == "torchferry")]
-            printed = subprocess.check_output([*python, "-m", "benchmarks.works", work.name, way], cwd=ROOT)
-            samples[way] += json.loads(printed.splitlines()[-1])
+            samples[way] += take_samples(work, way)
     return {way: statistics.median(times) for way, times in samples.items()}
 
 
