@@ -126,7 +126,7 @@ def loader_epoch(way):
     else:
         context = torch.multiprocessing.get_context({"default forkserver": "forkserver"}.get(way, way))
     loader = torch.utils.data.DataLoader(list(range(64)), batch_size=8, num_workers=2, multiprocessing_context=context)
-    return timed(lambda: list(loader), repeats=1 if way == "default forkserver" else 15)
+    return timed(lambda: list(loader), repeats=1 if way == "default forkserver" else 60)
 
 
 def plain_dumps(way):

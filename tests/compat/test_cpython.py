@@ -92,3 +92,6 @@ def test_a_copy_of_the_environment_tells_a_change(monkeypatch):
     assert cpython.environment() == before
     monkeypatch.setenv("TORCHFERRY_TESTS_CHANGED", "1")
     assert cpython.environment() != before
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", {"ONLY": "1"})
+        assert cpython.environment() == {"ONLY": "1"}

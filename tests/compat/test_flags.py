@@ -1,5 +1,7 @@
 """torch's flags, which `_compat.flags` skips in silence where it does not find them."""
 
+import sys
+
 import torch
 import torch._dynamo.config
 
@@ -23,3 +25,7 @@ def test_a_changed_setting_of_the_compiler_is_captured_and_applied():
         config.verbose = False
         flags.apply(captured)
         assert config.verbose
+
+
+def test_the_modules_that_seeding_goes_through_exist():
+    assert set(flags.SEEDING_STACK) <= sys.modules.keys()

@@ -80,4 +80,4 @@ def _layer(file: object) -> int:
 
 def environment() -> dict[Any, Any]:
     """A copy of `os.environ` as it is stored. Decoding it takes fifty times as long."""
-    return dict(vars(os.environ)["_data"])
+    return dict(getattr(os.environ, "_data", os.environ))  # a test may have put a dictionary in its place

@@ -8,7 +8,13 @@ import sys
 from typing import Any
 
 #: What torch imports on first use. An optimizer and DDP both import the compiler, which takes as long as torch itself.
-LATE_IMPORTS = ("torch._dynamo", "torch.profiler._cupti_monitor")
+#: The compiler's exit handler imports tabulate.
+LATE_IMPORTS = ("torch._dynamo", "torch.profiler._cupti_monitor", "tabulate")
+#: `manual_seed` formats its stack for each kind of device. In a loader's worker, that reads these modules' source.
+SEEDING_STACK = (
+    *("torch.utils.data._utils.worker", "torch._compile", "torch._dynamo.eval_frame", "torch.random"),
+    *("torch.cuda.random", "torch.xpu", "torch.xpu.random", "torch.mtia"),
+)
 # In the order in which they are set: the older switches for TF32 overwrite the newer ones.
 _ATTRIBUTES = (
     "backends.cudnn.enabled",

@@ -6,6 +6,7 @@ import functools
 import gc
 import importlib
 import importlib.machinery
+import linecache
 import os
 import pathlib
 import pickle
@@ -31,6 +32,11 @@ TORCH = (
     *(f"torchferry._pickling.{name}" for name in ("models", "storages", "tensors")),
     *(f"torchferry._launch.{name}" for name in ("local.rank", "calls")),
     *("torchferry._workers.spawn", "torchferry._install"),
+)
+#: The modules whose frames lie under a loader's worker.
+_WORKERS_STACK = (
+    *(f"torchferry._workers.{name}" for name in ("spares", "worker", "context")),
+    *("torchferry._compat.processes", "multiprocessing.process"),
 )
 #: Packages left to the workers, since they start runtimes that do not survive a fork.
 FORK_UNSAFE = ("bitsandbytes", "cupy", "deepspeed", "horovod", "jax", "jaxlib", "mpi4py", "tensorflow")
@@ -189,6 +195,9 @@ def _fill_caches(request: ImportRequest) -> None:
     ownership.user_modules()
     for file in filter(None, request.files.values()):
         ownership.is_installed(file)
+    for name in (*_WORKERS_STACK, *flags.SEEDING_STACK):
+        if name in sys.modules and (source := ownership.source_file(sys.modules[name])):
+            linecache.getlines(source)
     importlib.machinery.PathFinder.find_spec("no such module")  # lists each folder of the path
     pickle.loads(pickle.dumps([(text, module) for _, text, _, module, _ in warnings.filters]))  # compiles the patterns
 

@@ -5,17 +5,21 @@ import os
 
 from torchferry._pickling import bulk
 from torchferry._pickling.packing import Payload
-from torchferry._workers import ipc
+from torchferry._workers import ipc, state
 from torchferry._workers.handle import Worker
 from torchferry._workers.template_client import TemplateClient, TemplateRequest, templates
 
 
 class SharedData:
-    """The bulk data of workers that start together. It is encoded once, and decoded once, in a data template."""
+    """What workers that start together share. Their bulk data is encoded once, and decoded once, in a data template."""
 
     def __init__(self) -> None:
         self.tables: dict[int, bulk.Table] = {}
         self._template: TemplateClient | None = None
+        #: The caller's state when the first of them started.
+        self.process: state.ProcessState | None = None
+        #: The template that the last of them came from, and the modules that it was checked for.
+        self.checked: tuple[TemplateClient | None, list[str]] | None = None
 
     def fork_all(
         self, workers: list[Worker], payload: Payload, modules: list[str], count: int, blas: int | None

@@ -37,8 +37,9 @@ def start_workers(
     if shared is None and len(roles) > 1:
         with contextlib.closing(SharedData()) as shared:
             return start_workers(payload, roles, dispatcher, shared)
+    is_group, shared = shared is not None, shared or SharedData()
     modules = [*payload.ctx.modules, type(roles[0]).__module__, *roles[0].imports]
-    process = state.ProcessState()
+    process = shared.process = shared.process or state.ProcessState()
     if process.script is not None:
         modules.append("__main__")
     workers: list[Worker] = []
@@ -47,11 +48,13 @@ def start_workers(
             importlib.import_module("torchferry._workers.forking").fork_all(workers, len(roles), payload.ctx.inherited)
         else:
             blas_threads = threads.for_worker(roles[0].thread_count())
-            if shared is not None:
+            if is_group:
                 shared.fork_all(workers, payload, modules, len(roles), blas_threads)
             if len(workers) < len(roles):
-                with templates().lock:
-                    templates().fork_all(workers, modules, len(roles), TemplateRequest(None, blas_threads))
+                with (known := templates()).lock:
+                    kind, is_checked = TemplateRequest(None, blas_threads), shared.checked == (known.current, modules)
+                    known.fork_all(workers, modules, len(roles), kind, is_checked=is_checked)
+                    shared.checked = known.current, modules
         while len(workers) < len(roles):
             workers.append(worker := Worker())
             worker.child = start_python("worker", worker.far_ends, process.environment)

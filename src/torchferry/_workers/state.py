@@ -62,9 +62,22 @@ def has_other_executable() -> bool:
     return os.fsdecode(multiprocessing.spawn.get_executable()) != sys.executable
 
 
+class _Environment:
+    #: As it was stored, and decoded.
+    last: tuple[object, dict[str, str]] = None, {}
+
+
+def _environment() -> dict[str, str]:
+    """`dict(os.environ)`, which is decoded again only after a change."""
+    known, stored = _context.process.state(_Environment), cpython.environment()
+    if (last := known.last)[0] != stored:
+        known.last = last = stored, dict(os.environ)
+    return dict(last[1])
+
+
 def environment_as_inherited() -> dict[str, str]:
     """The environment without a rank's own variables, which would make its parent's template look outdated."""
-    before = dict(os.environ) | _context.process.state(ProcessChanges).overridden
+    before = _environment() | _context.process.state(ProcessChanges).overridden
     return {name: value for name, value in before.items() if value is not None}
 
 
@@ -107,7 +120,7 @@ class ProcessState:
     """Making one takes a snapshot of this process."""
 
     def __init__(self) -> None:
-        self.environment, self.directory = dict(os.environ), working_directory()
+        self.environment, self.directory = _environment(), working_directory()
         #: Set where the worker is started with that environment, by a program that may add to it.
         self.keeps_environment = has_other_executable()
         self.path, self.argv = search_path(), list(sys.argv)

@@ -149,25 +149,32 @@ class Templates:
         wanted = [*(imports.TORCH if "torch" in sys.modules else ()), *self.wanted, *libraries]
         wanted = [name for name in wanted if name.partition(".")[0] not in self.fork_unsafe]
         # The template also serves workers whose parents have not given torch that accelerator.
-        wanted = [name for name in wanted if name != accelerator.provider()]
+        provider = accelerator.provider()
+        wanted = [name for name in wanted if name != provider]
         packages = {name.partition(".")[0] for name in (*wanted, *ownership.user_modules())}
         files = {name: ownership.source_file(sys.modules[name]) for name in packages if name in sys.modules}
         surroundings = state.environment_as_inherited(), state.search_path(), state.working_directory(), sys.argv[:]
         return ImportRequest(wanted, *surroundings, files)
 
-    def fork_all(self, workers: list[Worker], modules: list[str], count: int, kind: TemplateRequest) -> None:
-        """Adds workers from the template, which is replaced as need be. It gives up on one that keeps dying."""
-        request: ImportRequest | None = self.request(libraries := imports.libraries(modules))
+    def fork_all(
+        self, workers: list[Worker], modules: list[str], count: int, kind: TemplateRequest, *, is_checked: bool = False
+    ) -> None:
+        """Adds workers from the template, which is replaced as need be. It gives up on one that keeps dying.
+
+        `is_checked` says that the current one has just forked a worker for these modules.
+        """
+        checked = self.current if is_checked else None
         failures = 0
         while len(workers) < count and failures < 3 and start_path() == "template":
+            template = self.get()
+            request = None if template is checked else self.request(imports.libraries(modules))
             workers.append(worker := Worker())
-            if (outdated := self.get().fork(worker, dataclasses.replace(kind, imports=request))) is None:
-                request = None
+            if (outdated := template.fork(worker, dataclasses.replace(kind, imports=request))) is None:
+                checked = template
                 continue
             workers.pop().close()
             failures += outdated.unsafe_package is None
             self.replace(outdated)
-            request = self.request(libraries)
 
 
 def templates() -> Templates:
