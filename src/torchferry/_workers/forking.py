@@ -47,7 +47,7 @@ class ForkedChild:
         return self.returncode
 
 
-class _Reader(NamedTuple):
+class _OpenFile(NamedTuple):
     fd: int
     file: os.stat_result
     position: int
@@ -99,16 +99,16 @@ def _descriptors(is_kind: Any) -> Iterator[int]:
                 yield fd
 
 
-def _readers(shared: set[int]) -> Iterator[_Reader]:
+def _readers(shared: set[int]) -> Iterator[_OpenFile]:
     """The files that can be read, and their positions. These are taken now: the caller may read on after the fork."""
     for fd in _descriptors(stat.S_ISREG):
         with contextlib.suppress(OSError):
             if fd not in shared and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY:
-                yield _Reader(fd, os.fstat(fd), os.lseek(fd, 0, os.SEEK_CUR))
+                yield _OpenFile(fd, os.fstat(fd), os.lseek(fd, 0, os.SEEK_CUR))
 
 
 def _become_worker(
-    inherited: dict[int, object], readers: list[_Reader], writers: list[Any], connection: Any, parent: Any
+    inherited: dict[int, object], readers: list[_OpenFile], writers: list[Any], connection: Any, parent: Any
 ) -> NoReturn:
     try:
         gc.freeze()  # the caller's garbage is the caller's to finalize
@@ -139,9 +139,9 @@ def _drop_handlers() -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _reopen(readers: list[_Reader]) -> None:
+def _reopen(readers: list[_OpenFile]) -> None:
     """A fork shares each file's position with its parent and its siblings, so they would read each other's records."""
-    for fd, _, position in filter(_Reader.is_open, readers):
+    for fd, _, position in filter(_OpenFile.is_open, readers):
         flags = fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_DIRECT)
         own = os.open(f"/proc/self/fd/{fd}", flags)
         os.lseek(own, position, os.SEEK_SET)
@@ -149,7 +149,7 @@ def _reopen(readers: list[_Reader]) -> None:
         os.close(own)
 
 
-def _keep_private_in_forks(readers: list[_Reader]) -> None:
+def _keep_private_in_forks(readers: list[_OpenFile]) -> None:
     """This worker's own forks, such as a loader's workers, inherit the same readers."""
     taken = threading.local()
 
