@@ -9,7 +9,7 @@ import torch
 
 import torchferry
 from tests import leaks
-from tests.support import cross, run_script, until
+from tests.support import cross, output_of, run_script, until
 from torchferry._pickling import arena_cache
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
@@ -102,7 +102,7 @@ def test_a_program_sees_no_thread_for_it_and_no_error_at_exit(tmp_path):
         print(torchferry.launch(len, images, nprocs=1), threading.active_count())
     """
     done = run_script(tmp_path, source, ferry=False)
-    assert (done.stdout, done.stderr) == (f"[{40 << 20}] 1\n", "")
+    assert (output_of(done), done.stderr) == (f"[{40 << 20}] 1\n", "")
 
 
 def test_no_copy_is_kept_where_memory_is_scarce(monkeypatch):

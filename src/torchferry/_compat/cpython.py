@@ -6,6 +6,7 @@ import gc
 import inspect
 import io
 import os
+import pathlib
 import runpy
 import subprocess
 import sys
@@ -18,6 +19,8 @@ from torchferry._util import objects
 
 #: The modules whose frames lie between a lookup in `os.environ` and the code that asked for it.
 ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc")
+#: In Python 3.10, `pathlib` calls the functions of `os` and `io` through a class that holds them.
+PATHLIB_ACCESSORS = [vars(pathlib)["_NormalAccessor"]] if sys.version_info < (3, 11) else []
 
 
 def interpreter_flags() -> list[str]:

@@ -7,21 +7,23 @@ import builtins
 import contextlib
 import functools
 import io
+import itertools
 import os
 import pkgutil
 import stat
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
+from torchferry._compat import cpython
 from torchferry._util.objects import module_of
 
 #: An audit hook would miss `stat` and `getcwd`, and would slow each worker for good.
 _WATCHED = (
-    *((os, name) for name in ("getcwd", "stat", "lstat", "listdir", "scandir")),
-    (io, "open"),
-    (builtins, "open"),
+    *itertools.product([os, *cpython.PATHLIB_ACCESSORS], ["getcwd", "stat", "listdir", "scandir"]),
+    *itertools.product([io, builtins, *cpython.PATHLIB_ACCESSORS], ["open"]),
+    (os, "lstat"),
 )
 #: These ask for the directory, but only to print paths or to name a folder for debugging.
 _INDIFFERENT = frozenset({"torch", "torchferry", "transformers", "rich", "multiprocess", *sys.stdlib_module_names})
@@ -31,7 +33,7 @@ class DirectoryWatch:
     def __init__(self) -> None:
         #: The relative paths that imports have looked up, and what each led to once the import was over.
         self._paths: dict[str, object] = {}
-        self._spies = [(module, name, _Spy(getattr(module, name))) for module, name in _WATCHED]
+        self._spies = [(owner, name, _Spy(getattr(owner, name))) for owner, name in _WATCHED]
 
     def changed_path(self, directory: str) -> str | None:
         return next(
@@ -47,15 +49,15 @@ class DirectoryWatch:
             if isinstance(path, (str, os.PathLike)) and not os.path.isabs(path) and _caller() not in _INDIFFERENT:
                 (written if set(str(options.get("mode", mode))) & set("wax+") else read).add(os.fsdecode(path))
 
-        for module, name, spy in self._spies:
+        for owner, name, spy in self._spies:
             spy.record = record
-            _exchange(module, name, spy.function, spy)
+            _exchange(owner, name, spy.function, spy)
         try:
             yield
         finally:
-            for module, name, spy in self._spies:
+            for owner, name, spy in self._spies:
                 spy.record = None
-                _exchange(module, name, spy, spy.function)
+                _exchange(owner, name, spy, spy.function)
         # A log file changes all the time. What counts is that it is in this directory.
         for path in (read - written) | ({"."} if written else set()):
             self._paths.setdefault(path, _identity(path))
@@ -84,9 +86,9 @@ class _Spy:
         return pkgutil.resolve_name, (f"{module_of(self.function)}:{self.function.__name__}",)
 
 
-def _exchange(module: ModuleType, name: str, old: object, new: object) -> None:
-    if getattr(module, name) is old:  # or a library has put its own in that place
-        setattr(module, name, new)
+def _exchange(owner: object, name: str, old: object, new: object) -> None:
+    if getattr(owner, name) is old:  # or a library has put its own in that place
+        setattr(owner, name, new)
 
 
 def _caller() -> str:
