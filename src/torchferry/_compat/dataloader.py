@@ -61,7 +61,7 @@ def iterates_plainly(loader: object) -> bool:
         "_index_sampler": ("torch",),
     }
     return all(
-        next(base for base in type(loader).__mro__ if name in vars(base)).__module__.partition(".")[0] in packages
+        objects.package_of(next(base for base in type(loader).__mro__ if name in vars(base))) in packages
         for name, packages in trusted.items()
     )
 

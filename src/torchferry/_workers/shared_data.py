@@ -13,15 +13,32 @@ from torchferry._workers.template_client import TemplateClient, TemplateRequest,
 class SharedData:
     """What workers that start together share. Their bulk data is encoded once, and decoded once, in a data template."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_for_one: bool = False) -> None:
         self.tables: dict[int, bulk.Table] = {}
+        self._is_for_one = is_for_one
+        self._process: state.ProcessState | None = None
         self._template: TemplateClient | None = None
-        #: The caller's state when the first of them started.
-        self.process: state.ProcessState | None = None
         #: The template that the last of them came from, and the modules that it was checked for.
-        self.checked: tuple[TemplateClient | None, list[str]] | None = None
+        self._checked: tuple[TemplateClient | None, list[str]] | None = None
+
+    def process(self) -> state.ProcessState:
+        """The caller's state when the first of them started."""
+        self._process = self._process or state.ProcessState()
+        return self._process
 
     def fork_all(
+        self, workers: list[Worker], payload: Payload, modules: list[str], count: int, blas: int | None
+    ) -> None:
+        """It adds fewer where there is no template."""
+        if not self._is_for_one:
+            self._fork_with_data(workers, payload, modules, count, blas)
+        if len(workers) < count:
+            with (known := templates()).lock:
+                is_checked = self._checked == (known.current, modules)
+                known.fork_all(workers, modules, count, TemplateRequest(None, blas), is_checked=is_checked)
+                self._checked = known.current, modules
+
+    def _fork_with_data(
         self, workers: list[Worker], payload: Payload, modules: list[str], count: int, blas: int | None
     ) -> None:
         """It may add fewer. A worker that starts in any other way decodes the data for itself."""

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 
 from torchferry._pickling.packing import Payload
 from torchferry._transport import checked
-from torchferry._workers import fork_safety, ipc, state, threads
+from torchferry._workers import fork_safety, ipc, threads
 from torchferry._workers.dispatcher import Dispatcher
 from torchferry._workers.handle import Worker
 from torchferry._workers.interpreter import start_python
 from torchferry._workers.shared_data import SharedData
-from torchferry._workers.template_client import TemplateRequest, templates
 from torchferry._workers.worker import Role, StartMessage
 
 
@@ -34,12 +33,11 @@ def start_workers(
 
     `shared` is for workers that start together with those of other payloads.
     """
-    if shared is None and len(roles) > 1:
-        with contextlib.closing(SharedData()) as shared:
+    if shared is None:
+        with contextlib.closing(SharedData(is_for_one=len(roles) == 1)) as shared:
             return start_workers(payload, roles, dispatcher, shared)
-    is_group, shared = shared is not None, shared or SharedData()
     modules = [*payload.ctx.modules, type(roles[0]).__module__, *roles[0].imports]
-    process = shared.process = shared.process or state.ProcessState()
+    process = shared.process()
     if process.script is not None:
         modules.append("__main__")
     workers: list[Worker] = []
@@ -47,14 +45,7 @@ def start_workers(
         if payload.ctx.inherited:
             importlib.import_module("torchferry._workers.forking").fork_all(workers, len(roles), payload.ctx.inherited)
         else:
-            blas_threads = threads.for_worker(roles[0].thread_count())
-            if is_group:
-                shared.fork_all(workers, payload, modules, len(roles), blas_threads)
-            if len(workers) < len(roles):
-                with (known := templates()).lock:
-                    kind, is_checked = TemplateRequest(None, blas_threads), shared.checked == (known.current, modules)
-                    known.fork_all(workers, modules, len(roles), kind, is_checked=is_checked)
-                    shared.checked = known.current, modules
+            shared.fork_all(workers, payload, modules, len(roles), threads.for_worker(roles[0].thread_count()))
         while len(workers) < len(roles):
             workers.append(worker := Worker())
             worker.child = start_python("worker", worker.far_ends, process.environment)
