@@ -272,7 +272,9 @@ def _collective(operator, *args, **kwargs):
     views = tree_map(lambda each: _on_host(each) if torch.is_tensor(each) else each, args)
     output = operator(*(hosts.boxed() if each is boxed else each for each in views), **kwargs)
     work = dist.Work.unbox(output[-1] if isinstance(output, tuple) else output)
-    if "simccl" in dist.get_backend_config(group) and "barrier" not in operator.name():
+    is_listed = group in dist.distributed_c10d._world.pg_map
+    is_simccl = "simccl" in dist.get_backend_config(group) if is_listed else group.name() != "gloo"
+    if is_simccl and "barrier" not in operator.name():
         runtime.enqueued.append((work, args))
     else:
         work.wait()
@@ -286,6 +288,9 @@ dist.Backend.default_device_backend_map["sim"] = "simccl"
 dist.ProcessGroup.abort, dist.distributed_c10d._get_default_timeout = _abort, _default_timeout
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # torch has kernels of its own for these, which pass the tensors on as they are
-    for _name in ("allreduce_", "broadcast_", "allgather_", "_allgather_base_", "gather_", "reduce_", "barrier"):
+    for _name in (
+        *("allreduce_", "broadcast_", "allgather_", "_allgather_base_"),
+        *("gather_", "scatter_", "reduce_", "barrier"),
+    ):
         _operator = getattr(torch.ops.c10d, _name).default
         _c10d.impl(_name, functools.partial(_collective, _operator), "PrivateUse1", allow_override=True)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchferry
-from torchferry._compat.dispatch import CALL_OVERRIDE
+from torchferry._parallel import module, tensor
 
 
 class Net(nn.Module):
@@ -24,9 +24,23 @@ class Net(nn.Module):
         return self.function(self, *args, **kwargs)
 
 
+def on_two(model, **options):
+    return torchferry.parallel(model, nprocs=2, device="cpu", **options)
+
+
 def split_calls(model):
-    """How many calls were split, by path."""
-    return {path: usage.calls for path, usage in vars(model)[CALL_OVERRIDE].report.usage.items() if usage.calls}
+    """How many calls have shared out any work."""
+    return module.settings_of(model).report.calls
+
+
+def replicas_of(model):
+    return module.settings_of(model).replicas
+
+
+def own_rows(split):
+    """The shape of what this process has of a tensor, which must be split."""
+    assert tensor.is_split(split)
+    return tuple(split._ferry_storage.local.shape)
 
 
 def train(model, *batches, mode=True):
@@ -68,5 +82,5 @@ def compare(model, *batches, loop=train, nprocs=2, device="cpu", **options):
 
 def assert_splits(model, *batches, **options):
     together, warned = compare(model, *batches, **options)
-    assert not warned and list(split_calls(together)) == [type(model).__name__], warned
+    assert not warned and split_calls(together), warned
     return together

@@ -1,97 +1,107 @@
-"""The module stays the user's, the replicas follow it, and what cannot be split runs whole."""
+"""A program cannot tell that it is split: its Python runs once, on the user's own module, with one autograd graph."""
 
 import copy
 import dataclasses
+import gc
 import io
-import multiprocessing
 import os
 import pickle
 import re
-import signal
-import sys
 import threading
-import time
-import types
 
 import numpy as np
-import psutil
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchferry
-from tests.parallel.support import Net, assert_splits, compare, split_calls, train
+from tests.parallel.support import Net, assert_splits, compare, on_two, own_rows, replicas_of, split_calls
 from tests.support import is_gone, until
 
 ROWS = torch.linspace(-1, 1, 24).view(6, 4)
-SCALE, SETTINGS = 1.0, types.ModuleType("settings_of_a_library")
-
-
-def on_two(model):
-    return torchferry.parallel(model, nprocs=2, device="cpu")
 
 
 def net(function, **more):
     return Net(function, lin=nn.Linear(4, 4), **more)
 
 
-def test_each_process_computes_its_own_rows_and_only_the_caller_prints(tmp_path, capfd):
+def test_the_python_runs_once_and_this_process_computes_only_its_rows(capfd):
     def forward(self, x):
-        print("shape", tuple(x.shape))
-        (tmp_path / str(os.getpid())).write_text(str(len(x.local)))
-        return self.lin(x)
+        print(os.getpid(), tuple(x.shape), own_rows(h := self.lin(x)), tuple(h.shape))
+        return h
 
-    on_two(net(forward))(torch.ones(5, 4))
-    assert sorted(each.read_text() for each in tmp_path.iterdir()) == ["2", "3"]
-    assert capfd.readouterr().out == "shape (5, 4)\n" and not torch.distributed.is_initialized()
+    assert own_rows(on_two(net(forward))(torch.ones(5, 4)).exp()) == (3, 4)
+    assert capfd.readouterr().out == f"{os.getpid()} (5, 4) (3, 4) (5, 4)\n" and not torch.distributed.is_initialized()
 
 
 @pytest.mark.parametrize("make", [lambda: nn.Linear(4, 2), lambda: nn.GRU(4, 2)], ids=["plain", "own __getstate__"])
 def test_it_is_still_the_users_module(make):
-    model = make()
-    assert on_two(model) is model and model.state_dict().keys() == make().state_dict().keys()
-    model(ROWS.view(1, 6, 4).transpose(0, 1))
+    model, x = make(), ROWS.view(6, 1, 4).expand(6, 3, 4)
+    assert on_two(model) is model and vars(model).keys() == vars(make()).keys()
+    first = lambda result: result[0] if isinstance(result, tuple) else result
+    assert type(first(model(x))) is not torch.Tensor
     torch.save(model, file := io.BytesIO())
     assert b"torchferry" not in file.getvalue() + pickle.dumps(model)
-    assert copy.deepcopy(model)._compiled_call_impl is None
-    assert torchferry.parallel(model, nprocs=1)._compiled_call_impl is None
+    vars(by_hand := object.__new__(type(model))).update(vars(model))
+    for each in (copy.deepcopy(model), copy.copy(model), by_hand, torchferry.parallel(model, nprocs=1)):
+        assert type(first(each(x))) is torch.Tensor
 
 
-def test_replicas_follow_whatever_changes_between_calls(monkeypatch):
+def test_replicas_follow_a_weight_however_it_is_written():
     def loop(model):
-        factor, model.table = 1.0, np.ones(4)
-        model.function = lambda self, x: (
-            self.lin(x) * factor * SCALE * SETTINGS.gain + torch.tensor(self.table) + model.offset
-        )
-        monkeypatch.setitem(globals(), "SCALE", 1.0)
-        SETTINGS.gain = 1.0
+        views = model.lin.weight.detach().numpy(), np.from_dlpack(model.lin.bias.detach())
+        model.table, optimizer = np.ones(50_000, np.float32), torch.optim.Adam(model.parameters(), fused=True)
         seen = [model(ROWS)]
         for change in (
             lambda: model.lin.weight.data.mul_(2),
+            lambda: views[0].__setitem__((3, 3), 5),
+            lambda: views[1].__setitem__(2, -3),
+            lambda: model.table.__setitem__(12_345, 0),
+            lambda: (seen[0].data.clone(), model(ROWS).sum().backward(), optimizer.step()),
             lambda: setattr(model.lin.bias, "data", torch.ones(4)),
-            lambda: model.offset.add_(1),
-            lambda: model.table.fill(3),
-            lambda: globals().update(SCALE=2.0),
-            lambda: setattr(SETTINGS, "gain", 5.0),
             lambda: setattr(model, "lin", nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))),
             model.eval,
         ):
             change()
             seen.append(model(ROWS))
-        factor = 7.0
         with torch.autocast("cpu", torch.bfloat16):
             seen += model(ROWS), model(ROWS)
-        return seen, model(ROWS).requires_grad, model.requires_grad_(False)(ROWS).requires_grad
+        return [each[:, 12_340:12_350] for each in seen]
 
-    assert split_calls(assert_splits(net(None, offset=torch.zeros(4)), loop=loop)) == {"Net": 13}
+    assert_splits(net(lambda self, x: self.lin(x).sum(1, keepdim=True) * torch.from_numpy(self.table)), loop=loop)
 
 
-def test_gradient_hooks_retained_graphs_and_second_derivatives():
+def test_a_backward_pass_sees_the_weights_that_one_device_would():
+    def loop(model):
+        first = model(x := ROWS.clone().requires_grad_()).square().sum()
+        model.lin.weight.data.mul_(3)
+        first.backward()
+        return x.grad
+
+    assert_splits(net(lambda self, x: self.lin(x)), loop=loop)
+
+
+def test_replicas_follow_the_default_dtype():
+    def loop(model):
+        torch.set_default_dtype(torch.float64)
+        try:
+            return model(ROWS)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    assert_splits(net(lambda self, x: (self.lin(x) > 0).long() / 3 * 1e12 - 333_333_333_333), loop=loop)
+
+
+def test_hooks_retained_graphs_and_second_derivatives():
     def loop(model):
         seen, x = [], ROWS.clone().requires_grad_()
         model.lin.weight.register_hook(lambda gradient: seen.append(gradient) or gradient * 2)
         model.lin.bias.register_post_accumulate_grad_hook(lambda bias: seen.append(bias.grad.clone()))
+        model.norm.register_full_backward_hook(lambda module, inputs, outputs: seen.extend(inputs))
+        model.lin.register_forward_hook(lambda module, inputs, output: seen.append(output) or output.retain_grad())
         loss = model(x).square().sum() + checkpoint(model, x * 2, use_reentrant=False).sum()
         [slope] = torch.autograd.grad(loss, x, create_graph=True)
         slope.square().sum().backward(retain_graph=True)
@@ -99,9 +109,43 @@ def test_gradient_hooks_retained_graphs_and_second_derivatives():
         (once := model(x).sum()).backward()
         with pytest.raises(RuntimeError, match="a second time"):
             once.backward()
-        return seen, x.grad
+        assert {type(each.grad) for each in (x, *model.parameters())} == {torch.Tensor}
+        return seen, seen[0].grad, x.grad
 
-    assert_splits(net(lambda self, x: self.norm(self.lin(x).tanh()), norm=nn.LayerNorm(4)), loop=loop)
+    together, _ = compare(net(lambda self, x: self.norm(self.lin(x).tanh()), norm=nn.LayerNorm(4)), loop=loop)
+    assert split_calls(together) == 3
+
+
+def by_weights(model, function):
+    return function(lambda weights, x: torch.func.functional_call(model, weights, (x,)).square().sum())
+
+
+def forward_mode(model):
+    with torch.autograd.forward_ad.dual_level():
+        output = model(torch.autograd.forward_ad.make_dual(ROWS, ROWS.flip(0)))
+        return tuple(torch.autograd.forward_ad.unpack_dual(output))
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        lambda model: torch.func.grad(lambda x: model(x).sum())(ROWS),
+        lambda model: by_weights(model, torch.func.grad)(dict(model.named_parameters()), ROWS),
+        lambda model: torch.vmap(by_weights(model, torch.func.grad), (None, 0))(
+            dict(model.named_parameters()), ROWS.view(2, 3, 4)
+        ),
+        lambda model: torch.vmap(model)(ROWS.view(3, 2, 4)),
+        lambda model: torch.vmap(torch.sin, 1)(model(ROWS)),
+        lambda model: torch.func.jacrev(model)(ROWS),
+        lambda model: torch.func.jacfwd(model)(ROWS),
+        lambda model: torch.func.hessian(lambda x: model(x).sum())(ROWS),
+        lambda model: torch.autograd.functional.jacobian(model, ROWS, vectorize=True),
+        forward_mode,
+    ],
+    ids=["grad", "weights", "per sample", "vmap", "vmap after", "jacrev", "jacfwd", "hessian", "jacobian", "dual"],
+)
+def test_function_transforms(loop):
+    assert split_calls(compare(net(lambda self, x: self.lin(self.lin(x).tanh()).sin()), loop=loop)[0])
 
 
 @dataclasses.dataclass
@@ -112,178 +156,154 @@ class Batch:
 
 def test_inputs_and_outputs_keep_their_classes_and_their_identity():
     def forward(self, batch):
-        return (
-            batch,
-            Batch(h := self.lin(batch.rows), batch.name),
-            h.max(1),
-            torch.distributions.Normal(h, 1, validate_args=False),
-            self.lin.bias,
-        )
+        assert batch.rows is ROWS
+        return batch, Batch(h := self.lin(batch.rows), batch.name), h.max(1), torch.distributions.Normal(h, 1)
 
     model, batch = on_two(net(forward)), Batch(ROWS, "a")
-    same, new, largest, normal, bias = model(batch)
-    assert same is batch and batch.rows is ROWS and bias is model.lin.bias and split_calls(model) == {"Net": 1}
+    same, new, largest, normal = model(batch)
+    assert same is batch and own_rows(new.rows) == (3, 4)
     torch.testing.assert_close([new.rows, largest.values, normal.mean], [h := model.lin(ROWS), h.amax(1), h])
 
 
-def test_dropout_differs_by_row_repeats_with_the_seed_and_is_recomputed_alike():
-    def masks():
-        torch.manual_seed(1)
-        (output := model(torch.ones(8, 4))).sum().backward()
-        return output != 0
+def test_a_view_that_changes_its_shape_in_place_and_is_then_written_to():
+    def forward(self, x):
+        return self.lin(x).transpose_(1, 2).mul_(x[0, :, 0]), self.lin(x[:, :1]).squeeze_(1).relu_()
 
-    model = on_two(
-        Net(
-            lambda self, x: checkpoint(self.body, x, use_reentrant=False),
-            body=nn.Sequential(nn.Linear(4, 64), nn.Dropout()),
-        )
-    )
-    first = masks()
-    assert model.body[0].bias.grad.equal(first.sum(0) * 2.0)
-    assert len(first.unique(dim=0)) == 8 and masks().equal(first)
+    assert_splits(net(forward), [torch.randn(6, 4, 4)])
 
 
-def keeps(self, x):
-    self.norm(x)
-    self.last = self.lin(x)
-    return self.last
+def masks(model):
+    torch.manual_seed(1)
+    model.zero_grad()
+    (output := model(torch.ones(8, 4))).sum().backward()
+    return output != 0
 
 
-def mixes_later(self, x):
-    h = self.norm(self.lin(x))
-    return h if self.norm.num_batches_tracked < 2 else h[:1] + h
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_draws_that_are_not_exact_differ_by_row_repeat_with_the_seed_and_are_recomputed_alike(is_reentrant):
+    def forward(self, x):
+        def block(h):
+            return F.dropout(h)
+
+        h = self.lin(x)
+        output = checkpoint(block, h, use_reentrant=is_reentrant)
+        h.data_ptr()  # the checkpoint finds its input whole, and must still draw as it did
+        return output
+
+    exact = Net(forward, lin=nn.Linear(4, 64))
+    model = on_two(copy.deepcopy(exact), exact_random=False)
+    with pytest.warns(torchferry.NotSplitWarning):
+        first = masks(model)
+    assert model.lin.bias.grad.equal(first.sum(0) * 2.0)
+    assert len(first.unique(dim=0)) == 8 and masks(model).equal(first)
+    assert not first.equal(same := masks(exact)) and exact.lin.bias.grad.equal(same.sum(0) * 2.0)
+
+
+def test_a_generator_of_the_scripts_own_gives_one_devices_numbers():
+    def loop(model):
+        model.generator = torch.Generator().manual_seed(3)
+        return model(ROWS), model.generator.get_state()
+
+    compare(net(lambda self, x: torch.bernoulli(self.lin(x).sigmoid(), generator=self.generator)), loop=loop)
 
 
 @pytest.mark.parametrize(
-    ("forward", "reason"),
+    ("function", "reason"),
     [
-        (mixes_later, r"`slice` needs all the rows at once, at test_contract.py:\d+: return h if"),
-        (keeps, r"keeps an activation in `last`, at test_contract.py:\d+: self.last = "),
-        (lambda self, x: self.lin(x) + self.lin.bias.data.mul_(0.5), "`mul_` changes a parameter in place"),
-        (lambda self, x: self.lin(x) + x.detach().numpy().sum().item(), "splitting it raised RuntimeError"),
-        (lambda self, x: self.lin(x) * (2 if os.getpid() == self.pid else 3), "a replica did not compute what"),
-        (lambda self, x: self.lin(x) * torch.tensor(os.getpid() == self.pid), "a replica did not compute what"),
+        (lambda h: h - h.median(0).values, "`median` needs all the rows at once"),
+        (lambda h: h[:1] + h, "`slice` needs all the rows at once"),
+        (lambda h: h.renorm(2, 1, 1), "torchferry has no rule to split `renorm`"),
+        (lambda h: h + h.detach().numpy().sum().item(), "`numpy` needs the whole tensor in one device's memory"),
     ],
-    ids=["mixes", "keeps", "writes", "numpy", "other number", "other tensor"],
+    ids=["mixes", "takes a row", "no rule", "numpy"],
 )
-def test_what_cannot_be_split_runs_whole_with_one_warning(forward, reason):
-    model, [warning] = compare(net(forward, norm=nn.BatchNorm1d(4), pid=os.getpid()), *[[ROWS]] * 3)
-    assert re.search(f"`Net` runs whole.*{reason}", warning) and "Net.lin" in split_calls(model)
+def test_what_needs_all_the_rows_gets_them_with_one_warning_and_work_is_split_again(function, reason):
+    model, [warning] = compare(net(lambda self, x: self.lin(function(self.lin(x)))), *[[ROWS]] * 3)
+    assert re.fullmatch(rf"Some of the work of `Net` .*because {reason}, at test_contract.py:\d+: \(lambda h: .*", warning)
+    assert own_rows(model(ROWS)) == (3, 4)
 
 
-def test_hooks_breakpoints_and_changed_arguments_get_whole_tensors(monkeypatch):
-    def loop(model):
-        seen, batch = [], {"x": ROWS.clone()}
-        monkeypatch.setattr(sys, "breakpointhook", lambda: seen.append(sys._getframe(1).f_locals["x"].tolist()))
-        model.a.register_forward_hook(lambda module, inputs, output: seen.append(output))
-        model.b.register_full_backward_hook(lambda module, inputs, outputs: seen.append(outputs))
-        model(batch).sum().backward()
-        return seen, batch
-
-    def stops(self, x):
-        breakpoint()
-        return self.lin(x)
-
-    def forward(self, batch):
-        batch["y"] = self.c(batch["x"].mul_(2))
-        return self.b(self.a(batch["y"]))
-
-    _, [warning] = compare(Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4), c=net(stops)), loop=loop)
-    assert "backward hook" in warning
-    _, [warning] = compare(
-        net(lambda self, batch: batch.update(y=self.lin(batch["x"]))),
-        loop=lambda model: (model(batch := {"x": ROWS}), batch),
-    )
-    assert "changes an object that it is given" in warning
+def test_the_warning_points_at_the_users_line_and_spares_what_costs_little():
+    with pytest.warns(torchferry.NotSplitWarning, match="`flip`") as caught:
+        on_two(net(lambda self, x: self.lin(x).flip(0)))(ROWS)
+    assert caught[0].filename == __file__
+    wide = Net(lambda self, x: self.lin(x)[:, 0].flip(0), lin=nn.Linear(4, 400))
+    assert not compare(wide, loop=lambda model: model(ROWS).detach().numpy())[1]
 
 
-def test_a_tensor_from_another_graph_gets_its_gradient():
-    def loop(model):
-        model.context = (source := torch.ones(4, requires_grad=True)) * 2
-        model(ROWS).sum().backward()
-        return source.grad
-
-    assert (
-        "neither an input nor one of its weights"
-        in compare(net(lambda self, x: self.lin(x) * self.context), loop=loop)[1][0]
-    )
+def test_a_layer_without_a_rule_is_not_silent():
+    _, [warning] = compare(nn.EmbeddingBag(5, 4), loop=lambda model: model(torch.ones(6, 1, dtype=torch.long)))
+    assert "no rule to split `_embedding_bag`" in warning
 
 
-def test_small_batches_lazy_layers_threads_and_what_cannot_be_sent():
+def test_small_batches_lazy_layers_and_threads():
     model = net(lambda self, x: self.lazy(self.lin(x)), lazy=nn.LazyLinear(2))
     assert_splits(model, *([ROWS[:count]] for count in (4, 1, 2, 3, 6, 0)), nprocs=3)
-    model.unused, results = (n for n in ()), {}
     on_two(model)(ROWS)
-    threads = [threading.Thread(target=lambda n=n: results.update({n: model(ROWS * n)})) for n in range(4)]
+    results = {}
+
+    def work(n):
+        for _ in range(20):
+            results[n] = torch.autograd.grad(model(ROWS * n).square().sum(), model.lin.weight)
+
+    threads = [threading.Thread(target=work, args=[n]) for n in range(4)]
     for step in ("start", "join"):
         for thread in threads:
             getattr(thread, step)()
-    torch.testing.assert_close(results, {n: model.lazy(model.lin(ROWS * n)) for n in range(4)})
-    assert split_calls(model) == {"Net": 4}
+    loss = lambda n: model.lazy(model.lin(ROWS * n)).square().sum()
+    torch.testing.assert_close(results, {n: torch.autograd.grad(loss(n), model.lin.weight) for n in range(4)})
 
 
-def test_an_error_in_a_replica_a_death_and_ctrl_c_leave_the_next_call_working():
-    def forward(self, x, mishap=None):
-        h = self.norm(self.lin(x))
-        if mishap and multiprocessing.current_process().name == "Rank-0":
-            mishap(self.caller)
-        return h
-
+def test_modules_on_different_numbers_of_processes_feed_each_other():
     def loop(model):
-        for error, mishap in (
-            []
-            if model._compiled_call_impl is None
-            else [
-                (ZeroDivisionError, lambda _: 1 / 0),
-                (KeyboardInterrupt, lambda caller: (time.sleep(0.2), os.kill(caller, signal.SIGINT), time.sleep(0.2))),
-                (torchferry.RankError, lambda _: os._exit(3)),
-            ]
-        ):
-            with pytest.raises(error):
-                model(ROWS, mishap)
-        return train(model, [ROWS])
+        other = torchferry.parallel(copy.deepcopy(model), nprocs=3 if model is not alone else 1, device="cpu")
+        (output := other(model(ROWS)) * model(ROWS)).sum().backward()
+        return output, model.weight.grad, other.weight.grad
 
-    assert_splits(net(forward, norm=nn.BatchNorm1d(4), caller=os.getpid()), loop=loop, nprocs=4)
+    alone = nn.Linear(4, 4)
+    torch.testing.assert_close(loop(on_two(copy.deepcopy(alone))), loop(alone))
 
 
-def test_an_error_of_the_model_is_its_own():
-    model = on_two(nn.Embedding(3, 2))
-    for tokens in ([0, 0, 0, 9], [9, 0, 0, 0]):
-        with pytest.raises(IndexError):
-            model(torch.tensor(tokens))
-    assert model(torch.zeros(4, dtype=torch.long)).shape == (4, 2) and split_calls(model) == {"Embedding": 1}
+def test_an_error_has_the_sizes_of_one_device():
+    with pytest.raises(RuntimeError, match=r"\(6x4 and 3x2\)"):
+        on_two(nn.Sequential(nn.Linear(4, 4), nn.Linear(3, 2)))(ROWS)
 
 
-def test_a_replica_that_dies_before_the_backward_pass():
-    model = torchferry.parallel(nn.Linear(4, 1), nprocs=4, device="cpu")
-    loss = model(ROWS).sum()
-    child, *_ = model._compiled_call_impl._mirror.replicas.ranks.processes().values()
-    psutil.Process(child.worker.pid).kill()
-    until(lambda: is_gone(child.worker.pid))
-    with pytest.raises(torchferry.RankError, match="rank 1 was killed by SIGKILL"):
-        loss.backward()
-    model(ROWS).sum().backward()
-    assert model.bias.grad.item() == 6 and split_calls(model) == {"Linear": 2}
+def test_whatever_records_operators_sees_all_of_them():
+    model = on_two(nn.Linear(4, 4))
+    with FlopCounterMode(display=False) as counter:
+        model(ROWS)
+    assert counter.get_total_flops() == 2 * 6 * 4 * 4
+    for recorded in (torch.jit.trace(model, ROWS, check_trace=False), torch.fx.symbolic_trace(model), torch.export.export(model, (ROWS,)).module()):
+        torch.testing.assert_close(recorded(ROWS), F.linear(ROWS, model.weight, model.bias))
+    assert split_calls(model) == 0
+
+
+def test_compiled_code_and_scripted_code_take_split_tensors():
+    def loop(model):
+        step = torch.compile(lambda x: model(x).square(), backend="aot_eager")
+        loss = torch.compile(lambda y: (y * 2).sum(), backend="aot_eager")
+        return torch.autograd.grad(loss(step(ROWS)) + torch.compile(model, backend="aot_eager")(ROWS).sum(), model.lin.bias)
+
+    try:
+        assert split_calls(compare(net(lambda self, x: torch.jit.script(nn.Tanh())(self.lin(x))), loop=loop)[0]) == 2
+    finally:
+        torch.compiler.reset()
+
+
+def test_replicas_end_with_their_last_module_and_tensor():
+    model = torchferry.parallel(nn.Linear(4, 4), nprocs=4, device="cpu")
+    output, pids = model(ROWS).detach(), replicas_of(model).pids()
+    del model
+    gc.collect()
+    assert output.sum().isfinite() and not any(map(is_gone, pids))
+    del output
+    gc.collect()
+    until(lambda: all(map(is_gone, pids)))
 
 
 def test_bad_input():
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module, not a function"):
-        torchferry.parallel(train)
+        torchferry.parallel(net)
     with pytest.raises(ValueError, match="needs a GPU for each rank"):
         torchferry.parallel(nn.Linear(1, 1), nprocs=99, device="cuda")
-
-
-def test_giving_up_is_not_silent_when_the_other_dimension_is_too_short():
-    model, [warning] = compare(net(lambda self, x: self.lin(x).flip(0)), [torch.randn(6, 1, 4)])
-    assert "`flip`" in warning and list(split_calls(model)) == ["Net.lin"]
-
-
-def test_a_backward_pass_sees_the_weights_that_one_device_would():
-    def loop(model):
-        first = model(x := ROWS.clone().requires_grad_()).square().sum()
-        model.lin.weight.data.mul_(3)
-        earlier, model.lin = model.lin, nn.Sequential(nn.Linear(4, 9), nn.Linear(9, 4))
-        (first + model(x).sum()).backward()
-        return x.grad, earlier.weight.grad
-
-    assert_splits(net(lambda self, x: self.lin(x)), loop=loop)

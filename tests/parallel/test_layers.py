@@ -1,6 +1,6 @@
 """Real layers and models stay split, and give one device's numbers."""
 
-import random
+import copy
 
 import pytest
 import torch
@@ -9,7 +9,8 @@ import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.parallel.support import Net, assert_splits, compare, split_calls
+from tests.parallel.support import Net, assert_splits, compare, on_two
+from torchferry._parallel import tensor
 
 ROWS, STEPS, IMAGES, TOKENS = (7, 4), (7, 5, 4), (7, 4, 6, 6), torch.randint(9, (7, 5), generator=torch.Generator())
 PADDING = torch.arange(5) >= torch.tensor([5, 5, 4, 4, 3, 2, 1])[:, None]
@@ -117,7 +118,9 @@ CASES = {
         STEPS,
         PADDING,
     ),
-    "sparse embedding": (lambda: nn.Embedding(9, 4, padding_idx=0, sparse=True), TOKENS),
+    "embedding": (lambda: nn.Embedding(9, 4, padding_idx=0), TOKENS),
+    "gru, sequence first": (lambda: nn.GRU(4, 3), STEPS),
+    "a table that is indexed": (lambda: Net(lambda self, x: self.lin.weight[self.lin(x).argmax(2)], lin=lin()), STEPS),
     "weight norm": (
         lambda: nn.Sequential(nn.utils.weight_norm(lin()), nn.utils.parametrizations.spectral_norm(lin())),
         ROWS,
@@ -179,7 +182,17 @@ CASES = {
         STEPS,
     ),
     "in place": (lambda: of(write_in_place), STEPS),
-    "filling a new tensor": (lambda: of(lambda h: torch.zeros(h.shape, device=h.device).add_(h)), STEPS),
+    "filling a new tensor": (lambda: of(lambda h: h.new_zeros(h.shape).add_(h)), STEPS),
+    "complex numbers": (lambda: of(lambda h: torch.view_as_real(torch.view_as_complex(h.view(7, 5, 2, 2)) * 1j)), STEPS),
+    "dropout and noise": (
+        lambda: nn.Sequential(lin(), nn.Dropout(), of(lambda h: h + torch.randn_like(h)), nn.AlphaDropout()),
+        STEPS,
+    ),
+    "a mask without a batch": (
+        lambda: of(lambda h: F.scaled_dot_product_attention(h, h, h, torch.ones(2, 2, device=h.device).tril().bool())),
+        (2, 3, 2, 4),
+    ),
+    "any and all": (lambda: of(lambda h: (h, (h > 0).any(dim=()), (h > 0).all(dim=()), (h > 2).any(0), (h < 9).all())), ROWS),
     "custom function": (lambda: of(Doubles.apply), ROWS),
     "noise for the whole batch": (lambda: of(lambda h: h + torch.randn(h.shape, device=h.device)), ROWS),
 }
@@ -213,55 +226,61 @@ def test_language_models_train_and_generate(make):
         return torch.autograd.grad(loss, list(model.parameters()))
 
     assert_splits(make(), TOKENS, loop=loop)
-    compare(make(), TOKENS, loop=lambda model, tokens: model.eval().generate(tokens, max_new_tokens=3, pad_token_id=0))
+    options = {"max_new_tokens": 3, "pad_token_id": 0, "do_sample": True}
+    compare(make(), TOKENS, loop=lambda model, tokens: model.eval().generate(tokens, **options))
 
 
-#: On (rows, rows, rows), so that no size tells the dimensions apart. `d` and `e` are any two of them.
-OPERATIONS = [
-    *(
-        "self.lin(h)",
-        "h.transpose(d, e)",
-        "h.softmax(d)",
-        "h.cumsum(d) / 4",
-        "h.flip(d)",
-        "h.roll(1, d)",
-        "h.sort(d)[0]",
-    ),
-    *("h - h.mean(d, keepdim=True)", "h + h.sum(d) / 9", "h * h.amax((d, e), keepdim=True).tanh()", "h / h.std()"),
-    *("self.norm(h)", "h @ h.transpose(d, e) / 9", "h + x", "h * h.select(d, 1)", "h.reshape(-1).view(h.shape).sin()"),
-    *("h.flatten(0, 1).tanh().view_as(h)", "h.permute(2, 0, 1).reshape(len(h), -1).view_as(h)", "h.tril()"),
-    *("torch.cat(h.tensor_split(2, d)[::-1], d)", "torch.stack(h.unbind(d), e)", "h.where(h > h.median(), -h)"),
-    *("h.index_select(d, h.argmax(2)[0, 0].new_tensor([1] * len(h)))", "h.take_along_dim(h.argsort(d), e)"),
-    *("F.layer_norm(h, h.shape[d:])", "F.pad(h, (1, 0) * 3)[:-1, :-1, :-1]", "h * 2 if h.sum() > 0 else h - 1"),
-    *("h.clone().index_fill_(d, torch.tensor([0]), 1)", "torch.zeros_like(h).add_(h.transpose(d, e))", "h * len(h)"),
-    *("torch.zeros(h.shape, dtype=h.dtype).add_(h)", "h + (h > 0).sum(d)", "h[(h[:, 0, 0] > -9).nonzero()[:, 0] * 0]"),
-    *("F.scaled_dot_product_attention(h[None], h[None], h[None])[0]", "h + h.diagonal(0, 0, 1)", "self.conv(h)"),
-]
+def test_a_language_model_trains_with_its_dropout_and_gives_its_hidden_states():
+    def loop(model):
+        output = model.train()(TOKENS, labels=TOKENS, output_hidden_states=True)
+        return output.hidden_states, torch.autograd.grad(output.loss, list(model.parameters()))
+
+    config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    assert_splits(transformers.GPT2LMHeadModel(config), loop=loop)
 
 
-def run_program(self, x):
-    h = x
-    for source, d, e in self.program:
-        h = eval(source, {"torch": torch, "F": F}, {"self": self, "x": x, "h": h, "d": d, "e": e})
-    return h
+def test_a_sparse_gradient():
+    compare(nn.Embedding(9, 4, padding_idx=0, sparse=True), [TOKENS], [TOKENS])
 
 
+def gradients(layer, inputs, of_output):
+    output = layer(inputs)
+    return torch.autograd.grad(output, list(layer.parameters()), of_output + 0 * output.detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    "seeds", [[*range(25), 54], pytest.param(range(25, 500), marks=pytest.mark.slow)], ids=["quick", "long"]
+    "function",
+    [
+        lambda self, x: self.lin(x).sum(0),
+        lambda self, x: self.lin(x).mean(0),
+        lambda self, x: self.lin(x).T @ torch.ones_like(x),
+        lambda self, x: gradients(self.lin, torch.ones_like(x), x),
+        lambda self, x: gradients(self.conv, torch.ones_like(x)[..., None], x[..., None]),
+        lambda self, x: gradients(self.embed, x[:, 0].long() * 0, x),
+    ],
+    ids=["sum", "mean", "product", "linear", "convolution", "embedding"],
 )
-def test_random_models_give_the_numbers_of_one_process(seeds):
-    split = 0
-    for seed in seeds:
-        draw = random.Random(seed)
-        size, nprocs = draw.choice([(2, 2), (3, 3), (4, 2), (5, 2), (7, 3)])
-        program = [(each, *draw.sample(range(3), 2)) for each in draw.choices(OPERATIONS, k=draw.randint(1, 4))]
-        program.insert(draw.randrange(2), ("self.lin(h)", 0, 0))
-        layers = {"lin": nn.Linear(size, size), "norm": nn.BatchNorm1d(size), "conv": nn.Conv1d(size, size, 1)}
-        batches = [[torch.randn(size, size, size, dtype=torch.float64)] for _ in range(2)]
-        try:
-            model, warned = compare(Net(run_program, program=program, **layers).double(), *batches, nprocs=nprocs)
-            assert len(warned) <= 1 and "raised" not in str(warned) and "replica" not in str(warned), warned
-        except Exception as error:
-            raise AssertionError(f"seed {seed}: {program}") from error
-        split += "Net" in split_calls(model)
-    assert len(seeds) > split > len(seeds) / 3
+def test_terms_of_a_sum_are_not_rounded_to_16_bits(function, dtype):
+    """Each process's term is beyond float16, and needs more digits than bfloat16 has. The sum is small."""
+    model = Net(function, lin=nn.Linear(1, 1), conv=nn.Conv1d(1, 1, 1), embed=nn.Embedding(1, 1)).to(dtype)
+    nn.init.ones_(model.lin.weight), nn.init.zeros_(model.lin.bias)
+    x = torch.tensor([[32768.0], [32768.0], [32768.0], [8.0], [-32768.0], [-32768.0], [-32768.0], [8.0]]).to(dtype)
+    exact = copy.deepcopy(model).double()(x.double())
+    torch.testing.assert_close(on_two(model)(x), exact, check_dtype=False, rtol=0, atol=0)
+
+
+def test_a_gradient_that_overflows_under_autocast_does_so_as_on_one_device():
+    def loop(model):
+        with torch.autocast("cpu", torch.float16):
+            output = model(torch.ones(8, 4))
+        (output.float().sum() * 10_000).backward()
+        return model.weight.grad
+
+    assert assert_splits(lin(), loop=loop).weight.grad.isinf().all()
+
+
+def test_a_batch_that_comes_second_is_found_there_from_the_second_call_on():
+    model, x = on_two(nn.TransformerEncoderLayer(4, 2, 8, 0.0)), torch.randn(5, 6, 4)
+    model(x)
+    assert tensor.placement_of(model(x)) == (1, (3, 3), 1)

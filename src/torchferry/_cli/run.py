@@ -22,7 +22,7 @@ def main(options: argparse.Namespace) -> int:
         from torchferry._parallel.automatic import Automatic
 
         try:
-            Automatic(options.nprocs, options.device).install()
+            Automatic(options.nprocs, options.device, exact_random=options.exact_random).install()
         except (ValueError, RuntimeError) as error:
             print(f"torchferry: {error}", file=sys.stderr)
             return 2

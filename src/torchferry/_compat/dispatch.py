@@ -1,26 +1,97 @@
-"""The insides of torch's dispatcher, of autograd and of a module's call, as `parallel` needs them."""
+"""The insides of torch's dispatcher and of its tensors, as `parallel` needs them."""
 
-import contextlib
-import importlib
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
-from torch.utils._mode_utils import no_dispatch as no_dispatch
+import torch.utils.dlpack
 from torch.utils._python_dispatch import TorchDispatchMode
 
-#: The attribute through which `Module.compile` redirects a module's calls. Copies and pickles leave it out.
-CALL_OVERRIDE = "_compiled_call_impl"
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-_modules: Any = importlib.import_module("torch.nn.modules.module")
+P, T = ParamSpec("P"), TypeVar("T")
+
+_C: Any = torch._C
+NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
+#: Autograd, autocast, the transforms, the modes and the subclasses: all that comes before a device's own kernel.
+_ABOVE_KERNELS = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_C.DispatchKey.Python)
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_COMPATIBLE = torch.ops.aten._has_compatible_shallow_copy_type.default
+_has_kernel_for = _C._dispatch_has_kernel_for_dispatch_key
+
+count_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+#: Like `torch.inference_mode`, but native, so that Ctrl-C cannot leave it half entered.
+inference_mode: Any = _C._InferenceMode
 
 
 class EagerMode(TorchDispatchMode):
-    """For use where the compiler is already switched off. torch would switch it off again for every operation."""
+    """A mode whose handler is not wrapped to keep the compiler out, at each operator. `never_compile` does it once."""
+
+    supports_higher_order_operators = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def never_compile(function: Callable[P, T]) -> Callable[P, T]:
+    """Has the compiler leave a function and all that it calls alone, when compiled code calls back into it."""
+    frames = _C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):  # before torch 2.7
+        return torch._disable_dynamo(function)  # type: ignore[no-any-return, unused-ignore]
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def outside_compiler(function: Callable[P, T]) -> Callable[P, T]:
+    """Has compiled code stop at a function, and call it as it is. Until the compiler is in use, it is not imported."""
+    disabled = torch._disable_dynamo(function)
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)  # type: ignore[no-any-return]
+
+    return call
+
+
+def call_under(mode: TorchDispatchMode, function: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any]) -> T:
+    """Calls a function under a mode. With torch's `with mode`, an ill-timed Ctrl-C would leave the mode on for good."""
+    try:
+        _C._push_on_torch_dispatch_stack(mode)
+        return function(*args, **kwargs)
+    finally:
+        try:  # noqa: SIM105
+            _C._pop_torch_dispatch_stack(None)
+        except RuntimeError:  # Ctrl-C came while `on_kernels` had taken it off
+            pass
+
+
+def modes() -> list[Any]:
+    return [_C._get_dispatch_stack_at(at) for at in range(count_modes())]
+
+
+def is_tracing() -> bool:
+    """Whether TorchScript's tracer is recording this thread's operators."""
+    return _C._get_tracing_state() is not None
+
+
+def on_kernels(function: Callable[P, T]) -> Callable[P, T]:
+    """Has a function's operators go straight to the device's kernels, whatever its caller has switched on."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        taken_off = []  # a kernel that is written in Python looks for modes itself, whatever keys are excluded
+        try:
+            while count_modes():
+                taken_off.append(_C._pop_torch_dispatch_stack(None))
+            # These are native context managers, which Ctrl-C cannot leave half entered.
+            with _C._InferenceMode(False), _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS), _C.DisableTorchFunction():
+                return function(*args, **kwargs)
+        finally:
+            while taken_off:
+                _C._push_on_torch_dispatch_stack(taken_off.pop())
+
+    return never_compile(call)
 
 
 class Schema(NamedTuple):
@@ -29,7 +100,8 @@ class Schema(NamedTuple):
     arguments: list[str]
     defaults: dict[str, Any]
     written: list[str]
-    is_view: bool
+    #: The arguments that a result may be a view of.
+    viewed: list[str]
 
 
 def schema_of(operator: Any) -> Schema:
@@ -39,81 +111,129 @@ def schema_of(operator: Any) -> Schema:
         [each.name for each in schema.arguments],
         {each.name: each.default_value for each in schema.arguments},
         [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write],
-        any(each.alias_info and not each.alias_info.is_write for each in schema.arguments),
+        [each.name for each in schema.arguments if each.alias_info and not each.alias_info.is_write],
     )
 
 
-def make_wrapper(cls: Any, shape: Iterable[int], strides: Iterable[int] | None, like: torch.Tensor) -> Any:
-    """A tensor without memory. Native code that asks for its address gets an error, and not a null pointer."""
-    wrapper = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=like.dtype, device=like.device)  # type: ignore[arg-type]
-    torch._C._set_throw_on_mutable_data_ptr(wrapper)
-    return wrapper
+def is_overload(operator: object) -> bool:
+    """False for a higher-order operator, such as `torch.cond`, whose arguments may be anything."""
+    return isinstance(operator, torch._ops.OpOverload)
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return int(torch._C._storage_id(tensor)) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
+def has_kernel(operator: Any, device_type: str) -> bool:
+    return bool(_has_kernel_for(operator.name(), _C._dispatch_key_for_device(device_type)))
 
 
-def is_intercepted() -> bool:
-    """Whether a tracer, a transform, a dispatch mode or a checkpoint is watching this thread's operations."""
-    saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or torch.autograd.forward_ad._current_level >= 0
-        or (saved_tensor_hooks(False) if saved_tensor_hooks else _has_saved_tensor_hooks())
-    )
-
-
-def _has_saved_tensor_hooks() -> bool:
-    with contextlib.suppress(RuntimeError), torch.autograd.graph.disable_saved_tensors_hooks(""):
+def is_composite(operator: Any) -> bool:
+    """Whether native code can run it by calling other operators. Such an operator arrives only in inference mode."""
+    if operator is _COMPATIBLE:  # it stands for an assignment to `.data`, and looks at the tensors itself
         return False
-    return True
+    return bool(_C._dispatch_has_kernel(operator.name()) and _has_kernel_for(operator.name(), _COMPOSITE))
 
 
-def call_directly(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """With its hooks, and without `CALL_OVERRIDE`."""
-    return module._call_impl(*args, **kwargs)
+def composite_kernel(operator: Any, device_type: str) -> Callable[..., Any] | None:
+    """That code, unless the device has a kernel of its own.
+
+    `operator.decompose` would prefer the compiler's version in Python, which can draw other random numbers.
+    """
+    return None if has_kernel(operator, device_type) else functools.partial(operator._op_dk, _COMPOSITE)
 
 
-def forward_hooks(modules: Iterable[Any]) -> list[Any]:
-    """Those of these modules, and the global ones."""
-    tables = [table for each in modules for table in (each._forward_hooks, each._forward_pre_hooks)]
-    return [hook for table in (*tables, *global_hook_tables()) for hook in table.values()]
+def native_call(operator: Any) -> Callable[..., Any]:
+    """The operator without its frame in Python."""
+    return operator._op  # type: ignore[no-any-return]
 
 
-def global_hook_tables() -> list[dict[int, Any]]:
-    return [_modules._global_forward_hooks, _modules._global_forward_pre_hooks]
+_make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+_guard_mutable_address = _C._set_throw_on_mutable_data_ptr
+#: Only a CUDA build has this one, which guards the read-only address too.
+_guard_address = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
+_NO_ADDRESS = "torchferry.parallel has split this tensor. Call its `data_ptr()` in Python first, to make it whole."
 
 
-def backward_hooks(modules: Iterable[Any]) -> list[Any]:
-    tables = [table for each in modules for table in (each._backward_hooks, each._backward_pre_hooks)]
-    tables += _modules._global_backward_hooks, _modules._global_backward_pre_hooks
-    return [hook for table in tables for hook in table.values()]
+def make_wrapper(
+    cls: type[T], shape: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+) -> T:
+    """A tensor without memory. Native code that asks for its address gets an error, and not a null pointer."""
+    wrapper = _make_wrapper(cls, shape, stride, offset, None, dtype, torch.strided, device)
+    if _guard_address is None:
+        _guard_mutable_address(wrapper)
+    else:
+        _guard_address(_C._storage_address(wrapper), _NO_ADDRESS)
+    return wrapper  # type: ignore[no-any-return]
 
 
-@contextlib.contextmanager
-def without_gradient_hooks(leaves: Iterable[Any]) -> Iterator[None]:
-    tables = [table for each in leaves for table in (each._backward_hooks, each._post_accumulate_grad_hooks) if table]
-    saved = [dict(table) for table in tables]
-    try:
-        for table in tables:
-            table.clear()
-        yield
-    finally:
-        for table, hooks in zip(tables, saved, strict=True):
-            table.update(hooks)
+def without_memory(nbytes: int) -> torch.Tensor:
+    """Bytes on the CPU that can be viewed but not read. Unlike a meta tensor's, its views are made by native code."""
+    storage = _C._construct_storage_from_data_pointer(0, torch.device("cpu"), nbytes)
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
-def next_node_number() -> int:
-    return int(torch.autograd._get_sequence_nr())
+_make_subclass: Any = _C.TensorBase._make_subclass
+_set_data: Any = _C.TensorBase.data.__set__
 
 
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
+def over_memory_of(cls: type[T], source: torch.Tensor, *, is_inference: bool) -> T:
+    """An instance of a subclass with the memory and the geometry of `source`."""
+    with _C._InferenceMode(is_inference), _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS):
+        made = _make_subclass(cls, source.new_empty(0).set_(source))
+    _C._set_conj(made, source.is_conj())
+    _C._set_neg(made, source.is_neg())
+    return made  # type: ignore[no-any-return]
 
 
-def retains_graph() -> bool:
-    """During a backward pass: its `retain_graph`."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+def retarget(wrapper: torch.Tensor, source: torch.Tensor) -> None:
+    """Gives a subclass's instance the memory and the geometry of `source`. It keeps its place in autograd's graph."""
+    if type(source) is not type(wrapper):  # an out-of-tree device takes only a tensor with the very same dispatch keys
+        source = over_memory_of(type(wrapper), source, is_inference=wrapper.is_inference())
+    with _C._InferenceMode(wrapper.is_inference()), _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS):
+        _set_data(wrapper, source)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def has_other_holders(tensor: torch.Tensor) -> bool:
+    """Whether native code refers to it, as its views do."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined, no-any-return, unused-ignore]
+
+
+def swap(one: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchanges all that torch knows of two tensors, their places in autograd's graph included."""
+    _C._swap_tensor_impl(one, other)
+
+
+def plain_view(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of all of a tensor, by the operator `PLAIN_VIEW`, which torch itself does not use on a subclass."""
+    return torch.ops.aten._reshape_alias.default(tensor, tensor.shape, tensor.stride())  # type: ignore[no-any-return]
+
+
+PLAIN_VIEW = "_reshape_alias"
+
+
+def before_data_assignment(prepare: Callable[[torch.Tensor], torch.Tensor], device_types: Sequence[str]) -> object:
+    """Passes both sides of each `one.data = other` to `prepare`, until the result is dropped.
+
+    torch asks this operator whether it may assign, and then copies the address without telling any subclass.
+    """
+    library = torch.library.Library("aten", "IMPL")
+
+    def are_compatible(one: torch.Tensor, other: torch.Tensor) -> Any:
+        return _COMPATIBLE._op_dk(_COMPOSITE, prepare(one), prepare(other))
+
+    for kind in device_types:
+        library.impl(_COMPATIBLE, never_compile(are_compatible), f"Autograd{_C._dispatch_key_for_device(kind)}")
+    return library
+
+
+#: The functions of torch's that take a tensor's address, and are neither operators nor its methods.
+TAKE_ADDRESSES = ((torch.utils.dlpack, "to_dlpack"), (torch, "to_dlpack"))
+
+
+def share_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(_C._is_alias_of(one, other))
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base

@@ -31,14 +31,14 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
 
 
-def _module(of: str | None = None) -> Any:
+def module(of: str | None = None) -> Any:
     name = of or kind()
     return getattr(sys.modules["torch"], name, None) if name else None
 
 
 def _call(function: str, *args: object, of: str | None = None) -> Any:
     """None where there is no accelerator, or its module lacks the function, as MPS's does for choosing a device."""
-    found = getattr(_module(of), function, None)
+    found = getattr(module(of), function, None)
     return None if found is None else found(*args)
 
 
@@ -48,7 +48,7 @@ def count(of: str | None = None) -> int:
 
 def can_choose(of: str) -> bool:
     """False for a kind of which a machine has only one, which no collective library serves either."""
-    return hasattr(_module(of), "set_device")
+    return hasattr(module(of), "set_device")
 
 
 def takes_async_copies(device: torch.device) -> bool:
@@ -64,9 +64,20 @@ def visibility(environment: Mapping[str, str]) -> dict[str, str]:
     return {variable: value for variable, value in environment.items() if VISIBILITY.fullmatch(variable)}
 
 
+def visible(of: str) -> tuple[str, list[str]] | None:
+    """The variable that chooses this kind's devices, and its names for those that it shows now. None for the CPU."""
+    if not can_choose(of) or of == "cpu":
+        return None
+    usual = "ZE_AFFINITY_MASK" if of == "xpu" else f"{of.upper()}_VISIBLE_DEVICES"
+    variable = "HIP_VISIBLE_DEVICES" if of == "cuda" and "HIP_VISIBLE_DEVICES" in os.environ else usual
+    if variable not in os.environ:
+        return variable, [str(index) for index in range(count(of))]
+    return variable, [each.strip() for each in os.environ[variable].split(",") if each.strip()]
+
+
 def provider() -> str | None:
     """The module whose import gives torch an out-of-tree accelerator."""
-    found = getattr(getattr(_module(), "device_count", None), "__module__", None)
+    found = getattr(getattr(module(), "device_count", None), "__module__", None)
     return found if found in sys.modules and not found.startswith(("torch.", "__main__", "__mp_main__")) else None
 
 
@@ -85,7 +96,7 @@ def would_spoil_a_fork() -> bool:
     with warnings.catch_warnings():  # Python warns of any other thread
         warnings.simplefilter("ignore", DeprecationWarning)
         if (pid := os.fork()) == 0:
-            os._exit(int(accelerators.is_in_bad_fork(_module())))
+            os._exit(int(accelerators.is_in_bad_fork(module())))
     return os.waitpid(pid, 0)[1] != 0 and count() > 0  # a CUDA build says so on a machine without a GPU too
 
 
@@ -104,6 +115,11 @@ def synchronize(device: torch.device) -> None:
     """Waits for all streams of the device. Its kernels and collectives have so far only been enqueued."""
     if is_accelerator(device):
         _call("synchronize", *([device.index] if can_choose(device.type) else []), of=device.type)
+
+
+def is_capturing() -> bool:
+    """Whether this thread's stream is recording a CUDA graph, during which nothing may wait or communicate."""
+    return is_started() and bool(_call("is_current_stream_capturing"))
 
 
 def move(module: torch.nn.Module, device: torch.device) -> None:
@@ -149,7 +165,7 @@ def set_rng_state(state: torch.Tensor) -> None:
 
 
 def pending_seeds() -> object:
-    return accelerators.pending_seeds(_module())
+    return accelerators.pending_seeds(module())
 
 
 def manual_seed(seed: int) -> None:

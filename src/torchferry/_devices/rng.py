@@ -10,7 +10,6 @@ import dataclasses
 import hashlib
 import importlib
 import os
-import pickle
 import random
 import sys
 from typing import TYPE_CHECKING, Any
@@ -78,6 +77,28 @@ def peek(generator: Any) -> float:
     return float(spare.random())
 
 
+def device_state(device: "torch.device") -> bytes:
+    """The state of the default generator of this very device, which need not be the current one."""
+    import torch
+
+    is_cpu = device.type == "cpu"
+    state = torch.default_generator.get_state() if is_cpu else torch.get_device_module(device).get_rng_state(device)
+    return ctypes.string_at(state.data_ptr(), len(state))
+
+
+def set_device_state(device: "torch.device", data: bytes) -> None:
+    import torch
+
+    state = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    torch.set_rng_state(state) if device.type == "cpu" else accelerator.set_rng_state(state)
+
+
+def seed_device(device: "torch.device", seed: int) -> None:
+    import torch
+
+    torch.default_generator.manual_seed(seed) if device.type == "cpu" else accelerator.manual_seed(seed)
+
+
 class _Deferred:
     """A state that was restored before the accelerator had started. It holds until the user seeds again."""
 
@@ -109,21 +130,6 @@ class GlobalState:
         if device is None:
             device = _context.process.state(_Deferred).device_state(cpu)
         return cls(cpu, random.getstate(), numpy and numpy.get_state(), device)
-
-    def to_bytes(self) -> bytes:
-        """For every step of a loop, where pickling its tensors would take too long."""
-        tensors = (
-            each if each is None else ctypes.string_at(each.data_ptr(), len(each)) for each in (self.cpu, self.device)
-        )
-        return pickle.dumps((self.python, self.numpy, *tensors))
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "GlobalState":
-        import torch
-
-        python, numpy, *tensors = pickle.loads(data)
-        cpu, device = (each and torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in tensors)
-        return cls(cpu, python, numpy, device)
 
     def restore(self, *, seed_device: bool = True) -> None:
         """With `seed_device`, an accelerator that has started since gets the seed that it would have started with."""

@@ -77,10 +77,6 @@ class Holding:
     grace: float
 
 
-class Message:
-    """The base of what a task sends to whoever has submitted it."""
-
-
 class LeftFunction:
     """It has left the user's code, as it was told to."""
 

@@ -143,14 +143,15 @@ def _summary(rank: int, failure: Failure) -> str:
     return f"rank {rank} raised {failure.raised.summary}"
 
 
-def describe_death(rank: int, death: events.Ended, *, was_busy: bool = True) -> str:
-    when = "without returning a result" if was_busy else "between two calls"
+def describe_death(
+    rank: int, death: events.Ended, *, who: str = "rank", when: str = " without returning a result"
+) -> str:
     if death.had_returned:
-        when = "after it had returned, so what it wrote may be incomplete"
+        when = " after it had returned, so what it wrote may be incomplete"
     if death.exitcode >= 0:
         code = "an unknown code" if death.exitcode == handle.UNKNOWN else f"code {death.exitcode}"
-        text = f"rank {rank} exited with {code} {when}."
+        text = f"{who} {rank} exited with {code}{when}."
     else:
         name = next((known.name for known in signal.Signals if known == -death.exitcode), f"signal {-death.exitcode}")
-        text = f"rank {rank} was killed by {name} {when}. {_ADVICE.get(name, '')}".rstrip()
+        text = f"{who} {rank} was killed by {name}{when}. {_ADVICE.get(name, '')}".rstrip()
     return f"{text}\nIt was at:\n{stacks.render(death.stack)}" if death.stack else text

@@ -31,7 +31,7 @@ def join(
     store: Any, rank: int, size: int, device: torch.device, backend: str, timeout: datetime.timedelta | None
 ) -> None:
     hook, is_native = sys.excepthook, accelerator.has_native_backend(backend)
-    with _new_threads_wait_their_turn() if not is_native else contextlib.nullcontext():
+    with new_threads_wait_their_turn(backend):
         dist.init_process_group(
             backend,
             store=store,
@@ -45,14 +45,15 @@ def join(
 
 
 @contextlib.contextmanager
-def _new_threads_wait_their_turn() -> Iterator[None]:
-    """Gives them Linux's batch policy, with the same share of the cores but no right to cut in as they wake.
+def new_threads_wait_their_turn(backend: str) -> Iterator[None]:
+    """Gives gloo's threads Linux's batch policy: the same share of the cores, but no right to cut in as they wake.
 
     gloo's network thread spins on a lock. On full cores it would displace the very thread that holds the lock.
     """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            is_native = accelerator.has_native_backend(backend)
+            if sys.platform == "linux" and not is_native and os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield

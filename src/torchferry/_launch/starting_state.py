@@ -24,14 +24,11 @@ _MUTABLE = (dict, list, set, collections.OrderedDict, collections.defaultdict, c
 _MISSING = object()
 
 
-class ReachableState:
+class _ReachableState:
     """It covers containers, generators, modules, optimizers, and the user's own objects and variables.
 
     It only lists the tensors and arrays. It does not enter the objects whose ids are `skipped`.
     """
-
-    #: Otherwise only those that the code itself may assign.
-    watches_all_variables = False
 
     def __init__(self, roots: object, skipped: Container[int]) -> None:
         self._skipped = skipped
@@ -73,7 +70,7 @@ class ReachableState:
             return self._note_function(obj) if ownership.is_user_code(obj) else code_refs.code_inside(obj)
         elif issubclass(cls, type):
             members = variables.of_class(obj) if ownership.is_user_code(obj) else []
-            watched = [each for each in members if self.watches_all_variables or not callable(each.value)]
+            watched = [each for each in members if not callable(each.value)]
             self._variables += [(obj, each.name, each.value) for each in watched]
             return [*obj.__bases__, *(each.value for each in members)]
         elif self._is_entered(obj):
@@ -92,13 +89,13 @@ class ReachableState:
 
     def _note_function(self, function: types.FunctionType) -> list[object]:
         code, values, used = function.__code__, code_refs.cell_values(function), links.globals_of(function)
-        if self.watches_all_variables or bytecode.writes_closure(code):
+        if bytecode.writes_closure(code):
             cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
             self._cells += [(cell, values[name]) for name, cell in cells if name in values]
         written = {name for inner in bytecode.nested_code(code) for name in bytecode.globals_written(inner)}
         used |= {name: (function.__globals__, name) for name in written}
         written |= bytecode.attributes_written(code)
-        watched = [(holder, key) for holder, key in used.values() if self.watches_all_variables or key in written]
+        watched = [(holder, key) for holder, key in used.values() if key in written]
         self._variables += [(holder, key, holder.get(key, _MISSING)) for holder, key in watched]
         return [*code_refs.code_inside(function), *(holder.get(key) for holder, key in used.values())]
 
@@ -112,15 +109,6 @@ class ReachableState:
     def _have_long_ones_changed(self) -> bool:
         is_resized = any(len(container) != size for container, size in self._long)
         return is_resized or not all(all(map(operator.is_, _sample(now), was)) for now, was in self._sampled)
-
-    def has_changed(self) -> bool:
-        have_drawn = any(digests.generator_checksum(each) != checksum for each, _, checksum in self._generators)
-        return (
-            have_drawn
-            or not self._referents.are_unchanged()
-            or bool(self._changed_variables())
-            or self._have_long_ones_changed()
-        )
 
     def restore(self) -> bool:
         """Returns False if a long container has changed, which cannot be undone."""
@@ -145,7 +133,7 @@ class ReachableState:
         return False
 
 
-class StartingState(ReachableState):
+class StartingState(_ReachableState):
     """For `map`, so that one item cannot affect the next. It also covers the values of tensors and arrays.
 
     Without `copies_values` it takes no memory for those, and can only tell that they have changed.
@@ -190,7 +178,7 @@ class StartingState(ReachableState):
 
 
 def _sample(long: list[Any]) -> list[Any]:
-    """With the last element, since that is where an activation would have been appended."""
+    """With the last element, since that is where a new one would have been appended."""
     return [*digests.spread(long, len(long), _LONG), long[-1]]
 
 

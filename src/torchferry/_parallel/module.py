@@ -1,37 +1,53 @@
-"""`parallel`, and the decision for each call: to split it, and along which dimension, or to run it whole."""
+"""`parallel`, and what happens around a parallel module's call and around a backward pass.
+
+The module itself is not changed. `nn.Module.__call__` looks it up in a table, so every copy of it is a plain module.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
+import contextlib
+import functools
 import os
-import pickle
-import traceback
-from collections.abc import Iterator
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from torchferry._compat import dispatch
-from torchferry._launch import devices, failures
-from torchferry._parallel import attempt, replicas
-from torchferry._parallel.mirror import Mirror, Transparent
-from torchferry._parallel.sharded import Diverged, NotSplit, RowSplit, WritesRows, source_line
-from torchferry._pickling import ownership
-from torchferry._util.user_warnings import NotSplitWarning, warn
+from torchferry import _context
+from torchferry._compat import autograd, dispatch
+from torchferry._devices import accelerator
+from torchferry._launch import devices
+from torchferry._parallel import calls, dispatcher, gradients, one_device, plain, replica, replicas
+from torchferry._parallel.calls import Call, Settings
+from torchferry._parallel.scope import Scope
+from torchferry._parallel.placement import Chunks
+from torchferry._parallel.replicas import LOCK, Devices
+from torchferry._parallel.report import Report
+from torchferry._parallel.storage import SplitStorage
+from torchferry._parallel.tensor import SplitTensor
+from torchferry._workers import threads, warming
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_MOST_CHOICES = 4
-_WHOLE: Any = object()
+#: The settings of each parallel module, by its id.
+_PARALLEL: dict[int, Settings] = {}
 
 
-def parallel(module: Model, *, nprocs: int | None = None, device: str | torch.device | None = None) -> Model:
-    """Has each call of `module`, forward and backward, shared out by rows among several devices. Returns `module`.
+class Adoption:
+    #: Set by `torchferry run`. It is told of each outermost call of a module that is not parallel, and may make it so.
+    adopt: Callable[[nn.Module], None] | None = None
 
-    The script still runs once, with the whole batch, and gets the outputs, gradients and buffers of one device. A call
-    whose rows depend on one another runs whole, with a `NotSplitWarning`, and its submodules are split instead.
+
+def parallel(
+    module: Model, *, nprocs: int | None = None, device: str | torch.device | None = None, exact_random: bool = True
+) -> Model:
+    """Has the work of `module`, forward and backward, shared out by rows among several devices. Returns `module`.
+
+    The script still runs once, with the whole batch, and gets the outputs, gradients, buffers and random numbers of one
+    device. An operator that needs all the rows gets them, with a `NotSplitWarning` if that costs much.
 
     Example:
         ```python
@@ -40,9 +56,11 @@ def parallel(module: Model, *, nprocs: int | None = None, device: str | torch.de
         ```
 
     Args:
-        module: It is changed in place. A copy or a pickle of it is a plain module.
+        module: It stays the same object. A copy or a pickle of it is a plain module.
         nprocs: The number of processes, this one included. By default, one for each visible GPU, else one.
         device: "cpu" or "cuda:0" puts all processes on that device. By default each has its own GPU, if any.
+        exact_random: If false, each process draws dropout and noise only for its own rows. That is faster, and
+            repeats for one seed and one `nprocs`, but the numbers are not those that one device draws.
 
     Raises:
         TypeError: `module` is not a module.
@@ -50,176 +68,157 @@ def parallel(module: Model, *, nprocs: int | None = None, device: str | torch.de
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"parallel() takes a torch.nn.Module, not a {type(module).__name__}")
-    install(module, devices.choose(nprocs, device)[0])
+    chosen = devices.choose(nprocs, device)[0]
+    if len(chosen) == 1:
+        _forget(id(inner(module)))
+    else:
+        register(module, functools.partial(beside, chosen), exact_random=exact_random)
+        warming.prepare(replica.__name__)
     return module
 
 
-def install(module: nn.Module, chosen: list[torch.device]) -> SplitCalls | None:
-    if isinstance(module, nn.DataParallel):
-        module.device_ids = []  # it then only calls its module
-        return install(module.module, chosen)
-    for each in module.modules():
-        if isinstance(vars(each).get(dispatch.CALL_OVERRIDE), SplitCalls):
-            del vars(each)[dispatch.CALL_OVERRIDE]
-    return SplitCalls(module, type(module).__name__, SplitReport(chosen)) if len(chosen) > 1 else None
+def beside(chosen: Sequence[torch.device], own: torch.device) -> Devices | None:
+    """The caller stays on the module's device, and the replicas take the others."""
+    if own.type != chosen[0].type:
+        return None
+    others = list(chosen)
+    others.pop(others.index(own) if own in others else -1)
+    return Devices((own, *others) if accelerator.is_accelerator(own) else (own,) * len(chosen))
 
 
-@dataclasses.dataclass
-class SplitReport:
-    """What has become of one module that `parallel` was given, and of its submodules."""
-
-    devices: list[torch.device]
-    #: By the module's path.
-    usage: dict[str, attempt.Usage] = dataclasses.field(default_factory=dict)
-    reasons: dict[str, str] = dataclasses.field(default_factory=dict)
+def inner(module: nn.Module) -> nn.Module:
+    """An `nn.DataParallel` is a request to share out the module in it."""
+    return inner(module.module) if isinstance(module, nn.DataParallel) else module
 
 
-@dataclasses.dataclass
-class _CallForm:
-    """What is known of the calls that have one mode, and arguments of one form."""
-
-    #: The ways to split them that have not failed, the one in use first.
-    choices: list[attempt.Choice]
-    #: Why the first has, and how many hooks the module had then. With fewer, it is tried again.
-    reason: str | None = None
-    hooks: int = 0
-    #: Whether the choice in use has worked.
-    has_split: bool = False
+def register(module: nn.Module, devices_beside: Callable[[torch.device], Devices | None], *, exact_random: bool) -> Report:
+    install()
+    module = inner(module)
+    _forget(id(module))
+    _PARALLEL[id(module)] = settings = Settings(devices_beside, exact_random, Report(type(module).__name__))
+    weakref.finalize(module, _forget, id(module)).atexit = False
+    return settings.report
 
 
-class SplitCalls(Transparent):
-    """Takes a module's calls."""
-
-    def __init__(self, module: nn.Module, path: str, report: SplitReport) -> None:
-        self._module, self.path, self.report, self._pid = module, path, report, os.getpid()
-        self._mirror: Mirror | None = None
-        self._kinds: dict[object, _CallForm] = {}
-        vars(module)[dispatch.CALL_OVERRIDE] = self
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """For a module with a `__getstate__` of its own."""
-        return type(None), ()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if os.getpid() != self._pid or dispatch.is_intercepted():
-            return dispatch.call_directly(self._module, args, kwargs)
-        arguments = attempt.Arguments(args, kwargs)
-        key = self._module.training, tuple(each.dim() for each in arguments.tensors), len(arguments.walk.objects)
-        kind = self._kinds.get(key)
-        if kind is None or (kind.reason and self._count_hooks() < kind.hooks):
-            kind = self._kinds[key] = _CallForm(_choices_for(arguments.tensors))
-        result, error = self._split(arguments, kind)
-        if result is not _WHOLE:
-            return result
-        if not kind.choices and error is None:
-            self._give_up(kind.reason)
-        result = dispatch.call_directly(self._module, args, kwargs)
-        if error is not None:  # since the whole call has not raised it, splitting has
-            self._reject(kind, error, rest=True)
-            self._give_up(kind.reason)
-        return result
-
-    def _split(self, arguments: attempt.Arguments, kind: _CallForm) -> tuple[Any, str | None]:
-        """The result, or `_WHOLE` and possibly an error that running whole may or may not repeat."""
-        choices, has_resent = kind.choices, False
-        while choices:
-            rows = arguments.tensors[choices[0].position].shape[choices[0].dim]
-            if any(map(nn.parameter.is_lazy, itertools.chain(self._module.parameters(), self._module.buffers()))):
-                break
-            if rows < 2 or len(RowSplit.of(rows, len(self.report.devices)).counts) < 2:
-                if kind.reason is None or kind.has_split:  # a short last batch, or a single prompt
-                    break
-                del choices[0]
-                continue
-            try:
-                mirror = self._mirror_on(
-                    {each.device for each in self._module.parameters()} or {arguments.tensors[0].device}
-                )
-                with mirror.replicas.lock:
-                    usage = self.report.usage.setdefault(self.path, attempt.Usage())
-                    result, kind.has_split = attempt.run(self._module, mirror, arguments, choices[0], usage), True
-                    return result, None
-            except replicas.ReplicaError as failure:
-                if failure.has_died or not _may_be_our_doing(failure.error):
-                    raise failure.error from None
-                if has_resent:
-                    return _WHOLE, _described(failure.error)
-                has_resent = True
-            except NotSplit as reason:
-                if isinstance(reason, WritesRows) and not choices[0].is_generous:
-                    choices[0].is_generous = True
-                elif isinstance(reason, Diverged) and not has_resent:
-                    has_resent = True
-                else:
-                    self._reject(kind, str(reason), rest=not reason.depends_on_dimension)
-            except failures.RankError:
-                raise
-            except Exception as error:
-                return _WHOLE, _described(error)
-        return _WHOLE, None
-
-    def _mirror_on(self, places: set[torch.device]) -> Mirror:
-        [own, *others], wanted = places, self.report.devices[0].type
-        if others or own.type != wanted:
-            where = " and ".join(sorted(map(str, places)))
-            raise NotSplit(f"its weights are on {where}, and must be on one {wanted} device")
-        if self._mirror is None or self._mirror.replicas.device != own:
-            self._mirror = Mirror(replicas.beside(own, self.report.devices))
-        return self._mirror
-
-    def _reject(self, kind: _CallForm, reason: str, *, rest: bool) -> None:
-        kind.reason = reason if kind.has_split else kind.reason or reason
-        kind.hooks, kind.has_split = self._count_hooks(), False
-        del kind.choices[: None if rest else 1]
-
-    def _count_hooks(self) -> int:
-        modules = list(self._module.modules())
-        return len(dispatch.forward_hooks(modules) + dispatch.backward_hooks(modules))
-
-    def _give_up(self, reason: str | None) -> None:
-        """Has the submodules split instead. A call without any batch gets no warning."""
-        for path, child in _callable_children(self._module, self.path):
-            if dispatch.CALL_OVERRIDE not in vars(child):
-                SplitCalls(child, path, self.report)
-        if reason is not None:
-            is_first = not self.report.reasons
-            self.report.reasons.setdefault(self.path, reason)
-            if is_first:
-                rest = "\nIts submodules are split where they can be." * bool([*_callable_children(self._module, "")])
-                warn(f"`{self.path}` runs whole, on one device, because {reason}{rest}", NotSplitWarning)
+def settings_of(module: nn.Module) -> Settings | None:
+    return _PARALLEL.get(id(inner(module)))
 
 
-def _choices_for(tensors: list[torch.Tensor]) -> list[attempt.Choice]:
-    """The last dimension of a tensor of real numbers is taken to hold features."""
-    found: dict[object, attempt.Choice] = {}
-    for dim, (at, each) in itertools.product((0, 1), enumerate(tensors)):
-        if each.dim() > dim + each.is_floating_point() and type(each) is not nn.Parameter:
-            found.setdefault((dim, each.shape[dim]), attempt.Choice(at, dim))
-    return list(found.values())[:_MOST_CHOICES]
+def _forget(key: int) -> None:
+    if (settings := _PARALLEL.pop(key, None)) is not None:
+        settings.replicas = None  # they remember its calls, and the cycle would keep them until a collection
 
 
-def _callable_children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-    for name, child in module.named_children():
-        if getattr(child.forward, "__func__", None) is nn.Module.forward:  # such as a `ModuleList`
-            yield from _callable_children(child, f"{path}.{name}")
-        elif next(child.parameters(), None) is not None:
-            yield f"{path}.{name}", child
+@functools.cache
+def install() -> None:
+    """Patches torch, for good. Without a parallel module or a split tensor, each patch does what torch does."""
+    usual, adoption = nn.Module.__call__, _context.process.state(Adoption)
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if id(module) in _PARALLEL:
+            return call_parallel(usual, module, args, kwargs)
+        if adoption.adopt is not None and not torch.compiler.is_compiling() and not dispatch.count_modes():
+            adoption.adopt(module)
+            if id(module) in _PARALLEL:
+                return call_parallel(usual, module, args, kwargs)
+        return usual(module, *args, **kwargs)
+
+    call_parallel = dispatch.outside_compiler(_call)
+    nn.Module.__call__ = call  # type: ignore[method-assign]
+    autograd.around_backward(_backward)
+    dispatcher.install()
+    plain.install()
+    one_device.keep_data_parallel_on_one(lambda module: settings_of(module) is not None)
+    one_device.keep_trainers_on_one(lambda: bool(_PARALLEL) or adoption.adopt is not None)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_PARALLEL.clear)  # a fork, such as a loader's worker, computes by itself
 
 
-def _may_be_our_doing(error: BaseException) -> bool:
-    """Whether a replica may have raised this only because it lacks something that the caller has."""
-    module = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_globals["__name__"]
-    lacks = (NotSplit, AttributeError, NameError, TypeError, ImportError, KeyError, ReferenceError, pickle.PickleError)
-    return isinstance(error, lacks) or (
-        module.partition(".")[0] != "torch"
-        and not ownership.is_users(module)
-        and not module.startswith("torchferry._parallel")
-    )
+def _call(usual: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    settings, modes = _PARALLEL[id(module)], dispatch.modes()
+    if len(modes) == 1 and isinstance(scope := modes[0], Scope) and scope.call is None:
+        # A checkpoint repeats the call in a backward pass, whose mode serves.
+        try:
+            scope.call = Call(settings, args, kwargs)
+            return usual(module, *args, **kwargs)
+        finally:
+            scope.call = None
+    # Another mode, a tracer or a CUDA graph is recording this thread's operators, and must see all of them.
+    if modes or dispatch.is_tracing() or accelerator.is_capturing():
+        return usual(module, *args, **kwargs)
+    plain.watch_extensions()
+    call, began = Call(settings, args, kwargs), time.perf_counter()
+    try:
+        with _sharing_cores(settings.replicas), torch.jit.optimized_execution(False):  # its fusers take addresses
+            result = dispatch.call_under(Scope(call), usual, (module, *args), kwargs)
+    finally:
+        call.end()
+    if call.work and settings.replicas is not None:
+        settings.report.calls += 1
+        settings.report.seconds += time.perf_counter() - began
+        with LOCK:
+            settings.replicas.flush()
+    if not call.has_turned:  # otherwise the next call looks for the batch where it is
+        settings.report.note_whole(call.whole, call.work)
+    return result
 
 
-def _described(error: BaseException) -> str:
-    text = str(error).partition("\n")[0]
-    return (
-        f"splitting it raised {type(error).__name__}: {text}, at {source_line(traceback.walk_tb(error.__traceback__))}"
-    )
+@contextlib.contextmanager
+def _sharing_cores(found: replicas.Replicas | None) -> Iterator[None]:
+    """On the CPU, the caller leaves the replicas their share of the cores."""
+    before = torch.get_num_threads()
+    if found is None or found.device.type != "cpu" or before <= (share := _threads_for(found.size)):
+        yield
+        return
+    try:
+        torch.set_num_threads(share)
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+_threads_for = functools.cache(threads.threads_for)
+
+
+@dispatch.never_compile
+def _backward(run: Callable[[], Any], roots: Sequence[Any], inputs: Sequence[Any] | None) -> Any:
+    if autograd.is_in_backward():  # the outermost pass finishes the gradients of a reentrant checkpoint too
+        return run()
+    with LOCK:
+        found = [each for each in replicas.running() if _may_be_in_a_graph(each)]
+        for each in found:
+            each.follow_flags()
+    scope = Scope(None, found, from_split=any(type(each) is SplitTensor for each in roots))
+    began, before = time.perf_counter(), [each.work for each in found]
+    pending = _context.process.state(gradients.Gradients)
+    try:
+        with _sharing_cores(found[0] if found else None):
+            results = dispatch.call_under(scope, run, (), {}) if found and not dispatch.count_modes() else run()
+    except BaseException:
+        with LOCK, contextlib.suppress(Exception):
+            pending.finish()
+        raise
+    with LOCK:
+        pending.finish()
+        if inputs is not None:
+            results = _with_whole_sums(results)
+    for each, work in zip(found, before, strict=True):
+        if each.work > work and (latest := calls.recent(each)):
+            latest[-1].settings.report.seconds += time.perf_counter() - began
+            latest[-1].settings.report.note_whole(scope.whole, each.work - work, is_backward=True)
+    return results
+
+
+def _may_be_in_a_graph(found: replicas.Replicas) -> bool:
+    """A checkpoint may have dropped every split tensor, and must still repeat its draws."""
+    is_split = any(type(each) is SplitStorage and each.layout is not None for each in found.numbered())
+    return is_split or bool(calls.with_draws(found))
+
+
+def _with_whole_sums(results: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Of what `autograd.grad` returns, the weights' gradients become plain. Those that have rows stay split."""
+    sums = [each for each in results if type(each) is SplitTensor and type(each._ferry_storage.layout) is not Chunks]
+    gradients.start_sums(sums)
+    pairs = zip(sums, gradients.completed(list(sums)), strict=True)
+    wholes = {id(each): whole for each, whole in pairs if not each.requires_grad}
+    return tuple(wholes.get(id(each), each) for each in results)

@@ -1,21 +1,73 @@
-"""One call of an operator on sharded tensors, and what a rule can do with it."""
+"""One call of an operator on split tensors, as a rule sees it, and the recipe that a rule answers with.
+
+A rule looks only at shapes, strides, dtypes, placements and plain arguments. It computes nothing. So its answer holds
+for every later call of the same form, and is worked out once.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+import enum
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from torchferry._compat import dispatch
-from torchferry._parallel.sharded import MixesRows, Placement, Rows, RowSplit, ShardedTensor, Spread, source_line
+from torchferry._parallel import kernels, tensor
+from torchferry._parallel.placement import Partial, Placement, Private, Rows
+from torchferry._parallel.program import ByRank, Through
 
-#: Among a tensor's `origins`: it comes from the input that decides the split, or has been through a layer's weights.
-PRIMARY, COMPUTED = 1, 2
-#: Gives the operation's result, or `NotImplemented` if it would need other processes' rows.
-Rule = Callable[["Operation"], Any]
+
+class Role(enum.Enum):
+    """What an operand or a result is to each process, where that is not its rows."""
+
+    TERM = "a term of a sum over the processes"
+    SAME = "all of it, which every process computes alike"
+    WORKSPACE = "its own, which only its backward kernel reads"
+
+
+TERM, SAME, WORKSPACE = Role.TERM, Role.SAME, Role.WORKSPACE
+#: For an operand, None is all of it. For a result, None is one that does not depend on the rows: the caller's serves.
+Share = Rows | Role | None
+
+
+class Recipe(NamedTuple):
+    """Each process runs the operator once, on its share of each operand."""
+
+    processes: int
+    #: For each of `Operation.tensors`.
+    wanted: list[Share]
+    #: For each result. A single share stands for all of them.
+    outputs: Sequence[Share] | Share
+    #: Arguments that are not as given.
+    changes: Mapping[str, Any]
+    through: Through | None = None
+    #: Where the kernel computes in a wider dtype than one device returns: that of the results, and that of the sums.
+    dtype: torch.dtype | None = None
+    sum_dtype: torch.dtype | None = None
+    #: `Partial.precision`, where that is not the sums' dtype.
+    precision: torch.dtype | None = None
+    #: The rows that a workspace belongs to.
+    rows: Rows | None = None
+
+
+class Steps(NamedTuple):
+    """The operator takes several others, with a collective between them: `function(run, **arguments)`.
+
+    `run(operator, *args)` dispatches an operator, or a function of `kernels`.
+    """
+
+    function: Callable[..., Any]
+
+
+#: Returns None if the operator would need other processes' rows.
+Rule = Callable[["Operation"], Recipe | Steps | None]
 AnyRule = TypeVar("AnyRule", bound=Rule)
 RULES: dict[str, Rule] = {}
+#: For the few rules that depend on more than forms: a function of the arguments by name, which is called every time.
+CONTEXTS: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
 
 def rule(names: str) -> Callable[[AnyRule], AnyRule]:
@@ -26,87 +78,147 @@ def rule(names: str) -> Callable[[AnyRule], AnyRule]:
     return add
 
 
-class Peers(Protocol):
-    split: RowSplit
-    is_forward: bool
+#: They return views, though their schemas do not say so.
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift")
+#: They only change a tensor's shape and strides.
+_RESTRIDING = ("t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_")
+#: What autograd calls as it sets a `.grad`, or adds to one.
+_ACCUMULATING = ("detach", "clone", "copy_", "add", "add_")
 
-    def whole(self, tensor: ShardedTensor, operation: Operation) -> torch.Tensor: ...
 
-    def total(self, parts: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Each tensor's sum over the processes."""
+class Operator:
+    """What is known of one of torch's operators, or of a function of `kernels`, whatever its arguments."""
+
+    def __init__(self, call: Any) -> None:
+        self.call, self._overload = call, None if inspect.isfunction(call) else call
+        if self._overload is None:
+            arguments = list(inspect.signature(call).parameters)
+            self.schema, self.kernel = dispatch.Schema(f"kernels.{call.__name__}", arguments, {}, [], []), call
+        else:
+            self.schema, self.kernel, self.call = dispatch.schema_of(call), call.__name__, dispatch.native_call(call)
+        self.name = name = self.schema.name
+        tags = getattr(call, "tags", ())
+        if name.startswith("_foreach") and self.schema.written == ["self"]:
+            self.call = functools.partial(_with_new_versions, call)
+        #: Only torch's own are known to the replicas, and only of those is it known what they read.
+        self.is_builtin = "::" not in name
+        self.is_view = self.is_builtin and (self.schema.viewed in (["self"], ["input"]) or name in _UNDECLARED_VIEWS)
+        self.restrides, self.accumulates = name in _RESTRIDING, name in _ACCUMULATING
+        #: Whether it needs only the shape, the strides and the dtype of its operand.
+        self.reads_nothing = self.is_builtin and (name.startswith("new_") or name.endswith("_like"))
+        self.draws = torch.Tag.nondeterministic_seeded in tags and "backward" not in name
+        is_pointwise = torch.Tag.pointwise in tags and torch.Tag.data_dependent_output not in tags
+        found = RULES.get(name) or (RULES["pointwise"] if is_pointwise else None)
+        self.rule = found if self.is_builtin and self.schema.written in ([], ["self"]) else None
+        self.has_plans = self.rule is not None or self.is_view or self.restrides
+        self.context = CONTEXTS.get(name)
+        self.is_composite = self._overload is not None and dispatch.is_composite(call)
+        #: Whether a call without a split operand is worth a look. `dispatcher` sets it.
+        self.may_start = False
+
+    @functools.cache  # noqa: B019
+    def composite(self, device_type: str) -> Callable[..., Any] | None:
+        """The code that runs it by calling other operators, if this kind of device has no kernel for it."""
+        return dispatch.composite_kernel(self._overload, device_type) if self.is_composite else None
+
+    def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return self.schema.defaults | dict(zip(self.schema.arguments, args, strict=False)) | kwargs
+
+    def tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each tensor among the arguments, with the name of its argument."""
+        for name, value in (*zip(self.schema.arguments, args, strict=False), *kwargs.items()):
+            for each in value if type(value) in (list, tuple) else (value,):
+                if isinstance(each, torch.Tensor):
+                    yield name, each
+
+
+def _with_new_versions(call: Any, tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> None:
+    """These operators count on the ones that they call to tell autograd of the write, which below autograd none does."""
+    call(tensors, *args, **kwargs)
+    torch.autograd.graph.increment_version(tensors)
+
+
+class Lead(NamedTuple):
+    """The operand whose rows the others are to follow."""
+
+    name: str
+    rows: Rows
 
 
 class Operation:
     def __init__(
-        self, peers: Peers, operator: Any, schema: dispatch.Schema, args: Sequence[Any], kwargs: dict[str, Any]
+        self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], lead: Lead | None, context: Any
     ) -> None:
-        self.peers, self.split, self.operator, self.schema = peers, peers.split, operator, schema
-        self.given, self._positional = dict(zip(schema.arguments, args, strict=False)) | kwargs, len(args)
-        #: Each tensor, with the name of its argument.
-        self.tensors: list[tuple[str, torch.Tensor]] = []
-        for name, value in self.given.items():
-            if isinstance(value, torch.Tensor):
-                self.tensors.append((name, value))
-            elif type(value) in (list, tuple):
-                self.tensors += [(name, each) for each in value if isinstance(each, torch.Tensor)]
-        self.sharded = [(name, each) for name, each in self.tensors if type(each) is ShardedTensor]
-        #: The arguments and the result of each time that `local` has run the operator.
-        self.runs: list[tuple[list[Any], dict[str, Any], Any]] = []
-        self.origins = 0
-        for _, each in self.sharded:
-            self.origins |= each.origins
+        self.operator, self.name, self.context, self._lead = operator, operator.name, context, lead
+        self.args, self.kwargs, self._given = args, kwargs, operator.named(args, kwargs)
+        self.tensors = list(operator.tensors(args, kwargs))
+        self.placements: list[Placement | None] = [tensor.placement_of(each) for _, each in self.tensors]
 
     def __getitem__(self, name: str) -> Any:
-        return self.given[name] if name in self.given else self.schema.defaults.get(name)
+        return self._given.get(name)
 
-    def lead(self) -> tuple[str, ShardedTensor, Rows]:
-        """The operand whose rows the others are to follow: the one that is written, or else the costliest to gather."""
-        candidates = [(name, each) for name, each in self.sharded if type(each.placement) is Rows]
-        name, tensor = candidates[0]
-        if len(candidates) > 1:
-            written = self.schema.written
-            name, tensor = max(
-                candidates, key=lambda c: (c[0] in written, c[1].origins & (PRIMARY | COMPUTED), c[1].numel())
-            )
-        return name, tensor, tensor.placement  # type: ignore[return-value]
+    def __contains__(self, name: str) -> bool:
+        return name in self._given
 
-    def part(self, tensor: Any, wanted: Placement | None) -> Any:
-        """This process's part of an operand, or with None all of it. So is one that is broadcast along the rows."""
-        if type(tensor) is ShardedTensor:
-            if tensor.placement in (wanted, Spread.PRIVATE):
-                return tensor.local
-            tensor = self.peers.whole(tensor, self)
-        if wanted is None or not isinstance(tensor, torch.Tensor):
-            return tensor
-        if isinstance(wanted, Spread):
-            return tensor.clone() if self.split.rank == 0 else torch.zeros_like(tensor)
-        if not 0 <= wanted.dim < tensor.dim() or tensor.shape[wanted.dim] == 1:
-            return tensor
-        if tensor.shape[wanted.dim] != self.split.size(wanted, is_local=False):
-            raise MixesRows(f"`{self.schema.name}` takes only some of the rows, at {source_line()}")
-        return self.split.cut(tensor, wanted)
+    def has_rows(self) -> bool:
+        return self._lead is not None or any(type(each) in (Rows, Private) for each in self.placements)
 
-    def local(self, wanted: Callable[[str, torch.Tensor], Placement | None], changes: Mapping[str, Any] = {}) -> Any:
-        """Runs the operator on the parts that `wanted` names, with some arguments changed."""
-        given = self.given | dict(changes)
-        for name in {name: None for name, _ in self.tensors if name not in changes}:
-            if isinstance(value := given[name], torch.Tensor):
-                given[name] = self.part(value, wanted(name, value))
-            else:
-                given[name] = [each if each is None else self.part(each, wanted(name, each)) for each in value]
-        positional = [given.pop(name) for name in self.schema.arguments[: self._positional]]
-        self.runs.append((positional, given, result := self.operator(*positional, **given)))
-        return result
+    def lead(self) -> tuple[str, torch.Tensor, Rows]:
+        """Unless one was chosen, it is the operand that is written, or else the costliest to move."""
+        if self._lead is not None:
+            name, rows = self._lead
+            if self[name].shape[rows.dim] != rows.size:
+                raise ValueError("A guess must not decide a value.")
+            return name, self[name], rows
+        pairs = zip(self.tensors, self.placements, strict=True)
+        candidates = [(name, each, rows) for (name, each), rows in pairs if type(rows) is Rows]
+        written = self.operator.schema.written
+        return max(candidates, key=lambda c: (c[0] in written, c[1].is_floating_point(), c[1].numel()))
 
-    def wrap(self, result: Any, placements: Placement | Sequence[Placement | None] | None) -> Any:
-        """One placement stands for all outputs. The forward pass adds up a partial sum at once."""
-        if self.schema.written == ["self"]:
-            return self["self"]
-        if isinstance(result, (list, tuple)):
-            each = placements if isinstance(placements, list) else [placements] * len(result)
-            return type(result)([self.wrap(*pair) for pair in zip(result, each, strict=False)])
-        if placements is None or result is None:
-            return result
-        if placements is Spread.PARTIAL and self.peers.is_forward:
-            return self.peers.total([result])[0]
-        return ShardedTensor.of(result, placements, self.split, self.origins)  # type: ignore[arg-type]
+    def workspace(self) -> Rows | None:
+        """The rows of the forward pass that has made a workspace among the operands."""
+        return next((each.rows for each in self.placements if type(each) is Private), None)
+
+    def recipe(
+        self,
+        rows: Rows | Partial | int,
+        wanted: Callable[[str, torch.Tensor], Share],
+        outputs: Sequence[Share] | Share,
+        changes: Mapping[str, Any] = {},
+        **more: Any,
+    ) -> Recipe | None:
+        """`rows` says how many processes take part. None if an operand does not have the rows that are wanted of it."""
+        shares = [wanted(name, each) for name, each in self.tensors]
+        for (_, each), share in zip(self.tensors, shares, strict=True):
+            if isinstance(share, Rows) and not (0 <= share.dim < each.dim() and each.shape[share.dim] == share.size):
+                return None
+        processes = rows if isinstance(rows, int) else rows.processes
+        return Recipe(processes, shares, outputs, changes, rows=rows if isinstance(rows, Rows) else None, **more)
+
+    def widened(self, recipe: Recipe | None, factors: Sequence[float] | None = None) -> Recipe | None:
+        """Has 16-bit operands cast to float32, so that no term of a sum over rows is rounded, or overflows."""
+        half = next((each.dtype for _, each in self.tensors if each.dtype in kernels.HALVES), None)
+        if recipe is None or (half is None and factors is None):
+            return recipe
+        recipe = recipe._replace(through=functools.partial(kernels.adjusted, half is not None, factors))
+        if half is None:
+            return recipe
+        weight = next((each for name, each in self.tensors if name in ("weight", "bias")), None)
+        dtypes = [each.dtype for name, each in self.tensors if each.is_floating_point() and each.dim()]
+        is_mixed_norm = "norm" in self.name
+        dtype = half if is_mixed_norm else functools.reduce(torch.promote_types, dtypes, half)
+        return recipe._replace(dtype=dtype, sum_dtype=weight.dtype if is_mixed_norm and weight is not None else dtype)
+
+
+def local_sizes(shape: Sequence[int], rows: Rows) -> ByRank:
+    return ByRank(tuple(rows.local_shape(shape, rank) for rank in range(rows.processes)))
+
+
+def broadcast_to(rows: Rows, dims: int) -> Callable[[str, torch.Tensor], Share]:
+    """What is wanted of operands that are broadcast to a tensor with these rows and this many dimensions."""
+
+    def wanted(name: str, operand: torch.Tensor) -> Share:
+        dim = rows.dim + operand.dim() - dims
+        return None if dim < 0 or operand.shape[dim] == 1 else rows.at(dim)
+
+    return wanted

@@ -1,132 +1,222 @@
-"""The operators that sum over rows, and stay exact by adding up the processes' sums: means, losses and batch norm."""
+"""The operators that sum over rows, such as means, losses and batch normalization, and what can be done with such sums.
+
+Each process adds up its own rows. The result is a partial sum, which stays one for as long as only linear operators are
+applied to it. So a weight's gradient travels once, however many operators lie between its layer and its `.grad`.
+"""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torchferry._parallel import rules
-from torchferry._parallel.operation import Operation, rule
-from torchferry._parallel.rules import PARTIAL
+from torchferry._parallel import kernels, placement, rules, tensor
+from torchferry._parallel.operation import SAME, TERM, Operation, Recipe, Share, Steps, rule
+from torchferry._parallel.placement import Partial, Replicated, Rows
+from torchferry._parallel.program import ByRank
 
 aten = torch.ops.aten
+Run = Callable[..., Any]
 _NONE, _MEAN, _SUM = range(3)
 
 
-def _share(op: Operation) -> float:
-    return op.split.counts[op.split.rank] / sum(op.split.counts)
+def _shares(rows: Rows) -> tuple[float, ...]:
+    return tuple(count / sum(rows.counts) for count in rows.counts)
 
 
-def _accumulating(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+@rule("sum mean")
+def _sum(op: Operation) -> Recipe | None:
+    if (recipe := rules.along(op)) is not None:
+        return recipe
+    _, lead, rows = op.lead()
+    if (recipe := op.recipe(rows, lambda *_: rows, TERM)) is None:
+        return None
+    if (dtype := op["dtype"] or lead.dtype) in kernels.HALVES:
+        recipe = recipe._replace(changes={"dtype": torch.float32}, sum_dtype=dtype)
+    if op.name == "mean":
+        return recipe._replace(through=functools.partial(kernels.adjusted, False, _shares(rows)))
+    return recipe
 
 
-@rule("sum mean any all")
-def _sum(op: Operation) -> Any:
-    if (result := rules.along(op)) is not NotImplemented:
-        return result
-    rows = op.lead()[2]
-    own = op.local(lambda *_: rows)
-    if op.schema.name in ("any", "all"):
-        [count] = op.peers.total([own.int()])
-        return (count > 0 if op.schema.name == "any" else count == len(op.split.counts)).to(own.dtype)
-    return op.wrap(own * _share(op) if op.schema.name == "mean" else own, PARTIAL)
+@rule("any all")
+def _any(op: Operation) -> Recipe | Steps | None:
+    _, lead, rows = op.lead()
+    if op["dim"] == []:  # unlike a sum, these then reduce nothing
+        return op.recipe(rows, lambda *_: rows, rows)
+    if (recipe := rules.along(op)) is not None:
+        return recipe
+    if op.name == "any":
+        return op.recipe(rows, lambda *_: rows, TERM, precision=torch.bool)
+    return None if lead.dtype is torch.uint8 else Steps(_all)
 
 
-_LOSSES = "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy"
+def _all(run: Run, self: torch.Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    dims = sorted(rules.dims_in(dim, self.dim()))
+    return run(aten.logical_not.default, run(aten.any.dims, run(aten.logical_not.default, self), dims, keepdim))
 
 
-@rule(f"{_LOSSES} binary_cross_entropy_with_logits")
-def _loss(op: Operation) -> Any:
-    if op["reduction"] == _NONE:
-        return rules.pointwise(op)
-    own = rules.pointwise(op, {"reduction": _NONE}).local
-    return op.wrap(own.mean() * _share(op) if op["reduction"] == _MEAN else own.sum(), PARTIAL)
+_LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy")
 
 
-@rule(" ".join(f"{name}_backward" for name in _LOSSES.split()))
-def _loss_backward(op: Operation) -> Any:
-    gradient = rules.pointwise(op)
-    if op["reduction"] == _MEAN:  # the kernel has divided by this process's number of elements
-        return op.wrap(gradient.local * _share(op), gradient.placement)
-    return gradient
+@rule(" ".join((*_LOSSES, "binary_cross_entropy_with_logits")))
+def _loss(op: Operation) -> Recipe | None:
+    recipe = rules.pointwise(op)
+    if recipe is None or op["reduction"] == _NONE:
+        return recipe
+    return op.widened(recipe._replace(outputs=TERM), _shares(op.lead()[2]) if op["reduction"] == _MEAN else None)
 
 
-@rule("nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward")
-def _nll_loss(op: Operation) -> Any:
-    """The mean is over the targets that count, of which a process with more padding has fewer."""
+@rule(" ".join(f"{name}_backward" for name in _LOSSES))
+def _loss_backward(op: Operation) -> Recipe | None:
+    """For a mean, the kernel divides by this process's number of elements."""
+    recipe = rules.pointwise(op)
+    return op.widened(recipe, _shares(op.lead()[2])) if op["reduction"] == _MEAN else recipe
+
+
+@rule("nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward kernels.loss_terms")
+def _nll_loss(op: Operation) -> Recipe | Steps | None:
     name, _, rows = op.lead()
-    if rows.dim != 0 or op["self"].dim() < 2 or name == "weight":
-        return NotImplemented
-    run = functools.partial(op.local, lambda name, _: None if name in ("weight", "total_weight") else rows)
-    if "total_weight" in op.given:
-        return op.wrap(run(), rows)
-    if op["reduction"] == _NONE:
-        return op.wrap(run(), [rows, None])
-    own = run({"reduction": _SUM})
-    total, weight = op.peers.total([each.to(_accumulating(each.dtype)) for each in own])
-    return (total / weight if op["reduction"] == _MEAN else total).to(own[0].dtype), weight.to(own[1].dtype)
+    if rows.dim != 0 or name == "weight" or op["self" if "self" in op else "input"].dim() < 2:
+        return None
+    if op.name.endswith("forward") and op["reduction"] != _NONE:
+        return Steps(_reduced_nll_loss)
+    outputs: list[Share] = [rows, None] if "reduction" in op else [TERM]
+    return op.recipe(rows, lambda name, each: rows if name != "weight" and each.dim() else None, outputs)
 
 
-def _per_channel(op: Operation) -> Any:
-    """Instance norm is a batch norm in which each row has channels of its own."""
+def _reduced_nll_loss(run: Run, self: Any, target: Any, weight: Any, reduction: int, ignore_index: int) -> Any:
+    """The mean is over the targets that count, of which a process with more padding has fewer."""
+    terms = run(kernels.loss_terms, self, target, weight, ignore_index)
+    return run(kernels.loss_of_terms, terms, reduction == _MEAN, self.dtype)
+
+
+# Batch normalization
+
+
+def _per_channel(op: Operation) -> Recipe | None:
+    """Instance normalization is a batch normalization in which each row has channels of its own."""
     rows = op.lead()[2]
     if op["running_mean"] is not None:
-        return NotImplemented
-    result = op.local(lambda _, tensor: rows if tensor.dim() > 1 else rows.at(0))
-    return op.wrap(result, [rows, rows.at(0), rows.at(0), rules.PRIVATE])
+        return None
+    return op.recipe(rows, lambda _, each: rows if each.dim() > 1 else rows.at(0), [rows, rows.at(0), rows.at(0), None])
 
 
 @rule("native_batch_norm cudnn_batch_norm miopen_batch_norm")
-def _batch_norm(op: Operation) -> Any:
-    name, whole, rows = op.lead()
+def _batch_norm(op: Operation) -> Recipe | Steps | None:
+    name, _, rows = op.lead()
     if name != "input" or rows.dim == 1:
-        return _per_channel(op) if name == "input" else NotImplemented
+        return _per_channel(op) if name == "input" and op.name.startswith("native") else None
+    if any(tensor.placement_of(op[name]) for name in ("running_mean", "running_var")):
+        return None
     if not op["training"]:
-        return op.wrap(op.local(lambda name, _: rows if name == "input" else None), [rows, None, None, None])
-    momentum, eps = (op[name] for name in op.schema.arguments[6:8])
-    weight, bias = (op.part(op[name], None) for name in ("weight", "bias"))
-    dtype = (
-        whole.dtype if whole.is_cpu and (weight is None or weight.dtype == whole.dtype) else _accumulating(whole.dtype)
-    )
-    # Each process's mean and variance. Adding up squares instead would lose precision where the mean is large.
-    own = torch.batch_norm_update_stats(whole.local.to(_accumulating(whole.dtype)), None, None, 0.0)
-    table = own[0].new_zeros(2, len(op.split.counts), whole.shape[1])
-    table[:, op.split.rank] = torch.stack(own)
-    means, variances = op.peers.total([table])[0]
-    shares = torch.tensor(op.split.counts, device="cpu").to(means)[:, None] / sum(op.split.counts)
-    mean = (shares * means).sum(0)
-    variance = (shares * (variances + (means - mean).square())).sum(0)
-    if op["running_mean"] is not None:
-        count = whole.numel() // whole.shape[1]
-        for running, now in (op["running_mean"], mean), (op["running_var"], variance * count / (count - 1)):
-            running.data.mul_(1 - momentum).add_(now, alpha=momentum)
-    output = aten.native_batch_norm(whole.local, weight, bias, mean.to(dtype), variance.to(dtype), False, 0.0, eps)[0]
-    reserve = [output.new_empty(0, dtype=torch.uint8)] * op.schema.name.startswith("cudnn")
-    return op.wrap(output, rows), mean.to(dtype), (variance + eps).rsqrt().to(dtype), *reserve
+        return op.recipe(rows, lambda name, _: rows if name == "input" else None, [rows, None, None, None])
+    return Steps(functools.partial(_batch_norm_in_training, op.name.startswith("cudnn"), rows.processes))
+
+
+def _batch_norm_in_training(has_reserve: bool, processes: int, run: Run, **given: Any) -> Any:
+    input, weight, bias, running_mean, running_var, _, momentum, eps = given.values()
+    is_mixed = any(each is not None and each.dtype != input.dtype for each in (weight, bias, running_mean))
+    dtype = input.dtype if input.is_cpu and not is_mixed else placement.accumulating(input.dtype)
+    table = run(kernels.moments, input, processes, 0)
+    *results, exact = run(kernels.normalized, input, table, weight, bias, eps, dtype)
+    if running_mean is not None:
+        # The caller's own copy serves, without a wait. A replica that has failed has counted no rows.
+        mean, variance = exact._ferry_storage.local if tensor.is_split(exact) else exact
+        count = input.numel() // input.shape[1]
+        for running, now in (running_mean, mean), (running_var, variance * (count / (count - 1))):
+            running.mul_(1 - momentum).add_(now, alpha=momentum)
+    return (*results, torch.empty(0, dtype=torch.uint8, device=input.device)) if has_reserve else tuple(results)
 
 
 @rule("native_batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward")
-def _batch_norm_backward(op: Operation) -> Any:
+def _batch_norm_backward(op: Operation) -> Recipe | Steps | None:
     _, lead, rows = op.lead()
     if rows.dim == 1 or lead.dim() == 1:
-        return _per_channel(op) if lead.dim() > 1 else NotImplemented
+        return _per_channel(op) if lead.dim() > 1 and op.name.startswith("native") else None
     if op["train"] is False:
-        return op.wrap(op.local(lambda _, tensor: rows if tensor.dim() > 1 else None), [rows, PARTIAL, PARTIAL])
-    names = ("grad_out", "save_invstd", "eps") if "train" in op.given else ("grad_output", "save_var", "epsilon")
-    gradient, values = op.part(op[names[0]], rows), op.part(op["input"], rows)
-    weight, mean, invstd = (op.part(op[name], None) for name in ("weight", "save_mean", names[1]))
-    wanted = op["output_mask"] or [True] * 3
-    scale = torch.ones_like(mean) if weight is None else weight
-    own = aten.native_batch_norm_backward(
-        gradient, values, scale, None, None, mean, invstd, True, op[names[2]], [False, True, True]
-    )
-    for_weight, for_bias = op.peers.total(list(own[1:]))
-    for_input = None
-    if wanted[0]:
-        scale, count = scale * invstd, math.prod(lead.shape) // lead.shape[1]
-        slope, offset = -scale * invstd * for_weight / count, -scale * for_bias / count
-        for_input = aten.native_batch_norm(values, slope, offset, mean, torch.full_like(mean, 0.5), False, 0.0, 0.5)[0]
-        for_input.addcmul_(gradient, scale.view(-1, *[1] * (lead.dim() - 2)))
-    return op.wrap(for_input, rows), for_weight if wanted[1] else None, for_bias if wanted[2] else None
+        return op.widened(op.recipe(rows, lambda _, each: rows if each.dim() > 1 else None, [rows, TERM, TERM]))
+    return Steps(_batch_norm_gradients)
+
+
+def _batch_norm_gradients(run: Run, **given: Any) -> Any:
+    names = ("grad_out", "save_invstd", "eps") if "train" in given else ("grad_output", "save_var", "epsilon")
+    gradient, invstd, eps = (given[name] for name in names)
+    input, mean, wanted = given["input"], given["save_mean"], given.get("output_mask", [True] * 3)
+    terms = run(kernels.norm_gradient_terms, gradient, input, mean, invstd, eps)
+    count = input.numel() // input.shape[1]
+    results = run(kernels.norm_gradients, gradient, input, terms, given["weight"], mean, invstd, count, wanted[0])
+    return tuple(each if is_wanted else None for each, is_wanted in zip(results, wanted, strict=True))
+
+
+@rule("kernels.moments kernels.normalized kernels.norm_gradient_terms kernels.norm_gradients")
+def _part_of_batch_norm(op: Operation) -> Recipe | None:
+    name, _, rows = op.lead()
+    if name not in ("gradient", "input") or rows.dim == 1:
+        return None
+    is_first = "table" not in op and "terms" not in op
+    changes = {"rank": ByRank(tuple(range(rows.processes)))} if "rank" in op else {}
+    outputs: list[Share] = [TERM] if is_first else [rows, SAME, SAME, SAME]
+    return op.recipe(rows, lambda name, _: rows if name in ("gradient", "input") else None, outputs, changes)
+
+
+# Without rows
+
+
+def without_rows(op: Operation) -> Recipe | None:
+    """For an operator whose split operands are all partial sums, or the same in every process."""
+    return _linear(op) or _in_every_process(op)
+
+
+_LINEAR = ("clone", "neg", "sum", "cat", "stack", "slice_backward", "select_backward", "copy_", "add", "add_", "sub")
+
+
+def _linear(op: Operation) -> Recipe | None:
+    sums = {each for each in op.placements if isinstance(each, Partial)}
+    if len(sums) != 1 or not (partial := sums.pop()).dtype.is_floating_point:
+        return None
+    is_wide = partial.precision is partial.dtype is placement.accumulating(partial.dtype)
+    largest = max(each.numel() for (_, each), how in zip(op.tensors, op.placements, strict=True) if how == partial)
+    others = [each for (_, each), how in zip(op.tensors, op.placements, strict=True) if how != partial]
+    if any(not is_wide or each.dtype is not partial.dtype or each.numel() > largest for each in others):
+        return None
+    changes: dict[str, Any] = {}
+    dtype, precision, number = op["dtype"] or partial.dtype, partial.precision, op["other"]
+    if op.name == "_to_copy" and dtype.is_floating_point and dtype.itemsize >= partial.dtype.itemsize:
+        changes["dtype"] = placement.accumulating(dtype)
+        if dtype.itemsize == partial.dtype.itemsize and dtype is not partial.dtype:
+            return None
+    elif dtype is not partial.dtype:
+        return None
+    elif op.name in ("mul", "div"):
+        # Terms of opposite signs would give NaN where one device has an infinity.
+        if type(number) not in (int, float) or not (is_wide and math.isfinite(number) and number) or op["rounding_mode"]:
+            return None
+    elif op.name == "new_empty_strided":  # autograd makes one to copy a gradient into
+        if list(op["size"]) != list(op["self"].shape) or 0 in op["stride"]:
+            return None
+        changes["dtype"] = placement.accumulating(dtype)
+    elif op.name not in _LINEAR or not math.isfinite(abs(op["alpha"] or 1)):
+        return None
+    elif number is not None and not torch.is_tensor(number):
+        if type(number) not in (int, float) or not is_wide:
+            return None
+        changes["other"] = ByRank((number, *[0] * (partial.processes - 1)))
+    elif op.name == "sum":
+        changes["dtype"] = None
+    return op.recipe(partial, lambda *_: TERM, TERM, changes, sum_dtype=dtype, precision=precision)
+
+
+def _in_every_process(op: Operation) -> Recipe | None:
+    """Arithmetic on a loss or a mean goes on without a wait. A large whole operand is not worth sending for that."""
+    is_small = all(how or each.numel() <= 1 for (_, each), how in zip(op.tensors, op.placements, strict=True))
+    is_pointwise = op.operator.rule is rules.pointwise and not op.operator.draws and not op.name.endswith("_like")
+    if not (op.name == "kernels.loss_of_terms" or (is_pointwise and is_small)):
+        return None
+    counts = {each.processes for each in op.placements if isinstance(each, Replicated)}
+    if len(counts) > 1:
+        return None
+    return op.recipe(min(counts or {each.processes for each in op.placements if each}), lambda *_: None, SAME)
+
+
+rule("kernels.loss_of_terms")(lambda _: None)

@@ -1,174 +1,249 @@
-"""A replica, in its rank: it repeats each pass that the caller announces, on its own rows."""
+"""A replica, in its own process: it follows the caller's instructions, and runs none of the user's code.
 
-import contextlib
-import contextvars
+An operator that raises does not end the replica. Its error takes the place of its outputs, and of whatever is computed
+from those. The replica still enters every collective, with zeros, so that the others are not left waiting. The caller
+asks about a tensor before it uses the value, and so learns of the error.
+"""
+
+from __future__ import annotations
+
+import ctypes
 import dataclasses
 import os
 import pickle
-from collections.abc import Callable, Container
-from typing import Any
+import platform
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import nn
 
-from torchferry import _context
-from torchferry._devices import rng
-from torchferry._launch import kept
-from torchferry._launch.task import InternalTask, Outcome, Packed
-from torchferry._parallel import channel, passes
-from torchferry._parallel.mode import SplitMode, Trace
-from torchferry._parallel.sharded import Placement
-from torchferry._pickling.pack_context import Reduced
-from torchferry._transport import checked
-from torchferry._workers import errors
+from torchferry._compat import dispatch, flags
+from torchferry._devices import accelerator, rng
+from torchferry._launch.local.rendezvous import Rendezvous
+from torchferry._parallel import kernels, placement, protocol
+from torchferry._parallel.group import Group, part_sizes
+from torchferry._parallel.placement import Chunks, Geometry, Rows
+from torchferry._parallel.program import Operand, Program, Step
+from torchferry._workers import threads
+from torchferry._workers.errors import CapturedError
 from torchferry._workers.link import Link
-from torchferry._writeback.snapshot import Snapshot
-from torchferry._writeback.transfer import FinalState
+from torchferry._workers.worker import Role, WorkerContext
 
-_INPUTS: contextvars.ContextVar[list[torch.Tensor]] = contextvars.ContextVar("inputs")
-
-
-def find_input(index: int) -> torch.Tensor:
-    return _INPUTS.get()[index]
+#: The exit code of a replica that has sent `Leaving`.
+LEFT = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def placeholder(is_parameter: bool, shape: tuple[int, ...], dtype: torch.dtype, is_cpu: bool) -> torch.Tensor:
-    """What one of a module's tensors arrives as. Each forward pass brings its values."""
-    values = torch.empty(shape, dtype=dtype, device="cpu" if is_cpu else _context.device())
-    return nn.Parameter(values, requires_grad=False) if is_parameter else values
+def keep_freed_memory() -> None:
+    """Has glibc reuse a step's activations. Handing them back and faulting them in again costs up to a tenth of it."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it would reach by itself
 
 
-@dataclasses.dataclass
-class ModuleCopy(InternalTask):
-    number: int
-    module: nn.Module
-    tensors: list[torch.Tensor]
+@dataclasses.dataclass(frozen=True)
+class ReplicaRole(Role):
+    rank: int
+    size: int
+    device: str
+    #: The variables that show it that device, where the caller's do not.
+    variables: dict[str, str]
+    rendezvous: Rendezvous
+    threads: int
 
-    def roots(self) -> dict[str, object]:
-        return {type(self.module).__name__: self.module}
+    own_group: ClassVar[bool] = True
+    imports: ClassVar[tuple[str, ...]] = (kernels.__name__,)
 
-    def run(self) -> None:
-        self._inbox, self._parcel = channel.Inbox(), None
-        #: Each parameter on an accelerator, with the shared memory that it is a copy of.
-        self.copied: list[tuple[torch.Tensor, torch.Tensor]] = []
-        kept.here().add(self.number, self)
+    def thread_count(self) -> int:
+        return self.threads
 
-    def refresh(self, request: channel.Forward, fd: int) -> None:
-        """On the CPU, a parameter is the shared memory itself. `forward` may write to the others."""
-        views, is_as_before = self._inbox.read(request.weights, fd), self._parcel == request.weights
-        self._parcel = request.weights  # type: ignore[assignment]
-        for tensor, view, slot, wants in zip(
-            self.tensors, views, request.weights.slots, request.requires_grad, strict=True
-        ):
-            is_shared = slot.is_cpu and type(tensor) is nn.Parameter
-            if not is_as_before:
-                tensor.requires_grad_(False).data = view.to(
-                    "cpu" if slot.is_cpu else _context.device(), copy=not is_shared
-                )
-            elif not is_shared:
-                tensor.data.copy_(view)
-            tensor.requires_grad = wants
-        pairs = zip(self.tensors, views, strict=True)
-        self.copied = [(each.data, view) for each, view in pairs if type(each) is nn.Parameter and not each.is_cpu]
+    def descriptors(self) -> list[int]:
+        return [] if self.rendezvous.fd is None else [self.rendezvous.fd]
+
+    def run(self, worker_ctx: WorkerContext) -> int:
+        warnings.simplefilter("ignore")  # the caller runs the same operators, and gives their warnings once
+        link, device = worker_ctx.link, torch.device(self.device)
+        replica = None
+        try:
+            os.environ.update(self.variables)
+            threads.share(self.threads, worker_ctx.state)
+            accelerator.choose(device)
+            if device.type == "cpu":
+                keep_freed_memory()
+            store = self.rendezvous.store(next(iter(worker_ctx.descriptors), None))
+            link.report(protocol.Started())
+            replica = _Replica(link, Group(store, self.rank, self.size, device, self.rendezvous.backend))
+            replica.serve()
+        except EOFError:
+            os._exit(0)
+        except Exception as error:
+            # A failed kernel can ruin a device's context. Its error then explains the one that a collective raises.
+            link.report(protocol.Leaving((replica and replica.error) or CapturedError.capture(error)))
+        os._exit(LEFT)  # the group's destructor would wait for collectives that can no longer end
 
 
-class _Aborted(BaseException):
-    pass
+class _Failure(NamedTuple):
+    """Takes the place of a tensor that could not be computed."""
+
+    error: CapturedError
 
 
-class Serve(InternalTask):
-    """Lasts until the caller has something else for the rank."""
+class _Values(dict[int, Any]):
+    """The tensors and the programs, by number. A tensor that is still arriving is waited for when it is first used."""
 
-    def perform(
-        self,
-        snapshot: Snapshot | None,
-        tracked: Container[int],
-        pack: Callable[[Outcome, dict[int, Reduced]], Packed],
-    ) -> Packed:
-        self.run()
-        return pack(Outcome(FinalState([]), None, None), {})
+    def __init__(self) -> None:
+        super().__init__({protocol.NOTHING: None})
+        self.arriving: dict[int, Callable[[], None]] = {}
 
-    def run(self) -> None:
-        _context.process.state(_Replica).serve()
+    def __missing__(self, number: int) -> Any:
+        self.arriving[number]()
+        return self[number]
 
 
 class _Replica:
-    def __init__(self) -> None:
-        assert isinstance(_context.process.parent, Link)
-        self._link, self._device = _context.process.parent, _context.device()
-        self._inbox, self._outbox = channel.Inbox(), channel.Outbox()
-        self._graphs: dict[int, passes.Graph] = {}
-        if self._device.type == "cpu":
-            channel.keep_freed_memory()
+    def __init__(self, link: Link, group: Group) -> None:
+        self._link, self._group, self._rank, self._device = link, group, group.rank, group.device
+        self._values = _Values()
+        #: The first error that the caller has not heard of.
+        self.error: CapturedError | None = None
+        #: Whether any value may be a `_Failure`. Until then, operands need not be checked.
+        self._has_failures = False
+        self._default_dtype = torch.get_default_dtype()
 
+    @dispatch.on_kernels
     def serve(self) -> None:
+        handlers: dict[type, Callable[..., None]] = {
+            protocol.Define: self._define,
+            protocol.Free: self._free,
+            protocol.SetFlags: flags.apply,
+            protocol.SetGenerator: self._set_generator,
+            protocol.Put: self._put,
+            protocol.Broadcast: self._broadcast,
+            protocol.Scatter: self._scatter,
+            protocol.Gather: self._gather,
+            protocol.Reduce: self._reduce,
+            protocol.AllReduce: self._all_reduce,
+            protocol.Forgive: self._forgive,
+            protocol.Confirm: self._confirm,
+            tuple: self._run,
+        }
         while True:
-            request, descriptors = self._link.next_command()
-            try:
-                if isinstance(request, channel.Stop):
-                    return
-                if isinstance(request, channel.Abort):
-                    raise _Aborted
-                if isinstance(request, channel.Pass):
-                    self._run(request, descriptors)
-            except _Aborted:
-                self._link.report(channel.Contribution())
-            except BaseException as error:
-                self._link.report(channel.Contribution(error=errors.CapturedError.capture(error)))
-            finally:
-                for fd in descriptors:
-                    os.close(fd)
+            for instruction in pickle.loads(self._link.next_bytes()):
+                handlers[type(instruction)](*instruction)
 
-    def _run(self, request: channel.Pass, descriptors: list[int]) -> None:
-        graphs, modules = request.dropped
-        for number in graphs:
-            self._graphs.pop(number, None)
-        if modules:
-            kept.here().release(modules)
-        parts = self._inbox.take(request.parcel, descriptors.pop(0), self._device)
-        inputs = passes.leaves_from(parts, request.inputs, request.split)
-        mode = SplitMode(request.split, self._exchange, self._device, is_forward=isinstance(request, channel.Forward))
-        mode.likely_dim = request.likely_dim
-        if isinstance(request, channel.Forward):
-            (copy := kept.here().values[request.module]).refresh(request, descriptors.pop(0))
-            arguments = _unpack(request, inputs, descriptors)
-            rng.GlobalState.from_bytes(request.random_state).restore()
-            with request.modes.entered():
-                _, graph, positions = passes.forward(mode, copy.module, arguments, inputs, copy.tensors)
-            mode.finish(graph.outputs, positions)
-            is_needed, graph.copied = bool(positions), copy.copied
+    def _define(self, number: int, step: Step) -> None:
+        self._values[number] = Program(step, self._rank, self._device)
+
+    def _free(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._values.pop(number, None)
+            self._values.arriving.pop(number, None)
+
+    def _set_generator(self, state: bytes | int) -> None:
+        if isinstance(state, int):
+            rng.seed_device(self._device, rng.derive(state, self._rank))
         else:
-            assert isinstance(request, channel.Backward)
-            for weight, view in (earlier := self._graphs[request.graph]).copied:
-                weight.copy_(view)
-            with request.modes.entered():
-                graph = passes.backward(mode, earlier, request, inputs)
-            graph.copied = earlier.copied
-            mode.finish(graph.outputs)
-            if not (request.retain_graph or earlier.is_shared):
-                del self._graphs[request.graph]
-            is_needed = request.create_graph
-        if is_needed:
-            self._graphs[request.number] = graph
+            rng.set_device_state(self._device, state)
 
-    def _exchange(
-        self, trace: Trace, parts: list[torch.Tensor], placements: list[Placement], to_all: bool
-    ) -> list[Any]:
-        parcel = self._outbox.write([*parts, *trace.samples])
-        self._link.report(channel.Contribution(trace.operations, parcel), [self._outbox.fd])
-        if not to_all:
-            return []
-        answer, descriptors = self._link.next_command()
-        if not isinstance(answer, channel.JoinedParts):
-            raise _Aborted
-        return self._inbox.take(answer.parcel, descriptors[0], self._device)
+    def _run(self, number: int, first: int, *operands: int) -> None:
+        values = self._values
+        program, stored = values[number], [values[each] for each in operands]
+        step = program.step
+        failure = next((each for each in stored if type(each) is _Failure), None) if self._has_failures else None
+        parts: list[Any] = [failure] * len(step.outputs)
+        if failure is None and not program.is_idle:
+            if step.default_dtype is not self._default_dtype:
+                torch.set_default_dtype(step.default_dtype)
+                self._default_dtype = step.default_dtype
+            try:
+                parts = program.to_store(program.run(stored))
+            except Exception as error:
+                failure, self._has_failures = _Failure(CapturedError.capture(error)), True
+                self.error, parts = self.error or failure.error, [failure] * len(parts)
+        for at, part in enumerate(parts, first):
+            values[at] = part
+        if failure is not None and step.written is not None:
+            values[operands[step.written]] = failure
+
+    def _forgive(self) -> None:
+        self.error = None
+
+    def _confirm(self, serial: int, numbers: list[int]) -> None:
+        failed = {number: each.error for number in numbers if type(each := self._values.get(number)) is _Failure}
+        self._link.report(protocol.Status(serial, self.error, failed))
+        self.error = None
+
+    def _put(self, number: int, data: bytes, dtype: torch.dtype, is_on_host: bool) -> None:
+        device = "cpu" if is_on_host else self._device
+        tensor = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device=device)
+        self._values[number] = tensor
+
+    def _expect(self, work: Any, data: torch.Tensor, entries: list[tuple[int, int, torch.dtype]]) -> None:
+        values = self._values
+
+        def arrive() -> None:
+            work.wait()
+            parts = data[: sum(size for _, size, _ in entries)].split_with_sizes([size for _, size, _ in entries])
+            for (number, size, dtype), part in zip(entries, parts, strict=True):
+                if values.arriving.get(number) is arrive:  # otherwise it has been freed, or sent again
+                    del values.arriving[number]
+                    # Its own storage, since one tensor that stays would otherwise keep the whole buffer.
+                    own = part if len(entries) == 1 else part.clone()
+                    values[number] = placement.view_of(own, Geometry.flat(size // dtype.itemsize, dtype))
+
+        for number, _, _ in entries:
+            values.pop(number, None)
+            values.arriving[number] = arrive
+
+    def _broadcast(self, entries: list[tuple[int, int, torch.dtype]]) -> None:
+        for number, _, _ in entries:
+            self._values.pop(number, None)  # first, so that its memory can serve for the new values
+        data = self._group.buffer(sum(size for _, size, _ in entries))
+        self._expect(self._group.broadcast(data), data, entries)
+
+    def _scatter(self, number: int, nbytes: int, chunks: Chunks, dtype: torch.dtype) -> None:
+        sizes = part_sizes(nbytes, chunks)
+        data = self._group.buffer(max(sizes))
+        own = sizes[self._rank] if self._rank < len(sizes) else 0
+        self._expect(self._group.scatter(data), data, [(number, own, dtype)])
+
+    def _gather(self, number: int, view: Operand) -> None:
+        stored = self._values[number]
+        self._group.gather(rows_to_send(stored if torch.is_tensor(stored) else None, view, self._group)).wait()
+
+    def _terms(self, number: int, size: int, dtype: torch.dtype) -> torch.Tensor:
+        if torch.is_tensor(stored := self._values[number]):
+            return placement.view_of(stored, Geometry.flat(size, dtype))
+        return self._group.buffer(size, dtype).zero_()
+
+    def _reduce(self, numbers: list[int], sizes: list[int], dtype: torch.dtype) -> None:
+        terms = [self._terms(number, size, dtype) for number, size in zip(numbers, sizes, strict=True)]
+        self._group.reduce(torch.cat(terms) if len(terms) > 1 else terms[0], to_all=False)
+        for number in numbers:
+            if type(self._values[number]) is not _Failure:
+                self._values[number] = None
+
+    def _all_reduce(self, number: int, geometry: Geometry, precision: torch.dtype) -> None:
+        size = geometry.nbytes // geometry.dtype.itemsize
+        terms = self._terms(number, size, placement.accumulating(geometry.dtype))
+        self._group.reduce(terms, to_all=True).wait()
+        if type(self._values[number]) is not _Failure:
+            self._values[number] = kernels.completed_sum(terms, geometry, precision)
 
 
-def _unpack(request: channel.Forward, inputs: list[torch.Tensor], descriptors: list[int]) -> Any:
-    with contextlib.ExitStack() as stack:
-        stack.callback(_INPUTS.reset, _INPUTS.set(inputs))
-        if request.is_plain:
-            return pickle.loads(request.arguments)
-        received = checked.Received(request.arguments, descriptors.copy())
-        descriptors.clear()
-        return received.unpack()
+def rows_to_send(stored: torch.Tensor | None, view: Operand, group: Group) -> torch.Tensor:
+    """A process's bytes for a `Gather`, padded to the largest part. Without a tensor they are only padding."""
+    packed, rows = view.geometry.packed(), view.wanted
+    assert isinstance(rows, Rows)
+    chunks = placement.chunks_for(packed, rows)
+    assert chunks is not None
+    sizes = part_sizes(packed.nbytes, chunks)
+    if stored is None:
+        return group.buffer(max(sizes))
+    read, own = view.reader(group.rank, group.device), placement.local_view(packed, chunks, group.rank, rows)
+    part = stored if read is None else read(stored)
+    data = placement.bytes_of(part if own.has_strides(part.stride()) else placement.copy_as(part, own), own.nbytes)
+    return data if len(data) == max(sizes) else torch.cat([data, group.buffer(max(sizes) - len(data))])
+
+

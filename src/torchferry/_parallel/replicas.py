@@ -1,209 +1,338 @@
-"""The caller's side of the replicas. All modules that use the same devices share them, and they end with the last."""
+"""The caller's side of its replicas: it starts them, streams instructions to them, and notices when one has died.
 
+Ctrl-C may come between any two lines of the caller. Adding an instruction to the queue is atomic. Writing a batch, and
+entering the collective that it ends with, are done in `atomically`, which puts the interrupt off. Waiting is not, and
+an interrupted wait can simply be repeated. So an interrupt loses no value.
+
+A replica's death ends them all, since the group cannot be mended. The object then only says what has been lost, and the
+next call makes a new one.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
 import contextlib
-import dataclasses
-import functools
+import ctypes
+import datetime
 import itertools
+import multiprocessing.connection
 import os
+import pickle
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
 from torchferry import _context
-from torchferry._launch import events, failures
-from torchferry._launch.local.children import Child
-from torchferry._launch.local.ranks import LocalRanks
-from torchferry._parallel import channel, replica, sharded
-from torchferry._parallel.mode import Trace
-from torchferry._parallel.sharded import Diverged, Placement, RowSplit
-from torchferry._pickling import script
-from torchferry._pickling.pack_context import Reduced
+from torchferry._compat import flags
+from torchferry._devices import accelerator
+from torchferry._launch import events, failures, groups
+from torchferry._launch.local.rendezvous import Rendezvous
+from torchferry._parallel import protocol, replica
+from torchferry._parallel.group import Group
+from torchferry._pickling import packing, script
+from torchferry._pickling.destination import Destination
+from torchferry._pickling.pack_context import Route
 from torchferry._util import interrupts
-from torchferry._workers import threads
+from torchferry._workers import fork_safety, start, threads
+from torchferry._workers.dispatcher import Dispatcher
+from torchferry._workers.errors import CapturedError
+from torchferry._workers.handle import Worker
+
+T = TypeVar("T")
+
+#: Held while a thread runs a split operator or moves a split tensor. It keeps the instructions in one order.
+LOCK = threading.RLock()
+#: How often a wait for a collective looks for Ctrl-C and for dead replicas.
+_PATIENCE = datetime.timedelta(milliseconds=50)
+#: A batch is sent once it has this much work, or this many instructions. Sending takes as long as a few operators.
+_WORK_AT_ONCE, _INSTRUCTIONS_AT_ONCE = 1 << 20, 64
 
 
-class ReplicaError(BaseException):
-    """Carries an exception from a replica, or its death, out through the model's own code."""
+class Devices(NamedTuple):
+    """The caller's device and then each replica's, with the variables that make a replica see its own."""
 
-    def __init__(self, error: BaseException, *, has_died: bool = False) -> None:
-        self.error, self.has_died = error, has_died
+    each: tuple[torch.device, ...]
+    variables: tuple[tuple[str, str], ...] = ()
 
 
-@dataclasses.dataclass
-class _Member:
-    rank: int
-    child: Child
-    inbox: channel.Inbox = dataclasses.field(default_factory=channel.Inbox)
-    #: Whether it has yet to answer an `Abort`.
-    is_aborting: bool = False
-    dropped: tuple[list[int], list[int]] = dataclasses.field(default_factory=lambda: ([], []))
+class _Processes:
+    """What has to be closed. It is apart from `Replicas`, so that it can be once nothing refers to those."""
+
+    def __init__(self) -> None:
+        self.pid, self.workers = os.getpid(), list[Worker]()
+        self.group: Group | None = None
+        self.messages: list[tuple[int, Any]] = []
+        self.resources = contextlib.ExitStack()
+        self.dispatcher = Dispatcher(lambda worker, message, _: self.messages.append((self.rank_of(worker), message)))
+        self._aborting = threading.Lock()
+
+    def rank_of(self, worker: Worker) -> int:
+        return self.workers.index(worker) + 1
+
+    def abort_after_a_death(self, group: Group) -> None:
+        """Runs in a thread. NCCL's kernels would wait for ever, and with them any of the script's own waits."""
+        with self._aborting:
+            multiprocessing.connection.wait([worker.sentinel for worker in self.workers])
+            group.abort()
+
+    def close(self) -> None:
+        if os.getpid() != self.pid:
+            # In a fork, the group's destructor would wait for threads that only the parent has.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            return
+        with self.resources:
+            for worker in self.workers:
+                worker.kill()
+            for worker in self.workers:
+                worker.wait(2)
+            with self._aborting:
+                self.dispatcher.close()
+                for worker in self.workers:
+                    worker.close()
+            if self.group is not None:
+                self.group.close()
 
 
 class Replicas:
-    def __init__(self, device: torch.device, others: Sequence[torch.device]) -> None:
-        self.device, self.size, self.lock = device, len(others) + 1, threading.Lock()
-        self.ranks = LocalRanks(others, None, "drop")
-        script.never_run_in(self.ranks.destination)
-        self.numbers = itertools.count()
-        #: Changes whenever a replica has been started, which then has no module and no graph.
-        self.generation = 0
-        self._members: list[_Member] = []
-        #: Those that take part in the present pass, and how its rows are split.
-        self._present: list[_Member] = []
-        self._split = RowSplit(())
-        self._outbox = channel.Outbox()
-        self._deaths: dict[int, failures.Failure] = {}
-        if device.type == "cpu":
-            channel.keep_freed_memory()
-        weakref.finalize(self, _close, os.getpid(), self.ranks, self._outbox)
+    """All modules on the same devices share one. Its processes end when no module and no split tensor needs them."""
 
-    def are_serving(self) -> bool:
-        """Raises if one has died since the last call."""
-        if self._members:
-            self.ranks.listen(0)
-            self._check_alive()
-        return bool(self._members)
+    _numbers_of_groups = itertools.count()
 
-    def send_module(self, copy: replica.ModuleCopy, substitutes: Mapping[int, Reduced]) -> None:
-        """Starts the replicas if need be, and gives them the caller's code and process state too."""
-        self.finish_aborting()
-        earlier, self._members = {member.child: member for member in self._members}, []
-        for child in self.ranks.processes().values():
-            child.send(channel.Stop())
+    def __init__(self, devices: Devices) -> None:
+        self.device, self.size, self.number = devices.each[0], len(devices.each), next(self._numbers_of_groups)
+        #: The instructions that have yet to be sent.
+        self.queue: list[Any] = []
+        #: Why the replicas are gone, once they are.
+        self.fate: str | None = None
+        #: A measure of the work that has been shared out, in elements read and written.
+        self.work = self._work_sent = 0
+        self._next_number, self._serials = 0, itertools.count()
+        #: What has a number, and those of them that have since been dropped. The callback is native code, because
+        #: Python prints and ignores a Ctrl-C that comes during a callback of its own.
+        self._numbered: dict[weakref.ref[Any], int] = {}
+        self._dropped: list[weakref.ref[Any]] = []
+        self._flags: dict[str, object] = {}
+        #: What has been worked out for each operator and each form of its operands.
+        self.plans: dict[object, Any] = {}
+        self._states: dict[type, Any] = {}
+        self._processes = _Processes()
+        self._close = weakref.finalize(self, self._processes.close)
+        self._close.atexit = False  # an exit handler may still read a split tensor, and replicas end with their caller
         try:
-            self.ranks.call(copy, copy.roots, substitutes=substitutes)
-        finally:
-            self.ranks.catch_up()
-            if len(children := self.ranks.processes()) == self.size - 1:
-                self.generation += not earlier.keys() >= set(children.values())
-                self._deaths.clear()
-                for rank, child in sorted(children.items()):
-                    child.drop_messages()
-                    self.ranks.submit(rank, replica.Serve(), functools.partial(self._deaths.__setitem__, rank))
-                    self._members.append(earlier.get(child) or _Member(rank, child))
+            self.group = self._start(devices)
+        except BaseException:
+            self._close()
+            raise
 
-    def drop(self, number: int, *, is_module: bool) -> None:
-        """For finalizers. The replicas hear of it with the next pass."""
-        for member in self._members:
-            member.dropped[is_module].append(number)
+    def _start(self, devices: Devices) -> Group:
+        processes, is_shared = self._processes, len(set(devices.each)) < self.size
+        rendezvous = Rendezvous.open(accelerator.backend(self.device, is_shared=is_shared), None, processes.resources)
+        count = threads.threads_for(self.size)
+        roles = [
+            replica.ReplicaRole(rank, self.size, str(device), dict(devices.variables), rendezvous, count)
+            for rank, device in enumerate(devices.each)
+        ]
+        script.never_run_in(destination := Destination())
+        with destination.addressed(), contextlib.closing(packing.pack_plain(None, Route.LAUNCH)) as nothing:
+            processes.workers += start.start_workers(nothing, roles[1:], processes.dispatcher)
+        if self.device.type == "cpu":
+            replica.keep_freed_memory()
+        self._hear_all(lambda message: isinstance(message, protocol.Started))
+
+        def join() -> None:
+            try:
+                accelerator.choose(self.device)
+                group = Group(rendezvous.store(rendezvous.fd), 0, self.size, self.device, rendezvous.backend)
+            except BaseException as error:
+                joined.set_exception(error)
+            else:
+                joined.set_result(group)
+
+        # In a thread, because nothing interrupts it, and it would wait without end for a replica that has just died.
+        joined: concurrent.futures.Future[Group] = concurrent.futures.Future()
+        with fork_safety.unused_in_forks(processes.resources):
+            _context.start_hidden_thread(join)
+            while not concurrent.futures.wait([joined], _PATIENCE.total_seconds()).done:
+                self._listen(0)
+        with self._watching():
+            processes.group = group = joined.result()
+        if group.is_native:
+            _context.start_hidden_thread(processes.abort_after_a_death, group)
+        groups.settle_at_exit()
+        return group
+
+    def state(self, kind: type[T]) -> T:
+        """What another file keeps for as long as these replicas live. It declares that as a class."""
+        state: T = self._states[kind] if kind in self._states else self._states.setdefault(kind, kind())
+        return state
+
+    def pids(self) -> list[int]:
+        return [worker.pid for worker in self._processes.workers]
+
+    @property
+    def is_usable(self) -> bool:
+        return self.fate is None and self._processes.pid == os.getpid()
+
+    def number_for(self, owner: object) -> int:
+        """A new number. The replicas free what they keep under it once `owner` has gone."""
+        self._next_number = number = self._next_number + 1
+        self._numbered[weakref.ref(owner, self._dropped.append)] = number
+        return number
+
+    def numbered(self) -> Iterator[Any]:
+        """The owners that still exist, the newest first."""
+        return (owner for ref in reversed(list(self._numbered)) if (owner := ref()) is not None)
+
+    def follow_flags(self) -> None:
+        """Has the replicas take on torch's settings as they are now."""
+        found = flags.capture(of_compiler=False)
+        del found["get_default_dtype"], found["get_num_threads"]  # a step has the first, and a replica its own second
+        if found != self._flags:
+            self.queue.append(protocol.SetFlags(found))
+            self._flags = found
+
+    def check(self) -> None:
+        if self.fate is not None:
+            raise failures.RankError(f"This tensor is lost. Some of it was in the replicas, and {self.fate}")
 
     @contextlib.contextmanager
-    def running(
-        self, request: channel.Pass, split: RowSplit, tensors: list[torch.Tensor], descriptors: Sequence[int] = ()
-    ) -> Iterator[None]:
-        """Has the replicas begin a pass, which the caller then runs too, inside the block."""
-        self.finish_aborting()
-        self._split = split
-        members = self._present = self._members[: len(split.counts) - 1]
-        whole = [each for each, (rows, *_) in zip(tensors, request.inputs, strict=True) if rows is None]
-        parts = [
-            each if rows is None else split.cut(each.detach(), rows, rank)
-            for rank in range(1, len(split.counts))
-            for each, (rows, *_) in zip(tensors, request.inputs, strict=True)
-        ]
-        unique = {id(each): each for each in (*whole, *parts)}
-        parcel = self._outbox.write(list(unique.values()))
-        slots = dict(zip(unique, parcel.slots, strict=True))
-        own_threads = torch.get_num_threads()
+    def atomically(self) -> Iterator[None]:
+        """For lines that must not stop halfway. If an error stops them all the same, the replicas are given up."""
+        self.check()
+        with interrupts.Postponed():
+            try:
+                with self._watching():
+                    yield
+            except BaseException as error:
+                self._give_up(f"a {type(error).__name__} left them out of step with this process.")
+                raise
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """A broken connection and a failed collective are only signs of a death, which is raised in their place."""
         try:
-            with interrupts.Postponed():
-                for at, member in enumerate(members):
-                    own = [slots[id(each)] for each in parts[at * len(tensors) : (at + 1) * len(tensors)]]
-                    request.parcel, request.split = parcel._replace(slots=own), RowSplit(split.counts, at + 1)
-                    request.dropped, member.dropped = member.dropped, ([], [])
-                    member.child.send(request, [self._outbox.fd, *descriptors])
-            del parts, unique
-            if self.device.type == "cpu":
-                torch.set_num_threads(min(own_threads, _threads_for(self.size)))
             yield
-        except BaseException:
-            with interrupts.Postponed():
-                for member in members:
-                    member.is_aborting = True
-                    member.child.send(channel.Abort())
-            self.drop(request.number, is_module=False)
+        except (OSError, RuntimeError):
+            if self.fate is None:
+                self._listen(1)
             raise
-        finally:
-            torch.set_num_threads(own_threads)
 
-    def exchange(self, trace: Trace, parts: list[torch.Tensor], placements: list[Placement], to_all: bool) -> list[Any]:
-        split = self._split
-        wholes = [sharded.begin_whole(*pair, split) for pair in zip(parts, placements, strict=True)]  # as they write
-        for rank, member in enumerate(self._present, 1):
-            message, descriptors = self._next_message(member)
-            if message.error is not None:
-                failures.add_note(error := message.error.rebuild(), f"Raised in replica {member.rank + 1}.")
-                raise ReplicaError(error)
-            theirs = member.inbox.read(message.parcel, descriptors[0])
-            if message.operations != trace.operations or not _are_close(trace.samples, theirs[len(parts) :]):
-                raise Diverged(f"a replica did not compute what this process did, by {sharded.source_line()}")
-            wholes = [sharded.add_part(*each, split, rank) for each in zip(wholes, theirs, placements, strict=False)]
-        if to_all:
-            answer = channel.JoinedParts(self._outbox.write(wholes))
-            with interrupts.Postponed():
-                for member in self._present:
-                    member.child.send(answer, [self._outbox.fd])
-        return wholes
+    def submit(self, instruction: tuple[int, ...], work: int) -> None:
+        """Queues an operator that the caller is about to run. The replicas must not start much later than it does."""
+        self.queue.append(instruction)
+        self.work += work
+        if self.work - self._work_sent > _WORK_AT_ONCE or len(self.queue) > _INSTRUCTIONS_AT_ONCE:
+            self.flush()
 
-    def _next_message(self, member: _Member) -> tuple[Any, list[int]]:
-        while not member.child.messages:
-            self._check_alive()
-            self.ranks.listen(None)
-        return member.child.messages.popleft()
+    def flush(self) -> None:
+        if self.queue or self._dropped:
+            with self.atomically():
+                self._write()
 
-    def _check_alive(self) -> None:
-        if self._deaths:
-            rank, death = min(self._deaths.items(), key=lambda pair: pair[1].time)
-            self._deaths.clear()
-            for member in self._members:
-                member.child.send(channel.Abort())
-            self._members = []
-            if isinstance(death, events.Ended):
-                error = failures.RankError(failures.describe_death(rank + 1, death))
-                error.rank, error.exitcode = rank + 1, death.exitcode
-                raise ReplicaError(error, has_died=True)
-            raise ReplicaError(death.raised.rebuild(), has_died=True)
+    def _write(self) -> None:
+        batch, self.queue, dropped = self.queue, [], self._dropped
+        self._work_sent = self.work
+        if dropped:  # last, since the instructions may still name them
+            batch.append(protocol.Free([self._numbered.pop(dropped.pop()) for _ in range(len(dropped))]))
+        data = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
+        for worker in self._processes.workers:
+            worker.connection.send_bytes(data)
 
-    def finish_aborting(self) -> None:
-        for member in self._members:
-            while member.is_aborting:
-                message, descriptors = self._next_message(member)
-                member.is_aborting = message.parcel is not None or message.error is not None
-                for fd in descriptors:
-                    os.close(fd)
+    def enter(self, instruction: object, collective: Callable[[], Any]) -> Any:
+        """Has the replicas enter a collective, enters it here, and returns its work."""
+        with self.atomically():
+            self.queue.append(instruction)
+            self._write()
+            return collective()
+
+    def wait(self, work: Any) -> None:
+        """Until this process's later operators can use what a collective has written."""
+        self.check()
+        with self._watching():
+            # `work.is_completed` takes a lock and keeps the GIL, and gloo's thread can hold that lock and want the GIL.
+            while not self.group.is_native and not work.get_future().done():
+                try:
+                    work.wait(_PATIENCE)
+                except RuntimeError:
+                    self._listen(0)
+            work.wait()
+
+    def confirm(self, numbers: Sequence[int]) -> tuple[BaseException | None, dict[int, BaseException]]:
+        """Waits until the replicas have caught up, so that a value may reach the script.
+
+        Returns the first error that they have not reported yet, and the error of each of these tensors that has one.
+        """
+        self.queue.append(protocol.Confirm(serial := next(self._serials), list(numbers)))
+        self.flush()
+        answers = self._hear_all(lambda message: isinstance(message, protocol.Status) and message.serial == serial)
+        new = next((_rebuilt(status.error, rank) for rank, status in answers if status.error), None)
+        return new, {n: _rebuilt(error, rank) for rank, status in answers for n, error in status.failed.items()}
+
+    def synchronize(self) -> None:
+        """Waits for the device. An aborted collective leaves rubbish and raises nothing, which only then shows."""
+        if self.group.is_native:
+            with self._watching():
+                accelerator.synchronize(self.device)
+            self._listen(0)
+
+    def _hear_all(self, is_awaited: Callable[[Any], bool]) -> list[tuple[int, Any]]:
+        messages = self._processes.messages
+        while len(answers := [(rank, each) for rank, each in messages if is_awaited(each)]) < self.size - 1:
+            self._listen(None)
+        messages.clear()
+        return sorted(answers, key=lambda answer: answer[0])
+
+    def _listen(self, timeout: float | None) -> None:
+        """Takes the replicas' messages. Raises if one has died."""
+        processes = self._processes
+        heard = processes.dispatcher.serve(timeout, processes.workers)
+        while heard and timeout and not processes.dispatcher.ended:  # a closed connection comes just before the end
+            heard = processes.dispatcher.serve(timeout, processes.workers)
+        if processes.dispatcher.ended:
+            self._raise_death()
+
+    def _raise_death(self) -> NoReturn:
+        processes = self._processes
+        with interrupts.Postponed():
+            ended = {processes.rank_of(worker): worker.wait(2) for worker in processes.dispatcher.ended}
+            # A replica leaves when it loses a peer, so one that has ended in any other way is the cause.
+            if set(ended.values()) == {replica.LEFT}:
+                codes = {processes.rank_of(worker): worker.wait(0.1) for worker in processes.workers}
+                ended |= {rank: code for rank, code in codes.items() if code is not None}
+            rank, code = min(ended.items(), key=lambda pair: pair[1] == replica.LEFT)
+            processes.dispatcher.drain(processes.workers[rank - 1])
+            last = [each for at, each in processes.messages if at == rank and isinstance(each, protocol.Leaving)]
+            death = failures.describe_death(rank, events.Ended(0.0, code or 0, []), who="replica", when="")
+            self._give_up(f"replica {rank} raised {last[0].error.summary}" if last else death)
+        error = failures.RankError(f"{death} The weights are whole, and the next call starts new replicas.")
+        error.rank, error.exitcode = rank, code
+        raise _rebuilt(last[0].error, rank) if last else error from None
+
+    def _give_up(self, fate: str) -> None:
+        self.fate = self.fate or fate
+        self._close()
+        self.queue.clear()
 
 
-_threads_for = functools.cache(threads.threads_for)
+def _rebuilt(error: CapturedError, rank: int) -> BaseException:
+    failures.add_note(rebuilt := error.rebuild(), f"Raised in replica {rank}.")
+    return rebuilt
 
 
-def _are_close(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
-    def is_close(own: torch.Tensor, other: torch.Tensor) -> bool:
-        if own.shape != other.shape or own.dtype != other.dtype:
-            return False
-        if own.equal(other) or not own.is_floating_point():
-            return own.equal(other)
-        tolerance = 8 * torch.finfo(own.dtype).eps  # another number of threads may add in another order
-        return torch.allclose(own, other, tolerance, tolerance * float(own.nan_to_num(0, 0, 0).abs().max()), True)
-
-    return len(ours) == len(theirs) and all(is_close(own.cpu(), other) for own, other in zip(ours, theirs, strict=True))
-
-
-def _close(pid: int, ranks: LocalRanks, outbox: channel.Outbox) -> None:
-    if os.getpid() == pid:
-        ranks.close()
-        outbox.close()
-
-
-class _ByDevices(weakref.WeakValueDictionary[tuple[object, ...], Replicas]):
+class _Running(weakref.WeakValueDictionary[Devices, Replicas]):
     pass
 
 
-def beside(own: torch.device, devices: Sequence[torch.device]) -> Replicas:
-    """Those on all of `devices` but the caller's own."""
-    others = list(devices)
-    others.pop(others.index(own) if own in others else -1)
-    known, key = _context.process.state(_ByDevices), (os.getpid(), own, *others)
-    return known.get(key) or known.setdefault(key, Replicas(own, others))
+def running() -> list[Replicas]:
+    return [each for each in _context.process.state(_Running).values() if each.is_usable]
+
+
+def on(devices: Devices) -> Replicas:
+    """The replicas on these devices, which are started if need be."""
+    known = _context.process.state(_Running)
+    if (found := known.get(devices)) is None or not found.is_usable:
+        known[devices] = found = Replicas(devices)
+    return found

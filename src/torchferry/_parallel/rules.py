@@ -1,22 +1,32 @@
 """The operators that treat each row by itself, and where the rows are in their results.
 
 An operator that is not here, or whose rule declines, is given whole tensors. `reductions` has those that sum over rows.
+Views need no rule: see `placement`.
 """
 
 import functools
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from torchferry._compat import dispatch
-from torchferry._parallel import sharded
-from torchferry._parallel.operation import COMPUTED, RULES, Operation, rule
-from torchferry._parallel.sharded import Rows, ShardedTensor, Spread
-
-PARTIAL, PRIVATE = Spread.PARTIAL, Spread.PRIVATE
+from torchferry._compat import autograd, dispatch
+from torchferry._parallel import kernels, placement, tensor
+from torchferry._parallel.operation import (
+    CONTEXTS,
+    RULES,
+    TERM,
+    WORKSPACE,
+    Operation,
+    Recipe,
+    Share,
+    broadcast_to,
+    local_sizes,
+    rule,
+)
+from torchferry._parallel.placement import Geometry, Rows
+from torchferry._parallel.program import ByRank
 
 
 def dims_in(value: int | Iterable[int] | None, count: int) -> set[int]:
@@ -26,139 +36,43 @@ def dims_in(value: int | Iterable[int] | None, count: int) -> set[int]:
 
 
 @rule("""
-    _to_copy clone copy copy_ fill fill_ zero_ masked_fill masked_fill_ where type_as empty_like zeros_like ones_like
+    pointwise _to_copy clone copy copy_ fill fill_ zero_ masked_fill masked_fill_ where empty_like zeros_like ones_like
     full_like rand_like randn_like randint_like bernoulli bernoulli_ normal normal_ uniform_ exponential_ random_
-    poisson native_dropout native_dropout_backward complex polar floor_divide floor_divide_ rsub __and__ __or__ __xor__
-    __iand__
-    __ior__ elu elu_ elu_backward celu celu_ gelu gelu_ gelu_backward hardtanh hardtanh_ hardtanh_backward hardsigmoid
+    native_dropout native_dropout_backward complex polar floor_divide floor_divide_ rsub
+    elu elu_ elu_backward celu celu_ gelu gelu_ gelu_backward hardtanh hardtanh_ hardtanh_backward hardsigmoid
     hardsigmoid_ hardsigmoid_backward hardswish hardswish_ hardswish_backward hardshrink hardshrink_backward softshrink
     softshrink_backward leaky_relu leaky_relu_ leaky_relu_backward softplus softplus_backward mish mish_ mish_backward
     silu silu_ silu_backward threshold threshold_ threshold_backward _prelu_kernel _prelu_kernel_backward
 """)
-def pointwise(op: Operation, changes: Mapping[str, Any] = {}) -> Any:
+def pointwise(op: Operation) -> Recipe | None:
     """Also for every operator that torch tags as pointwise."""
     _, lead, rows = op.lead()
-    from_end = rows.dim - lead.dim()
-    result = op.local(lambda _, tensor: rows.at(tensor.dim() + from_end), changes)
-    return op.wrap(result, rows.at(max(tensor.dim() for _, tensor in op.tensors) + from_end))
+    result = rows.at(rows.dim + max(each.dim() for _, each in op.tensors) - lead.dim())
+    return op.recipe(rows, broadcast_to(rows, lead.dim()), result)
 
 
 @rule("log_sigmoid_forward log_sigmoid_backward")
-def _log_sigmoid(op: Operation) -> Any:
-    rows = op.lead()[2]
-    return op.wrap(op.local(lambda *_: rows), [rows, PRIVATE] if "buffer" not in op.given else rows)
+def _log_sigmoid(op: Operation) -> Recipe | None:
+    """The buffer that one passes to the other is like the input on the CPU, and empty elsewhere."""
+    _, lead, rows = op.lead()
+    return op.recipe(rows, lambda _, each: rows if each.numel() else None, [rows, rows if lead.is_cpu else None])
 
 
 @rule("new_empty new_zeros new_ones new_full new_empty_strided")
-def _new(op: Operation) -> Any:
-    """A constant can have any placement. One with a dimension of the batch's size is likely to be filled with rows."""
-    source, size = op["self"], op["size"]
-    rows, changes = source.placement, {"self": source.local}
-    is_flat = len(size) == 1 < source.dim()  # a buffer that torch is about to view with strides of its own
-    if is_flat or not (isinstance(rows, Rows) and list(size[rows.dim : rows.dim + 1]) == [source.shape[rows.dim]]):
-        return op.local(lambda *_: None, changes)
-    changes["size"] = op.split.local_shape(size, rows)
-    if "stride" in op.given:
-        changes["stride"] = sharded.strides_like(changes["size"], op["stride"])
-    return ShardedTensor.of(op.local(lambda *_: None, changes), rows, op.split, 0, op["stride"])
-
-
-# Views
-
-
-def view(op: Operation, placement: Any, changes: Mapping[str, Any] = {}, local: Any = None) -> Any:
-    """The result has the strides that it would have on one device, since torch decides by them when to copy."""
-    source = op["self"]
-    if op.schema.name in ("view", "_unsafe_view") and source.is_contiguous() and source.local.is_contiguous():
-        return ShardedTensor.of(op.local(lambda *_: source.placement, changes), placement, op.split, op.origins)
-    twin = torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="meta")
-    shapes = op.local(lambda *_: None, {"self": twin})
-    op.runs.clear()
-    if local is None:
-        local = op.local(lambda *_: source.placement, changes)
-    if op.schema.written:  # such as `squeeze_`, which changes the wrapper too
-        with dispatch.no_dispatch():
-            op.local(lambda *_: None, {"self": source})
-        source.hold(local, placement, source.origins)
-        return source
-    if isinstance(local, torch.Tensor):
-        return ShardedTensor.of(local, placement, op.split, op.origins, shapes.stride())
-    pairs = zip(local, shapes, strict=True)
-    return [ShardedTensor.of(part, placement, op.split, op.origins, whole.stride()) for part, whole in pairs]
-
-
-@rule("detach alias view_as_real view_as_complex")
-def _alias(op: Operation) -> Any:
-    source = op["self"]
-    if op.schema.name in ("detach", "alias"):
-        return ShardedTensor.of(
-            op.local(lambda *_: source.placement), source.placement, op.split, op.origins, source.stride()
-        )
-    return NotImplemented if source.placement.dim == source.dim() - 1 else view(op, source.placement)
-
-
-@rule("view _unsafe_view")
-def _reshape(op: Operation) -> Any:
-    _, source, rows = op.lead()
-    if "size" not in op.given:
-        return view(op, rows) if op["dtype"].itemsize == source.dtype.itemsize else NotImplemented
-    known = math.prod(size for size in op["size"] if size != -1)
-    shape = [source.numel() // max(known, 1) if size == -1 else size for size in op["size"]]
-    if (new := sharded.rows_after_reshape(source.shape, rows, shape, sum(op.split.counts))) is None:
-        return NotImplemented
-    return view(op, new, {"size": op.split.local_shape(shape, new)})
-
-
-@rule("permute transpose transpose_ t t_")
-def _permute(op: Operation) -> Any:
-    _, source, rows = op.lead()
-    order = [dim % source.dim() for dim in op["dims"] or range(source.dim())]
-    if not op["dims"]:
-        one, other = (op["dim0"], op["dim1"]) if "dim0" in op.given else (0, -1)
-        order[one], order[other] = order[other], order[one]
-    return view(op, rows.at(order.index(rows.dim)))
-
-
-@rule("unsqueeze unsqueeze_")
-def _unsqueeze(op: Operation) -> Any:
-    _, source, rows = op.lead()
-    return view(op, rows.at(rows.dim + (op["dim"] % (source.dim() + 1) <= rows.dim)))
-
-
-@rule("squeeze squeeze_")
-def _squeeze(op: Operation) -> Any:
-    _, source, rows = op.lead()
-    dims = [dim for dim in dims_in(op["dim"], source.dim()) if source.shape[dim] == 1 and op["dim"] != []]
-    return view(op, rows.at(rows.dim - sum(dim < rows.dim for dim in dims)), local=source.local.squeeze(dims))
-
-
-@rule("as_strided_")
-def _restride(op: Operation) -> Any:
-    """Pooling to one pixel marks its result as channels-last, by the strides of the dimensions of size 1."""
-    _, source, rows = op.lead()
-    pairs = list(zip(source.shape, source.stride(), op["stride"], strict=False))
-    if list(source.shape) != list(op["size"]) or op["storage_offset"] or any(n > 1 and a != b for n, a, b in pairs):
-        return NotImplemented
-    return view(op, rows, local=source.local)
-
-
-@rule("expand")
-def _expand(op: Operation) -> Any:
-    _, source, rows = op.lead()
-    new = rows.at(rows.dim + len(op["size"]) - source.dim())
-    return view(op, new, {"size": op.split.local_shape(op["size"], new)})
-
-
-@rule("slice select unbind split split_with_sizes unsafe_split unsafe_split_with_sizes unfold")
-def _take_part(op: Operation) -> Any:
-    _, source, rows = op.lead()
-    dim = op["dimension" if op.schema.name == "unfold" else "dim"] % source.dim()
-    if dim != rows.dim:
-        return view(op, rows.at(rows.dim - (dim < rows.dim and op.schema.name in ("select", "unbind"))))
-    everything = range(source.shape[dim])
-    if op.schema.name == "slice" and everything[op["start"] : op["end"] : op["step"]] == everything:
-        return view(op, rows, local=source.local.detach())
-    return NotImplemented
+def _new(op: Operation) -> Recipe | None:
+    """A constant can have any placement. One with the batch's size is likely to be filled with rows."""
+    rows = op.lead()[2]
+    if list((size := op["size"])[rows.dim : rows.dim + 1]) != [rows.size]:
+        return None
+    changes = {"size": local_sizes(size, rows)}
+    if "stride" in op:
+        whole = Geometry(tuple(size), tuple(op["stride"]), 0, torch.uint8)
+        if not whole.nbytes or whole.is_broadcast() or not whole.is_packed():
+            return None
+        chunks = placement.chunks_for(whole, rows)
+        parts = (placement.local_view(whole, chunks, rank, rows) for rank in range(rows.processes))
+        changes["stride"] = ByRank(tuple(part.stride for part in parts))
+    return op.recipe(rows, lambda *_: rows, rows, changes)
 
 
 # Along other dimensions
@@ -170,117 +84,175 @@ def _take_part(op: Operation) -> Any:
     scatter_reduce_ cat amax amin max min argmax argmin logsumexp prod var std var_mean std_mean median kthvalue norm
     linalg_vector_norm _fft_r2c _fft_c2c _fft_c2r
 """)
-def along(op: Operation) -> Any:
-    """For an operator with a `dim`, which its result may lack."""
+def along(op: Operation) -> Recipe | None:
+    """For an operator with a `dim`, which its result lacks if it also has a `keepdim` that is false."""
     _, lead, rows = op.lead()
     dims = dims_in(op["dims"] or op["dim"], lead.dim())
-    others = [each for _, each in op.tensors if each.shape != (0,)]  # `cat` skips such a one
-    if rows.dim in dims or any(t.dim() != lead.dim() or t.shape[rows.dim] != lead.shape[rows.dim] for t in others):
-        return NotImplemented
-    result = op.local(lambda _, tensor: rows if tensor.shape != (0,) else None)
-    is_reduced = (result[0] if isinstance(result, tuple) else result).dim() < lead.dim()
-    return op.wrap(result, rows.at(rows.dim - is_reduced * sum(dim < rows.dim for dim in dims)))
+    if rows.dim in dims or any(each.dim() != lead.dim() for _, each in op.tensors if not _is_skipped(op, each)):
+        return None
+    dropped = sum(dim < rows.dim for dim in dims) if op["keepdim"] is False else 0
+    return op.recipe(rows, lambda _, each: None if _is_skipped(op, each) else rows, rows.at(rows.dim - dropped))
+
+
+def _is_skipped(op: Operation, operand: torch.Tensor) -> bool:
+    return op.name == "cat" and operand.shape == (0,)
+
+
+@rule("multinomial")
+def _multinomial(op: Operation) -> Recipe | None:
+    _, lead, rows = op.lead()
+    return op.recipe(rows, lambda *_: rows, rows) if (lead.dim(), rows.dim) == (2, 0) else None
 
 
 @rule("stack")
-def _stack(op: Operation) -> Any:
+def _stack(op: Operation) -> Recipe | None:
     _, lead, rows = op.lead()
-    return op.wrap(op.local(lambda *_: rows), rows.at(rows.dim + (op["dim"] % (lead.dim() + 1) <= rows.dim)))
+    return op.recipe(rows, lambda *_: rows, rows.at(rows.dim + (op["dim"] % (lead.dim() + 1) <= rows.dim)))
 
 
 @rule("slice_backward select_backward")
-def _put_part(op: Operation) -> Any:
+def _put_part(op: Operation) -> Recipe | None:
     _, lead, rows = op.lead()
     sizes = op["input_sizes"]
     dim = op["dim"] % len(sizes)
     new = rows.at(rows.dim + (len(sizes) > lead.dim() and dim <= rows.dim))
-    if dim == new.dim:
-        return op.wrap(lead.local.clone(), rows) if list(lead.shape) == list(sizes) else NotImplemented
-    return op.wrap(op.local(lambda *_: rows, {"input_sizes": op.split.local_shape(sizes, new)}), new)
+    changes: dict[str, Any] = {"input_sizes": local_sizes(sizes, new)}
+    if dim == new.dim:  # only a slice of all the rows has got here without making them whole
+        if list(lead.shape) != list(sizes):
+            return None
+        changes["start"] = 0
+    return op.recipe(rows, lambda *_: rows, new, changes)
 
 
 @rule("repeat")
-def _repeat(op: Operation) -> Any:
+def _repeat(op: Operation) -> Recipe | None:
     _, source, rows = op.lead()
-    dim = rows.dim + len(op["repeats"]) - source.dim()
-    return op.wrap(op.local(lambda *_: rows), Rows(dim, rows.outer * op["repeats"][dim], rows.inner))
+    if (dim := rows.dim + len(op["repeats"]) - source.dim()) < rows.dim:
+        return None
+    return op.recipe(rows, lambda *_: rows, Rows(dim, rows.counts, rows.outer * op["repeats"][dim]))
 
 
 @rule("constant_pad_nd tril triu tril_ triu_ native_layer_norm native_layer_norm_backward")
 @rule("_fused_rms_norm _fused_rms_norm_backward")
-def _on_last_dims(op: Operation) -> Any:
-    _, lead, rows = op.lead()
-    if pad := op["pad"]:
-        is_apart = not any(pad[2 * (lead.dim() - 1 - rows.dim) :][:2])
+def _on_last_dims(op: Operation) -> Recipe | None:
+    name, lead, rows = op.lead()
+    if "pad" in op:
+        is_apart = not any(op["pad"][2 * (lead.dim() - 1 - rows.dim) :][:2])
     else:
-        is_apart = rows.dim < lead.dim() - len(op["normalized_shape"] or "rc")
-    if not is_apart:
-        return NotImplemented
-    result = op.local(lambda name, _: None if name in ("weight", "bias") else rows)
-    return op.wrap(result, [rows, PARTIAL, PARTIAL] if op.schema.name.endswith("backward") else rows)
+        is_apart = rows.dim < lead.dim() - (len(op["normalized_shape"]) if "normalized_shape" in op else 2)
+    if not is_apart or name in ("weight", "bias"):
+        return None
+    is_backward = op.name.endswith("backward")
+    outputs: Sequence[Share] | Share = [rows, TERM, TERM] if is_backward else rows
+    recipe = op.recipe(rows, lambda name, _: None if name in ("weight", "bias") else rows, outputs)
+    return op.widened(recipe) if is_backward and any(op["output_mask"][1:]) else recipe
 
 
 @rule("embedding embedding_dense_backward")
-def _embedding(op: Operation) -> Any:
+def _embedding(op: Operation) -> Recipe | None:
     name, _, rows = op.lead()
-    if name == "weight" or rows.dim >= op["indices"].dim() or (name != "indices" and op["scale_grad_by_freq"]):
-        return NotImplemented
-    if "grad_output" in op.given and op["scale_grad_by_freq"]:
-        return NotImplemented
-    op.origins |= COMPUTED
-    result = op.local(lambda name, _: None if name == "weight" else rows)
-    return op.wrap(result, rows if "weight" in op.given else PARTIAL)
+    if name == "weight" or rows.dim >= op["indices"].dim():
+        return None
+    if "weight" in op:
+        return op.recipe(rows, lambda name, _: None if name == "weight" else rows, rows)
+    return None if op["scale_grad_by_freq"] else op.widened(op.recipe(rows, lambda *_: rows, TERM))
 
 
 @rule("index_select")
-def _index_select(op: Operation) -> Any:
+def _index_select(op: Operation) -> Recipe | None:
     name, _, rows = op.lead()
-    dim = op["dim"] % op["self"].dim()
+    dim = op["dim"] % max(op["self"].dim(), 1)
     if name == "self" and dim == rows.dim:
-        return NotImplemented
-    return op.wrap(op.local(lambda own, _: rows if own == name else None), rows if name == "self" else rows.at(dim))
+        return None
+    return op.recipe(rows, lambda own, _: rows if own == name else None, rows if name == "self" else rows.at(dim))
 
 
-@rule("index")
-def _index(op: Operation) -> Any:
-    """`x[:, columns]`, `table[tokens]` and `x[arange(len(x)), positions]`."""
+@rule("index index_put index_put_")
+def _index(op: Operation) -> Recipe | None:
+    """`x[:, columns]`, `table[tokens]` and `x[arange(len(x)), positions]`, and assignments to them."""
     name, lead, rows = op.lead()
+    if isinstance(own := tensor.placement_of(op["self"]), Rows):
+        name, rows = "self", own
     indices = {dim: each for dim, each in enumerate(op["indices"]) if each is not None}
     if any(each.dtype in (torch.bool, torch.uint8) for each in indices.values()):
-        return NotImplemented
+        return None
     count = max(each.dim() for each in indices.values())
     start = min(indices) if max(indices) - min(indices) == len(indices) - 1 else 0  # where their dimensions go
+    dims, through = op["self"].dim() - len(indices) + count, None
+    # `selected` are the rows of what the indices select.
     if name == "self" and rows.dim not in indices:
         kept = rows.dim - sum(dim < rows.dim for dim in indices)
-        return op.wrap(op.local(lambda own, _: rows if own == name else None), rows.at(kept + count * (kept >= start)))
-    from_end, parts = rows.dim - lead.dim(), list(op["indices"])
-    if name == "self":
-        numbers, size = indices.pop(rows.dim), lead.shape[rows.dim]
-        if type(numbers) is ShardedTensor or size not in numbers.shape or numbers.flatten().tolist() != [*range(size)]:
-            return NotImplemented
-        from_end = numbers.shape.index(size) - numbers.dim()
-        shape = op.split.local_shape(numbers.shape, rows.at(numbers.dim() + from_end))
-        parts[rows.dim] = torch.arange(math.prod(shape), device=numbers.device).view(shape)
-    for dim, each in indices.items():
-        parts[dim] = op.part(each, rows.at(each.dim() + from_end))
-    result = op.local(lambda *_: rows if name == "self" else None, {"indices": parts})
-    return op.wrap(result, rows.at(start + count + from_end))
+        selected = rows.at(kept + count * (kept >= start))
+    elif name == "self":
+        if not op.context:
+            return None
+        numbers, through = indices[rows.dim], functools.partial(kernels.own_rows_indexed, rows.dim)
+        selected = rows.at(start + numbers.shape.index(rows.size) + count - numbers.dim())
+    else:
+        selected = rows.at(rows.dim - lead.dim() + (dims if name == "values" else start + count))
+    is_among_indices = start <= selected.dim < start + count
+    of_table: Share = TERM if "values" in op else None
+    if name != "self" and "values" in op and not (op["accumulate"] and is_among_indices and op.name == "index_put"):
+        return None
+
+    def wanted(argument: str, operand: torch.Tensor) -> Share:
+        if argument == "self":
+            return rows if name == "self" else of_table
+        if argument == "values":
+            return broadcast_to(selected, dims)(argument, operand)
+        return broadcast_to(selected.at(selected.dim - start), count)(argument, operand) if is_among_indices else None
+
+    if "values" not in op:
+        return op.recipe(rows, wanted, selected, through=through)
+    recipe = op.recipe(rows, wanted, rows if name == "self" else TERM, through=through)
+    return recipe if name == "self" else op.widened(recipe)
+
+
+def _takes_each_row_once(given: dict[str, Any]) -> bool:
+    """Whether the index for the rows is `arange`."""
+    rows = tensor.placement_of(given["self"])
+    if not isinstance(rows, Rows) or len(given["indices"]) <= rows.dim:
+        return False
+    numbers = given["indices"][rows.dim]
+    if type(numbers) is not torch.Tensor or rows.size not in numbers.shape:
+        return False
+    return bool(numbers.flatten().tolist() == [*range(rows.size)])
+
+
+CONTEXTS.update(dict.fromkeys(("index", "index_put", "index_put_"), _takes_each_row_once))
 
 
 # Layers
 
 
-def _contraction(op: Operation, letters: Mapping[str, str], result: str) -> Any:
+def _contraction(op: Operation, letters: Mapping[str, str], result: str) -> Recipe | None:
     name, lead, rows = op.lead()
+    if any(op[own].dim() != len(each) for own, each in letters.items()) or lead.dim() > len(letters.get(name, result)):
+        return None
     letter = letters.get(name, result[len(result) - lead.dim() :])[rows.dim]
+    output: Share = rows.at(result.index(letter)) if letter in result else TERM
+    if "b" in result and letter != "b" and _are_split_apart(op, letters):
+        return None  # attention over a sequence that was taken for the batch: better to split along the real one
 
-    def wanted(name: str, tensor: torch.Tensor) -> Any:
+    def wanted(name: str, operand: torch.Tensor) -> Share:
         if name in letters:
-            return rows.at(letters[name].find(letter))
-        return rows.at(result.find(letter) - len(result) + tensor.dim()) if letter in result else PARTIAL
+            return rows.at(letters[name].index(letter)) if letter in letters[name] else None
+        return broadcast_to(output, len(result))(name, operand) if isinstance(output, Rows) else TERM
 
-    op.origins |= COMPUTED
-    return op.wrap(op.local(wanted), rows.at(result.index(letter)) if letter in result else PARTIAL)
+    recipe = op.recipe(rows, wanted, output)
+    if recipe is None or output is not TERM or lead.dtype not in kernels.HALVES:
+        return recipe
+    if lead.is_cpu or op.name != "mm":
+        return op.widened(recipe)
+    # Casting the operands would take a weight's gradient off the tensor cores.
+    if hasattr(torch.ops.aten.mm, "dtype") and dispatch.has_kernel(torch.ops.aten.mm.dtype, lead.device.type):
+        return recipe._replace(through=kernels.in_float32, sum_dtype=lead.dtype)
+    return op.widened(recipe)
+
+
+def _are_split_apart(op: Operation, letters: Mapping[str, str]) -> bool:
+    found = [(tensor.placement_of(op[name]), each) for name, each in letters.items()]
+    return len({each[rows.dim] for rows, each in found if isinstance(rows, Rows)} - {"b"}) > 1
 
 
 for _name, _letters, _result in (
@@ -294,35 +266,49 @@ for _name, _letters, _result in (
 ):
     RULES[_name] = functools.partial(_contraction, letters=_letters, result=_result)
 
+#: For each operator that `batched` is the rule of: the batch dimension of each argument that has one.
+BATCH_DIMS: dict[str, Mapping[str, int]] = {}
+#: They may lack the batch dimension, or have it with size 1.
+_MASKS = ("attn_mask", "attn_bias")
 
-def batched(op: Operation, dims: Mapping[str, int], outputs: Sequence[Any], sizes: str = "", features: int = 0) -> Any:
+
+def batched(
+    op: Operation, dims: Mapping[str, int], outputs: Sequence[int | Share], sizes: str = "", features: int = 0
+) -> Recipe | None:
     """For a kernel with a batch dimension: that of each argument that has one, and of each output.
 
     `sizes` names an argument that holds the batch's size, and `features` is how many dimensions must follow it.
     """
-    name, lead, rows = op.lead()
-    if dims.get(name) != rows.dim or lead.dim() - rows.dim <= features:
-        return NotImplemented
-    changes = {}
-    if (size := op[sizes]) is not None:
-        changes[sizes] = op.split.size(rows, is_local=True) if type(size) is int else op.split.local_shape(size, rows)
-    op.origins |= COMPUTED
-    result = op.local(lambda name, _: rows.at(dims[name]) if name in dims else None, changes)
-    placements = [rows.at(each) if type(each) is int else each for each in outputs]
-    return op.wrap(result, placements if isinstance(result, (tuple, list)) else placements[0])
+    if (rows := op.workspace()) is None:
+        name, lead, rows = op.lead()
+        if dims.get(name) != rows.dim or lead.dim() - rows.dim <= features:
+            return None
+    batch, changes = rows, {}
+    if type(size := op[sizes]) is int:
+        changes[sizes] = ByRank(tuple(rows.outer * count for count in rows.counts))
+    elif size is not None:
+        changes[sizes] = local_sizes(size, rows)
+
+    def wanted(name: str, operand: torch.Tensor) -> Share:
+        if isinstance(tensor.placement_of(operand), placement.Private):
+            return WORKSPACE
+        if name in _MASKS:
+            return broadcast_to(batch.at(0), op["query"].dim())(name, operand)
+        return batch.at(dims[name]) if name in dims else None
+
+    return op.recipe(rows, wanted, [rows.at(each) if isinstance(each, int) else each for each in outputs], changes)
 
 
 def _add_batched(
-    names: str, dims: Mapping[str, int] | str, outputs: Sequence[Any], sizes: str = "", features: int = 0
+    names: str, dims: Mapping[str, int] | str, outputs: Sequence[int | Share], sizes: str = "", features: int = 0
 ) -> None:
     by_name = dict.fromkeys(dims.split(), 0) if isinstance(dims, str) else dims
+    BATCH_DIMS.update(dict.fromkeys(names.split(), by_name))
     rule(names)(functools.partial(batched, dims=by_name, outputs=outputs, sizes=sizes, features=features))
 
 
-_add_batched("convolution convolution_overrideable", "input", [0])
-_add_batched("convolution_backward convolution_backward_overrideable", "grad_output input", [0, PARTIAL, PARTIAL])
+_add_batched("convolution", "input", [0])
 _add_batched("native_group_norm", "input", [0, 0, 0], "N")
-_add_batched("native_group_norm_backward", "grad_out input mean rstd", [0, PARTIAL, PARTIAL], "N")
 _add_batched("grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward", "grad_output input grid", [0, 0])
 _add_batched("pixel_shuffle pixel_unshuffle channel_shuffle im2col", "self", [0], features=3)
 _add_batched("col2im", "self", [0], features=2)
@@ -332,44 +318,59 @@ for _count, _kinds in enumerate(("linear nearest", "bilinear bicubic nearest", "
         f" upsample_{k}{{}}d" for k in _kinds.split()
     )
     for _name in _spatial.replace("{}", str(_count)).split():
-        _add_batched(f"{_name} {_name}_backward", "self grad_output indices", [0, 0], "input_size", _count)
+        _both = (each for each in (_name, f"{_name}_backward") if hasattr(torch.ops.aten, each))
+        _add_batched(" ".join(_both), "self grad_output indices", [0, 0], "input_size", _count)
 
-_ATTENTION = "query key value attn_mask attn_bias grad_out grad_out_ out logsumexp"
-for _kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"):
-    _add_batched(f"_scaled_dot_product_{_kind}", _ATTENTION, [0, 0, *[PRIVATE] * 7], features=3)
-    _add_batched(f"_scaled_dot_product_{_kind}_backward", _ATTENTION, [0, 0, 0, 0], features=3)
+
+@rule("convolution_backward")
+def _convolution_backward(op: Operation) -> Recipe | None:
+    """An accelerator has no kernel that returns float32 for 16-bit operands. Its terms are rounded, as under DDP."""
+    recipe = batched(op, {"grad_output": 0, "input": 0}, [0, TERM, TERM])
+    return op.widened(recipe) if op["input"].is_cpu and any(op["output_mask"][1:]) else recipe
+
+
+@rule("native_group_norm_backward")
+def _group_norm_backward(op: Operation) -> Recipe | None:
+    return op.widened(batched(op, dict.fromkeys(("grad_out", "input", "mean", "rstd"), 0), [0, TERM, TERM], "N"))
+
+
+_ATTENTION = dict.fromkeys(("query", "key", "value", "grad_out", "grad_out_", "out", "logsumexp"), 0)
+ATTENTION_KERNELS = [
+    f"_scaled_dot_product_{kind}"
+    for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+]
+
+
+@rule(" ".join(ATTENTION_KERNELS))
+def _attention(op: Operation) -> Recipe | None:
+    """The outputs after the second are sizes, empty tensors and the seeds of dropout."""
+    if op["return_debug_mask"]:
+        return None
+    return batched(op, _ATTENTION, [0, 0, *[WORKSPACE if op["dropout_p"] else None] * 7], features=3)
+
+
+_add_batched(" ".join(f"{name}_backward" for name in ATTENTION_KERNELS), _ATTENTION, [0, 0, 0, 0], features=3)
 
 _LSTM = {"input": 1, "output": 1, "grad_output": 1}
 _LSTM |= dict.fromkeys(("hx_", "cx_", "cx_tmp", "hy_", "cy_", "grad_hy", "grad_cy"), 0)
-_add_batched("mkldnn_rnn_layer", _LSTM, [1, 0, 0, PRIVATE])
-_add_batched("mkldnn_rnn_layer_backward", _LSTM, [1, *[PARTIAL] * 4, 0, 0])
+
+
+@rule("mkldnn_rnn_layer")
+def _lstm(op: Operation) -> Recipe | None:
+    """Hooks for saved tensors would copy the workspace, or compare its size with that of another pass."""
+    return None if op.context else batched(op, _LSTM, [1, 0, 0, WORKSPACE])
+
+
+CONTEXTS["mkldnn_rnn_layer"] = lambda _: autograd.has_saved_tensor_hooks()
+
+
+@rule("mkldnn_rnn_layer_backward")
+def _lstm_backward(op: Operation) -> Recipe | None:
+    """A workspace that one device has made is of no use for some of its rows."""
+    return op.workspace() and batched(op, _LSTM, [1, *[TERM] * 4, 0, 0])
 
 
 @rule("_native_multi_head_attention _transformer_encoder_layer_fwd")
-def _fused_attention(op: Operation) -> Any:
+def _fused_attention(op: Operation) -> Recipe | None:
     """torch's fast path for inference. A mask of type 0 is the same for every row."""
     return batched(op, dict.fromkeys(("query", "key", "value", "src", *["mask"] * bool(op["mask_type"])), 0), [0, 0])
-
-
-# On partial sums, which stay partial under a linear map
-
-_LINEAR_VIEWS = re.compile("view|_unsafe_view|t|transpose|permute|squeeze|unsqueeze|expand|slice|select|split|unbind")
-_LINEAR = frozenset(["add", "add_", "sub", "neg", "sum", "clone", "cat", "stack", "slice_backward", "select_backward"])
-
-
-def on_partial_sums(op: Operation) -> Any:
-    name, first = op.schema.name, op["self"]
-    if name in ("detach", "alias") or name.startswith("new_"):
-        return RULES[name](op)
-    if any(each.placement is not PARTIAL for _, each in op.sharded):
-        return NotImplemented
-    if _LINEAR_VIEWS.fullmatch(name) and "dtype" not in op.given:
-        return view(op, PARTIAL)
-    is_scaling = name in ("mul", "div") and [own for own, _ in op.sharded] == ["self"] and not op["rounding_mode"]
-    if is_scaling or (name == "_to_copy" and (op["dtype"] or first.dtype).is_floating_point):
-        return op.wrap(op.local(lambda own, _: PARTIAL if own == "self" else None), PARTIAL)
-    if name in _LINEAR and isinstance(
-        op.given.get("other", first if first is not None else op.tensors[0][1]), torch.Tensor
-    ):
-        return op.wrap(op.local(lambda *_: PARTIAL), PARTIAL)
-    return NotImplemented

@@ -118,14 +118,8 @@ class BulkPickler(Pickler):
 
 
 class _PlainPickler(pickle.Pickler):
-    def __init__(self, file: IO[bytes], substitutes: Mapping[int, Reduced]) -> None:
-        super().__init__(file, PROTOCOL)
-        self._known = {id(reduced[0]): NotImplemented for reduced in substitutes.values()} | dict(substitutes)
-
     def reducer_override(self, obj: object) -> Reduced:
-        if id(obj) not in self._known:
-            raise pickle.PicklingError
-        return self._known[id(obj)]
+        raise pickle.PicklingError
 
 
 class Pickled(NamedTuple):
@@ -137,10 +131,10 @@ class Pickled(NamedTuple):
         return pickle.loads, (self.data,)
 
 
-def dumps_plain(obj: object, substitutes: Mapping[int, Reduced] = {}) -> bytes | None:
-    """For plain `pickle.loads`. None unless it has only builtin values, containers and these substitutes."""
+def dumps_plain(obj: object) -> bytes | None:
+    """For plain `pickle.loads`. None unless it has only builtin values and containers."""
     with contextlib.suppress(pickle.PicklingError, RecursionError):
-        _PlainPickler(stream := io.BytesIO(), substitutes).dump(obj)
+        _PlainPickler(stream := io.BytesIO(), PROTOCOL).dump(obj)
         return stream.getvalue()
     return None
 

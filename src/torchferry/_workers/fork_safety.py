@@ -44,6 +44,15 @@ def joining_group() -> Iterator[None]:
     _context.process.state(_GroupThreads).update(_tasks() - before)
 
 
+@contextlib.contextmanager
+def unused_in_forks(lifetime: contextlib.ExitStack) -> Iterator[None]:
+    """Counts the threads that start in the block as harmless, until `lifetime` is closed."""
+    before, hidden = _tasks(), _context.process.state(_context.HiddenThreads)
+    yield
+    hidden.update(new := _tasks() - before)
+    lifetime.callback(hidden.difference_update, new)
+
+
 def _tasks() -> set[int]:
     return set(map(int, os.listdir("/proc/self/task"))) if sys.platform == "linux" else set()
 

@@ -33,8 +33,6 @@ class Link:
         self._connection, self._fork_socket = connection, fork_socket
         #: Those that came while a thread was waiting for an answer.
         self._commands: collections.deque[tuple[Command, list[int]]] = collections.deque()
-        #: Whether `tell` does nothing.
-        self.is_muted = False
         self._make_locks()
         if fork_socket is not None:
             ipc.inherited(fork_socket)
@@ -70,10 +68,13 @@ class Link:
         with self._asking:
             return self._commands.popleft() if self._commands else ipc.receive(self._connection)
 
+    def next_bytes(self) -> bytes:
+        """For a worker whose parent sends it only bytes, which the parent has encoded once for several workers."""
+        return self._connection.recv_bytes()  # type: ignore[no-any-return]
+
     def tell(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> None:
         with contextlib.suppress(ConnectionError):  # the parent has stopped listening, and is about to end this worker
-            if not self.is_muted:
-                self.report(CallRequest(owner, _pack_call(function, args), wants_answer=False))
+            self.report(CallRequest(owner, _pack_call(function, args), wants_answer=False))
 
     def ask(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> Any:
         answer = self.exchange(CallRequest(owner, _pack_call(function, args), wants_answer=True))

@@ -210,11 +210,9 @@ class ProcessState:
         filters += [(action, text, _category(kind), *rest) for action, text, kind, *rest in self.warning_filters]
 
 
-def fingerprint(*, of_settings_only: bool = False) -> object:
-    """Changes when a `ProcessState` would, and is quicker to take. The settings are what can change a computation."""
-    settings = cpython.environment(), working_directory(), flags.capture(of_compiler=not of_settings_only)
-    if of_settings_only:
-        return settings
+def fingerprint() -> object:
+    """Changes when a `ProcessState` would, and is quicker to take."""
+    settings = cpython.environment(), working_directory(), flags.capture()
     program = sys.path[:], sys.argv[:], sys.getrecursionlimit(), list(vars(sys.modules["__main__"]))
     repeated = len(_context.process.state(ProcessChanges).repeated_in_workers)
     return settings, program, repeated, output.fingerprint(), logs.fingerprint(), warnings.filters[:]

@@ -1,6 +1,5 @@
 """The supervisor's transport to ranks that are this process's workers: it hears them, stops them and ends them."""
 
-import collections
 import contextlib
 import dataclasses
 import math
@@ -46,8 +45,6 @@ class Child:
     #: Why it is gone, as a sentence without its capital.
     fate: str | None = None
     has_ended: bool = False
-    #: What its task has sent, with the descriptors.
-    messages: collections.deque[tuple[events.Message, list[int]]] = dataclasses.field(default_factory=collections.deque)
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> int:
         with contextlib.suppress(ConnectionError):  # it has died, which `poll` will report
@@ -69,13 +66,7 @@ class Child:
             self.outcome.close()
             self.outcome = None
 
-    def drop_messages(self) -> None:
-        while self.messages:
-            for fd in self.messages.pop()[1]:
-                os.close(fd)
-
     def release(self) -> None:
-        self.drop_messages()
         self.drop_outcome()
         self.worker.close()
         self.held = None
@@ -126,7 +117,8 @@ class Children:
         self.dispatcher.drain(child.worker)
         is_clean = code == 0 and child.has_returned
         ended = events.Ended(now, code, [] if is_clean else stacks.take_dump(child.stack_file))
-        child.fate = child.fate or failures.describe_death(number, ended, was_busy=child.is_busy)
+        when = " without returning a result" if child.is_busy else " between two calls"
+        child.fate = child.fate or failures.describe_death(number, ended, when=when)
         child.has_ended, child.is_busy, self.is_group_broken = True, False, True
         self.turns.forget(number)
         self.news.append((number, ended))
@@ -138,9 +130,7 @@ class Children:
                 os.close(fd)
             return
         child = self.by_rank[number]
-        if isinstance(event, events.Message):
-            child.messages.append((event, descriptors))
-        elif isinstance(event, events.Paused):
+        if isinstance(event, events.Paused):
             self.turns.ask(number)
         elif isinstance(event, events.Resumed):
             self.turns.give_up(number, is_stepping=event.is_stepping)

@@ -143,7 +143,6 @@ class _Rank:
             if request.state is not None:
                 request.state.update(self._state, descriptors)
                 self._state = request.state
-                self._keep_quiet()
             if request.group is not None:
                 self._join_again(request.group)
             groups.extend_timeout(request.group_timeout)
@@ -174,26 +173,15 @@ class _Rank:
 
     def _settle(self, parent: state.ProcessState) -> None:
         role = self._role
-        is_replica = role.rendezvous.backend is None
-        _context.process.rank = _context.RankInfo(device=role.info.device) if is_replica else role.info
+        _context.process.rank = role.info
         for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
             del os.environ[name]  # they are about the parent's group
-        if not is_replica:
-            state.override_environment(role.info.variables() | role.rendezvous.variables())
-            imports.update_cached_ranks(role.info.rank)
+        state.override_environment(role.info.variables() | role.rendezvous.variables())
+        imports.update_cached_ranks(role.info.rank)
         threads.share(role.threads, parent)
         accelerator.choose(_context.device())
         debugging.install()
         display.set_up_rank(role.info.rank, in_notebook=role.in_notebook)
-        self._keep_quiet()
-
-    def _keep_quiet(self) -> None:
-        """A replica only repeats what its caller does, which prints and logs it once."""
-        if self._role.rendezvous.backend is None:
-            self._link.is_muted, sys.breakpointhook = True, lambda *_, **__: None
-            with open(os.devnull, "wb") as nowhere:
-                for number in (1, 2):
-                    os.dup2(nowhere.fileno(), number)
 
     def _join(self, generation: int) -> None:
         with fork_safety.joining_group():
@@ -217,7 +205,7 @@ class _Rank:
                 gc.unfreeze()
                 integrations.become_rank(in_place=True)
                 gc.freeze()
-        elif self._role.rendezvous.backend is not None:
+        else:
             integrations.become_rank()  # for as long as the process lives
         with integrations.before_group(join):
             self._state.run_main(replace_handlers=True)

@@ -49,10 +49,8 @@ def run(
 class LocalRanks:
     """The processes start with the first call, so that what cannot be sent is named before any exists."""
 
-    def __init__(self, devices: Sequence[torch.device], backend: str | None, unsendable: checked.Unsendable) -> None:
-        """Without a backend the ranks are replicas. Each is silent, has no group, and takes itself to be alone."""
-        if backend is not None:
-            groups.check_backend(backend)
+    def __init__(self, devices: Sequence[torch.device], backend: str, unsendable: checked.Unsendable) -> None:
+        groups.check_backend(backend)
         self.devices, self._backend, self._unsendable = devices, backend, unsendable
         self.size, self.destination = len(devices), Destination()
         #: The kept values, by the number of their handle.
@@ -90,7 +88,6 @@ class LocalRanks:
         timeout: float | None = None,
         group_timeout: datetime.timedelta | None = None,
         is_last: bool = False,
-        substitutes: Mapping[int, Reduced] = {},
     ) -> list[Any]:
         """Returns each rank's result, and writes back. `names` starts the path to anything that cannot be sent."""
         size = len(self.devices)
@@ -106,7 +103,7 @@ class LocalRanks:
 
         with (
             _descriptors_explained(size),
-            contextlib.closing(self.pack(sent, names, substitutes, is_last=is_last)) as payload,
+            contextlib.closing(self.pack(sent, names, is_last=is_last)) as payload,
         ):
             try:
                 number = next(self._numbers)
@@ -156,9 +153,7 @@ class LocalRanks:
                 )
             warming.prepare()
 
-    def pack(
-        self, sent: object, names: checked.Roots, substitutes: Mapping[int, Reduced] = {}, *, is_last: bool = False
-    ) -> Payload:
+    def pack(self, sent: object, names: checked.Roots, *, is_last: bool = False) -> Payload:
         obstacle = _already_running if self.destination.has_running else start.fork_obstacle()
         with contextlib.nullcontext() if is_last else self.destination.addressed():
             payload = checked.pack(
@@ -166,7 +161,6 @@ class LocalRanks:
                 Route.LAUNCH,
                 names,
                 unsendable=self._unsendable,
-                substitutes=substitutes,
                 fork_obstacle=obstacle,
                 inline=True,
             )
@@ -179,7 +173,7 @@ class LocalRanks:
 
     def _send_to_all(self, payload: Payload, request: requests.Request) -> None:
         children, is_last = self.children, request.is_last
-        if children.is_group_broken and self._backend is not None:
+        if children.is_group_broken:
             furthest = None if self.destination.has_new else self._furthest
             request.group = requests.GroupChange(next(self._generations), bool(self.records), furthest)
         children.ranks_exit, children.is_collective, children.is_group_broken = is_last, True, False
@@ -212,7 +206,7 @@ class LocalRanks:
         if self._rendezvous is None:
             self._rendezvous = Rendezvous.open(self._backend, request.group_timeout, self._resources)
         size, depth = len(self.devices), _context.process.launch_depth + 1
-        shared = self._rendezvous, threads.threads_for(size + (self._backend is None)), depth, supervisor.pulse()
+        shared = self._rendezvous, threads.threads_for(size), depth, supervisor.pulse()
         roles, pipes = [], []
         with contextlib.ExitStack() as far_ends, contextlib.ExitStack() as near_ends:
             for number in sorted(set(range(size)) - self.children.by_rank.keys()):
@@ -247,15 +241,11 @@ class LocalRanks:
 
     def collect(self, timeout: float | None) -> None:
         try:
-            self.listen(timeout)
+            self.children.news = self.children.poll(timeout)
+            self._pass_on_news()
         except BaseException:
             self.stop_submitted()
             raise
-
-    def listen(self, timeout: float | None) -> None:
-        """Like `collect`, but Ctrl-C leaves the tasks running."""
-        self.children.news = self.children.poll(timeout)
-        self._pass_on_news()
 
     def stop_submitted(self) -> None:
         try:

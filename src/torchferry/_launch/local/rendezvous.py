@@ -27,7 +27,7 @@ _LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 
 @dataclasses.dataclass(frozen=True)
 class Rendezvous:
-    backend: str | None
+    backend: str
     timeout: datetime.timedelta | None
     #: The store's file: by path, or where that is None, by a descriptor.
     path: str | None
@@ -36,7 +36,7 @@ class Rendezvous:
     port: int
 
     @classmethod
-    def open(cls, backend: str | None, timeout: datetime.timedelta | None, stack: contextlib.ExitStack) -> Rendezvous:
+    def open(cls, backend: str, timeout: datetime.timedelta | None, stack: contextlib.ExitStack) -> Rendezvous:
         reserved = stack.enter_context(socket.socket())
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
@@ -52,13 +52,14 @@ class Rendezvous:
         interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK) if _LOOPBACK else {}
         return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.port), **interfaces}
 
+    def store(self, fd: int | None) -> Any:
+        """`fd` is this process's own descriptor of the file."""
+        store = dist.FileStore(self.path or f"/proc/self/fd/{fd}", -1)
+        # NCCL's watchdog uses its store, and must not have to wait for Python's lock.
+        return EagerStore(store) if self.backend == "gloo" else store
+
     def join(self, here: RankInfo, fd: int | None, generation: int) -> None:
         """Each generation of the group has keys of its own."""
-        if self.backend is None:
-            return
-        store: Any = dist.FileStore(self.path or f"/proc/self/fd/{fd}", -1)
-        if self.backend == "gloo":  # NCCL's watchdog uses its store, and must not have to wait for Python's lock
-            store = EagerStore(store)
-        store = dist.PrefixStore(str(generation), store) if generation else store
+        store = dist.PrefixStore(str(generation), self.store(fd)) if generation else self.store(fd)
         device = torch.device(here.device or "cpu")
         groups.join(store, here.rank, here.world_size, device, self.backend, self.timeout)

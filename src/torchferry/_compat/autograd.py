@@ -1,0 +1,67 @@
+"""The insides of autograd's engine, as `parallel` needs them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+_engine_callers: Any = torch.autograd
+_current_node = _C._current_autograd_node
+_ACCUMULATE = _C._functions.AccumulateGrad
+
+
+def around_backward(wrapper: Callable[..., Any]) -> None:
+    """Has `backward` and `grad` call `wrapper(run, roots, inputs)`, which is to return what `run()` does.
+
+    `inputs` are the tensors whose gradients `grad` returns, and None under `backward`.
+    """
+    usual = _engine_callers._engine_run_backward
+
+    @functools.wraps(usual)
+    def run_engine(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = None if kwargs.get("accumulate_grad", True) else args[3]
+        return wrapper(functools.partial(usual, roots, *args, **kwargs), roots, inputs)
+
+    _engine_callers._engine_run_backward = run_engine
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def accumulating_leaf() -> torch.Tensor | None:
+    """The tensor whose `.grad` this thread's engine is setting or adding to at this moment."""
+    node = _current_node()
+    return node.variable if type(node) is _ACCUMULATE else None
+
+
+def next_node_number() -> int:
+    """Each thread numbers the nodes that it makes."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+def current_node_number() -> int | None:
+    """That of the node whose backward function this thread is running."""
+    return None if (node := _current_node()) is None else int(node._sequence_nr())
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether a checkpoint, `save_on_cpu` or the like is handed what operators save for the backward pass."""
+    return _pack_hook() is not None
+
+
+def moves_saved_tensors() -> bool:
+    """Whether those hooks may be other than a checkpoint's, which only drops the tensors and computes them again."""
+    return (hook := _pack_hook()) is not None and getattr(hook, "__module__", None) != "torch.utils.checkpoint"
+
+
+def _pack_hook() -> object:
+    if top := getattr(_C._autograd, "_top_saved_tensors_default_hooks", None):
+        return (top(False) or [None])[0]
+    try:  # an older torch tells only by refusing this
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return None
+    except RuntimeError:
+        return object()

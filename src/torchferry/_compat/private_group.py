@@ -1,0 +1,69 @@
+"""A process group that `torch.distributed` does not list, so that a script neither sees it nor destroys it."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_dist: Any = dist
+#: NCCL reads these as a group is made. By default its watchdog would end the process, which here is the user's own.
+_NCCL_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+
+
+def make(
+    store: Any, rank: int, size: int, device: torch.device, name: str, timeout: datetime.timedelta
+) -> tuple[Any, Any]:
+    """Returns the group and its backend, for processes on one machine. It waits for the others to make theirs."""
+    kinds = dist.ProcessGroup.BackendType
+    if name == "gloo":
+        options = _dist.ProcessGroupGloo._Options()
+        options._timeout, options._threads = timeout, 1
+        options._devices = [_dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        backend, kind = _dist.ProcessGroupGloo(store, rank, size, options), kinds.GLOO
+    elif name in ("nccl", "xccl"):
+        native = getattr(dist, f"ProcessGroup{name.upper()}")
+        (options := native.Options())._timeout = timeout
+        with _environment(_NCCL_SETTINGS | {"NCCL_SOCKET_IFNAME": "lo"}):
+            backend, kind = native(store, rank, size, options), getattr(kinds, name.upper())
+            backend.eager_connect_single_device(device)
+    else:
+        backend, kind = _from_plugin(store, rank, size, name, timeout), kinds.CUSTOM
+    if isinstance(backend, dist.ProcessGroup):
+        return backend, backend
+    group = _dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(kind)
+    group._register_backend(device, kind, backend)
+    return group, backend
+
+
+def _from_plugin(store: Any, rank: int, size: int, name: str, timeout: datetime.timedelta) -> Any:
+    plugin = dist.Backend._plugins[name.upper()]
+    if not plugin.extended_api:
+        return plugin.creator_fn(store, rank, size, timeout)
+    options = _dist.distributed_c10d._DistributedBackendOptions()
+    options.store, options.group_rank, options.group_size, options.timeout = store, rank, size, timeout
+    options.group_id, options.global_ranks_in_group = "torchferry", list(range(size))
+    return plugin.creator_fn(options, None)
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def abort(group: Any, backend: Any) -> None:
+    """Ends the collectives of a backend like NCCL, which would otherwise wait for a dead peer for ever."""
+    (group if hasattr(group, "abort") else backend).abort()  # groups have it from torch 2.7

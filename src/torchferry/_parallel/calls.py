@@ -1,0 +1,135 @@
+"""One call of a parallel module, and what is kept about the module from call to call."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torchferry._compat import autograd
+from torchferry._parallel import copies, replicas
+from torchferry._parallel.operation import Lead
+from torchferry._parallel.replicas import Devices, Replicas
+from torchferry._parallel.report import Place, Report
+
+#: How far the arguments are searched for the batch's size. That is only a hint.
+_DEEPEST, _WIDEST = 3, 16
+
+
+@dataclasses.dataclass(eq=False)
+class Settings:
+    """How one module is shared out."""
+
+    #: Gives the devices for a module that computes on this one. None if it is of another kind than was asked for.
+    devices_beside: Callable[[torch.device], Devices | None]
+    exact_random: bool
+    report: Report
+    #: The dimension of the first input that is taken for the batch, until an operator shows that it is the other.
+    batch_dim: int = 0
+    #: Those of the last call, which the module keeps alive.
+    replicas: Replicas | None = None
+
+
+class _History:
+    """The latest calls, among which a backward pass finds its own. To those without draws it looks only for hints."""
+
+    def __init__(self) -> None:
+        self.recent = collections.deque[Call](maxlen=64)
+        self.with_draws = collections.deque[Call](maxlen=1 << 12)
+
+
+class Call:
+    def __init__(self, settings: Settings, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.settings = settings
+        shapes = [each.shape for each in itertools.islice(_tensors_in((args, kwargs), 0), _WIDEST) if each.dim()]
+        #: The first input's shape, and the sizes that are likely to be the batch's, the likeliest first.
+        self.shape = shapes[0] if shapes else torch.Size()
+        self.batch_dim = settings.batch_dim if len(self.shape) > 1 else 0
+        self.batches = list(dict.fromkeys([*self.shape[self.batch_dim :][:1], *(shape[0] for shape in shapes)]))
+        #: More hints: the shape that a plain tensor had before it was last flattened, whether the rows have been taken
+        #: one by one, and whether the batch has turned out to be the first input's other dimension.
+        self.flattened = torch.Size()
+        self.has_unbound = self.has_turned = False
+        #: The places where work has run whole, with its cost, and the cost of the work that was shared out.
+        self.whole: dict[Place, int] = {}
+        self.work = self._work_before = 0
+        self._has_replicas = False
+        #: The numbers of the autograd nodes that it makes.
+        self.nodes = range(autograd.next_node_number(), 1 << 62)
+        #: Whether the processes may draw numbers of their own. A checkpoint around the call would repeat it out of
+        #: our sight, where the same numbers could not be drawn again.
+        self.may_draw_apart = torch.is_grad_enabled() and not autograd.has_saved_tensor_hooks()
+        #: The rows of each such draw that a checkpoint may repeat, by a digest of the generator's state.
+        self.draws: dict[int, Lead] = {}
+        if settings.replicas is not None and settings.replicas.is_usable:  # its inputs may be split already
+            with replicas.LOCK:
+                self.replicas_on(settings.replicas.device)
+
+    def replicas_on(self, device: torch.device) -> Replicas | None:
+        """Starts them if need be."""
+        found = self.settings.replicas
+        if found is None or found.device != device or not found.is_usable:
+            if (devices := self.settings.devices_beside(device)) is None:
+                self.settings.report.note_device(device)
+                return None
+            found = self.settings.replicas = replicas.on(devices)
+            self._has_replicas = False
+        if not self._has_replicas:
+            self._has_replicas, self._work_before = True, found.work
+            if not autograd.is_in_backward():
+                copies.expect_changes(found)
+                recent(found).append(self)
+            found.follow_flags()
+        return found
+
+    def other_batch(self) -> int:
+        """The batch's size if it is the other one of the first input's first two dimensions."""
+        return self.shape[1 - self.batch_dim] if len(self.shape) > 1 and self.batches[0] > 1 else 0
+
+    def turn(self, *, is_certain: bool) -> None:
+        """Takes that other dimension for the batch, in later calls too."""
+        if is_certain and not self.has_turned:
+            self.batches.insert(0, self.other_batch())
+            self.settings.batch_dim = self.batch_dim = 1 - self.batch_dim
+            self.has_turned = True
+
+    def note_draw(self, digest: int, lead: Lead, found: Replicas) -> None:
+        if not self.draws:
+            with_draws(found).append(self)
+        self.draws[digest] = lead
+
+    def end(self) -> None:
+        self.nodes = range(self.nodes.start, autograd.next_node_number())
+        if self._has_replicas and (found := self.settings.replicas) is not None:
+            self.work = found.work - self._work_before
+
+
+def _tensors_in(value: object, depth: int) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        if type(value) is not torch.nn.Parameter and not value.is_nested:
+            yield value
+    elif depth <= _DEEPEST and isinstance(value, (list, tuple, Mapping)):
+        for each in itertools.islice(value.values() if isinstance(value, Mapping) else value, _WIDEST):
+            yield from _tensors_in(each, depth + 1)
+
+
+def recent(found: Replicas) -> collections.deque[Call]:
+    return found.state(_History).recent
+
+
+def with_draws(found: Replicas) -> collections.deque[Call]:
+    return found.state(_History).with_draws
+
+
+def latest(among: Iterable[Replicas]) -> Call | None:
+    return next((recent(each)[-1] for each in among if recent(each)), None)
+
+
+def of_current_node(candidates: Sequence[Call]) -> Call | None:
+    """In a backward pass: the call that has made the node which is running."""
+    number = autograd.current_node_number()
+    return next((call for call in reversed(tuple(candidates)) if number is not None and number in call.nodes), None)

@@ -1,0 +1,274 @@
+"""Where each operator goes: to a plan, or to the caller's own kernel with whole tensors.
+
+An operator arrives here if it has a split operand, wherever that happens. During a parallel module's call, and during a
+backward pass, a `Scope` also brings the operators that have none, since one of those may start a split.
+
+    _dispatch ── a split operand ──► _on_split ── a plan ──► a view, or a step in every process
+        │                                ▲  └──── none ───► _on_whole
+        └────── none ──► _on_plain ──────┘ a start              │
+                             ▲──────────────────────────────────┘
+
+This is the hot path. A plan is looked up by the operator and the forms of its arguments, and is otherwise worked out by
+`plans`. Autograd lies above all this, and sees only ordinary operators on tensors of the whole batch's shape.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from torchferry import _context
+from torchferry._compat import autograd, dispatch
+from torchferry._parallel import calls, placement, plans, randomness, report, starts, storage, tensor, whole
+from torchferry._parallel.gradients import Gradients
+from torchferry._parallel.operation import Lead, Operation, Operator, Steps
+from torchferry._parallel.plans import Compute, Move, View
+from torchferry._parallel.randomness import Draw
+from torchferry._parallel.replicas import LOCK, Replicas
+from torchferry._parallel.scope import Scope, note_whole
+from torchferry._parallel.tensor import SplitTensor
+
+#: Sequence lengths may differ in every step.
+_MOST_PLANS = 20_000
+_CONSTANTS = frozenset([bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format])
+_CLONE = torch.ops.aten.clone.default
+#: What a mode is told of the types of operands that are all plain. Some versions of torch name `Tensor`.
+_PLAIN = ((), (torch.Tensor,))
+#: By the id of torch's object, whose own hash is written in Python.
+_OPERATORS: dict[int, Operator] = {}
+
+
+def _operator_of(call: Any) -> Operator:
+    if (operator := _OPERATORS.get(id(call))) is None:
+        _OPERATORS[id(call)] = operator = Operator(call)
+        operator.may_start = starts.may_start(operator)
+    return operator
+
+
+@dispatch.never_compile
+def _dispatch(source: Any, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """`source` is the `Scope`, or the class of the split operand where there is none."""
+    kwargs = kwargs or {}
+    if (operator := _OPERATORS.get(id(call))) is None:
+        if not dispatch.is_overload(call):
+            args, kwargs = tree_map_only(SplitTensor, tensor.unwrapped, (args, kwargs))
+            return call(*args, **kwargs)
+        operator = _operator_of(call)
+    scope = None if source is SplitTensor else source
+    if operator.draws and scope is not None and (result := _repeat_draw(scope, operator, args, kwargs)) is not None:
+        return result
+    if SplitTensor not in types:
+        if operator.may_start and types in _PLAIN:
+            return _on_plain(scope, operator, args, kwargs)
+        return operator.call(*args, **kwargs)
+    with LOCK:
+        if operator.accumulates and (leaf := autograd.accumulating_leaf()) is not None:
+            _context.process.state(Gradients).expect(leaf)
+        if len(types) > 1 and set(types) - {SplitTensor, torch.Tensor}:  # another subclass knows nothing of ours
+            return _on_whole(scope, operator, args, kwargs, may_start=False)
+        return _on_split(scope, operator, args, kwargs)
+
+
+def install() -> None:
+    """Makes `_dispatch` the handler itself. One that called it would cost another frame for every operator."""
+    Scope.__torch_dispatch__ = _dispatch  # type: ignore[assignment, method-assign]
+    SplitTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]
+
+
+def _describe(values: Any, key: list[Any], operands: list[Any]) -> Any:
+    """Adds all that a rule may look at to `key`, and the tensors to `operands`.
+
+    Returns the replicas of the last split tensor, or None if there is none. Returns False if a split tensor's storage
+    has changed since it was made, or a value is of a kind that no plan takes.
+    """
+    replicas = None
+    for value in values:
+        cls = type(value)
+        if cls is SplitTensor:
+            form, memory = value._ferry_form, value._ferry_storage
+            if form.layout != memory.layout:
+                return False
+            replicas = memory.replicas
+            key.append(form)
+            operands.append(value)
+        elif cls is int:
+            key.append(value)
+        elif cls is list or cls is tuple:
+            if not value or type(value[0]) is int:
+                key.append((list, *value))
+            elif (inner := _describe((list, *value, list), key, operands)) is False:
+                return False
+            else:
+                replicas = inner or replicas
+        elif cls in _CONSTANTS or value is list:
+            key.append((value,))
+        elif cls is float:
+            key.append(value.hex())
+        elif isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
+            key.append((value.shape, value.stride(), value.dtype, value.device))
+            operands.append(value)
+        elif cls is complex:
+            key.append(repr(value))
+        else:
+            return False
+    return replicas
+
+
+def _on_split(
+    scope: Scope | None,
+    operator: Operator,
+    args: Any,
+    kwargs: dict[str, Any],
+    lead: Lead | None = None,
+    replicas: Replicas | None = None,
+    context: Any = None,
+) -> Any:
+    """With `lead` and `replicas`, it splits that operand in that way, even if it is whole."""
+    key: list[Any] = [operator, torch.get_default_dtype(), lead, *kwargs]
+    operands: list[Any] = []
+    found = operator.has_plans and _describe((*args, *kwargs.values()) if kwargs else args, key, operands)
+    if found is False:
+        return _without_plan(scope, operator, args, kwargs)
+    if (replicas := replicas or found) is None:
+        return _on_plain(scope, operator, args, kwargs)
+    if context is None:
+        if operator.draws:
+            context = randomness.choose(operator.named(args, kwargs), scope and scope.call)
+        elif operator.context is not None:
+            context = operator.context(operator.named(args, kwargs))
+    key.append(context)
+    try:
+        plan = replicas.plans[tuple(key)]
+    except KeyError:
+        if len(replicas.plans) >= _MOST_PLANS:
+            replicas.plans.clear()
+        plan = replicas.plans[tuple(key)] = _plan_for(Operation(operator, args, kwargs, lead, context), replicas)
+    kind = type(plan)
+    if kind is View:
+        return _view(operator, plan, operands[0])
+    if kind is Compute:
+        try:
+            if not operator.draws:
+                return plan.run(replicas, operands, None)
+            return plan.run(replicas, operands, randomness.prepare(context, plan.lead, scope and scope.call, replicas))
+        except plans.Declined:
+            pass
+    elif kind is Move:
+        for at in plan.replicated:
+            storage.replicate(operands[at]._ferry_storage)
+        for each in operands:
+            tensor.note_replication(each)
+        args, kwargs = whole.replaced(args, kwargs, {id(operands[at]): tensor.read(operands[at]) for at in plan.gathered})
+        return _on_split(scope, operator, args, kwargs, lead, replicas if lead else None, context if lead else None)
+    elif kind is Steps:
+        given = operator.named(args, kwargs)
+        if lead is not None:
+            given[lead.name] = _split_copy(given[lead.name], lead, replicas)
+        return plan.function(lambda kernel, *args: _on_split(scope, _operator_of(kernel), args, {}), **given)
+    return _on_whole(scope, operator, args, kwargs, may_start=lead is None)
+
+
+def _plan_for(op: Operation, replicas: Replicas) -> object:
+    """A rule may stumble over arguments that torch would refuse. Whole tensors then give torch's own error."""
+    if op.operator.composite(replicas.device.type) is None:
+        with contextlib.suppress(ArithmeticError, LookupError, RuntimeError, ValueError):
+            return plans.plan_for(op, replicas)
+    return None
+
+
+def _view(operator: Operator, plan: View, source: SplitTensor) -> Any:
+    memory = source._ferry_storage
+    if operator.restrides:
+        tensor.point_at(source, memory, plan.forms[0])
+        return source
+    # A view is an inference tensor if its base is one, whatever the mode is.
+    if (is_inference := source.is_inference()) is not torch.is_inference_mode_enabled():
+        with dispatch.inference_mode(is_inference):
+            return _view(operator, plan, source)
+    return [tensor.wrap(memory, form) for form in plan.forms] if plan.is_list else tensor.wrap(memory, plan.forms[0])
+
+
+def _split_copy(operand: torch.Tensor, lead: Lead, replicas: Replicas) -> Any:
+    plain = tensor.read(operand) if type(operand) is SplitTensor else operand
+    return _on_split(None, _operator_of(_CLONE), [plain], {}, Lead("self", lead.rows), replicas)
+
+
+def _repeat_draw(scope: Scope, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """If a checkpoint is repeating a draw that the processes have made apart, has them make it in the same way again."""
+    if not autograd.is_in_backward():
+        return None
+    draws, replicas = scope.repeated_draws()
+    if not draws or replicas is None or (lead := randomness.repeated(draws, operator.named(args, kwargs), replicas)) is None:
+        return None
+    with LOCK:
+        operand = operator.named(args, kwargs)[lead.name]
+        is_as_then = tensor.is_split(operand) and tensor.placement_of(operand) == lead.rows
+        new = {id(each): tensor.alias(each) for _, each in operator.tensors(args, kwargs) if tensor.has_become_whole(each)}
+        new[id(operand)] = split = operand if is_as_then else _split_copy(operand, lead, replicas)
+        result = _on_split(scope, operator, *whole.replaced(args, kwargs, new), lead, replicas, Draw.APART)
+        return operand.copy_(split) if operator.schema.written and not is_as_then else result
+
+
+def _without_plan(scope: Scope | None, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For an operator that has no plans, or has an operand whose storage has changed since the wrapper was made."""
+    wrappers = [(name, each) for name, each in operator.tensors(args, kwargs) if type(each) is SplitTensor]
+    if operator.name in ("zero_", "_foreach_zero_"):
+        for _, each in wrappers:
+            storage.replace_if_lost(each._ferry_storage, each._ferry_form)
+    elif operator.name == "detach" and args[0]._ferry_storage.is_lost():
+        return tensor.wrap(args[0]._ferry_storage, args[0]._ferry_form)
+    if operator.has_plans:
+        for _, each in wrappers:
+            storage.settle(each._ferry_storage)
+        aliases = {id(each): tensor.alias(each) for _, each in wrappers if tensor.has_become_whole(each)}
+        is_written = any(name in operator.schema.written and id(each) in aliases for name, each in wrappers)
+        has_changed = sum(tensor.note_replication(each) for _, each in wrappers) or aliases
+        if has_changed and not is_written and any(tensor.is_split(each) for _, each in wrappers):
+            return _on_split(scope, operator, *whole.replaced(args, kwargs, aliases))
+    return _on_whole(scope, operator, args, kwargs)
+
+
+def _on_whole(scope: Scope | None, operator: Operator, args: Any, kwargs: Any, *, may_start: bool = True) -> Any:
+    if (result := _decomposed(scope, operator, args, kwargs)) is not NotImplemented:
+        return result
+    if scope is not None and scope.call is not None and operator.name in ("unbind", "select"):
+        scope.call.has_unbound |= type(args[0]._ferry_storage.layout) is placement.Chunks
+    operands = whole.WholeOperands(operator, args, kwargs)
+    if may_start and operator.may_start and not operator.schema.written:
+        result = _on_plain(scope, operator, operands.args, operands.kwargs, is_restarting=bool(operands.gathered))
+    else:
+        result = operator.call(*operands.args, **operands.kwargs)
+    if operands.gathered and not any(map(tensor.is_split, result if type(result) in (list, tuple) else [result])):
+        reason = report.NEEDS_ROWS if operator.has_plans else report.HAS_NO_RULE
+        note_whole(scope, reason.format(operator.name), operands.gathered, operands.replicas)
+    return operands.result_for(result)
+
+
+def _decomposed(scope: Scope | None, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """In inference mode an operator such as `linear` arrives as it is, and its parts are what has rules."""
+    first = next((each for _, each in operator.tensors(args, kwargs)), None) if operator.is_composite else None
+    if first is None or (composite := operator.composite(first.device.type)) is None:
+        return NotImplemented
+    return composite(*args, **kwargs) if scope is None else dispatch.call_under(scope, composite, args, kwargs)
+
+
+def _on_plain(scope: Scope | None, operator: Operator, args: Any, kwargs: Any, *, is_restarting: bool = False) -> Any:
+    """Runs an operator that has no split operand, unless it is one that starts a split."""
+    if scope is None:
+        return operator.call(*args, **kwargs)
+    if (result := _decomposed(scope, operator, args, kwargs)) is not NotImplemented:
+        return result
+    if (call := scope.current_call()) is not None:
+        start = starts.choose(operator, call, args, kwargs, is_restarting=is_restarting)
+        if not operator.has_plans and not is_restarting:
+            note_whole(scope, report.HAS_NO_RULE.format(operator.name), starts.unsplit(operator, call, args, kwargs), None)
+    elif scope.from_split and (call := calls.latest(scope.replicas)) is not None:
+        start = starts.after_a_sum(operator, call, args)
+    if call is not None and start is not None:
+        with LOCK:
+            if (replicas := call.replicas_on(operator.named(args, kwargs)[start.name].device)) is not None:
+                return _on_split(scope, operator, args, kwargs, start.lead(replicas.size), replicas)
+    return operator.call(*args, **kwargs)

@@ -1,0 +1,78 @@
+"""The private process group, and the four collectives that carry all tensor data. Every device runs this same code."""
+
+from __future__ import annotations
+
+import datetime
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchferry._compat import private_group
+from torchferry._devices import accelerator
+from torchferry._launch import groups
+from torchferry._parallel.placement import Chunks
+
+#: A replica waits for as long as the caller stands at a breakpoint. A dead peer is noticed in other ways.
+_ENDLESS = datetime.timedelta(days=365)
+
+
+class Group:
+    """The caller is rank 0, and the root of each collective. Each method only starts one, and returns its work."""
+
+    def __init__(self, store: Any, rank: int, size: int, device: torch.device, backend: str) -> None:
+        self.rank, self.size, self.device = rank, size, device
+        #: Whether a wait only has the device's stream wait, and a peer's death goes unnoticed, as with NCCL.
+        self.is_native = accelerator.has_native_backend(backend)
+        with groups.new_threads_wait_their_turn(backend):
+            name = backend.rpartition(":")[2]
+            self._group, self._backend = private_group.make(store, rank, size, device, name, _ENDLESS)
+
+    def buffer(self, count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        return torch.empty(count, dtype=dtype, device=self.device)
+
+    def broadcast(self, data: torch.Tensor) -> Any:
+        return self._group.broadcast([data], dist.BroadcastOptions())
+
+    def reduce(self, terms: torch.Tensor, *, to_all: bool) -> Any:
+        real = torch.view_as_real(terms) if terms.is_complex() else terms
+        return self._group.allreduce([real]) if to_all else self._group.reduce([real], dist.ReduceOptions())
+
+    def scatter(self, own: torch.Tensor, table: torch.Tensor | None = None) -> Any:
+        """The caller gives a table with a row for each process."""
+        return self._group.scatter([own], [] if table is None else [list(table)], dist.ScatterOptions())
+
+    def gather(self, own: torch.Tensor, table: torch.Tensor | None = None) -> Any:
+        return self._group.gather([] if table is None else [list(table)], [own], dist.GatherOptions())
+
+    def abort(self) -> None:
+        private_group.abort(self._group, self._backend)
+
+    def close(self) -> None:
+        # The last reference to a gloo backend joins its threads, which may need the GIL to free a tensor. The
+        # backend's own Python object releases the GIL meanwhile, so it must go last.
+        del self._group
+        del self._backend
+
+
+def part_sizes(nbytes: int, chunks: Chunks) -> list[int]:
+    """The bytes that each process has of a storage. A collective moves the largest of them for every process."""
+    return [nbytes // sum(chunks.sizes) * size for size in chunks.sizes]
+
+
+def to_table(whole: torch.Tensor, chunks: Chunks, processes: int) -> torch.Tensor:
+    """A new table in which each row starts with one process's part of these bytes."""
+    sizes, periods = part_sizes(len(whole), chunks), whole.view(-1, sum(chunks.sizes))
+    table = whole.new_empty(processes, max(sizes))
+    for row, size, part in zip(table, sizes, periods.split_with_sizes(chunks.sizes, 1), strict=False):
+        row[:size].view(part.shape).copy_(part)
+    return table
+
+
+def from_table(table: torch.Tensor, nbytes: int, chunks: Chunks) -> torch.Tensor:
+    """The reverse of `to_table`."""
+    if table.numel() == nbytes == sum(chunks.sizes):
+        return table.view(-1)
+    periods = nbytes // sum(chunks.sizes)
+    parts = [row[: periods * size].view(periods, size) for row, size in zip(table, chunks.sizes, strict=False)]
+    return torch.cat(parts, 1).view(-1)

@@ -1,0 +1,149 @@
+"""What a process runs on its parts where no operator of torch's does the job. Replicas find these functions by name.
+
+Those with tensors as parameters are dispatched like operators, by the rules in `reductions`. They are right for whole
+tensors too. The others take a kernel and a rank first, and change how that kernel is called.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchferry._parallel import placement
+from torchferry._parallel.placement import Geometry, Rows
+
+aten = torch.ops.aten
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def completed_sum(total: torch.Tensor, geometry: Geometry, precision: torch.dtype) -> torch.Tensor:
+    """Turns the flat sum of all processes' terms into the tensor that one device has."""
+    return placement.view_of(total.to(precision).to(geometry.dtype), geometry)
+
+
+def adjusted(
+    widens: bool, factors: Sequence[float] | None, kernel: Callable[..., Any], rank: int, *args: Any, **kwargs: Any
+) -> Any:
+    """With `widens`, it computes in float32, as one device adds up. `factors` scale the result, by rank."""
+    if widens:
+        args = tuple(each.float() if torch.is_tensor(each) and each.dtype in HALVES else each for each in args)
+    result = kernel(*args, **kwargs)
+    return result if factors is None else result * factors[rank]
+
+
+def in_float32(kernel: object, rank: int, one: torch.Tensor, other: torch.Tensor) -> Any:
+    """A product of 16-bit matrices that is not rounded, at the speed of one that is."""
+    return aten.mm.dtype(one, other, torch.float32)
+
+
+def drawn_whole(
+    wholes: dict[int, tuple[Geometry, Rows]],
+    reads: bool,
+    outputs: Rows | None,
+    kernel: Callable[..., Any],
+    rank: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Draws for all the rows, as one device does, and keeps this process's.
+
+    Args:
+        wholes: The whole geometry and the rows of each argument that is only a part, by position.
+        reads: Whether the kernel reads those arguments. The other processes' rows are then ones, which suit any.
+        outputs: The rows of the results. None for a kernel that fills its first argument.
+    """
+    padded = list(args)
+    for at, (geometry, rows) in wholes.items():
+        padded[at] = whole = args[at].new_empty_strided(geometry.shape, geometry.stride)
+        if reads:
+            rows.within(whole.fill_(1), rank).copy_(args[at].unflatten(rows.dim, (rows.outer, -1)))
+    result = kernel(*padded, **kwargs)
+    if outputs is None:
+        return args[0].copy_(wholes[0][1].cut(result, rank))
+    # Copies, since a view would keep all the rows in memory.
+    parts = [outputs.cut(each, rank).clone() for each in (result if type(result) is tuple else [result])]
+    return tuple(parts) if type(result) is tuple else parts[0]
+
+
+def loss_terms(
+    input: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, ignore_index: int
+) -> torch.Tensor:
+    """The sum of the negative log-likelihoods, and the total weight of the targets that count."""
+    wide = placement.accumulating(input.dtype)
+    kernel = aten.nll_loss_forward if input.dim() == 2 else aten.nll_loss2d_forward
+    return torch.stack(kernel(input.to(wide), target, weight if weight is None else weight.to(wide), 2, ignore_index))
+
+
+def loss_of_terms(terms: torch.Tensor, is_mean: bool, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    total, weight = terms
+    return (total / weight if is_mean else total).to(dtype, copy=True), weight.to(dtype, copy=True)
+
+
+def moments(input: torch.Tensor, processes: int, rank: int) -> torch.Tensor:
+    """A table of each process's count, mean and variance by channel, in which only this process's row is filled.
+
+    Adding up squares instead would lose precision where the mean is large.
+    """
+    mean, variance = torch.batch_norm_update_stats(input.to(placement.accumulating(input.dtype)), None, None, 0.0)
+    table = mean.new_zeros(processes, 3, len(mean))
+    count = torch.full_like(mean, input.numel() // len(mean))
+    table[rank] = torch.stack([count, mean, variance])
+    return table
+
+
+def normalized(
+    input: torch.Tensor,
+    table: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+) -> tuple[torch.Tensor, ...]:
+    """Batch normalization by all the `moments`: the output, the saved statistics in `dtype`, and the exact ones."""
+    counts, means, variances = table.unbind(1)
+    shares = counts / counts.sum(0)
+    mean = (shares * means).sum(0)
+    variance = (shares * (variances + (means - mean).square())).sum(0)
+    output = aten.native_batch_norm(input, weight, bias, mean.to(dtype), variance.to(dtype), False, 0.0, eps)[0]
+    return output, mean.to(dtype), (variance + eps).rsqrt().to(dtype), torch.stack([mean, variance])
+
+
+def norm_gradient_terms(
+    gradient: torch.Tensor, input: torch.Tensor, mean: torch.Tensor, invstd: torch.Tensor, eps: float
+) -> torch.Tensor:
+    """The gradients of a batch normalization's weight and bias. With float32 statistics, torch adds them up in that."""
+    wide = placement.accumulating(mean.dtype)
+    mean, invstd, wanted = mean.to(wide), invstd.to(wide), [False, True, True]
+    terms = aten.native_batch_norm_backward(
+        gradient, input, torch.ones_like(mean), None, None, mean, invstd, True, eps, wanted
+    )
+    return torch.stack(terms[1:])
+
+
+def norm_gradients(
+    gradient: torch.Tensor,
+    input: torch.Tensor,
+    terms: torch.Tensor,
+    weight: torch.Tensor | None,
+    mean: torch.Tensor,
+    invstd: torch.Tensor,
+    count: int,
+    wants_input: bool,
+) -> tuple[torch.Tensor | None, ...]:
+    """The gradients of a batch normalization's input, weight and bias, given the complete `norm_gradient_terms`."""
+    for_input, dtype, (for_weight, for_bias) = None, mean.dtype if weight is None else weight.dtype, terms
+    if wants_input:
+        mean, invstd = mean.to(terms.dtype), invstd.to(terms.dtype)
+        scale = invstd if weight is None else weight * invstd
+        slope, offset = -scale * invstd * for_weight / count, -scale * for_bias / count
+        # With a variance and an epsilon that add up to 1, this kernel is `(input - mean) * slope + offset` in one pass.
+        for_input = aten.native_batch_norm(input, slope, offset, mean, torch.full_like(mean, 0.5), False, 0.0, 0.5)[0]
+        for_input.addcmul_(gradient, scale.view(-1, *[1] * (input.dim() - 2)))
+    return for_input, for_weight.to(dtype, copy=True), for_bias.to(dtype, copy=True)
+
+
+def own_rows_indexed(dim: int, kernel: Callable[..., Any], rank: int, source: Any, indices: list[Any], *rest: Any) -> Any:
+    """Indexing in which the index for the rows counts them. This process's part of that index must count its own."""
+    numbers = indices[dim]
+    indices[dim] = torch.arange(numbers.numel(), dtype=numbers.dtype, device=numbers.device).view(numbers.shape)
+    return kernel(source, indices, *rest)

@@ -1,0 +1,83 @@
+"""Keeps a script on one device where it would spread itself over all that it sees.
+
+A script that counts the GPUs multiplies its batch, its learning rate or its loss by their number, and wraps its model in
+`nn.DataParallel`. Under `parallel` it gets one device's results, so it must act as it would with one visible device.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from torchferry._devices import accelerator
+from torchferry._util import import_hooks
+
+#: These get the true count. They check device numbers against it, or are asked for several devices by name.
+_COUNT_TRULY = ("torch", "torchferry", "lightning", "lightning_fabric", "pytorch_lightning")
+#: Where Lightning decides what `devices="auto"` means.
+_LIGHTNING = [
+    f"{package}.accelerators.cuda"
+    for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+]
+
+
+def keep_data_parallel_on_one(is_parallel: Callable[[nn.Module], bool]) -> None:
+    """Around a parallel module, `nn.DataParallel` only moves the batch to its first device, as scripts rely on."""
+    usual = nn.DataParallel.forward
+
+    @functools.wraps(usual)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.device_ids or not is_parallel(self):
+            return usual(self, *args, **kwargs)
+        device = next((weight.device for weight in self.parameters()), self.src_device_obj)
+        args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs))
+        return self.module(*args, **kwargs)
+
+    nn.DataParallel.forward = forward  # type: ignore[method-assign]
+
+
+def keep_trainers_on_one(is_wanted: Callable[[], bool]) -> None:
+    """transformers multiplies the batch and the loss by `n_gpu`, since it expects a partial loss from each GPU."""
+
+    def patch(name: str) -> None:
+        arguments = sys.modules[name].TrainingArguments
+        usual = arguments.n_gpu.fget
+        arguments.n_gpu = property(lambda self: min(usual(self), 1) if is_wanted() else usual(self), doc=usual.__doc__)
+
+    import_hooks.watch(["transformers.training_args"], patch)
+
+
+def show_one_device() -> None:
+    """For `torchferry run`. The other devices stay usable by their numbers, since the model may be on any of them."""
+    for owner in (torch.accelerator, accelerator.module()):
+        if hasattr(owner, "device_count"):
+            owner.device_count = _at_most_one(owner.device_count)
+    usual = nn.DataParallel.__init__
+
+    @functools.wraps(usual)
+    def init(self: Any, module: nn.Module, device_ids: Any = None, *args: Any, **kwargs: Any) -> None:
+        usual(self, module, [0] if device_ids is None else list(device_ids)[:1], *args, **kwargs)
+
+    def patch_lightning(name: str) -> None:
+        kind = sys.modules[name].CUDAAccelerator
+        count = kind.auto_device_count
+        kind.auto_device_count = staticmethod(lambda: min(count(), 1))
+
+    nn.DataParallel.__init__ = init  # type: ignore[method-assign]
+    import_hooks.watch(_LIGHTNING, patch_lightning)
+
+
+def _at_most_one(count: Callable[[], int]) -> Callable[[], int]:
+    @functools.wraps(count)
+    def device_count() -> int:
+        package = str(sys._getframe(1).f_globals.get("__name__"))
+        is_trusted = package.partition(".")[0] in _COUNT_TRULY or package == count.__module__
+        return count() if is_trusted else min(count(), 1)
+
+    return device_count

@@ -1,0 +1,309 @@
+"""Turns a rule's recipe into a plan, and runs plans: the caller computes its part, and has the replicas compute theirs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torchferry._compat import dispatch
+from torchferry._parallel import copies, placement, protocol, randomness, reductions, tensor
+from torchferry._parallel.operation import SAME, TERM, WORKSPACE, Lead, Operation, Recipe, Share, Steps
+from torchferry._parallel.placement import Form, Geometry, Layout, Partial, Placement, Private, Replicated, Rows
+from torchferry._parallel.program import ByRank, MemoryFormat, Operand, Output, Program, Slot, Step
+from torchferry._parallel.replicas import Replicas
+from torchferry._parallel.storage import Lost, SplitStorage
+from torchferry._parallel.tensor import SplitTensor
+
+_INTERRUPTED = Lost(RuntimeError("This tensor is lost. An interrupt came while only some of its rows had been changed."))
+#: A multiplication in a matrix product costs about this much of what reading an element does.
+_PRODUCT_COST = 1 / 64
+
+
+class Declined(Exception):
+    """A plan cannot do what one device would. That shows the first time that it runs, before a replica has begun."""
+
+
+class View(NamedTuple):
+    """The results are views of the first operand."""
+
+    forms: list[Form]
+    is_list: bool
+
+
+class Move(NamedTuple):
+    """Before the operator can run, these operands must be added up in every process, and those made whole."""
+
+    replicated: list[int]
+    gathered: list[int]
+
+
+def plan_for(op: Operation, replicas: Replicas) -> View | Move | Steps | Compute | None:
+    """None if the operator must have whole tensors."""
+    operator = op.operator
+    if operator.is_view or operator.restrides:
+        return _view(op)
+    if operator.rule is None or not _stays_on(replicas, op):
+        return None
+    others = [at for at, (_, each) in enumerate(op.tensors) if _group_of(each) not in (None, replicas.number)]
+    if others:
+        return None if operator.schema.written else Move([], others)
+    recipe = operator.rule(op) if op.has_rows() else reductions.without_rows(op)
+    if operator.draws and isinstance(recipe, Recipe):
+        recipe = randomness.with_draws(op, recipe)
+    if not isinstance(recipe, Recipe):
+        return recipe
+    move = Move([], [])
+    for at, ((name, _), found, wanted) in enumerate(zip(op.tensors, op.placements, recipe.wanted, strict=True)):
+        is_own = _is_as_wanted(found, wanted, recipe.processes)
+        if name in operator.schema.written and not is_own and not (isinstance(found, Partial) and wanted is None):
+            return None
+        if is_own or found is None or (isinstance(found, Replicated) and found.processes >= recipe.processes):
+            continue
+        (move.replicated if isinstance(found, Partial) else move.gathered).append(at)
+    return move if move.replicated or move.gathered else Compute(op, recipe, replicas)
+
+
+def _group_of(operand: torch.Tensor) -> int | None:
+    return operand._ferry_form.group if type(operand) is SplitTensor else None
+
+
+def _is_as_wanted(found: Placement | None, wanted: Share, processes: int) -> bool:
+    if isinstance(found, Partial):
+        return wanted is TERM and found.processes == processes
+    if isinstance(found, Replicated):
+        return wanted is None and found.processes == processes
+    return wanted is WORKSPACE if isinstance(found, Private) else found is not None and found == wanted
+
+
+def _stays_on(replicas: Replicas, op: Operation) -> bool:
+    """Whether the operands and the results are ordinary tensors on the caller's device, or operands on the host."""
+    device, own = op["device"], replicas.device
+    if op["pin_memory"] or op["layout"] not in (None, torch.strided):
+        return False
+    if device is not None and device != own and (device.type != own.type or torch.empty(0, device=device).device != own):
+        return False
+    may_be_on_host = not op.operator.schema.written or op[op.operator.schema.written[0]].device == own
+    return all(
+        each.layout is torch.strided and not each.is_quantized and (each.device == own or (each.is_cpu and may_be_on_host))
+        for _, each in op.tensors
+    )
+
+
+def _view(op: Operation) -> View | None:
+    """torch itself works out the geometry, and raises what one device would."""
+    if len(op.tensors) != 1:
+        return None
+    form = op.args[0]._ferry_form
+    result = op.operator.call(placement.view_of(dispatch.without_memory(form.nbytes), form.geometry), *op.args[1:], **op.kwargs)
+    views = [result] if torch.is_tensor(result) else result
+    if any(each.is_conj() or each.is_neg() for each in views):
+        return None
+    forms = [form.viewed(Geometry.of(each)) for each in views]
+    return View(forms, views is result) if all(each.placement is not None for each in forms) else None
+
+
+class Compute:
+    """Each process runs one kernel on its parts.
+
+    The first time, the caller goes ahead alone, and learns the results' strides from its own. From then on the replicas
+    get the instruction before the caller begins.
+    """
+
+    def __init__(self, op: Operation, recipe: Recipe, replicas: Replicas) -> None:
+        self._recipe, self._draws = recipe, op.operator.draws
+        if self._draws:
+            #: The operand whose rows the others follow.
+            self.lead = Lead(op.lead()[0], op.lead()[2])
+        theirs, own = [], []
+        #: For each operand: None if it is split, and else what the replicas need of it, if anything.
+        self._needs: list[copies.Needed | bool | None] = []
+        for (_, each), share in zip(op.tensors, recipe.wanted, strict=True):
+            wanted: Any = Partial(recipe.processes, each.dtype, each.dtype) if share is TERM else share
+            if type(each) is SplitTensor:
+                form = each._ferry_form
+                theirs.append(Operand(form.geometry, form.layout, None if share is WORKSPACE else wanted, form.is_base))
+                own.append(theirs[-1])
+                self._needs.append(None)
+            else:
+                needed = copies.Needed.of(each, share if isinstance(share, Rows) else None, replicas)
+                theirs.append(Operand(needed.geometry, needed.kind.chunks, wanted))
+                own.append(Operand(needed.geometry, None, wanted, is_base=True))
+                self._needs.append(share is not TERM and needed)
+        names = [name for name, _ in op.tensors]
+        written = names.index("self") if op.operator.schema.written else None
+        args, kwargs = _arguments(op, recipe)
+        self._step = Step(
+            op.operator.kernel, args, kwargs, theirs, recipe.processes, torch.get_default_dtype(), recipe.through, written
+        )
+        self._program = Program(self._step._replace(operands=own), 0, replicas.device)
+        self._work = _work_of(op)
+        #: These are known after the first run: the number of the step, the forms of its outputs, and its empty results.
+        self._number: int | None = None
+        self._forms: list[Form] = []
+        self._empty: list[tuple[int, list[int]]] = []
+
+    @property
+    def has_run(self) -> bool:
+        return self._number is not None
+
+    def run(self, replicas: Replicas, operands: list[Any], generator: protocol.SetGenerator | None) -> Any:
+        if (written := self._step.written) is None:
+            return self._run(replicas, operands, generator)
+        target = operands[written]._ferry_storage
+        layout, target.layout = target.layout, _INTERRUPTED
+        try:
+            self._run(replicas, operands, generator)
+        except Exception:
+            target.layout = layout
+            raise
+        target.layout = layout
+        return operands[written]
+
+    def _run(self, replicas: Replicas, operands: list[Any], generator: protocol.SetGenerator | None) -> Any:
+        if replicas.fate is not None:
+            replicas.check()
+        stored = [each._ferry_storage.local if need is None else each for each, need in zip(operands, self._needs, strict=True)]
+        if is_first := self._number is None:
+            result = self._run_first(replicas, stored, operands)
+        # A copy is held until the instruction is queued. Otherwise it could be freed before that.
+        held = [
+            each._ferry_storage if need is None else need and copies.current_copy(replicas, each, need)
+            for each, need in zip(operands, self._needs, strict=True)
+        ]
+        outputs = [SplitStorage(replicas, form) for form in self._forms]
+        if generator is not None:
+            replicas.queue.append(generator)
+        numbers = [each.number if each else protocol.NOTHING for each in held]
+        replicas.submit((self._number, outputs[0].number if outputs else protocol.NOTHING, *numbers), self._work)
+        try:
+            if not is_first:
+                result = self._program.run(stored)
+            parts = self._program.to_store(result)
+        except Exception:
+            replicas.queue.append(protocol.Forgive())
+            raise
+        if type(result) not in (tuple, list):
+            if not outputs:
+                return result
+            outputs[0].local = parts[0]
+            return tensor.wrap(outputs[0], self._forms[0])
+        results = list(result)
+        for output, memory, part in zip(self._step.outputs, outputs, parts, strict=True):
+            memory.local = part
+            results[output.position] = tensor.wrap(memory, memory.form)
+        for position, shape in self._empty:
+            results[position] = results[position].new_empty(shape)
+        return type(result)(results)
+
+    def _run_first(self, replicas: Replicas, stored: list[Any], operands: list[Any]) -> Any:
+        try:
+            result = self._program.run(stored.copy())
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # whole tensors give the error of one device, with its sizes
+            raise Declined from error
+        if self._step.written is None:
+            sample = self._with_two_rows(operands, replicas)
+            self._learn(replicas, result, result if sample is None else sample)
+        self._program.expect(self._step.outputs)
+        replicas.queue.append(protocol.Define(number := replicas.number_for(self), self._step))
+        self._number = number
+        return result
+
+    def _with_two_rows(self, operands: list[Any], replicas: Replicas) -> Any:
+        """A single row hides the order of its dimension from a kernel. So this asks one that has two rows of zeros."""
+        step, pairs = self._step, list(zip(operands, self._recipe.wanted, strict=True))
+        if not any(isinstance(share, Rows) and share.counts[0] == 1 and not each.is_contiguous() for each, share in pairs):
+            return None
+        has_sizes = any(type(each) is ByRank for each in (*step.args, *step.kwargs.values()))
+        if has_sizes or self._draws or WORKSPACE in self._recipe.wanted:
+            return None
+        samples = []
+        for each, share in pairs:
+            shape = list(each.shape)
+            if isinstance(share, Rows):
+                shape[share.dim] = 2 * share.outer * share.counts[0]
+            packed = Geometry(tuple(shape), each.stride(), 0, each.dtype).packed()
+            samples.append(placement.view_of(torch.zeros(packed.nbytes, dtype=torch.uint8, device=each.device), packed))
+        as_given = [Operand(each.geometry, None, None, is_base=True) for each in step.operands]
+        try:
+            return Program(step._replace(operands=as_given), 0, replicas.device).run(samples)
+        except Exception:  # the kernel refuses zeros
+            return None
+
+    def _learn(self, replicas: Replicas, result: Any, sample: Any) -> None:
+        recipe, outputs, self._empty = self._recipe, [], []
+        results = list(result) if type(result) in (tuple, list) else [result]
+        samples = list(sample) if type(sample) in (tuple, list) else [sample]
+        shares = recipe.outputs if type(recipe.outputs) is list else [recipe.outputs] * len(results)
+        for position, (part, like, share) in enumerate(zip(results, samples, shares, strict=False)):
+            if share is None or not isinstance(part, torch.Tensor):
+                continue
+            if isinstance(share, Rows) and part.shape[share.dim : share.dim + 1] != (share.outer * share.counts[0],):
+                raise Declined
+            if part.layout is not torch.strided or part.is_conj() or part.is_neg():
+                raise Declined
+            if part.numel() or share is WORKSPACE:
+                outputs.append(Output(position, *_whole_of(like, share, recipe)))
+            elif part is result:
+                raise Declined
+            else:
+                whole = placement.whole_geometry(part, share) if isinstance(share, Rows) else part
+                self._empty.append((position, list(whole.shape)))
+        self._step = self._step._replace(outputs=outputs)
+        self._forms = [
+            placement.form_of(each.geometry, each.layout, each.geometry.nbytes, True, replicas.device, replicas.number)
+            for each in outputs
+        ]
+        self._work += sum(math.prod(each.geometry.shape) for each in outputs)
+
+
+def _whole_of(part: torch.Tensor, share: Share, recipe: Recipe) -> tuple[Geometry, Layout]:
+    geometry = Geometry.of(part)
+    if share is WORKSPACE:
+        assert recipe.rows is not None
+        return geometry, Private(recipe.rows)
+    if isinstance(share, Rows):
+        geometry = placement.whole_geometry(part, share)
+        if recipe.dtype is not None and part.is_floating_point():
+            geometry = geometry._replace(dtype=recipe.dtype)
+        chunks = placement.chunks_for(geometry, share)
+        assert chunks is not None
+        return geometry, chunks
+    if geometry.is_broadcast():
+        geometry = Geometry.of(part.contiguous())
+    geometry = geometry._replace(offset=0) if geometry.is_packed() else geometry.packed()
+    if share is SAME:
+        return geometry, Replicated(recipe.processes)
+    dtype = recipe.sum_dtype or part.dtype
+    return geometry._replace(dtype=dtype), Partial(recipe.processes, dtype, recipe.precision or dtype)
+
+
+def _arguments(op: Operation, recipe: Recipe) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments as they are to be, with a slot in place of each tensor."""
+    positions = iter(range(len(op.tensors)))
+
+    def slotted(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return [slotted(each) for each in value]
+        if type(value) is torch.memory_format:
+            return MemoryFormat(str(value).removeprefix("torch."))
+        return Slot(next(positions)) if isinstance(value, torch.Tensor) else value
+
+    names: Sequence[str] = op.operator.schema.arguments[: len(op.args)]
+    given = {name: slotted(value) for name, value in (*zip(names, op.args, strict=True), *op.kwargs.items())}
+    given.update(recipe.changes)
+    return [given.pop(name) for name in names], given
+
+
+def _work_of(op: Operation) -> int:
+    work = sum(each.numel() for _, each in op.tensors)
+    if op.name.endswith("mm"):
+        *_, (_, one), (_, other) = op.tensors
+        return work + int(one.numel() * other.shape[-1] * _PRODUCT_COST)
+    if op.name.startswith("convolution") and op["input"].numel():
+        return work + int(op["input"].numel() // op["input"].shape[1] * op["weight"].numel() * _PRODUCT_COST)
+    return work

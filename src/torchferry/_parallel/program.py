@@ -1,0 +1,166 @@
+"""One operator, as each process runs it on its own parts.
+
+The caller describes that once, as a `Step`, for all calls that have operands of the same form. Each process then turns
+the step into a `Program` for its rank, which does as little as possible each time that it runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torchferry._compat import dispatch
+from torchferry._parallel import placement
+from torchferry._parallel.placement import Chunks, Geometry, Layout, Partial, Placement, Rows
+
+
+class Slot(NamedTuple):
+    """Among a step's arguments, it stands for the operand with this index."""
+
+    position: int
+
+
+class ByRank(NamedTuple):
+    """Among a step's arguments, it stands for a value that differs by process, such as a size."""
+
+    values: tuple[Any, ...]
+
+
+class MemoryFormat(NamedTuple):
+    """Among a step's arguments, it stands for `torch.<name>`. pickle would look for that in the user's modules too."""
+
+    name: str
+
+
+class Operand(NamedTuple):
+    """How a process gets what the operator needs from the tensor that it has stored."""
+
+    geometry: Geometry
+    #: How the stored tensor is shared out. None if each process has all of it.
+    layout: Layout | None
+    #: What the operator needs of it. None means all.
+    wanted: Placement | None
+    #: Whether the stored tensor has the right geometry already.
+    is_base: bool = False
+
+    def reader(self, rank: int, device: torch.device) -> Callable[[Any], torch.Tensor] | None:
+        geometry, layout, wanted, is_base = self
+        if isinstance(wanted, Partial) and not isinstance(layout, Partial) and rank > 0:
+            # A whole tensor in a sum is the caller's term alone.
+            return lambda _: torch.zeros(geometry.shape, dtype=geometry.dtype, device=device)
+        rows = wanted if isinstance(wanted, Rows) else None
+        if rows is not None and not isinstance(layout, Chunks):
+            return lambda stored: rows.cut(stored if is_base else placement.view_of(stored, geometry), rank)
+        if is_base:
+            return None
+        if isinstance(layout, Chunks):
+            geometry = placement.local_view(geometry, layout, rank, rows)
+        elif isinstance(layout, Partial):
+            geometry = geometry._replace(dtype=placement.accumulating(geometry.dtype))
+        return functools.partial(placement.view_of, geometry=geometry)
+
+
+class Output(NamedTuple):
+    """A result that the processes keep: its position among the results, and its whole geometry."""
+
+    position: int
+    geometry: Geometry
+    layout: Layout
+
+    def stored(self, rank: int) -> Geometry | None:
+        """The geometry that a process must store it with, for views to find their elements. None for a workspace."""
+        if isinstance(self.layout, Chunks):
+            rows = placement.rows_of(self.geometry, self.layout)
+            return placement.local_view(self.geometry, self.layout, rank, rows)
+        if isinstance(self.layout, Partial):
+            return self.geometry._replace(dtype=placement.accumulating(self.geometry.dtype))
+        return None if isinstance(self.layout, placement.Private) else self.geometry
+
+
+#: Runs a kernel in some other way than by calling it: `through(kernel, rank, *args, **kwargs)`.
+Through = Callable[..., Any]
+
+
+class Step(NamedTuple):
+    #: The name of one of torch's operators, such as "add.Tensor", or a function of `kernels`.
+    kernel: str | Callable[..., Any]
+    args: list[Any]
+    kwargs: dict[str, Any]
+    operands: list[Operand]
+    #: How many processes have rows. The others only note whether an operand has failed.
+    processes: int
+    default_dtype: torch.dtype
+    through: Through | None = None
+    #: The index of the operand that it writes to, if any. It then has no outputs.
+    written: int | None = None
+    outputs: Sequence[Output] = ()
+
+
+class Program:
+    def __init__(self, step: Step, rank: int, device: torch.device) -> None:
+        self.step, self.rank = step, rank
+        self.is_idle = rank >= step.processes
+        if self.is_idle:
+            return
+        kernel = step.kernel
+        if isinstance(kernel, str):
+            kernel = dispatch.native_call(operator.attrgetter(kernel)(torch.ops.aten))
+        self._kernel = kernel if step.through is None else functools.partial(step.through, kernel, rank)
+        self._args = [_for_rank(each, rank) for each in step.args]
+        self._kwargs = {name: _for_rank(each, rank) for name, each in step.kwargs.items()}
+        if self._kwargs.get("device") is not None:
+            self._kwargs["device"] = device
+        readers = [each.reader(rank, device) for each in step.operands]
+        self._readers = [(at, read) for at, read in enumerate(readers) if read is not None]
+        self._slots = [(at, each.position) for at, each in enumerate(self._args) if type(each) is Slot]
+        self._is_nested = len(self._slots) < len(step.operands)
+        self.expect(step.outputs)
+
+    def expect(self, outputs: Sequence[Output]) -> None:
+        self._outputs = [(each.position, each.stored(self.rank)) for each in outputs]
+
+    def run(self, stored: list[Any]) -> Any:
+        """Returns what the kernel does. It uses up the list."""
+        for at, read in self._readers:
+            stored[at] = read(stored[at])
+        if self._is_nested:
+            kwargs = {name: _filled(each, stored) for name, each in self._kwargs.items()}
+            return self._kernel(*(_filled(each, stored) for each in self._args), **kwargs)
+        args = self._args.copy()
+        for at, position in self._slots:
+            args[at] = stored[position]
+        return self._kernel(*args, **self._kwargs)
+
+    def to_store(self, result: Any) -> list[torch.Tensor]:
+        """A kernel may choose other strides for another number of rows. Such a result is copied."""
+        parts = []
+        for position, geometry in self._outputs:
+            part = result[position] if type(result) in (tuple, list) else result
+            if geometry is not None and (
+                part.stride() != geometry[1] or part.dtype is not geometry[3] or part.storage_offset()
+            ):
+                part = _conformed(part, geometry)
+            parts.append(part)
+        return parts
+
+
+def _for_rank(value: Any, rank: int) -> Any:
+    if type(value) is MemoryFormat:
+        return getattr(torch, value.name)
+    return value.values[rank] if type(value) is ByRank else value
+
+
+def _conformed(part: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    if part.dtype is geometry.dtype and not part.storage_offset() and geometry.has_strides(part.stride()):
+        return placement.view_of(part, geometry)
+    return placement.copy_as(part, geometry)
+
+
+def _filled(value: Any, stored: list[Any]) -> Any:
+    if type(value) is list:
+        return [_filled(each, stored) for each in value]
+    return stored[value.position] if type(value) is Slot else value

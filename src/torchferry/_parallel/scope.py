@@ -1,0 +1,62 @@
+"""The dispatch mode of a parallel module's call, or of a backward pass, and where it notes work that has run whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from torchferry._compat import autograd, dispatch
+from torchferry._parallel import calls, placement, report
+from torchferry._parallel.calls import Call
+from torchferry._parallel.operation import Lead
+from torchferry._parallel.replicas import Replicas
+from torchferry._parallel.tensor import SplitTensor
+
+
+class Scope(dispatch.EagerMode):
+    """`dispatcher` gives it its handler."""
+
+    def __init__(self, call: Call | None, replicas: Sequence[Replicas] = (), *, from_split: bool = False) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.call = call
+        #: For a backward pass: the replicas that it may meet, and whether it has begun at a split tensor.
+        self.replicas, self.from_split = replicas, from_split
+        #: What has run whole in a backward pass.
+        self.whole: dict[report.Place, int] = {}
+        #: The last call that is known to have draws which a checkpoint may repeat. It stays, because the nodes of a
+        #: checkpoint inside another one are made during the backward pass, and so belong to no call.
+        self._drawn: Call | None = None
+
+    def current_call(self) -> Call | None:
+        """In a backward pass, that is the call which has made the running node."""
+        return self.call or next(filter(None, (calls.of_current_node(calls.recent(each)) for each in self.replicas)), None)
+
+    def repeated_draws(self) -> tuple[dict[int, Lead], Replicas | None]:
+        """In a backward pass: the draws that a checkpoint may now repeat, and the replicas that have made them."""
+        found = (calls.of_current_node(calls.with_draws(each)) for each in self.replicas)
+        self._drawn = call = next(filter(None, found), None) or self._drawn or self.call
+        return ({}, None) if call is None else (call.draws, call.settings.replicas)
+
+
+def note_whole(scope: Scope | None, reason: str, operands: Iterable[torch.Tensor], replicas: Replicas | None) -> None:
+    """Masks and indices do not count. Nor does what a script does with results that it does not train on."""
+    counted = [each for each in operands if each.is_floating_point() or each.is_complex()]
+    if not (cost := report.WHOLE_COST * sum(each.numel() for each in counted)):
+        return
+    if scope is not None:
+        places = scope.whole if scope.call is None or autograd.is_in_backward() else scope.call.whole
+        place = report.Place.here(reason)
+        places[place] = places.get(place, 0) + cost
+    elif torch.is_grad_enabled() and any(each.requires_grad for each in counted):
+        if latest := replicas and calls.latest([replicas]):
+            latest.settings.report.note_whole({report.Place.here(reason): cost}, latest.work)
+
+
+def _note_address(name: str, operand: SplitTensor) -> None:
+    scope = next((each for each in dispatch.modes() if isinstance(each, Scope)), None)
+    if scope is not None and type(operand._ferry_storage.layout) is placement.Chunks:
+        note_whole(scope, report.NEEDS_MEMORY.format(name), [operand], None)
+
+
+SplitTensor.on_address = staticmethod(_note_address)  # type: ignore[assignment]

@@ -1,0 +1,139 @@
+"""torch's own samples of its operators and modules give one device's results, and between them run every rule."""
+
+import copy
+import importlib
+import itertools
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torchferry
+from tests.parallel import support, test_layers
+from torchferry._parallel import operation, plans, replicas
+
+aten = torch.ops.aten
+#: Only a GPU has kernels for these.
+NEED_A_GPU = {
+    *(f"{library}_batch_norm{way}" for library in ("cudnn", "miopen") for way in ("", "_backward")),
+    *(f"_scaled_dot_product_{kind}_attention{way}" for kind in ("flash", "efficient", "cudnn") for way in ("", "_backward")),
+    *("_fused_rms_norm", "_fused_rms_norm_backward"),
+}
+#: Their results are not defined, or not by their inputs.
+UNDEFINED = ("empty", "resize", "jiterator", "as_strided")
+SAMPLES = 6
+
+
+def database(module, name):
+    return getattr(importlib.import_module(f"torch.testing._internal.{module}"), name)
+
+
+def tensors_in(value):
+    return [each for each in tree_leaves(value) if torch.is_tensor(each)]
+
+
+def through(function, args, kwargs):
+    """A module that applies a weight to the first tensor, which splits it, and then calls the function."""
+
+    def forward(self, args, kwargs):
+        first = tensors_in((args, kwargs))[0]
+        args, kwargs = tree_map_only(torch.Tensor, lambda each: each * self.one if each is first else each, (args, kwargs))
+        return self.inner(*args, **kwargs)
+
+    one = nn.Parameter(torch.ones((), dtype=tensors_in((args, kwargs))[0].dtype), requires_grad=False)
+    return support.Net(forward, one=one, inner=function)
+
+
+def outcome(model, args, kwargs):
+    torch.manual_seed(0)
+    args, kwargs = tree_map_only(torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), (args, kwargs))
+    results = tensors_in(model(args, kwargs))
+    outputs = [each.to_dense() for each in results if each.requires_grad]
+    torch.autograd.backward([(each * torch.randn_like(each)).real.sum() for each in outputs])
+    strides = [[step for n, step in zip(t.shape, t.stride(), strict=True) if n > 1] for t in results if t.layout is torch.strided]
+    gradients = [each.grad for each in (*tensors_in((args, kwargs)), *model.parameters())]
+    return results, strides, gradients, list(model.buffers()), torch.rand(1)
+
+
+def difference(function, args, kwargs, nprocs):
+    try:
+        expected = outcome(through(copy.deepcopy(function), args, kwargs), args, kwargs)
+    except Exception:  # the sample is not one for autograd, or for this dtype
+        return None
+    model = torchferry.parallel(through(copy.deepcopy(function), args, kwargs), nprocs=nprocs, device="cpu")
+    try:
+        torch.testing.assert_close(outcome(model, args, kwargs), expected, equal_nan=True)
+    except Exception as error:
+        return f"{[list(each.shape) for each in tensors_in((args, kwargs))]} {kwargs!r:.100}: {error!r:.300}"
+    return None
+
+
+def with_rows(samples):
+    """A few of those whose first tensor can be split, evenly spaced."""
+    firsts = [(sample, next(iter(tensors_in(sample[1:])), torch.zeros(()))) for sample in samples]
+    good = [sample for sample, t in firsts if t.layout is torch.strided and t.numel() and t.dim() and len(t) > 1]
+    return good[:: -(-len(good) // SAMPLES) or 1]
+
+
+def operator_samples():
+    for info in database("common_methods_invocations", "op_db"):
+        if torch.float64 in info.supported_dtypes("cpu") and not any(word in info.name for word in UNDEFINED):
+            found = itertools.islice(info.sample_inputs_func(info, "cpu", torch.float64, info.supports_autograd), 40)
+            samples = with_rows([(info.op, (each.input, *each.args), each.kwargs) for each in found])
+            yield from ((info.full_name, *sample) for sample in samples)
+            for _, args, kwargs in samples[:2] if info.inplace_variant else ():
+                yield f"{info.full_name}_", info.inplace_variant, args, kwargs
+
+
+def module_samples():
+    for info, is_training in itertools.product(database("common_modules", "module_db"), (True, False)):
+        found = info.module_inputs_func(info, "cpu", torch.float64, requires_grad=True, training=is_training)[:40]
+        for made, args, kwargs in with_rows([(s.constructor_input, s.forward_input.args, s.forward_input.kwargs) for s in found]):
+            yield info.name, info.module_cls(*made.args, **made.kwargs).double().train(is_training), args, kwargs
+
+
+def own_samples():
+    """For the rules that torch's samples reach only along their first dimension, or not at all."""
+    functions = [
+        lambda h: (h.cummax(1), h.cummin(1), h.logcumsumexp(1), h.kthvalue(2, 1), h.median(1), h.prod(1)),
+    ]
+    return [(f"own {at}", each, (torch.randn(5, 4, 4, 4, dtype=torch.float64, requires_grad=True),), {}) for at, each in enumerate(functions)]
+
+
+@pytest.fixture(scope="module")
+def rules_run():
+    return set()
+
+
+def note_rules(rules_run):
+    for found in replicas.running():
+        for (operator, *_), plan in found.plans.items():
+            if isinstance(plan, operation.Steps) or (isinstance(plan, plans.Compute) and plan.has_run):
+                rules_run.add(operator.name if operator.name in operation.RULES else "pointwise")
+        found.plans.clear()
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("samples", [operator_samples, module_samples, own_samples])
+def test_samples_give_one_devices_results(samples, rules_run):
+    torch.manual_seed(0)
+    wrong = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for at, (name, *sample) in enumerate(samples()):
+            if found := difference(*sample, nprocs=2 + at % 2):
+                wrong[name] = found
+            note_rules(rules_run)
+    assert not wrong, "\n".join(f"{name}: {found}" for name, found in wrong.items())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_rule_has_run_or_needs_a_gpu(rules_run):
+    for name in test_layers.CASES:
+        test_layers.test_layers(name)
+    note_rules(rules_run)
+    missing = set(operation.RULES) - rules_run
+    assert missing == NEED_A_GPU, " ".join(sorted(missing ^ NEED_A_GPU))
