@@ -6,11 +6,11 @@ The ranks are handed a model, a loader that collates with a lambda, and a closur
 
 import argparse
 import itertools
-import textwrap
 from pathlib import Path
 
 import torch
 import transformers
+from passages import read_passages
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
@@ -19,7 +19,6 @@ import torchferry
 MODEL = "distilbert/distilgpt2"
 RANKS = 2
 BATCH_SIZE = 2  # passages for each rank, in each step
-PASSAGE = 240  # characters
 
 
 def train(model, loader, schedule, steps):
@@ -57,23 +56,6 @@ def measure(model, batch):
     return loss_of(model.eval(), batch).item()
 
 
-def read_passages(path, encoding, steps):
-    """As much of the text as `steps` can use, in passages of whole words, however its lines were broken."""
-    try:
-        text = path.read_text(encoding=encoding)
-    except OSError as error:
-        raise SystemExit(f"Cannot read {path}: {error.strerror}.") from None
-    except (UnicodeError, LookupError) as error:
-        raise SystemExit(f"Cannot read {path} ({error}). Name its encoding: --encoding cp1252, or utf-16.") from None
-    if "\0" in text:
-        raise SystemExit(f"{path} is not plain text in {encoding}. If it is UTF-16, pass --encoding utf-16.")
-    text, per_step = " ".join(text.split()), RANKS * BATCH_SIZE * PASSAGE
-    if len(text) < per_step:
-        raise SystemExit(f"{path} is too short: it has {len(text)} characters of text, and one step takes {per_step}.")
-    # A last scrap may be a single token, which has nothing to predict.
-    return [passage for passage in textwrap.wrap(text[: steps * per_step], PASSAGE) if len(passage) > 20]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?", type=Path, default=Path(__file__).with_name("ferry.txt"), help="plain text")
@@ -82,7 +64,7 @@ def main():
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")
-    passages = read_passages(options.file, options.encoding, options.steps)
+    passages = read_passages(options.file, options.encoding, options.steps, RANKS * BATCH_SIZE)
 
     print(f"Fine-tuning {MODEL} on {len(passages)} passages of {options.file.name}, on {RANKS} ranks", flush=True)
     torch.manual_seed(0)

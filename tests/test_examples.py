@@ -1,5 +1,6 @@
-"""The examples that fine-tune real models. Those that download one are marked slow."""
+"""The examples that fine-tune real models. All but the demo are marked slow."""
 
+import functools
 import pathlib
 import re
 import runpy
@@ -22,9 +23,19 @@ def test_the_loss_falls_in_the_parent(command):
     assert after < 0.9 * before and "100%" in done.stderr
 
 
+@pytest.mark.timeout(600)
+def test_the_demo_gets_the_same_losses_both_ways():
+    command = [sys.executable, "side_by_side.py", "--steps=2", "--batch-size=4"]
+    done = subprocess.run(command, cwd=EXAMPLES, capture_output=True, text=True, timeout=590)
+    assert done.returncode == 0, done.stderr
+    losses = [tuple(map(float, pair)) for pair in re.findall(r"^ +\d+ +([\d.]+) +([\d.]+) ", done.stdout, re.MULTILINE)]
+    assert len(losses) == 2 and all(alone == pytest.approx(split, abs=1e-3) for alone, split in losses)
+    assert "split: GPT2LMHeadModel, 2 calls" in done.stderr
+
+
 @pytest.fixture(scope="module")
 def read_passages():
-    return runpy.run_path(str(EXAMPLES / "finetune_gpt2.py"))["read_passages"]
+    return functools.partial(runpy.run_path(str(EXAMPLES / "passages.py"))["read_passages"], batch_size=4)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ SIGNATURES = """
     torchferry.launch(fn, /, *args, nprocs=None, device=None, backend=None, write_back=False, unsendable='error', timeout=None)
     torchferry.loads(data)
     torchferry.local_rank()
-    torchferry.parallel(module, *, nprocs=None, device=None)
+    torchferry.parallel(module, *, nprocs=None, device=None, exact_random=True)
     torchferry.per_process(factory)
     torchferry.proxy(obj)
     torchferry.rank()

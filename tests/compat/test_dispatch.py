@@ -1,70 +1,110 @@
-import copy
-
 import pytest
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from torchferry._compat import dispatch
 
 aten = torch.ops.aten
+CPU = torch.device("cpu")
+
+
+class Wrapper(torch.Tensor):
+    __torch_function__ = dispatch.NO_TORCH_FUNCTION
+    __torch_dispatch__ = classmethod(lambda *_: None)
+
+
+class Recording(dispatch.EagerMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.append(operator)
+        return operator(*args, **kwargs or {})
 
 
 def test_schemas():
     add, view = dispatch.schema_of(aten.add_.Tensor), dispatch.schema_of(aten.split.Tensor)
     assert (add.name, add.arguments, add.defaults["alpha"]) == ("add_", ["self", "other", "alpha"], 1)
-    assert (add.written, add.is_view, view.written, view.is_view) == (["self"], False, [], True)
+    assert (add.written, add.viewed, view.written, view.viewed) == (["self"], [], [], ["self"])
 
 
-def test_a_wrapper_has_a_shape_and_no_address():
-    class Wrapper(torch.Tensor):
-        __torch_function__ = dispatch.NO_TORCH_FUNCTION
-        __torch_dispatch__ = classmethod(lambda *_: None)
+def test_kinds_of_operator():
+    assert dispatch.is_overload(aten.add.Tensor) and not dispatch.is_overload(torch.ops.higher_order.cond)
+    assert dispatch.is_composite(aten.linear.default) and not dispatch.is_composite(aten.mm.default)
+    assert (
+        dispatch.has_kernel(aten.mm.default, "cpu")
+        and dispatch.composite_kernel(aten.mish_backward.default, "cpu") is None
+    )
+    linear, mode = dispatch.composite_kernel(aten.linear.default, "cpu"), Recording()
+    dispatch.call_under(mode, linear, (torch.ones(2, 2),) * 2, {})
+    assert mode.seen == [aten.t.default, aten.mm.default]
+    assert dispatch.native_call(aten.neg.default)(torch.ones(())) == -1
 
-    wrapper = dispatch.make_wrapper(Wrapper, (2, 3), (1, 2), torch.ones(1))
-    with dispatch.no_dispatch():
-        wrapper.t_()
-    assert (wrapper.shape, wrapper.stride()) == ((3, 2), (2, 1))
+
+def test_a_mode_ends_with_its_call_and_kernels_are_out_of_its_sight():
+    def look():
+        with torch.autocast("cpu"), torch.inference_mode():
+            product = dispatch.on_kernels(torch.mm)(weight, weight)
+        assert dispatch.modes() == [mode] and not mode.seen
+        assert product.dtype is torch.float32 and not (product.requires_grad or product.is_inference())
+        raise KeyError
+
+    mode, weight = Recording(), torch.ones(2, 2, requires_grad=True)
+    with pytest.raises(KeyError):
+        dispatch.call_under(mode, look, (), {})
+    assert dispatch.count_modes() == 0
+
+
+def test_the_compiler_stays_out():
+    graphs, double = [], lambda x: x * 2
+    for function in (dispatch.outside_compiler(double), dispatch.never_compile(lambda x: double(x))):
+        assert torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(())) == 2
+    torch.compiler.reset()
+    assert not graphs
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_tracer_is_noticed():
+    seen = []
+    torch.jit.trace(lambda x: seen.append(dispatch.is_tracing()) or x + 1, torch.ones(1), check_trace=False)
+    assert seen == [True] and not dispatch.is_tracing()
+
+
+def test_a_wrapper_has_no_address_until_it_is_given_memory():
+    wrapper, real = dispatch.make_wrapper(Wrapper, (2, 3), (1, 2), 0, torch.float32, CPU), torch.ones(5)
+    assert (wrapper.shape, wrapper.stride()) == ((2, 3), (1, 2))
     with pytest.raises(RuntimeError):
         wrapper.data_ptr()
-    rows = torch.ones(2)
-    assert dispatch.storage_id(rows) == dispatch.storage_id(rows.data[1:]) != dispatch.storage_id(rows.clone())
+    dispatch.retarget(wrapper, real[1:])
+    assert wrapper.shape == (4,) and wrapper.data_ptr() == real[1:].data_ptr() and dispatch.share_storage(wrapper, real)
+    conjugate = dispatch.over_memory_of(Wrapper, (real * 1j).conj(), is_inference=True)
+    assert conjugate.is_conj() and conjugate.is_inference()
 
 
-def test_what_watches_the_operations_is_noticed():
-    class Mode(dispatch.EagerMode):
-        pass
-
-    seen, look = [], lambda x: seen.append(dispatch.is_intercepted()) or x
-    look(rows := torch.ones(1, requires_grad=True))
-    torch.vmap(look)(rows)
-    checkpoint(look, rows, use_reentrant=False)
-    with Mode():
-        look(None)
-    assert seen == [False, True, True, True]
+def test_views_of_no_memory_are_checked_like_real_ones():
+    nothing = dispatch.without_memory(1 << 50).view(torch.float32)
+    assert nothing.view(4, -1)[1].storage_offset() == 1 << 46
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        nothing.as_strided((2,), (1 << 49,))
 
 
-def test_a_modules_calls_and_hooks():
-    module = nn.Identity()
-    vars(module)[dispatch.CALL_OVERRIDE] = lambda x: "taken"
-    module.register_forward_hook(forward := lambda *_: "hooked")
-    assert (module(1), copy.deepcopy(module)(1), dispatch.call_directly(module, (1,), {})) == (
-        "taken",
-        "hooked",
-        "hooked",
-    )
-    with nn.modules.module.register_module_forward_pre_hook(print), module.register_full_backward_hook(repr):
-        assert (dispatch.forward_hooks([module]), dispatch.backward_hooks([module])) == ([forward, print], [repr])
+def test_views_and_their_holders():
+    base = torch.ones(2, requires_grad=True) * 2
+    assert not dispatch.has_other_holders(base) and not dispatch.is_view(base)
+    view, other = dispatch.plain_view(base), torch.zeros(3)
+    assert dispatch.has_other_holders(base) and dispatch.is_view(view) and dispatch.view_base(view) is base
+    dispatch.swap(view, other)
+    assert view.shape == (3,) and other.grad_fn is not None
 
 
-def test_the_graph():
-    seen, leaf = [], torch.ones((), requires_grad=True)
-    leaf.register_hook(lambda _: seen.append(dispatch.retains_graph()))
-    leaf.register_post_accumulate_grad_hook(lambda _: seen.append("accumulated"))
-    earlier, first, later = leaf * 2, dispatch.next_node_number(), leaf * 3
-    assert dispatch.node_number(earlier.grad_fn) < first <= dispatch.node_number(later.grad_fn)
-    with dispatch.without_gradient_hooks([leaf]):
-        earlier.backward()
-    for retain in (True, False):
-        later.backward(retain_graph=retain)
-    assert seen == [True, "accumulated", False, "accumulated"]
+def test_an_assignment_to_data_is_announced():
+    seen, one, other = [], torch.ones(1), torch.ones(2)
+    # On the meta device, since a kernel for the CPU may be in use in this process.
+    library = dispatch.before_data_assignment(lambda each: seen.append(len(each)) or each, ["meta"])
+    one.to("meta").data = other.to("meta")
+    library._destroy()
+    assert seen == [1, 2]
+
+
+def test_the_functions_that_take_addresses_exist():
+    assert all(callable(getattr(owner, name)) for owner, name in dispatch.TAKE_ADDRESSES[:1])

@@ -216,12 +216,15 @@ _aten.impl("resize_", _resize, "PrivateUse1")
 _CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 for _name in (  # these change only a tensor's shape and storage, and the CPU's kernels do that for any device
     *("as_strided.default", "view.default", "_reshape_alias.default", "unfold.default"),
+    *("view_as_real.default", "view_as_complex.default"),
     *("set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"),
 ):
     _operator = functools.reduce(getattr, _name.split("."), torch.ops.aten)
     _aten.impl(_operator, functools.partial(_operator.redispatch, _CPU_KERNELS), "PrivateUse1")
 for _name in (  # torch's own kernels for these would want more of a backend than one in Python has
     *("convolution.default", "convolution_backward.default", "remainder.Scalar", "mse_loss.default"),
+    # `torch.tensor` calls these with modes switched off, and a fallback in Python then fails if any mode is on.
+    *("empty.memory_format", "empty_strided.default"),
 ):
     _operator = functools.reduce(getattr, _name.split("."), torch.ops.aten)
     _aten.impl(_operator, functools.partial(_run_on_host, _operator), "PrivateUse1")

@@ -1,5 +1,13 @@
 """`parallel`, with a device for each process where there are enough."""
 
+import copy
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
 import traceback
 
 import pytest
@@ -7,11 +15,12 @@ import torch
 from torch import nn
 
 import torchferry
-from tests.devices.support import device, module, on_device
-from tests.parallel import support, test_layers
+from tests.devices.support import device, module, on_device, on_simulator
+from tests.parallel import programs, support, test_layers
+from tests.support import output_of
 
 #: Their kernels are the same on every device. Each accelerator has its own for recurrent layers.
-NAMES = [name for name in test_layers.CASES if not name.startswith(("lstm", "gru", "sparse"))]
+NAMES = [name for name in test_layers.CASES if not name.startswith(("lstm", "gru"))]
 
 
 def where():
@@ -37,16 +46,83 @@ def test_layers_give_the_numbers_of_one_device():
 
 
 @on_device
-def test_a_replica_has_its_own_device_and_its_own_dropout():
+def test_a_replica_has_its_own_device_and_draws_what_one_device_does():
     def forward(self, x):
-        return self.body(x) + torch.zeros(1, device=self.named) * torch.rand(1, device=x.device)
+        h = self.body(x) + torch.tensor([1.0], device=self.named) * torch.rand(1, device=x.device)
+        return (h + h.new_ones(h.shape, device=self.named)).to(self.named)
 
     body = nn.Sequential(nn.Linear(4, 64), nn.Dropout())
-    model = torchferry.parallel(support.Net(forward, body=body, named=str(device())), nprocs=2, device=where())
-    with pytest.warns(torchferry.NotSplitWarning, match="its weights are on cpu"):
+    model = support.Net(forward, body=body, named=str(device())).to(device())
+    together = support.assert_splits(model, [torch.ones(8, 4, device=device())], device=where())
+    output = together.train()(torch.ones(8, 4, device=device()))
+    assert output.device == device() and support.own_rows(output) == (4, 64)
+    assert support.replicas_of(together).devices.each[1] == device(min(1, module().device_count() - 1))
+    with pytest.warns(torchferry.NotSplitWarning, match="it computes on cpu"):
         torchferry.parallel(nn.Linear(1, 1), nprocs=2, device=where())(torch.ones(2, 1))
-    output = model.to(device())(torch.ones(8, 4, device=device()))
-    assert output.device == device() and len((output == 0).cpu().unique(dim=0)) == 8
-    assert support.split_calls(model) == {"Net": 1}
-    [child] = model._compiled_call_impl._mirror.replicas.ranks.devices
-    assert child == device(min(1, module().device_count() - 1))
+
+
+@on_device
+def test_random_programs_observe_what_they_do_on_one_device():
+    keeps_the_replica = torchferry.parallel(nn.Linear(1, 1).to(device()), nprocs=2, device=where())
+    keeps_the_replica(torch.ones(2, 1, device=device()))
+    # A checkpoint can raise in a backward pass, and torch then aborts on a device that is written in Python.
+    split = [programs.check(seed, device(), where(), leaving_out=["checkpoint"], nprocs=2) for seed in range(100)]
+    assert sum(split) > 300
+
+
+@on_simulator
+def test_a_model_on_another_device_than_the_current_one_draws_from_its_own_generator():
+    def loop(model):
+        return model(torch.ones(8, 4, device="sim:1")).cpu(), torch.rand(1, device="sim:0").cpu()
+
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), support.Net(lambda self, h: h + torch.randn_like(h)))
+    together = support.assert_splits(model.to("sim:1"), loop=loop, device="sim")
+    assert support.replicas_of(together).devices.each == (device(1), device(0))
+
+
+@on_simulator
+def test_data_parallel_moves_a_cpu_batch_whichever_is_applied_first():
+    layer, rows = nn.Linear(3, 2), torch.randn(4, 3)
+    expected = layer(rows).detach()
+    on_two = lambda model: torchferry.parallel(model, nprocs=2)
+    for wrap in (lambda model: on_two(nn.DataParallel(model)), lambda model: nn.DataParallel(on_two(model))):
+        output = wrap(copy.deepcopy(layer).to("sim:0"))(rows)
+        assert support.own_rows(output) == (2, 2)
+        torch.testing.assert_close(output.cpu(), expected)
+
+
+@on_simulator
+def test_the_caller_outlives_a_replica_that_a_native_collective_waits_for():
+    model = torchferry.parallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to("sim:0"), nprocs=2)
+    step = lambda: model(torch.randn(6, 4).to("sim:0")).sum().item()
+    step()
+    [pid] = support.replicas_of(model).pids()
+    os.kill(pid, signal.SIGSTOP)
+    threading.Timer(0.5, os.kill, [pid, signal.SIGKILL]).start()
+    with pytest.raises(torchferry.RankError, match="replica 1 was killed"):
+        step()
+    assert abs(step()) < 1e-4
+
+
+HIDES_DEVICES = """
+    import os
+    os.environ["SIM_VISIBLE_DEVICES"] = "2"
+    import torch
+    from torchferry._parallel import module
+    model = torch.nn.DataParallel(torch.nn.Linear(4, 4))
+    rows = model(torch.ones(6 * torch.sim.device_count() * torch.accelerator.device_count() * len(model.device_ids), 4))
+    devices = module.settings_of(model).replicas.devices
+    print(len(rows), len(rows._ferry_storage.local), *devices.each, *devices.variables[0], len(rows.tolist()))
+"""
+
+
+@pytest.mark.min_torch("2.10")
+@pytest.mark.parametrize("hides", [True, False], ids=["hides devices", "counts devices"])
+def test_a_script_sees_one_device_and_the_replicas_have_the_others(tmp_path, hides):
+    source = HIDES_DEVICES if hides else HIDES_DEVICES.replace('"2"', '"0,1,2"').replace("*devices.variables[0], ", "")
+    (tmp_path / "script.py").write_text(textwrap.dedent(source))
+    start = "import sys, tests.devices.simulator, torchferry._cli; sys.exit(torchferry._cli.main())"
+    command = [sys.executable, "-c", start, "run", "--nprocs", "3", tmp_path / "script.py"]
+    environment = os.environ | {"SIM_VISIBLE_DEVICES": "0,1,2", "PYTHONPATH": str(pathlib.Path(__file__).parents[2])}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=170)
+    assert output_of(done) == f"6 2 sim:0 sim:1 sim:2 {'SIM_VISIBLE_DEVICES 2,0,1 ' if hides else ''}6\n"

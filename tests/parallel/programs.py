@@ -23,37 +23,96 @@ from torchferry._parallel import tensor
 # `a` and `b` are tensors of the pool, `d` and `e` are dimensions of `a`, and `n` is the size of every dimension.
 MODULES = [
     *("m.lin(a)", "m.lin(a)", "m.lin(a).relu_()", "m.norm(a)", "m.layer_norm(a)", "m.conv(a)", "m.drop(a)"),
-    *("m.embed(coarse(a).argmax(-1) % n)", "a @ m.lin.weight", "m.attend(a, b, b)[0]", "m.hooked(a)", "m.head[m.task](a)"),
+    *(
+        "m.embed(coarse(a).argmax(-1) % n)",
+        "a @ m.lin.weight",
+        "m.attend(a, b, b)[0]",
+        "m.hooked(a)",
+        "m.head[m.task](a)",
+    ),
     *("checkpoint(m.block, a, use_reentrant=False)", "checkpoint(m.block, a, use_reentrant=True)"),
     *("Scale.apply(a, log)", "ThroughNumpy.apply(a)"),
 ]
 ARITHMETIC = [
-    *("a + b", "a * b.tanh()", "a.softmax(d)", "a.cumsum(d) / n", "a.flip(d)", "a.roll(1, d)", "coarse(a).sort(d)[0] * a"),
-    *("a - a.mean(d, keepdim=True)", "a.sum(d) / n", "a.mean()", "a.sum((d, e)) + 1", "a * a.logsumexp(d, keepdim=True).tanh()"),
+    *(
+        "a + b",
+        "a * b.tanh()",
+        "a.softmax(d)",
+        "a.cumsum(d) / n",
+        "a.flip(d)",
+        "a.roll(1, d)",
+        "coarse(a).sort(d)[0] * a",
+    ),
+    *(
+        "a - a.mean(d, keepdim=True)",
+        "a.sum(d) / n",
+        "a.mean()",
+        "a.sum((d, e)) + 1",
+        "a * a.logsumexp(d, keepdim=True).tanh()",
+    ),
     *("a / (1 + a.var())", "a @ b.transpose(-1, -2) / n", "a.tril()", "torch.cat([a, b], d)", "torch.stack([a, b], d)"),
-    *("a.where(a > 0.1, b)", "a.take_along_dim(coarse(a).argsort(dim=d, stable=True), e)", "a + (a > 0.1).sum(d)", "a * (a > 1).any(d)"),
+    *(
+        "a.where(a > 0.1, b)",
+        "a.take_along_dim(coarse(a).argsort(dim=d, stable=True), e)",
+        "a + (a > 0.1).sum(d)",
+        "a * (a > 1).any(d)",
+    ),
     *("F.pad(a, (1, 0))[..., :-1]", "a * 2 if a.sum() > 0.1 else a - 1", "a[a > 0.1]", "a.repeat(2, 1, 1)[::2]"),
     *("attend(a.view(n, 1, n, n), b.view(n, 1, n, n), x[0].detach())", "a.new_zeros(a.shape)"),
-    *("F.cross_entropy(a, coarse(a).argmax(1))", "F.mse_loss(a, b.detach())", "a.clone()", "a.float().double()", "-a + x"),
+    *(
+        "F.cross_entropy(a, coarse(a).argmax(1))",
+        "F.mse_loss(a, b.detach())",
+        "a.clone()",
+        "a.float().double()",
+        "-a + x",
+    ),
     *("a[torch.arange(n), torch.arange(n).flip(0)]", "torch.ones_like(a)", "a.contiguous()", "a * (a < 9).all()"),
 ]
 VIEWS = [
     *("a.transpose(d, e)", "a.select(d, 1)", "a.narrow(d, 1, 1)", "a[..., ::2]", "a.flatten()", "a.flatten(0, 1)"),
     *("a.view(n, n, n)", "a.reshape(n, -1)", "a.unsqueeze(d)", "a.squeeze()", "a.diagonal(0, d, e)", "a.detach()"),
     *("a.unbind(d)[1]", "a.chunk(2, d)[0]", "a.unfold(d, 2, 1)[..., 0]", "a.movedim(d, e)", "a.data", "a[:]"),
-    *("a.narrow(d, 0, 1).expand_as(a)", "a.view(n, n, n).as_strided((n, n), (n * n, 1))", "a.view(torch.int64).view(a.dtype)"),
+    *(
+        "a.narrow(d, 0, 1).expand_as(a)",
+        "a.view(n, n, n).as_strided((n, n), (n * n, 1))",
+        "a.view(torch.int64).view(a.dtype)",
+    ),
 ]
 WRITES = [
-    *("a.mul_(0.5)", "a.add_(b.detach().clone())", "a.copy_(b.clone())", "a.select(d, 0).zero_()", "a.clamp_(-0.5, 0.7)"),
-    *("a.data.mul_(-1)", "setattr(a, 'data', coarse(a.data).sign())", "a.transpose_(d, e)", "a.unsqueeze_(d).squeeze_(d)"),
-    *("a.masked_fill_(a > 0.5, 0.25)", "a.__setitem__(a < -0.5, 0.125)", "torch.tanh(b.detach().clone(), out=a.detach())"),
+    *(
+        "a.mul_(0.5)",
+        "a.add_(b.detach().clone())",
+        "a.copy_(b.clone())",
+        "a.select(d, 0).zero_()",
+        "a.clamp_(-0.5, 0.7)",
+    ),
+    *(
+        "a.data.mul_(-1)",
+        "setattr(a, 'data', coarse(a.data).sign())",
+        "a.transpose_(d, e)",
+        "a.unsqueeze_(d).squeeze_(d)",
+    ),
+    *(
+        "a.masked_fill_(a > 0.5, 0.25)",
+        "a.__setitem__(a < -0.5, 0.125)",
+        "torch.tanh(b.detach().clone(), out=a.detach())",
+    ),
     *("m.lin.weight.data.mul_(0.9)", "m.state.copy_(a.detach())", "setattr(m.state, 'data', a.detach().clone())"),
     *("setattr(m, 'state', a.detach())", "x.mul_(0.9)", "a + m.state", "a.cpu().detach().numpy().__imul__(0.5)"),
     *("weights.__setitem__(0, weights[0] + 0.25)", "a.detach().sub_(a.detach().mean())"),
 ]
 DRAWS = [
-    *("F.dropout(a, 0.3)", "a + torch.randn_like(a)", "a * torch.rand(n, device=a.device)", "a.detach().clone().normal_()"),
-    *("torch.bernoulli(a.sigmoid())", "a.flatten(1).softmax(1).multinomial(1).double()", "torch.normal(a.detach(), 1.0)"),
+    *(
+        "F.dropout(a, 0.3)",
+        "a + torch.randn_like(a)",
+        "a * torch.rand(n, device=a.device)",
+        "a.detach().clone().normal_()",
+    ),
+    *(
+        "torch.bernoulli(a.sigmoid())",
+        "a.flatten(1).softmax(1).multinomial(1).double()",
+        "torch.normal(a.detach(), 1.0)",
+    ),
     *("a.detach().uniform_()", "torch.poisson(coarse(a).abs())", "torch.native_dropout(a, 0.5, True)[0]"),
     *("log.append(torch.randperm(5).tolist())", "F.dropout1d(a, 0.3)"),
 ]
@@ -90,7 +149,9 @@ class Scale(torch.autograd.Function):
 
 class ThroughNumpy(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: torch.from_numpy(2 * x.detach().cpu().numpy()).to(x.device))
-    backward = staticmethod(lambda ctx, gradient: torch.tensor(gradient.tolist(), dtype=gradient.dtype).to(gradient.device) * 2)
+    backward = staticmethod(
+        lambda ctx, gradient: torch.tensor(gradient.tolist(), dtype=gradient.dtype).to(gradient.device) * 2
+    )
 
 
 class Model(nn.Module):
@@ -225,9 +286,10 @@ def differences(found, expected, path="seen"):
         yield f"{path} is {found!r:.300}, not {expected!r:.300}"
 
 
-def check(seed, device, where, leaving_out=()):
+def check(seed, device, where, leaving_out=(), nprocs=None):
     """Returns how many of the program's results were split."""
-    size, nprocs, stretches = make(seed, leaving_out)
+    size, drawn, stretches = make(seed, leaving_out)
+    nprocs = nprocs or drawn
     expected, _ = run(size, stretches, device, lambda model: model)
     found, split = run(size, stretches, device, lambda model: torchferry.parallel(model, nprocs=nprocs, device=where))
     difference = next(differences(found, expected), None)

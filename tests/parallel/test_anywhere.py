@@ -63,9 +63,20 @@ class Tagged(torch.Tensor):
         *(lambda y: type(nn.Parameter(y)), lambda y: type(y.as_subclass(Tagged)), lambda y: y.apply_(abs).tolist()),
         *(lambda y: np.array(y.numpy()).tolist(), lambda y: np.asarray(y).tolist(), lambda y: y.is_shared()),
         *(lambda y: torch.tensor([y.sum(), y.mean()]).round(decimals=3).tolist(), lambda y: y.to_sparse().layout),
-        *(lambda y: torch.tensor([(y > 0).any(), (y > 9).any()]).tolist(), lambda y: torch.tensor([(y > 0).sum()]).item()),
-        *(lambda y: torch.asarray(y, copy=True).tolist(), lambda y: torch.Tensor(y).tolist(), lambda y: y[[(y > 9).sum()]].tolist()),
-        *(lambda y: torch.tensor(y).tolist(), lambda y: torch.zeros((y > 0).sum()).shape, lambda y: torch.nested.nested_tensor([y, y]).size(0)),
+        *(
+            lambda y: torch.tensor([(y > 0).any(), (y > 9).any()]).tolist(),
+            lambda y: torch.tensor([(y > 0).sum()]).item(),
+        ),
+        *(
+            lambda y: torch.asarray(y, copy=True).tolist(),
+            lambda y: torch.Tensor(y).tolist(),
+            lambda y: y[[(y > 9).sum()]].tolist(),
+        ),
+        *(
+            lambda y: torch.tensor(y).tolist(),
+            lambda y: torch.zeros((y > 0).sum()).shape,
+            lambda y: torch.nested.nested_tensor([y, y]).size(0),
+        ),
         *(lambda y: y.resize_(3).tolist(), lambda y: y.set_(torch.ones(2)).tolist(), lambda y: bool((y > 9).any())),
     ],
 )

@@ -219,7 +219,9 @@ def test_a_generator_of_the_scripts_own_gives_one_devices_numbers():
 )
 def test_what_needs_all_the_rows_gets_them_with_one_warning_and_work_is_split_again(function, reason):
     model, [warning] = compare(net(lambda self, x: self.lin(function(self.lin(x)))), *[[ROWS]] * 3)
-    assert re.fullmatch(rf"Some of the work of `Net` .*because {reason}, at test_contract.py:\d+: \(lambda h: .*", warning)
+    assert re.fullmatch(
+        rf"Some of the work of `Net` .*because {reason}, at test_contract.py:\d+: \(lambda h: .*", warning
+    )
     assert own_rows(model(ROWS)) == (3, 4)
 
 
@@ -274,7 +276,11 @@ def test_whatever_records_operators_sees_all_of_them():
     with FlopCounterMode(display=False) as counter:
         model(ROWS)
     assert counter.get_total_flops() == 2 * 6 * 4 * 4
-    for recorded in (torch.jit.trace(model, ROWS, check_trace=False), torch.fx.symbolic_trace(model), torch.export.export(model, (ROWS,)).module()):
+    for recorded in (
+        torch.jit.trace(model, ROWS, check_trace=False),
+        torch.fx.symbolic_trace(model),
+        torch.export.export(model, (ROWS,)).module(),
+    ):
         torch.testing.assert_close(recorded(ROWS), F.linear(ROWS, model.weight, model.bias))
     assert split_calls(model) == 0
 
@@ -283,7 +289,9 @@ def test_compiled_code_and_scripted_code_take_split_tensors():
     def loop(model):
         step = torch.compile(lambda x: model(x).square(), backend="aot_eager")
         loss = torch.compile(lambda y: (y * 2).sum(), backend="aot_eager")
-        return torch.autograd.grad(loss(step(ROWS)) + torch.compile(model, backend="aot_eager")(ROWS).sum(), model.lin.bias)
+        return torch.autograd.grad(
+            loss(step(ROWS)) + torch.compile(model, backend="aot_eager")(ROWS).sum(), model.lin.bias
+        )
 
     try:
         assert split_calls(compare(net(lambda self, x: torch.jit.script(nn.Tanh())(self.lin(x))), loop=loop)[0]) == 2

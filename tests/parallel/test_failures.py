@@ -1,4 +1,4 @@
-"""After an error in a replica, its death or Ctrl-C, the caller lives, its weights are whole, and the next step works."""
+"""After an error in a replica, its death or Ctrl-C, the caller lives with whole weights, and its next step works."""
 
 import contextlib
 import copy

@@ -183,7 +183,10 @@ CASES = {
     ),
     "in place": (lambda: of(write_in_place), STEPS),
     "filling a new tensor": (lambda: of(lambda h: h.new_zeros(h.shape).add_(h)), STEPS),
-    "complex numbers": (lambda: of(lambda h: torch.view_as_real(torch.view_as_complex(h.view(7, 5, 2, 2)) * 1j)), STEPS),
+    "complex numbers": (
+        lambda: of(lambda h: torch.view_as_real(torch.view_as_complex(h.view(7, 5, 2, 2)) * 1j)),
+        STEPS,
+    ),
     "dropout and noise": (
         lambda: nn.Sequential(lin(), nn.Dropout(), of(lambda h: h + torch.randn_like(h)), nn.AlphaDropout()),
         STEPS,
@@ -192,7 +195,10 @@ CASES = {
         lambda: of(lambda h: F.scaled_dot_product_attention(h, h, h, torch.ones(2, 2, device=h.device).tril().bool())),
         (2, 3, 2, 4),
     ),
-    "any and all": (lambda: of(lambda h: (h, (h > 0).any(dim=()), (h > 0).all(dim=()), (h > 2).any(0), (h < 9).all())), ROWS),
+    "any and all": (
+        lambda: of(lambda h: (h, (h > 0).any(dim=()), (h > 0).all(dim=()), (h > 2).any(0), (h < 9).all())),
+        ROWS,
+    ),
     "custom function": (lambda: of(Doubles.apply), ROWS),
     "noise for the whole batch": (lambda: of(lambda h: h + torch.randn(h.shape, device=h.device)), ROWS),
 }

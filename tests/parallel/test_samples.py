@@ -19,7 +19,11 @@ aten = torch.ops.aten
 #: Only a GPU has kernels for these.
 NEED_A_GPU = {
     *(f"{library}_batch_norm{way}" for library in ("cudnn", "miopen") for way in ("", "_backward")),
-    *(f"_scaled_dot_product_{kind}_attention{way}" for kind in ("flash", "efficient", "cudnn") for way in ("", "_backward")),
+    *(
+        f"_scaled_dot_product_{kind}_attention{way}"
+        for kind in ("flash", "efficient", "cudnn")
+        for way in ("", "_backward")
+    ),
     *("_fused_rms_norm", "_fused_rms_norm_backward"),
 }
 #: Their results are not defined, or not by their inputs.
@@ -40,7 +44,9 @@ def through(function, args, kwargs):
 
     def forward(self, args, kwargs):
         first = tensors_in((args, kwargs))[0]
-        args, kwargs = tree_map_only(torch.Tensor, lambda each: each * self.one if each is first else each, (args, kwargs))
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda each: each * self.one if each is first else each, (args, kwargs)
+        )
         return self.inner(*args, **kwargs)
 
     one = nn.Parameter(torch.ones((), dtype=tensors_in((args, kwargs))[0].dtype), requires_grad=False)
@@ -49,11 +55,17 @@ def through(function, args, kwargs):
 
 def outcome(model, args, kwargs):
     torch.manual_seed(0)
-    args, kwargs = tree_map_only(torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), (args, kwargs))
+    args, kwargs = tree_map_only(
+        torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), (args, kwargs)
+    )
     results = tensors_in(model(args, kwargs))
     outputs = [each.to_dense() for each in results if each.requires_grad]
-    torch.autograd.backward([(each * torch.randn_like(each)).real.sum() for each in outputs])
-    strides = [[step for n, step in zip(t.shape, t.stride(), strict=True) if n > 1] for t in results if t.layout is torch.strided]
+    outputs and torch.autograd.backward([(each * torch.randn_like(each)).real.sum() for each in outputs])
+    strides = [
+        [step for n, step in zip(t.shape, t.stride(), strict=True) if n > 1]
+        for t in results
+        if t.layout is torch.strided
+    ]
     gradients = [each.grad for each in (*tensors_in((args, kwargs)), *model.parameters())]
     return results, strides, gradients, list(model.buffers()), torch.rand(1)
 
@@ -91,16 +103,32 @@ def operator_samples():
 def module_samples():
     for info, is_training in itertools.product(database("common_modules", "module_db"), (True, False)):
         found = info.module_inputs_func(info, "cpu", torch.float64, requires_grad=True, training=is_training)[:40]
-        for made, args, kwargs in with_rows([(s.constructor_input, s.forward_input.args, s.forward_input.kwargs) for s in found]):
+        for made, args, kwargs in with_rows(
+            [(s.constructor_input, s.forward_input.args, s.forward_input.kwargs) for s in found]
+        ):
             yield info.name, info.module_cls(*made.args, **made.kwargs).double().train(is_training), args, kwargs
 
 
+def attend(h):
+    with torch.no_grad():
+        rows = h[:, 0]
+        return nn.MultiheadAttention(4, 2, batch_first=True).double().eval()(rows, rows, rows)
+
+
 def own_samples():
-    """For the rules that torch's samples reach only along their first dimension, or not at all."""
+    """For the rules that torch's samples do not reach."""
+    columns = torch.tensor([0, 2])
     functions = [
-        lambda h: (h.cummax(1), h.cummin(1), h.logcumsumexp(1), h.kthvalue(2, 1), h.median(1), h.prod(1)),
+        lambda h: (aten.gelu_(h * 1), F.hardswish(h * 1, inplace=True), F.hardtanh_(h * 1), (h * 1).triu_()),
+        lambda h: (torch.native_dropout(h, 0.5, True), torch.rand_like(h), h.detach().clone().random_(9)),
+        lambda h: (h.new_full(h.shape, 2), aten.copy(h.detach() * 2, h.detach())),
+        lambda h: (h * 1).scatter_add_(1, h.argsort(1), h).scatter_reduce_(2, h.argsort(2), h, "sum"),
+        lambda h: aten.index_put_(h * 1, [None, columns], h[:, :2] * 2),
+        lambda h: (h * 1).index_put_((torch.arange(5), torch.arange(5) % 4), h[:, 0] * 2, accumulate=True),
+        attend,
     ]
-    return [(f"own {at}", each, (torch.randn(5, 4, 4, 4, dtype=torch.float64, requires_grad=True),), {}) for at, each in enumerate(functions)]
+    rows = torch.randn(5, 4, 4, 4, dtype=torch.float64, requires_grad=True)
+    return [(f"own {at}", each, (rows,), {}) for at, each in enumerate(functions)]
 
 
 @pytest.fixture(scope="module")

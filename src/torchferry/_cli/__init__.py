@@ -24,7 +24,9 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     text = "share out each call of a model among N processes (default with --device: one for each GPU)"
     run.add_argument("--nprocs", type=int, metavar="N", help=text)
     run.add_argument("--device", metavar="D", help="with --nprocs: put all processes on this device, such as cpu")
-    text = "with --nprocs: have each process draw dropout only for its own rows, which is faster than one device's draws"
+    text = (
+        "with --nprocs: have each process draw dropout only for its own rows, which is faster than one device's draws"
+    )
     run.add_argument("--no-exact-random", dest="exact_random", action="store_false", help=text)
     doctor.add_argument("--json", action="store_true", help="print JSON")
     check.add_argument("--json", action="store_true", help="print JSON, and send the script's own output to stderr")

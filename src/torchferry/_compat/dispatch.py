@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 import torch.utils.dlpack
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only as tree_map_only
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _C: Any = torch._C
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
@@ -49,7 +51,7 @@ def outside_compiler(function: Callable[P, T]) -> Callable[P, T]:
     disabled = torch._disable_dynamo(function)
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)  # type: ignore[no-any-return]
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return call
 
@@ -176,7 +178,7 @@ _set_data: Any = _C.TensorBase.data.__set__
 def over_memory_of(cls: type[T], source: torch.Tensor, *, is_inference: bool) -> T:
     """An instance of a subclass with the memory and the geometry of `source`."""
     with _C._InferenceMode(is_inference), _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS):
-        made = _make_subclass(cls, source.new_empty(0).set_(source))
+        made = _make_subclass(cls, torch.ops.aten.set_.source_Tensor(source.new_empty(0), source))
     _C._set_conj(made, source.is_conj())
     _C._set_neg(made, source.is_neg())
     return made  # type: ignore[no-any-return]

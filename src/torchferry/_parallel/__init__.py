@@ -1,13 +1,25 @@
-"""`parallel`: shares out the calls of a module by rows, between the caller and its replicas.
+"""`parallel`: shares out a module's operators by rows, between the caller and its replicas.
 
-Every process runs the whole of `forward` in Python, on tensors that have the whole batch's shape and hold only that
-process's rows. Each operation on them either has a rule that gives one device's result, or gets the whole tensor.
-So a wrong guess at the batch dimension, or a branch that is first taken at step 1,000, costs time and never a number.
+The problem is to use N devices for a program that was written for one, with the same results. Running its Python
+in every process does not work: its state can be neither copied nor undone in general, and its side effects repeat. So
+the Python runs once, in the caller, and a replica runs only torch's operators, on its own rows.
 
-    module     `parallel`, and the choice for each call: split along which dimension, or whole
-    attempt    one split call in the caller, and its node in the caller's autograd graph
-    replicas   the caller's side of the ranks, and `replica` theirs; `channel` carries tensors between them
-    passes     the forward and the backward pass, as each process runs them
-    mode       the dispatch mode, which applies `rules` and `reductions` to the tensors of `sharded`
-    automatic  `torchferry run --nprocs`
+    caller                                                           replica
+      the script, autograd      tensors of the whole batch's shape
+      dispatcher ── a plan ──►  computes the caller's rows
+                       └──────  instructions, without waiting ─────►  computes its rows
+      a value is needed ◄─────  collectives on a private group ────►
+
+A split tensor is a wrapper with the whole batch's shape, so autograd, hooks and the script see one device's tensors.
+Whatever cannot work on parts gets a whole tensor, at the price of one collective. A wrong guess at where the batch is
+therefore costs time, and never a number.
+
+    module, automatic   `parallel` and `torchferry run --nprocs`; `one_device` and `plain` have their patches to torch
+    calls, mode         one call of a module, and the dispatch mode that it runs under; `report` has the warnings
+    dispatcher          where each operator goes; `starts` begins a split, and `whole` serves what cannot be split
+    rules, reductions   how each operator is split, in the terms of `operation`; `randomness` adds one device's draws
+    plans, program      what is worked out once for an operator, and what each process then runs; see also `kernels`
+    tensor, storage     the wrapper, and the memory behind it; `placement` says who holds which elements
+    copies, gradients   the weights on their way to the replicas, and their gradients on the way back
+    replicas, replica   the two ends of `protocol`; `group` has the collectives
 """

@@ -16,7 +16,7 @@ from torchferry._launch import devices
 from torchferry._parallel import module as splitting
 from torchferry._parallel import one_device, replica
 from torchferry._parallel.replicas import Devices
-from torchferry._parallel.report import Report
+from torchferry._parallel.report import SplitReport
 from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
 from torchferry._workers import warming
@@ -31,7 +31,7 @@ class Automatic:
         self._visible = accelerator.visible(self._devices[0].type)
         self._pid, self._began = os.getpid(), time.perf_counter()
         self._adopted: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._reports: list[Report] = []
+        self._reports: list[SplitReport] = []
         self._has_own_ranks = False
 
     def install(self) -> None:

@@ -14,20 +14,20 @@ from torchferry._compat import autograd
 from torchferry._parallel import copies, replicas
 from torchferry._parallel.operation import Lead
 from torchferry._parallel.replicas import Devices, Replicas
-from torchferry._parallel.report import Place, Report
+from torchferry._parallel.report import Place, SplitReport
 
 #: How far the arguments are searched for the batch's size. That is only a hint.
 _DEEPEST, _WIDEST = 3, 16
 
 
 @dataclasses.dataclass(eq=False)
-class Settings:
+class ModuleSettings:
     """How one module is shared out."""
 
     #: Gives the devices for a module that computes on this one. None if it is of another kind than was asked for.
     devices_beside: Callable[[torch.device], Devices | None]
     exact_random: bool
-    report: Report
+    report: SplitReport
     #: The dimension of the first input that is taken for the batch, until an operator shows that it is the other.
     batch_dim: int = 0
     #: Those of the last call, which the module keeps alive.
@@ -38,12 +38,12 @@ class _History:
     """The latest calls, among which a backward pass finds its own. To those without draws it looks only for hints."""
 
     def __init__(self) -> None:
-        self.recent = collections.deque[Call](maxlen=64)
-        self.with_draws = collections.deque[Call](maxlen=1 << 12)
+        self.recent = collections.deque[ModuleCall](maxlen=64)
+        self.with_draws = collections.deque[ModuleCall](maxlen=1 << 12)
 
 
-class Call:
-    def __init__(self, settings: Settings, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+class ModuleCall:
+    def __init__(self, settings: ModuleSettings, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.settings = settings
         shapes = [each.shape for each in itertools.islice(_tensors_in((args, kwargs), 0), _WIDEST) if each.dim()]
         #: The first input's shape, and the sizes that are likely to be the batch's, the likeliest first.
@@ -117,19 +117,19 @@ def _tensors_in(value: object, depth: int) -> Iterator[torch.Tensor]:
             yield from _tensors_in(each, depth + 1)
 
 
-def recent(found: Replicas) -> collections.deque[Call]:
+def recent(found: Replicas) -> collections.deque[ModuleCall]:
     return found.state(_History).recent
 
 
-def with_draws(found: Replicas) -> collections.deque[Call]:
+def with_draws(found: Replicas) -> collections.deque[ModuleCall]:
     return found.state(_History).with_draws
 
 
-def latest(among: Iterable[Replicas]) -> Call | None:
+def latest(among: Iterable[Replicas]) -> ModuleCall | None:
     return next((recent(each)[-1] for each in among if recent(each)), None)
 
 
-def of_current_node(candidates: Sequence[Call]) -> Call | None:
+def of_current_node(candidates: Sequence[ModuleCall]) -> ModuleCall | None:
     """In a backward pass: the call that has made the node which is running."""
     number = autograd.current_node_number()
     return next((call for call in reversed(tuple(candidates)) if number is not None and number in call.nodes), None)

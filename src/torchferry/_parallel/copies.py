@@ -110,7 +110,8 @@ def current_copy(replicas: Replicas, tensor: torch.Tensor, needed: Needed) -> Co
     kind, start = needed.kind, int(tensor.storage_offset()) * needed.kind.dtype.itemsize
     if (known := vars(source).get("_ferry_copies")) is None:
         known = source._ferry_copies = _OfStorage()
-    if (copy := known.get((start, kind))) is None:
+    copy: Copy | None = known.get((start, kind))
+    if copy is None:
         known.add(copy := Copy(replicas, source, start, kind), source.nbytes())
     if (stamp := _stamp(source, start, kind.nbytes)) != copy.stamp:
         _send(replicas, copy, source, stamp)
@@ -118,15 +119,15 @@ def current_copy(replicas: Replicas, tensor: torch.Tensor, needed: Needed) -> Co
     return copy
 
 
-class _Change(NamedTuple):
+class _StaleCopy(NamedTuple):
     copy: Copy
     data: torch.Tensor
     stamp: object
 
 
-def _change(copy: Copy, source: torch.UntypedStorage, stamp: object) -> _Change:
+def _change(copy: Copy, source: torch.UntypedStorage, stamp: object) -> _StaleCopy:
     empty = torch.empty(0, dtype=torch.uint8, device=source.device)
-    return _Change(copy, empty.set_(source, copy.start, (copy.kind.nbytes,), (1,)), stamp)
+    return _StaleCopy(copy, empty.set_(source, copy.start, (copy.kind.nbytes,), (1,)), stamp)
 
 
 @dispatch.on_kernels
@@ -152,7 +153,7 @@ def _send(replicas: Replicas, copy: Copy, source: torch.UntypedStorage, stamp: o
             _broadcast(replicas, bucket)
 
 
-def _changes(replicas: Replicas) -> Iterator[_Change]:
+def _changes(replicas: Replicas) -> Iterator[_StaleCopy]:
     """Of the whole copies that have been used since they were sent, in the order of their first use."""
     for copy in reversed([each for each in replicas.numbered() if type(each) is Copy and each.is_used]):
         source, (_, nbytes, _, chunks) = copy.source(), copy.kind
@@ -162,8 +163,9 @@ def _changes(replicas: Replicas) -> Iterator[_Change]:
             yield _change(copy, source, stamp)
 
 
-def _buckets(changes: Sequence[_Change]) -> Iterator[list[_Change]]:
-    bucket, size = [], 0
+def _buckets(changes: Sequence[_StaleCopy]) -> Iterator[list[_StaleCopy]]:
+    bucket: list[_StaleCopy] = []
+    size = 0
     for each in changes:
         if bucket and size + len(each.data) > BUCKET_BYTES:
             yield bucket
@@ -173,7 +175,7 @@ def _buckets(changes: Sequence[_Change]) -> Iterator[list[_Change]]:
     yield bucket
 
 
-def _broadcast(replicas: Replicas, bucket: list[_Change]) -> None:
+def _broadcast(replicas: Replicas, bucket: list[_StaleCopy]) -> None:
     # A snapshot even of one tensor, since the script goes on, and may write to it while the collective reads.
     data = torch.cat([each.data for each in bucket])
     entries = [(each.copy.number, each.copy.kind.nbytes, each.copy.kind.dtype) for each in bucket]

@@ -1,7 +1,7 @@
 """Where each operator goes: to a plan, or to the caller's own kernel with whole tensors.
 
 An operator arrives here if it has a split operand, wherever that happens. During a parallel module's call, and during a
-backward pass, a `Scope` also brings the operators that have none, since one of those may start a split.
+backward pass, a `SplitMode` also brings the operators that have none, since one of those may start a split.
 
     _dispatch ── a split operand ──► _on_split ── a plan ──► a view, or a step in every process
         │                                ▲  └──── none ───► _on_whole
@@ -18,17 +18,16 @@ import contextlib
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from torchferry import _context
 from torchferry._compat import autograd, dispatch
 from torchferry._parallel import calls, placement, plans, randomness, report, starts, storage, tensor, whole
 from torchferry._parallel.gradients import Gradients
+from torchferry._parallel.mode import SplitMode, note_whole
 from torchferry._parallel.operation import Lead, Operation, Operator, Steps
 from torchferry._parallel.plans import Compute, Move, View
 from torchferry._parallel.randomness import Draw
-from torchferry._parallel.replicas import LOCK, Replicas
-from torchferry._parallel.scope import Scope, note_whole
+from torchferry._parallel.replicas import LOCK, Replicas, raise_if_aborted
 from torchferry._parallel.tensor import SplitTensor
 
 #: Sequence lengths may differ in every step.
@@ -50,31 +49,36 @@ def _operator_of(call: Any) -> Operator:
 
 @dispatch.never_compile
 def _dispatch(source: Any, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """`source` is the `Scope`, or the class of the split operand where there is none."""
+    """`source` is the `SplitMode`, or the class of the split operand where there is none."""
     kwargs = kwargs or {}
     if (operator := _OPERATORS.get(id(call))) is None:
         if not dispatch.is_overload(call):
-            args, kwargs = tree_map_only(SplitTensor, tensor.unwrapped, (args, kwargs))
+            args, kwargs = dispatch.tree_map_only(SplitTensor, tensor.unwrapped, (args, kwargs))
             return call(*args, **kwargs)
         operator = _operator_of(call)
-    scope = None if source is SplitTensor else source
-    if operator.draws and scope is not None and (result := _repeat_draw(scope, operator, args, kwargs)) is not None:
-        return result
-    if SplitTensor not in types:
-        if operator.may_start and types in _PLAIN:
-            return _on_plain(scope, operator, args, kwargs)
-        return operator.call(*args, **kwargs)
-    with LOCK:
-        if operator.accumulates and (leaf := autograd.accumulating_leaf()) is not None:
-            _context.process.state(Gradients).expect(leaf)
-        if len(types) > 1 and set(types) - {SplitTensor, torch.Tensor}:  # another subclass knows nothing of ours
-            return _on_whole(scope, operator, args, kwargs, may_start=False)
-        return _on_split(scope, operator, args, kwargs)
+    mode = None if source is SplitTensor else source
+    try:
+        if operator.draws and mode is not None and (result := _repeat_draw(mode, operator, args, kwargs)) is not None:
+            return result
+        if SplitTensor not in types:
+            if operator.may_start and types in _PLAIN:
+                return _on_plain(mode, operator, args, kwargs)
+            return operator.call(*args, **kwargs)
+        with LOCK:
+            if operator.accumulates and (leaf := autograd.accumulating_leaf()) is not None:
+                _context.process.state(Gradients).expect(leaf)
+            if len(types) > 1 and set(types) - {SplitTensor, torch.Tensor}:  # another subclass knows nothing of ours
+                return _on_whole(mode, operator, args, kwargs, may_start=False)
+            return _on_split(mode, operator, args, kwargs)
+    except RuntimeError:
+        with LOCK:
+            raise_if_aborted()
+        raise
 
 
 def install() -> None:
     """Makes `_dispatch` the handler itself. One that called it would cost another frame for every operator."""
-    Scope.__torch_dispatch__ = _dispatch  # type: ignore[assignment, method-assign]
+    SplitMode.__torch_dispatch__ = _dispatch  # type: ignore[method-assign]
     SplitTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]
 
 
@@ -118,7 +122,7 @@ def _describe(values: Any, key: list[Any], operands: list[Any]) -> Any:
 
 
 def _on_split(
-    scope: Scope | None,
+    mode: SplitMode | None,
     operator: Operator,
     args: Any,
     kwargs: dict[str, Any],
@@ -131,12 +135,12 @@ def _on_split(
     operands: list[Any] = []
     found = operator.has_plans and _describe((*args, *kwargs.values()) if kwargs else args, key, operands)
     if found is False:
-        return _without_plan(scope, operator, args, kwargs)
+        return _without_plan(mode, operator, args, kwargs)
     if (replicas := replicas or found) is None:
-        return _on_plain(scope, operator, args, kwargs)
+        return _on_plain(mode, operator, args, kwargs)
     if context is None:
         if operator.draws:
-            context = randomness.choose(operator.named(args, kwargs), scope and scope.call)
+            context = randomness.choose(operator.named(args, kwargs), None if mode is None else mode.call)
         elif operator.context is not None:
             context = operator.context(operator.named(args, kwargs))
     key.append(context)
@@ -153,7 +157,11 @@ def _on_split(
         try:
             if not operator.draws:
                 return plan.run(replicas, operands, None)
-            return plan.run(replicas, operands, randomness.prepare(context, plan.lead, scope and scope.call, replicas))
+            return plan.run(
+                replicas,
+                operands,
+                randomness.prepare(context, plan.lead, None if mode is None else mode.call, replicas),
+            )
         except plans.Declined:
             pass
     elif kind is Move:
@@ -161,14 +169,16 @@ def _on_split(
             storage.replicate(operands[at]._ferry_storage)
         for each in operands:
             tensor.note_replication(each)
-        args, kwargs = whole.replaced(args, kwargs, {id(operands[at]): tensor.read(operands[at]) for at in plan.gathered})
-        return _on_split(scope, operator, args, kwargs, lead, replicas if lead else None, context if lead else None)
+        args, kwargs = whole.replaced(
+            args, kwargs, {id(operands[at]): tensor.read(operands[at]) for at in plan.gathered}
+        )
+        return _on_split(mode, operator, args, kwargs, lead, replicas if lead else None, context if lead else None)
     elif kind is Steps:
         given = operator.named(args, kwargs)
         if lead is not None:
             given[lead.name] = _split_copy(given[lead.name], lead, replicas)
-        return plan.function(lambda kernel, *args: _on_split(scope, _operator_of(kernel), args, {}), **given)
-    return _on_whole(scope, operator, args, kwargs, may_start=lead is None)
+        return plan.function(lambda kernel, *args: _on_split(mode, _operator_of(kernel), args, {}), **given)
+    return _on_whole(mode, operator, args, kwargs, may_start=lead is None)
 
 
 def _plan_for(op: Operation, replicas: Replicas) -> object:
@@ -196,23 +206,29 @@ def _split_copy(operand: torch.Tensor, lead: Lead, replicas: Replicas) -> Any:
     return _on_split(None, _operator_of(_CLONE), [plain], {}, Lead("self", lead.rows), replicas)
 
 
-def _repeat_draw(scope: Scope, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """If a checkpoint is repeating a draw that the processes have made apart, has them make it in the same way again."""
+def _repeat_draw(mode: SplitMode, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """If a checkpoint is repeating a draw that the processes have made apart, has them make it in the same way."""
     if not autograd.is_in_backward():
         return None
-    draws, replicas = scope.repeated_draws()
-    if not draws or replicas is None or (lead := randomness.repeated(draws, operator.named(args, kwargs), replicas)) is None:
+    draws, replicas = mode.repeated_draws()
+    if (
+        not draws
+        or replicas is None
+        or (lead := randomness.repeated(draws, operator.named(args, kwargs), replicas)) is None
+    ):
         return None
     with LOCK:
         operand = operator.named(args, kwargs)[lead.name]
         is_as_then = tensor.is_split(operand) and tensor.placement_of(operand) == lead.rows
-        new = {id(each): tensor.alias(each) for _, each in operator.tensors(args, kwargs) if tensor.has_become_whole(each)}
+        new = {
+            id(each): tensor.alias(each) for _, each in operator.tensors(args, kwargs) if tensor.has_become_whole(each)
+        }
         new[id(operand)] = split = operand if is_as_then else _split_copy(operand, lead, replicas)
-        result = _on_split(scope, operator, *whole.replaced(args, kwargs, new), lead, replicas, Draw.APART)
+        result = _on_split(mode, operator, *whole.replaced(args, kwargs, new), lead, replicas, Draw.APART)
         return operand.copy_(split) if operator.schema.written and not is_as_then else result
 
 
-def _without_plan(scope: Scope | None, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+def _without_plan(mode: SplitMode | None, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """For an operator that has no plans, or has an operand whose storage has changed since the wrapper was made."""
     wrappers = [(name, each) for name, each in operator.tensors(args, kwargs) if type(each) is SplitTensor]
     if operator.name in ("zero_", "_foreach_zero_"):
@@ -227,48 +243,52 @@ def _without_plan(scope: Scope | None, operator: Operator, args: Any, kwargs: di
         is_written = any(name in operator.schema.written and id(each) in aliases for name, each in wrappers)
         has_changed = sum(tensor.note_replication(each) for _, each in wrappers) or aliases
         if has_changed and not is_written and any(tensor.is_split(each) for _, each in wrappers):
-            return _on_split(scope, operator, *whole.replaced(args, kwargs, aliases))
-    return _on_whole(scope, operator, args, kwargs)
+            return _on_split(mode, operator, *whole.replaced(args, kwargs, aliases))
+    return _on_whole(mode, operator, args, kwargs)
 
 
-def _on_whole(scope: Scope | None, operator: Operator, args: Any, kwargs: Any, *, may_start: bool = True) -> Any:
-    if (result := _decomposed(scope, operator, args, kwargs)) is not NotImplemented:
+def _on_whole(mode: SplitMode | None, operator: Operator, args: Any, kwargs: Any, *, may_start: bool = True) -> Any:
+    if (result := _decomposed(mode, operator, args, kwargs)) is not NotImplemented:
         return result
-    if scope is not None and scope.call is not None and operator.name in ("unbind", "select"):
-        scope.call.has_unbound |= type(args[0]._ferry_storage.layout) is placement.Chunks
+    if mode is not None and mode.call is not None and operator.name in ("unbind", "select"):
+        mode.call.has_unbound |= type(args[0]._ferry_storage.layout) is placement.Chunks
     operands = whole.WholeOperands(operator, args, kwargs)
     if may_start and operator.may_start and not operator.schema.written:
-        result = _on_plain(scope, operator, operands.args, operands.kwargs, is_restarting=bool(operands.gathered))
+        result = _on_plain(mode, operator, operands.args, operands.kwargs, is_restarting=bool(operands.gathered))
     else:
         result = operator.call(*operands.args, **operands.kwargs)
     if operands.gathered and not any(map(tensor.is_split, result if type(result) in (list, tuple) else [result])):
         reason = report.NEEDS_ROWS if operator.has_plans else report.HAS_NO_RULE
-        note_whole(scope, reason.format(operator.name), operands.gathered, operands.replicas)
+        note_whole(mode, reason.format(operator.name), operands.gathered, operands.replicas)
     return operands.result_for(result)
 
 
-def _decomposed(scope: Scope | None, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+def _decomposed(mode: SplitMode | None, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """In inference mode an operator such as `linear` arrives as it is, and its parts are what has rules."""
     first = next((each for _, each in operator.tensors(args, kwargs)), None) if operator.is_composite else None
     if first is None or (composite := operator.composite(first.device.type)) is None:
         return NotImplemented
-    return composite(*args, **kwargs) if scope is None else dispatch.call_under(scope, composite, args, kwargs)
+    return composite(*args, **kwargs) if mode is None else dispatch.call_under(mode, composite, args, kwargs)
 
 
-def _on_plain(scope: Scope | None, operator: Operator, args: Any, kwargs: Any, *, is_restarting: bool = False) -> Any:
+def _on_plain(
+    mode: SplitMode | None, operator: Operator, args: Any, kwargs: Any, *, is_restarting: bool = False
+) -> Any:
     """Runs an operator that has no split operand, unless it is one that starts a split."""
-    if scope is None:
+    if mode is None:
         return operator.call(*args, **kwargs)
-    if (result := _decomposed(scope, operator, args, kwargs)) is not NotImplemented:
+    if (result := _decomposed(mode, operator, args, kwargs)) is not NotImplemented:
         return result
-    if (call := scope.current_call()) is not None:
+    if (call := mode.current_call()) is not None:
         start = starts.choose(operator, call, args, kwargs, is_restarting=is_restarting)
         if not operator.has_plans and not is_restarting:
-            note_whole(scope, report.HAS_NO_RULE.format(operator.name), starts.unsplit(operator, call, args, kwargs), None)
-    elif scope.from_split and (call := calls.latest(scope.replicas)) is not None:
+            note_whole(
+                mode, report.HAS_NO_RULE.format(operator.name), starts.unsplit(operator, call, args, kwargs), None
+            )
+    elif mode.from_split and (call := calls.latest(mode.replicas)) is not None:
         start = starts.after_a_sum(operator, call, args)
     if call is not None and start is not None:
         with LOCK:
             if (replicas := call.replicas_on(operator.named(args, kwargs)[start.name].device)) is not None:
-                return _on_split(scope, operator, args, kwargs, start.lead(replicas.size), replicas)
+                return _on_split(mode, operator, args, kwargs, start.lead(replicas.size), replicas)
     return operator.call(*args, **kwargs)

@@ -142,7 +142,9 @@ def norm_gradients(
     return for_input, for_weight.to(dtype, copy=True), for_bias.to(dtype, copy=True)
 
 
-def own_rows_indexed(dim: int, kernel: Callable[..., Any], rank: int, source: Any, indices: list[Any], *rest: Any) -> Any:
+def own_rows_indexed(
+    dim: int, kernel: Callable[..., Any], rank: int, source: Any, indices: list[Any], *rest: Any
+) -> Any:
     """Indexing in which the index for the rows counts them. This process's part of that index must count its own."""
     numbers = indices[dim]
     indices[dim] = torch.arange(numbers.numel(), dtype=numbers.dtype, device=numbers.device).view(numbers.shape)

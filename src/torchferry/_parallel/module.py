@@ -21,11 +21,11 @@ from torchferry._compat import autograd, dispatch
 from torchferry._devices import accelerator
 from torchferry._launch import devices
 from torchferry._parallel import calls, dispatcher, gradients, one_device, plain, replica, replicas
-from torchferry._parallel.calls import Call, Settings
-from torchferry._parallel.scope import Scope
+from torchferry._parallel.calls import ModuleCall, ModuleSettings
+from torchferry._parallel.mode import SplitMode
 from torchferry._parallel.placement import Chunks
 from torchferry._parallel.replicas import LOCK, Devices
-from torchferry._parallel.report import Report
+from torchferry._parallel.report import SplitReport
 from torchferry._parallel.storage import SplitStorage
 from torchferry._parallel.tensor import SplitTensor
 from torchferry._workers import threads, warming
@@ -33,7 +33,7 @@ from torchferry._workers import threads, warming
 Model = TypeVar("Model", bound=nn.Module)
 
 #: The settings of each parallel module, by its id.
-_PARALLEL: dict[int, Settings] = {}
+_PARALLEL: dict[int, ModuleSettings] = {}
 
 
 class Adoption:
@@ -91,16 +91,18 @@ def inner(module: nn.Module) -> nn.Module:
     return inner(module.module) if isinstance(module, nn.DataParallel) else module
 
 
-def register(module: nn.Module, devices_beside: Callable[[torch.device], Devices | None], *, exact_random: bool) -> Report:
+def register(
+    module: nn.Module, devices_beside: Callable[[torch.device], Devices | None], *, exact_random: bool
+) -> SplitReport:
     install()
     module = inner(module)
     _forget(id(module))
-    _PARALLEL[id(module)] = settings = Settings(devices_beside, exact_random, Report(type(module).__name__))
+    _PARALLEL[id(module)] = settings = ModuleSettings(devices_beside, exact_random, SplitReport(type(module).__name__))
     weakref.finalize(module, _forget, id(module)).atexit = False
     return settings.report
 
 
-def settings_of(module: nn.Module) -> Settings | None:
+def settings_of(module: nn.Module) -> ModuleSettings | None:
     return _PARALLEL.get(id(inner(module)))
 
 
@@ -136,21 +138,21 @@ def install() -> None:
 
 def _call(usual: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     settings, modes = _PARALLEL[id(module)], dispatch.modes()
-    if len(modes) == 1 and isinstance(scope := modes[0], Scope) and scope.call is None:
+    if len(modes) == 1 and isinstance(mode := modes[0], SplitMode) and mode.call is None:
         # A checkpoint repeats the call in a backward pass, whose mode serves.
         try:
-            scope.call = Call(settings, args, kwargs)
+            mode.call = ModuleCall(settings, args, kwargs)
             return usual(module, *args, **kwargs)
         finally:
-            scope.call = None
+            mode.call = None
     # Another mode, a tracer or a CUDA graph is recording this thread's operators, and must see all of them.
     if modes or dispatch.is_tracing() or accelerator.is_capturing():
         return usual(module, *args, **kwargs)
     plain.watch_extensions()
-    call, began = Call(settings, args, kwargs), time.perf_counter()
+    call, began = ModuleCall(settings, args, kwargs), time.perf_counter()
     try:
         with _sharing_cores(settings.replicas), torch.jit.optimized_execution(False):  # its fusers take addresses
-            result = dispatch.call_under(Scope(call), usual, (module, *args), kwargs)
+            result = dispatch.call_under(SplitMode(call), usual, (module, *args), kwargs)
     finally:
         call.end()
     if call.work and settings.replicas is not None:
@@ -188,12 +190,12 @@ def _backward(run: Callable[[], Any], roots: Sequence[Any], inputs: Sequence[Any
         found = [each for each in replicas.running() if _may_be_in_a_graph(each)]
         for each in found:
             each.follow_flags()
-    scope = Scope(None, found, from_split=any(type(each) is SplitTensor for each in roots))
+    mode = SplitMode(None, found, from_split=any(type(each) is SplitTensor for each in roots))
     began, before = time.perf_counter(), [each.work for each in found]
     pending = _context.process.state(gradients.Gradients)
     try:
         with _sharing_cores(found[0] if found else None):
-            results = dispatch.call_under(scope, run, (), {}) if found and not dispatch.count_modes() else run()
+            results = dispatch.call_under(mode, run, (), {}) if found and not dispatch.count_modes() else run()
     except BaseException:
         with LOCK, contextlib.suppress(Exception):
             pending.finish()
@@ -205,7 +207,7 @@ def _backward(run: Callable[[], Any], roots: Sequence[Any], inputs: Sequence[Any
     for each, work in zip(found, before, strict=True):
         if each.work > work and (latest := calls.recent(each)):
             latest[-1].settings.report.seconds += time.perf_counter() - began
-            latest[-1].settings.report.note_whole(scope.whole, each.work - work, is_backward=True)
+            latest[-1].settings.report.note_whole(mode.whole, each.work - work, is_backward=True)
     return results
 
 

@@ -1,7 +1,7 @@
 """Keeps a script on one device where it would spread itself over all that it sees.
 
-A script that counts the GPUs multiplies its batch, its learning rate or its loss by their number, and wraps its model in
-`nn.DataParallel`. Under `parallel` it gets one device's results, so it must act as it would with one visible device.
+A script that counts the GPUs multiplies its batch, its learning rate or its loss by their number, and wraps its model
+in `nn.DataParallel`. Under `parallel` it gets one device's results, so it must act as it would with one visible device.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from torchferry._data import to_device
 from torchferry._devices import accelerator
 from torchferry._util import import_hooks
 
@@ -36,7 +36,7 @@ def keep_data_parallel_on_one(is_parallel: Callable[[nn.Module], bool]) -> None:
         if not self.device_ids or not is_parallel(self):
             return usual(self, *args, **kwargs)
         device = next((weight.device for weight in self.parameters()), self.src_device_obj)
-        args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs))
+        args, kwargs = to_device((args, kwargs), device)
         return self.module(*args, **kwargs)
 
     nn.DataParallel.forward = forward  # type: ignore[method-assign]
@@ -55,6 +55,7 @@ def keep_trainers_on_one(is_wanted: Callable[[], bool]) -> None:
 
 def show_one_device() -> None:
     """For `torchferry run`. The other devices stay usable by their numbers, since the model may be on any of them."""
+    owner: Any
     for owner in (torch.accelerator, accelerator.module()):
         if hasattr(owner, "device_count"):
             owner.device_count = _at_most_one(owner.device_count)

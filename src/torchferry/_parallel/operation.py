@@ -20,7 +20,7 @@ from torchferry._parallel.placement import Partial, Placement, Private, Rows
 from torchferry._parallel.program import ByRank, Through
 
 
-class Role(enum.Enum):
+class ShareKind(enum.Enum):
     """What an operand or a result is to each process, where that is not its rows."""
 
     TERM = "a term of a sum over the processes"
@@ -28,9 +28,9 @@ class Role(enum.Enum):
     WORKSPACE = "its own, which only its backward kernel reads"
 
 
-TERM, SAME, WORKSPACE = Role.TERM, Role.SAME, Role.WORKSPACE
+TERM, SAME, WORKSPACE = ShareKind.TERM, ShareKind.SAME, ShareKind.WORKSPACE
 #: For an operand, None is all of it. For a result, None is one that does not depend on the rows: the caller's serves.
-Share = Rows | Role | None
+Share = Rows | ShareKind | None
 
 
 class Recipe(NamedTuple):
@@ -133,7 +133,7 @@ class Operator:
 
 
 def _with_new_versions(call: Any, tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> None:
-    """These operators count on the ones that they call to tell autograd of the write, which below autograd none does."""
+    """These count on the operators that they call to tell autograd of the write, and below autograd none does."""
     call(tensors, *args, **kwargs)
     torch.autograd.graph.increment_version(tensors)
 

@@ -25,6 +25,8 @@ from torchferry._devices import accelerator
 from torchferry._parallel import replicas, storage, tensor
 from torchferry._parallel.tensor import SplitTensor
 
+_HEADER_BYTES = 16 << 20
+
 
 class _Installed:
     #: torch removes the kernel once this is dropped.
@@ -43,7 +45,7 @@ def install() -> None:
     def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
         return new_parameter(cls, tensor.unwrapped(data), requires_grad)
 
-    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[assignment, method-assign]
+    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign]
     for owner, name in dispatch.TAKE_ADDRESSES:
         if hasattr(owner, name):
             setattr(owner, name, _with_whole_arguments(getattr(owner, name)))
@@ -56,7 +58,7 @@ def _as_plain(value: torch.Tensor) -> torch.Tensor:
     return tensor.alias(value) if type(value) is SplitTensor else value
 
 
-def _plain_buffer(module: nn.Module, name: str, buffer: object) -> object:
+def _plain_buffer(module: nn.Module, name: str, buffer: object) -> Any:
     return tensor.unwrapped(buffer)
 
 
@@ -121,7 +123,11 @@ def _takes_tensors(name: str, file: object) -> bool:
         return False
     if name.partition(".")[0] in ("torch", "functorch", *sys.stdlib_module_names):
         return False
-    with contextlib.suppress(OSError, ValueError), open(file, "rb") as stream:
-        with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return content.find(b"torch_python") >= 0
+    with (
+        contextlib.suppress(OSError, ValueError),
+        open(file, "rb") as stream,
+        mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        # The names of the libraries that it needs are near its start, and the whole of it can have a gigabyte.
+        return content.find(b"torch_python", 0, _HEADER_BYTES) >= 0
     return False

@@ -1,4 +1,4 @@
-"""Turns a rule's recipe into a plan, and runs plans: the caller computes its part, and has the replicas compute theirs."""
+"""Turns a rule's recipe into a plan, and runs plans. The caller computes its part, and the replicas theirs."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from torchferry._compat import dispatch
 from torchferry._parallel import copies, placement, protocol, randomness, reductions, tensor
 from torchferry._parallel.operation import SAME, TERM, WORKSPACE, Lead, Operation, Recipe, Share, Steps
 from torchferry._parallel.placement import Form, Geometry, Layout, Partial, Placement, Private, Replicated, Rows
-from torchferry._parallel.program import ByRank, MemoryFormat, Operand, Output, Program, Slot, Step
+from torchferry._parallel.program import ByRank, KernelCall, MemoryFormat, Operand, OperandSlot, Output, Program
 from torchferry._parallel.replicas import Replicas
 from torchferry._parallel.storage import Lost, SplitStorage
 from torchferry._parallel.tensor import SplitTensor
 
-_INTERRUPTED = Lost(RuntimeError("This tensor is lost. An interrupt came while only some of its rows had been changed."))
+_INTERRUPTED = Lost(
+    RuntimeError("This tensor is lost. An interrupt came while only some of its rows had been changed.")
+)
 #: A multiplication in a matrix product costs about this much of what reading an element does.
 _PRODUCT_COST = 1 / 64
 
@@ -83,11 +85,17 @@ def _stays_on(replicas: Replicas, op: Operation) -> bool:
     device, own = op["device"], replicas.device
     if op["pin_memory"] or op["layout"] not in (None, torch.strided):
         return False
-    if device is not None and device != own and (device.type != own.type or torch.empty(0, device=device).device != own):
+    if (
+        device is not None
+        and device != own
+        and (device.type != own.type or torch.empty(0, device=device).device != own)
+    ):
         return False
     may_be_on_host = not op.operator.schema.written or op[op.operator.schema.written[0]].device == own
     return all(
-        each.layout is torch.strided and not each.is_quantized and (each.device == own or (each.is_cpu and may_be_on_host))
+        each.layout is torch.strided
+        and not each.is_quantized
+        and (each.device == own or (each.is_cpu and may_be_on_host))
         for _, each in op.tensors
     )
 
@@ -97,7 +105,9 @@ def _view(op: Operation) -> View | None:
     if len(op.tensors) != 1:
         return None
     form = op.args[0]._ferry_form
-    result = op.operator.call(placement.view_of(dispatch.without_memory(form.nbytes), form.geometry), *op.args[1:], **op.kwargs)
+    result = op.operator.call(
+        placement.view_of(dispatch.without_memory(form.nbytes), form.geometry), *op.args[1:], **op.kwargs
+    )
     views = [result] if torch.is_tensor(result) else result
     if any(each.is_conj() or each.is_neg() for each in views):
         return None
@@ -118,8 +128,8 @@ class Compute:
             #: The operand whose rows the others follow.
             self.lead = Lead(op.lead()[0], op.lead()[2])
         theirs, own = [], []
-        #: For each operand: None if it is split, and else what the replicas need of it, if anything.
-        self._needs: list[copies.Needed | bool | None] = []
+        #: For each operand: None if it is split, and else the `Needed` of the replicas, or False.
+        self._needs: list[Any] = []
         for (_, each), share in zip(op.tensors, recipe.wanted, strict=True):
             wanted: Any = Partial(recipe.processes, each.dtype, each.dtype) if share is TERM else share
             if type(each) is SplitTensor:
@@ -135,19 +145,26 @@ class Compute:
         names = [name for name, _ in op.tensors]
         written = names.index("self") if op.operator.schema.written else None
         args, kwargs = _arguments(op, recipe)
-        self._step = Step(
-            op.operator.kernel, args, kwargs, theirs, recipe.processes, torch.get_default_dtype(), recipe.through, written
+        self._step = KernelCall(
+            op.operator.kernel,
+            args,
+            kwargs,
+            theirs,
+            recipe.processes,
+            torch.get_default_dtype(),
+            recipe.through,
+            written,
         )
         self._program = Program(self._step._replace(operands=own), 0, replicas.device)
         self._work = _work_of(op)
         #: These are known after the first run: the number of the step, the forms of its outputs, and its empty results.
-        self._number: int | None = None
+        self._number = 0
         self._forms: list[Form] = []
         self._empty: list[tuple[int, list[int]]] = []
 
     @property
     def has_run(self) -> bool:
-        return self._number is not None
+        return bool(self._number)
 
     def run(self, replicas: Replicas, operands: list[Any], generator: protocol.SetGenerator | None) -> Any:
         if (written := self._step.written) is None:
@@ -165,14 +182,17 @@ class Compute:
     def _run(self, replicas: Replicas, operands: list[Any], generator: protocol.SetGenerator | None) -> Any:
         if replicas.fate is not None:
             replicas.check()
-        stored = [each._ferry_storage.local if need is None else each for each, need in zip(operands, self._needs, strict=True)]
-        if is_first := self._number is None:
-            result = self._run_first(replicas, stored, operands)
+        stored = [
+            each._ferry_storage.local if need is None else each
+            for each, need in zip(operands, self._needs, strict=True)
+        ]
         # A copy is held until the instruction is queued. Otherwise it could be freed before that.
         held = [
             each._ferry_storage if need is None else need and copies.current_copy(replicas, each, need)
             for each, need in zip(operands, self._needs, strict=True)
         ]
+        if is_first := not self._number:
+            result = self._run_first(replicas, stored, operands)
         outputs = [SplitStorage(replicas, form) for form in self._forms]
         if generator is not None:
             replicas.queue.append(generator)
@@ -216,7 +236,9 @@ class Compute:
     def _with_two_rows(self, operands: list[Any], replicas: Replicas) -> Any:
         """A single row hides the order of its dimension from a kernel. So this asks one that has two rows of zeros."""
         step, pairs = self._step, list(zip(operands, self._recipe.wanted, strict=True))
-        if not any(isinstance(share, Rows) and share.counts[0] == 1 and not each.is_contiguous() for each, share in pairs):
+        if not any(
+            isinstance(share, Rows) and share.counts[0] == 1 and not each.is_contiguous() for each, share in pairs
+        ):
             return None
         has_sizes = any(type(each) is ByRank for each in (*step.args, *step.kwargs.values()))
         if has_sizes or self._draws or WORKSPACE in self._recipe.wanted:
@@ -238,9 +260,10 @@ class Compute:
         recipe, outputs, self._empty = self._recipe, [], []
         results = list(result) if type(result) in (tuple, list) else [result]
         samples = list(sample) if type(sample) in (tuple, list) else [sample]
-        shares = recipe.outputs if type(recipe.outputs) is list else [recipe.outputs] * len(results)
+        shares: Any = recipe.outputs if type(recipe.outputs) is list else [recipe.outputs] * len(results)
         for position, (part, like, share) in enumerate(zip(results, samples, shares, strict=False)):
-            if share is None or not isinstance(part, torch.Tensor):
+            is_placeholder = isinstance(part, torch.Tensor) and part is not result and part.shape == (0,)
+            if share is None or not isinstance(part, torch.Tensor) or (is_placeholder and share is not WORKSPACE):
                 continue
             if isinstance(share, Rows) and part.shape[share.dim : share.dim + 1] != (share.outer * share.counts[0],):
                 raise Declined
@@ -291,7 +314,7 @@ def _arguments(op: Operation, recipe: Recipe) -> tuple[list[Any], dict[str, Any]
             return [slotted(each) for each in value]
         if type(value) is torch.memory_format:
             return MemoryFormat(str(value).removeprefix("torch."))
-        return Slot(next(positions)) if isinstance(value, torch.Tensor) else value
+        return OperandSlot(next(positions)) if isinstance(value, torch.Tensor) else value
 
     names: Sequence[str] = op.operator.schema.arguments[: len(op.args)]
     given = {name: slotted(value) for name, value in (*zip(names, op.args, strict=True), *op.kwargs.items())}

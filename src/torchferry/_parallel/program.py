@@ -1,7 +1,7 @@
 """One operator, as each process runs it on its own parts.
 
-The caller describes that once, as a `Step`, for all calls that have operands of the same form. Each process then turns
-the step into a `Program` for its rank, which does as little as possible each time that it runs.
+The caller describes that once, as a `KernelCall`, for all operands of the same form. Each process then turns the
+description into a `Program` for its rank, which does as little as possible each time that it runs.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torchferry._parallel import placement
 from torchferry._parallel.placement import Chunks, Geometry, Layout, Partial, Placement, Rows
 
 
-class Slot(NamedTuple):
+class OperandSlot(NamedTuple):
     """Among a step's arguments, it stands for the operand with this index."""
 
     position: int
@@ -85,7 +85,7 @@ class Output(NamedTuple):
 Through = Callable[..., Any]
 
 
-class Step(NamedTuple):
+class KernelCall(NamedTuple):
     #: The name of one of torch's operators, such as "add.Tensor", or a function of `kernels`.
     kernel: str | Callable[..., Any]
     args: list[Any]
@@ -101,7 +101,7 @@ class Step(NamedTuple):
 
 
 class Program:
-    def __init__(self, step: Step, rank: int, device: torch.device) -> None:
+    def __init__(self, step: KernelCall, rank: int, device: torch.device) -> None:
         self.step, self.rank = step, rank
         self.is_idle = rank >= step.processes
         if self.is_idle:
@@ -116,7 +116,7 @@ class Program:
             self._kwargs["device"] = device
         readers = [each.reader(rank, device) for each in step.operands]
         self._readers = [(at, read) for at, read in enumerate(readers) if read is not None]
-        self._slots = [(at, each.position) for at, each in enumerate(self._args) if type(each) is Slot]
+        self._slots = [(at, each.position) for at, each in enumerate(self._args) if type(each) is OperandSlot]
         self._is_nested = len(self._slots) < len(step.operands)
         self.expect(step.outputs)
 
@@ -163,4 +163,4 @@ def _conformed(part: torch.Tensor, geometry: Geometry) -> torch.Tensor:
 def _filled(value: Any, stored: list[Any]) -> Any:
     if type(value) is list:
         return [_filled(each, stored) for each in value]
-    return stored[value.position] if type(value) is Slot else value
+    return stored[value.position] if type(value) is OperandSlot else value

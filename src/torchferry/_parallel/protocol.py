@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchferry._parallel.placement import Chunks, Geometry
-from torchferry._parallel.program import Operand, Step
+from torchferry._parallel.program import KernelCall, Operand
 from torchferry._workers.errors import CapturedError
 
 #: The number of an operand that the replicas do not need.
@@ -24,7 +24,7 @@ NOTHING = 0
 
 class Define(NamedTuple):
     number: int
-    step: Step
+    step: KernelCall
 
 
 class Free(NamedTuple):
@@ -93,13 +93,13 @@ class Forgive(NamedTuple):
 
 
 class Confirm(NamedTuple):
-    """Asks for a `Status`."""
+    """Asks for a `Confirmation`."""
 
     serial: int
     numbers: list[int]
 
 
-class Status(NamedTuple):
+class Confirmation(NamedTuple):
     """A replica has followed all instructions up to the `Confirm` with this serial."""
 
     serial: int

@@ -21,7 +21,7 @@ import xxhash
 from torchferry._compat import autograd
 from torchferry._devices import rng
 from torchferry._parallel import kernels, protocol
-from torchferry._parallel.calls import Call
+from torchferry._parallel.calls import ModuleCall
 from torchferry._parallel.operation import Lead, Operation, Recipe
 from torchferry._parallel.placement import Geometry, Rows
 from torchferry._parallel.replicas import Replicas
@@ -39,7 +39,7 @@ _FILLING = ("bernoulli_", "normal_", "uniform_", "exponential_", "random_", "ran
 _READING = ("bernoulli", "normal", "native_dropout", "multinomial")
 
 
-def choose(given: dict[str, Any], call: Call | None) -> Draw:
+def choose(given: dict[str, Any], call: ModuleCall | None) -> Draw:
     if _draws_nothing(given):
         return Draw.NOTHING
     is_fused = "dropout_p" in given
@@ -61,7 +61,7 @@ def _digest(state: bytes) -> int:
     return xxhash.xxh3_64_intdigest(state)
 
 
-def prepare(draw: Draw, lead: Lead, call: Call | None, replicas: Replicas) -> protocol.SetGenerator | None:
+def prepare(draw: Draw, lead: Lead, call: ModuleCall | None, replicas: Replicas) -> protocol.SetGenerator | None:
     """What the replicas need for a draw that the caller is about to make."""
     if draw is Draw.NOTHING:
         return None
@@ -97,5 +97,5 @@ def with_draws(op: Operation, recipe: Recipe) -> Recipe | None:
                 return None
             wholes[op.operator.schema.arguments.index(name)] = geometry, share
     reads = op.name in _READING or len(op.tensors) > 1
-    outputs = None if op.operator.schema.written else recipe.outputs
+    outputs: Any = None if op.operator.schema.written else recipe.outputs
     return recipe._replace(through=functools.partial(kernels.drawn_whole, wholes, reads, outputs))

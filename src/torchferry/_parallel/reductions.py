@@ -190,7 +190,11 @@ def _linear(op: Operation) -> Recipe | None:
         return None
     elif op.name in ("mul", "div"):
         # Terms of opposite signs would give NaN where one device has an infinity.
-        if type(number) not in (int, float) or not (is_wide and math.isfinite(number) and number) or op["rounding_mode"]:
+        if (
+            type(number) not in (int, float)
+            or not (is_wide and math.isfinite(number) and number)
+            or op["rounding_mode"]
+        ):
             return None
     elif op.name == "new_empty_strided":  # autograd makes one to copy a gradient into
         if list(op["size"]) != list(op["self"].shape) or 0 in op["stride"]:

@@ -24,7 +24,7 @@ from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._parallel import kernels, placement, protocol
 from torchferry._parallel.group import Group, part_sizes
 from torchferry._parallel.placement import Chunks, Geometry, Rows
-from torchferry._parallel.program import Operand, Program, Step
+from torchferry._parallel.program import KernelCall, Operand, Program
 from torchferry._workers import threads
 from torchferry._workers.errors import CapturedError
 from torchferry._workers.link import Link
@@ -132,7 +132,7 @@ class _Replica:
             for instruction in pickle.loads(self._link.next_bytes()):
                 handlers[type(instruction)](*instruction)
 
-    def _define(self, number: int, step: Step) -> None:
+    def _define(self, number: int, step: KernelCall) -> None:
         self._values[number] = Program(step, self._rank, self._device)
 
     def _free(self, numbers: list[int]) -> None:
@@ -171,7 +171,7 @@ class _Replica:
 
     def _confirm(self, serial: int, numbers: list[int]) -> None:
         failed = {number: each.error for number in numbers if type(each := self._values.get(number)) is _Failure}
-        self._link.report(protocol.Status(serial, self.error, failed))
+        self._link.report(protocol.Confirmation(serial, self.error, failed))
         self.error = None
 
     def _put(self, number: int, data: bytes, dtype: torch.dtype, is_on_host: bool) -> None:
@@ -245,5 +245,3 @@ def rows_to_send(stored: torch.Tensor | None, view: Operand, group: Group) -> to
     part = stored if read is None else read(stored)
     data = placement.bytes_of(part if own.has_strides(part.stride()) else placement.copy_as(part, own), own.nbytes)
     return data if len(data) == max(sizes) else torch.cat([data, group.buffer(max(sizes) - len(data))])
-
-

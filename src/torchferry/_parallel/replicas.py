@@ -102,7 +102,8 @@ class Replicas:
     _numbers_of_groups = itertools.count()
 
     def __init__(self, devices: Devices) -> None:
-        self.device, self.size, self.number = devices.each[0], len(devices.each), next(self._numbers_of_groups)
+        self.devices, self.device, self.size = devices, devices.each[0], len(devices.each)
+        self.number = next(self._numbers_of_groups)
         #: The instructions that have yet to be sent.
         self.queue: list[Any] = []
         #: Why the replicas are gone, once they are.
@@ -267,7 +268,9 @@ class Replicas:
         """
         self.queue.append(protocol.Confirm(serial := next(self._serials), list(numbers)))
         self.flush()
-        answers = self._hear_all(lambda message: isinstance(message, protocol.Status) and message.serial == serial)
+        answers = self._hear_all(
+            lambda message: isinstance(message, protocol.Confirmation) and message.serial == serial
+        )
         new = next((_rebuilt(status.error, rank) for rank, status in answers if status.error), None)
         return new, {n: _rebuilt(error, rank) for rank, status in answers for n, error in status.failed.items()}
 
@@ -277,6 +280,9 @@ class Replicas:
             with self._watching():
                 accelerator.synchronize(self.device)
             self._listen(0)
+
+    def check_alive(self) -> None:
+        self._listen(0)
 
     def _hear_all(self, is_awaited: Callable[[Any], bool]) -> list[tuple[int, Any]]:
         messages = self._processes.messages
@@ -328,6 +334,13 @@ class _Running(weakref.WeakValueDictionary[Devices, Replicas]):
 
 def running() -> list[Replicas]:
     return [each for each in _context.process.state(_Running).values() if each.is_usable]
+
+
+def raise_if_aborted() -> None:
+    """A device may report an aborted collective through any later operator. The cause is then a replica's death."""
+    for each in running():
+        if each.group.is_native:
+            each.check_alive()
 
 
 def on(devices: Devices) -> Replicas:

@@ -54,7 +54,7 @@ class Place(NamedTuple):
 
 
 @dataclasses.dataclass
-class Report:
+class SplitReport:
     """What has become of one module's calls."""
 
     name: str

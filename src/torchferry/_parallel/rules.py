@@ -5,7 +5,6 @@ Views need no rule: see `placement`.
 """
 
 import functools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -53,9 +52,9 @@ def pointwise(op: Operation) -> Recipe | None:
 
 @rule("log_sigmoid_forward log_sigmoid_backward")
 def _log_sigmoid(op: Operation) -> Recipe | None:
-    """The buffer that one passes to the other is like the input on the CPU, and empty elsewhere."""
-    _, lead, rows = op.lead()
-    return op.recipe(rows, lambda _, each: rows if each.numel() else None, [rows, rows if lead.is_cpu else None])
+    """The buffer that one passes to the other is like the input on the CPU, and empty on a GPU."""
+    rows = op.lead()[2]
+    return op.recipe(rows, lambda _, each: rows if each.numel() else None, rows)
 
 
 @rule("new_empty new_zeros new_ones new_full new_empty_strided")
@@ -313,13 +312,12 @@ _add_batched("grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward", "grad_o
 _add_batched("pixel_shuffle pixel_unshuffle channel_shuffle im2col", "self", [0], features=3)
 _add_batched("col2im", "self", [0], features=2)
 for _count, _kinds in enumerate(("linear nearest", "bilinear bicubic nearest", "trilinear nearest"), 1):
-    _spatial = "max_pool{}d_with_indices avg_pool{}d _adaptive_avg_pool{}d adaptive_max_pool{}d reflection_pad{}d"
-    _spatial += " replication_pad{}d _upsample_nearest_exact{}d" + "".join(
-        f" upsample_{k}{{}}d" for k in _kinds.split()
-    )
-    for _name in _spatial.replace("{}", str(_count)).split():
-        _both = (each for each in (_name, f"{_name}_backward") if hasattr(torch.ops.aten, each))
-        _add_batched(" ".join(_both), "self grad_output indices", [0, 0], "input_size", _count)
+    _spatial = ["reflection_pad{}d", "replication_pad{}d", "_upsample_nearest_exact{}d"]
+    _spatial += (f"upsample_{kind}{{}}d" for kind in _kinds.split())
+    if _count > 1:  # torch pools one dimension as two
+        _spatial += "max_pool{}d_with_indices", "avg_pool{}d", "_adaptive_avg_pool{}d", "adaptive_max_pool{}d"
+    for _name in (each.format(_count) for each in _spatial):
+        _add_batched(f"{_name} {_name}_backward", "self grad_output indices", [0, 0], "input_size", _count)
 
 
 @rule("convolution_backward")

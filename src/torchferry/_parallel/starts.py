@@ -14,7 +14,7 @@ import torch
 
 from torchferry._compat import autograd, dispatch
 from torchferry._parallel import rules
-from torchferry._parallel.calls import Call
+from torchferry._parallel.calls import ModuleCall
 from torchferry._parallel.operation import Lead, Operator
 from torchferry._parallel.placement import Rows
 
@@ -35,40 +35,40 @@ class Start(NamedTuple):
         return Lead(self.name, Rows.even(self.dim, self.batch, processes, outer=self.outer, inner=self.inner))
 
 
-Starter = Callable[[Call, dict[str, Any]], Start | None]
+Starter = Callable[[ModuleCall, dict[str, Any]], Start | None]
 
 
 def _is_weight(value: object) -> bool:
     return isinstance(value, torch.Tensor) and type(dispatch.view_base(value)) is torch.nn.Parameter
 
 
-def _factor_of(call: Call, name: str, dim: int, size: int) -> Start | None:
+def _factor_of(call: ModuleCall, name: str, dim: int, size: int) -> Start | None:
     """For a dimension whose outermost factor may be the batch."""
     batch = next((each for each in call.batches if each and size % each == 0), None)
     return None if batch is None else Start(name, dim, batch, inner=size // batch)
 
 
-def _batch_dim(call: Call, sizes: Sequence[int]) -> int | None:
+def _batch_dim(call: ModuleCall, sizes: Sequence[int]) -> int | None:
     for batch in call.batches:
         if batch in sizes:
             return call.batch_dim if tuple(sizes[call.batch_dim :][:1]) == (batch,) else sizes.index(batch)
     return None
 
 
-def _among(call: Call, name: str, dim: int, sizes: Sequence[int]) -> Start | None:
+def _among(call: ModuleCall, name: str, dim: int, sizes: Sequence[int]) -> Start | None:
     """For a dimension that has been flattened from these sizes."""
     at = _batch_dim(call, sizes)
     return None if at is None else Start(name, dim, sizes[at], math.prod(sizes[:at]), math.prod(sizes[at + 1 :]))
 
 
-def _own_dim(call: Call, name: str, shape: Sequence[int]) -> Start | None:
+def _own_dim(call: ModuleCall, name: str, shape: Sequence[int]) -> Start | None:
     """For an operand that may have the batch as one of its first two dimensions."""
     dim = _batch_dim(call, shape[:2]) if call.batches else 0
     return None if dim is None or not shape or shape[dim] < 2 else Start(name, dim, shape[dim])
 
 
 def _product(left: str, right: str) -> Starter:
-    def start(call: Call, given: dict[str, Any]) -> Start | None:
+    def start(call: ModuleCall, given: dict[str, Any]) -> Start | None:
         one, other = given[left], given[right]
         name, dim = (right, 1) if _is_weight(one) else (left, 0)
         if one.dim() != 2 or given[name].dim() != 2 or _is_weight(given[name]):
@@ -89,8 +89,10 @@ def _product(left: str, right: str) -> Starter:
 
 
 def _batched_product(name: str) -> Starter:
-    def start(call: Call, given: dict[str, Any]) -> Start | None:
-        return None if _is_weight(given[name]) or given[name].dim() != 3 else _factor_of(call, name, 0, len(given[name]))
+    def start(call: ModuleCall, given: dict[str, Any]) -> Start | None:
+        return (
+            None if _is_weight(given[name]) or given[name].dim() != 3 else _factor_of(call, name, 0, len(given[name]))
+        )
 
     return start
 
@@ -98,7 +100,7 @@ def _batched_product(name: str) -> Starter:
 def _on_batch(*names: str, needs_weights: bool = True) -> Starter:
     """For an operand that has the batch as a dimension of its own."""
 
-    def start(call: Call, given: dict[str, Any]) -> Start | None:
+    def start(call: ModuleCall, given: dict[str, Any]) -> Start | None:
         if needs_weights and not any(map(_is_weight, given.values())):
             return None
         for name in names:
@@ -112,7 +114,7 @@ def _on_batch(*names: str, needs_weights: bool = True) -> Starter:
 def _always(name: str, dim: int = 0) -> Starter:
     """For a kernel that says itself which dimension is the batch."""
 
-    def start(call: Call, given: dict[str, Any]) -> Start | None:
+    def start(call: ModuleCall, given: dict[str, Any]) -> Start | None:
         operand = given[name]
         return None if _is_weight(operand) or operand.dim() < 3 else Start(name, dim, operand.shape[dim])
 
@@ -150,7 +152,9 @@ def may_start(operator: Operator) -> bool:
     return is_layer or operator.is_composite or operator.name in (*_STARTERS, *_FLATTENING, "div")
 
 
-def choose(operator: Operator, call: Call, args: Any, kwargs: dict[str, Any], *, is_restarting: bool) -> Start | None:
+def choose(
+    operator: Operator, call: ModuleCall, args: Any, kwargs: dict[str, Any], *, is_restarting: bool
+) -> Start | None:
     """`is_restarting` says that the operands were split, along a dimension that this operator needs all of."""
     if operator.name in _FLATTENING:
         call.flattened = args[0].shape
@@ -168,14 +172,14 @@ def choose(operator: Operator, call: Call, args: Any, kwargs: dict[str, Any], *,
     return start
 
 
-def after_a_sum(operator: Operator, call: Call, args: Any) -> Start | None:
-    """The backward pass of a mean expands one number to the batch's shape, and would then fill all rows in the caller."""
+def after_a_sum(operator: Operator, call: ModuleCall, args: Any) -> Start | None:
+    """The backward pass of a mean expands one number to the batch's shape, and would fill all rows in the caller."""
     if operator.name not in ("div", "mul") or not torch.is_tensor(args[0]) or any(args[0].stride()):
         return None
     return _own_dim(call, "self", args[0].shape)
 
 
-def unsplit(operator: Operator, call: Call, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def unsplit(operator: Operator, call: ModuleCall, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The operands of an operator that has no rule, if it is a layer that applies weights to a batch."""
     operands = [each for _, each in operator.tensors(args, kwargs) if not each.is_nested]
     if autograd.is_in_backward() or not any(map(_is_weight, operands)):

@@ -131,7 +131,7 @@ def _flat(tensor: torch.Tensor) -> placement.Geometry:
 
 def settle(storage: SplitStorage) -> None:
     """Ends any collective that a storage is in, and raises if it is lost."""
-    if type(storage.layout) is Sum:
+    if isinstance(storage.layout, Sum):
         storage.layout.finish()
     if type(storage.layout) is Lost:
         raise storage.layout.fresh_error()

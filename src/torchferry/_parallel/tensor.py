@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import torch
 
@@ -20,6 +20,7 @@ from torchferry._parallel.placement import Form, Geometry
 from torchferry._parallel.replicas import LOCK
 from torchferry._parallel.storage import SplitStorage
 
+_PLAIN: Any = torch.Tensor
 #: The storage of each wrapper that has memory of its own.
 _OWN_MEMORY: SplitStorage = object.__new__(SplitStorage)
 _OWN_MEMORY.layout = None
@@ -47,21 +48,23 @@ class SplitTensor(torch.Tensor):
             if type(new) is SplitTensor and is_split(new) and (new.dtype, new.device) == (self.dtype, self.device):
                 point_at(self, new._ferry_storage, new._ferry_form)
             else:
-                torch.Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+                _PLAIN.data.__set__(self, new)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         make_whole(self)
-        return str(super().__repr__(tensor_contents=tensor_contents))
+        return str(_PLAIN.__repr__(self, tensor_contents=tensor_contents))
 
     def __format__(self, specification: str) -> str:
-        return format(self.detach().item(), specification) if self.dim() == 0 else object.__format__(self, specification)
+        return (
+            format(self.detach().item(), specification) if self.dim() == 0 else object.__format__(self, specification)
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _stand_in(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if not self.is_leaf:
-            return super().__deepcopy__(memo)  # torch refuses, in its own words
+            return _PLAIN.__deepcopy__(self, memo)  # torch refuses, in its own words
         (plain := _stand_in(self)).grad = self.grad
         return copy.deepcopy(plain, memo)
 
@@ -170,7 +173,7 @@ def is_split(tensor: object) -> bool:
     return type(tensor) is SplitTensor and tensor._ferry_storage.layout is not None
 
 
-def has_become_whole(tensor: object) -> bool:
+def has_become_whole(tensor: object) -> TypeGuard[SplitTensor]:
     return type(tensor) is SplitTensor and tensor._ferry_storage.layout is None
 
 

@@ -18,7 +18,16 @@ from torchferry._parallel.placement import Geometry
 from torchferry._parallel.tensor import SplitTensor
 
 #: These read a tensor's storage beyond its own elements, or keep it, and their schemas do not say so.
-_ON_STORAGE = ("as_strided", "set_", "is_set_to", "_has_same_storage", "_has_compatible", "_sparse", "_nested", "resize")
+_ON_STORAGE = (
+    "as_strided",
+    "set_",
+    "is_set_to",
+    "_has_same_storage",
+    "_has_compatible",
+    "_sparse",
+    "_nested",
+    "resize",
+)
 #: These only hand a value to the script, which is no work that could have been shared out.
 _READS = ("_local_scalar_dense", "_to_copy", "equal", "is_nonzero")
 
@@ -27,7 +36,9 @@ def replaced(args: Sequence[Any], kwargs: dict[str, Any], new: dict[int, Any]) -
     """An operator's arguments, with other values in place of the tensors that have these ids."""
 
     def replace(value: Any) -> Any:
-        return [new.get(id(each), each) for each in value] if type(value) in (list, tuple) else new.get(id(value), value)
+        return (
+            [new.get(id(each), each) for each in value] if type(value) in (list, tuple) else new.get(id(value), value)
+        )
 
     return [replace(each) for each in args], {name: replace(each) for name, each in kwargs.items()}
 

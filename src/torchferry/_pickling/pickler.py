@@ -9,7 +9,7 @@ import pickle
 import threading
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 import cloudpickle

@@ -5,7 +5,7 @@ import datetime
 import errno
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._launch.task import Task
 from torchferry._pickling import memory_file, tensors
 from torchferry._pickling.destination import Destination
-from torchferry._pickling.pack_context import Reduced, Route
+from torchferry._pickling.pack_context import Route
 from torchferry._pickling.packing import Payload
 from torchferry._transport import checked
 from torchferry._util import interrupts

@@ -8,16 +8,16 @@ import torch
 
 from torchferry._compat import autograd, dispatch
 from torchferry._parallel import calls, placement, report
-from torchferry._parallel.calls import Call
+from torchferry._parallel.calls import ModuleCall
 from torchferry._parallel.operation import Lead
 from torchferry._parallel.replicas import Replicas
 from torchferry._parallel.tensor import SplitTensor
 
 
-class Scope(dispatch.EagerMode):
+class SplitMode(dispatch.EagerMode):
     """`dispatcher` gives it its handler."""
 
-    def __init__(self, call: Call | None, replicas: Sequence[Replicas] = (), *, from_split: bool = False) -> None:
+    def __init__(self, call: ModuleCall | None, replicas: Sequence[Replicas] = (), *, from_split: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.call = call
         #: For a backward pass: the replicas that it may meet, and whether it has begun at a split tensor.
@@ -26,11 +26,13 @@ class Scope(dispatch.EagerMode):
         self.whole: dict[report.Place, int] = {}
         #: The last call that is known to have draws which a checkpoint may repeat. It stays, because the nodes of a
         #: checkpoint inside another one are made during the backward pass, and so belong to no call.
-        self._drawn: Call | None = None
+        self._drawn: ModuleCall | None = None
 
-    def current_call(self) -> Call | None:
+    def current_call(self) -> ModuleCall | None:
         """In a backward pass, that is the call which has made the running node."""
-        return self.call or next(filter(None, (calls.of_current_node(calls.recent(each)) for each in self.replicas)), None)
+        return self.call or next(
+            filter(None, (calls.of_current_node(calls.recent(each)) for each in self.replicas)), None
+        )
 
     def repeated_draws(self) -> tuple[dict[int, Lead], Replicas | None]:
         """In a backward pass: the draws that a checkpoint may now repeat, and the replicas that have made them."""
@@ -39,24 +41,27 @@ class Scope(dispatch.EagerMode):
         return ({}, None) if call is None else (call.draws, call.settings.replicas)
 
 
-def note_whole(scope: Scope | None, reason: str, operands: Iterable[torch.Tensor], replicas: Replicas | None) -> None:
+def note_whole(
+    mode: SplitMode | None, reason: str, operands: Iterable[torch.Tensor], replicas: Replicas | None
+) -> None:
     """Masks and indices do not count. Nor does what a script does with results that it does not train on."""
     counted = [each for each in operands if each.is_floating_point() or each.is_complex()]
     if not (cost := report.WHOLE_COST * sum(each.numel() for each in counted)):
         return
-    if scope is not None:
-        places = scope.whole if scope.call is None or autograd.is_in_backward() else scope.call.whole
+    if mode is not None:
+        places = mode.whole if mode.call is None or autograd.is_in_backward() else mode.call.whole
         place = report.Place.here(reason)
         places[place] = places.get(place, 0) + cost
-    elif torch.is_grad_enabled() and any(each.requires_grad for each in counted):
-        if latest := replicas and calls.latest([replicas]):
-            latest.settings.report.note_whole({report.Place.here(reason): cost}, latest.work)
+        return
+    is_trained_on = torch.is_grad_enabled() and any(each.requires_grad for each in counted)
+    if is_trained_on and replicas and (latest := calls.latest([replicas])):
+        latest.settings.report.note_whole({report.Place.here(reason): cost}, latest.work)
 
 
 def _note_address(name: str, operand: SplitTensor) -> None:
-    scope = next((each for each in dispatch.modes() if isinstance(each, Scope)), None)
-    if scope is not None and type(operand._ferry_storage.layout) is placement.Chunks:
-        note_whole(scope, report.NEEDS_MEMORY.format(name), [operand], None)
+    mode = next((each for each in dispatch.modes() if isinstance(each, SplitMode)), None)
+    if mode is not None and type(operand._ferry_storage.layout) is placement.Chunks:
+        note_whole(mode, report.NEEDS_MEMORY.format(name), [operand], None)
 
 
-SplitTensor.on_address = staticmethod(_note_address)  # type: ignore[assignment]
+SplitTensor.on_address = staticmethod(_note_address)
