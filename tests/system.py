@@ -21,6 +21,10 @@ def _has_compiler():
     return _succeeds("cc", "-E", "-x", "c", "-", text="#include <unistd.h>\n")
 
 
+def _has_cpp_compiler():
+    return _succeeds("g++", "-E", "-x", "c++", "-", text="#include <vector>\n")
+
+
 def _has_opengl():
     return all(map(ctypes.util.find_library, ("EGL", "EGL_mesa", "GL", "GLU")))
 
@@ -39,6 +43,7 @@ class Need:
 
 NEEDS = {
     "compiler": Need("a C compiler", _has_compiler, "gcc libc6-dev"),
+    "c++": Need("a C++ compiler", _has_cpp_compiler, "g++"),
     "opengl": Need("Mesa's OpenGL", _has_opengl, "libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglu1-mesa"),
     "slurm": Need("Slurm", _has_slurm, "iproute2 munge slurm-client slurmctld slurmd"),
 }

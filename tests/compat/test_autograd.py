@@ -24,6 +24,14 @@ def test_the_running_node_is_known():
     assert seen == [(True, True, None), (True, False, leaf), (False, False, None)]
 
 
+def test_a_leafs_hooks_are_seen_until_they_are_removed():
+    leaf = torch.ones((), requires_grad=True)
+    for register in (leaf.register_hook, leaf.register_post_accumulate_grad_hook):
+        with register(print):
+            assert autograd.has_hooks(leaf)
+        assert not autograd.has_hooks(leaf)
+
+
 def test_hooks_for_saved_tensors_are_told_apart():
     seen = []
     look = lambda x=None: seen.append((autograd.has_saved_tensor_hooks(), autograd.moves_saved_tensors())) or x

@@ -71,7 +71,8 @@ def test_a_tracer_is_noticed():
 
 
 def test_a_wrapper_has_no_address_until_it_is_given_memory():
-    wrapper, real = dispatch.make_wrapper(Wrapper, (2, 3), (1, 2), 0, torch.float32, CPU), torch.ones(5)
+    arguments, real = dispatch.wrapper_arguments((2, 3), (1, 2), 0, torch.float32, CPU), torch.ones(5)
+    dispatch.guard_address(wrapper := dispatch.new_wrapper(Wrapper, *arguments))
     assert (wrapper.shape, wrapper.stride()) == ((2, 3), (1, 2))
     with pytest.raises(RuntimeError):
         wrapper.data_ptr()
@@ -79,6 +80,25 @@ def test_a_wrapper_has_no_address_until_it_is_given_memory():
     assert wrapper.shape == (4,) and wrapper.data_ptr() == real[1:].data_ptr() and dispatch.share_storage(wrapper, real)
     conjugate = dispatch.over_memory_of(Wrapper, (real * 1j).conj(), is_inference=True)
     assert conjugate.is_conj() and conjugate.is_inference()
+
+
+@pytest.mark.parametrize("write", [lambda x: x.data.add_(1), lambda x: x.numpy(), lambda x: x[1:].data_ptr()])
+def test_a_mark_outlasts_reads_and_no_write(write):
+    tensor = torch.ones(4)
+    address = tensor.data_ptr()
+    assert dispatch.mark_unwritten(tensor) and (tensor @ tensor, tensor + 1) and dispatch.is_unwritten(tensor[1:])
+    write(tensor)
+    assert not dispatch.is_unwritten(tensor) and tensor.data_ptr() == address
+
+
+def test_memory_that_is_not_torchs_cannot_be_marked():
+    assert not dispatch.mark_unwritten(torch.frombuffer(bytearray(4), dtype=torch.uint8))
+
+
+def test_views_have_their_bases_storage_id():
+    base = torch.ones(4)
+    assert dispatch.storage_id(base) == dispatch.storage_id(base[1:]) != dispatch.storage_id(base.clone())
+    assert dispatch.storage_id(base.to_sparse()) == 0
 
 
 def test_views_of_no_memory_are_checked_like_real_ones():

@@ -51,7 +51,7 @@ MUTATIONS = {
     "leaves_the_other_devices": ("_devices/rng.py", "elif accelerator.is_started() or", "elif True or"),
     "accelerates_barrier": ("_launch/local/rank.py", "integrations.become_rank()  #", "pass  #"),
     "can_raise_the_groups_timeout": ("_launch/groups.py", "distributed.extend_timeout(timeout)", "pass"),
-    "layers_give_the_numbers": ("_parallel/copies.py", "        return object()", "        return 0"),
+    "layers_give_the_numbers": ("_parallel/changes.py", "if not dispatch.is_unwritten(tensor) or", "if"),
     "replica_has_its_own_device": ("_parallel/program.py", 'self._kwargs["device"] = device', "pass"),
     "outlives_a_replica": ("_parallel/replicas.py", "            group.abort()", "            pass"),
 }

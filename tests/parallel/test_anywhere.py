@@ -46,8 +46,7 @@ def as_buffer(value):
 
 
 def as_data(value):
-    with torch.inference_mode(value.shape[0] > 9):
-        (plain := torch.zeros(1)).data = value
+    (plain := torch.zeros(1)).data = value
     return plain
 
 
@@ -171,7 +170,8 @@ USES_EXTENSION = """
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="builds with g++")
+@pytest.mark.needs("c++")
+@pytest.mark.skipif(sys.platform != "linux", reason="links as on Linux")
 def test_a_native_extension_reads_the_whole_tensor_whenever_it_is_imported(tmp_path):
     (tmp_path / "kernel.cpp").write_text(EXTENSION)
     includes = [*torch.utils.cpp_extension.include_paths(), sysconfig.get_path("include")]

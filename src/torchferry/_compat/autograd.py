@@ -37,6 +37,10 @@ def accumulating_leaf() -> torch.Tensor | None:
     return node.variable if type(node) is _ACCUMULATE else None
 
 
+def has_hooks(leaf: torch.Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
 def next_node_number() -> int:
     """Each thread numbers the nodes that it makes."""
     return int(_C._autograd._get_sequence_nr())

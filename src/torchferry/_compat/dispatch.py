@@ -146,23 +146,43 @@ def native_call(operator: Any) -> Callable[..., Any]:
     return operator._op  # type: ignore[no-any-return]
 
 
-_make_wrapper: Any = torch.Tensor._make_wrapper_subclass
-_guard_mutable_address = _C._set_throw_on_mutable_data_ptr
-#: Only a CUDA build has this one, which guards the read-only address too.
-_guard_address = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
+#: Makes a tensor without memory: `new_wrapper(cls, *wrapper_arguments(...))`. Pass it to `guard_address` at once.
+new_wrapper: Any = torch.Tensor._make_wrapper_subclass
 _NO_ADDRESS = "torchferry.parallel has split this tensor. Call its `data_ptr()` in Python first, to make it whole."
 
 
-def make_wrapper(
-    cls: type[T], shape: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
-) -> T:
-    """A tensor without memory. Native code that asks for its address gets an error, and not a null pointer."""
-    wrapper = _make_wrapper(cls, shape, stride, offset, None, dtype, torch.strided, device)
-    if _guard_address is None:
-        _guard_mutable_address(wrapper)
-    else:
-        _guard_address(_C._storage_address(wrapper), _NO_ADDRESS)
-    return wrapper  # type: ignore[no-any-return]
+def wrapper_arguments(
+    shape: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Any, ...]:
+    return shape, stride, offset, None, dtype, torch.strided, device
+
+
+def _guard_every_address(wrapper: torch.Tensor) -> None:
+    _C._set_storage_data_ptr_access_error_msg(_C._storage_address(wrapper), _NO_ADDRESS)
+
+
+#: Native code that asks for a wrapper's address then gets an error, and not a null pointer. Only a CUDA build of torch
+#: can do that for the untyped read-only address too.
+guard_address: Callable[[torch.Tensor], None] = (
+    _guard_every_address if hasattr(_C, "_set_storage_data_ptr_access_error_msg") else _C._set_throw_on_mutable_data_ptr
+)
+
+#: Whether nobody has asked for a writable address of a tensor's storage since `mark_unwritten`.
+is_unwritten: Callable[[torch.Tensor], bool] = _C._is_cow_tensor
+
+
+@on_kernels
+def mark_unwritten(tensor: torch.Tensor) -> bool:
+    """Returns False for a storage that torch does not own. The clone goes at once, so no write will have to copy."""
+    try:
+        torch._lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(_C._storage_id(tensor)) if _C._has_storage(tensor) else 0
 
 
 def without_memory(nbytes: int) -> torch.Tensor:

@@ -1,8 +1,8 @@
 """The replicas' copies of the caller's whole tensors, such as weights and inputs.
 
-The script may write to such a tensor at any time and in any way, and torch's version counter misses `.data`, NumPy and
-fused optimizers. So each time that an operator uses a copy, the caller compares a stamp of the memory with the one that
-it had when the copy was sent. On the CPU the stamp is a digest of every byte.
+The script may write to such a tensor at any time and in any way. So each time that an operator uses a copy, the caller
+compares a stamp of the memory (see `changes`) with the one that it had when the copy was sent. The first weight that is
+found changed in a call takes all the other changed ones with it, in buckets, which arrive while the call goes on.
 
 Copies are kept by storage, so that `weight.t()` finds the copy of `weight`, and they go when the storage does.
 """
@@ -15,10 +15,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 
 from torchferry._compat import dispatch
-from torchferry._parallel import group, placement, protocol
+from torchferry._parallel import changes, group, placement, protocol
 from torchferry._parallel.placement import Chunks, Geometry, Rows
 from torchferry._parallel.replicas import Replicas
 
@@ -51,9 +50,10 @@ class Needed(NamedTuple):
         geometry = Geometry.of(tensor)._replace(offset=0)
         if not (is_packed := geometry.is_packed()):
             geometry = geometry.packed()
-        can_scatter = rows is not None and geometry.nbytes and tensor.device == replicas.device
+        nbytes = geometry.nbytes
+        can_scatter = nbytes and tensor.device == replicas.device
         chunks = placement.chunks_for(geometry, rows) if rows is not None and can_scatter else None
-        return Needed(CopyKind(replicas.number, geometry.nbytes, geometry.dtype, chunks), geometry, is_packed)
+        return Needed(CopyKind(replicas.number, nbytes, geometry.dtype, chunks), geometry, is_packed)
 
 
 class Copy:
@@ -84,102 +84,139 @@ class _OfStorage(dict[tuple[int, CopyKind], Copy]):
             self.cost -= cost_of(self.pop(next(iter(self))).kind)
 
 
-class _Refreshing:
-    """Whether the next changed weight is to be sent together with all the others that have changed."""
+class _Weights:
+    """The whole copies in the order of their first use, and whether one that has changed is to take the others."""
 
-    is_due = True
+    def __init__(self) -> None:
+        self.copies = weakref.WeakKeyDictionary[Copy, None]()
+        self.is_due = True
 
 
 def expect_changes(replicas: Replicas) -> None:
     """A call begins, and an optimizer may have run since the last."""
-    replicas.state(_Refreshing).is_due = True
-
-
-def _stamp(source: torch.UntypedStorage, start: int, nbytes: int) -> object:
-    """Equal stamps mean equal bytes."""
-    if source.device.type != "cpu":
-        return object()
-    return xxhash.xxh3_128_intdigest((ctypes.c_char * nbytes).from_address(source.data_ptr() + start))
+    replicas.state(_Weights).is_due = True
 
 
 def current_copy(replicas: Replicas, tensor: torch.Tensor, needed: Needed) -> Copy:
     """Sends the tensor unless the replicas have it as it is now. The caller must hold the result while it needs it."""
-    if not needed.is_packed or tensor.is_conj() or tensor.is_neg():
-        tensor = placement.copy_as(tensor, needed.geometry)
+    kind, geometry, is_packed = needed
+    if not is_packed or tensor.is_conj() or tensor.is_neg():
+        tensor = placement.copy_as(tensor, geometry)
     source: Any = tensor.untyped_storage()
-    kind, start = needed.kind, int(tensor.storage_offset()) * needed.kind.dtype.itemsize
-    if (known := vars(source).get("_ferry_copies")) is None:
-        known = source._ferry_copies = _OfStorage()
-    copy: Copy | None = known.get((start, kind))
-    if copy is None:
+    start: Any = tensor.storage_offset() * tensor.itemsize
+    try:
+        copy: Copy = source._ferry_copies[start, kind]
+    except (AttributeError, KeyError):
+        known = vars(source).setdefault("_ferry_copies", _OfStorage())
         known.add(copy := Copy(replicas, source, start, kind), source.nbytes())
-    if (stamp := _stamp(source, start, kind.nbytes)) != copy.stamp:
-        _send(replicas, copy, source, stamp)
+    if (stamp := changes.stamp(tensor, source, start, kind[1])) != copy.stamp:
+        _send(replicas, copy, tensor, stamp)
     copy.is_used = True
     return copy
 
 
+class _Cast(NamedTuple):
+    """A storage is a weight in another dtype, for as long as neither has changed."""
+
+    weight: torch.Tensor
+    stamps: tuple[object, object]
+
+    @staticmethod
+    def of(weight: torch.Tensor, cast: torch.Tensor) -> _Cast:
+        stamps = (
+            changes.stamp(each, each.untyped_storage(), int(each.storage_offset()) * each.itemsize, each.nbytes)
+            for each in (weight, cast)
+        )
+        return _Cast(weight, (next(stamps), next(stamps)))
+
+
+def note_cast(weight: torch.Tensor, cast: torch.Tensor) -> None:
+    """Autocast casts each weight anew in every pass. The replicas can do that too, and need no bytes for it."""
+    if cast.device == weight.device and cast.layout is weight.layout is torch.strided and cast.numel():
+        geometry = Geometry.of(weight)
+        if geometry.has_strides(cast.stride()) and geometry.nbytes == weight.nbytes and not weight.is_complex():
+            vars(cast.untyped_storage())["_ferry_cast"] = _Cast.of(weight, cast)
+
+
+def is_cast(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and "_ferry_cast" in vars(tensor.untyped_storage())
+
+
 class _StaleCopy(NamedTuple):
     copy: Copy
+    #: Its memory, as a flat tensor.
     data: torch.Tensor
     stamp: object
 
 
-def _change(copy: Copy, source: torch.UntypedStorage, stamp: object) -> _StaleCopy:
-    empty = torch.empty(0, dtype=torch.uint8, device=source.device)
-    return _StaleCopy(copy, empty.set_(source, copy.start, (copy.kind.nbytes,), (1,)), stamp)
-
-
 @dispatch.on_kernels
-def _send(replicas: Replicas, copy: Copy, source: torch.UntypedStorage, stamp: object) -> None:
+def _send(replicas: Replicas, copy: Copy, tensor: torch.Tensor, stamp: object) -> None:
     _, nbytes, dtype, chunks = copy.kind
-    is_on_host = source.device.type == "cpu"
-    if not nbytes or source.device != replicas.device:
-        data = ctypes.string_at(source.data_ptr() + copy.start, nbytes) if nbytes else b""
-        replicas.queue.append(protocol.Put(copy.number, data, dtype, is_on_host))
-        copy.stamp = stamp
+    data = tensor.as_strided((nbytes // dtype.itemsize,), (1,))
+    cast: _Cast | None = vars(data.untyped_storage()).get("_ferry_cast")
+    if not nbytes or data.device != replicas.device:
+        content = ctypes.string_at(data.data_ptr(), nbytes) if nbytes else b""
+        replicas.queue.append(protocol.Put(copy.number, content, dtype, data.is_cpu))
     elif chunks is not None:
-        table = group.to_table(_change(copy, source, stamp).data, chunks, replicas.size)
-        instruction = protocol.Scatter(copy.number, nbytes, chunks, dtype)
-        copy.stamp = None
-        replicas.enter(instruction, lambda: replicas.group.scatter(torch.empty_like(table[0]), table))
-        copy.stamp = stamp
+        table = group.to_table(placement.bytes_of(data, nbytes), chunks, replicas.size)
+        instruction, copy.stamp = protocol.Scatter(copy.number, nbytes, chunks, dtype), None
+        replicas.enter(instruction, lambda: replicas.group.scatter(torch.empty_like(table[0]), table), only_sends=True)
+    elif cast is not None and len(data) == cast.weight.numel() and cast.stamps == _Cast.of(cast.weight, data).stamps:
+        weight = current_copy(replicas, cast.weight, Needed.of(cast.weight, None, replicas))
+        replicas.queue.append(protocol.Cast(copy.number, weight.number, dtype))
     else:
-        changes = [_change(copy, source, stamp)]
-        if copy.stamp is not None and (refreshing := replicas.state(_Refreshing)).is_due:
-            refreshing.is_due = False
-            changes += (each for each in _changes(replicas) if each.copy is not copy)
-        for bucket in _buckets(changes):
+        stale, weights = [_StaleCopy(copy, data, stamp)], replicas.state(_Weights)
+        if copy.stamp is None:
+            weights.copies[copy] = None
+        elif weights.is_due:
+            weights.is_due = False
+            stale += _stale_copies([each for each in weights.copies if each.is_used and each is not copy], data)
+        for bucket in _buckets(stale):
             _broadcast(replicas, bucket)
+    copy.stamp = stamp
 
 
-def _changes(replicas: Replicas) -> Iterator[_StaleCopy]:
-    """Of the whole copies that have been used since they were sent, in the order of their first use."""
-    for copy in reversed([each for each in replicas.numbered() if type(each) is Copy and each.is_used]):
-        source, (_, nbytes, _, chunks) = copy.source(), copy.kind
-        if source is None or chunks or source.device != replicas.device:
-            continue
-        if 0 < nbytes <= source.nbytes() - copy.start and (stamp := _stamp(source, copy.start, nbytes)) != copy.stamp:
-            yield _change(copy, source, stamp)
+def _stale_copies(copies: list[Copy], like: torch.Tensor) -> Iterator[_StaleCopy]:
+    for copy in copies:
+        source, (_, nbytes, dtype, _) = copy.source(), copy.kind
+        if source is not None and source.nbytes() >= copy.start + nbytes:
+            data = like.new_empty(0, dtype=dtype)
+            data.set_(source, copy.start // dtype.itemsize, (nbytes // dtype.itemsize,), (1,))
+            if (stamp := changes.stamp(data, source, copy.start, nbytes)) != copy.stamp:
+                yield _StaleCopy(copy, data, stamp)
 
 
-def _buckets(changes: Sequence[_StaleCopy]) -> Iterator[list[_StaleCopy]]:
-    bucket: list[_StaleCopy] = []
-    size = 0
-    for each in changes:
-        if bucket and size + len(each.data) > BUCKET_BYTES:
+def _buckets(stale: Sequence[_StaleCopy]) -> Iterator[list[_StaleCopy]]:
+    """Each has one dtype. A large tensor goes by itself, which saves a copy at both ends."""
+    open_buckets: dict[torch.dtype, tuple[list[_StaleCopy], int]] = {}
+    for each in stale:
+        _, nbytes, dtype, _ = each.copy.kind
+        bucket, size = open_buckets.pop(dtype, ([], 0))
+        if bucket and (size + nbytes > BUCKET_BYTES or is_large(nbytes)):
             yield bucket
             bucket, size = [], 0
         bucket.append(each)
-        size += len(each.data)
-    yield bucket
+        if is_large(nbytes):
+            yield bucket
+        else:
+            open_buckets[dtype] = bucket, size + nbytes
+    yield from (bucket for bucket, _ in open_buckets.values())
+
+
+def is_large(nbytes: int) -> bool:
+    return nbytes >= BUCKET_BYTES // 4
 
 
 def _broadcast(replicas: Replicas, bucket: list[_StaleCopy]) -> None:
-    # A snapshot even of one tensor, since the script goes on, and may write to it while the collective reads.
-    data = torch.cat([each.data for each in bucket])
-    entries = [(each.copy.number, each.copy.kind.nbytes, each.copy.kind.dtype) for each in bucket]
-    with replicas.atomically():
-        replicas.enter(protocol.Broadcast(entries), lambda: replicas.group.broadcast(data))
-        for copy, _, stamp in bucket:
-            copy.stamp, copy.is_used = stamp, False
+    # The script goes on, and may write to a tensor while the collective reads. So that reads a snapshot.
+    is_safe = len(bucket) == 1 and replicas.group.copies_at_once
+    data = bucket[0].data if is_safe else torch.cat([each.data for each in bucket])
+    instruction = protocol.Broadcast(
+        [each.copy.number for each in bucket], [len(each.data) for each in bucket], data.dtype
+    )
+    for each in bucket:
+        each.copy.stamp = False  # if an interrupt comes now, it is sent again
+    replicas.enter(instruction, lambda: replicas.group.broadcast(data), only_sends=True)
+    for copy, memory, stamp in bucket:
+        changes.after_reading(memory)
+        copy.stamp, copy.is_used = stamp, False

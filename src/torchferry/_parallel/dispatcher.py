@@ -21,11 +21,11 @@ import torch
 
 from torchferry import _context
 from torchferry._compat import autograd, dispatch
-from torchferry._parallel import calls, placement, plans, randomness, report, starts, storage, tensor, whole
+from torchferry._parallel import calls, placement, plans, randomness, report, starts, storage, tensor, views, whole
 from torchferry._parallel.gradients import Gradients
 from torchferry._parallel.mode import SplitMode, note_whole
 from torchferry._parallel.operation import Lead, Operation, Operator, Steps
-from torchferry._parallel.plans import Compute, Move, View
+from torchferry._parallel.plans import Compute, Move
 from torchferry._parallel.randomness import Draw
 from torchferry._parallel.replicas import LOCK, Replicas, raise_if_aborted
 from torchferry._parallel.tensor import SplitTensor
@@ -33,6 +33,7 @@ from torchferry._parallel.tensor import SplitTensor
 #: Sequence lengths may differ in every step.
 _MOST_PLANS = 20_000
 _CONSTANTS = frozenset([bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format])
+_GRADIENTS = _context.process.state(Gradients)
 _CLONE = torch.ops.aten.clone.default
 #: What a mode is told of the types of operands that are all plain. Some versions of torch name `Tensor`.
 _PLAIN = ((), (torch.Tensor,))
@@ -58,15 +59,20 @@ def _dispatch(source: Any, call: Any, types: Any, args: Any = (), kwargs: Any = 
         operator = _operator_of(call)
     mode = None if source is SplitTensor else source
     try:
-        if operator.draws and mode is not None and (result := _repeat_draw(mode, operator, args, kwargs)) is not None:
-            return result
+        if mode is not None and (operator.draws or _GRADIENTS.additions):
+            _GRADIENTS.add_to(each for _, each in operator.tensors(args, kwargs))
+            if operator.draws and (result := _repeat_draw(mode, operator, args, kwargs)) is not None:
+                return result
         if SplitTensor not in types:
             if operator.may_start and types in _PLAIN:
                 return _on_plain(mode, operator, args, kwargs)
             return operator.call(*args, **kwargs)
+        leaf = autograd.accumulating_leaf() if operator.accumulates else None
+        if leaf is not None and _accumulate_later(mode, operator, leaf, args):
+            return args[0]
+        if operator.has_views and (result := views.view(operator, args, kwargs)) is not None:
+            return result
         with LOCK:
-            if operator.accumulates and (leaf := autograd.accumulating_leaf()) is not None:
-                _context.process.state(Gradients).expect(leaf)
             if len(types) > 1 and set(types) - {SplitTensor, torch.Tensor}:  # another subclass knows nothing of ours
                 return _on_whole(mode, operator, args, kwargs, may_start=False)
             return _on_split(mode, operator, args, kwargs)
@@ -74,6 +80,19 @@ def _dispatch(source: Any, call: Any, types: Any, args: Any = (), kwargs: Any = 
         with LOCK:
             raise_if_aborted()
         raise
+
+
+def _accumulate_later(mode: SplitMode | None, operator: Operator, leaf: torch.Tensor, args: Any) -> bool:
+    """Autograd is setting a leaf's `.grad`, or adding to it. Returns True if that addition has been put off."""
+    gradient = next((each for each in reversed(args) if type(each) is SplitTensor), None)
+    if gradient is None:
+        return False
+    with LOCK:
+        _GRADIENTS.expect(leaf, gradient)
+        is_addition = operator.name == "add_" and mode is not None and args[0] is leaf.grad
+        if is_later := is_addition and _GRADIENTS.can_add_later(leaf, args[0], gradient):
+            _GRADIENTS.add_later(args[0], gradient)
+    return is_later
 
 
 def install() -> None:
@@ -93,7 +112,7 @@ def _describe(values: Any, key: list[Any], operands: list[Any]) -> Any:
         cls = type(value)
         if cls is SplitTensor:
             form, memory = value._ferry_form, value._ferry_storage
-            if form.layout != memory.layout:
+            if form.layout is not memory.layout:
                 return False
             replicas = memory.replicas
             key.append(form)
@@ -133,8 +152,8 @@ def _on_split(
     """With `lead` and `replicas`, it splits that operand in that way, even if it is whole."""
     key: list[Any] = [operator, torch.get_default_dtype(), lead, *kwargs]
     operands: list[Any] = []
-    found = operator.has_plans and _describe((*args, *kwargs.values()) if kwargs else args, key, operands)
-    if found is False:
+    found = operator.rule is not None and _describe((*args, *kwargs.values()) if kwargs else args, key, operands)
+    if found is False or (found and found.fate is not None):
         return _without_plan(mode, operator, args, kwargs)
     if (replicas := replicas or found) is None:
         return _on_plain(mode, operator, args, kwargs)
@@ -151,12 +170,10 @@ def _on_split(
             replicas.plans.clear()
         plan = replicas.plans[tuple(key)] = _plan_for(Operation(operator, args, kwargs, lead, context), replicas)
     kind = type(plan)
-    if kind is View:
-        return _view(operator, plan, operands[0])
     if kind is Compute:
         try:
             if not operator.draws:
-                return plan.run(replicas, operands, None)
+                return plan.run(replicas, operands)
             return plan.run(
                 replicas,
                 operands,
@@ -187,18 +204,6 @@ def _plan_for(op: Operation, replicas: Replicas) -> object:
         with contextlib.suppress(ArithmeticError, LookupError, RuntimeError, ValueError):
             return plans.plan_for(op, replicas)
     return None
-
-
-def _view(operator: Operator, plan: View, source: SplitTensor) -> Any:
-    memory = source._ferry_storage
-    if operator.restrides:
-        tensor.point_at(source, memory, plan.forms[0])
-        return source
-    # A view is an inference tensor if its base is one, whatever the mode is.
-    if (is_inference := source.is_inference()) is not torch.is_inference_mode_enabled():
-        with dispatch.inference_mode(is_inference):
-            return _view(operator, plan, source)
-    return [tensor.wrap(memory, form) for form in plan.forms] if plan.is_list else tensor.wrap(memory, plan.forms[0])
 
 
 def _split_copy(operand: torch.Tensor, lead: Lead, replicas: Replicas) -> Any:
@@ -243,6 +248,8 @@ def _without_plan(mode: SplitMode | None, operator: Operator, args: Any, kwargs:
         is_written = any(name in operator.schema.written and id(each) in aliases for name, each in wrappers)
         has_changed = sum(tensor.note_replication(each) for _, each in wrappers) or aliases
         if has_changed and not is_written and any(tensor.is_split(each) for _, each in wrappers):
+            if operator.has_views and (result := views.view(operator, args, kwargs)) is not None:
+                return result
             return _on_split(mode, operator, *whole.replaced(args, kwargs, aliases))
     return _on_whole(mode, operator, args, kwargs)
 
@@ -277,7 +284,12 @@ def _on_plain(
     """Runs an operator that has no split operand, unless it is one that starts a split."""
     if mode is None:
         return operator.call(*args, **kwargs)
-    if (result := _decomposed(mode, operator, args, kwargs)) is not NotImplemented:
+    if operator.name in starts.NOTED:
+        result = operator.call(*args, **kwargs)
+        if mode.call is not None:
+            starts.note(operator, mode.call, args[0], result)
+        return result
+    if operator.is_composite and (result := _decomposed(mode, operator, args, kwargs)) is not NotImplemented:
         return result
     if (call := mode.current_call()) is not None:
         start = starts.choose(operator, call, args, kwargs, is_restarting=is_restarting)

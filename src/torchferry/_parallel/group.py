@@ -1,8 +1,10 @@
-"""The private process group, and the four collectives that carry all tensor data. Every device runs this same code."""
+"""The private process group, and the four collectives that carry all tensor data."""
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +13,21 @@ import torch.distributed as dist
 from torchferry._compat import private_group
 from torchferry._devices import accelerator
 from torchferry._launch import groups
+from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._parallel.placement import Chunks
+from torchferry._parallel.shared_memory import SharedMemoryGroup
+from torchferry._pickling import memory_file
 
 #: A replica waits for as long as the caller stands at a breakpoint. A dead peer is noticed in other ways.
 _ENDLESS = datetime.timedelta(days=365)
+#: How often a wait looks for Ctrl-C and for dead replicas.
+PATIENCE = datetime.timedelta(milliseconds=50)
 
 
 class Group:
     """The caller is rank 0, and the root of each collective. Each method only starts one, and returns its work."""
+
+    copies_at_once = False
 
     def __init__(self, store: Any, rank: int, size: int, device: torch.device, backend: str) -> None:
         self.rank, self.size, self.device = rank, size, device
@@ -28,11 +37,8 @@ class Group:
             name = backend.rpartition(":")[2]
             self._group, self._backend = private_group.make(store, rank, size, device, name, _ENDLESS)
 
-    def buffer(self, count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-        return torch.empty(count, dtype=dtype, device=self.device)
-
     def broadcast(self, data: torch.Tensor) -> Any:
-        return self._group.broadcast([data], dist.BroadcastOptions())
+        return self._group.broadcast([data.view(torch.uint8)], dist.BroadcastOptions())
 
     def reduce(self, terms: torch.Tensor, *, to_all: bool) -> Any:
         real = torch.view_as_real(terms) if terms.is_complex() else terms
@@ -45,6 +51,15 @@ class Group:
     def gather(self, own: torch.Tensor, table: torch.Tensor | None = None) -> Any:
         return self._group.gather([] if table is None else [list(table)], [own], dist.GatherOptions())
 
+    def wait(self, work: Any, while_waiting: Callable[[], object] | None = None) -> None:
+        """Until this process's later operators can use what a collective has written."""
+        # `work.is_completed` takes a lock and keeps the GIL, and gloo's thread can hold that lock and want the GIL.
+        while while_waiting is not None and not self.is_native and not work.get_future().done():
+            with contextlib.suppress(RuntimeError):
+                work.wait(PATIENCE)
+            while_waiting()
+        work.wait()
+
     def abort(self) -> None:
         private_group.abort(self._group, self._backend)
 
@@ -53,6 +68,24 @@ class Group:
         # backend's own Python object releases the GIL meanwhile, so it must go last.
         del self._group
         del self._backend
+
+
+AnyGroup = Group | SharedMemoryGroup
+#: The name under which `SharedMemoryGroup` is chosen, like one of torch's backends.
+SHARED_MEMORY = "shared memory"
+
+
+def backend_for(devices: Sequence[torch.device]) -> str:
+    if devices[0].type == "cpu" and memory_file.IN_MEMORY:
+        return SHARED_MEMORY
+    return accelerator.backend(devices[0], is_shared=len(set(devices)) < len(devices))
+
+
+def join(rendezvous: Rendezvous, fd: int | None, rank: int, size: int, device: torch.device) -> AnyGroup:
+    """`fd` is this process's descriptor of the rendezvous's file, which shared memory takes for its data."""
+    if rendezvous.backend == SHARED_MEMORY and fd is not None:
+        return SharedMemoryGroup(fd, rank, size)
+    return Group(rendezvous.store(fd), rank, size, device, rendezvous.backend)
 
 
 def part_sizes(nbytes: int, chunks: Chunks) -> list[int]:

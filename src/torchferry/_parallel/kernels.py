@@ -16,9 +16,16 @@ aten = torch.ops.aten
 HALVES = (torch.float16, torch.bfloat16)
 
 
+def unpacked(bucket: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
+    """Each gets a storage of its own. A view would keep the whole bucket, and be saved with all of it."""
+    return aten.split_with_sizes_copy(bucket, sizes) if sizes[1:] else [bucket]
+
+
 def completed_sum(total: torch.Tensor, geometry: Geometry, precision: torch.dtype) -> torch.Tensor:
     """Turns the flat sum of all processes' terms into the tensor that one device has."""
-    return placement.view_of(total.to(precision).to(geometry.dtype), geometry)
+    if not total.dtype is precision is geometry.dtype:
+        total = total.to(precision).to(geometry.dtype)
+    return total.as_strided(geometry.shape, geometry.stride)
 
 
 def adjusted(

@@ -20,7 +20,7 @@ from torchferry import _context
 from torchferry._compat import autograd, dispatch
 from torchferry._devices import accelerator
 from torchferry._launch import devices
-from torchferry._parallel import calls, dispatcher, gradients, one_device, plain, replica, replicas
+from torchferry._parallel import calls, changes, dispatcher, gradients, one_device, plain, replica, replicas
 from torchferry._parallel.calls import ModuleCall, ModuleSettings
 from torchferry._parallel.mode import SplitMode
 from torchferry._parallel.placement import Chunks
@@ -130,6 +130,7 @@ def install() -> None:
     autograd.around_backward(_backward)
     dispatcher.install()
     plain.install()
+    changes.watch_other_writers()
     one_device.keep_data_parallel_on_one(lambda module: settings_of(module) is not None)
     one_device.keep_trainers_on_one(lambda: bool(_PARALLEL) or adoption.adopt is not None)
     if hasattr(os, "register_at_fork"):
@@ -220,7 +221,8 @@ def _may_be_in_a_graph(found: replicas.Replicas) -> bool:
 def _with_whole_sums(results: tuple[Any, ...]) -> tuple[Any, ...]:
     """Of what `autograd.grad` returns, the weights' gradients become plain. Those that have rows stay split."""
     sums = [each for each in results if type(each) is SplitTensor and type(each._ferry_storage.layout) is not Chunks]
-    gradients.start_sums(sums)
-    pairs = zip(sums, gradients.completed(list(sums)), strict=True)
+    if sums:
+        gradients.complete(sums)
+    pairs = zip(sums, gradients.plain_gradients(sums), strict=True)
     wholes = {id(each): whole for each, whole in pairs if not each.requires_grad}
     return tuple(wholes.get(id(each), each) for each in results)

@@ -110,7 +110,8 @@ class Operator:
         is_pointwise = torch.Tag.pointwise in tags and torch.Tag.data_dependent_output not in tags
         found = RULES.get(name) or (RULES["pointwise"] if is_pointwise else None)
         self.rule = found if self.is_builtin and self.schema.written in ([], ["self"]) else None
-        self.has_plans = self.rule is not None or self.is_view or self.restrides
+        self.has_views = self.is_view or self.restrides
+        self.has_plans = self.rule is not None or self.has_views
         self.context = CONTEXTS.get(name)
         self.is_composite = self._overload is not None and dispatch.is_composite(call)
         #: Whether a call without a split operand is worth a look. `dispatcher` sets it.

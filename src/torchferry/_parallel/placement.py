@@ -16,9 +16,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+
+from torchferry._compat import dispatch
 
 
 class Geometry(NamedTuple):
@@ -224,17 +226,33 @@ def whole_geometry(part: torch.Tensor, rows: Rows) -> Geometry:
     return Geometry(tuple(shape), tuple(stride), 0, part.dtype)
 
 
+#: Equal layouts are one object, so that the hot path can compare them with `is`.
+_LAYOUTS: dict[tuple[type, Layout], Any] = {}
+
+
 class Form:
     """All that a rule may know about a split tensor. `form_of` makes equal forms one object, which hashes quickly."""
 
-    __slots__ = ("device", "geometry", "group", "is_base", "layout", "nbytes", "placement")
+    __slots__ = (
+        "arguments",
+        "base",
+        "device",
+        "geometry",
+        "group",
+        "is_base",
+        "layout",
+        "nbytes",
+        "placement",
+        "views",
+    )
 
-    def __init__(
-        self, geometry: Geometry, layout: Layout, nbytes: int, is_base: bool, device: torch.device, group: int
-    ) -> None:
-        self.geometry, self.layout, self.device = geometry, layout, device
-        #: The size of the whole storage, and whether this is the tensor that an operator has returned with it.
-        self.nbytes, self.is_base = nbytes, is_base
+    def __init__(self, geometry: Geometry, layout: Layout, base: Geometry, device: torch.device, group: int) -> None:
+        self.geometry, self.layout, self.device = geometry, _LAYOUTS.setdefault((type(layout), layout), layout), device
+        self.arguments = dispatch.wrapper_arguments(*geometry, device)
+        #: The geometry of the tensor that covers the storage, which is the one that an operator has returned.
+        self.base, self.is_base, self.nbytes = base, geometry == base, base.nbytes
+        #: The forms of its views, by the operator and its other arguments.
+        self.views: dict[tuple[Any, ...], Any] = {}
         #: The number of the `Replicas` that have the other parts.
         self.group = group
         #: None for a view that the processes cannot take of their own parts.
@@ -244,15 +262,15 @@ class Form:
         elif isinstance(layout, Partial):
             self.placement = layout if geometry.dtype is layout.dtype else None
         else:
-            self.placement = layout if is_base or isinstance(layout, Replicated) else None
+            self.placement = layout if self.is_base or isinstance(layout, Replicated) else None
 
     def viewed(self, geometry: Geometry) -> Form:
         if geometry == self.geometry:
             return self
-        return form_of(geometry, self.layout, self.nbytes, False, self.device, self.group)
+        return form_of(geometry, self.layout, self.base, self.device, self.group)
 
     def with_layout(self, layout: Layout) -> Form:
-        return form_of(self.geometry, layout, self.nbytes, self.is_base, self.device, self.group)
+        return form_of(self.geometry, layout, self.base, self.device, self.group)
 
 
 form_of = functools.lru_cache(1 << 16)(Form)

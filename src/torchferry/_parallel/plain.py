@@ -22,9 +22,10 @@ from torch import nn
 from torchferry import _context
 from torchferry._compat import dispatch
 from torchferry._devices import accelerator
-from torchferry._parallel import replicas, storage, tensor
+from torchferry._parallel import changes, replicas, storage, tensor
 from torchferry._parallel.tensor import SplitTensor
 
+_NATIVE = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 _HEADER_BYTES = 16 << 20
 
 
@@ -48,7 +49,7 @@ def install() -> None:
     nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign]
     for owner, name in dispatch.TAKE_ADDRESSES:
         if hasattr(owner, name):
-            setattr(owner, name, _with_whole_arguments(getattr(owner, name)))
+            setattr(owner, name, _with_whole_arguments(getattr(owner, name), exports=True))
     if hasattr(os, "register_at_fork"):
         release = replicas.LOCK.release
         os.register_at_fork(before=_before_fork, after_in_parent=release, after_in_child=release)
@@ -72,13 +73,15 @@ def _before_fork() -> None:
                     storage.make_whole(each)
 
 
-def _with_whole_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_whole_arguments(function: Callable[..., Any], *, exports: bool = False) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
             for each in value if type(value) in (list, tuple) else (value,):
                 if type(each) is SplitTensor:
                     tensor.expose(each, function.__name__)
+                if exports:
+                    changes.note_export(each)
         return function(*args, **kwargs)
 
     return call
@@ -110,17 +113,17 @@ def watch_extensions() -> None:
 def _wrap_functions(module: types.ModuleType) -> dict[int, Callable[..., Any]]:
     """Returns each new function by the id of the old one."""
     names = vars(module)
-    if not _takes_tensors(str(names.get("__name__")), names.get("__file__")):
+    if not isinstance(file := names.get("__file__"), str) or not file.endswith(_NATIVE):
         return {}
     functions = {name: value for name, value in names.items() if type(value) is types.BuiltinFunctionType}
+    if not functions or not _takes_tensors(str(names.get("__name__")), file):
+        return {}
     names.update({name: _with_whole_arguments(function) for name, function in functions.items()})
     return {id(function): names[name] for name, function in functions.items()}
 
 
-def _takes_tensors(name: str, file: object) -> bool:
-    """Whether it is a native module that is linked with torch's bindings for Python, and is not torch's own."""
-    if not isinstance(file, str) or not file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)):
-        return False
+def _takes_tensors(name: str, file: str) -> bool:
+    """Whether a native module is linked with torch's bindings for Python, and is not torch's own."""
     if name.partition(".")[0] in ("torch", "functorch", *sys.stdlib_module_names):
         return False
     with (

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchferry._compat import dispatch
-from torchferry._parallel import copies, placement, protocol, randomness, reductions, tensor
+from torchferry._parallel import changes, copies, placement, protocol, randomness, reductions, tensor
 from torchferry._parallel.operation import SAME, TERM, WORKSPACE, Lead, Operation, Recipe, Share, Steps
 from torchferry._parallel.placement import Form, Geometry, Layout, Partial, Placement, Private, Replicated, Rows
 from torchferry._parallel.program import ByRank, KernelCall, MemoryFormat, Operand, OperandSlot, Output, Program
@@ -28,13 +27,6 @@ class Declined(Exception):
     """A plan cannot do what one device would. That shows the first time that it runs, before a replica has begun."""
 
 
-class View(NamedTuple):
-    """The results are views of the first operand."""
-
-    forms: list[Form]
-    is_list: bool
-
-
 class Move(NamedTuple):
     """Before the operator can run, these operands must be added up in every process, and those made whole."""
 
@@ -42,11 +34,9 @@ class Move(NamedTuple):
     gathered: list[int]
 
 
-def plan_for(op: Operation, replicas: Replicas) -> View | Move | Steps | Compute | None:
+def plan_for(op: Operation, replicas: Replicas) -> Move | Steps | Compute | None:
     """None if the operator must have whole tensors."""
     operator = op.operator
-    if operator.is_view or operator.restrides:
-        return _view(op)
     if operator.rule is None or not _stays_on(replicas, op):
         return None
     others = [at for at, (_, each) in enumerate(op.tensors) if _group_of(each) not in (None, replicas.number)]
@@ -100,21 +90,6 @@ def _stays_on(replicas: Replicas, op: Operation) -> bool:
     )
 
 
-def _view(op: Operation) -> View | None:
-    """torch itself works out the geometry, and raises what one device would."""
-    if len(op.tensors) != 1:
-        return None
-    form = op.args[0]._ferry_form
-    result = op.operator.call(
-        placement.view_of(dispatch.without_memory(form.nbytes), form.geometry), *op.args[1:], **op.kwargs
-    )
-    views = [result] if torch.is_tensor(result) else result
-    if any(each.is_conj() or each.is_neg() for each in views):
-        return None
-    forms = [form.viewed(Geometry.of(each)) for each in views]
-    return View(forms, views is result) if all(each.placement is not None for each in forms) else None
-
-
 class Compute:
     """Each process runs one kernel on its parts.
 
@@ -128,20 +103,22 @@ class Compute:
             #: The operand whose rows the others follow.
             self.lead = Lead(op.lead()[0], op.lead()[2])
         theirs, own = [], []
-        #: For each operand: None if it is split, and else the `Needed` of the replicas, or False.
-        self._needs: list[Any] = []
-        for (_, each), share in zip(op.tensors, recipe.wanted, strict=True):
+        #: The positions of the split operands, and those of the whole ones with what the replicas need of each.
+        self._split: list[int] = []
+        self._whole: list[tuple[int, copies.Needed]] = []
+        for at, ((_, each), share) in enumerate(zip(op.tensors, recipe.wanted, strict=True)):
             wanted: Any = Partial(recipe.processes, each.dtype, each.dtype) if share is TERM else share
             if type(each) is SplitTensor:
                 form = each._ferry_form
-                theirs.append(Operand(form.geometry, form.layout, None if share is WORKSPACE else wanted, form.is_base))
+                theirs.append(Operand.of(form, None if share is WORKSPACE else wanted))
                 own.append(theirs[-1])
-                self._needs.append(None)
+                self._split.append(at)
             else:
                 needed = copies.Needed.of(each, share if isinstance(share, Rows) else None, replicas)
                 theirs.append(Operand(needed.geometry, needed.kind.chunks, wanted))
                 own.append(Operand(needed.geometry, None, wanted, is_base=True))
-                self._needs.append(share is not TERM and needed)
+                if share is not TERM:
+                    self._whole.append((at, needed))
         names = [name for name, _ in op.tensors]
         written = names.index("self") if op.operator.schema.written else None
         args, kwargs = _arguments(op, recipe)
@@ -157,66 +134,68 @@ class Compute:
         )
         self._program = Program(self._step._replace(operands=own), 0, replicas.device)
         self._work = _work_of(op)
-        #: These are known after the first run: the number of the step, the forms of its outputs, and its empty results.
-        self._number = 0
+        self._written, self._marks = written, replicas.device.type != "cpu"
+        #: These are known after the first run: its instruction, the forms of its outputs, and its empty results.
+        self._instruction = [protocol.NOTHING] * (2 + len(theirs))
         self._forms: list[Form] = []
         self._empty: list[tuple[int, list[int]]] = []
 
     @property
     def has_run(self) -> bool:
-        return bool(self._number)
+        return bool(self._instruction[0])
 
-    def run(self, replicas: Replicas, operands: list[Any], generator: protocol.SetGenerator | None) -> Any:
-        if (written := self._step.written) is None:
-            return self._run(replicas, operands, generator)
-        target = operands[written]._ferry_storage
-        layout, target.layout = target.layout, _INTERRUPTED
+    def run(self, replicas: Replicas, operands: list[Any], generator: protocol.SetGenerator | None = None) -> Any:
+        """This is the hot path, where a comprehension or another call would cost as much as a small kernel."""
+        stored, instruction, program = operands.copy(), self._instruction.copy(), self._program
+        for at in self._split:
+            memory = operands[at]._ferry_storage
+            stored[at], instruction[at + 2] = memory.local, memory.number
+        held = []  # until the instruction is queued, since a copy could otherwise be freed before that
+        for at, needed in self._whole:
+            held.append(copy := copies.current_copy(replicas, operands[at], needed))
+            instruction[at + 2] = copy.number
+        if (written := self._written) is not None:
+            target = operands[written]._ferry_storage
+            layout, target.layout = target.layout, _INTERRUPTED
         try:
-            self._run(replicas, operands, generator)
-        except Exception:
-            target.layout = layout
-            raise
-        target.layout = layout
-        return operands[written]
-
-    def _run(self, replicas: Replicas, operands: list[Any], generator: protocol.SetGenerator | None) -> Any:
-        if replicas.fate is not None:
-            replicas.check()
-        stored = [
-            each._ferry_storage.local if need is None else each
-            for each, need in zip(operands, self._needs, strict=True)
-        ]
-        # A copy is held until the instruction is queued. Otherwise it could be freed before that.
-        held = [
-            each._ferry_storage if need is None else need and copies.current_copy(replicas, each, need)
-            for each, need in zip(operands, self._needs, strict=True)
-        ]
-        if is_first := not self._number:
-            result = self._run_first(replicas, stored, operands)
-        outputs = [SplitStorage(replicas, form) for form in self._forms]
-        if generator is not None:
-            replicas.queue.append(generator)
-        numbers = [each.number if each else protocol.NOTHING for each in held]
-        replicas.submit((self._number, outputs[0].number if outputs else protocol.NOTHING, *numbers), self._work)
-        try:
+            if is_first := not instruction[0]:
+                result = self._run_first(replicas, stored, operands)
+                instruction[0] = self._instruction[0]
+            outputs = []
+            for form in self._forms:
+                outputs.append(SplitStorage(replicas, form))
+            if outputs:
+                instruction[1] = outputs[0].number
+            if generator is not None:
+                replicas.queue.append(generator)
+            replicas.submit(instruction, self._work)
             if not is_first:
-                result = self._program.run(stored)
-            parts = self._program.to_store(result)
-        except Exception:
-            replicas.queue.append(protocol.Forgive())
+                result = program.run(stored)
+        except Exception as error:
+            if type(error) is not Declined:
+                replicas.queue.append(protocol.Forgive())
+            if written is not None:
+                target.layout = layout
             raise
-        if type(result) not in (tuple, list):
-            if not outputs:
-                return result
-            outputs[0].local = parts[0]
-            return tensor.wrap(outputs[0], self._forms[0])
-        results = list(result)
-        for output, memory, part in zip(self._step.outputs, outputs, parts, strict=True):
+        for at, _ in self._whole if self._marks else ():
+            changes.after_reading(operands[at])
+        if written is not None:
+            target.layout = layout
+            return operands[written]
+        if program.stride is not None and result.stride() == program.stride:
+            (memory := outputs[0]).local = result
+            return tensor.wrap(memory, memory.form)
+        return self._wrapped(result, outputs)
+
+    def _wrapped(self, result: Any, outputs: list[SplitStorage]) -> Any:
+        is_list = type(result) in (tuple, list)
+        results = list(result) if is_list else [result]
+        for output, memory, part in zip(self._step.outputs, outputs, self._program.to_store(result), strict=True):
             memory.local = part
             results[output.position] = tensor.wrap(memory, memory.form)
         for position, shape in self._empty:
             results[position] = results[position].new_empty(shape)
-        return type(result)(results)
+        return type(result)(results) if is_list else results[0]
 
     def _run_first(self, replicas: Replicas, stored: list[Any], operands: list[Any]) -> Any:
         try:
@@ -230,7 +209,7 @@ class Compute:
             self._learn(replicas, result, result if sample is None else sample)
         self._program.expect(self._step.outputs)
         replicas.queue.append(protocol.Define(number := replicas.number_for(self), self._step))
-        self._number = number
+        self._instruction[0] = number
         return result
 
     def _with_two_rows(self, operands: list[Any], replicas: Replicas) -> Any:
@@ -278,7 +257,7 @@ class Compute:
                 self._empty.append((position, list(whole.shape)))
         self._step = self._step._replace(outputs=outputs)
         self._forms = [
-            placement.form_of(each.geometry, each.layout, each.geometry.nbytes, True, replicas.device, replicas.number)
+            placement.form_of(each.geometry, each.layout, each.geometry, replicas.device, replicas.number)
             for each in outputs
         ]
         self._work += sum(math.prod(each.geometry.shape) for each in outputs)

@@ -15,7 +15,7 @@ import torch
 
 from torchferry._compat import dispatch
 from torchferry._parallel import placement
-from torchferry._parallel.placement import Chunks, Geometry, Layout, Partial, Placement, Rows
+from torchferry._parallel.placement import Chunks, Form, Geometry, Layout, Partial, Placement, Rows
 
 
 class OperandSlot(NamedTuple):
@@ -46,9 +46,15 @@ class Operand(NamedTuple):
     wanted: Placement | None
     #: Whether the stored tensor has the right geometry already.
     is_base: bool = False
+    #: Whether the stored tensor has another dtype, as under `view_as_real`.
+    is_retyped: bool = False
+
+    @staticmethod
+    def of(form: Form, wanted: Placement | None) -> Operand:
+        return Operand(form.geometry, form.layout, wanted, form.is_base, form.geometry.dtype is not form.base.dtype)
 
     def reader(self, rank: int, device: torch.device) -> Callable[[Any], torch.Tensor] | None:
-        geometry, layout, wanted, is_base = self
+        geometry, layout, wanted, is_base, is_retyped = self
         if isinstance(wanted, Partial) and not isinstance(layout, Partial) and rank > 0:
             # A whole tensor in a sum is the caller's term alone.
             return lambda _: torch.zeros(geometry.shape, dtype=geometry.dtype, device=device)
@@ -59,9 +65,9 @@ class Operand(NamedTuple):
             return None
         if isinstance(layout, Chunks):
             geometry = placement.local_view(geometry, layout, rank, rows)
-        elif isinstance(layout, Partial):
-            geometry = geometry._replace(dtype=placement.accumulating(geometry.dtype))
-        return functools.partial(placement.view_of, geometry=geometry)
+        if is_retyped:
+            return functools.partial(placement.view_of, geometry=geometry)
+        return operator.methodcaller("as_strided", *geometry[:3])
 
 
 class Output(NamedTuple):
@@ -116,35 +122,41 @@ class Program:
             self._kwargs["device"] = device
         readers = [each.reader(rank, device) for each in step.operands]
         self._readers = [(at, read) for at, read in enumerate(readers) if read is not None]
-        self._slots = [(at, each.position) for at, each in enumerate(self._args) if type(each) is OperandSlot]
-        self._is_nested = len(self._slots) < len(step.operands)
+        #: Where the operands are the first arguments, as they mostly are: those that follow them.
+        self._rest: list[Any] | None = self._args[len(readers) :]
+        if any(type(each) is not OperandSlot for each in self._args[: len(readers)]) or len(self._args) < len(readers):
+            self._rest = None
         self.expect(step.outputs)
 
     def expect(self, outputs: Sequence[Output]) -> None:
         self._outputs = [(each.position, each.stored(self.rank)) for each in outputs]
+        #: The strides of the only result, once a run has shown that the kernel's own result can be stored.
+        self.stride: tuple[int, ...] | None = None
 
     def run(self, stored: list[Any]) -> Any:
         """Returns what the kernel does. It uses up the list."""
         for at, read in self._readers:
             stored[at] = read(stored[at])
-        if self._is_nested:
-            kwargs = {name: _filled(each, stored) for name, each in self._kwargs.items()}
-            return self._kernel(*(_filled(each, stored) for each in self._args), **kwargs)
-        args = self._args.copy()
-        for at, position in self._slots:
-            args[at] = stored[position]
-        return self._kernel(*args, **self._kwargs)
+        if self._rest is not None:
+            return self._kernel(*stored, *self._rest, **self._kwargs)
+        args = [stored[each[0]] if type(each) is OperandSlot else _filled(each, stored) for each in self._args]
+        return self._kernel(*args, **{name: _filled(each, stored) for name, each in self._kwargs.items()})
 
     def to_store(self, result: Any) -> list[torch.Tensor]:
         """A kernel may choose other strides for another number of rows. Such a result is copied."""
         parts = []
         for position, geometry in self._outputs:
             part = result[position] if type(result) in (tuple, list) else result
-            if geometry is not None and (
-                part.stride() != geometry[1] or part.dtype is not geometry[3] or part.storage_offset()
-            ):
-                part = _conformed(part, geometry)
-            parts.append(part)
+            if geometry is None:
+                parts.append(part)
+            elif part.dtype is not geometry.dtype or part.storage_offset():
+                parts.append(placement.copy_as(part, geometry))
+            elif (stride := part.stride()) == geometry.stride or geometry.has_strides(stride):
+                # Only a dimension of size 1 can have another stride here, and no view of the storage depends on that.
+                parts.append(part)
+                self.stride = stride if part is result else None
+            else:
+                parts.append(placement.copy_as(part, geometry))
         return parts
 
 
@@ -152,12 +164,6 @@ def _for_rank(value: Any, rank: int) -> Any:
     if type(value) is MemoryFormat:
         return getattr(torch, value.name)
     return value.values[rank] if type(value) is ByRank else value
-
-
-def _conformed(part: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    if part.dtype is geometry.dtype and not part.storage_offset() and geometry.has_strides(part.stride()):
-        return placement.view_of(part, geometry)
-    return placement.copy_as(part, geometry)
 
 
 def _filled(value: Any, stored: list[Any]) -> Any:

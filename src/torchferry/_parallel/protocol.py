@@ -1,9 +1,9 @@
 """The instructions that the caller streams to its replicas, and their answers.
 
 Every replica gets the same instructions, in batches, and follows them in order. They name tensors and programs by
-number. The commonest instruction is a plain tuple, which pickles fastest:
+number. The commonest instruction is a plain list, which pickles fastest:
 
-    (program, number of its first output, number of each operand ...)
+    [program, number of its first output, number of each operand ...]
 
 Tensor data goes by collectives. An instruction that names a collective is the last of its batch, and the caller enters
 that collective as soon as it has sent the batch. So neither side can wait for something that the other holds back.
@@ -52,10 +52,20 @@ class Put(NamedTuple):
     is_on_host: bool
 
 
-class Broadcast(NamedTuple):
-    """Whole tensors, one after another in one buffer: the number, the bytes and the dtype of each."""
+class Cast(NamedTuple):
+    """Makes a copy of another tensor, in this dtype."""
 
-    entries: list[tuple[int, int, torch.dtype]]
+    number: int
+    source: int
+    dtype: torch.dtype
+
+
+class Broadcast(NamedTuple):
+    """Whole tensors of one dtype, one after another in one buffer."""
+
+    numbers: list[int]
+    sizes: list[int]
+    dtype: torch.dtype
 
 
 class Scatter(NamedTuple):
@@ -86,6 +96,10 @@ class AllReduce(NamedTuple):
     number: int
     geometry: Geometry
     precision: torch.dtype
+
+
+class Rewind(NamedTuple):
+    """All that has gone through shared memory has been read, and the space can be used again."""
 
 
 class Forgive(NamedTuple):

@@ -22,9 +22,10 @@ from torchferry._compat import dispatch, flags
 from torchferry._devices import accelerator, rng
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._parallel import kernels, placement, protocol
-from torchferry._parallel.group import Group, part_sizes
+from torchferry._parallel.group import AnyGroup, join, part_sizes
 from torchferry._parallel.placement import Chunks, Geometry, Rows
 from torchferry._parallel.program import KernelCall, Operand, Program
+from torchferry._parallel.shared_memory import SharedMemoryGroup
 from torchferry._workers import threads
 from torchferry._workers.errors import CapturedError
 from torchferry._workers.link import Link
@@ -71,9 +72,9 @@ class ReplicaRole(Role):
             accelerator.choose(device)
             if device.type == "cpu":
                 keep_freed_memory()
-            store = self.rendezvous.store(next(iter(worker_ctx.descriptors), None))
             link.report(protocol.Started())
-            replica = _Replica(link, Group(store, self.rank, self.size, device, self.rendezvous.backend))
+            fd = next(iter(worker_ctx.descriptors), None)
+            replica = _Replica(link, join(self.rendezvous, fd, self.rank, self.size, device))
             replica.serve()
         except EOFError:
             os._exit(0)
@@ -102,7 +103,7 @@ class _Values(dict[int, Any]):
 
 
 class _Replica:
-    def __init__(self, link: Link, group: Group) -> None:
+    def __init__(self, link: Link, group: AnyGroup) -> None:
         self._link, self._group, self._rank, self._device = link, group, group.rank, group.device
         self._values = _Values()
         #: The first error that the caller has not heard of.
@@ -126,7 +127,9 @@ class _Replica:
             protocol.AllReduce: self._all_reduce,
             protocol.Forgive: self._forgive,
             protocol.Confirm: self._confirm,
-            tuple: self._run,
+            protocol.Cast: self._cast,
+            protocol.Rewind: self._rewind,
+            list: self._run,
         }
         while True:
             for instruction in pickle.loads(self._link.next_bytes()):
@@ -148,23 +151,32 @@ class _Replica:
 
     def _run(self, number: int, first: int, *operands: int) -> None:
         values = self._values
-        program, stored = values[number], [values[each] for each in operands]
-        step = program.step
+        program, stored = values[number], list(map(values.__getitem__, operands))
         failure = next((each for each in stored if type(each) is _Failure), None) if self._has_failures else None
-        parts: list[Any] = [failure] * len(step.outputs)
         if failure is None and not program.is_idle:
-            if step.default_dtype is not self._default_dtype:
-                torch.set_default_dtype(step.default_dtype)
-                self._default_dtype = step.default_dtype
+            if program.step.default_dtype is not self._default_dtype:
+                self._default_dtype = program.step.default_dtype
+                torch.set_default_dtype(self._default_dtype)
             try:
-                parts = program.to_store(program.run(stored))
+                result = program.run(stored)
+                if program.stride is not None and result.stride() == program.stride:
+                    values[first] = result
+                else:
+                    values.update(enumerate(program.to_store(result), first))
+                return
             except Exception as error:
                 failure, self._has_failures = _Failure(CapturedError.capture(error)), True
-                self.error, parts = self.error or failure.error, [failure] * len(parts)
-        for at, part in enumerate(parts, first):
-            values[at] = part
-        if failure is not None and step.written is not None:
-            values[operands[step.written]] = failure
+                self.error = self.error or failure.error
+        values.update(dict.fromkeys(range(first, first + len(program.step.outputs)), failure))
+        if failure is not None and program.step.written is not None:
+            values[operands[program.step.written]] = failure
+
+    def _cast(self, number: int, source: int, dtype: torch.dtype) -> None:
+        self._values[number] = self._values[source].to(dtype, copy=True)
+
+    def _rewind(self) -> None:
+        assert isinstance(self._group, SharedMemoryGroup)
+        self._group.rewind()
 
     def _forgive(self) -> None:
         self.error = None
@@ -179,43 +191,37 @@ class _Replica:
         tensor = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device=device)
         self._values[number] = tensor
 
-    def _expect(self, work: Any, data: torch.Tensor, entries: list[tuple[int, int, torch.dtype]]) -> None:
+    def _expect(self, work: Any, data: torch.Tensor, numbers: list[int], sizes: list[int]) -> None:
         values = self._values
 
         def arrive() -> None:
-            work.wait()
-            parts = data[: sum(size for _, size, _ in entries)].split_with_sizes([size for _, size, _ in entries])
-            for (number, size, dtype), part in zip(entries, parts, strict=True):
+            self._group.wait(work)
+            for number, part in zip(numbers, kernels.unpacked(data, sizes), strict=True):
                 if values.arriving.get(number) is arrive:  # otherwise it has been freed, or sent again
                     del values.arriving[number]
-                    # Its own storage, since one tensor that stays would otherwise keep the whole buffer.
-                    own = part if len(entries) == 1 else part.clone()
-                    values[number] = placement.view_of(own, Geometry.flat(size // dtype.itemsize, dtype))
+                    values[number] = part
 
-        for number, _, _ in entries:
-            values.pop(number, None)
-            values.arriving[number] = arrive
+        values.arriving.update(dict.fromkeys(numbers, arrive))
 
-    def _broadcast(self, entries: list[tuple[int, int, torch.dtype]]) -> None:
-        for number, _, _ in entries:
-            self._values.pop(number, None)  # first, so that its memory can serve for the new values
-        data = self._group.buffer(sum(size for _, size, _ in entries))
-        self._expect(self._group.broadcast(data), data, entries)
+    def _broadcast(self, numbers: list[int], sizes: list[int], dtype: torch.dtype) -> None:
+        self._free(numbers)  # first, so that their memory can serve for the new values
+        data = torch.empty(sum(sizes), dtype=dtype, device=self._device)
+        self._expect(self._group.broadcast(data), data, numbers, sizes)
 
     def _scatter(self, number: int, nbytes: int, chunks: Chunks, dtype: torch.dtype) -> None:
-        sizes = part_sizes(nbytes, chunks)
-        data = self._group.buffer(max(sizes))
-        own = sizes[self._rank] if self._rank < len(sizes) else 0
-        self._expect(self._group.scatter(data), data, [(number, own, dtype)])
+        self._free([number])
+        data = torch.empty(max(part_sizes(nbytes, chunks)), dtype=torch.uint8, device=self._device)
+        self._expect(self._group.scatter(data), placement.view_of(data, Geometry.flat(0, dtype)), [number], [])
 
     def _gather(self, number: int, view: Operand) -> None:
         stored = self._values[number]
-        self._group.gather(rows_to_send(stored if torch.is_tensor(stored) else None, view, self._group)).wait()
+        own = rows_to_send(stored if torch.is_tensor(stored) else None, view, self._group)
+        self._group.wait(self._group.gather(own))
 
     def _terms(self, number: int, size: int, dtype: torch.dtype) -> torch.Tensor:
         if torch.is_tensor(stored := self._values[number]):
-            return placement.view_of(stored, Geometry.flat(size, dtype))
-        return self._group.buffer(size, dtype).zero_()
+            return stored.as_strided((size,), (1,))
+        return torch.zeros(size, dtype=dtype, device=self._device)
 
     def _reduce(self, numbers: list[int], sizes: list[int], dtype: torch.dtype) -> None:
         terms = [self._terms(number, size, dtype) for number, size in zip(numbers, sizes, strict=True)]
@@ -227,12 +233,12 @@ class _Replica:
     def _all_reduce(self, number: int, geometry: Geometry, precision: torch.dtype) -> None:
         size = geometry.nbytes // geometry.dtype.itemsize
         terms = self._terms(number, size, placement.accumulating(geometry.dtype))
-        self._group.reduce(terms, to_all=True).wait()
+        self._group.wait(self._group.reduce(terms, to_all=True))
         if type(self._values[number]) is not _Failure:
             self._values[number] = kernels.completed_sum(terms, geometry, precision)
 
 
-def rows_to_send(stored: torch.Tensor | None, view: Operand, group: Group) -> torch.Tensor:
+def rows_to_send(stored: torch.Tensor | None, view: Operand, group: AnyGroup) -> torch.Tensor:
     """A process's bytes for a `Gather`, padded to the largest part. Without a tensor they are only padding."""
     packed, rows = view.geometry.packed(), view.wanted
     assert isinstance(rows, Rows)
@@ -240,8 +246,8 @@ def rows_to_send(stored: torch.Tensor | None, view: Operand, group: Group) -> to
     assert chunks is not None
     sizes = part_sizes(packed.nbytes, chunks)
     if stored is None:
-        return group.buffer(max(sizes))
+        return torch.empty(max(sizes), dtype=torch.uint8, device=group.device)
     read, own = view.reader(group.rank, group.device), placement.local_view(packed, chunks, group.rank, rows)
     part = stored if read is None else read(stored)
     data = placement.bytes_of(part if own.has_strides(part.stride()) else placement.copy_as(part, own), own.nbytes)
-    return data if len(data) == max(sizes) else torch.cat([data, group.buffer(max(sizes) - len(data))])
+    return data if len(data) == max(sizes) else torch.cat([data, data.new_empty(max(sizes) - len(data))])

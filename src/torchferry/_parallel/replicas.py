@@ -1,7 +1,7 @@
 """The caller's side of its replicas: it starts them, streams instructions to them, and notices when one has died.
 
 Ctrl-C may come between any two lines of the caller. Adding an instruction to the queue is atomic. Writing a batch, and
-entering the collective that it ends with, are done in `atomically`, which puts the interrupt off. Waiting is not, and
+entering the collective that it ends with, are done in `_atomically`, which puts the interrupt off. Waiting is not, and
 an interrupted wait can simply be repeated. So an interrupt loses no value.
 
 A replica's death ends them all, since the group cannot be mended. The object then only says what has been lost, and the
@@ -13,7 +13,6 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import ctypes
-import datetime
 import itertools
 import multiprocessing.connection
 import os
@@ -30,8 +29,10 @@ from torchferry._compat import flags
 from torchferry._devices import accelerator
 from torchferry._launch import events, failures, groups
 from torchferry._launch.local.rendezvous import Rendezvous
+from torchferry._parallel import group as collectives
 from torchferry._parallel import protocol, replica
-from torchferry._parallel.group import Group
+from torchferry._parallel.group import PATIENCE, AnyGroup, Group
+from torchferry._parallel.shared_memory import SharedMemoryGroup
 from torchferry._pickling import packing, script
 from torchferry._pickling.destination import Destination
 from torchferry._pickling.pack_context import Route
@@ -45,10 +46,10 @@ T = TypeVar("T")
 
 #: Held while a thread runs a split operator or moves a split tensor. It keeps the instructions in one order.
 LOCK = threading.RLock()
-#: How often a wait for a collective looks for Ctrl-C and for dead replicas.
-_PATIENCE = datetime.timedelta(milliseconds=50)
+#: Shared memory that has grown to this size is used again, even if the caller has to wait for that.
+_MOST_SHARED_BYTES = 1 << 30
 #: A batch is sent once it has this much work, or this many instructions. Sending takes as long as a few operators.
-_WORK_AT_ONCE, _INSTRUCTIONS_AT_ONCE = 1 << 20, 64
+_WORK_AT_ONCE, _INSTRUCTIONS_AT_ONCE = 1 << 20, 128
 
 
 class Devices(NamedTuple):
@@ -63,7 +64,7 @@ class _Processes:
 
     def __init__(self) -> None:
         self.pid, self.workers = os.getpid(), list[Worker]()
-        self.group: Group | None = None
+        self.group: AnyGroup | None = None
         self.messages: list[tuple[int, Any]] = []
         self.resources = contextlib.ExitStack()
         self.dispatcher = Dispatcher(lambda worker, message, _: self.messages.append((self.rank_of(worker), message)))
@@ -106,6 +107,9 @@ class Replicas:
         self.number = next(self._numbers_of_groups)
         #: The instructions that have yet to be sent.
         self.queue: list[Any] = []
+        #: The numbers of the storages that have become whole since the last batch.
+        self.freed: list[int] = []
+        self._has_caught_up = False
         #: Why the replicas are gone, once they are.
         self.fate: str | None = None
         #: A measure of the work that has been shared out, in elements read and written.
@@ -128,9 +132,9 @@ class Replicas:
             self._close()
             raise
 
-    def _start(self, devices: Devices) -> Group:
-        processes, is_shared = self._processes, len(set(devices.each)) < self.size
-        rendezvous = Rendezvous.open(accelerator.backend(self.device, is_shared=is_shared), None, processes.resources)
+    def _start(self, devices: Devices) -> AnyGroup:
+        processes = self._processes
+        rendezvous = Rendezvous.open(collectives.backend_for(devices.each), None, processes.resources)
         count = threads.threads_for(self.size)
         roles = [
             replica.ReplicaRole(rank, self.size, str(device), dict(devices.variables), rendezvous, count)
@@ -146,23 +150,24 @@ class Replicas:
         def join() -> None:
             try:
                 accelerator.choose(self.device)
-                group = Group(rendezvous.store(rendezvous.fd), 0, self.size, self.device, rendezvous.backend)
+                group = collectives.join(rendezvous, rendezvous.fd, 0, self.size, self.device)
             except BaseException as error:
                 joined.set_exception(error)
             else:
                 joined.set_result(group)
 
         # In a thread, because nothing interrupts it, and it would wait without end for a replica that has just died.
-        joined: concurrent.futures.Future[Group] = concurrent.futures.Future()
+        joined: concurrent.futures.Future[AnyGroup] = concurrent.futures.Future()
         with fork_safety.unused_in_forks(processes.resources):
             _context.start_hidden_thread(join)
-            while not concurrent.futures.wait([joined], _PATIENCE.total_seconds()).done:
+            while not concurrent.futures.wait([joined], PATIENCE.total_seconds()).done:
                 self._listen(0)
         with self._watching():
             processes.group = group = joined.result()
-        if group.is_native:
-            _context.start_hidden_thread(processes.abort_after_a_death, group)
-        groups.settle_at_exit()
+        if isinstance(group, Group):
+            groups.settle_at_exit()
+            if group.is_native:
+                _context.start_hidden_thread(processes.abort_after_a_death, group)
         return group
 
     def state(self, kind: type[T]) -> T:
@@ -200,18 +205,6 @@ class Replicas:
             raise failures.RankError(f"This tensor is lost. Some of it was in the replicas, and {self.fate}")
 
     @contextlib.contextmanager
-    def atomically(self) -> Iterator[None]:
-        """For lines that must not stop halfway. If an error stops them all the same, the replicas are given up."""
-        self.check()
-        with interrupts.Postponed():
-            try:
-                with self._watching():
-                    yield
-            except BaseException as error:
-                self._give_up(f"a {type(error).__name__} left them out of step with this process.")
-                raise
-
-    @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         """A broken connection and a failed collective are only signs of a death, which is raised in their place."""
         try:
@@ -221,7 +214,7 @@ class Replicas:
                 self._listen(1)
             raise
 
-    def submit(self, instruction: tuple[int, ...], work: int) -> None:
+    def submit(self, instruction: list[int], work: int) -> None:
         """Queues an operator that the caller is about to run. The replicas must not start much later than it does."""
         self.queue.append(instruction)
         self.work += work
@@ -229,37 +222,55 @@ class Replicas:
             self.flush()
 
     def flush(self) -> None:
-        if self.queue or self._dropped:
-            with self.atomically():
-                self._write()
+        if self.queue or self._dropped or self.freed:
+            self._atomically(self._write)
 
-    def _write(self) -> None:
-        batch, self.queue, dropped = self.queue, [], self._dropped
-        self._work_sent = self.work
-        if dropped:  # last, since the instructions may still name them
-            batch.append(protocol.Free([self._numbered.pop(dropped.pop()) for _ in range(len(dropped))]))
+    def enter(self, instruction: object, collective: Callable[[], T], *, only_sends: bool = False) -> T:
+        """Has the replicas enter a collective, and calls `collective` to enter it here."""
+        shared = self.group if isinstance(self.group, SharedMemoryGroup) else None
+        is_full = shared is not None and shared.used > _MOST_SHARED_BYTES and shared.can_rewind()
+        if is_full and not self._has_caught_up and (error := self.confirm([])[0]):
+            raise error
+
+        def enter() -> T:
+            if shared is not None and self._has_caught_up and shared.can_rewind():
+                self.queue.append(protocol.Rewind())
+                shared.rewind()
+            self._has_caught_up = False
+            # What the caller has only written to shared memory lies ready whenever the replicas come to it.
+            self.queue.append(instruction) if shared is not None and only_sends else self._write(instruction)
+            return collective()
+
+        return self._atomically(enter)
+
+    def _write(self, *last: object) -> None:
+        batch, freed, dropped = [*self.queue, *last], self.freed, self._dropped
+        self.queue, self.freed, self._work_sent = [], [], self.work
+        freed += [self._numbered.pop(dropped.pop()) for _ in range(len(dropped))]
+        if freed:  # last, since the instructions may still name them
+            batch.append(protocol.Free(freed))
         data = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
         for worker in self._processes.workers:
             worker.connection.send_bytes(data)
 
-    def enter(self, instruction: object, collective: Callable[[], Any]) -> Any:
-        """Has the replicas enter a collective, enters it here, and returns its work."""
-        with self.atomically():
-            self.queue.append(instruction)
-            self._write()
-            return collective()
+    def _atomically(self, function: Callable[[], T]) -> T:
+        """For what must not stop halfway. If an error stops it all the same, the replicas are given up."""
+        self.check()
+        with interrupts.Postponed():
+            try:
+                return function()
+            except BaseException as error:
+                try:
+                    with self._watching():
+                        raise
+                finally:
+                    self._give_up(f"a {type(error).__name__} left them out of step with this process.")
 
     def wait(self, work: Any) -> None:
         """Until this process's later operators can use what a collective has written."""
         self.check()
         with self._watching():
-            # `work.is_completed` takes a lock and keeps the GIL, and gloo's thread can hold that lock and want the GIL.
-            while not self.group.is_native and not work.get_future().done():
-                try:
-                    work.wait(_PATIENCE)
-                except RuntimeError:
-                    self._listen(0)
-            work.wait()
+            self.group.wait(work, self.check_alive)
 
     def confirm(self, numbers: Sequence[int]) -> tuple[BaseException | None, dict[int, BaseException]]:
         """Waits until the replicas have caught up, so that a value may reach the script.
@@ -271,6 +282,7 @@ class Replicas:
         answers = self._hear_all(
             lambda message: isinstance(message, protocol.Confirmation) and message.serial == serial
         )
+        self._has_caught_up = True
         new = next((_rebuilt(status.error, rank) for rank, status in answers if status.error), None)
         return new, {n: _rebuilt(error, rank) for rank, status in answers for n, error in status.failed.items()}
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchferry._compat import autograd, dispatch
-from torchferry._parallel import rules
+from torchferry._parallel import copies, rules
 from torchferry._parallel.calls import ModuleCall
 from torchferry._parallel.operation import Lead, Operator
 from torchferry._parallel.placement import Rows
@@ -39,7 +39,9 @@ Starter = Callable[[ModuleCall, dict[str, Any]], Start | None]
 
 
 def _is_weight(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and type(dispatch.view_base(value)) is torch.nn.Parameter
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_nested:
+        return False
+    return type(dispatch.view_base(value)) is torch.nn.Parameter or copies.is_cast(value)
 
 
 def _factor_of(call: ModuleCall, name: str, dim: int, size: int) -> Start | None:
@@ -142,22 +144,28 @@ _STARTERS: dict[str, Starter] = {
 #: The operators that show where the batch is: the argument, and the dimension that it is a factor of.
 _BY_BATCH = {"bmm": ("self", 0), "baddbmm": ("batch1", 0), "mkldnn_rnn_layer": ("input", 1)}
 _BY_BATCH |= dict.fromkeys(rules.ATTENTION_KERNELS, ("query", 0))
-#: A linear layer flattens its input with one of these, and only the product that follows has a weight.
-_FLATTENING = ("view", "_unsafe_view")
+#: These start nothing, but `note` has a use for them.
+NOTED = ("view", "_unsafe_view", "_to_copy")
 
 
 def may_start(operator: Operator) -> bool:
     """Whether this file has any use for a call of the operator that has no split operand."""
     is_layer = not operator.has_plans and len(operator.schema.arguments) > 1
-    return is_layer or operator.is_composite or operator.name in (*_STARTERS, *_FLATTENING, "div")
+    return is_layer or operator.is_composite or operator.name in (*_STARTERS, *NOTED, "div")
+
+
+def note(operator: Operator, call: ModuleCall, source: torch.Tensor, result: torch.Tensor) -> None:
+    """A linear layer flattens its input and autocast casts its weight, before the product that could start a split."""
+    if operator.name != "_to_copy":
+        call.flattened = source.shape
+    elif type(source) is torch.nn.Parameter:
+        copies.note_cast(source, result)
 
 
 def choose(
     operator: Operator, call: ModuleCall, args: Any, kwargs: dict[str, Any], *, is_restarting: bool
 ) -> Start | None:
     """`is_restarting` says that the operands were split, along a dimension that this operator needs all of."""
-    if operator.name in _FLATTENING:
-        call.flattened = args[0].shape
     if (starter := _STARTERS.get(operator.name)) is None:
         return None
     given = operator.named(args, kwargs)

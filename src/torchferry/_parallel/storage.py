@@ -42,27 +42,20 @@ class SplitStorage:
 
     def become_whole(self, memory: torch.Tensor) -> None:
         self.local, self.layout = memory, None
-        self.replicas.queue.append(protocol.Free([self.number]))
+        self.replicas.freed.append(self.number)
 
     def is_lost(self) -> bool:
         return self.layout is not None and (type(self.layout) is Lost or self.replicas.fate is not None)
 
 
-def _confirm(storages: Sequence[SplitStorage]) -> None:
+def _confirm(storages: Sequence[SplitStorage]) -> BaseException | None:
+    """Marks those that are lost. Returns the replicas' first new error, which may be about any other tensor."""
     error, failed = storages[0].replicas.confirm([each.number for each in storages])
-    _note_failures(storages, failed)
-    if error is not None:
-        raise error
-    for each in storages:
-        if type(each.layout) is Lost:
-            raise each.layout.fresh_error()
-
-
-def _note_failures(storages: Sequence[SplitStorage], failed: dict[int, BaseException]) -> None:
     for each in storages:
         if each.number in failed:
             failures.add_note(failed[each.number], "This tensor is lost, since that error left some of it uncomputed.")
             each.layout = Lost(failed[each.number])
+    return error
 
 
 @dispatch.on_kernels
@@ -72,15 +65,18 @@ def gather(storage: SplitStorage, view: Form) -> torch.Tensor:
     assert isinstance(view.placement, Rows)
     chunks = placement.chunks_for(packed, view.placement)
     assert chunks is not None
-    operand = Operand(view.geometry, view.layout, view.placement, view.is_base)
+    operand = Operand.of(view, view.placement)
     replicas.check()
     own = replica.rows_to_send(storage.local, operand, replicas.group)
     table = own.new_empty(replicas.size, len(own))
     work = replicas.enter(protocol.Gather(storage.number, operand), lambda: replicas.group.gather(own, table))
-    _confirm([storage])
+    if (error := _confirm([storage])) is not None:
+        raise error
+    settle(storage)
     replicas.wait(work)
+    whole = placement.view_of(group.from_table(table, packed.nbytes, chunks), packed)
     replicas.synchronize()
-    return placement.view_of(group.from_table(table, packed.nbytes, chunks), packed)
+    return whole
 
 
 class Sum:
@@ -89,50 +85,64 @@ class Sum:
     @dispatch.on_kernels
     def __init__(self, storages: Sequence[SplitStorage], *, to_all: bool = False) -> None:
         """With `to_all`, every process gets the sum of the one storage. Otherwise only the caller does."""
-        self._replicas = replicas = storages[0].replicas
-        self._storages, self._to_all = storages, to_all
+        self.replicas = replicas = storages[0].replicas
+        self.storages, self.to_all = storages, to_all
         self._precisions = [each.layout.precision for each in storages if isinstance(each.layout, Partial)]
-        terms = [placement.view_of(each.local, _flat(each.local)) for each in storages]
-        self._sizes, self._total = list(map(len, terms)), torch.cat(terms) if len(terms) > 1 else terms[0]
+        self._sizes = [each.local.numel() for each in storages]
+        terms = [each.local.as_strided((size,), (1,)) for each, size in zip(storages, self._sizes, strict=True)]
+        self._total = torch.cat(terms) if len(terms) > 1 else terms[0]
         instruction: Any = protocol.Reduce([each.number for each in storages], self._sizes, self._total.dtype)
         if to_all:
             instruction = protocol.AllReduce(storages[0].number, storages[0].form.geometry, self._precisions[0])
-        with replicas.atomically():
-            self._work = replicas.enter(instruction, lambda: replicas.group.reduce(self._total, to_all=to_all))
+
+        def collective() -> None:
+            self._work = replicas.group.reduce(self._total, to_all=to_all)
             for each in storages:
                 each.local, each.layout = self._total, self
 
-    @dispatch.on_kernels
-    def finish(self) -> None:
-        """It can be called again after an interrupt."""
-        replicas, error = self._replicas, None
-        if not self._to_all:
-            error, failed = replicas.confirm([each.number for each in self._storages])
-            _note_failures(self._storages, failed)
-        replicas.wait(self._work)
-        if not self._to_all:
-            replicas.synchronize()
-        totals = self._total.split_with_sizes(self._sizes)
-        for each, total, precision in zip(self._storages, totals, self._precisions, strict=True):
-            if each.layout is self:
-                # A gradient in a view of the bucket would be saved with all the others.
-                whole = kernels.completed_sum(total.clone() if totals[1:] else total, each.form.geometry, precision)
-                if self._to_all:
-                    each.local, each.layout = whole, Replicated(replicas.size)
-                else:
-                    each.become_whole(whole)
-        if error is not None:
-            raise error
+        replicas.enter(instruction, collective)
+
+    def results(self) -> list[torch.Tensor]:
+        """Waits for the collective. It can be called again after an interrupt."""
+        self.replicas.wait(self._work)
+        parts = zip(self.storages, kernels.unpacked(self._total, self._sizes), self._precisions, strict=True)
+        return [kernels.completed_sum(total, each.form.geometry, precision) for each, total, precision in parts]
 
 
-def _flat(tensor: torch.Tensor) -> placement.Geometry:
-    return placement.Geometry.flat(tensor.numel(), tensor.dtype)
+@dispatch.on_kernels
+def _finish_replicating(pending: Sum) -> None:
+    [storage], [whole] = pending.storages, pending.results()
+    storage.local, storage.layout = whole, storage.form.with_layout(Replicated(pending.replicas.size)).layout
+
+
+@dispatch.on_kernels
+def finish_sums(storages: Sequence[SplitStorage]) -> None:
+    """Makes those whole that are being added up, or that the caller has all of, with one wait for the device."""
+    error = None
+    for each in storages:
+        if isinstance(each.layout, Sum) and each.layout.to_all:
+            _finish_replicating(each.layout)
+    unfinished = [each for each in storages if type(each.layout) in (Sum, Replicated) and each.replicas.fate is None]
+    for replicas in {each.replicas for each in unfinished}:
+        own = [each for each in unfinished if each.replicas is replicas]
+        sums = list(dict.fromkeys(each.layout for each in own if isinstance(each.layout, Sum)))
+        wholes = {each: each.local for each in own if type(each.layout) is Replicated}
+        error = _confirm([*wholes, *(each for pending in sums for each in pending.storages)]) or error
+        for pending in sums:
+            pairs = zip(pending.storages, pending.results(), strict=True)
+            wholes.update((each, whole) for each, whole in pairs if each.layout is pending)
+        replicas.synchronize()
+        for each, whole in wholes.items():
+            if type(each.layout) is not Lost:
+                each.become_whole(whole)
+    if error is not None:
+        raise error
 
 
 def settle(storage: SplitStorage) -> None:
     """Ends any collective that a storage is in, and raises if it is lost."""
     if isinstance(storage.layout, Sum):
-        storage.layout.finish()
+        _finish_replicating(storage.layout) if storage.layout.to_all else finish_sums([storage])
     if type(storage.layout) is Lost:
         raise storage.layout.fresh_error()
     if storage.layout is not None:
@@ -142,16 +152,7 @@ def settle(storage: SplitStorage) -> None:
 def replicate(storage: SplitStorage) -> None:
     """Gives every process all of a partial sum. On an accelerator, nobody's Python waits for that."""
     if type(storage.layout) is Partial:
-        Sum([storage], to_all=True).finish()
-
-
-def confirm_replicated(storages: Sequence[SplitStorage]) -> None:
-    """The caller has all of these already, and needs only to know that the replicas' terms in them were sound."""
-    for replicas in {each.replicas for each in storages}:
-        _confirm(own := [each for each in storages if each.replicas is replicas])
-        replicas.synchronize()
-        for each in own:
-            each.become_whole(each.local)
+        _finish_replicating(Sum([storage], to_all=True))
 
 
 def replace_if_lost(storage: SplitStorage, view: Form) -> None:
@@ -161,13 +162,15 @@ def replace_if_lost(storage: SplitStorage, view: Form) -> None:
 
 
 def make_whole(storage: SplitStorage) -> None:
+    if storage.layout is None:
+        return
     settle(storage)
     if isinstance(storage.layout, Chunks):
         storage.become_whole(gather(storage, storage.form))
-    elif isinstance(storage.layout, Partial):
-        Sum([storage]).finish()
+    elif isinstance(storage.layout, (Partial, Replicated)):
+        if isinstance(storage.layout, Partial):
+            Sum([storage])
+        finish_sums([storage])
         settle(storage)
-    elif isinstance(storage.layout, Replicated):
-        confirm_replicated([storage])
     elif isinstance(storage.layout, Private):
         raise RuntimeError("This tensor is a kernel's workspace. Under torchferry.parallel each process has its own.")

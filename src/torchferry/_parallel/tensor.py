@@ -154,7 +154,8 @@ for _name in ("apply_", "map_", "map2_"):
 
 
 def wrap(memory: SplitStorage, form: Form) -> SplitTensor:
-    tensor = dispatch.make_wrapper(SplitTensor, *form.geometry, form.device)
+    tensor: SplitTensor = dispatch.new_wrapper(SplitTensor, *form.arguments)
+    dispatch.guard_address(tensor)
     tensor._ferry_storage, tensor._ferry_form = memory, form
     return tensor
 
@@ -182,7 +183,7 @@ def note_replication(tensor: object) -> bool:
     if type(tensor) is not SplitTensor or not isinstance(layout := tensor._ferry_storage.layout, placement.Replicated):
         return False
     before, tensor._ferry_form = tensor._ferry_form, tensor._ferry_form.with_layout(layout)
-    return before.layout != layout
+    return before.layout is not layout
 
 
 def placement_of(tensor: torch.Tensor) -> placement.Placement | None:
@@ -230,6 +231,14 @@ def alias(tensor: SplitTensor) -> torch.Tensor:
     make_whole(tensor)
     plain: torch.Tensor = torch.ops.aten.alias.default(tensor)
     return plain
+
+
+def whole_view(tensor: SplitTensor) -> torch.Tensor:
+    """Like `alias`, but it leaves the wrapper to find its memory when it is next used. Call it `on_kernels`."""
+    if (memory := tensor._ferry_storage) is _OWN_MEMORY:
+        return alias(tensor)
+    storage.make_whole(memory)
+    return placement.view_of(memory.local, tensor._ferry_form.geometry)
 
 
 def read(tensor: SplitTensor) -> torch.Tensor:

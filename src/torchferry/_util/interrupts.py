@@ -1,8 +1,12 @@
 """Keeps Ctrl-C out of the few lines that must run whole, such as those that read one message."""
 
+import importlib
 import signal
 import threading
 from typing import Any
+
+#: What `signal` wraps. The wrappers try to turn each handler into an enum, which takes ten times as long as the call.
+_native: Any = importlib.import_module("_signal")
 
 
 class Postponed:
@@ -11,12 +15,12 @@ class Postponed:
     def __enter__(self) -> None:
         self._came: list[Any] = []
         is_main = threading.current_thread() is threading.main_thread()
-        self._handler = signal.getsignal(signal.SIGINT) if is_main else None
+        self._handler = _native.getsignal(signal.SIGINT) if is_main else None
         if callable(self._handler):
-            signal.signal(signal.SIGINT, lambda *arguments: self._came.append(arguments))
+            _native.signal(signal.SIGINT, lambda *arguments: self._came.append(arguments))
 
     def __exit__(self, *_: object) -> None:
         if callable(self._handler):
-            signal.signal(signal.SIGINT, self._handler)
+            _native.signal(signal.SIGINT, self._handler)
             if self._came:
                 self._handler(*self._came.pop())
