@@ -1,12 +1,14 @@
 """Importing this gives torch an accelerator called "sim", on its PrivateUse1 backend. It cannot be taken away again.
 
 Its tensors are plain `torch.Tensor`s that are not on the CPU. Their memory is the host's, with another device written
-on it through DLPack, and each operation runs on CPU views of that memory. It copies what is awkward about CUDA:
+on it, and each operation runs on CPU views of that memory. It copies what is awkward about CUDA:
 
 - It starts on first use, and a fork of a process that has started it cannot use it.
 - An operation on tensors of two devices raises, and so does one that needs more memory than `runtime.limit`.
 - Each device has a generator. Seeds and states that are set before the start are put off, and the seeds then win.
-- SIM_VISIBLE_DEVICES chooses among its two devices.
+- SIM_VISIBLE_DEVICES chooses among its devices, of which there are two by default.
+- Autograd runs a backward pass on the first device in a thread of its own.
+- It has the kernels that only GPUs have (`gpu_kernels`), and counts what would take time on one (`counters`).
 
 Its backend, "simccl", copies NCCL. It takes no CPU tensor and gives ten minutes to a collective. A collective is only
 enqueued, and one whose peer has gone waits for ever.
@@ -25,6 +27,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from tests.devices import counters, gpu_kernels
 
 runtime = types.SimpleNamespace(pid=None, current=0, contexts=set(), generators={}, limit=None, enqueued=[])
 _put_off, _aborted = {"states": [], "seeds": []}, []
@@ -68,6 +72,8 @@ def _index(device):
 def _use(device):
     init()
     runtime.contexts.add(index := _index(device))
+    if index:  # torch's guard for a Python backend knows of one device's thread
+        torch.autograd.set_multithreading_enabled(False)
     return index
 
 
@@ -81,7 +87,7 @@ def set_device(device):
 
 
 def synchronize(device=None):
-    _use(device)
+    counters.wait(_use(device))
     _finish_collectives()
 
 
@@ -122,7 +128,6 @@ for _function in (
     setattr(_module, _function.__name__, _function)
 _module.runtime, _module._lazy_seed_tracker = runtime, types.SimpleNamespace(get_calls=lambda: _put_off["seeds"])
 _setup_privateuseone_for_python_backend("sim", backend_module=_module)
-torch.autograd.set_multithreading_enabled(False)  # torch's guard for a Python backend knows of one device's thread
 
 
 # Tensors
@@ -133,20 +138,41 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 _DLPACK_PRIVATE_USE = 12
 
 
-def _on_device(host, device):
-    """A tensor over the same memory."""
-    index = _use(device)
-    if runtime.limit is not None and host.untyped_storage().nbytes() > runtime.limit:
-        raise torch.OutOfMemoryError("sim out of memory")
-    if not host.numel():  # torch would look up the device of a null pointer
-        host = torch.empty(1, dtype=host.dtype, device="cpu").as_strided(host.shape, host.stride())
+def _through_dlpack(host, index):
     capsule = torch.utils.dlpack.to_dlpack(host)
     after_data = _capsule_pointer(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
     (ctypes.c_int32 * 2).from_address(after_data)[:] = _DLPACK_PRIVATE_USE, index
     return torch._C._from_dlpack(capsule)
 
 
-def _on_host(tensor):
+class _StorageImpl(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("methods", "references", "data", "deleter", "context")),
+        *(("device_type", ctypes.c_int8), ("device_index", ctypes.c_int8)),
+    )
+
+
+def _on_device(host, device):
+    """A tensor over the same memory. The storage itself changes its device, so that it can be copy-on-write."""
+    index, memory = _use(device), host.untyped_storage()
+    if runtime.limit is not None and memory.nbytes() > runtime.limit:
+        raise torch.OutOfMemoryError("sim out of memory")
+    if not host.numel():  # torch would look up the device of a null pointer
+        host = torch.empty(1, dtype=host.dtype, device="cpu").as_strided(host.shape, host.stride())
+        return _through_dlpack(host, index)
+    if not memory.resizable():  # it is a view of an operand
+        return _through_dlpack(host, index)
+    if memory.device.type == "cpu":
+        native = _StorageImpl.from_address(memory._cdata)
+        assert (native.data, native.device_type, native.device_index) == (memory.data_ptr(), 0, -1)
+        native.device_type, native.device_index = int(torch._C._autograd.DeviceType.PrivateUse1), index
+        counters.allocate(index, memory)
+    made = _through_dlpack(torch.empty(1, dtype=host.dtype, device="cpu"), index)
+    geometry = host.storage_offset(), host.shape, host.stride()
+    return torch.ops.aten.set_.source_Storage_storage_offset.redispatch(_CPU_KERNELS, made, memory, *geometry)
+
+
+def _on_host(tensor, is_written=True):
     """The same the other way. The view does not keep the memory alive."""
     if tensor.device.type != "sim":
         return tensor
@@ -154,8 +180,16 @@ def _on_host(tensor):
     host, memory = torch.empty(0, dtype=tensor.dtype, device="cpu"), tensor.untyped_storage()
     if tensor.shape == (0,):  # an operation may resize it, as its `out`
         return host
-    memory = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), torch.device("cpu"), memory.nbytes())
+    address = memory.data_ptr() if is_written else torch._C._data_address(tensor)
+    memory = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), memory.nbytes())
     return host.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _written(operator, args, kwargs):
+    """The ids of the tensors that an operation writes to. Schemas leave out the running statistics."""
+    given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
+    names = [each.name for each in operator._schema.arguments if each.is_write or each.name.startswith("running_")]
+    return {id(each) for each in tree_leaves([given.get(name) for name in names])}
 
 
 @contextlib.contextmanager
@@ -176,7 +210,11 @@ def _run_on_host(operator, *args, **kwargs):
     if len(devices) > 1 and "index" not in operator.name():
         raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} got {devices}")
     target = kwargs.get("device") or next(each for each in devices if each.type == "sim")
-    views = {key: _on_host(tensor) for key, tensor in tensors.items()}
+    written = _written(operator, args, kwargs)
+    views = {key: _on_host(tensor, key in written) for key, tensor in tensors.items()}
+    if torch.is_tensor(out := kwargs.get("out")) and not out.dim() and not out.is_cpu:
+        views[id(out)] = views[id(out)].clone()  # the operation may have to give it more memory
+    counters.run(_use(target), operator, tensors.values())
     args, kwargs = tree_map_only(torch.Tensor, lambda tensor: views[id(tensor)], (args, kwargs))
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
     with _drawing_from(_generator(_use(target))) if is_random else contextlib.nullcontext():
@@ -184,6 +222,8 @@ def _run_on_host(operator, *args, **kwargs):
     for key, tensor in tensors.items():
         if tensor.shape != views[key].shape:
             tensor.data = _on_device(views[key], tensor.device)
+        elif tensor is out and not out.dim():
+            _on_host(out).copy_(views[key])
     originals = {id(view): tensors[key] for key, view in views.items()}
     return tree_map_only(
         torch.Tensor, lambda t: originals[id(t)] if id(t) in originals else _on_device(t, target), result
@@ -192,7 +232,8 @@ def _run_on_host(operator, *args, **kwargs):
 
 def _copy_from(source, target, non_blocking=False):
     _finish_collectives()
-    _on_host(target).copy_(_on_host(source))
+    counters.copy(source, target)
+    _on_host(target).copy_(_on_host(source, is_written=False))
     return target
 
 
@@ -225,10 +266,29 @@ for _name in (  # torch's own kernels for these would want more of a backend tha
     *("convolution.default", "convolution_backward.default", "remainder.Scalar", "mse_loss.default"),
     # `torch.tensor` calls these with modes switched off, and a fallback in Python then fails if any mode is on.
     *("empty.memory_format", "empty_strided.default"),
+    *(f"{name}.default" for name in gpu_kernels.STAND_INS),
 ):
     _operator = functools.reduce(getattr, _name.split("."), torch.ops.aten)
     _aten.impl(_operator, functools.partial(_run_on_host, _operator), "PrivateUse1")
 torch.UntypedStorage.__new__ = _new_storage
+
+
+# Autocast
+
+
+def _autocast(operator, is_lowered, *args, **kwargs):
+    dtype = torch.get_autocast_dtype("sim") if is_lowered else torch.float32
+    cast = lambda each: each.to(dtype) if each.is_floating_point() and each.dtype is not torch.float64 else each
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
+        args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
+        return operator(*args, **kwargs)
+
+
+_every.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+_LOWERED = ("linear", "addmm", "mm", "matmul", "bmm", "baddbmm", "conv2d", "scaled_dot_product_attention")
+for _name in (*_LOWERED, "layer_norm", "cross_entropy_loss"):  # some of what CUDA's autocast does
+    _operator = getattr(torch.ops.aten, _name).default
+    _aten.impl(_operator, functools.partial(_autocast, _operator, _name in _LOWERED), "AutocastPrivateUse1")
 
 
 # Collectives
@@ -272,6 +332,7 @@ def _collective(operator, *args, **kwargs):
         torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, group._get_backend(torch.device("sim"))
     )
     _finish_collectives()
+    counters.enter_collective(operator, args)
     views = tree_map(lambda each: _on_host(each) if torch.is_tensor(each) else each, args)
     output = operator(*(hosts.boxed() if each is boxed else each for each in views), **kwargs)
     work = dist.Work.unbox(output[-1] if isinstance(output, tuple) else output)

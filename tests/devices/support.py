@@ -37,3 +37,8 @@ def device(index=0):
 
 def module():
     return torch.get_device_module(accelerator.kind())
+
+
+def where():
+    """The `device` for `parallel`: one for each process if there are enough, and otherwise the same for all."""
+    return device().type if module().device_count() > 1 else device()

@@ -11,7 +11,7 @@ import pytest
 
 import torchferry
 
-#: For each test: a file of the package, a piece of it, and what takes its place.
+#: For each test, or test/mechanism: a file of the package, a piece of it, and what takes its place.
 MUTATIONS = {
     "each_rank_has_its_own_device_and": ("_launch/devices.py", "device(kind, index) for", "device(kind, 0) for"),
     "device_is_chosen_before": ("_launch/local/rank.py", "accelerator.choose(_context.device())", "pass"),
@@ -54,6 +54,20 @@ MUTATIONS = {
     "layers_give_the_numbers": ("_parallel/changes.py", "if not dispatch.is_unwritten(tensor) or", "if"),
     "replica_has_its_own_device": ("_parallel/program.py", 'self._kwargs["device"] = device', "pass"),
     "outlives_a_replica": ("_parallel/replicas.py", "            group.abort()", "            pass"),
+    "ctrl_c_ends_a_backward": ("_parallel/module.py", "multithreading_enabled(False)", "multithreading_enabled(True)"),
+    "resnet_keeps/sums without a wait": (
+        "_parallel/storage.py",
+        "_finish_replicating(Sum([storage], to_all=to_all))",
+        "make_whole(storage)",
+    ),
+    "resnet_keeps/overlap": ("_parallel/gradients.py", "if self._bytes >= copies.BUCKET_BYTES:", "if False:"),
+    "resnet_keeps/buckets": ("_parallel/copies.py", "nbytes >= BUCKET_BYTES // 4", "True"),
+    "resnet_keeps/accumulation": ("_parallel/gradients.py", "return is_sum and", "return False and"),
+    "gpt2_under_autocast/table of positions": ("_parallel/reductions.py", " or _in_the_caller(op)", ""),
+    "gpt2_under_autocast/logits stay": ("_parallel/rules.py", "_softmax _log_softmax ", "_softmax "),
+    "gpt2_under_autocast/tied weights": ("_parallel/reductions.py", "if precision is torch.bfloat16:", "if False:"),
+    "lora_model_keeps/casts": ("_parallel/starts.py", "copies.note_cast(source, result)", "pass"),
+    "lora_model_keeps/frozen weights": ("_parallel/changes.py", "or not dispatch.mark_unwritten(tensor)", "or True"),
 }
 
 
@@ -61,6 +75,7 @@ MUTATIONS = {
 @pytest.mark.parametrize("test", MUTATIONS)
 def test_a_device_test_fails_when_its_code_is_broken(test, tmp_path):
     file, right, wrong = MUTATIONS[test]
+    test = test.partition("/")[0]
     source = shutil.copytree(pathlib.Path(torchferry.__file__).parent, tmp_path / "torchferry") / file
     text = source.read_text()
     assert right in text

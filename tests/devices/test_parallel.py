@@ -15,16 +15,12 @@ import torch
 from torch import nn
 
 import torchferry
-from tests.devices.support import device, module, on_device, on_simulator
+from tests.devices.support import device, module, on_device, on_simulator, where
 from tests.parallel import programs, support, test_layers
 from tests.support import output_of
 
 #: Their kernels are the same on every device. Each accelerator has its own for recurrent layers.
 NAMES = [name for name in test_layers.CASES if not name.startswith(("lstm", "gru"))]
-
-
-def where():
-    return device().type if module().device_count() > 1 else device()
 
 
 @on_device
@@ -102,6 +98,82 @@ def test_the_caller_outlives_a_replica_that_a_native_collective_waits_for():
     with pytest.raises(torchferry.RankError, match="replica 1 was killed"):
         step()
     assert abs(step()) < 1e-4
+
+
+@on_simulator
+def test_ctrl_c_ends_a_backward_pass_that_waits_for_a_replica():
+    def backward(hook):
+        (output := model(torch.ones(6, 4).to("sim:0"))).register_hook(lambda _: hook(output))
+        output.sum().backward()
+
+    def interrupt(output):
+        """It is caught here, since torch aborts if a pass raises on a device that is written in Python."""
+        [pid] = support.replicas_of(model).pids()
+        os.kill(pid, signal.SIGSTOP)
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            output.tolist()
+        os.kill(pid, signal.SIGCONT)
+
+    model, threads = nn.Linear(4, 4).to("sim:0"), []
+    backward(lambda _: threads.append(threading.get_ident()))
+    assert threads != [threading.get_ident()]
+    torchferry.parallel(model, nprocs=2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    backward(interrupt)
+    assert model.bias.grad.tolist() == [12] * 4
+
+
+@on_device
+def test_a_forward_pass_may_take_gradients():
+    def forward(self, x):
+        with torch.inference_mode(False), torch.enable_grad():
+            energy = self.body(x := x.clone().requires_grad_())
+            return energy, torch.autograd.grad(energy.sum(), x, create_graph=True)[0]
+
+    model = support.Net(forward, body=nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 1))).to(device())
+    support.assert_splits(model, [torch.randn(6, 3).to(device())], device=where())
+
+
+@on_device
+def test_tensors_may_be_made_on_the_default_device():
+    torch.set_default_device(device().type)
+    model = support.Net(lambda self, x: self.lin(x) * torch.tensor([1.0, 2.0]) + torch.ones(2), lin=nn.Linear(3, 2))
+    support.assert_splits(model, [torch.randn(6, 3)], device=where())
+
+
+@on_simulator
+def test_nothing_is_split_while_a_graph_is_captured():
+    model, rows = torchferry.parallel(nn.Linear(4, 4).to("sim:0"), nprocs=2), torch.ones(6, 4).to("sim:0")
+    assert type(model(rows)) is not torch.Tensor
+    torch.sim.is_current_stream_capturing = lambda: True
+    assert type(model(rows)) is torch.Tensor
+
+
+@on_simulator
+def test_running_out_of_memory_says_what_has_needed_the_whole_batch():
+    model = torchferry.parallel(support.Net(lambda self, x: self.lin(x).cumsum(0), lin=nn.Linear(1, 256)).to("sim:0"))
+    torch.sim.runtime.limit = 6 << 10
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        model(torch.ones(8, 1).to("sim:0"))
+    assert (
+        "on one device, because `cumsum` needs all the rows at once, at test_parallel.py" in caught.value.__notes__[0]
+    )
+    assert len(model(torch.ones(4, 1).to("sim:0")).tolist()) == 4
+
+
+@on_simulator
+def test_replicas_follow_writes_that_no_version_counter_sees():
+    model, rows = torchferry.parallel(nn.Linear(1, 1, False).to("sim:0"), nprocs=2), torch.ones(2, 1).to("sim:0")
+    weight = model.weight
+    writes = [weight.data.fill_, lambda value: torch._foreach_copy_([weight.data], [rows[:1] * value])]
+    for value, write in enumerate([*writes, lambda value: setattr(weight, "data", rows[:1] * value)]):
+        write(value)
+        assert model(rows).tolist() == [[value]] * 2
+    view = torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight.detach()))
+    for value in (7, 8):
+        view.fill_(value)
+        assert model(rows).tolist() == [[value]] * 2
 
 
 HIDES_DEVICES = """

@@ -64,7 +64,7 @@ def on_cpu(gradient):
     return gradient if gradient is None else gradient.to("cpu", copy=True)
 
 
-def compare(model, *batches, loop=train, nprocs=2, device="cpu", **options):
+def compare(model, *batches, loop=train, nprocs=2, device="cpu", tolerance=None, **options):
     """Returns the parallel copy and the warnings about it."""
     alone, together = copy.deepcopy(model), torchferry.parallel(copy.deepcopy(model), nprocs=nprocs, device=device)
     torch.manual_seed(0)
@@ -74,9 +74,8 @@ def compare(model, *batches, loop=train, nprocs=2, device="cpu", **options):
         torch.manual_seed(0)
         actual = loop(together, *batches, **options), torch.rand(1)
     is_double = any(each.dtype is torch.float64 for each in model.parameters())
-    torch.testing.assert_close(
-        actual, expected, **dict.fromkeys(("rtol", "atol"), 1e-7 if is_double else 2e-4), equal_nan=True
-    )
+    tolerance = tolerance or (1e-7 if is_double else 2e-4)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     return together, [str(each.message) for each in caught if issubclass(each.category, torchferry.FerryWarning)]
 
 

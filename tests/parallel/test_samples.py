@@ -16,16 +16,16 @@ from tests.parallel import support, test_layers
 from torchferry._parallel import operation, plans, replicas
 
 aten = torch.ops.aten
-#: Only a GPU has kernels for these.
+#: Only a GPU has kernels for these. `tests/devices/test_gpu_kernels.py` runs their rules.
 NEED_A_GPU = {
-    *(f"{library}_batch_norm{way}" for library in ("cudnn", "miopen") for way in ("", "_backward")),
-    *(
-        f"_scaled_dot_product_{kind}_attention{way}"
-        for kind in ("flash", "efficient", "cudnn")
-        for way in ("", "_backward")
-    ),
-    *("_fused_rms_norm", "_fused_rms_norm_backward"),
-}
+    name + way
+    for name in (
+        *(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
+        *("_scaled_dot_product_fused_attention_overrideable", "cudnn_batch_norm", "miopen_batch_norm"),
+        *("_cudnn_rnn", "miopen_rnn", "_thnn_fused_gru_cell", "cudnn_grid_sampler", "_fused_rms_norm"),
+    )
+    for way in ("", "_backward")
+} | {"_thnn_fused_lstm_cell", "_thnn_fused_lstm_cell_backward_impl"}
 #: Their results are not defined, or not by their inputs.
 UNDEFINED = ("empty", "resize", "jiterator", "as_strided")
 SAMPLES = 6

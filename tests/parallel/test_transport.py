@@ -21,7 +21,7 @@ def test_gloo_serves_where_there_are_no_files_in_memory():
     keeps_the_replicas = torchferry.parallel(nn.Linear(1, 1), nprocs=3, device="cpu")
     keeps_the_replicas(torch.ones(3, 1))
     assert type(support.replicas_of(keeps_the_replicas).group) is group.Group
-    assert sum(programs.check(seed, "cpu", "cpu", nprocs=3) for seed in range(30)) > 60
+    assert sum(programs.check(seed, torch.device("cpu"), "cpu", nprocs=3) for seed in range(30)) > 60
 
 
 @has_shared_memory

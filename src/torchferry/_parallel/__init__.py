@@ -17,7 +17,7 @@ therefore costs time, and never a number.
     module, automatic   `parallel` and `torchferry run --nprocs`; `one_device` and `plain` have their patches to torch
     calls, mode         one call of a module, and the dispatch mode that it runs under; `report` has the warnings
     dispatcher          where each operator goes; `starts` begins a split, and `views` and `whole` serve the rest
-    rules, reductions   how each operator is split, in the terms of `operation`; `randomness` adds one device's draws
+    rules, layers       how each operator is split, in the terms of `operation`; see `reductions` and `randomness` too
     plans, program      what is worked out once for an operator, and what each process then runs; see also `kernels`
     tensor, storage     the wrapper, and the memory behind it; `placement` says who holds which elements
     copies, gradients   the weights on their way to the replicas, and their gradients on the way back; see `changes`

@@ -21,6 +21,7 @@ import torch
 
 from torchferry import _context
 from torchferry._compat import autograd, dispatch
+from torchferry._launch import failures
 from torchferry._parallel import calls, placement, plans, randomness, report, starts, storage, tensor, views, whole
 from torchferry._parallel.gradients import Gradients
 from torchferry._parallel.mode import SplitMode, note_whole
@@ -147,7 +148,7 @@ def _on_split(
     kwargs: dict[str, Any],
     lead: Lead | None = None,
     replicas: Replicas | None = None,
-    context: Any = None,
+    draw: Draw | None = None,
 ) -> Any:
     """With `lead` and `replicas`, it splits that operand in that way, even if it is whole."""
     key: list[Any] = [operator, torch.get_default_dtype(), lead, *kwargs]
@@ -157,39 +158,33 @@ def _on_split(
         return _without_plan(mode, operator, args, kwargs)
     if (replicas := replicas or found) is None:
         return _on_plain(mode, operator, args, kwargs)
-    if context is None:
-        if operator.draws:
-            context = randomness.choose(operator.named(args, kwargs), None if mode is None else mode.call)
-        elif operator.context is not None:
-            context = operator.context(operator.named(args, kwargs))
-    key.append(context)
+    call, context = None if mode is None else mode.call, None
+    if operator.draws:
+        key.append(draw := draw or randomness.choose(operator.named(args, kwargs), call))
+    if operator.context is not None:
+        key.append(context := operator.context(operator.named(args, kwargs)))
     try:
         plan = replicas.plans[tuple(key)]
     except KeyError:
         if len(replicas.plans) >= _MOST_PLANS:
             replicas.plans.clear()
-        plan = replicas.plans[tuple(key)] = _plan_for(Operation(operator, args, kwargs, lead, context), replicas)
+        op = Operation(operator, args, kwargs, lead, draw, context)
+        plan = replicas.plans[tuple(key)] = _plan_for(op, replicas)
     kind = type(plan)
     if kind is Compute:
         try:
-            if not operator.draws:
-                return plan.run(replicas, operands)
-            return plan.run(
-                replicas,
-                operands,
-                randomness.prepare(context, plan.lead, None if mode is None else mode.call, replicas),
-            )
+            return plan.run(replicas, operands, draw and randomness.prepare(draw, plan.lead, call, replicas))
         except plans.Declined:
             pass
     elif kind is Move:
-        for at in plan.replicated:
-            storage.replicate(operands[at]._ferry_storage)
+        for at in plan.summed:
+            storage.add_up(operands[at]._ferry_storage, to_all=plan.to_all)
         for each in operands:
             tensor.note_replication(each)
         args, kwargs = whole.replaced(
             args, kwargs, {id(operands[at]): tensor.read(operands[at]) for at in plan.gathered}
         )
-        return _on_split(mode, operator, args, kwargs, lead, replicas if lead else None, context if lead else None)
+        return _on_split(mode, operator, args, kwargs, lead, replicas if lead else None, draw if lead else None)
     elif kind is Steps:
         given = operator.named(args, kwargs)
         if lead is not None:
@@ -259,14 +254,20 @@ def _on_whole(mode: SplitMode | None, operator: Operator, args: Any, kwargs: Any
         return result
     if mode is not None and mode.call is not None and operator.name in ("unbind", "select"):
         mode.call.has_unbound |= type(args[0]._ferry_storage.layout) is placement.Chunks
-    operands = whole.WholeOperands(operator, args, kwargs)
-    if may_start and operator.may_start and not operator.schema.written:
-        result = _on_plain(mode, operator, operands.args, operands.kwargs, is_restarting=bool(operands.gathered))
-    else:
-        result = operator.call(*operands.args, **operands.kwargs)
+    reason = (report.NEEDS_ROWS if operator.has_plans else report.HAS_NO_RULE).format(operator.name)
+    has_rows = any(type(tensor.placement_of(each)) is placement.Rows for _, each in operator.tensors(args, kwargs))
+    try:
+        operands = whole.WholeOperands(operator, args, kwargs)
+        if may_start and operator.may_start and not operator.schema.written:
+            result = _on_plain(mode, operator, operands.args, operands.kwargs, is_restarting=bool(operands.gathered))
+        else:
+            result = operator.call(*operands.args, **operands.kwargs)
+    except torch.OutOfMemoryError as error:
+        if has_rows:
+            failures.add_note(error, f"The whole batch was to be on one device, because {report.Place.here(reason)}")
+        raise
     if operands.gathered and not any(map(tensor.is_split, result if type(result) in (list, tuple) else [result])):
-        reason = report.NEEDS_ROWS if operator.has_plans else report.HAS_NO_RULE
-        note_whole(mode, reason.format(operator.name), operands.gathered, operands.replicas)
+        note_whole(mode, reason, operands.gathered, operands.replicas)
     return operands.result_for(result)
 
 

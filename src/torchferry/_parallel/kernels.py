@@ -4,6 +4,7 @@ Those with tensors as parameters are dispatched like operators, by the rules in 
 tensors too. The others take a kernel and a rank first, and change how that kernel is called.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -72,6 +73,26 @@ def drawn_whole(
     return tuple(parts) if type(result) is tuple else parts[0]
 
 
+def recurrent(at: int, state: int, kernel: Callable[..., Any], rank: int, *args: Any) -> tuple[Any, ...]:
+    """Calls a recurrent layer's kernel, and flattens the list of gradients that its backward kernel ends with.
+
+    Args:
+        at: The position of the argument that holds the state of cuDNN's dropout.
+        state: The number of the caller's state, or 0 if the kernel needs none. A replica has its own in its place.
+    """
+    if rank and state:
+        args = (*args[:at], _dropout_state(state, args[0].device), *args[at + 1 :])
+    *results, last = kernel(*args)
+    return (*results, *last) if type(last) is list else (*results, last)
+
+
+@functools.lru_cache(1)
+def _dropout_state(number: int, device: torch.device) -> torch.Tensor:
+    """The state does not depend on the probability."""
+    seed = int(torch.empty((), dtype=torch.int64, device=device).random_())
+    return aten._cudnn_init_dropout_state(0.5, True, seed, dtype=torch.uint8, device=device)  # type: ignore[no-any-return]
+
+
 def loss_terms(
     input: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, ignore_index: int
 ) -> torch.Tensor:
@@ -91,7 +112,9 @@ def moments(input: torch.Tensor, processes: int, rank: int) -> torch.Tensor:
 
     Adding up squares instead would lose precision where the mean is large.
     """
-    mean, variance = torch.batch_norm_update_stats(input.to(placement.accumulating(input.dtype)), None, None, 0.0)
+    wide = placement.accumulating(input.dtype)
+    # CUDA's kernel returns float32 by itself, which saves a pass over the input.
+    mean, variance = torch.batch_norm_update_stats(input if input.is_cuda else input.to(wide), None, None, 0.0)
     table = mean.new_zeros(processes, 3, len(mean))
     count = torch.full_like(mean, input.numel() // len(mean))
     table[rank] = torch.stack([count, mean, variance])

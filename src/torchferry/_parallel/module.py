@@ -195,7 +195,7 @@ def _backward(run: Callable[[], Any], roots: Sequence[Any], inputs: Sequence[Any
     began, before = time.perf_counter(), [each.work for each in found]
     pending = _context.process.state(gradients.Gradients)
     try:
-        with _sharing_cores(found[0] if found else None):
+        with _sharing_cores(found[0] if found else None), _in_this_thread(found):
             results = dispatch.call_under(mode, run, (), {}) if found and not dispatch.count_modes() else run()
     except BaseException:
         with LOCK, contextlib.suppress(Exception):
@@ -210,6 +210,11 @@ def _backward(run: Callable[[], Any], roots: Sequence[Any], inputs: Sequence[Any
             latest[-1].settings.report.seconds += time.perf_counter() - began
             latest[-1].settings.report.note_whole(mode.whole, each.work - work, is_backward=True)
     return results
+
+
+def _in_this_thread(found: Sequence[replicas.Replicas]) -> contextlib.AbstractContextManager[Any]:
+    """Autograd would use a thread for each device. Ctrl-C cannot end a wait there, and it numbers its nodes anew."""
+    return torch.autograd.set_multithreading_enabled(False) if found else contextlib.nullcontext()
 
 
 def _may_be_in_a_graph(found: replicas.Replicas) -> bool:

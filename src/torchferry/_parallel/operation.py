@@ -26,9 +26,10 @@ class ShareKind(enum.Enum):
     TERM = "a term of a sum over the processes"
     SAME = "all of it, which every process computes alike"
     WORKSPACE = "its own, which only its backward kernel reads"
+    CALLERS = "an optional operand that only the caller's kernel gets"
 
 
-TERM, SAME, WORKSPACE = ShareKind.TERM, ShareKind.SAME, ShareKind.WORKSPACE
+TERM, SAME, WORKSPACE, CALLERS = ShareKind
 #: For an operand, None is all of it. For a result, None is one that does not depend on the rows: the caller's serves.
 Share = Rows | ShareKind | None
 
@@ -51,6 +52,8 @@ class Recipe(NamedTuple):
     precision: torch.dtype | None = None
     #: The rows that a workspace belongs to.
     rows: Rows | None = None
+    #: The results from this position on are returned as one list.
+    listed_from: int | None = None
 
 
 class Steps(NamedTuple):
@@ -107,6 +110,7 @@ class Operator:
         #: Whether it needs only the shape, the strides and the dtype of its operand.
         self.reads_nothing = self.is_builtin and (name.startswith("new_") or name.endswith("_like"))
         self.draws = torch.Tag.nondeterministic_seeded in tags and "backward" not in name
+        self.has_dynamic_shape = torch.Tag.dynamic_output_shape in tags
         is_pointwise = torch.Tag.pointwise in tags and torch.Tag.data_dependent_output not in tags
         found = RULES.get(name) or (RULES["pointwise"] if is_pointwise else None)
         self.rule = found if self.is_builtin and self.schema.written in ([], ["self"]) else None
@@ -148,9 +152,11 @@ class Lead(NamedTuple):
 
 class Operation:
     def __init__(
-        self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], lead: Lead | None, context: Any
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], lead: Lead | None, draw: Any, context: Any
     ) -> None:
-        self.operator, self.name, self.context, self._lead = operator, operator.name, context, lead
+        self.operator, self.name, self._lead = operator, operator.name, lead
+        #: How `randomness` has chosen to draw, and what the operator's function in `CONTEXTS` has returned.
+        self.draw, self.context = draw, context
         self.args, self.kwargs, self._given = args, kwargs, operator.named(args, kwargs)
         self.tensors = list(operator.tensors(args, kwargs))
         self.placements: list[Placement | None] = [tensor.placement_of(each) for _, each in self.tensors]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchferry._parallel import changes, copies, placement, protocol, randomness, reductions, tensor
-from torchferry._parallel.operation import SAME, TERM, WORKSPACE, Lead, Operation, Recipe, Share, Steps
+from torchferry._parallel.operation import CALLERS, SAME, TERM, WORKSPACE, Lead, Operation, Recipe, Share, Steps
 from torchferry._parallel.placement import Form, Geometry, Layout, Partial, Placement, Private, Replicated, Rows
 from torchferry._parallel.program import ByRank, KernelCall, MemoryFormat, Operand, OperandSlot, Output, Program
 from torchferry._parallel.replicas import Replicas
@@ -28,10 +28,12 @@ class Declined(Exception):
 
 
 class Move(NamedTuple):
-    """Before the operator can run, these operands must be added up in every process, and those made whole."""
+    """Before the operator can run, these operands must be added up, and those made whole."""
 
-    replicated: list[int]
+    summed: list[int]
     gathered: list[int]
+    #: Whether every process needs the sums, or only the caller.
+    to_all: bool = True
 
 
 def plan_for(op: Operation, replicas: Replicas) -> Move | Steps | Compute | None:
@@ -47,15 +49,15 @@ def plan_for(op: Operation, replicas: Replicas) -> Move | Steps | Compute | None
         recipe = randomness.with_draws(op, recipe)
     if not isinstance(recipe, Recipe):
         return recipe
-    move = Move([], [])
+    move = Move([], [], recipe.processes > 1)
     for at, ((name, _), found, wanted) in enumerate(zip(op.tensors, op.placements, recipe.wanted, strict=True)):
         is_own = _is_as_wanted(found, wanted, recipe.processes)
         if name in operator.schema.written and not is_own and not (isinstance(found, Partial) and wanted is None):
             return None
-        if is_own or found is None or (isinstance(found, Replicated) and found.processes >= recipe.processes):
-            continue
-        (move.replicated if isinstance(found, Partial) else move.gathered).append(at)
-    return move if move.replicated or move.gathered else Compute(op, recipe, replicas)
+        has_enough = isinstance(found, Replicated) and (wanted is TERM or found.processes >= recipe.processes)
+        if not (is_own or found is None or has_enough):
+            (move.summed if isinstance(found, Partial) else move.gathered).append(at)
+    return move if move.summed or move.gathered else Compute(op, recipe, replicas)
 
 
 def _group_of(operand: torch.Tensor) -> int | None:
@@ -113,6 +115,9 @@ class Compute:
                 theirs.append(Operand.of(form, None if share is WORKSPACE else wanted))
                 own.append(theirs[-1])
                 self._split.append(at)
+            elif share is CALLERS or recipe.processes == 1:
+                theirs.append(Operand(Geometry.of(each), None, None, is_base=True))
+                own.append(theirs[-1])
             else:
                 needed = copies.Needed.of(each, share if isinstance(share, Rows) else None, replicas)
                 theirs.append(Operand(needed.geometry, needed.kind.chunks, wanted))
@@ -195,6 +200,8 @@ class Compute:
             results[output.position] = tensor.wrap(memory, memory.form)
         for position, shape in self._empty:
             results[position] = results[position].new_empty(shape)
+        if (at := self._recipe.listed_from) is not None:
+            results[at:] = [results[at:]]
         return type(result)(results) if is_list else results[0]
 
     def _run_first(self, replicas: Replicas, stored: list[Any], operands: list[Any]) -> Any:
@@ -236,30 +243,31 @@ class Compute:
             return None
 
     def _learn(self, replicas: Replicas, result: Any, sample: Any) -> None:
-        recipe, outputs, self._empty = self._recipe, [], []
+        recipe, outputs, self._forms, self._empty = self._recipe, [], [], []
         results = list(result) if type(result) in (tuple, list) else [result]
         samples = list(sample) if type(sample) in (tuple, list) else [sample]
         shares: Any = recipe.outputs if type(recipe.outputs) is list else [recipe.outputs] * len(results)
         for position, (part, like, share) in enumerate(zip(results, samples, shares, strict=False)):
-            is_placeholder = isinstance(part, torch.Tensor) and part is not result and part.shape == (0,)
-            if share is None or not isinstance(part, torch.Tensor) or (is_placeholder and share is not WORKSPACE):
+            if share is None or not isinstance(part, torch.Tensor):
+                continue
+            # A kernel returns one of these in place of a result that it has not computed.
+            is_placeholder = part.shape == (0,) or (position > 0 and not part.dim() and isinstance(share, Rows))
+            if is_placeholder and part is not result and share is not WORKSPACE:
                 continue
             if isinstance(share, Rows) and part.shape[share.dim : share.dim + 1] != (share.outer * share.counts[0],):
                 raise Declined
             if part.layout is not torch.strided or part.is_conj() or part.is_neg():
                 raise Declined
             if part.numel() or share is WORKSPACE:
-                outputs.append(Output(position, *_whole_of(like, share, recipe)))
+                geometry, layout = _whole_of(like, share, recipe)
+                outputs.append(Output(position, geometry, layout))
+                self._forms.append(placement.form_of(geometry, layout, geometry, part.device, replicas.number))
             elif part is result:
                 raise Declined
             else:
                 whole = placement.whole_geometry(part, share) if isinstance(share, Rows) else part
                 self._empty.append((position, list(whole.shape)))
         self._step = self._step._replace(outputs=outputs)
-        self._forms = [
-            placement.form_of(each.geometry, each.layout, each.geometry, replicas.device, replicas.number)
-            for each in outputs
-        ]
         self._work += sum(math.prod(each.geometry.shape) for each in outputs)
 
 

@@ -5,7 +5,7 @@ device's numbers, and leaves the caller's generator where one device's would be.
 uses as many numbers whatever its operands' values are. Any other gets whole tensors.
 
 Otherwise the processes draw apart: the caller for its own rows, and each replica from a seed that is derived from the
-caller's state. That is what `exact_random=False` asks for, and all that a fused attention kernel allows. A checkpoint
+caller's state. That is what `exact_random=False` asks for, and all that a fused kernel allows. A checkpoint
 repeats a draw by putting the state back, and must get the same mask again. So a call remembers how it split each one.
 """
 
@@ -42,7 +42,7 @@ _READING = ("bernoulli", "normal", "native_dropout", "multinomial")
 def choose(given: dict[str, Any], call: ModuleCall | None) -> Draw:
     if _draws_nothing(given):
         return Draw.NOTHING
-    is_fused = "dropout_p" in given
+    is_fused = "dropout_p" in given or "dropout" in given
     if call is not None and call.may_draw_apart and not autograd.is_in_backward():
         # Hooks that move saved tensors would have to move each process's own seed.
         if is_fused and not autograd.moves_saved_tensors():
@@ -54,7 +54,7 @@ def choose(given: dict[str, Any], call: ModuleCall | None) -> Draw:
 
 
 def _draws_nothing(given: dict[str, Any]) -> bool:
-    return given.get("dropout_p") == 0 or given.get("train") is False
+    return given.get("dropout_p", given.get("dropout")) == 0 or given.get("train") is False
 
 
 def _digest(state: bytes) -> int:
@@ -83,10 +83,10 @@ def repeated(draws: dict[int, Lead], given: dict[str, Any], replicas: Replicas) 
 
 
 def with_draws(op: Operation, recipe: Recipe) -> Recipe | None:
-    """Adapts the recipe of an operator that draws, to the `Draw` that is its context."""
-    if op.context in (Draw.NOTHING, Draw.APART):
+    """Adapts the recipe of an operator that draws, to its `Draw`."""
+    if op.draw in (Draw.NOTHING, Draw.APART):
         return recipe
-    if op.context is Draw.WHOLE or op.name not in (*_FILLING, *_READING):
+    if op.draw is Draw.WHOLE or op.name not in (*_FILLING, *_READING):
         return None
     wholes = {}
     for (name, each), share in zip(op.tensors, recipe.wanted, strict=True):

@@ -165,7 +165,7 @@ def _part_of_batch_norm(op: Operation) -> Recipe | None:
 
 def without_rows(op: Operation) -> Recipe | None:
     """For an operator whose split operands are all partial sums, or the same in every process."""
-    return _linear(op) or _in_every_process(op)
+    return _linear(op) or _in_every_process(op) or _in_the_caller(op)
 
 
 _LINEAR = ("clone", "neg", "sum", "cat", "stack", "slice_backward", "select_backward", "copy_", "add", "add_", "sub")
@@ -184,6 +184,8 @@ def _linear(op: Operation) -> Recipe | None:
     dtype, precision, number = op["dtype"] or partial.dtype, partial.precision, op["other"]
     if op.name == "_to_copy" and dtype.is_floating_point and dtype.itemsize >= partial.dtype.itemsize:
         changes["dtype"] = placement.accumulating(dtype)
+        if precision is torch.bfloat16:  # it overflows no sooner than float32, so only its rounding is left out
+            precision = dtype
         if dtype.itemsize == partial.dtype.itemsize and dtype is not partial.dtype:
             return None
     elif dtype is not partial.dtype:
@@ -218,9 +220,18 @@ def _in_every_process(op: Operation) -> Recipe | None:
     if not (op.name == "kernels.loss_of_terms" or (is_pointwise and is_small)):
         return None
     counts = {each.processes for each in op.placements if isinstance(each, Replicated)}
-    if len(counts) > 1:
+    if len(counts) > 1 or len({each.precision for each in op.placements if isinstance(each, Partial)}) > 1:
         return None
     return op.recipe(min(counts or {each.processes for each in op.placements if each}), lambda *_: None, SAME)
 
 
-rule("kernels.loss_of_terms")(lambda _: None)
+def _in_the_caller(op: Operation) -> Recipe | None:
+    """For the gradient of what depends on weights alone, such as a table of positions. Whole tensors need a wait.
+
+    The replicas compute nothing. They only keep track of whether a term has failed.
+    """
+    is_fixed = not (op.operator.draws or op.operator.has_dynamic_shape or op.operator.reads_nothing)
+    return op.recipe(1, lambda *_: None, SAME) if is_fixed and not op.operator.schema.written else None
+
+
+rule("kernels.loss_of_terms _weight_norm_interface_backward")(lambda _: None)

@@ -44,7 +44,7 @@ class Place(NamedTuple):
                     chosen = frame
                     break
             frame = frame.f_back
-        if chosen is None:  # autograd's thread for a device has no frame of the script's
+        if chosen is None:  # native code has begun this thread
             return Place(reason, "<backward>", 0, "torch.autograd")
         return Place(reason, chosen.f_code.co_filename, chosen.f_lineno, str(chosen.f_globals.get("__name__")))
 

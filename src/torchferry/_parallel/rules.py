@@ -1,20 +1,18 @@
 """The operators that treat each row by itself, and where the rows are in their results.
 
-An operator that is not here, or whose rule declines, is given whole tensors. `reductions` has those that sum over rows.
-Views need no rule: see `placement`.
+`layers` has more of them, and `reductions` has those that sum over rows. An operator that has no rule, or whose rule
+declines, is given whole tensors. Views need no rule: see `placement`.
 """
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from torchferry._compat import autograd, dispatch
 from torchferry._parallel import kernels, placement, tensor
 from torchferry._parallel.operation import (
     CONTEXTS,
-    RULES,
     TERM,
     WORKSPACE,
     Operation,
@@ -45,6 +43,8 @@ def dims_in(value: int | Iterable[int] | None, count: int) -> set[int]:
 """)
 def pointwise(op: Operation) -> Recipe | None:
     """Also for every operator that torch tags as pointwise."""
+    if op.name == "clone" and (of_workspace := op.workspace()):  # a backward kernel overwrites it, so torch makes one
+        return op.recipe(of_workspace, lambda *_: WORKSPACE, WORKSPACE)
     _, lead, rows = op.lead()
     result = rows.at(rows.dim + max(each.dim() for _, each in op.tensors) - lead.dim())
     return op.recipe(rows, broadcast_to(rows, lead.dim()), result)
@@ -219,156 +219,3 @@ def _takes_each_row_once(given: dict[str, Any]) -> bool:
 
 
 CONTEXTS.update(dict.fromkeys(("index", "index_put", "index_put_"), _takes_each_row_once))
-
-
-# Layers
-
-
-def _contraction(op: Operation, letters: Mapping[str, str], result: str) -> Recipe | None:
-    name, lead, rows = op.lead()
-    if any(op[own].dim() != len(each) for own, each in letters.items()) or lead.dim() > len(letters.get(name, result)):
-        return None
-    letter = letters.get(name, result[len(result) - lead.dim() :])[rows.dim]
-    output: Share = rows.at(result.index(letter)) if letter in result else TERM
-    if "b" in result and letter != "b" and _are_split_apart(op, letters):
-        return None  # attention over a sequence that was taken for the batch: better to split along the real one
-
-    def wanted(name: str, operand: torch.Tensor) -> Share:
-        if name in letters:
-            return rows.at(letters[name].index(letter)) if letter in letters[name] else None
-        return broadcast_to(output, len(result))(name, operand) if isinstance(output, Rows) else TERM
-
-    recipe = op.recipe(rows, wanted, output)
-    if recipe is None or output is not TERM or lead.dtype not in kernels.HALVES:
-        return recipe
-    if lead.is_cpu or op.name != "mm":
-        return op.widened(recipe)
-    # Casting the operands would take a weight's gradient off the tensor cores.
-    if hasattr(torch.ops.aten.mm, "dtype") and dispatch.has_kernel(torch.ops.aten.mm.dtype, lead.device.type):
-        return recipe._replace(through=kernels.in_float32, sum_dtype=lead.dtype)
-    return op.widened(recipe)
-
-
-def _are_split_apart(op: Operation, letters: Mapping[str, str]) -> bool:
-    found = [(tensor.placement_of(op[name]), each) for name, each in letters.items()]
-    return len({each[rows.dim] for rows, each in found if isinstance(rows, Rows)} - {"b"}) > 1
-
-
-for _name, _letters, _result in (
-    ("mm", {"self": "mk", "mat2": "kn"}, "mn"),
-    ("addmm", {"mat1": "mk", "mat2": "kn"}, "mn"),
-    ("bmm", {"self": "bmk", "mat2": "bkn"}, "bmn"),
-    ("baddbmm", {"batch1": "bmk", "batch2": "bkn"}, "bmn"),
-    ("mv", {"self": "mk", "vec": "k"}, "m"),
-    ("addmv", {"mat": "mk", "vec": "k"}, "m"),
-    ("dot", {"self": "k", "tensor": "k"}, ""),
-):
-    RULES[_name] = functools.partial(_contraction, letters=_letters, result=_result)
-
-#: For each operator that `batched` is the rule of: the batch dimension of each argument that has one.
-BATCH_DIMS: dict[str, Mapping[str, int]] = {}
-#: They may lack the batch dimension, or have it with size 1.
-_MASKS = ("attn_mask", "attn_bias")
-
-
-def batched(
-    op: Operation, dims: Mapping[str, int], outputs: Sequence[int | Share], sizes: str = "", features: int = 0
-) -> Recipe | None:
-    """For a kernel with a batch dimension: that of each argument that has one, and of each output.
-
-    `sizes` names an argument that holds the batch's size, and `features` is how many dimensions must follow it.
-    """
-    if (rows := op.workspace()) is None:
-        name, lead, rows = op.lead()
-        if dims.get(name) != rows.dim or lead.dim() - rows.dim <= features:
-            return None
-    batch, changes = rows, {}
-    if type(size := op[sizes]) is int:
-        changes[sizes] = ByRank(tuple(rows.outer * count for count in rows.counts))
-    elif size is not None:
-        changes[sizes] = local_sizes(size, rows)
-
-    def wanted(name: str, operand: torch.Tensor) -> Share:
-        if isinstance(tensor.placement_of(operand), placement.Private):
-            return WORKSPACE
-        if name in _MASKS:
-            return broadcast_to(batch.at(0), op["query"].dim())(name, operand)
-        return batch.at(dims[name]) if name in dims else None
-
-    return op.recipe(rows, wanted, [rows.at(each) if isinstance(each, int) else each for each in outputs], changes)
-
-
-def _add_batched(
-    names: str, dims: Mapping[str, int] | str, outputs: Sequence[int | Share], sizes: str = "", features: int = 0
-) -> None:
-    by_name = dict.fromkeys(dims.split(), 0) if isinstance(dims, str) else dims
-    BATCH_DIMS.update(dict.fromkeys(names.split(), by_name))
-    rule(names)(functools.partial(batched, dims=by_name, outputs=outputs, sizes=sizes, features=features))
-
-
-_add_batched("convolution", "input", [0])
-_add_batched("native_group_norm", "input", [0, 0, 0], "N")
-_add_batched("grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward", "grad_output input grid", [0, 0])
-_add_batched("pixel_shuffle pixel_unshuffle channel_shuffle im2col", "self", [0], features=3)
-_add_batched("col2im", "self", [0], features=2)
-for _count, _kinds in enumerate(("linear nearest", "bilinear bicubic nearest", "trilinear nearest"), 1):
-    _spatial = ["reflection_pad{}d", "replication_pad{}d", "_upsample_nearest_exact{}d"]
-    _spatial += (f"upsample_{kind}{{}}d" for kind in _kinds.split())
-    if _count > 1:  # torch pools one dimension as two
-        _spatial += "max_pool{}d_with_indices", "avg_pool{}d", "_adaptive_avg_pool{}d", "adaptive_max_pool{}d"
-    for _name in (each.format(_count) for each in _spatial):
-        _add_batched(f"{_name} {_name}_backward", "self grad_output indices", [0, 0], "input_size", _count)
-
-
-@rule("convolution_backward")
-def _convolution_backward(op: Operation) -> Recipe | None:
-    """An accelerator has no kernel that returns float32 for 16-bit operands. Its terms are rounded, as under DDP."""
-    recipe = batched(op, {"grad_output": 0, "input": 0}, [0, TERM, TERM])
-    return op.widened(recipe) if op["input"].is_cpu and any(op["output_mask"][1:]) else recipe
-
-
-@rule("native_group_norm_backward")
-def _group_norm_backward(op: Operation) -> Recipe | None:
-    return op.widened(batched(op, dict.fromkeys(("grad_out", "input", "mean", "rstd"), 0), [0, TERM, TERM], "N"))
-
-
-_ATTENTION = dict.fromkeys(("query", "key", "value", "grad_out", "grad_out_", "out", "logsumexp"), 0)
-ATTENTION_KERNELS = [
-    f"_scaled_dot_product_{kind}"
-    for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
-]
-
-
-@rule(" ".join(ATTENTION_KERNELS))
-def _attention(op: Operation) -> Recipe | None:
-    """The outputs after the second are sizes, empty tensors and the seeds of dropout."""
-    if op["return_debug_mask"]:
-        return None
-    return batched(op, _ATTENTION, [0, 0, *[WORKSPACE if op["dropout_p"] else None] * 7], features=3)
-
-
-_add_batched(" ".join(f"{name}_backward" for name in ATTENTION_KERNELS), _ATTENTION, [0, 0, 0, 0], features=3)
-
-_LSTM = {"input": 1, "output": 1, "grad_output": 1}
-_LSTM |= dict.fromkeys(("hx_", "cx_", "cx_tmp", "hy_", "cy_", "grad_hy", "grad_cy"), 0)
-
-
-@rule("mkldnn_rnn_layer")
-def _lstm(op: Operation) -> Recipe | None:
-    """Hooks for saved tensors would copy the workspace, or compare its size with that of another pass."""
-    return None if op.context else batched(op, _LSTM, [1, 0, 0, WORKSPACE])
-
-
-CONTEXTS["mkldnn_rnn_layer"] = lambda _: autograd.has_saved_tensor_hooks()
-
-
-@rule("mkldnn_rnn_layer_backward")
-def _lstm_backward(op: Operation) -> Recipe | None:
-    """A workspace that one device has made is of no use for some of its rows."""
-    return op.workspace() and batched(op, _LSTM, [1, *[TERM] * 4, 0, 0])
-
-
-@rule("_native_multi_head_attention _transformer_encoder_layer_fwd")
-def _fused_attention(op: Operation) -> Recipe | None:
-    """torch's fast path for inference. A mask of type 0 is the same for every row."""
-    return batched(op, dict.fromkeys(("query", "key", "value", "src", *["mask"] * bool(op["mask_type"])), 0), [0, 0])

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchferry._compat import autograd, dispatch
-from torchferry._parallel import copies, rules
+from torchferry._parallel import copies, layers
 from torchferry._parallel.calls import ModuleCall
 from torchferry._parallel.operation import Lead, Operator
 from torchferry._parallel.placement import Rows
@@ -123,7 +123,14 @@ def _always(name: str, dim: int = 0) -> Starter:
     return start
 
 
-_NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+def _recurrent(call: ModuleCall, given: dict[str, Any]) -> Start | None:
+    return _always("input", layers.recurrent_batch_dim(given))(call, given)
+
+
+_NORMS = (
+    *("native_layer_norm", "native_group_norm", "_fused_rms_norm"),
+    *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
+)
 _STARTERS: dict[str, Starter] = {
     "mm": _product("self", "mat2"),
     "addmm": _product("mat1", "mat2"),
@@ -135,15 +142,17 @@ _STARTERS: dict[str, Starter] = {
     "convolution": _always("input"),
     "convolution_backward": _always("grad_output"),
     "mkldnn_rnn_layer": _always("input", 1),
+    **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), _recurrent),
     "_native_multi_head_attention": _always("query"),
     "_transformer_encoder_layer_fwd": _always("src"),
-    **dict.fromkeys(rules.ATTENTION_KERNELS, _always("query")),
+    **dict.fromkeys(layers.ATTENTION_KERNELS, _always("query")),
     **dict.fromkeys(_NORMS, _on_batch("input")),
     **dict.fromkeys(("mul", "add"), _on_batch("self", "other")),
 }
 #: The operators that show where the batch is: the argument, and the dimension that it is a factor of.
 _BY_BATCH = {"bmm": ("self", 0), "baddbmm": ("batch1", 0), "mkldnn_rnn_layer": ("input", 1)}
-_BY_BATCH |= dict.fromkeys(rules.ATTENTION_KERNELS, ("query", 0))
+_BY_BATCH |= dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), ("hx", 1))
+_BY_BATCH |= dict.fromkeys(layers.ATTENTION_KERNELS, ("query", 0))
 #: These start nothing, but `note` has a use for them.
 NOTED = ("view", "_unsafe_view", "_to_copy")
 

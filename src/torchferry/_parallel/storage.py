@@ -112,7 +112,8 @@ class Sum:
 @dispatch.on_kernels
 def _finish_replicating(pending: Sum) -> None:
     [storage], [whole] = pending.storages, pending.results()
-    storage.local, storage.layout = whole, storage.form.with_layout(Replicated(pending.replicas.size)).layout
+    layout = Replicated(pending.replicas.size if pending.to_all else 1)
+    storage.local, storage.layout = whole, storage.form.with_layout(layout).layout
 
 
 @dispatch.on_kernels
@@ -149,10 +150,10 @@ def settle(storage: SplitStorage) -> None:
         storage.replicas.check()
 
 
-def replicate(storage: SplitStorage) -> None:
-    """Gives every process all of a partial sum. On an accelerator, nobody's Python waits for that."""
+def add_up(storage: SplitStorage, *, to_all: bool) -> None:
+    """Gives every process, or the caller, all of a partial sum. On an accelerator, nobody's Python waits for that."""
     if type(storage.layout) is Partial:
-        _finish_replicating(Sum([storage], to_all=True))
+        _finish_replicating(Sum([storage], to_all=to_all))
 
 
 def replace_if_lost(storage: SplitStorage, view: Form) -> None:

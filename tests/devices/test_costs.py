@@ -1,0 +1,139 @@
+"""What a steady step of `parallel` costs on an accelerator, in the simulator's counts."""
+
+import copy
+import os
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+import torchferry
+from tests.devices import counters
+from tests.devices.support import on_simulator
+from torchferry._devices import accelerator
+from torchferry._parallel import copies
+
+#: So that these small models have several buckets.
+BUCKET_BYTES = 1 << 17
+
+
+def resnet(rows):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32, 64], depths=[1, 1, 2], num_labels=4)
+    config.layer_type = "basic"
+    batch = torch.randn(rows, 3, 64, 64), torch.randint(4, (rows,))
+    return transformers.ResNetForImageClassification(config), batch, lambda net, x, y: F.cross_entropy(net(x).logits, y)
+
+
+def gpt2(rows):
+    def loss_of(net, tokens):
+        with torch.autocast("sim", torch.bfloat16):
+            return F.cross_entropy(net(tokens).logits.flatten(0, 1), tokens.flatten())
+
+    config = transformers.GPT2Config(vocab_size=512, n_positions=64, n_embd=48, n_layer=2, n_head=2, use_cache=False)
+    config.bos_token_id = config.eos_token_id = None
+    return transformers.GPT2LMHeadModel(config), [torch.randint(512, (rows, 64))], loss_of
+
+
+class Adapted(nn.Module):
+    def __init__(self, frozen):
+        super().__init__()
+        self.frozen, self.dropout = frozen, nn.Dropout(0.1)
+        self.down, self.up = nn.Linear(frozen.in_features, 32, False), nn.Linear(32, frozen.out_features, False)
+
+    def forward(self, x):
+        return self.frozen(x) + self.up(self.down(self.dropout(x))) * 2
+
+
+def lora(rows):
+    def loss_of(net, tokens):
+        with torch.autocast("sim", torch.bfloat16):
+            return net(tokens, labels=tokens).loss
+
+    sizes = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=3, use_cache=False)
+    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
+    for layer in model.model.layers:
+        layer.self_attn.q_proj, layer.self_attn.v_proj = map(Adapted, (layer.self_attn.q_proj, layer.self_attn.v_proj))
+    return model, [torch.randint(512, (rows, 32))], loss_of
+
+
+def measure(model, batch, loss_of):
+    """The counts of the last of three steps, of the second of two passes that accumulate, and of an evaluation."""
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.01)
+    losses = []
+
+    def counted(function):
+        counters.reset()
+        counters.trace, resting = [], counters.of_devices()[0].memory
+        function()
+        own, *others = (copy.copy(each) for each in counters.of_devices())
+        return types.SimpleNamespace(own=own, others=others, trace=counters.trace, added=own.peak_memory - resting)
+
+    def accumulate():
+        (loss := loss_of(model, *(each.to("sim:0") for each in batch))).backward()
+        losses.append(loss.item())
+
+    def step():
+        optimizer.zero_grad()
+        accumulate()
+        optimizer.step()
+
+    @torch.no_grad()
+    def evaluate():
+        losses.append(loss_of(model.eval(), *(each.to("sim:0") for each in batch)).item())
+
+    torch.manual_seed(0)
+    costs = {"step": [counted(step) for _ in range(3)][-1], "accumulation": [counted(accumulate) for _ in range(2)][-1]}
+    costs["evaluation"] = [counted(evaluate) for _ in range(3)][-1]
+    return costs, [losses, [each.grad.cpu() for each in optimizer.param_groups[0]["params"]]]
+
+
+def check_costs(make, nprocs, folder):
+    os.environ.update(SIM_VISIBLE_DEVICES="0,1,2,3", SIM_COUNTERS=str(folder / "counters"))
+    copies.BUCKET_BYTES = BUCKET_BYTES
+    model, batch, loss_of = make(8)
+    accelerator.move(model, torch.device("sim:0"))  # `to` would untie GPT-2's weights on this device
+    trainable = sum(each.nbytes for each in model.parameters() if each.requires_grad)
+    alone, expected = measure(copy.deepcopy(model), batch, loss_of)
+    share, _ = measure(copy.deepcopy(model), [each.chunk(nprocs)[0] for each in batch], loss_of)
+    together, found = measure(torchferry.parallel(model, nprocs=nprocs), batch, loss_of)
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.003)
+    # Besides the inputs, there are masks, positions and batch normalization's sums.
+    inputs = sum(each.nbytes for each in batch)
+    others = inputs // nprocs + trainable // 6
+    for name, weights in {"step": 2 * trainable, "accumulation": trainable, "evaluation": 0}.items():
+        one, split = alone[name], together[name]
+        assert split.own.host_bytes == one.own.host_bytes, name
+        assert split.own.waits <= one.own.waits + 1, name
+        assert 0.9 * weights <= split.own.link_bytes <= weights + others, name
+        for replica in split.others[: nprocs - 1]:
+            assert (replica.host_bytes, replica.waits) == (0, 0) and replica.peak_memory, name
+        assert split.added <= share[name].added + 2 * inputs + 1.1 * trainable, name
+    trace = together["step"].trace
+    sums = [at for at, name in enumerate(trace) if name == "c10d::reduce_"]
+    layers = [at for at, name in enumerate(trace) if name.startswith(("aten::mm", "aten::convolution_backward"))]
+    assert sums[0] < layers[-2], "the gradients are added up while the backward pass goes on"
+    tensors = sum(each.requires_grad for each in model.parameters())
+    broadcasts = trace.count("c10d::broadcast_") - together["accumulation"].trace.count("c10d::broadcast_")
+    assert 1 < broadcasts < tensors / 2 and len(sums) < tensors / 2, "there are buckets"
+
+
+@pytest.mark.parametrize("nprocs", [2, 4])
+@on_simulator
+def test_a_resnet_keeps_to_the_limits(nprocs, tmp_path):
+    check_costs(resnet, nprocs, tmp_path)
+
+
+@pytest.mark.parametrize("nprocs", [2, 4])
+@on_simulator
+def test_gpt2_under_autocast_keeps_to_the_limits(nprocs, tmp_path):
+    check_costs(gpt2, nprocs, tmp_path)
+
+
+@pytest.mark.parametrize("nprocs", [2, 4])
+@on_simulator
+def test_a_lora_model_keeps_to_the_limits(nprocs, tmp_path):
+    check_costs(lora, nprocs, tmp_path)
