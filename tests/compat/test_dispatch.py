@@ -57,8 +57,8 @@ def test_a_mode_ends_with_its_call_and_kernels_are_out_of_its_sight():
 
 def test_the_compiler_stays_out():
     graphs, double = [], lambda x: x * 2
-    for function in (dispatch.outside_compiler(double), dispatch.never_compile(lambda x: double(x))):
-        assert torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(())) == 2
+    function = dispatch.never_compile(lambda x: double(x))
+    assert torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(())) == 2
     torch.compiler.reset()
     assert not graphs
 

@@ -34,6 +34,17 @@ def test_an_error_has_its_own_type_comes_once_and_spares_other_values(tokens):
     assert earlier.equal(model.weight[good]) and model.weight.grad[:, 0].tolist() == [1, 2, 1]
 
 
+def test_an_error_that_is_kept_does_not_spoil_later_steps():
+    model = on_two(nn.Linear(4, 3))
+    loss_of = lambda first: nn.functional.cross_entropy(model(ROWS), torch.tensor([first, *[0] * 7]))
+    loss_of(0).backward()
+    with pytest.raises(IndexError) as kept:
+        loss_of(9)
+    model.zero_grad()
+    loss_of(0).backward()
+    assert kept.value and model.bias.grad.sum().abs() < 1e-6
+
+
 def test_an_error_comes_with_the_next_value_that_is_read_and_what_it_spoiled_says_so():
     model = on_two(nn.Embedding(3, 2))
     good, bad = model(torch.tensor([0, 1, 2, 1])), model(torch.tensor([0, 0, 0, 9]))

@@ -207,6 +207,7 @@ CASES = {
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*(nested_tensor|requires_grad)")
 @pytest.mark.parametrize("name", CASES)
 def test_layers(name):
+    torch.manual_seed(0)
     make, *inputs = CASES[name]
     batches = [[each if torch.is_tensor(each) else torch.randn(each) for each in inputs] for _ in range(2)]
     with torch.no_grad():

@@ -24,9 +24,8 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     text = "share out each call of a model among N processes (default with --device: one for each GPU)"
     run.add_argument("--nprocs", type=int, metavar="N", help=text)
     run.add_argument("--device", metavar="D", help="with --nprocs: put all processes on this device, such as cpu")
-    text = (
-        "with --nprocs: have each process draw dropout only for its own rows, which is faster than one device's draws"
-    )
+    run.add_argument("--compile", action="store_true", help="apply torch.compile to each model that the script calls")
+    text = "with --nprocs or --compile: draw dropout in a faster way, whose numbers are not those of plain python"
     run.add_argument("--no-exact-random", dest="exact_random", action="store_false", help=text)
     doctor.add_argument("--json", action="store_true", help="print JSON")
     check.add_argument("--json", action="store_true", help="print JSON, and send the script's own output to stderr")

@@ -18,11 +18,12 @@ _RUNNERS = (__name__, "runpy", cpython.__name__)
 
 def main(options: argparse.Namespace) -> int:
     install(unsendable=options.unsendable)
-    if options.nprocs is not None or options.device is not None:
+    if options.nprocs is not None or options.device is not None or options.compile:
         from torchferry._parallel.automatic import Automatic
 
         try:
-            Automatic(options.nprocs, options.device, exact_random=options.exact_random).install()
+            nprocs = 1 if options.nprocs is None and options.device is None else options.nprocs
+            Automatic(nprocs, options.device, exact_random=options.exact_random, compiles=options.compile).install()
         except (ValueError, RuntimeError) as error:
             print(f"torchferry: {error}", file=sys.stderr)
             return 2

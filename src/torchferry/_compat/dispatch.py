@@ -1,7 +1,6 @@
 """The insides of torch's dispatcher and of its tensors, as `parallel` needs them."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -32,6 +31,11 @@ class EagerMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """The compiler goes on under this mode."""
+        return True
+
+    @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
@@ -44,16 +48,6 @@ def never_compile(function: Callable[P, T]) -> Callable[P, T]:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
-
-
-def outside_compiler(function: Callable[P, T]) -> Callable[P, T]:
-    """Has compiled code stop at a function, and call it as it is. Until the compiler is in use, it is not imported."""
-    disabled = torch._disable_dynamo(function)
-
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
-
-    return call
 
 
 def call_under(mode: TorchDispatchMode, function: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any]) -> T:
@@ -77,21 +71,28 @@ def is_tracing() -> bool:
     return _C._get_tracing_state() is not None
 
 
+@never_compile
+def without_modes(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    taken_off = []
+    try:
+        while count_modes():
+            taken_off.append(_C._pop_torch_dispatch_stack(None))
+        return function(*args, **kwargs)
+    finally:
+        while taken_off:
+            _C._push_on_torch_dispatch_stack(taken_off.pop())
+
+
 def on_kernels(function: Callable[P, T]) -> Callable[P, T]:
     """Has a function's operators go straight to the device's kernels, whatever its caller has switched on."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        taken_off = []  # a kernel that is written in Python looks for modes itself, whatever keys are excluded
-        try:
-            while count_modes():
-                taken_off.append(_C._pop_torch_dispatch_stack(None))
-            # These are native context managers, which Ctrl-C cannot leave half entered.
-            with _C._InferenceMode(False), _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS), _C.DisableTorchFunction():
-                return function(*args, **kwargs)
-        finally:
-            while taken_off:
-                _C._push_on_torch_dispatch_stack(taken_off.pop())
+        if count_modes():  # a kernel that is written in Python looks for modes itself, whatever keys are excluded
+            return without_modes(call, *args, **kwargs)
+        # These are native context managers, which Ctrl-C cannot leave half entered.
+        with _C._InferenceMode(False), _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS), _C.DisableTorchFunction():
+            return function(*args, **kwargs)
 
     return never_compile(call)
 

@@ -1,16 +1,20 @@
 """`torchferry run --nprocs`: applies `parallel` to each outermost module that is called, and sums up at exit."""
 
 import atexit
+import functools
 import os
 import sys
 import time
 import traceback
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from torchferry import _context
+from torchferry._compat import compiler
 from torchferry._devices import accelerator
 from torchferry._launch import devices
 from torchferry._parallel import module as splitting
@@ -24,9 +28,21 @@ from torchferry._workers import warming
 _MOST_LINES = 20
 
 
+@functools.cache
+def _compiled_call(name: str, exact_random: bool) -> Callable[..., Any]:
+    """The compiler keeps a few variants of each function's code and then gives up, so each class gets its own."""
+
+    def call(usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return usual(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_name=name)
+    return torch.compile(call, options={"fallback_random": exact_random})
+
+
 class Automatic:
-    def __init__(self, nprocs: int | None, device: str | None, *, exact_random: bool) -> None:
+    def __init__(self, nprocs: int | None, device: str | None, *, exact_random: bool, compiles: bool) -> None:
         self._devices, self._exact_random = devices.choose(nprocs, device)[0], exact_random
+        self._compiles = compiles
         #: The devices that the command was started with. The script may hide some of them from itself.
         self._visible = accelerator.visible(self._devices[0].type)
         self._pid, self._began = os.getpid(), time.perf_counter()
@@ -44,10 +60,21 @@ class Automatic:
             _context.process.state(checked.StartHook).before_start = self._before_start
             warming.prepare(replica.__name__)
             atexit.register(self._sum_up)
+        elif self._compiles:
+            splitting.install()
+            _context.process.state(splitting.Adoption).adopt = self._adopt
 
-    def _adopt(self, module: nn.Module) -> None:
-        if os.getpid() != self._pid or id(module := splitting.inner(module)) in self._adopted:
-            return
+    def _adopt(self, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        if os.getpid() != self._pid:
+            return forward
+        if len(self._devices) > 1 and id(splitting.inner(module)) not in self._adopted:
+            self._make_parallel(splitting.inner(module))
+        is_eager = splitting.inner(module) is module and not compiler.is_compiled_already(module, forward)
+        if self._compiles and is_eager and next(module.parameters(), None) is not None:
+            return functools.partial(_compiled_call(type(module).__qualname__, self._exact_random), forward)
+        return forward
+
+    def _make_parallel(self, module: nn.Module) -> None:
         if _context.has_group() and torch.distributed.get_world_size() > 1:
             self._leave_to_ranks()
         elif splitting.settings_of(module) is None and next(module.parameters(), None) is not None:
@@ -90,5 +117,5 @@ class Automatic:
         if len(lines) > _MOST_LINES:
             lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} more"]
         if any(each.has_fused_dropout for each in used):
-            lines.append("  Dropout inside a fused attention kernel has drawn other numbers than on one device.")
+            lines.append("  Dropout inside a fused kernel has drawn other numbers than on one device.")
         print(*lines, sep="\n", file=sys.stderr)

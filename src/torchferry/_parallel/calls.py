@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +26,7 @@ _DEEPEST, _WIDEST = 3, 16
 class ModuleSettings:
     """How one module is shared out."""
 
+    module: weakref.ref[torch.nn.Module]
     #: Gives the devices for a module that computes on this one. None if it is of another kind than was asked for.
     devices_beside: Callable[[torch.device], Devices | None]
     exact_random: bool
@@ -32,6 +35,10 @@ class ModuleSettings:
     batch_dim: int = 0
     #: Those of the last call, which the module keeps alive.
     replicas: Replicas | None = None
+
+    @functools.cached_property
+    def processes_on_cpu(self) -> int:
+        return 0 if (devices := self.devices_beside(torch.device("cpu"))) is None else len(devices.each)
 
 
 class _History:

@@ -14,7 +14,6 @@ This is the hot path. A plan is looked up by the operator and the forms of its a
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import torch
@@ -42,7 +41,7 @@ _PLAIN = ((), (torch.Tensor,))
 _OPERATORS: dict[int, Operator] = {}
 
 
-def _operator_of(call: Any) -> Operator:
+def operator_of(call: Any) -> Operator:
     if (operator := _OPERATORS.get(id(call))) is None:
         _OPERATORS[id(call)] = operator = Operator(call)
         operator.may_start = starts.may_start(operator)
@@ -57,7 +56,7 @@ def _dispatch(source: Any, call: Any, types: Any, args: Any = (), kwargs: Any = 
         if not dispatch.is_overload(call):
             args, kwargs = dispatch.tree_map_only(SplitTensor, tensor.unwrapped, (args, kwargs))
             return call(*args, **kwargs)
-        operator = _operator_of(call)
+        operator = operator_of(call)
     mode = None if source is SplitTensor else source
     try:
         if mode is not None and (operator.draws or _GRADIENTS.additions):
@@ -102,7 +101,7 @@ def install() -> None:
     SplitTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]
 
 
-def _describe(values: Any, key: list[Any], operands: list[Any]) -> Any:
+def describe(values: Any, key: list[Any], operands: list[Any]) -> Any:
     """Adds all that a rule may look at to `key`, and the tensors to `operands`.
 
     Returns the replicas of the last split tensor, or None if there is none. Returns False if a split tensor's storage
@@ -123,7 +122,7 @@ def _describe(values: Any, key: list[Any], operands: list[Any]) -> Any:
         elif cls is list or cls is tuple:
             if not value or type(value[0]) is int:
                 key.append((list, *value))
-            elif (inner := _describe((list, *value, list), key, operands)) is False:
+            elif (inner := describe((list, *value, list), key, operands)) is False:
                 return False
             else:
                 replicas = inner or replicas
@@ -153,7 +152,7 @@ def _on_split(
     """With `lead` and `replicas`, it splits that operand in that way, even if it is whole."""
     key: list[Any] = [operator, torch.get_default_dtype(), lead, *kwargs]
     operands: list[Any] = []
-    found = operator.rule is not None and _describe((*args, *kwargs.values()) if kwargs else args, key, operands)
+    found = operator.rule is not None and describe((*args, *kwargs.values()) if kwargs else args, key, operands)
     if found is False or (found and found.fate is not None):
         return _without_plan(mode, operator, args, kwargs)
     if (replicas := replicas or found) is None:
@@ -169,7 +168,7 @@ def _on_split(
         if len(replicas.plans) >= _MOST_PLANS:
             replicas.plans.clear()
         op = Operation(operator, args, kwargs, lead, draw, context)
-        plan = replicas.plans[tuple(key)] = _plan_for(op, replicas)
+        plan = replicas.plans[tuple(key)] = plans.plan_for(op, replicas)
     kind = type(plan)
     if kind is Compute:
         try:
@@ -189,21 +188,13 @@ def _on_split(
         given = operator.named(args, kwargs)
         if lead is not None:
             given[lead.name] = _split_copy(given[lead.name], lead, replicas)
-        return plan.function(lambda kernel, *args: _on_split(mode, _operator_of(kernel), args, {}), **given)
+        return plan.function(lambda kernel, *args: _on_split(mode, operator_of(kernel), args, {}), **given)
     return _on_whole(mode, operator, args, kwargs, may_start=lead is None)
-
-
-def _plan_for(op: Operation, replicas: Replicas) -> object:
-    """A rule may stumble over arguments that torch would refuse. Whole tensors then give torch's own error."""
-    if op.operator.composite(replicas.device.type) is None:
-        with contextlib.suppress(ArithmeticError, LookupError, RuntimeError, ValueError):
-            return plans.plan_for(op, replicas)
-    return None
 
 
 def _split_copy(operand: torch.Tensor, lead: Lead, replicas: Replicas) -> Any:
     plain = tensor.read(operand) if type(operand) is SplitTensor else operand
-    return _on_split(None, _operator_of(_CLONE), [plain], {}, Lead("self", lead.rows), replicas)
+    return _on_split(None, operator_of(_CLONE), [plain], {}, Lead("self", lead.rows), replicas)
 
 
 def _repeat_draw(mode: SplitMode, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:

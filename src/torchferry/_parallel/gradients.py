@@ -97,7 +97,8 @@ def complete(gradients: list[SplitTensor]) -> None:
     """Makes sums whole, with one wait. The script's losses come along, so that reading those needs no second one."""
     storages = [each._ferry_storage for each in gradients]
     for found in running():
-        others = (each for each in found.numbered() if type(each) is SplitStorage)
+        # An error's traceback may hold one that the caller has failed to compute.
+        others = (each for each in found.numbered() if type(each) is SplitStorage and hasattr(each, "local"))
         storages += (each for each in others if each.form.nbytes <= _FEW * each.form.geometry.dtype.itemsize)
     start_sums(storages)
     storage.finish_sums(list(dict.fromkeys(storages)))

@@ -107,18 +107,38 @@ def loss_of_terms(terms: torch.Tensor, is_mean: bool, dtype: torch.dtype) -> tup
     return (total / weight if is_mean else total).to(dtype, copy=True), weight.to(dtype, copy=True)
 
 
-def moments(input: torch.Tensor, processes: int, rank: int) -> torch.Tensor:
-    """A table of each process's count, mean and variance by channel, in which only this process's row is filled.
+def moments(input: torch.Tensor, dims: list[int], processes: int, rank: int) -> torch.Tensor:
+    """A table of each process's count, means and variances over `dims`, in which only this process's row is filled.
 
     Adding up squares instead would lose precision where the mean is large.
     """
     wide = placement.accumulating(input.dtype)
-    # CUDA's kernel returns float32 by itself, which saves a pass over the input.
-    mean, variance = torch.batch_norm_update_stats(input if input.is_cuda else input.to(wide), None, None, 0.0)
+    if dims == [0, *range(2, input.dim())] and input.dim() > 1:
+        # This kernel is the faster one. CUDA's returns float32 by itself, which saves a pass over the input.
+        mean, variance = torch.batch_norm_update_stats(input if input.is_cuda else input.to(wide), None, None, 0.0)
+    else:
+        variance, mean = (each.flatten() for each in torch.var_mean(input.to(wide), dims, correction=0))
     table = mean.new_zeros(processes, 3, len(mean))
-    count = torch.full_like(mean, input.numel() // len(mean))
-    table[rank] = torch.stack([count, mean, variance])
+    torch.stack([torch.full_like(mean, input.numel() // len(mean)), mean, variance], out=table[rank])
     return table
+
+
+def _pooled(table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mean and the variance of all the rows, from all the `moments`."""
+    counts, means, variances = table.unbind(1)
+    shares = counts / counts.sum(0)
+    mean = (shares * means).sum(0)
+    return mean, (shares * (variances + (means - mean).square())).sum(0)
+
+
+def spread(
+    table: torch.Tensor, shape: list[int], factor: float, is_root: bool, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """What `var_mean` or `std_mean` returns. `factor` is Bessel's correction."""
+    mean, variance = _pooled(table)
+    return ((variance * factor).sqrt() if is_root else variance * factor).to(dtype).view(shape), mean.to(dtype).view(
+        shape
+    )
 
 
 def normalized(
@@ -130,10 +150,7 @@ def normalized(
     dtype: torch.dtype,
 ) -> tuple[torch.Tensor, ...]:
     """Batch normalization by all the `moments`: the output, the saved statistics in `dtype`, and the exact ones."""
-    counts, means, variances = table.unbind(1)
-    shares = counts / counts.sum(0)
-    mean = (shares * means).sum(0)
-    variance = (shares * (variances + (means - mean).square())).sum(0)
+    mean, variance = _pooled(table)
     output = aten.native_batch_norm(input, weight, bias, mean.to(dtype), variance.to(dtype), False, 0.0, eps)[0]
     return output, mean.to(dtype), (variance + eps).rsqrt().to(dtype), torch.stack([mean, variance])
 
@@ -172,10 +189,12 @@ def norm_gradients(
     return for_input, for_weight.to(dtype, copy=True), for_bias.to(dtype, copy=True)
 
 
-def own_rows_indexed(
-    dim: int, kernel: Callable[..., Any], rank: int, source: Any, indices: list[Any], *rest: Any
-) -> Any:
-    """Indexing in which the index for the rows counts them. This process's part of that index must count its own."""
-    numbers = indices[dim]
+def own_rows_indexed(at: int, dim: int, kernel: Callable[..., Any], rank: int, *args: Any) -> Any:
+    """Indexing in which the index for the rows counts them. This process's part of that index must count its own.
+
+    Args:
+        at: The position of the argument that has the indices.
+    """
+    numbers = (indices := list(args[at]))[dim]
     indices[dim] = torch.arange(numbers.numel(), dtype=numbers.dtype, device=numbers.device).view(numbers.shape)
-    return kernel(source, indices, *rest)
+    return kernel(*args[:at], indices, *args[at + 1 :])

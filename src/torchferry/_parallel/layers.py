@@ -118,6 +118,8 @@ _add_batched("native_group_norm", "input", [0, 0, 0], "N")
 _add_batched("grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward", "grad_output input grid", [0, 0])
 _add_batched("cudnn_grid_sampler cudnn_grid_sampler_backward", "grad_output self grid", [0, 0])
 _add_batched("pixel_shuffle pixel_unshuffle channel_shuffle im2col", "self", [0], features=3)
+_add_batched("prims::_low_memory_max_pool_with_offsets", "self", [0, 0], features=3)
+_add_batched("prims::_low_memory_max_pool_offsets_to_indices", "self", [0], features=3)
 _add_batched("col2im", "self", [0], features=2)
 for _count, _kinds in enumerate(("linear nearest", "bilinear bicubic nearest", "trilinear nearest"), 1):
     _spatial = ["reflection_pad{}d", "replication_pad{}d", "_upsample_nearest_exact{}d"]

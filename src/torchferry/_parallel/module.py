@@ -17,11 +17,12 @@ import torch
 from torch import nn
 
 from torchferry import _context
-from torchferry._compat import autograd, dispatch
+from torchferry._compat import autograd, compiler, dispatch
 from torchferry._devices import accelerator
 from torchferry._launch import devices
 from torchferry._parallel import calls, changes, dispatcher, gradients, one_device, plain, replica, replicas
 from torchferry._parallel.calls import ModuleCall, ModuleSettings
+from torchferry._parallel.compiled import hooks
 from torchferry._parallel.mode import SplitMode
 from torchferry._parallel.placement import Chunks
 from torchferry._parallel.replicas import LOCK, Devices
@@ -37,8 +38,9 @@ _PARALLEL: dict[int, ModuleSettings] = {}
 
 
 class Adoption:
-    #: Set by `torchferry run`. It is told of each outermost call of a module that is not parallel, and may make it so.
-    adopt: Callable[[nn.Module], None] | None = None
+    #: Set by `torchferry run`. It is told of each outermost call of a module, with the function that makes that call.
+    #: It may make the module parallel, and returns the function to call.
+    adopt: Callable[[nn.Module, Callable[..., Any]], Callable[..., Any]] | None = None
 
 
 def parallel(
@@ -68,12 +70,14 @@ def parallel(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"parallel() takes a torch.nn.Module, not a {type(module).__name__}")
-    chosen = devices.choose(nprocs, device)[0]
+    chosen, was_installed = devices.choose(nprocs, device)[0], install.cache_info().currsize
     if len(chosen) == 1:
         _forget(id(inner(module)))
     else:
         register(module, functools.partial(beside, chosen), exact_random=exact_random)
         warming.prepare(replica.__name__)
+        if not was_installed:  # it does not know yet that it must not serve in a parallel call
+            compiler.forget_compiled_code()
     return module
 
 
@@ -87,8 +91,9 @@ def beside(chosen: Sequence[torch.device], own: torch.device) -> Devices | None:
 
 
 def inner(module: nn.Module) -> nn.Module:
-    """An `nn.DataParallel` is a request to share out the module in it."""
-    return inner(module.module) if isinstance(module, nn.DataParallel) else module
+    """An `nn.DataParallel` is a request to share out the module in it. So is a compiled module."""
+    wrapped = module.module if isinstance(module, nn.DataParallel) else compiler.original(module)
+    return module if wrapped is None else inner(wrapped)
 
 
 def register(
@@ -97,9 +102,10 @@ def register(
     install()
     module = inner(module)
     _forget(id(module))
-    _PARALLEL[id(module)] = settings = ModuleSettings(devices_beside, exact_random, SplitReport(type(module).__name__))
+    report = SplitReport(type(module).__name__)
+    _PARALLEL[id(module)] = ModuleSettings(weakref.ref(module), devices_beside, exact_random, report)
     weakref.finalize(module, _forget, id(module)).atexit = False
-    return settings.report
+    return report
 
 
 def settings_of(module: nn.Module) -> ModuleSettings | None:
@@ -117,16 +123,14 @@ def install() -> None:
     usual, adoption = nn.Module.__call__, _context.process.state(Adoption)
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if id(module) in _PARALLEL:
-            return call_parallel(usual, module, args, kwargs)
-        if adoption.adopt is not None and not torch.compiler.is_compiling() and not dispatch.count_modes():
-            adoption.adopt(module)
-            if id(module) in _PARALLEL:
-                return call_parallel(usual, module, args, kwargs)
-        return usual(module, *args, **kwargs)
+        # The compiler may be going through this call. `hooks` then finds the module's parameters in its graph.
+        if is_compiling() or not (id(module) in _PARALLEL or (adoption.adopt and not dispatch.count_modes())):
+            return usual(module, *args, **kwargs)
+        return compiler.paused(_call_module, functools.partial(usual, module), module, args, kwargs)
 
-    call_parallel = dispatch.outside_compiler(_call)
-    nn.Module.__call__ = call  # type: ignore[method-assign]
+    is_compiling = torch.compiler.is_dynamo_compiling
+    nn.Module.__call__ = compiler.skip_frame(call)  # type: ignore[method-assign]
+    hooks.install(_owner_of, _call_module)
     autograd.around_backward(_backward)
     dispatcher.install()
     plain.install()
@@ -137,24 +141,46 @@ def install() -> None:
         os.register_at_fork(after_in_child=_PARALLEL.clear)  # a fork, such as a loader's worker, computes by itself
 
 
-def _call(usual: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    settings, modes = _PARALLEL[id(module)], dispatch.modes()
+def _call_module(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (adopt := _context.process.state(Adoption).adopt) is not None and not dispatch.count_modes():
+        forward = adopt(module, forward)
+    if (settings := _PARALLEL.get(id(module))) is None:
+        return forward(*args, **kwargs)
+    return _call(forward, settings, args, kwargs)
+
+
+def _owner_of(name: str, parameter: nn.Parameter) -> nn.Module | None:
+    """For a graph that has gone through a module's call. Under `torchferry run`, a stand-in for that module is made."""
+    modules = (module for settings in list(_PARALLEL.values()) if (module := settings.module()) is not None)
+    owner = next((each for each in modules if any(own is parameter for own in each.parameters())), None)
+    if owner is None and _context.process.state(Adoption).adopt is not None:
+        owner = type(name, (nn.ParameterList,), {})([torch.empty(0)])
+    return owner
+
+
+def _call(forward: Callable[..., Any], settings: ModuleSettings, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    modes = dispatch.modes()
     if len(modes) == 1 and isinstance(mode := modes[0], SplitMode) and mode.call is None:
         # A checkpoint repeats the call in a backward pass, whose mode serves.
         try:
-            mode.call = ModuleCall(settings, args, kwargs)
-            return usual(module, *args, **kwargs)
+            mode.call, hooks.THIS_THREAD.is_in_call = ModuleCall(settings, args, kwargs), True
+            return forward(*args, **kwargs)
         finally:
-            mode.call = None
+            mode.call, hooks.THIS_THREAD.is_in_call = None, False
     # Another mode, a tracer or a CUDA graph is recording this thread's operators, and must see all of them.
     if modes or dispatch.is_tracing() or accelerator.is_capturing():
-        return usual(module, *args, **kwargs)
+        return forward(*args, **kwargs)
     plain.watch_extensions()
     call, began = ModuleCall(settings, args, kwargs), time.perf_counter()
     try:
-        with _sharing_cores(settings.replicas), torch.jit.optimized_execution(False):  # its fusers take addresses
-            result = dispatch.call_under(SplitMode(call), usual, (module, *args), kwargs)
+        with (
+            _sharing_cores(settings.processes_on_cpu),
+            torch.jit.optimized_execution(False),
+        ):  # its fusers take addresses
+            hooks.THIS_THREAD.is_in_call = True
+            result = dispatch.call_under(SplitMode(call), forward, args, kwargs)
     finally:
+        hooks.THIS_THREAD.is_in_call = False
         call.end()
     if call.work and settings.replicas is not None:
         settings.report.calls += 1
@@ -167,10 +193,10 @@ def _call(usual: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], k
 
 
 @contextlib.contextmanager
-def _sharing_cores(found: replicas.Replicas | None) -> Iterator[None]:
+def _sharing_cores(processes: int) -> Iterator[None]:
     """On the CPU, the caller leaves the replicas their share of the cores."""
     before = torch.get_num_threads()
-    if found is None or found.device.type != "cpu" or before <= (share := _threads_for(found.size)):
+    if not processes or before <= (share := _threads_for(processes)):
         yield
         return
     try:
@@ -194,8 +220,9 @@ def _backward(run: Callable[[], Any], roots: Sequence[Any], inputs: Sequence[Any
     mode = SplitMode(None, found, from_split=any(type(each) is SplitTensor for each in roots))
     began, before = time.perf_counter(), [each.work for each in found]
     pending = _context.process.state(gradients.Gradients)
+    on_cpu = next((each.size for each in found if each.device.type == "cpu"), 0)
     try:
-        with _sharing_cores(found[0] if found else None), _in_this_thread(found):
+        with _sharing_cores(on_cpu), _in_this_thread(found):
             results = dispatch.call_under(mode, run, (), {}) if found and not dispatch.count_modes() else run()
     except BaseException:
         with LOCK, contextlib.suppress(Exception):
@@ -208,7 +235,8 @@ def _backward(run: Callable[[], Any], roots: Sequence[Any], inputs: Sequence[Any
     for each, work in zip(found, before, strict=True):
         if each.work > work and (latest := calls.recent(each)):
             latest[-1].settings.report.seconds += time.perf_counter() - began
-            latest[-1].settings.report.note_whole(mode.whole, each.work - work, is_backward=True)
+            if not latest[-1].has_turned:
+                latest[-1].settings.report.note_whole(mode.whole, each.work - work, is_backward=True)
     return results
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from torchferry._parallel import changes, copies, placement, protocol, randomness, reductions, tensor
-from torchferry._parallel.operation import CALLERS, SAME, TERM, WORKSPACE, Lead, Operation, Recipe, Share, Steps
+from torchferry._parallel.operation import CALLERS, SAME, TERM, WORKSPACE, Lead, Operation, Recipe, Rule, Share, Steps
 from torchferry._parallel.placement import Form, Geometry, Layout, Partial, Placement, Private, Replicated, Rows
-from torchferry._parallel.program import ByRank, KernelCall, MemoryFormat, Operand, OperandSlot, Output, Program
+from torchferry._parallel.program import ByRank, KernelCall, Operand, OperandSlot, Output, Program, portable
 from torchferry._parallel.replicas import Replicas
 from torchferry._parallel.storage import Lost, SplitStorage
 from torchferry._parallel.tensor import SplitTensor
@@ -38,26 +38,38 @@ class Move(NamedTuple):
 
 def plan_for(op: Operation, replicas: Replicas) -> Move | Steps | Compute | None:
     """None if the operator must have whole tensors."""
-    operator = op.operator
-    if operator.rule is None or not _stays_on(replicas, op):
-        return None
+    written = op.operator.schema.written
     others = [at for at, (_, each) in enumerate(op.tensors) if _group_of(each) not in (None, replicas.number)]
     if others:
-        return None if operator.schema.written else Move([], others)
-    recipe = operator.rule(op) if op.has_rows() else reductions.without_rows(op)
-    if operator.draws and isinstance(recipe, Recipe):
-        recipe = randomness.with_draws(op, recipe)
-    if not isinstance(recipe, Recipe):
+        return None if written else Move([], others)
+    if not isinstance(recipe := recipe_for(op, op.operator.rule, replicas), Recipe):
         return recipe
-    move = Move([], [], recipe.processes > 1)
-    for at, ((name, _), found, wanted) in enumerate(zip(op.tensors, op.placements, recipe.wanted, strict=True)):
+    for (name, _), found, wanted in zip(op.tensors, op.placements, recipe.wanted, strict=True):
         is_own = _is_as_wanted(found, wanted, recipe.processes)
-        if name in operator.schema.written and not is_own and not (isinstance(found, Partial) and wanted is None):
+        if name in written and not is_own and not (isinstance(found, Partial) and wanted is None):
             return None
+    return move_for(op, recipe) or Compute(op, recipe, replicas)
+
+
+def recipe_for(op: Operation, rule: Rule | None, replicas: Replicas) -> Recipe | Steps | None:
+    """A rule may stumble over arguments that torch would refuse. Whole tensors then give torch's own error."""
+    if rule is None or op.operator.composite(replicas.device.type) is not None:
+        return None
+    try:
+        recipe = (rule(op) if op.has_rows() else reductions.without_rows(op)) if _stays_on(replicas, op) else None
+        return randomness.with_draws(op, recipe) if op.operator.draws and isinstance(recipe, Recipe) else recipe
+    except (ArithmeticError, LookupError, RuntimeError, ValueError):
+        return None
+
+
+def move_for(op: Operation, recipe: Recipe) -> Move | None:
+    """None if each process has what the recipe wants, or can be sent it."""
+    move = Move([], [], recipe.processes > 1)
+    for at, (found, wanted) in enumerate(zip(op.placements, recipe.wanted, strict=True)):
         has_enough = isinstance(found, Replicated) and (wanted is TERM or found.processes >= recipe.processes)
-        if not (is_own or found is None or has_enough):
+        if not (found is None or has_enough or _is_as_wanted(found, wanted, recipe.processes)):
             (move.summed if isinstance(found, Partial) else move.gathered).append(at)
-    return move if move.summed or move.gathered else Compute(op, recipe, replicas)
+    return move if move.summed or move.gathered else None
 
 
 def _group_of(operand: torch.Tensor) -> int | None:
@@ -138,7 +150,7 @@ class Compute:
             written,
         )
         self._program = Program(self._step._replace(operands=own), 0, replicas.device)
-        self._work = _work_of(op)
+        self._work, self._is_long = work_of(op), False
         self._written, self._marks = written, replicas.device.type != "cpu"
         #: These are known after the first run: its instruction, the forms of its outputs, and its empty results.
         self._instruction = [protocol.NOTHING] * (2 + len(theirs))
@@ -174,6 +186,8 @@ class Compute:
             if generator is not None:
                 replicas.queue.append(generator)
             replicas.submit(instruction, self._work)
+            if self._is_long:
+                replicas.flush()
             if not is_first:
                 result = program.run(stored)
         except Exception as error:
@@ -214,10 +228,19 @@ class Compute:
         if self._step.written is None:
             sample = self._with_two_rows(operands, replicas)
             self._learn(replicas, result, result if sample is None else sample)
+        self._announce(replicas)
+        return result
+
+    def define(self, replicas: Replicas, outputs: list[Output], forms: list[Form], work: int) -> None:
+        """For a long kernel whose results are known. The replicas begin it at once, and the first time too."""
+        self._step, self._forms, self._work = self._step._replace(outputs=outputs), forms, work
+        self._is_long = True
+        self._announce(replicas)
+
+    def _announce(self, replicas: Replicas) -> None:
         self._program.expect(self._step.outputs)
         replicas.queue.append(protocol.Define(number := replicas.number_for(self), self._step))
         self._instruction[0] = number
-        return result
 
     def _with_two_rows(self, operands: list[Any], replicas: Replicas) -> Any:
         """A single row hides the order of its dimension from a kernel. So this asks one that has two rows of zeros."""
@@ -299,9 +322,7 @@ def _arguments(op: Operation, recipe: Recipe) -> tuple[list[Any], dict[str, Any]
     def slotted(value: Any) -> Any:
         if type(value) in (list, tuple):
             return [slotted(each) for each in value]
-        if type(value) is torch.memory_format:
-            return MemoryFormat(str(value).removeprefix("torch."))
-        return OperandSlot(next(positions)) if isinstance(value, torch.Tensor) else value
+        return OperandSlot(next(positions)) if isinstance(value, torch.Tensor) else portable(value)
 
     names: Sequence[str] = op.operator.schema.arguments[: len(op.args)]
     given = {name: slotted(value) for name, value in (*zip(names, op.args, strict=True), *op.kwargs.items())}
@@ -309,7 +330,7 @@ def _arguments(op: Operation, recipe: Recipe) -> tuple[list[Any], dict[str, Any]
     return [given.pop(name) for name in names], given
 
 
-def _work_of(op: Operation) -> int:
+def work_of(op: Operation) -> int:
     work = sum(each.numel() for _, each in op.tensors)
     if op.name.endswith("mm"):
         *_, (_, one), (_, other) = op.tensors

@@ -30,6 +30,10 @@ class ByRank(NamedTuple):
     values: tuple[Any, ...]
 
 
+class Rank:
+    """Among a step's arguments, it stands for each process's own rank."""
+
+
 class MemoryFormat(NamedTuple):
     """Among a step's arguments, it stands for `torch.<name>`. pickle would look for that in the user's modules too."""
 
@@ -116,8 +120,8 @@ class Program:
         if isinstance(kernel, str):
             kernel = dispatch.native_call(operator.attrgetter(kernel)(torch.ops.aten))
         self._kernel = kernel if step.through is None else functools.partial(step.through, kernel, rank)
-        self._args = [_for_rank(each, rank) for each in step.args]
-        self._kwargs = {name: _for_rank(each, rank) for name, each in step.kwargs.items()}
+        self._args = [for_rank(each, rank) for each in step.args]
+        self._kwargs = {name: for_rank(each, rank) for name, each in step.kwargs.items()}
         if self._kwargs.get("device") is not None:
             self._kwargs["device"] = device
         readers = [each.reader(rank, device) for each in step.operands]
@@ -160,7 +164,13 @@ class Program:
         return parts
 
 
-def _for_rank(value: Any, rank: int) -> Any:
+def portable(value: Any) -> Any:
+    return MemoryFormat(str(value).removeprefix("torch.")) if type(value) is torch.memory_format else value
+
+
+def for_rank(value: Any, rank: int) -> Any:
+    if type(value) is Rank:
+        return rank
     if type(value) is MemoryFormat:
         return getattr(torch, value.name)
     return value.values[rank] if type(value) is ByRank else value

@@ -40,7 +40,7 @@ _READING = ("bernoulli", "normal", "native_dropout", "multinomial")
 
 
 def choose(given: dict[str, Any], call: ModuleCall | None) -> Draw:
-    if _draws_nothing(given):
+    if draws_nothing(given):
         return Draw.NOTHING
     is_fused = "dropout_p" in given or "dropout" in given
     if call is not None and call.may_draw_apart and not autograd.is_in_backward():
@@ -53,7 +53,7 @@ def choose(given: dict[str, Any], call: ModuleCall | None) -> Draw:
     return Draw.WHOLE if is_fused else Draw.EXACT
 
 
-def _draws_nothing(given: dict[str, Any]) -> bool:
+def draws_nothing(given: dict[str, Any]) -> bool:
     return given.get("dropout_p", given.get("dropout")) == 0 or given.get("train") is False
 
 
@@ -76,7 +76,7 @@ def prepare(draw: Draw, lead: Lead, call: ModuleCall | None, replicas: Replicas)
 
 def repeated(draws: dict[int, Lead], given: dict[str, Any], replicas: Replicas) -> Lead | None:
     """How the draw that is about to be made was split the first time, if it is one of these."""
-    if _draws_nothing(given) or given.get("generator") is not None:
+    if draws_nothing(given) or given.get("generator") is not None:
         return None
     lead = draws.get(_digest(rng.device_state(replicas.device)))
     return lead if lead and getattr(given.get(lead.name), "device", None) == replicas.device else None

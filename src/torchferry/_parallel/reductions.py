@@ -14,7 +14,7 @@ import torch
 from torchferry._parallel import kernels, placement, rules, tensor
 from torchferry._parallel.operation import SAME, TERM, Operation, Recipe, Share, Steps, rule
 from torchferry._parallel.placement import Partial, Replicated, Rows
-from torchferry._parallel.program import ByRank
+from torchferry._parallel.program import ByRank, Rank
 
 aten = torch.ops.aten
 Run = Callable[..., Any]
@@ -54,6 +54,27 @@ def _any(op: Operation) -> Recipe | Steps | None:
 def _all(run: Run, self: torch.Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     dims = sorted(rules.dims_in(dim, self.dim()))
     return run(aten.logical_not.default, run(aten.any.dims, run(aten.logical_not.default, self), dims, keepdim))
+
+
+@rule("var std var_mean std_mean")
+def _variance(op: Operation) -> Recipe | Steps | None:
+    _, lead, rows = op.lead()
+    if (recipe := rules.along(op)) is not None or not lead.is_floating_point() or "correction" not in op:
+        return recipe
+    return Steps(functools.partial(_variance_over_rows, op.name, rows.processes))
+
+
+def _variance_over_rows(
+    name: str, processes: int, run: Run, self: Any, dim: Any, correction: Any, keepdim: bool
+) -> Any:
+    dims = sorted(rules.dims_in(dim, self.dim()))
+    table = run(kernels.moments, self, dims, processes, 0)
+    shape = [1 if at in dims else size for at, size in enumerate(self.shape) if keepdim or at not in dims]
+    count = math.prod(self.shape[at] for at in dims)
+    freedom = count - (1 if correction is None else correction)
+    factor = count / freedom if freedom > 0 else math.inf
+    results = run(kernels.spread, table, shape, factor, name.startswith("std"), self.dtype)
+    return results if name.endswith("mean") else results[0]
 
 
 _LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy")
@@ -118,7 +139,7 @@ def _batch_norm_in_training(has_reserve: bool, processes: int, run: Run, **given
     input, weight, bias, running_mean, running_var, _, momentum, eps = given.values()
     is_mixed = any(each is not None and each.dtype != input.dtype for each in (weight, bias, running_mean))
     dtype = input.dtype if input.is_cpu and not is_mixed else placement.accumulating(input.dtype)
-    table = run(kernels.moments, input, processes, 0)
+    table = run(kernels.moments, input, [0, *range(2, input.dim())], processes, 0)
     *results, exact = run(kernels.normalized, input, table, weight, bias, eps, dtype)
     if running_mean is not None:
         # The caller's own copy serves, without a wait. A replica that has failed has counted no rows.
@@ -152,10 +173,10 @@ def _batch_norm_gradients(run: Run, **given: Any) -> Any:
 @rule("kernels.moments kernels.normalized kernels.norm_gradient_terms kernels.norm_gradients")
 def _part_of_batch_norm(op: Operation) -> Recipe | None:
     name, _, rows = op.lead()
-    if name not in ("gradient", "input") or rows.dim == 1:
+    if name not in ("gradient", "input") or (rows.dim not in op["dims"] if "dims" in op else rows.dim == 1):
         return None
     is_first = "table" not in op and "terms" not in op
-    changes = {"rank": ByRank(tuple(range(rows.processes)))} if "rank" in op else {}
+    changes = {"rank": Rank()} if "rank" in op else {}
     outputs: list[Share] = [TERM] if is_first else [rows, SAME, SAME, SAME]
     return op.recipe(rows, lambda name, _: rows if name in ("gradient", "input") else None, outputs, changes)
 
@@ -217,7 +238,7 @@ def _in_every_process(op: Operation) -> Recipe | None:
     """Arithmetic on a loss or a mean goes on without a wait. A large whole operand is not worth sending for that."""
     is_small = all(how or each.numel() <= 1 for (_, each), how in zip(op.tensors, op.placements, strict=True))
     is_pointwise = op.operator.rule is rules.pointwise and not op.operator.draws and not op.name.endswith("_like")
-    if not (op.name == "kernels.loss_of_terms" or (is_pointwise and is_small)):
+    if not (op.name in ("kernels.loss_of_terms", "kernels.spread") or (is_pointwise and is_small)):
         return None
     counts = {each.processes for each in op.placements if isinstance(each, Replicated)}
     if len(counts) > 1 or len({each.precision for each in op.placements if isinstance(each, Partial)}) > 1:
@@ -234,4 +255,4 @@ def _in_the_caller(op: Operation) -> Recipe | None:
     return op.recipe(1, lambda *_: None, SAME) if is_fixed and not op.operator.schema.written else None
 
 
-rule("kernels.loss_of_terms _weight_norm_interface_backward")(lambda _: None)
+rule("kernels.loss_of_terms kernels.spread _weight_norm_interface_backward")(lambda _: None)

@@ -218,7 +218,7 @@ class Replicas:
         """Queues an operator that the caller is about to run. The replicas must not start much later than it does."""
         self.queue.append(instruction)
         self.work += work
-        if self.work - self._work_sent > _WORK_AT_ONCE or len(self.queue) > _INSTRUCTIONS_AT_ONCE:
+        if self.work - self._work_sent >= _WORK_AT_ONCE or len(self.queue) > _INSTRUCTIONS_AT_ONCE:
             self.flush()
 
     def flush(self) -> None:

@@ -22,6 +22,7 @@ _NOTICEABLE = 0.05
 
 NEEDS_ROWS = "`{}` needs all the rows at once"
 HAS_NO_RULE = "torchferry has no rule to split `{}`"
+IS_ONE_GRAPH = "a compiled graph has control flow, a kernel of its own or sizes that depend on its data"
 NEEDS_MEMORY = "`{}` needs the whole tensor in one device's memory"
 
 

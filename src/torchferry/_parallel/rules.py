@@ -40,6 +40,7 @@ def dims_in(value: int | Iterable[int] | None, count: int) -> set[int]:
     hardsigmoid_ hardsigmoid_backward hardswish hardswish_ hardswish_backward hardshrink hardshrink_backward softshrink
     softshrink_backward leaky_relu leaky_relu_ leaky_relu_backward softplus softplus_backward mish mish_ mish_backward
     silu silu_ silu_backward threshold threshold_ threshold_backward _prelu_kernel _prelu_kernel_backward
+    prims::fma
 """)
 def pointwise(op: Operation) -> Recipe | None:
     """Also for every operator that torch tags as pointwise."""
@@ -80,8 +81,8 @@ def _new(op: Operation) -> Recipe | None:
 @rule("""
     _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumprod cummax cummin
     logcumsumexp sort topk flip roll glu glu_backward gather scatter scatter_ scatter_add scatter_add_ scatter_reduce
-    scatter_reduce_ cat amax amin max min argmax argmin logsumexp prod var std var_mean std_mean median kthvalue norm
-    linalg_vector_norm _fft_r2c _fft_c2c _fft_c2r
+    scatter_reduce_ cat amax amin max min argmax argmin logsumexp prod median kthvalue norm
+    linalg_vector_norm _fft_r2c _fft_c2c _fft_c2r slice_scatter prims::rev
 """)
 def along(op: Operation) -> Recipe | None:
     """For an operator with a `dim`, which its result lacks if it also has a `keepdim` that is false."""
@@ -121,6 +122,15 @@ def _put_part(op: Operation) -> Recipe | None:
             return None
         changes["start"] = 0
     return op.recipe(rows, lambda *_: rows, new, changes)
+
+
+@rule("select_scatter")
+def _select_scatter(op: Operation) -> Recipe | None:
+    name, _, rows = op.lead()
+    dim = op["dim"] % op["self"].dim()
+    own = rows if name == "self" else rows.at(rows.dim + (dim <= rows.dim))
+    part = own.at(own.dim - (dim < own.dim))
+    return None if dim == own.dim else op.recipe(rows, lambda name, _: own if name == "self" else part, own)
 
 
 @rule("repeat")
@@ -166,7 +176,11 @@ def _index_select(op: Operation) -> Recipe | None:
     return op.recipe(rows, lambda own, _: rows if own == name else None, rows if name == "self" else rows.at(dim))
 
 
-@rule("index index_put index_put_")
+_INDEXING = "index index_put index_put_ _unsafe_index _unsafe_index_put _unsafe_masked_index"
+_INDEXING += " _unsafe_masked_index_put_accumulate"
+
+
+@rule(_INDEXING)
 def _index(op: Operation) -> Recipe | None:
     """`x[:, columns]`, `table[tokens]` and `x[arange(len(x)), positions]`, and assignments to them."""
     name, lead, rows = op.lead()
@@ -185,19 +199,24 @@ def _index(op: Operation) -> Recipe | None:
     elif name == "self":
         if not op.context:
             return None
-        numbers, through = indices[rows.dim], functools.partial(kernels.own_rows_indexed, rows.dim)
+        numbers, at = indices[rows.dim], op.operator.schema.arguments.index("indices")
+        through = functools.partial(kernels.own_rows_indexed, at, rows.dim)
         selected = rows.at(start + numbers.shape.index(rows.size) + count - numbers.dim())
     else:
-        selected = rows.at(rows.dim - lead.dim() + (dims if name == "values" else start + count))
+        selected = rows.at(rows.dim - lead.dim() + (start + count if name == "indices" else dims))
     is_among_indices = start <= selected.dim < start + count
+    if name != "self" and not is_among_indices:
+        others = [dim for dim in range(op["self"].dim()) if dim not in indices]
+        name, rows = "self", rows.at(others[selected.dim - count * (selected.dim >= start)])
     of_table: Share = TERM if "values" in op else None
-    if name != "self" and "values" in op and not (op["accumulate"] and is_among_indices and op.name == "index_put"):
+    accumulates = op["accumulate"] or op.name.endswith("accumulate")
+    if name != "self" and "values" in op and (not accumulates or op.operator.schema.written):
         return None
 
     def wanted(argument: str, operand: torch.Tensor) -> Share:
         if argument == "self":
             return rows if name == "self" else of_table
-        if argument == "values":
+        if argument in ("values", "mask"):
             return broadcast_to(selected, dims)(argument, operand)
         return broadcast_to(selected.at(selected.dim - start), count)(argument, operand) if is_among_indices else None
 
@@ -218,4 +237,4 @@ def _takes_each_row_once(given: dict[str, Any]) -> bool:
     return bool(numbers.flatten().tolist() == [*range(rows.size)])
 
 
-CONTEXTS.update(dict.fromkeys(("index", "index_put", "index_put_"), _takes_each_row_once))
+CONTEXTS.update(dict.fromkeys(_INDEXING.split(), _takes_each_row_once))

@@ -38,7 +38,7 @@ class Start(NamedTuple):
 Starter = Callable[[ModuleCall, dict[str, Any]], Start | None]
 
 
-def _is_weight(value: object) -> bool:
+def is_weight(value: object) -> bool:
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_nested:
         return False
     return type(dispatch.view_base(value)) is torch.nn.Parameter or copies.is_cast(value)
@@ -69,14 +69,20 @@ def _own_dim(call: ModuleCall, name: str, shape: Sequence[int]) -> Start | None:
     return None if dim is None or not shape or shape[dim] < 2 else Start(name, dim, shape[dim])
 
 
+def likely(call: ModuleCall, shape: Sequence[int]) -> Start | None:
+    """For a tensor of which only the shape is known."""
+    start = _own_dim(call, "", shape) or (_factor_of(call, "", 0, shape[0]) if shape else None)
+    return start if start and start.batch > 1 else None
+
+
 def _product(left: str, right: str) -> Starter:
     def start(call: ModuleCall, given: dict[str, Any]) -> Start | None:
         one, other = given[left], given[right]
-        name, dim = (right, 1) if _is_weight(one) else (left, 0)
-        if one.dim() != 2 or given[name].dim() != 2 or _is_weight(given[name]):
+        name, dim = (right, 1) if is_weight(one) else (left, 0)
+        if one.dim() != 2 or given[name].dim() != 2 or is_weight(given[name]):
             return None
         # In a backward pass, a product without a weight is a weight's gradient, whose rows are not the batch's.
-        if autograd.is_in_backward() and not torch.is_grad_enabled() and not (_is_weight(one) or _is_weight(other)):
+        if autograd.is_in_backward() and not torch.is_grad_enabled() and not (is_weight(one) or is_weight(other)):
             return None
         size, flattened = given[name].shape[dim], tuple(call.flattened[:-1])
         if size == call.other_batch() and size not in call.batches:  # one step of a loop over time
@@ -92,9 +98,7 @@ def _product(left: str, right: str) -> Starter:
 
 def _batched_product(name: str) -> Starter:
     def start(call: ModuleCall, given: dict[str, Any]) -> Start | None:
-        return (
-            None if _is_weight(given[name]) or given[name].dim() != 3 else _factor_of(call, name, 0, len(given[name]))
-        )
+        return None if is_weight(given[name]) or given[name].dim() != 3 else _factor_of(call, name, 0, len(given[name]))
 
     return start
 
@@ -103,10 +107,10 @@ def _on_batch(*names: str, needs_weights: bool = True) -> Starter:
     """For an operand that has the batch as a dimension of its own."""
 
     def start(call: ModuleCall, given: dict[str, Any]) -> Start | None:
-        if needs_weights and not any(map(_is_weight, given.values())):
+        if needs_weights and not any(map(is_weight, given.values())):
             return None
         for name in names:
-            if torch.is_tensor(operand := given[name]) and not _is_weight(operand):
+            if torch.is_tensor(operand := given[name]) and not is_weight(operand):
                 return _own_dim(call, name, operand.shape)
         return None
 
@@ -118,7 +122,7 @@ def _always(name: str, dim: int = 0) -> Starter:
 
     def start(call: ModuleCall, given: dict[str, Any]) -> Start | None:
         operand = given[name]
-        return None if _is_weight(operand) or operand.dim() < 3 else Start(name, dim, operand.shape[dim])
+        return None if is_weight(operand) or operand.dim() < 3 else Start(name, dim, operand.shape[dim])
 
     return start
 
@@ -199,7 +203,7 @@ def after_a_sum(operator: Operator, call: ModuleCall, args: Any) -> Start | None
 def unsplit(operator: Operator, call: ModuleCall, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The operands of an operator that has no rule, if it is a layer that applies weights to a batch."""
     operands = [each for _, each in operator.tensors(args, kwargs) if not each.is_nested]
-    if autograd.is_in_backward() or not any(map(_is_weight, operands)):
+    if autograd.is_in_backward() or not any(map(is_weight, operands)):
         return []
     batches = set(call.batches) - {1}
-    return operands if any(not _is_weight(each) and batches.intersection(each.shape[:2]) for each in operands) else []
+    return operands if any(not is_weight(each) and batches.intersection(each.shape[:2]) for each in operands) else []

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeGuard
 
 import torch
 
-from torchferry._compat import dispatch
+from torchferry._compat import compiler, dispatch
 from torchferry._parallel import placement, storage
 from torchferry._parallel.placement import Form, Geometry
 from torchferry._parallel.replicas import LOCK
@@ -24,6 +25,7 @@ _PLAIN: Any = torch.Tensor
 #: The storage of each wrapper that has memory of its own.
 _OWN_MEMORY: SplitStorage = object.__new__(SplitStorage)
 _OWN_MEMORY.layout = None
+_EMPTY_STORAGES = weakref.WeakKeyDictionary[SplitStorage, torch.UntypedStorage]()
 
 
 class SplitTensor(torch.Tensor):
@@ -74,6 +76,17 @@ class SplitTensor(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         expose(self, "numpy")
         return _stand_in(self).numpy(force=force)
+
+    def __coerce_same_metadata_as_tangent__(self, *_: object) -> SplitTensor:
+        """The backward pass of compiled code asks this of a gradient that is not of the type that it has traced."""
+        return self
+
+    def untyped_storage(self) -> Any:
+        if is_split(self) and compiler.is_at_work():  # it asks only to learn which of its inputs are aliases
+            memory = self._ferry_storage
+            return _EMPTY_STORAGES.setdefault(memory, _PLAIN.untyped_storage(wrap(memory, memory.form)))
+        expose(self, "untyped_storage")
+        return super().untyped_storage()
 
     def as_subclass(self, cls: Any) -> Any:
         return unwrapped(self).as_subclass(cls)
@@ -144,7 +157,7 @@ def _restriding(name: str) -> Callable[..., Any]:
 
 for _name in ("t", "transpose", "swapdims", "swapaxes", "squeeze", "unsqueeze", "as_strided"):
     setattr(SplitTensor, f"{_name}_", _restriding(_name))
-for _name in ("data_ptr", "const_data_ptr", "untyped_storage", "is_set_to", "__dlpack__"):
+for _name in ("data_ptr", "const_data_ptr", "is_set_to", "__dlpack__"):
     if hasattr(torch.Tensor, _name):
         setattr(SplitTensor, _name, _on_memory(_name))
 for _name in ("__float__", "__int__", "__index__", "__bool__", "__complex__"):

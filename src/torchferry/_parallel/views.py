@@ -10,6 +10,7 @@ from torchferry._compat import dispatch
 from torchferry._parallel import placement, tensor
 from torchferry._parallel.operation import Operator
 from torchferry._parallel.placement import Form, Geometry
+from torchferry._parallel.storage import Sum
 from torchferry._parallel.tensor import SplitTensor
 
 
@@ -19,7 +20,7 @@ def view(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     if type(source) is not SplitTensor or kwargs:
         return None
     form, memory = source._ferry_form, source._ferry_storage
-    if form.layout is not memory.layout:
+    if form.layout is not memory.layout and type(memory.layout) is not Sum:
         return None
     key: list[Any] = [operator]
     for each in args[1:]:
