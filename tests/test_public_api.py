@@ -72,7 +72,14 @@ _UNSENDABLE = ("error", ("error", "proxy", "drop", "fork"))
 _PROGRAM = {"-m": (False, None), "program": (None, None)}
 #: The default and the choices of each argument.
 FLAGS = {
-    "run": {"--nprocs": (None, None), "--device": (None, None), "--unsendable": _UNSENDABLE, **_PROGRAM},
+    "run": {
+        "--nprocs": (None, None),
+        "--device": (None, None),
+        "--compile": (False, None),
+        "--no-exact-random": (True, None),
+        "--unsendable": _UNSENDABLE,
+        **_PROGRAM,
+    },
     "check": {"--json": (False, None), "--stock": (False, None), "--unsendable": _UNSENDABLE, **_PROGRAM},
     "doctor": {"--json": (False, None)},
 }

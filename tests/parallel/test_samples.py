@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchferry
 from tests.parallel import support, test_layers
+from torchferry._compat import compiler
 from torchferry._parallel import operation, plans, replicas
 
 aten = torch.ops.aten
@@ -115,6 +116,25 @@ def attend(h):
         return nn.MultiheadAttention(4, 2, batch_first=True).double().eval()(rows, rows, rows)
 
 
+@torch.no_grad()
+def as_compiled(h):
+    """Only the compiler's graphs have these operators."""
+    named = lambda name: compiler.operator_named(f"{name}.default")
+    columns, mask = [None, torch.tensor([0, 2])], torch.tensor([True, False])[:, None, None]
+    window = [2, 2], [2, 2], [0, 0], [1, 1]
+    pooled, offsets = named("prims._low_memory_max_pool_with_offsets")(h, *window, False)
+    return (
+        pooled,
+        named("prims._low_memory_max_pool_offsets_to_indices")(offsets, window[0], [4, 4], *window[1:]),
+        named("prims.fma")(h, h, h),
+        named("prims.rev")(h, [1]),
+        aten._unsafe_index(h, columns),
+        aten._unsafe_index_put(h, columns, h[:, :2], True),
+        aten._unsafe_masked_index(h, mask, columns, 0),
+        aten._unsafe_masked_index_put_accumulate(h, mask, columns, h[:, :2]),
+    )
+
+
 def own_samples():
     """For the rules that torch's samples do not reach."""
     columns = torch.tensor([0, 2])
@@ -126,6 +146,7 @@ def own_samples():
         lambda h: aten.index_put_(h * 1, [None, columns], h[:, :2] * 2),
         lambda h: (h * 1).index_put_((torch.arange(5), torch.arange(5) % 4), h[:, 0] * 2, accumulate=True),
         attend,
+        as_compiled,
     ]
     rows = torch.randn(5, 4, 4, 4, dtype=torch.float64, requires_grad=True)
     return [(f"own {at}", each, (rows,), {}) for at, each in enumerate(functions)]

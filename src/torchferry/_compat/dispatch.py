@@ -235,6 +235,11 @@ def plain_view(tensor: torch.Tensor) -> torch.Tensor:
 PLAIN_VIEW = "_reshape_alias"
 
 
+def cudnn_dropout_state(seed: int, device: torch.device) -> torch.Tensor:
+    """The generators that cuDNN's recurrent layers draw from. They do not depend on the probability."""
+    return torch.ops.aten._cudnn_init_dropout_state(0.5, True, seed, dtype=torch.uint8, device=device)  # type: ignore[no-any-return]
+
+
 def before_data_assignment(prepare: Callable[[torch.Tensor], torch.Tensor], device_types: Sequence[str]) -> object:
     """Passes both sides of each `one.data = other` to `prepare`, until the result is dropped.
 

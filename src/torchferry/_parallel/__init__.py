@@ -22,4 +22,5 @@ therefore costs time, and never a number.
     tensor, storage     the wrapper, and the memory behind it; `placement` says who holds which elements
     copies, gradients   the weights on their way to the replicas, and their gradients on the way back; see `changes`
     replicas, replica   the two ends of `protocol`; `group` has the collectives, and `shared_memory` those of the CPU
+    compiled            the same rules for the graphs of `torch.compile`
 """

@@ -115,19 +115,19 @@ def current_copy(replicas: Replicas, tensor: torch.Tensor, needed: Needed) -> Co
     return copy
 
 
-class _Cast(NamedTuple):
+class _NotedCast(NamedTuple):
     """A storage is a weight in another dtype, for as long as neither has changed."""
 
     weight: torch.Tensor
     stamps: tuple[object, object]
 
     @staticmethod
-    def of(weight: torch.Tensor, cast: torch.Tensor) -> _Cast:
+    def of(weight: torch.Tensor, cast: torch.Tensor) -> _NotedCast:
         stamps = (
             changes.stamp(each, each.untyped_storage(), int(each.storage_offset()) * each.itemsize, each.nbytes)
             for each in (weight, cast)
         )
-        return _Cast(weight, (next(stamps), next(stamps)))
+        return _NotedCast(weight, (next(stamps), next(stamps)))
 
 
 def note_cast(weight: torch.Tensor, cast: torch.Tensor) -> None:
@@ -135,7 +135,7 @@ def note_cast(weight: torch.Tensor, cast: torch.Tensor) -> None:
     if cast.device == weight.device and cast.layout is weight.layout is torch.strided and cast.numel():
         geometry = Geometry.of(weight)
         if geometry.has_strides(cast.stride()) and geometry.nbytes == weight.nbytes and not weight.is_complex():
-            vars(cast.untyped_storage())["_ferry_cast"] = _Cast.of(weight, cast)
+            vars(cast.untyped_storage())["_ferry_cast"] = _NotedCast.of(weight, cast)
 
 
 def is_cast(tensor: torch.Tensor) -> bool:
@@ -153,7 +153,7 @@ class _StaleCopy(NamedTuple):
 def _send(replicas: Replicas, copy: Copy, tensor: torch.Tensor, stamp: object) -> None:
     _, nbytes, dtype, chunks = copy.kind
     data = tensor.as_strided((nbytes // dtype.itemsize,), (1,))
-    cast: _Cast | None = vars(data.untyped_storage()).get("_ferry_cast")
+    cast: _NotedCast | None = vars(data.untyped_storage()).get("_ferry_cast")
     if not nbytes or data.device != replicas.device:
         content = ctypes.string_at(data.data_ptr(), nbytes) if nbytes else b""
         replicas.queue.append(protocol.Put(copy.number, content, dtype, data.is_cpu))
@@ -161,7 +161,9 @@ def _send(replicas: Replicas, copy: Copy, tensor: torch.Tensor, stamp: object) -
         table = group.to_table(placement.bytes_of(data, nbytes), chunks, replicas.size)
         instruction, copy.stamp = protocol.Scatter(copy.number, nbytes, chunks, dtype), None
         replicas.enter(instruction, lambda: replicas.group.scatter(torch.empty_like(table[0]), table), only_sends=True)
-    elif cast is not None and len(data) == cast.weight.numel() and cast.stamps == _Cast.of(cast.weight, data).stamps:
+    elif (
+        cast is not None and len(data) == cast.weight.numel() and cast.stamps == _NotedCast.of(cast.weight, data).stamps
+    ):
         weight = current_copy(replicas, cast.weight, Needed.of(cast.weight, None, replicas))
         replicas.queue.append(protocol.Cast(copy.number, weight.number, dtype))
     else:

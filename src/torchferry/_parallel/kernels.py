@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchferry._compat import dispatch
 from torchferry._parallel import placement
 from torchferry._parallel.placement import Geometry, Rows
 
@@ -88,9 +89,9 @@ def recurrent(at: int, state: int, kernel: Callable[..., Any], rank: int, *args:
 
 @functools.lru_cache(1)
 def _dropout_state(number: int, device: torch.device) -> torch.Tensor:
-    """The state does not depend on the probability."""
+    """A new `number` makes a new state."""
     seed = int(torch.empty((), dtype=torch.int64, device=device).random_())
-    return aten._cudnn_init_dropout_state(0.5, True, seed, dtype=torch.uint8, device=device)  # type: ignore[no-any-return]
+    return dispatch.cudnn_dropout_state(seed, device)
 
 
 def loss_terms(

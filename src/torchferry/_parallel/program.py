@@ -30,7 +30,7 @@ class ByRank(NamedTuple):
     values: tuple[Any, ...]
 
 
-class Rank:
+class OwnRank:
     """Among a step's arguments, it stands for each process's own rank."""
 
 
@@ -169,7 +169,7 @@ def portable(value: Any) -> Any:
 
 
 def for_rank(value: Any, rank: int) -> Any:
-    if type(value) is Rank:
+    if type(value) is OwnRank:
         return rank
     if type(value) is MemoryFormat:
         return getattr(torch, value.name)

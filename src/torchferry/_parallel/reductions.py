@@ -14,7 +14,7 @@ import torch
 from torchferry._parallel import kernels, placement, rules, tensor
 from torchferry._parallel.operation import SAME, TERM, Operation, Recipe, Share, Steps, rule
 from torchferry._parallel.placement import Partial, Replicated, Rows
-from torchferry._parallel.program import ByRank, Rank
+from torchferry._parallel.program import ByRank, OwnRank
 
 aten = torch.ops.aten
 Run = Callable[..., Any]
@@ -176,7 +176,7 @@ def _part_of_batch_norm(op: Operation) -> Recipe | None:
     if name not in ("gradient", "input") or (rows.dim not in op["dims"] if "dims" in op else rows.dim == 1):
         return None
     is_first = "table" not in op and "terms" not in op
-    changes = {"rank": Rank()} if "rank" in op else {}
+    changes = {"rank": OwnRank()} if "rank" in op else {}
     outputs: list[Share] = [TERM] if is_first else [rows, SAME, SAME, SAME]
     return op.recipe(rows, lambda name, _: rows if name in ("gradient", "input") else None, outputs, changes)
 

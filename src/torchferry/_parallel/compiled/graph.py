@@ -24,7 +24,7 @@ class Unsupported(Exception):
     """The graph has to run on one device. The argument names the operator that is the reason."""
 
 
-class Ref(NamedTuple):
+class TensorRef(NamedTuple):
     """Among a node's arguments, it stands for the tensor with this number."""
 
     number: int
@@ -37,7 +37,7 @@ class Symbolic(NamedTuple):
     kind: type
 
 
-class Node(NamedTuple):
+class GraphNode(NamedTuple):
     target: Any
     operator: Operator
     args: list[Any]
@@ -67,7 +67,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def refs_in(value: list[Any]) -> list[int]:
-    return [each.number for each in leaves(value) if type(each) is Ref]
+    return [each.number for each in leaves(value) if type(each) is TensorRef]
 
 
 class Graph:
@@ -76,9 +76,9 @@ class Graph:
         #: The geometry and the device that the compiler expects of each tensor.
         self.tensors: list[tuple[Geometry, torch.device]] = []
         self.constants: dict[int, torch.Tensor] = {}
-        self.nodes: list[Node] = []
+        self.nodes: list[GraphNode] = []
         #: The writes to inputs, such as running statistics, which come after all the other nodes.
-        self.writes: list[Node] = []
+        self.writes: list[GraphNode] = []
         self.inputs: list[Any] = []
         self._values: dict[torch.fx.Node, Any] = {}
         for node in source.module.graph.nodes:
@@ -123,7 +123,7 @@ class Graph:
         target, args = node.target, self._argument(node.args)
         kwargs = {name: self._argument(each) for name, each in node.kwargs.items()}
         if target.name() == "prims::convert_element_type":
-            target, args, kwargs = aten._to_copy.default, args[:1], {"dtype": args[1]}
+            target, args, kwargs = compiler.operator_named("aten._to_copy.default"), args[:1], {"dtype": args[1]}
         elif target.name() == "prims::inductor_seeds":  # this is what inductor makes of it
             target, kwargs = aten.randint.low, {"dtype": torch.int64, "device": args[1]}
             args = [_INT64.min, _INT64.max, args[:1]]
@@ -136,13 +136,13 @@ class Graph:
         values = [self._new(each, node) for each in (found if returns_list else [found])]
         self._values[node] = values if returns_list else values[0]
         used = {user.args[1] % len(values) for user in node.users} if returns_list else {0}
-        results = [each.number if type(each) is Ref and at in used else None for at, each in enumerate(values)]
+        results = [each.number if type(each) is TensorRef and at in used else None for at, each in enumerate(values)]
         is_fusible = (known.is_builtin or is_prim) and any(each is not None for each in results)
         is_fusible &= not known.draws or randomness.draws_nothing(known.named(args, kwargs))
         is_fusible &= not known.is_view or known.name in (*RESHAPES, *_OTHER_VIEWS, "split_with_sizes")
         is_fusible &= not known.name.startswith("as_strided")
         operands = refs_in([args, list(kwargs.values())])
-        made = Node(target, known, args, kwargs, operands, results, returns_list, is_fusible)
+        made = GraphNode(target, known, args, kwargs, operands, results, returns_list, is_fusible)
         if known.schema.written:
             self._values[node] = args[0]
             self.writes.append(made)
@@ -163,14 +163,14 @@ class Graph:
             return _number(value)
         shape, stride = (tuple(map(_number, each)) for each in (value.shape, value.stride()))
         self.tensors.append((Geometry(shape, stride, _number(value.storage_offset()), value.dtype), value.device))
-        return Ref(len(self.tensors) - 1)
+        return TensorRef(len(self.tensors) - 1)
 
     def _symbols(self) -> Iterator[tuple[Any, Callable[[Sequence[Any]], Any]]]:
         """Each symbol, with a function that finds its value among the inputs."""
         for at, each in enumerate(self.inputs):
             if type(each) is Symbolic and each.expression.is_Symbol:
                 yield each.expression, operator.itemgetter(at)
-            shape: Any = self.tensors[each.number][0].shape if type(each) is Ref else ()
+            shape: Any = self.tensors[each.number][0].shape if type(each) is TensorRef else ()
             for dim, size in enumerate(shape):
                 if type(size) is Symbolic and size.expression.is_Symbol:
                     yield size.expression, lambda inputs, at=at, dim=dim: inputs[at].shape[dim]  # type: ignore[misc, unused-ignore]

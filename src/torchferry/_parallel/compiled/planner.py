@@ -27,8 +27,8 @@ from torchferry._compat import dispatch
 from torchferry._parallel import copies, placement, plans, starts, tensor, views
 from torchferry._parallel.calls import ModuleCall
 from torchferry._parallel.compiled import segments
-from torchferry._parallel.compiled.graph import RESHAPES, Graph, Node, Ref, Sizes, Symbolic, filled
-from torchferry._parallel.compiled.segments import OperatorName, Step
+from torchferry._parallel.compiled.graph import RESHAPES, Graph, GraphNode, Sizes, Symbolic, TensorRef, filled
+from torchferry._parallel.compiled.segments import OperatorName, SegmentStep
 from torchferry._parallel.operation import RULES, SAME, TERM, WORKSPACE, Operation, Recipe, Share
 from torchferry._parallel.placement import Form, Geometry, Layout, Partial, Private, Replicated, Rows
 from torchferry._parallel.program import ByRank
@@ -53,9 +53,9 @@ def _shaped(geometry: Geometry, device: torch.device) -> torch.Tensor:
 @dataclasses.dataclass
 class Value:
     #: All of it, for a rule to look at, and the step that computes that. None for a split value.
-    whole: tuple[torch.Tensor, Step] | None = None
+    whole: tuple[torch.Tensor, SegmentStep] | None = None
     #: The same for each process's part. None if it has no rows.
-    parts: tuple[SplitTensor, Step] | None = None
+    parts: tuple[SplitTensor, SegmentStep] | None = None
     is_weight: bool = False
     #: Whether its rows are an input's, and not those of something like `arange` that has the batch's size.
     is_from_input: bool = False
@@ -82,7 +82,7 @@ class Planner:
         self.graph, self._sizes, self.existing, self.tensor = graph, sizes, existing, tensor
         self._call, self.replicas = call, replicas
         self._values: dict[int, Value] = {}
-        self._inputs: dict[object, Step] = {}
+        self._inputs: dict[object, SegmentStep] = {}
         #: The existing tensors that it has looked at, and the split values that the segment makes, views apart.
         self.seen: list[int] = []
         self.made: list[int] = []
@@ -136,11 +136,11 @@ class Planner:
         value = Value((found, self._input(number, None)), is_weight=is_weight, is_from_input=not is_weight)
         return self._with_likely_rows(value, functools.partial(self._input, number))
 
-    def _input(self, *which: Any, key: object = None) -> Step:
+    def _input(self, *which: Any, key: object = None) -> SegmentStep:
         """A tensor's number and what is needed of it, or a size."""
-        return self._inputs.setdefault(key or which, Step(None, list(which)))
+        return self._inputs.setdefault(key or which, SegmentStep(None, list(which)))
 
-    def _with_likely_rows(self, value: Value, step_for: Callable[[Rows], Step]) -> Value:
+    def _with_likely_rows(self, value: Value, step_for: Callable[[Rows], SegmentStep]) -> Value:
         assert value.whole is not None
         whole, call, replicas = value.whole[0], self._call, self.replicas
         if value.is_weight or call is None or replicas is None or whole.device != replicas.device or not whole.numel():
@@ -159,7 +159,7 @@ class Planner:
         memory: Any = types.SimpleNamespace(layout=form.layout)
         return tensor.wrap(memory, form)
 
-    def _add(self, node: Node) -> bool:
+    def _add(self, node: GraphNode) -> bool:
         """Returns False if the node cannot be part of the segment."""
         if not node.is_fusible:
             return False
@@ -170,7 +170,7 @@ class Planner:
         shown: Any = [each.whole or each.parts for each in operands]
         return self._add_split(node, self._parts_of(node, operands, [each[0] for each in shown]))
 
-    def _add_split(self, node: Node, parts: list[tuple[SplitTensor, Step]] | None) -> bool:
+    def _add_split(self, node: GraphNode, parts: list[tuple[SplitTensor, SegmentStep]] | None) -> bool:
         if parts is None:
             return False
         if not node.operator.is_view:
@@ -182,7 +182,7 @@ class Planner:
         self._values.update((number, Value(parts=each)) for number, each in zip(node.used_results, parts, strict=True))
         return True
 
-    def _add_whole(self, node: Node, operands: list[Any]) -> None:
+    def _add_whole(self, node: GraphNode, operands: list[Any]) -> None:
         shown = [each.parts[0] if each.parts else each.whole[0] for each in operands]
         parts = self._parts_of(node, operands, shown) if any(each.parts for each in operands) else None
         if parts and any(type(each._ferry_form.placement) is not Rows for each, _ in parts):
@@ -204,10 +204,12 @@ class Planner:
         geometry, device = self.graph.tensors[number]
         return self._sizes.geometry(geometry), device
 
-    def _parts_of(self, node: Node, operands: list[Value], shown: list[Any]) -> list[tuple[SplitTensor, Step]] | None:
+    def _parts_of(
+        self, node: GraphNode, operands: list[Value], shown: list[Any]
+    ) -> list[tuple[SplitTensor, SegmentStep]] | None:
         """Those of each result that is used. None if the processes cannot compute them by themselves."""
         remaining = iter(shown)
-        args, kwargs = node.arguments(lambda each: next(remaining) if type(each) is Ref else self._sizes.of(each))
+        args, kwargs = node.arguments(lambda each: next(remaining) if type(each) is TensorRef else self._sizes.of(each))
         if node.operator.is_view:
             return self._views_of(node, operands[0], args, kwargs)
         assert self.replicas is not None
@@ -232,10 +234,12 @@ class Planner:
         found: list[Any] = []
         for result, step, (_, share) in zip(results, steps, used, strict=True):
             dtype = placement.accumulating(result.dtype) if share is TERM else result.dtype  # type: ignore[union-attr]
-            found.append((result, Step(segments.cast, [step, dtype]) if share is TERM or recipe.through else step))
+            found.append(
+                (result, SegmentStep(segments.cast, [step, dtype]) if share is TERM or recipe.through else step)
+            )
         return found
 
-    def _context(self, node: Node, operands: list[Value]) -> bool:
+    def _context(self, node: GraphNode, operands: list[Value]) -> bool:
         """For indexing: whether the index for the rows counts them. Its values are not at hand, but its maker is."""
         rows = operands[0].form.placement if operands[0].parts else None
         if "index" not in node.operator.name or node.operator.context is None or not isinstance(rows, Rows):
@@ -261,7 +265,7 @@ class Planner:
             return self._split_tensor(geometry, placement.chunks_for(geometry, share), device)
         return None
 
-    def _operand(self, value: Value, share: Share) -> Step:
+    def _operand(self, value: Value, share: Share) -> SegmentStep:
         how = value.form.placement if value.parts else None
         if value.parts and (how == share or not (value.whole or type(how) is Replicated)):
             return value.parts[1]
@@ -271,7 +275,9 @@ class Planner:
             return self._input(step.args[0], share) if is_plain_input else segments.cut(step, share)
         return segments.term(step) if share is TERM else step
 
-    def _views_of(self, node: Node, source: Value, args: Any, kwargs: Any) -> list[tuple[SplitTensor, Step]] | None:
+    def _views_of(
+        self, node: GraphNode, source: Value, args: Any, kwargs: Any
+    ) -> list[tuple[SplitTensor, SegmentStep]] | None:
         if source.parts is None or (found := views.view(node.operator, args, kwargs)) is None:
             return None
         results = [each for each, number in zip(_listed(found), node.results, strict=True) if number is not None]
@@ -287,20 +293,22 @@ class Planner:
             return [(results[0], step)] if results[0].shape == whole.shape else None
         return list(zip(results, self._results(node, self._step(node, [step], {})), strict=True))
 
-    def _reshaped(self, node: Node, source: Step, rows: Rows | None) -> Step:
+    def _reshaped(self, node: GraphNode, source: SegmentStep, rows: Rows | None) -> SegmentStep:
         shape = [self._size(each) for each in self.graph.tensors[node.used_results[0]][0].shape]
         if rows is not None:
             whole = self.graph.tensors[node.used_results[0]][0].shape[rows.dim]
             shape[rows.dim] = self._size(whole, [rows.outer * count for count in rows.counts])
-        return Step(_EXPAND if node.operator.name == "expand" else _RESHAPE, [source, shape])
+        return SegmentStep(_EXPAND if node.operator.name == "expand" else _RESHAPE, [source, shape])
 
-    def _step(self, node: Node, operands: list[Step], changes: Mapping[str, Any], through: Any = None) -> Step:
+    def _step(
+        self, node: GraphNode, operands: list[SegmentStep], changes: Mapping[str, Any], through: Any = None
+    ) -> SegmentStep:
         if node.operator.name in RESHAPES and node.target is not torch.ops.aten.view.dtype:
             return self._reshaped(node, operands[0], None)
         remaining, names = iter(operands), node.operator.schema.arguments[: len(node.args)]
         original = dict(zip(names, node.args, strict=True)) | node.kwargs
         given = {
-            name: filled(value, lambda each: next(remaining) if type(each) is Ref else self._size(each))
+            name: filled(value, lambda each: next(remaining) if type(each) is TensorRef else self._size(each))
             for name, value in original.items()
         }
         for name, new in changes.items():
@@ -312,8 +320,8 @@ class Planner:
                 given[name] = self._size(original[name], new.values)
         function, args = OperatorName(str(node.target)), [given.pop(name) for name in names]
         if through is None:
-            return Step(function, args, given)
-        return Step(
+            return SegmentStep(function, args, given)
+        return SegmentStep(
             getattr(through, "func", through), [*getattr(through, "args", ()), function, segments.RANK, *args], given
         )
 
@@ -325,9 +333,9 @@ class Planner:
         shares = tuple(fractions.Fraction(each) / fractions.Fraction(self._sizes.of(whole) or 1) for each in by_rank)
         return self._input(own, key=(whole, shares))
 
-    def _results(self, node: Node, step: Step) -> list[Step]:
+    def _results(self, node: GraphNode, step: SegmentStep) -> list[SegmentStep]:
         used = [at for at, number in enumerate(node.results) if number is not None]
-        return [Step(operator.getitem, [step, at]) for at in used] if node.returns_list else [step]
+        return [SegmentStep(operator.getitem, [step, at]) for at in used] if node.returns_list else [step]
 
     def with_rows_in_use(self, numbers: Iterable[int]) -> list[int]:
         """Those of these whole values whose rows the split values need. A guess at the others' rows may be wrong."""
@@ -339,12 +347,12 @@ class Planner:
     def has_split_values(self) -> bool:
         return self.processes is not None or any(not each.whole or each.is_from_sum for each in self._values.values())
 
-    def whole_step(self, number: int) -> Step:
+    def whole_step(self, number: int) -> SegmentStep:
         whole = self.value(number).whole
         assert whole is not None
         return whole[1]
 
-    def output(self, number: int, *, by_rows: bool) -> tuple[Step, Form]:
+    def output(self, number: int, *, by_rows: bool) -> tuple[SegmentStep, Form]:
         """A value as an output of the segment. Unless it is split or wanted `by_rows`, each process keeps it all."""
         value = self.value(number)
         if value.parts and (by_rows or not value.whole):

@@ -15,9 +15,9 @@ from torchferry._compat import dispatch
 from torchferry._parallel import dispatcher, gradients, storage, tensor, views
 from torchferry._parallel.calls import ModuleCall
 from torchferry._parallel.compiled import segments, stages
-from torchferry._parallel.compiled.graph import Graph, Node, Ref, Sizes
+from torchferry._parallel.compiled.graph import Graph, GraphNode, Sizes, TensorRef
 from torchferry._parallel.compiled.planner import Planner
-from torchferry._parallel.compiled.stages import Stage
+from torchferry._parallel.compiled.stages import GraphStage
 from torchferry._parallel.mode import SplitMode
 from torchferry._parallel.placement import Replicated
 from torchferry._parallel.replicas import LOCK, Replicas
@@ -27,7 +27,7 @@ from torchferry._parallel.tensor import SplitTensor
 _MOST_SHAPES = 1 << 10
 
 
-class _Branches(dict[tuple[int, ...], dict[tuple[Any, ...], tuple[Stage, "_Branches"]]]):
+class _Branches(dict[tuple[int, ...], dict[tuple[Any, ...], tuple[GraphStage, "_Branches"]]]):
     """The stages that may come next, by the tensors that they depend on and then by the forms of those."""
 
 
@@ -62,7 +62,9 @@ class _Run:
 
     def __init__(self, graph: Graph, inputs: list[Any]) -> None:
         self._graph, self.sizes = graph, Sizes(graph, inputs)
-        self.tensors = {ref.number: each for ref, each in zip(graph.inputs, inputs, strict=True) if type(ref) is Ref}
+        self.tensors = {
+            ref.number: each for ref, each in zip(graph.inputs, inputs, strict=True) if type(ref) is TensorRef
+        }
         self.tensors.update(graph.constants)
         mode = next((each for each in dispatch.modes() if isinstance(each, SplitMode)), None)
         self.call: ModuleCall | None = None if mode is None else mode.current_call()
@@ -73,13 +75,13 @@ class _Run:
                 self.replicas = self.call.replicas_on(graph.device)
 
     def given(self, value: Any) -> Any:
-        return self.tensors[value.number] if type(value) is Ref else self.sizes.of(value)
+        return self.tensors[value.number] if type(value) is TensorRef else self.sizes.of(value)
 
-    def run_stage(self, branches: _Branches, start: int) -> tuple[Stage, _Branches]:
+    def run_stage(self, branches: _Branches, start: int) -> tuple[GraphStage, _Branches]:
         """All of it but the node that runs by itself."""
         (stage, _), tensors = (found := self._stage_among(branches, start)), self.tensors
         for plan, inputs, outputs in stage.calls:
-            given = [tensors[each.number] if type(each) is Ref else each for each in inputs]
+            given = [tensors[each.number] if type(each) is TensorRef else each for each in inputs]
             if isinstance(plan, bytes):
                 results = segments.run(plan, given, rank=0, device=self._graph.device)
             else:
@@ -95,7 +97,7 @@ class _Run:
             storage.add_up(tensors[number]._ferry_storage, to_all=True)
         return found
 
-    def run_node(self, node: Node) -> None:
+    def run_node(self, node: GraphNode) -> None:
         args, kwargs = node.arguments(self.given)
         result = views.view(node.operator, args, kwargs) if node.operator.is_view else None
         if result is None:
@@ -112,7 +114,7 @@ class _Run:
         for node in self._graph.writes:
             self.run_node(node)
 
-    def _stage_among(self, branches: _Branches, start: int) -> tuple[Stage, _Branches]:
+    def _stage_among(self, branches: _Branches, start: int) -> tuple[GraphStage, _Branches]:
         for numbers, by_forms in branches.items():
             if (found := by_forms.get(self._forms_of(numbers))) is not None:
                 return found

@@ -24,7 +24,7 @@ from torchferry._parallel.placement import Rows
 from torchferry._parallel.program import ByRank, OperandSlot
 
 #: It stands for each process's own rank.
-RANK = program.Rank()
+RANK = program.OwnRank()
 
 
 class OperatorName(NamedTuple):
@@ -32,7 +32,7 @@ class OperatorName(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Step:
+class SegmentStep:
     """A call whose arguments may be other steps. One without a function is an input, and `args` say which."""
 
     function: OperatorName | Callable[..., Any] | None
@@ -47,13 +47,13 @@ class Segment(NamedTuple):
     inputs: list[list[Any]]
 
 
-def describe(outputs: Sequence[Step], graph: Graph) -> Segment:
+def describe(outputs: Sequence[SegmentStep], graph: Graph) -> Segment:
     """Only the steps that the outputs need are part of it."""
     steps = sorted(needed_by(outputs), key=lambda step: (step.function is not None, step.order))
     slots = {step: OperandSlot(at) for at, step in enumerate(steps)}
 
     def slotted(value: Any) -> Any:
-        return filled(value, lambda each: slots[each] if type(each) is Step else program.portable(each))
+        return filled(value, lambda each: slots[each] if type(each) is SegmentStep else program.portable(each))
 
     inputs = [step.args for step in steps if step.function is None]
     calls = [(step.function, slotted(step.args), slotted(list(step.kwargs.values())), [*step.kwargs]) for step in steps]
@@ -61,11 +61,11 @@ def describe(outputs: Sequence[Step], graph: Graph) -> Segment:
     return Segment(_interned(pickle.dumps(description)), inputs)
 
 
-def needed_by(outputs: Sequence[Step]) -> set[Step]:
+def needed_by(outputs: Sequence[SegmentStep]) -> set[SegmentStep]:
     found, pending = set(outputs), list(outputs)
     while pending:
         step = pending.pop()
-        new = {each for each in leaves([step.args, list(step.kwargs.values())]) if type(each) is Step} - found
+        new = {each for each in leaves([step.args, list(step.kwargs.values())]) if type(each) is SegmentStep} - found
         found |= new
         pending += new
     return found
@@ -106,20 +106,20 @@ def function_for(description: bytes, rank: int, device: torch.device) -> Callabl
     return torch.fx.GraphModule({}, graph).forward
 
 
-def cut(whole: Step, rows: Rows) -> Step:
+def cut(whole: SegmentStep, rows: Rows) -> SegmentStep:
     """Each process's rows of a tensor that they all compute. It names no size that depends on another dimension's."""
     counts = [count // math.gcd(*rows.counts) for count in rows.counts]
     starts = ByRank(tuple(itertools.accumulate(counts, initial=0)))
-    return Step(_own_rows, [whole, rows.dim, rows.outer, sum(counts), starts, ByRank(tuple(counts))])
+    return SegmentStep(_own_rows, [whole, rows.dim, rows.outer, sum(counts), starts, ByRank(tuple(counts))])
 
 
 def _own_rows(whole: torch.Tensor, dim: int, outer: int, total: int, start: int, count: int) -> torch.Tensor:
     return torch.unflatten(whole, dim, (outer, total, -1)).narrow(dim + 1, start, count).flatten(dim, dim + 2)
 
 
-def term(whole: Step) -> Step:
+def term(whole: SegmentStep) -> SegmentStep:
     """A whole tensor in a sum is the caller's term alone."""
-    return Step(_own_term, [whole, RANK])
+    return SegmentStep(_own_term, [whole, RANK])
 
 
 def _own_term(whole: torch.Tensor, rank: int) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torchferry._parallel import dispatcher
 from torchferry._parallel.compiled import segments
-from torchferry._parallel.compiled.graph import Node, Ref
+from torchferry._parallel.compiled.graph import GraphNode, TensorRef
 from torchferry._parallel.compiled.planner import Planner
 from torchferry._parallel.operation import Operation, Recipe
 from torchferry._parallel.placement import Partial
@@ -22,25 +22,25 @@ class SegmentCall(NamedTuple):
     outputs: list[int]
 
 
-class Stage(NamedTuple):
+class GraphStage(NamedTuple):
     """Its parts happen in this order."""
 
     calls: list[SegmentCall]
     #: Results that are kept until the end as `~number`, and now get their own numbers. Under those, later stages would
     #: take them for split values, which they are not.
     kept: list[int]
-    views: list[Node]
+    views: list[GraphNode]
     #: The gradients that can be added up from now on, and the sums that every process needs now.
     finished: list[int]
     due: list[int]
     #: A node that runs by itself, as it would without the compiler.
-    alone: Node | None
+    alone: GraphNode | None
     unneeded: list[int]
     #: The position of the next stage's first node. None at the end of the graph.
     next: int | None
 
 
-def plan(planner: Planner, start: int) -> Stage:
+def plan(planner: Planner, start: int) -> GraphStage:
     end, graph, existing = planner.advance(start), planner.graph, planner.existing
     is_last = end == len(graph.nodes)
     alone = None if is_last or planner.is_full or planner.due else graph.nodes[end]
@@ -69,7 +69,7 @@ def plan(planner: Planner, start: int) -> Stage:
     live = _live(planner, after, new, kept)
     unneeded = [] if is_last else [each for each in (*existing, *new) if each >= 0 and each not in live]
     finished = returned if planner.is_full else []
-    return Stage(calls, kept if is_last else [], views, finished, due, alone, unneeded, None if is_last else after)
+    return GraphStage(calls, kept if is_last else [], views, finished, due, alone, unneeded, None if is_last else after)
 
 
 def _live(planner: Planner, start: int, coming: Iterable[int], kept: Collection[int]) -> set[int]:
@@ -93,7 +93,7 @@ def _stored(planner: Planner, number: int, coming: Collection[int]) -> int:
     return number
 
 
-def _views_for(planner: Planner, needed: Iterable[int], coming: Collection[int]) -> tuple[list[int], list[Node]]:
+def _views_for(planner: Planner, needed: Iterable[int], coming: Collection[int]) -> tuple[list[int], list[GraphNode]]:
     """For these tensors to exist: those that have yet to be computed, and the views to take after that."""
     graph, missing, positions = planner.graph, [], set()
     for number in needed:
@@ -128,7 +128,9 @@ def _is_for_all(planner: Planner, number: int, *, is_last: bool) -> bool:
 
 def _for_the_caller(planner: Planner, numbers: list[int]) -> SegmentCall:
     segment = segments.describe([planner.whole_step(each) for each in numbers], planner.graph)
-    return SegmentCall(segment.description, [Ref(each[0]) if each[1:] else each[0] for each in segment.inputs], numbers)
+    return SegmentCall(
+        segment.description, [TensorRef(each[0]) if each[1:] else each[0] for each in segment.inputs], numbers
+    )
 
 
 def _for_all(planner: Planner, numbers: list[int], by_rows: list[int]) -> SegmentCall:
@@ -145,4 +147,4 @@ def _for_all(planner: Planner, numbers: list[int], by_rows: list[int]) -> Segmen
     compute.define(
         replicas, [Output(at, form.geometry, form.layout) for at, form in enumerate(forms)], forms, planner.work
     )
-    return SegmentCall(compute, [Ref(number) for number, _ in operands], [*numbers, *(~each for each in by_rows)])
+    return SegmentCall(compute, [TensorRef(number) for number, _ in operands], [*numbers, *(~each for each in by_rows)])
