@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks import report
+from benchmarks import models, report, steps
 
 ROOT = pathlib.Path(__file__).parents[1]
 TUNED = "tuned forkserver"
@@ -43,7 +43,10 @@ WORKS = [
     Work("loader_epoch", "A loader epoch with 2 new workers", {"default forkserver": 0.1, "fork": 1.2}),
     Work("plain_dumps", "`dumps` of plain data", {"cloudpickle": 1.2}),
 ]
-OTHERS = ["growth", "memory", "data", "diagnosis", "ranks", "steps"]
+OTHERS = ["growth", "memory", "data", "diagnosis", "ranks"]
+#: Each has its own tables in the docs.
+PARTS = {"steps": list(models.WORKS), "launches": [*(work.name for work in WORKS), *OTHERS]}
+PAGE = ROOT / "docs" / "benchmarks.md"
 
 
 def take_samples(work, way):
@@ -66,29 +69,42 @@ def medians(work, rounds):
     return {way: statistics.median(times) for way, times in samples.items()}
 
 
-def main():
-    names = [*(work.name for work in WORKS), *OTHERS]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    what = parser.add_mutually_exclusive_group()
-    what.add_argument("--only", nargs="+", choices=names, default=names, metavar="WORK", help=", ".join(names))
-    what.add_argument("--write", action="store_true", help="put the tables and the plot into docs/benchmarks.md")
-    options = parser.parse_args()
-
-    timed = [(work, medians(work, options.rounds)) for work in WORKS if work.name in options.only]
+def launch_tables(names, rounds, *, plot):
+    timed = [(work, medians(work, rounds)) for work in WORKS if work.name in names]
     rows = [
         (work.title, times["torchferry"] * 1000, peer, times[peer] * 1000, "ms", limit)
         for work, times in timed
         for peer, limit in work.peers.items()
     ]
-    modules = [importlib.import_module(f"benchmarks.{name}") for name in OTHERS if name in options.only]
-    others = [row for module in modules for row in module.measure()]
-    text = report.tables(rows, others)
-    print(text)
-    if options.write:
-        report.write(ROOT / "docs" / "benchmarks.md", text)
-        report.plot(ROOT / "docs" / "benchmarks.svg", [(work.title, times) for work, times in timed])
-    return int(report.MISSED in text)
+    modules = [importlib.import_module(f"benchmarks.{name}") for name in OTHERS if name in names]
+    if plot:
+        report.plot(PAGE.with_suffix(".svg"), [(work.title, times) for work, times in timed])
+    return report.tables(rows, [row for module in modules for row in module.measure()])
+
+
+def main():
+    names = [*PARTS, *PARTS["steps"], *PARTS["launches"]]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=names, default=[*PARTS], metavar="WORK", help=", ".join(names))
+    parser.add_argument("--write", action="store_true", help="put the tables and the plot into docs/benchmarks.md")
+    options = parser.parse_args()
+    if options.write and not set(options.only) <= set(PARTS):
+        parser.error(f"--write replaces whole tables, so --only can name only {' or '.join(PARTS)}")
+
+    has_missed = False
+    for part, works in PARTS.items():
+        if not (chosen := [each for each in works if {part, each} & set(options.only)]):
+            continue
+        if part == "steps":
+            text = steps.table(chosen, options.rounds)
+        else:
+            text = launch_tables(chosen, options.rounds, plot=options.write)
+        print(text)
+        has_missed |= report.MISSED in text
+        if options.write:
+            report.write(PAGE, part, text)
+    return int(has_missed)
 
 
 if __name__ == "__main__":

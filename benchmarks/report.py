@@ -9,7 +9,6 @@ import re
 import psutil
 
 MISSED = "**missed**"
-_BEGIN, _END = "<!-- results -->", "<!-- /results -->"
 
 
 def hardware():
@@ -53,9 +52,21 @@ def tables(rows, others):
     return "\n\n".join(filter(None, parts))
 
 
-def write(page, text):
-    before, _, rest = page.read_text(encoding="utf-8").partition(_BEGIN)
-    page.write_text(f"{before}{_BEGIN}\n{text}\n{_END}{rest.partition(_END)[2]}", encoding="utf-8")
+def step_table(rows):
+    lines, previous = [], None
+    for title, count, one, ddp, ours, unit, limit in rows:
+        cells = ["" if each is None else f"{_amount(each, unit)} ({each / ddp:.2f})" for each in ours]
+        lead = ["", ""] if title == previous else [title, _amount(one, unit)]
+        lines.append([*lead, str(count), _amount(ddp, unit), *cells, _verdict(max(filter(None, ours)), ddp, limit)[1]])
+        previous = title
+    head = ["Step", "One device", "Processes", "DDP", "`parallel`", "`run --nprocs`", "At most"]
+    return f"Measured on {hardware()}.\n\n{_table(head, lines)}"
+
+
+def write(page, block, text):
+    begin, end = f"<!-- {block} -->", f"<!-- /{block} -->"
+    before, _, rest = page.read_text(encoding="utf-8").partition(begin)
+    page.write_text(f"{before}{begin}\n{text}\n{end}{rest.partition(end)[2]}", encoding="utf-8")
 
 
 def plot(path, works):

@@ -24,6 +24,7 @@ def test_the_loss_falls_in_the_parent(command):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.lengthy
 def test_the_demo_gets_the_same_losses_both_ways():
     command = [sys.executable, "side_by_side.py", "--steps=2", "--batch-size=4"]
     done = subprocess.run(command, cwd=EXAMPLES, capture_output=True, text=True, timeout=590)

@@ -15,10 +15,11 @@ import zipfile
 
 ROOT = pathlib.Path(__file__).parents[2]
 WHEELS = ROOT / "build" / "device-wheels"
-#: What torch, Lightning, transformers and pytest do not bring. All are pure Python but psutil, which suits any version.
+#: What torch, Lightning, transformers and pytest do not bring. All are pure Python but psutil and xxhash.
+#: xxhash's wheel suits only one version of Python, so gather with the version that the other machine has.
 LACKING = (
     *("cloudpickle", "psutil", "rich", "markdown-it-py", "mdurl", "pygments", "tblib", "threadpoolctl"),
-    *("accelerate", "pytest-timeout"),
+    *("accelerate", "pytest-timeout", "xxhash"),
 )
 
 
@@ -55,7 +56,8 @@ def check(arguments):
         printed = subprocess.check_output([sys.executable, "-m", "tests.devices.timing"], **options)
         rows = json.loads(printed.splitlines()[-1])
         options["env"]["TORCHFERRY_TESTS_DEVICE"] = rows.pop("kind")
-        tests = ["tests/devices", "--quiet", f"--junitxml={folder / 'report.xml'}", *arguments]
+        steps = rows.pop("steps")
+        tests = ["tests/devices", "--quiet", "-m", "not slow", f"--junitxml={folder / 'report.xml'}", *arguments]
         status = subprocess.call([sys.executable, "-m", "pytest", *tests], **options)
         for file, counts in outcomes(folder / "report.xml").items():
             rows[f"`{file}.py`"] = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items()))
@@ -64,6 +66,8 @@ def check(arguments):
     )
     print(f"\n| Check | Result |\n|---|---|\n| Versions | Python {platform.python_version()}, {versions} |")
     print(*(f"| {check} | {result} |" for check, result in rows.items()), sep="\n")
+    head = ["Rows a second, under autocast", "Processes", "One device", "DDP", "`parallel`", "Its time, over DDP's"]
+    print("", *(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *steps)), sep="\n")
     return status
 
 

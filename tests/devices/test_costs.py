@@ -6,11 +6,9 @@ import types
 
 import pytest
 import torch
-import torch.nn.functional as F
-import transformers
-from torch import nn
 
 import torchferry
+from benchmarks import models
 from tests.devices import counters
 from tests.devices.support import on_simulator
 from torchferry._devices import accelerator
@@ -18,46 +16,23 @@ from torchferry._parallel import copies
 
 #: So that these small models have several buckets.
 BUCKET_BYTES = 1 << 17
+on_two_and_four = pytest.mark.parametrize("nprocs", [2, pytest.param(4, marks=pytest.mark.lengthy)])
 
 
 def resnet(rows):
-    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32, 64], depths=[1, 1, 2], num_labels=4)
-    config.layer_type = "basic"
-    batch = torch.randn(rows, 3, 64, 64), torch.randint(4, (rows,))
-    return transformers.ResNetForImageClassification(config), batch, lambda net, x, y: F.cross_entropy(net(x).logits, y)
+    sizes = {"embedding_size": 8, "hidden_sizes": [16, 32, 64], "depths": [1, 1, 2], "num_labels": 4}
+    return models.resnet(rows, 64, **sizes, layer_type="basic")
 
 
 def gpt2(rows):
-    def loss_of(net, tokens):
-        with torch.autocast("sim", torch.bfloat16):
-            return F.cross_entropy(net(tokens).logits.flatten(0, 1), tokens.flatten())
-
-    config = transformers.GPT2Config(vocab_size=512, n_positions=64, n_embd=48, n_layer=2, n_head=2, use_cache=False)
-    config.bos_token_id = config.eos_token_id = None
-    return transformers.GPT2LMHeadModel(config), [torch.randint(512, (rows, 64))], loss_of
-
-
-class Adapted(nn.Module):
-    def __init__(self, frozen):
-        super().__init__()
-        self.frozen, self.dropout = frozen, nn.Dropout(0.1)
-        self.down, self.up = nn.Linear(frozen.in_features, 32, False), nn.Linear(32, frozen.out_features, False)
-
-    def forward(self, x):
-        return self.frozen(x) + self.up(self.down(self.dropout(x))) * 2
+    model, batches, _ = models.gpt2(rows, 64, vocab_size=512, n_positions=64, n_embd=48, n_layer=2, n_head=2)
+    return model, batches, models.under_autocast(lambda net, tokens: models.on_logits(net, tokens, tokens))
 
 
 def lora(rows):
-    def loss_of(net, tokens):
-        with torch.autocast("sim", torch.bfloat16):
-            return net(tokens, labels=tokens).loss
-
     sizes = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=3, use_cache=False)
-    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
-    for layer in model.model.layers:
-        layer.self_attn.q_proj, layer.self_attn.v_proj = map(Adapted, (layer.self_attn.q_proj, layer.self_attn.v_proj))
-    return model, [torch.randint(512, (rows, 32))], loss_of
+    model, batches, loss_of = models.lora_llama(rows, 32, **sizes, num_hidden_layers=3)
+    return model, batches, models.under_autocast(loss_of)
 
 
 def measure(model, batch, loss_of):
@@ -94,7 +69,7 @@ def measure(model, batch, loss_of):
 def check_costs(make, nprocs, folder):
     os.environ.update(SIM_VISIBLE_DEVICES="0,1,2,3", SIM_COUNTERS=str(folder / "counters"))
     copies.BUCKET_BYTES = BUCKET_BYTES
-    model, batch, loss_of = make(8)
+    model, [batch], loss_of = make(8)
     accelerator.move(model, torch.device("sim:0"))  # `to` would untie GPT-2's weights on this device
     trainable = sum(each.nbytes for each in model.parameters() if each.requires_grad)
     alone, expected = measure(copy.deepcopy(model), batch, loss_of)
@@ -121,19 +96,19 @@ def check_costs(make, nprocs, folder):
     assert 1 < broadcasts < tensors / 2 and len(sums) < tensors / 2, "there are buckets"
 
 
-@pytest.mark.parametrize("nprocs", [2, 4])
+@on_two_and_four
 @on_simulator
 def test_a_resnet_keeps_to_the_limits(nprocs, tmp_path):
     check_costs(resnet, nprocs, tmp_path)
 
 
-@pytest.mark.parametrize("nprocs", [2, 4])
+@on_two_and_four
 @on_simulator
 def test_gpt2_under_autocast_keeps_to_the_limits(nprocs, tmp_path):
     check_costs(gpt2, nprocs, tmp_path)
 
 
-@pytest.mark.parametrize("nprocs", [2, 4])
+@on_two_and_four
 @on_simulator
 def test_a_lora_model_keeps_to_the_limits(nprocs, tmp_path):
     check_costs(lora, nprocs, tmp_path)

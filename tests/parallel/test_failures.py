@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import gc
 import os
 import random
 import signal
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -67,6 +69,19 @@ def test_no_gradient_comes_of_a_forward_pass_that_has_failed_in_a_replica():
         optimizer.step()
     torch.testing.assert_close(list(model.parameters()), before)
     assert all(each.isfinite().all() for each in model.buffers())
+
+
+def test_a_model_whose_gradients_are_lost_can_be_freed():
+    def fail():
+        model = on_two(nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 1)))
+        with contextlib.suppress(IndexError):
+            model(torch.tensor([0, 1, 0, 9])).sum().backward()
+        assert model[1].weight.grad._ferry_storage.is_lost()
+        return weakref.ref(model)
+
+    left = fail()
+    gc.collect()
+    assert left() is None
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -145,6 +160,7 @@ def interrupt_at(event):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.lengthy
 def test_no_wrong_step_follows_600_interrupts_and_no_value_is_lost():
     draw, trial = random.Random(0), Trial(3)
     trial.step(), trial.step()

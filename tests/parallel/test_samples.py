@@ -16,6 +16,7 @@ from tests.parallel import support, test_layers
 from torchferry._compat import compiler
 from torchferry._parallel import operation, plans, replicas
 
+pytestmark = pytest.mark.lengthy
 aten = torch.ops.aten
 #: Only a GPU has kernels for these. `tests/devices/test_gpu_kernels.py` runs their rules.
 NEED_A_GPU = {

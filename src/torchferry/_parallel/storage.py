@@ -54,7 +54,8 @@ def _confirm(storages: Sequence[SplitStorage]) -> BaseException | None:
     for each in storages:
         if each.number in failed:
             failures.add_note(failed[each.number], "This tensor is lost, since that error left some of it uncomputed.")
-            each.layout = Lost(failed[each.number])
+            # Its frames would keep the model, in a cycle through `.grad` that the garbage collector cannot see.
+            each.layout = Lost(failed[each.number].with_traceback(None))
     return error
 
 

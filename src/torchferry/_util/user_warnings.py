@@ -20,7 +20,7 @@ class FerryWarning(UserWarning):
 
 
 class NotSplitWarning(FerryWarning):
-    """A module that `parallel` was given runs whole, on one device. Its numbers are right, but it is not faster."""
+    """A noticeable part of a parallel module's work runs on one device. The numbers are right, but it is slower."""
 
     __module__ = "torchferry"
 

@@ -48,7 +48,7 @@ class GraphRunner:
             with LOCK:
                 stage, branches = dispatch.without_modes(run.run_stage, branches, start)
             if stage.alone is not None:
-                run.run_node(stage.alone)
+                run.run_alone(stage.alone)
             for number in stage.unneeded:
                 run.tensors.pop(number, None)
             start = stage.next
@@ -66,7 +66,7 @@ class _Run:
             ref.number: each for ref, each in zip(graph.inputs, inputs, strict=True) if type(ref) is TensorRef
         }
         self.tensors.update(graph.constants)
-        mode = next((each for each in dispatch.modes() if isinstance(each, SplitMode)), None)
+        self._mode = mode = next((each for each in dispatch.modes() if isinstance(each, SplitMode)), None)
         self.call: ModuleCall | None = None if mode is None else mode.current_call()
         split = (each._ferry_storage.replicas for each in inputs if tensor.is_split(each))
         self.replicas: Replicas | None = next(split, None)
@@ -96,6 +96,13 @@ class _Run:
         for number in stage.due:
             storage.add_up(tensors[number]._ferry_storage, to_all=True)
         return found
+
+    def run_alone(self, node: GraphNode) -> None:
+        """In a graph's first call torch adds a mode of its own, which would take split operands past ours."""
+        if self._mode is None or dispatch.count_modes() == 1:
+            self.run_node(node)
+        else:
+            dispatch.without_modes(dispatch.call_under, self._mode, self.run_node, [node], {})
 
     def run_node(self, node: GraphNode) -> None:
         args, kwargs = node.arguments(self.given)
