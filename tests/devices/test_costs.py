@@ -36,7 +36,7 @@ def lora(rows):
 
 
 def measure(model, batch, loss_of):
-    """The counts of the last of three steps, of the second of two passes that accumulate, and of an evaluation."""
+    """The counts of three steps, of the second of two passes that accumulate, and of an evaluation."""
     optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.01)
     losses = []
 
@@ -61,7 +61,8 @@ def measure(model, batch, loss_of):
         losses.append(loss_of(model.eval(), *(each.to("sim:0") for each in batch)).item())
 
     torch.manual_seed(0)
-    costs = {"step": [counted(step) for _ in range(3)][-1], "accumulation": [counted(accumulate) for _ in range(2)][-1]}
+    costs = dict(zip(("first", "second", "step"), [counted(step) for _ in range(3)], strict=True))
+    costs["accumulation"] = [counted(accumulate) for _ in range(2)][-1]
     costs["evaluation"] = [counted(evaluate) for _ in range(3)][-1]
     return costs, [losses, [each.grad.cpu() for each in optimizer.param_groups[0]["params"]]]
 
@@ -87,6 +88,8 @@ def check_costs(make, nprocs, folder):
         for replica in split.others[: nprocs - 1]:
             assert (replica.host_bytes, replica.waits) == (0, 0) and replica.peak_memory, name
         assert split.added <= share[name].added + 2 * inputs + 1.1 * trainable, name
+    grown = together["step"].others[0].peak_memory - together["second"].others[0].peak_memory
+    assert grown < trainable / 4, "a replica lets go of the last step's weights"
     trace = together["step"].trace
     sums = [at for at, name in enumerate(trace) if name == "c10d::reduce_"]
     layers = [at for at, name in enumerate(trace) if name.startswith(("aten::mm", "aten::convolution_backward"))]

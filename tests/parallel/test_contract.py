@@ -315,3 +315,31 @@ def test_bad_input():
         torchferry.parallel(net)
     with pytest.raises(ValueError, match="needs a GPU for each rank"):
         torchferry.parallel(nn.Linear(1, 1), nprocs=99, device="cuda")
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Identity(), nn.BatchNorm1d(4), nn.Dropout()], ids=lambda each: type(each).__name__
+)
+def test_a_step_leaves_no_tensor_to_the_garbage_collector(layer):
+    """The collector counts objects and not bytes, so a cycle would keep the gradients of many steps."""
+    model = on_two(nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 2)))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        for _ in range(2):
+            (loss := model(ROWS).square().mean()).backward()
+        optimizer.step()
+        return loss.item(), model(ROWS).tolist()
+
+    step()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        step()
+        step()
+        gc.collect()
+        assert not [each for each in gc.garbage if issubclass(type(each), torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

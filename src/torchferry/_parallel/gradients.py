@@ -106,5 +106,10 @@ def complete(gradients: list[SplitTensor]) -> None:
 
 def plain_gradients(gradients: list[SplitTensor]) -> list[Any]:
     """A gradient that is part of a graph keeps its place in it."""
-    views = dispatch.on_kernels(lambda: [tensor.whole_view(each) for each in gradients])()
-    return [tensor.unwrapped(each) if each.requires_grad else view for each, view in zip(gradients, views, strict=True)]
+    pairs = zip(gradients, _whole_views(gradients), strict=True)
+    return [tensor.unwrapped(each) if each.requires_grad else view for each, view in pairs]
+
+
+@dispatch.on_kernels
+def _whole_views(gradients: list[SplitTensor]) -> list[torch.Tensor]:
+    return [tensor.whole_view(each) for each in gradients]

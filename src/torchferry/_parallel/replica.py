@@ -90,22 +90,37 @@ class _Failure(NamedTuple):
     error: CapturedError
 
 
+class _Arrival(NamedTuple):
+    """A collective that fills `data` with the values of these numbers."""
+
+    work: Any
+    data: torch.Tensor
+    numbers: list[int]
+    sizes: list[int]
+
+
 class _Values(dict[int, Any]):
     """The tensors and the programs, by number. A tensor that is still arriving is waited for when it is first used."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: AnyGroup) -> None:
         super().__init__({protocol.NOTHING: None})
-        self.arriving: dict[int, Callable[[], None]] = {}
+        self._group = group
+        self.arriving: dict[int, _Arrival] = {}
 
     def __missing__(self, number: int) -> Any:
-        self.arriving[number]()
+        arrival = self.arriving[number]
+        self._group.wait(arrival.work)
+        for each, part in zip(arrival.numbers, kernels.unpacked(arrival.data, arrival.sizes), strict=True):
+            if self.arriving.get(each) is arrival:  # otherwise it has been freed, or sent again
+                del self.arriving[each]
+                self[each] = part
         return self[number]
 
 
 class _Replica:
     def __init__(self, link: Link, group: AnyGroup) -> None:
         self._link, self._group, self._rank, self._device = link, group, group.rank, group.device
-        self._values = _Values()
+        self._values = _Values(group)
         #: The first error that the caller has not heard of.
         self.error: CapturedError | None = None
         #: Whether any value may be a `_Failure`. Until then, operands need not be checked.
@@ -192,16 +207,7 @@ class _Replica:
         self._values[number] = tensor
 
     def _expect(self, work: Any, data: torch.Tensor, numbers: list[int], sizes: list[int]) -> None:
-        values = self._values
-
-        def arrive() -> None:
-            self._group.wait(work)
-            for number, part in zip(numbers, kernels.unpacked(data, sizes), strict=True):
-                if values.arriving.get(number) is arrive:  # otherwise it has been freed, or sent again
-                    del values.arriving[number]
-                    values[number] = part
-
-        values.arriving.update(dict.fromkeys(numbers, arrive))
+        self._values.arriving.update(dict.fromkeys(numbers, _Arrival(work, data, numbers, sizes)))
 
     def _broadcast(self, numbers: list[int], sizes: list[int], dtype: torch.dtype) -> None:
         self._free(numbers)  # first, so that their memory can serve for the new values
