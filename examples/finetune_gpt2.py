@@ -82,9 +82,9 @@ def main():
 
     # By default each rank has a GPU of its own, or the CPU if there is none. A single GPU has to be shared.
     device = "cuda:0" if torch.cuda.device_count() == 1 else None
-    torchferry.launch(train, model, loader, warm_up(3), options.steps, nprocs=RANKS, device=device, write_back=True)
+    torchferry.launch(train, model, loader, warm_up(3), options.steps, nprocs=RANKS, device=device)
 
-    print(f"loss after:  {measure(model, sample):.3f}")  # write_back has put the trained weights into this model
+    print(f"loss after:  {measure(model, sample):.3f}")  # `launch` has put the trained weights into this model
 
 
 if __name__ == "__main__":

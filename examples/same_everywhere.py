@@ -42,7 +42,7 @@ def main():
     loader = DataLoader(TensorDataset(inputs, targets), options.batch_size, shuffle=True)
     model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
 
-    losses = torchferry.launch(train, model, loader, nprocs=options.nprocs, write_back=True)
+    losses = torchferry.launch(train, model, loader, nprocs=options.nprocs)
 
     if torchferry.rank() == 0:
         print(f"ranks: {len(losses)}, loss on all the data: {nn.functional.mse_loss(model(inputs), targets):.5f}")

@@ -65,8 +65,13 @@ def reason_to_skip(name):
     return None
 
 
+def may_install():
+    """Slurm's packages may enable system services, so on a user's own machine they are installed only on request."""
+    return os.environ.get("TORCHFERRY_TESTS_INSTALL", str(int(bool(os.environ.get("CI")) or os.geteuid() == 0))) == "1"
+
+
 def _install(needs):
-    if not shutil.which("apt-get") or os.environ.get("TORCHFERRY_TESTS_INSTALL") == "0":
+    if not shutil.which("apt-get") or not may_install():
         return
     sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
     if sudo and not _succeeds(*sudo, "true"):

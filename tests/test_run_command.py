@@ -52,3 +52,9 @@ def test_a_missing_script_or_module_is_named(tmp_path):
     assert code == 2 and "absent.py" in message
     (code, _, [message]), _ = both(tmp_path, "-m", "absent")
     assert code == 1 and "No module named absent" in message
+
+
+def test_two_dashes_end_the_options(tmp_path):
+    (tmp_path / "-script.py").write_text("import sys; print(sys.argv)")
+    command = [sys.executable, "-m", "torchferry", "run", "--", "-script.py", "--", "x"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "['-script.py', '--', 'x']\n"

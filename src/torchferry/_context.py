@@ -107,6 +107,11 @@ def external_rank() -> RankInfo | None:
     return None if mark in initial_environment(parent.pid) else found
 
 
+def is_external() -> bool:
+    """Whether torchrun or `srun` has started this process, so that every rank has run the script by itself."""
+    return INSIDE_LAUNCH in os.environ or _from_environment() is not None
+
+
 def may_fork() -> bool:
     """Whether the user lets workers be forks of the caller, to inherit what cannot be sent."""
     return os.environ.get("TORCHFERRY_FORK") != "0"

@@ -220,7 +220,7 @@ class _BufferSync:
         if wrapper.process_group.rank() == 0:
             sent = {name: buffer for name, buffer in buffers.items() if name.rpartition(".")[0] in changed}
             torch.save(sent, file := io.BytesIO())
-            store.set(key, file.getvalue() if file.tell() < _MOST_BYTES else b"")
+            _post(store, key, file.getvalue())
         elif data := _wait_for(store, key):
             for name, values in torch.load(io.BytesIO(data), "cpu", weights_only=True).items():
                 buffers[name].data.copy_(values)
@@ -236,8 +236,14 @@ def _versions(module: nn.Module) -> dict[str, object]:
     return {name: (id(buffer), sharding.version(buffer)) for name, buffer in module.named_buffers()}
 
 
+def _post(store: Any, key: str, data: bytes) -> None:
+    for start in range(0, len(data), _MOST_BYTES):
+        store.set(f"{key}/{start}", data[start : start + _MOST_BYTES])
+    store.set(key, str(len(data)))
+
+
 def _wait_for(store: Any, key: str) -> bytes:
     with contextlib.suppress(RuntimeError):
         store.wait([key], _WAIT_FOR_BUFFERS)
-        return bytes(store.get(key))
+        return b"".join(store.get(f"{key}/{start}") for start in range(0, int(store.get(key)), _MOST_BYTES))
     return b""

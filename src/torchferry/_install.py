@@ -10,9 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from torchferry import _context
-from torchferry._compat import processes
+from torchferry._compat import import_hooks, processes
 from torchferry._transport import checked
-from torchferry._util import import_hooks
 from torchferry._workers import channels, context, state, warming
 
 #: Sets an attribute until `uninstall`.

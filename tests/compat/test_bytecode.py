@@ -1,6 +1,7 @@
 import os
 import py_compile
 import sys
+import types
 
 import pytest
 
@@ -83,3 +84,19 @@ def test_a_frame_tells_whether_it_is_importing():
 
     exec("import anything; record()", {"__builtins__": {"__import__": record, "record": record}})
     assert seen == [True, False]
+
+
+def test_loops_additions_and_comparisons_with_zero_are_found():
+    def sample(self, here):
+        found = [here()]
+        for _ in range(1):
+            self.total += self.global_rank == 0
+            self.last = self.total + self.world_size
+            found.append(here())
+        return found
+
+    self = types.SimpleNamespace(total=0, global_rank=0, world_size=1)
+    before, inside = sample(self, lambda: sys._getframe(1).f_lasti)
+    assert not bytecode.loop_around(sample.__code__, before) and inside in bytecode.loop_around(sample.__code__, inside)
+    assert bytecode.attributes_added_to(sample.__code__) == {"total"}
+    assert [bytecode.uses_besides_zero(sample.__code__, [name]) for name in ("global_rank", "world_size")] == [0, 1]

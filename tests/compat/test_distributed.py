@@ -55,3 +55,17 @@ def test_a_group_is_made_again_under_its_name_and_a_wrapper_takes_it():
         return recipe, new.group_name == name + "0", new in distributed.all_groups(), wrapper.module.weight.grad.item()
 
     assert torchferry.launch(work, nprocs=2)[1] == (([0, 1], "gloo", datetime.timedelta(minutes=7)), True, True, 0.5)
+
+
+def test_a_collective_can_be_heard_before_it_starts():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        sizes, values = [], torch.ones(1)
+        stop = distributed.before_collectives(lambda group: sizes.append(group.size()))
+        dist.all_reduce(values)
+        dist.barrier()
+        stop()
+        dist.barrier()
+        assert sizes == [1, 1] and values == 1
+    finally:
+        dist.destroy_process_group()

@@ -14,6 +14,7 @@ from torch import nn
 import torchferry
 from tests.cluster.support import as_tasks
 from tests.devices.support import on_simulator
+from tests.support import until
 from torchferry import launch, rank
 from torchferry._compat import distributed
 from torchferry._context import RankInfo
@@ -170,3 +171,68 @@ def test_a_drop_in_gets_a_copy_on_the_same_device():
     with torchferry.get_context().Pool(1) as pool:
         doubled = pool.apply(lambda values: values * 2, [torch.ones(2, device="sim:1")])
     assert (str(doubled.device), doubled.tolist()) == ("sim:1", [2, 2])
+
+
+@on_simulator
+def test_a_failure_is_heard_although_an_abort_waits_for_all_ranks(tmp_path):
+    def work():
+        def abort(group, usual=dist.ProcessGroup.abort):
+            (tmp_path / str(rank())).touch()
+            usual(group)
+            until(lambda: len(list(tmp_path.iterdir())) == 2, 60)
+
+        dist.ProcessGroup.abort = abort
+        dist.all_reduce(total := ones() / (rank() or {}["typo"]))
+        total.item()
+
+    with torchferry.Ranks(timeout=30) as ranks:
+        kept = ranks.keep(os.getenv, "TORCH_NCCL_ASYNC_ERROR_HANDLING")
+        with pytest.raises(KeyError):
+            ranks.run(work)
+        assert ranks.run(str, kept) == ["0", "0"]
+
+
+@on_simulator
+def test_weights_that_an_aborted_collective_may_have_spoiled_do_not_come_back():
+    def work(model):
+        model.weight.data.fill_(1)
+        if rank() == 1:
+            raise KeyError
+        dist.all_reduce(total := ones())
+        try:
+            total.item()
+        finally:  # as the kernels that were queued behind it would
+            model.weight.data.fill_(math.nan)
+
+    with pytest.raises(KeyError):
+        launch(work, model := nn.Linear(1, 1).to("sim:0"))
+    assert model.weight.item() == 1
+
+
+@on_simulator
+def test_a_rank_whose_device_has_failed_is_started_again():
+    def fail(*_):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    def work():
+        if rank() == 1:
+            torch.sim.synchronize = fail
+
+    with torchferry.Ranks() as ranks:
+        before = ranks.run(os.getpid)
+        with pytest.raises(RuntimeError, match="device-side assert"):
+            ranks.run(work)
+        assert [one == other for one, other in zip(before, ranks.run(os.getpid), strict=True)] == [True, False]
+
+
+@on_simulator
+def test_cores_are_no_binding_and_a_task_may_choose_its_own_device():
+    here = RankInfo(1, 1, 4, 4)
+    os.environ["SLURM_TRES_PER_TASK"] = "cpu=4"
+    with pytest.raises(ValueError, match="needs a sim device for each rank"):
+        devices.of_node(here, None, None)
+    assert devices.advice_on(error := RuntimeError("NCCL error in: ProcessGroupNCCL.cpp")) is None
+    os.environ["SIM_VISIBLE_DEVICES"] = "1"
+    assert devices.of_node(here, None, None) == ([torch.device("sim:0")] * 4, "simccl")
+    os.environ["SLURM_GPUS_PER_TASK"] = "1"
+    assert "--gpus-per-node" in devices.advice_on(error)

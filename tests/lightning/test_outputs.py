@@ -1,5 +1,7 @@
 """What a module or a callback counts or collects for itself, with items that two ranks cannot share evenly."""
 
+import collections
+
 import lightning as L
 import pytest
 import torch
@@ -70,9 +72,8 @@ class Gathering(Listing):
         return self.all_gather(torch.cat(self.outputs))
 
 
-def test_a_list_that_a_hook_uses_up_is_named_unless_the_ranks_join_it():
-    with pytest.warns(torchferry.FerryWarning, match=r"model\.outputs held only one rank's batches"):
-        trainer().validate(Listing(), DataLoader(ROWS[:32], 4))
+def test_a_list_covers_all_ranks_unless_they_join_it_themselves():
+    assert trainer().validate(Listing(), DataLoader(ROWS, 4), verbose=False) == [{"mean": 17}]
     assert trainer().validate(Gathering(), DataLoader(ROWS[:32], 4), verbose=False) == [{"mean": 15.5}]
 
 
@@ -86,7 +87,7 @@ def test_repeats_that_must_count_are_named():
             trainer().validate(*call)
 
 
-def test_what_a_callback_collects_and_what_a_global_does_are_named():
+def test_a_callback_has_all_rows_in_order_and_a_global_is_named():
     batches = []
 
     class Collecting(L.Callback):
@@ -98,10 +99,10 @@ def test_what_a_callback_collects_and_what_a_global_does_are_named():
             batches.append(outputs)
 
     with pytest.warns(torchferry.WriteBackWarning) as said:
-        trainer(Collecting()).validate(Scoring(), DataLoader(ROWS, 4), verbose=False)
+        trainer(collecting := Collecting()).validate(Scoring(), DataLoader(ROWS, 4), verbose=False)
     [message] = [str(each.message) for each in said if each.category is torchferry.WriteBackWarning]
-    assert "trainer.callbacks[0].rows: You have rank 0's value" in message
-    assert "-> batches: The ranks changed their copies" in message and len(message.splitlines()) == 3
+    assert collecting.rows == ROWS.tolist()
+    assert "-> batches: The ranks changed their copies" in message and len(message.splitlines()) == 2
 
 
 def test_a_list_that_the_module_gathers_itself_may_differ():
@@ -113,7 +114,7 @@ def test_a_list_that_the_module_gathers_itself_may_differ():
     assert (model.total, len(model.outputs)) == (496, 4)
 
 
-def test_a_total_that_a_hook_resets_is_named():
+def test_a_running_total_covers_all_ranks():
     class Adding(Scoring):
         total = 0
 
@@ -124,8 +125,52 @@ def test_a_total_that_a_hook_resets_is_named():
             self.log("total", self.total)
             self.total = 0
 
-    with pytest.warns(torchferry.FerryWarning, match=r"model\.total held only one rank's batches"):
-        trainer().validate(Adding(), DataLoader(ROWS[:32], 4))
+    assert trainer().validate(Adding(), DataLoader(ROWS, 4), verbose=False) == [{"total": ROWS.sum()}]
+
+
+class Recording(Scoring):
+    def __init__(self):
+        super().__init__()
+        self.by_kind, self.by_row, self.losses, self.epochs = collections.defaultdict(list), {}, [], []
+
+    def training_step(self, rows):
+        self.losses.append(loss := (self.weight * 0 + rows).sum())
+        return loss
+
+    def on_train_epoch_end(self):
+        self.epochs.append(torch.stack(self.losses).tolist())
+        self.losses.clear()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([self.weight], 0.1)
+
+    def predict_step(self, rows):
+        for row in rows.tolist():
+            self.by_kind[row // 4].append(row)
+            self.by_row[row] = -row
+
+
+@pytest.mark.parametrize("batch_size", [4, 64], ids=["nine batches", "one batch"])
+def test_what_predictions_leave_in_dictionaries_is_that_of_one_device(batch_size):
+    trainer().predict(model := Recording(), DataLoader(ROWS, batch_size))
+    assert list(model.by_row) == ROWS.tolist()
+    assert model.by_kind == {at: rows.tolist() for at, rows in enumerate(ROWS.split(4))}
+
+
+def test_a_training_hook_sees_the_steps_of_all_ranks():
+    trainer(max_epochs=2).fit(model := Recording(), DataLoader(ROWS[:4], 1))
+    assert model.epochs == [[0, 1, 2, 3]] * 2
+
+
+def test_a_hook_that_writes_a_file_for_each_rank_keeps_its_own_rows(tmp_path):
+    class Writing(Listing):
+        def on_validation_epoch_end(self):
+            torch.save(self.joined(), tmp_path / f"{self.global_rank}.pt")
+            self.outputs.clear()
+
+    with pytest.warns(torchferry.FerryWarning, match=r"model\.outputs held only one rank's batches"):
+        trainer().validate(Writing(), DataLoader(ROWS[:32], 4))
+    assert [len(torch.load(tmp_path / f"{rank}.pt")) for rank in range(2)] == [16, 16]
 
 
 def test_a_schedule_for_the_whole_loader_is_named():

@@ -1,9 +1,12 @@
 import collections
+import dataclasses
 import io
 import itertools
 import os
 import random
+import signal
 import sys
+import threading
 import time
 
 import numpy as np
@@ -12,6 +15,7 @@ import torch
 from torch import nn
 
 import torchferry
+from tests.cluster.support import as_tasks
 from tests.ranks.support import interrupt_once_there_is
 from torchferry import rank
 
@@ -137,3 +141,64 @@ def test_a_bar_is_drawn_only_on_a_terminal(ranks, monkeypatch):
         monkeypatch.setattr(sys, "stderr", stream := Stream())
         list(ranks.map(abs, range(1200)))
         assert ("100% |" in stream.getvalue() and "1,200/1,200" in stream.getvalue()) == Stream.is_terminal
+
+
+@dataclasses.dataclass
+class Frame:
+    pixels: object
+    labels: list
+
+
+def refilled(count, wrap):
+    pixels, labels = np.zeros(2), [0]
+    for number in range(count):
+        pixels[:], labels[0] = number, number
+        yield wrap(pixels, labels)
+
+
+ITEM_KINDS = {
+    "builtins": (lambda pixels, labels: labels, lambda item: item[0]),
+    "arrays in an object": (Frame, lambda item: item.pixels[0] + item.labels[0] - item.labels.pop()),
+    "a tensor": (lambda pixels, labels: torch.from_numpy(pixels), lambda item: int(item[0])),
+    "a closure": (lambda pixels, labels: lambda: labels[0], lambda item: item()),
+}
+
+
+def check_items(ranks):
+    for wrap, read in ITEM_KINDS.values():
+        if torchferry.world_size() == 1 or wrap is not ITEM_KINDS["a closure"][0]:
+            assert list(ranks.map(read, refilled(200, wrap))) == list(range(200))
+    shared = Frame(torch.zeros(1), [])
+    assert set(ranks.map(lambda item: item.pixels.add_(1).item(), [shared] * 200)) == {1}
+    for failing in (lambda: (each for each in ()), lambda: 1 / 0):
+        found = []
+        with pytest.raises((torchferry.CrossingError, ZeroDivisionError)) as raised:
+            found.extend(ranks.map(lambda n, failing: failing() if n == 301 else torch.ones(1), range(999), failing))
+        assert len(found) == 301 and "item 301 of the map" in raised.value.__notes__[-1]
+
+
+def test_items_are_taken_as_they_are_read_and_results_before_a_failure_are_delivered():
+    with torchferry.Ranks(2) as ranks:
+        check_items(ranks)
+    as_tasks(lambda: check_items(torchferry.Ranks()))
+
+
+def test_ctrl_c_never_spoils_the_next_call():
+    delays, is_armed = random.Random(0), False
+    usual = signal.signal(signal.SIGINT, lambda *args: is_armed and signal.default_int_handler(*args))
+    try:
+        with torchferry.Ranks(2) as ranks:
+            for _ in range(60):
+                assert ranks.run(torchferry.rank) == [0, 1]
+                timer = threading.Timer(delays.uniform(0.002, 0.03), os.kill, (os.getpid(), signal.SIGINT))
+                timer.start()
+                try:
+                    is_armed = True
+                    while timer.is_alive():
+                        list(ranks.map(abs, range(200)))
+                    is_armed = False
+                except KeyboardInterrupt:
+                    is_armed = False
+                timer.join()
+    finally:
+        signal.signal(signal.SIGINT, usual)

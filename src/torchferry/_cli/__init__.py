@@ -43,6 +43,8 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 def main(arguments: Sequence[str] | None = None) -> int:
     parser, commands = parsers()
     options = parser.parse_args(arguments)
+    if options.command != "doctor" and options.program[:1] == ["--"]:
+        del options.program[0]
     if options.command != "doctor" and not options.program:
         commands[options.command].error("name a script, or a module after -m")
     # Only the chosen command is imported: what `run` imports, the script finds already imported.

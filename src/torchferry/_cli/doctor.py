@@ -135,7 +135,7 @@ def shared_memory(folder: str = "/dev/shm") -> tuple[str, str]:
     if not os.path.isdir(folder):
         return f"no {folder}; {memory}", ""
     usage = shutil.disk_usage(folder)
-    advice = "A launch does not need it, but the batches of a loader's workers do. In Docker, pass --shm-size=8g."
+    advice = "The batches of a loader's workers need it, and so may NCCL. In Docker, pass --shm-size=8g."
     value = f"{in_units(usage.free)} free of {in_units(usage.total)} in {folder}; {memory}"
     return value, advice * (usage.free < _ENOUGH_SHARED_MEMORY)
 

@@ -36,6 +36,37 @@ def is_importing(frame: FrameType) -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("IMPORT_")
 
 
+@functools.lru_cache(256)
+def loop_around(code: CodeType, offset: int) -> range:
+    """The offsets of the innermost loop that has this instruction. Empty if it is in none."""
+    jumps = (each for each in dis.get_instructions(code) if each.opcode in (*dis.hasjrel, *dis.hasjabs))
+    return range(
+        *max(((each.argval, each.offset) for each in jumps if each.argval <= offset <= each.offset), default=(0, 0))
+    )
+
+
+@functools.lru_cache(4096)
+def attributes_added_to(code: CodeType) -> frozenset[str]:
+    """Those that it changes with `+=`."""
+    steps = (each for each in dis.get_instructions(code) if each.opname not in ("SWAP", "ROT_TWO", "EXTENDED_ARG"))
+    return frozenset(
+        store.argval
+        for add, store in itertools.pairwise(steps)
+        if store.opname == "STORE_ATTR" and (add.opname == "INPLACE_ADD" or add.argrepr == "+=")
+    )
+
+
+def uses_besides_zero(code: CodeType, names: Container[str]) -> bool:
+    """Whether it reads one of these attributes for anything but to compare it with 0."""
+    steps = (each for inner in nested_code(code) for each in dis.get_instructions(inner))
+    return any(
+        load.opname == "LOAD_ATTR"
+        and load.argval in names
+        and not (after.opname.startswith("LOAD_") and after.argval == 0)
+        for load, after in itertools.pairwise(steps)
+    )
+
+
 def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from torchferry._util import import_hooks
+from torchferry._compat import import_hooks
 
 T = TypeVar("T")
 

@@ -76,12 +76,9 @@ def is_accelerate_loader(obj: object) -> bool:
 
 
 def splits_by_rank(obj: object) -> bool:
-    """Whether this is a part of another library that keeps only one rank's items."""
-    return (
-        objects.comes_from(obj, "accelerate", "BatchSamplerShard", "IterableDatasetShard")
-        or objects.comes_from(obj, "torch", "ShardingFilterIterDataPipe")
-        or (objects.comes_from(obj, "datasets", "IterableDataset") and bool(objects.namespace(obj).get("_distributed")))
-    )
+    """Whether this is a part of accelerate or torch that keeps only one rank's items."""
+    is_accelerates = objects.comes_from(obj, "accelerate", "BatchSamplerShard", "IterableDatasetShard")
+    return is_accelerates or objects.comes_from(obj, "torch", "ShardingFilterIterDataPipe")
 
 
 def stored_rank(obj: object) -> tuple[int | None, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -121,3 +122,26 @@ def use_group(wrapper: Any, group: Any) -> None:
     """Also makes a DDP wrapper forget a step that it has not finished."""
     wrapper._update_process_group(group)
     wrapper.require_forward_param_sync = True
+
+
+_COLLECTIVES = (
+    *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "gather_", "scatter_", "barrier"),
+    *("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"),
+    *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_", "alltoall_", "alltoall_base_"),
+)
+
+
+def before_collectives(action: Callable[[Any], None]) -> Callable[[], None]:
+    """Has each collective call `action(its group)` first, also one that native code starts. Returns how to stop."""
+    native: Any = torch._C
+    below = native._dispatch_keyset_full_after(native.DispatchKey.BackendSelect)
+
+    def kernel(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        action(dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject))))
+        return operator.redispatch(keys & below, *args, **kwargs)
+
+    library: Any = torch.library.Library("c10d", "IMPL")
+    for name in _COLLECTIVES:
+        operator = getattr(torch.ops.c10d, name).default
+        library.impl(name, functools.partial(kernel, operator), "BackendSelect", with_keyset=True)
+    return library._destroy  # type: ignore[no-any-return]

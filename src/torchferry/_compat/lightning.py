@@ -22,6 +22,8 @@ PACKAGES = {
 }
 #: Where the trainer and its loops are.
 TRAINER_MODULES = tuple(f"{name}.{part}." for name in PACKAGES for part in ("trainer", "loops"))
+#: Where Fabric itself is, whose strategy belongs to one process.
+FABRIC_MODULES = tuple(f"{name}.{part}" for name in set(PACKAGES.values()) for part in ("fabric", "strategies."))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +73,10 @@ def intercept(undo: contextlib.ExitStack, trainer: Any, **wrappers: Callable[...
         "after_epoch_hooks": (trainer._logger_connector, "on_epoch_end"),
         "evaluate": (evaluation, "_evaluation_step"),
         "predict": (trainer.strategy, "predict_step"),
+        "train_batch": (trainer.fit_loop.epoch_loop, "advance"),
+        "predict_batch": (trainer.predict_loop, "_predict_step"),
+        "end_predicting": (trainer.predict_loop, "on_run_end"),
+        "predict_all": (trainer.predict_loop, "run"),
         "batch_indices": (trainer.predict_loop, "_get_batch_indices"),
     }
     for key, wrapper in wrappers.items():

@@ -1,9 +1,11 @@
 """The private parts of the libraries that have adapters: torch's DDP, NumPy, h5py, ONNX Runtime, loggers and others."""
 
+import contextlib
 import importlib
 import inspect
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 #: Where a torch module keeps its parameters, its buffers and its submodules.
@@ -110,3 +112,19 @@ def attach_wandb_run(run: Any) -> None:
     """Any use attaches the run, which also makes it `wandb.run`."""
     if not run._is_finished and run._init_pid != os.getpid():
         _ = run.id
+
+
+def intercept_suggestions(
+    trial: Any, agreed: Callable[[str, Callable[[], float]], float], undo: contextlib.ExitStack
+) -> None:
+    """Has an optuna trial suggest and record `agreed(name, draw)`. `draw` gives its own suggestion, as a number."""
+    usual = trial._suggest
+
+    def suggest(name: str, distribution: Any) -> Any:
+        if name not in trial.params:
+            number = agreed(name, lambda: float(distribution.to_internal_repr(usual(name, distribution))))
+            trial._fixed_params = {**trial._fixed_params, name: distribution.to_external_repr(number)}
+        return usual(name, distribution)
+
+    trial._suggest = suggest
+    undo.callback(delattr, trial, "_suggest")

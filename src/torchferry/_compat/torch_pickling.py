@@ -3,6 +3,7 @@
 import functools
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -126,3 +127,15 @@ def uncompiled(function: object) -> Any:
 
 def recompile(module: Any) -> None:
     module._initialize()
+
+
+def before_native_save(action: Callable[[object], None]) -> None:
+    """Has `torch.save` call `action(its path or file)`. It opens a path in native code, which no audit hook sees."""
+    serialization: Any = torch.serialization
+    usual = serialization._open_zipfile_writer
+
+    def open_writer(target: object) -> object:
+        action(target)
+        return usual(target)
+
+    serialization._open_zipfile_writer = open_writer

@@ -20,7 +20,7 @@ _ABSENT_AFTER = 10.0
 _READING, _ENDED, _AWAY = "reading", "ended", "away"
 
 
-def _poll(ready: Callable[[], bool], seconds: float) -> bool:
+def poll(ready: Callable[[], bool], seconds: float) -> bool:
     deadline, pause = time.monotonic() + seconds, 1e-4
     while not ready():
         if time.monotonic() > deadline:
@@ -28,6 +28,12 @@ def _poll(ready: Callable[[], bool], seconds: float) -> bool:
         time.sleep(pause)
         pause = min(pause * 1.5, 0.02)
     return True
+
+
+def is_unanimous(store: Any, name: str, mine: int, me: str) -> bool:
+    """False where another rank, at its own Nth call with this name, has already given another number."""
+    count = store.add(f"{name}/by/{me}", 1)
+    return int(store.compare_set(f"{name}/said/{count}", "", str(mine))) == mine
 
 
 class StoreChannel:
@@ -62,7 +68,7 @@ class StoreChannel:
         name = f"peeks/{self.number}/{what}"
         name += f"/{self._count(name)}"
         self._store.add(name, 1)
-        everyone = _poll(lambda: self._store.add(name, 0) >= self._spec.world_size, _BRIEF_WAIT)
+        everyone = poll(lambda: self._store.add(name, 0) >= self._spec.world_size, _BRIEF_WAIT)
         return not self._first_value(f"{name}/verdict", int(everyone))
 
     def _first_value(self, name: str, mine: int) -> int:
@@ -70,19 +76,37 @@ class StoreChannel:
         return int(self._store.compare_set(name, "", str(mine)))
 
     def is_unanimous(self, name: str, mine: int) -> bool:
-        """False where another rank, at its own Nth call with this name, has already given another number."""
-        return self._first_value(f"{name}/said/{self._count(name)}", mine) == mine
+        return is_unanimous(self._store, name, mine, self._me)
+
+    def is_repeated(self, name: str, mine: int) -> bool:
+        """Whether another rank has already given this very number under this name."""
+        return int(self._store.add(f"{name}/{mine}", 1)) > 1
 
     def seed(self, proposal: int) -> int:
         """Rank 0's proposal, unless rank 0 is nowhere near."""
         if dist.get_rank() != 0:
-            _poll(lambda: self._store.check(["seed"]), _BRIEF_WAIT)
+            poll(lambda: self._store.check(["seed"]), _BRIEF_WAIT)
         return self._first_value("seed", proposal)
 
+    def ranks_without(self, step: int) -> list[int]:
+        """During `in_step`: waits until each rank has that step's batch or has ended, and returns those that have."""
+        idle: dict[int, bool] = {}
+
+        def have_all_answered() -> bool:
+            for rank in set(range(self._spec.world_size)) - idle.keys():
+                if self._store.check([key := f"steps/{self.number}/{self._whole_passes}/{rank}"]):
+                    count, state = self._store.get(key).decode().split()
+                    if int(count) > step or state == _ENDED:
+                        idle[rank] = int(count) <= step
+            return len(idle) == self._spec.world_size
+
+        poll(have_all_answered, _ABSENT_AFTER)
+        return sorted(rank for rank, is_idle in idle.items() if is_idle)
+
     def in_step(
-        self, batches: Iterator[Any], padding: Iterator[Any], step: int, *, wait_for_all: bool
+        self, batches: Iterator[Any], padding: Iterator[Any], step: int, pads: Callable[[], bool], *, wait_for_all: bool
     ) -> Generator[Any, None, None]:
-        """Yield as many batches as the other ranks do: the most under "pad", the fewest under "drop".
+        """Yield as many batches as the other ranks do: the most if it `pads`, the fewest under "drop".
 
         Each rank posts how many batches it has had. A rank that is not in this pass has no collective here to hang in.
         It is ignored: at once, or after a while if `wait_for_all`.
@@ -112,7 +136,7 @@ class StoreChannel:
         def go_on() -> bool:
             nonlocal wait_for_all
             # A rank with no batch at all has joined no collective, so cannot tell a late rank from an absent one.
-            if wait_for_all and (step or dropping) and not _poll(lambda: not undecided(), _ABSENT_AFTER):
+            if wait_for_all and (step or dropping) and not poll(lambda: not undecided(), _ABSENT_AFTER):
                 absent = [rank for rank in undecided() if others[rank][1] == _AWAY]
                 if absent:
                     wait_for_all = False
@@ -120,7 +144,7 @@ class StoreChannel:
                         f"Ranks {absent} are not going through this loader, so rank {self._spec.rank} may take another "
                         "number of steps than they do. For a pass in some ranks only, use uneven='exact'."
                     )
-            if not _poll(lambda: not undecided(), self._timeout):
+            if not poll(lambda: not undecided(), self._timeout):
                 raise TimeoutError(
                     f"Rank {self._spec.rank} waited {self._timeout:g} s to hear whether ranks {undecided()} have a "
                     f"batch for step {step}. With uneven={self._spec.uneven!r}, all ranks must go through this loader "
@@ -143,7 +167,7 @@ class StoreChannel:
                 post(step, _AWAY)
             raise
         post(step, _ENDED)
-        if not dropping:
+        if pads():
             while go_on():
                 step += 1
                 yield next(padding)

@@ -11,6 +11,7 @@ import torch
 from torch.utils import data
 
 from torchferry._compat import dataloader
+from torchferry._data import randomness
 from torchferry._devices import rng
 from torchferry._util import objects
 
@@ -21,11 +22,19 @@ class ShardSpec:
 
     rank: int = 0
     world_size: int = 1
-    uneven: str = "exact"
+    #: None lays the batches out as "pad" does. The pass then leaves the padding out unless it trains.
+    uneven: str | None = "exact"
+
+    @property
+    def pads(self) -> bool:
+        return self.uneven in ("pad", None)
 
     def steps(self, total: int) -> int:
         rounds, rest = divmod(total, self.world_size)
-        return rounds + {"pad": rest > 0, "drop": False, "exact": self.rank < rest}[self.uneven]
+        return rounds + (rest > 0 if self.pads else self.uneven == "exact" and self.rank < rest)
+
+    def exact(self) -> "ShardSpec":
+        return dataclasses.replace(self, uneven="exact")
 
     def positions(self, total: int, first_step: int = 0) -> Iterator[int]:
         """Where this rank's batches stand in a pass of `total`. Padding goes on from the start."""
@@ -47,6 +56,8 @@ class Isolated:
         self._seed = seed % 2**32
         self._inside: rng.GlobalState | None = None
         self._outside: rng.GlobalState | None = None
+        #: A sampler may reach a generator of the dataset, which differs by rank during a pass.
+        self._others: dict[int, tuple[Any, Any]] = {}
         numpy = rng.numpy_random()
         self._entropy: dict[str, object] = dataloader.numpy_entropy(numpy) if numpy else {"randbits": None}
 
@@ -58,6 +69,16 @@ class Isolated:
             self._inside.restore(seed_device=False)
         else:
             rng.seed_in_use(self._seed)
+        self._swap_others(is_entering=True)
+
+    def _swap_others(self, *, is_entering: bool) -> None:
+        for position, generator in enumerate(randomness.dataset_generators() if is_entering else ()):
+            if id(generator) not in self._others:
+                rng.reseed(spare := rng.clone(generator), rng.derive(self._seed, position))
+                self._others[id(generator)] = generator, rng.state_of(spare)
+        for key, (generator, state) in self._others.items():
+            self._others[key] = generator, rng.state_of(generator)
+            rng.set_state(generator, state)
 
     def __exit__(self, *_: object) -> None:
         """Leaving early is allowed; the second exit does nothing."""
@@ -65,6 +86,7 @@ class Isolated:
         if outside:
             self._inside, self._entropy["randbits"] = rng.GlobalState.capture(), self._randbits
             outside.restore(seed_device=False)
+            self._swap_others(is_entering=False)
 
 
 class ShardedBatchSampler:
@@ -87,6 +109,8 @@ class ShardedBatchSampler:
         self.iterations = 0
         self.rounds = 0
         self.left_over = 0
+        #: The step whose batch is padding, from the moment that it is yielded.
+        self.padded_step: int | None = None
         if self.yielded:
             self.yielded.clear()
 
@@ -149,6 +173,7 @@ class ShardedBatchSampler:
         mine = order[: rounds * spec.world_size * size].view(rounds, spec.world_size, size)[:, spec.rank]
         for chunk in mine.split(max(1, 4096 // size)):
             yield from chunk.tolist()
+        self.padded_step = spec.exact().steps(total)
         for position in spec.positions(total, rounds):
             yield order[position * size : (position + 1) * size].tolist()
 
@@ -171,7 +196,8 @@ class ShardedBatchSampler:
         self.left_over = len(current)
         if rank < len(current) and uneven != "drop":
             yield current[rank]
-        elif current and uneven == "pad":
+        elif current and self.spec.pads:
+            self.padded_step = self.rounds - 1
             yield first[(rank - len(current)) % len(first)]
 
 
@@ -181,7 +207,7 @@ class StreamReader:
     def __init__(self, stream: Iterable[Any], spec: ShardSpec, seed: int, position: int = 0) -> None:
         self.spec = spec
         self.position = position
-        self.is_spent = False
+        self.is_spent = self.is_padding = False
         self.left_over = 0
         self.on_first: Callable[[list[Any]], None] | None = None
         self._isolated = Isolated(seed)
@@ -223,5 +249,6 @@ class StreamReader:
                 current = []
                 break
         self.left_over = self.position % world_size
-        if current and uneven == "pad":
+        if current and self.spec.pads:
+            self.is_padding = True
             yield current[rank % len(current)]

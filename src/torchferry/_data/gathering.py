@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -15,6 +15,9 @@ from torchferry._transport import collectives
 from torchferry._util.user_warnings import warn
 
 Output = TypeVar("Output")
+#: Where the ranks' batches stand in the order of one device.
+Arrangement = Literal["in turn", "by rank", "unknown"]
+_SORTS = {"in turn": "exact", "by rank": "by rank", "unknown": "own"}
 
 
 @dataclasses.dataclass
@@ -44,10 +47,10 @@ def passes_begun() -> int:
     return _context.process.state(_PassHistory).begun
 
 
-def note_pass(steps: int, spec: ShardSpec, left_over: int, *, in_turn: bool) -> None:
+def note_pass(steps: int, spec: ShardSpec, left_over: int, arrangement: Arrangement) -> None:
     if spec.world_size > 1:
         passes = _context.process.state(_PassHistory)
-        sort = spec.uneven if left_over and spec.uneven != "exact" else "exact" if in_turn else "own"
+        sort = str(spec.uneven) if left_over and spec.uneven != "exact" else _SORTS[arrangement]
         passes.latest.pop(sort, None)
         passes.latest[sort] = steps
         if sort == "exact":
@@ -57,7 +60,7 @@ def note_pass(steps: int, spec: ShardSpec, left_over: int, *, in_turn: bool) -> 
 def gather(outputs: Iterable[Output]) -> list[Output]:
     """Return the outputs of all ranks, in every rank, in the order that one device would have made them.
 
-    `outputs` holds one object for each batch of a pass over `shard(loader, uneven="exact")`. Every rank must call this.
+    `outputs` holds one object for each batch of an exact pass over `shard(loader)`. Every rank must call this.
     Tensors that were on another rank's accelerator arrive on this rank's.
     """
     if isinstance(outputs, (torch.Tensor, Mapping, str, bytes, int, float)):
@@ -75,6 +78,8 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
                 f"These outputs come from a pass with uneven={sort!r}, which {harm} some batches. "
                 "Evaluate on shard(loader, uneven='exact')."
             )
+    if set(sorts) - {None} == {"by rank"}:
+        return list(itertools.chain(*by_rank))
     if set(sorts) - {None} == {"own"}:
         warn(
             "These outputs come from a loader that splits itself by rank, so the one-device order is not known. "
@@ -85,7 +90,7 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
     if not any(sorts) and not passes_begun() and min(map(len, by_rank)) > 1 and _are_equal_tensors(by_rank):
         warn(
             "Every rank has given the same outputs, so each is here several times. If every rank went through the "
-            "whole loader, loop over shard(loader, uneven='exact')."
+            "whole loader, loop over shard(loader)."
         )
     if "surplus" in sorts:
         warn(

@@ -65,4 +65,4 @@ class _IndexHandle(_SamplerHandle, AlreadySharded):
         yield from self._passes.run(indices_only=True)
 
     def __len__(self) -> int:
-        return len(self._sharded)
+        return len(self._sharded) - (len(self._passes.layout) - self._passes.length())

@@ -7,7 +7,9 @@ from typing import Any
 from torch.utils import data
 
 from torchferry._compat import dataloader
+from torchferry._data import streams
 from torchferry._data.batch_sampler import ShardedBatchSampler, ShardSpec
+from torchferry._data.gathering import Arrangement
 from torchferry._data.loader_copy import AlreadySharded, LoaderCopy
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
@@ -32,7 +34,8 @@ def is_table(loader: object) -> bool:
 class LoaderLayout:
     """The copy of a loader that a share iterates, and how it is split."""
 
-    def __init__(self, loader: Any, spec: ShardSpec) -> None:
+    def __init__(self, loader: Any, spec: ShardSpec, *, by_library: bool = True) -> None:
+        """With `by_library`, a stream whose library can read only this rank's part is told to."""
         self.spec = spec
         self.name = type(loader).__name__
         self.plain = dataloader.iterates_plainly(loader)
@@ -46,7 +49,11 @@ class LoaderLayout:
         self.loaders = {path: each for path, each in found.items() if isinstance(each, data.DataLoader)}
         #: Whether the loader splits itself in a way that may give the ranks different numbers of batches.
         self.may_be_uneven = False
+        #: What to say if its own sampler repeats or drops items.
+        self.repeating: str | None = None
         self.samplers: list[ShardedBatchSampler] = []
+        #: The stream that has been told so.
+        self.divided = streams.divide(self.loader, self.members, spec, is_wanted=by_library)
         for each in self.loaders.values():
             self._replace_sampler(each)
 
@@ -62,8 +69,7 @@ class LoaderLayout:
             self.split = Split.INDICES
 
     def _replace_sampler(self, loader: data.DataLoader[Any]) -> None:
-        if self.spec.uneven == "exact":
-            objects.put(loader, "in_order", True)  # `gather` knows a batch only by its step
+        objects.put(loader, "in_order", True)  # `gather`, padding and a saved place all know a batch only by its step
         if not isinstance(loader.dataset, data.IterableDataset):
             name = dataloader.index_source(loader)
             self.samplers.append(ShardedBatchSampler(getattr(loader, name)))
@@ -77,8 +83,6 @@ class LoaderLayout:
         self.split = Split.STREAM
         for sampler in self.samplers:
             sampler.spec = ShardSpec()
-        for loader in self.loaders.values():
-            objects.put(loader, "in_order", True)  # or the ranks would count the batches differently
         if self.spec.world_size > 1:
             warn(
                 f"Every rank reads all of this {self.name} and keeps one batch in {self.spec.world_size}, because "
@@ -127,12 +131,14 @@ class LoaderLayout:
         return True
 
     def _splits(self, path: str, part: Any) -> bool:
+        if part is self.divided:
+            return True
         said = objects.attributes(part).get("splits_by_rank")
         if said is None and hasattr(type(part), "splits_by_rank"):
             said = part.splits_by_rank
-        if said is not None:
-            return bool(said)
-        if issubclass(type(part), AlreadySharded) or dataloader.splits_by_rank(part):
+        if said is not None:  # a library's stream that was built for one device would split itself into one part
+            return bool(said) and not streams.is_for_one_device(part)
+        if issubclass(type(part), AlreadySharded) or streams.splits_by_rank(part):
             return True
         rank, size = dataloader.stored_rank(part)
         if rank is None or size is None or size < 2:
@@ -148,11 +154,13 @@ class LoaderLayout:
                 f"{what} has a rank and a world size, so it is taken to split by rank, and is not split again. "
                 "Set `splits_by_rank` on it to True to confirm that, or to False to have it split."
             )
-        elif self.spec.uneven == "exact" and (length(getattr(part, "dataset", None)) or 0) % size:
-            warn(
+        elif (length(getattr(part, "dataset", None)) or 0) % size:
+            self.repeating = (
                 f"{what} repeats or drops items to give the ranks equal shares, so this pass cannot be exact. "
                 "Leave it out, and let shard() split the loader."
             )
+            if self.spec.uneven == "exact":
+                warn(self.repeating)
         return True
 
     def __len__(self) -> int:
@@ -169,6 +177,26 @@ class LoaderLayout:
         if self.has_custom_sampler() and self.split is not Split.ALREADY:  # counting may make it draw its order
             return None if length(self.samplers[0]) is None else self.samplers[0].total()
         return length(self.loader if self.split is Split.LIST else self.copies.original)
+
+    def padded_step(self, *, is_running: bool = False) -> int | None:
+        """The step in which this rank repeats a batch, if it does. A running sampler knows without a length."""
+        if not self.spec.pads or self.split is Split.ALREADY:
+            return None
+        if is_running and self.split is Split.INDICES:
+            return self.samplers[0].padded_step
+        own = self.spec.exact().steps(total := self.total() or 0)
+        return own if own < self.spec.steps(total) else None
+
+    def arrangement(self) -> Arrangement:
+        if self.split is not Split.ALREADY:
+            return "in turn"
+        has_one_reader = all(each.num_workers <= 1 for each in self.loaders.values())
+        return "by rank" if self.divided is not None and has_one_reader else "unknown"
+
+    def transforms(self) -> list[Any]:
+        """What may hold a generator that augments. A stream's generators make its order, and are seeded with that."""
+        loaders = self.loaders.values() if self.split is not Split.STREAM and not self.may_be_uneven else ()
+        return [part for each in loaders for part in (each.dataset, each.collate_fn)]
 
     def has_custom_sampler(self) -> bool:
         return self.by_index and not self.samplers[0].is_standard()

@@ -2,20 +2,21 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils import data
+import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchferry import _context
 from torchferry._compat import distributed
-from torchferry._data.agreement import StoreChannel
+from torchferry._data import contents
+from torchferry._data.agreement import StoreChannel, is_unanimous
 from torchferry._data.batch_sampler import Isolated
-from torchferry._data.layout import LoaderLayout, Split, length
+from torchferry._data.layout import LoaderLayout, Split
 from torchferry._devices import rng
+from torchferry._pickling import sources
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
 
@@ -28,8 +29,14 @@ _STREAM_DIFFERS = (
     f"If it shuffles, let it {_HOW_TO_DRAW}"
 )
 _DATA_DIFFERS = (
-    "they hold different data, or the same in another order. Their random states differ once a share has been "
-    "iterated, so split or shuffle before that, or with a generator that has one seed in all ranks."
+    "they hold different data, or the same in another order. Their random states differ during a pass, and after you "
+    "seed them by rank. Split or shuffle outside a pass, or with a generator that has one seed in all ranks."
+)
+_DATASETS_DIFFER = (
+    "The ranks hold different data in this {name}, so they would repeat some items, miss others, and train on each "
+    "other's held-out rows. Under torchrun and srun every rank runs the whole script: set a seed, with "
+    "torch.manual_seed(0) and its like for NumPy and `random`, before you make, split or shuffle the data. If each "
+    "rank is meant to have its own, set `splits_by_rank = True` on the dataset."
 )
 _EPOCH_DIFFERS = (
     "they were at different epochs or seeds. That happens after a pass that only some ranks made. Make such a pass "
@@ -56,6 +63,10 @@ class Order:
         self._channel: StoreChannel | None = None
         self._has_warned = False
         self._is_checked = False
+        self._own_batches: list[int] = []
+        #: For a stream: the digest of this pass's first batch, and the epoch and the digest that a loaded state has.
+        self.first_batch: int | None = None
+        self.expected_first: tuple[int, int] | None = None
         self._own_draws = [rng.peek(each) for each in layout.copies.generators.values()]
 
     @property
@@ -105,13 +116,13 @@ class Order:
         if not self._is_checked:
             self._is_checked = True
             self._check_repeatable()
+            self._compare_data()
             lost_counts = _context.process.state(_EarlierShares).lost_counts
             if layout.by_index and (path := lost_counts.get(layout.copies.original, {}).get(layout.spec)):
                 warn(
                     f"{path} counts passes, and starts again with each call of shard(), which copies the sampler. "
                     "Call shard() once, before the loop over epochs."
                 )
-        self._compare_data()
         # A loader that splits itself may count on generators that differ by rank.
         ours = layout.split is not Split.ALREADY
         if ours:
@@ -147,22 +158,48 @@ class Order:
             for generator in spare.copies.generators.values():
                 rng.reseed(generator, 0)
             spare.samplers[0].prepare(0)
-            spare.samplers[0].on_first = lambda batches: firsts.append(_sample(batches))
+            spare.samplers[0].on_first = lambda batches: firsts.append(contents.sample(batches))
             next(iter(spare.samplers[0]), None)
         if firsts[0] != firsts[1]:
             self._warn(_SAMPLER_DIFFERS)
 
     def _compare_data(self) -> None:
-        """Check what a random split or a shuffle decides before `shard` sees it."""
-        layout = self._layout
-        if layout.split is Split.ALREADY or not self.channel:
+        """Checks what a random split or a shuffle has decided before `shard` sees it."""
+        layout, store = self._layout, distributed.default_store()
+        if store is None or layout.spec.world_size == 1 or (layout.may_be_uneven and layout.divided is None):
             return
-        datasets = [loader.dataset for loader in layout.loaders.values()]
-        datasets += [part for dataset in datasets for part in objects.attributes(dataset).values()]
-        chosen = [getattr(each, "indices", ()) for each in datasets if issubclass(type(each), data.Subset)]
-        for items in [layout.loader] if layout.split is Split.LIST else chosen:
-            if not self.channel.is_unanimous(f"data/{length(items)}", rng.derive(_sample(items))):
-                self._warn(_DATA_DIFFERS)
+        datasets = [layout.loader] if layout.split is Split.LIST else [each.dataset for each in layout.loaders.values()]
+        # Datasets of different lengths would get different channels, so the ranks match passes by where they begin.
+        place = rng.derive([(each.f_code.co_name, each.f_lineno) for each in sources.user_frames()], layout.name)
+        me = f"{dist.get_rank()}/{layout.spec.rank}"
+        if not is_unanimous(store, f"ferry/data/{place}", rng.derive(list(map(contents.describe, datasets))), me):
+            if _context.is_external():
+                raise ValueError(_DATASETS_DIFFER.format(name=layout.name))
+            self._warn(_DATA_DIFFERS)
+
+    def check_own_batches(self, batch: object, step: int) -> None:
+        """A stream that has noted its rank in the caller takes itself for the only one, in every rank."""
+        self._own_batches[step:] = [contents.digest(batch)]
+        is_telling = len(set(self._own_batches)) == 2  # a stream of constants may be split all the same
+        name = f"own/{self.channel and self.channel.number}/{self._epoch}"
+        if is_telling and self.channel and self.channel.is_repeated(name, rng.derive(self._own_batches)):
+            raise ValueError(
+                f"This {self._layout.name} is taken to split itself by rank, but it gives the ranks the same batches. "
+                "If it has noted its rank before the launch, make it inside the launched function, or look the rank up "
+                "in `__iter__`. Or set `splits_by_rank = False` on it, and shard() does the splitting."
+            )
+
+    def check_first_batch(self, batches: list[Any]) -> None:
+        """A stream is resumed by reading it again, which is right only if it repeats itself."""
+        self.first_batch, expected, self.expected_first = contents.digest(batches), self.expected_first, None
+        if expected is not None and expected[0] == self._epoch and expected[1] != self.first_batch:
+            raise ValueError(
+                f"This {self._layout.name} does not begin as it did when the state was saved, so the resumed pass "
+                "would repeat some items and miss others. A stream that remembers earlier epochs, as in persistent "
+                "workers, needs a StatefulDataLoader and its own `state_dict`. Or go to the next with `set_epoch`."
+            )
+        if self.channel:
+            self.compare_first(None, batches)
 
     def compare_first(self, sampler: int | None, batches: list[Any]) -> None:
         """Check the first indices of a sampler, or the first batch of a stream, against the other ranks'."""
@@ -170,7 +207,7 @@ class Order:
         if sampler is not None:
             self._layout.samplers[sampler].on_first = None
         name = f"first/{self.channel.number}/{self._epoch}/{sampler}"
-        if not self.channel.is_unanimous(name, rng.derive(_sample(batches))):
+        if not self.channel.is_unanimous(name, rng.derive(contents.sample(batches))):
             self._warn(_STREAM_DIFFERS if sampler is None else _SAMPLER_DIFFERS)
 
     def end(self) -> None:
@@ -188,14 +225,3 @@ class Order:
         if not self._has_warned:
             self._has_warned = True
             warn(f"The ranks repeat some items of this {self._layout.name} and miss others, because {cause}")
-
-
-def _sample(obj: Any, depth: int = 4) -> Any:
-    """The first few values in a batch, in a form whose `repr` holds no address."""
-    if type(obj) in objects.SCALARS:
-        return obj
-    if hasattr(obj, "tolist"):
-        with contextlib.suppress(RuntimeError, AttributeError):  # sparse, nested and meta tensors have no such list
-            return [each for each in obj.reshape(-1)[:256].tolist() if type(each) in objects.SCALARS]
-    parts = objects.contents(obj) if isinstance(obj, (list, tuple, dict)) and depth else ()
-    return [_sample(each, depth - 1) for each in itertools.islice(parts, 32)]

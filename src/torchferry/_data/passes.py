@@ -1,19 +1,30 @@
 """The passes of one share: their seeds, their steps, and where to resume."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import torch
+
 from torchferry import _context
-from torchferry._data import gathering
+from torchferry._data import gathering, randomness
+from torchferry._data.agreement import StoreChannel
 from torchferry._data.batch_sampler import Isolated, ShardSpec, StreamReader, start
 from torchferry._data.layout import LoaderLayout, Split, length
 from torchferry._data.order import Order
-from torchferry._devices import rng
+from torchferry._data.training import PassWatch
+from torchferry._data.uneven import UnevenStep
 from torchferry._util.user_warnings import warn
+
+_PADDED = (
+    "shard() has repeated a batch of this {name} to give the ranks equal steps, as the pass looked like training. No "
+    "optimizer has stepped in it, so if it evaluates, those items count twice. Evaluate under torch.no_grad(), or pass "
+    "uneven='exact'. If it does need equal steps, pass uneven='pad'."
+)
 
 
 @dataclasses.dataclass
@@ -26,12 +37,14 @@ class PassPosition:
     own_state: Any = None
     #: None where it had come to its end, so that its state leads into the next pass.
     read: int | None = 0
+    #: What the global generators are to be seeded from after the pass.
+    tokens: list[int] | None = None
 
 
 class Passes:
-    def __init__(self, loader: Any, spec: ShardSpec, seed: int | None) -> None:
+    def __init__(self, loader: Any, spec: ShardSpec, seed: int | None, *, by_library: bool = True) -> None:
         self.spec = spec
-        self.layout = LoaderLayout(loader, spec)
+        self.layout = LoaderLayout(loader, spec, by_library=by_library)
         self.order = Order(self.layout, seed)
         #: Where the next pass starts, and where the latest stands until it ends.
         self.next = PassPosition()
@@ -41,7 +54,10 @@ class Passes:
         self._latest_start: PassPosition | None = None
         self._only_peeked = False
         self.reader: StreamReader | None = None
-        self.padding = False
+        #: The first step of the latest pass that has repeated a batch, and whether the loader was restarted for that.
+        self.first_padding: int | None = None
+        self.padding = self._was_exact = False
+        self._by_rank: randomness.ByRank | None = None
         self.has_ended = False
         self._has_been_read = False
         self._epoch_was_set = False
@@ -83,14 +99,58 @@ class Passes:
         self.current = None
         return self._steps(indices_only)
 
+    def length(self) -> int:
+        """By default it counts the padding only with gradients on, and not after a pass that has left it out."""
+        is_exact = self.spec.uneven is None and (self._was_exact or not torch.is_grad_enabled())
+        return len(self.layout) - (is_exact and self.layout.padded_step() is not None)
+
     def _steps(self, indices_only: bool) -> Iterator[Any]:
-        position, layout = self._begin(), self.layout
-        in_turn, first_step = layout.split is not Split.ALREADY, position.steps
-        batches = itertools.islice(layout.samplers[0], first_step, None) if indices_only else self._batches(position)
+        position = self._begin()
+        first_step, has_ended, own_steps = position.steps, False, None
+        with contextlib.ExitStack() as stack:
+            if self.spec.world_size > 1:
+                watch = stack.enter_context(contextlib.closing(PassWatch()))
+                own_steps = self.layout.total() and self.spec.exact().steps(self.layout.total() or 0)
+            else:
+                watch = None
+            by_rank = self._differ_by_rank(position)
+            try:
+                yield from stack.enter_context(contextlib.closing(self._watched_steps(position, watch, indices_only)))
+                has_ended = True
+            finally:
+                is_whole = has_ended or position.steps == own_steps or position.steps > first_step + 1
+                if by_rank is not None:
+                    by_rank.end(counts=is_whole or bool(watch and watch.has_stepped))
+
+    def _differ_by_rank(self, position: PassPosition) -> randomness.ByRank | None:
+        if self._by_rank is not None:  # an iterator that was given up may still be alive
+            self._by_rank.end(counts=False)
+        if _context.current().world_size > 1 and self.spec.world_size > 1:
+            layout, saved = self.layout, position.tokens if position.steps else None
+            salt = position.epoch, self.order.seed if self.order.must_agree() else None
+            self._by_rank = randomness.ByRank(
+                self.spec.rank, salt, randomness.generators_in(layout.transforms()), saved
+            )
+            position.tokens = randomness.tokens()
+        return self._by_rank
+
+    def _watched_steps(
+        self, position: PassPosition, watch: PassWatch | None, indices_only: bool
+    ) -> Generator[Any, None, None]:
+        spec, layout, first_step = self.spec, self.layout, position.steps
+
+        def pads() -> bool:
+            return spec.uneven == "pad" or (spec.uneven is None and watch is not None and watch.needs_equal_steps())
+
+        if indices_only:
+            batches = self._unpadded(itertools.islice(layout.samplers[0], first_step, None), first_step, pads)
+        else:
+            batches = self._batches(position, pads)
         # The shortest exact share comes to its end in a loop that the other ranks leave by `break` one step later.
         # So that step makes the pass whole for them.
-        is_exact, total, is_compared = self.spec.uneven == "exact", layout.total(), False
-        shortest = total // self.spec.world_size if is_exact and total is not None else math.inf
+        may_be_exact, total, is_compared = spec.uneven in ("exact", None), layout.total(), False
+        shortest = total // spec.world_size if may_be_exact and total is not None else math.inf
+        uneven_step: UnevenStep | None = None
         try:
             for batch in batches:
                 if position.steps == first_step + 1:
@@ -99,18 +159,60 @@ class Passes:
                 if position.steps > shortest and not is_compared:
                     is_compared = True
                     self.order.compare_epochs()
+                if may_be_exact and watch is not None:
+                    uneven_step = self._watch_collectives(position, total, pads, uneven_step)
+                    watch.before_step()
                 yield batch
+                if may_be_exact and watch is not None:
+                    watch.after_step()
         finally:
-            if is_exact:  # a loop that counts its steps never asks for the end
-                gathering.note_pass(position.steps, self.spec, 0, in_turn=in_turn)
-        gathering.note_pass(position.steps, self.spec, self._left_over(), in_turn=in_turn)
+            if uneven_step is not None:
+                uneven_step.close()
+            if may_be_exact:  # a loop that counts its steps never asks for the end
+                self._note_steps(position.steps)
+        self._note_steps(position.steps)
         self._note_peek(False)
         self.reader = None
         if self.current is position:
             self.current, self.has_ended = None, True
         self.order.end()
-        if not is_compared and not (is_exact and total is None):
+        if not is_compared and not (may_be_exact and total is None and not pads()):
             self.order.compare_epochs()
+        if spec.uneven is None and watch is not None:
+            self._was_exact = self.first_padding is None and not pads()
+            if (self.first_padding is not None or layout.repeating) and not watch.has_trained():
+                warn(layout.repeating or _PADDED.format(name=layout.name))
+
+    def _note_steps(self, steps: int) -> None:
+        spec, layout = self.spec, self.layout
+        if spec.uneven is None:
+            spec = spec.exact() if self.first_padding is None else dataclasses.replace(spec, uneven="pad")
+        gathering.note_pass(steps, spec, self._left_over(), layout.arrangement())
+
+    def _watch_collectives(
+        self, position: PassPosition, total: int | None, pads: Callable[[], bool], watching: UnevenStep | None
+    ) -> UnevenStep | None:
+        """Where the ranks cannot work out each other's steps, any step may be one that some of them lack."""
+        layout, size, channel = self.layout, self.spec.world_size, self.order.channel
+        idle: Callable[[], list[int]] | None = None
+        if layout.split is Split.STREAM or layout.may_be_uneven:
+            idle = channel and functools.partial(_ranks_without, channel, position)  # type: ignore[assignment]
+        elif layout.split is not Split.ALREADY and total is not None and position.steps * size > total:
+            idle = functools.partial(list, range(total % size, size))
+        if idle is not None and channel is not None and self._is_own_rank() and not pads():
+            return watching or UnevenStep(layout.name, idle)
+        if watching is not None:
+            watching.close()
+        return None
+
+    def _unpadded(self, batches: Iterator[Any], step: int, pads: Callable[[], bool]) -> Iterator[Any]:
+        """It reads on to the end, since a sampler may have something left to do there."""
+        for at, batch in enumerate(batches, step):
+            if self.reader.is_padding if self.reader else at == self.layout.padded_step(is_running=True):
+                if not pads():
+                    continue
+                self.first_padding = at
+            yield batch
 
     def _is_own_rank(self) -> bool:
         return (self.spec.rank, self.spec.world_size) == (_context.current().rank, _context.current().world_size)
@@ -129,7 +231,8 @@ class Passes:
         if latest and channel and self._only_peeked and not self._epoch_was_set and channel.peeked_alone(latest.epoch):
             self.go_to(latest, self.history)
         self.history = self.past()
-        self.reader, self.padding, self.has_ended = None, False, False
+        self.reader, self.first_padding = None, None
+        self.padding = self.has_ended = self._was_exact = False
 
         changed = self.layout.copies.follow()
         self._indices_are_used &= not changed  # a wrapper that the caller has used may now answer from a cache
@@ -145,13 +248,11 @@ class Passes:
         self._note_peek(True)
         gathering.note_start()
 
-        if (here := _context.current()).world_size > 1:
-            rng.seed_by_rank(self.spec.rank)
-            if self.spec.world_size == here.world_size and not self._is_own_rank():
-                warn(
-                    f"Rank {here.rank} is reading the share of rank {self.spec.rank}. "
-                    "Leave out `rank` and `world_size` in shard(), and each rank gets its own."
-                )
+        if self.spec.world_size == (here := _context.current()).world_size > 1 and not self._is_own_rank():
+            warn(
+                f"Rank {here.rank} is reading the share of rank {self.spec.rank}. "
+                "Leave out `rank` and `world_size` in shard(), and each rank gets its own."
+            )
         return position
 
     def _adopt_callers_epoch(self) -> None:
@@ -163,10 +264,10 @@ class Passes:
                 if not self._epoch_was_set:
                     self.set_epoch(epoch)
 
-    def _batches(self, position: PassPosition) -> Iterator[Any]:
+    def _batches(self, position: PassPosition, pads: Callable[[], bool]) -> Iterator[Any]:
         layout, skip = self.layout, position.steps
         if layout.split is Split.LIST:
-            return itertools.islice(layout.listed(), skip, None)
+            return self._unpadded(itertools.islice(layout.listed(), skip, None), skip, pads)
         to_discard = 0
         if position.own_state is not None:
             layout.loader.load_state_dict(position.own_state)
@@ -177,22 +278,21 @@ class Passes:
         else:
             to_discard = skip
         if layout.by_index and not layout.may_be_uneven:
-            return start(layout.loader)
+            return self._unpadded(start(layout.loader), skip, pads)
 
         batches = self._open_indexed(position.epoch) if layout.split is Split.INDICES else None
         if layout.split is Split.STREAM:
-            return self._in_step(self._open_stream(position), skip)
+            return self._in_step(self._open_stream(position), skip, pads)
         batches = start(layout.loader) if batches is None else batches
         had = _discard(batches, to_discard)
         if layout.by_index:
             had = min(skip, length(layout.samplers[0]) or skip)
-        return self._in_step(batches, skip, padded=skip - had if position.own_state is None else 0)
+        return self._in_step(batches, skip, pads, padded=skip - had if position.own_state is None else 0)
 
     def _open_stream(self, position: PassPosition) -> Iterator[Any]:
         loader = self.layout.loader
         self.reader = StreamReader(loader, self.spec, self.order.seed_for("stream"), position.read or 0)
-        if self.order.channel:
-            self.reader.on_first = functools.partial(self.order.compare_first, None)
+        self.reader.on_first = self.order.check_first_batch
         batches = self.reader.batches(position.steps)
         # A pass that is cut short keeps its stream, to finish the round. Workers that start afresh need not be kept.
         has_fresh_workers = self.layout.plain and loader.num_workers and not loader.persistent_workers
@@ -221,13 +321,13 @@ class Passes:
         self.order.begin(epoch, ())
         return None
 
-    def _in_step(self, batches: Iterator[Any], step: int, padded: int = 0) -> Iterator[Any]:
+    def _in_step(self, batches: Iterator[Any], step: int, pads: Callable[[], bool], padded: int = 0) -> Iterator[Any]:
         """For loaders whose ranks cannot work out each other's steps. `padded` of those before `step` were padding."""
-        if self.spec.uneven == "exact" or self.spec.world_size == 1:
+        if self.spec.world_size == 1:
             return batches
-        layout, channel = self.layout, self.order.channel
+        layout, channel, batches = self.layout, self.order.channel, self._unpadded(batches, step, pads)
         if channel is None or not self._is_own_rank():
-            if layout.may_be_uneven and not layout.samplers:
+            if layout.may_be_uneven and not layout.samplers and self.spec.uneven in ("pad", "drop"):
                 warn(
                     f"This {layout.name} splits itself by rank, and the ranks are not those of a process group, "
                     "so they cannot agree on when to stop. They may take different numbers of steps."
@@ -236,12 +336,15 @@ class Passes:
         latest: list[Any] = []
 
         def remembered() -> Iterator[Any]:
+            nonlocal step
             for batch in batches:
-                latest[:] = [batch]
+                if layout.may_be_uneven and step < 2:
+                    self.order.check_own_batches(batch, step)
+                latest[:], step = [batch], step + 1
                 yield batch
 
         def spare() -> Iterator[Any]:
-            self.padding = True
+            self.padding, self.first_padding = True, step
             while layout.split is Split.ALREADY:
                 again = start(layout.loader)
                 if not (first := list(itertools.islice(again, 1))):
@@ -255,7 +358,7 @@ class Passes:
             yield from itertools.repeat(latest[0])
 
         padding = itertools.islice(spare(), padded, None)
-        return channel.in_step(remembered(), padding, step, wait_for_all=layout.may_be_uneven)
+        return channel.in_step(remembered(), padding, step, pads, wait_for_all=layout.may_be_uneven)
 
     def _left_over(self) -> int:
         """The batches of the last round, where it did not reach every rank."""
@@ -264,6 +367,10 @@ class Passes:
         if self.layout.split is Split.INDICES:
             return self.layout.samplers[0].left_over
         return self.reader.left_over if self.reader else int(self.padding)
+
+
+def _ranks_without(channel: StoreChannel, position: PassPosition) -> list[int]:
+    return channel.ranks_without(position.steps - 1)
 
 
 def _discard(batches: Iterator[Any], count: int) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils import data
 
 from torchferry._compat import dataloader
+from torchferry._data import streams
 from torchferry._data.layout import LoaderLayout, Split
 from torchferry._data.passes import Passes, PassPosition
 from torchferry._util.user_warnings import warn
@@ -24,8 +25,6 @@ def save(passes: Passes) -> dict[str, Any]:
     elif passes.current:
         own_state, read = None, 0
     history = passes.history if passes.current else passes.past()
-    if position.steps and not all(getattr(each, "in_order", True) for each in passes.layout.loaders.values()):
-        warn("With in_order=False, a resumed pass may repeat or miss the batches that were being loaded.")
     return {
         "world_size": passes.spec.world_size,
         "rank": passes.spec.rank,
@@ -36,6 +35,9 @@ def save(passes: Passes) -> dict[str, Any]:
         "history": [list(entry) for entry in history],
         "own_state": own_state,
         "read": read,
+        "tokens": position.tokens,
+        "by_library": passes.layout.divided is not None,
+        "first": passes.order.first_batch if position.steps else None,
     }
 
 
@@ -61,6 +63,11 @@ def _batches(layout: LoaderLayout) -> int | None:
     return None
 
 
+def is_by_library(state: object) -> bool:
+    """A state without the key is from a release that read every stream whole."""
+    return isinstance(state, Mapping) and bool(state.get("by_library"))
+
+
 def load(passes: Passes, state: Mapping[str, Any]) -> None:
     spec, layout = passes.spec, passes.layout
     if not isinstance(state, Mapping) or not state.keys() >= _KEYS:
@@ -77,13 +84,16 @@ def load(passes: Passes, state: Mapping[str, Any]) -> None:
             f"same dataset and batch size, or start the epoch again with `set_epoch({state['epoch']})`."
         )
     own_state = state["own_state"] if hasattr(type(layout.loader), "load_state_dict") else None
-    if own_state is not None and layout.may_be_uneven and state["rank"] != spec.rank:
+    is_own = layout.may_be_uneven and not streams.has_common_state(getattr(layout.loader, "dataset", None))
+    if own_state is not None and is_own and state["rank"] != spec.rank:
         raise ValueError(
             f"This state holds the place of rank {state['rank']} in a stream that splits itself, and this is rank "
             f"{spec.rank}. Save a state in every rank, and give each its own."
         )
     persistent = any(each.persistent_workers for each in layout.loaders.values())
-    if persistent and not layout.samplers and own_state is None and state["epoch"] and state["steps"]:
+    if own_state is None and state.get("first") is not None:
+        passes.order.expected_first = state["epoch"], state["first"]
+    elif persistent and not layout.samplers and own_state is None and state["epoch"] and state["steps"]:
         warn(
             "Persistent workers carry a stream's random state from one epoch to the next, and new workers do not have "
             "it. If the stream shuffles, the resumed pass repeats some items and misses others."
@@ -95,5 +105,6 @@ def load(passes: Passes, state: Mapping[str, Any]) -> None:
         )
     passes.order.chosen = state["seed"]
     position = PassPosition(state["epoch"], state["steps"], own_state, state["read"] if own_state is not None else 0)
+    position.tokens = state.get("tokens")
     passes.go_to(position, [(epoch, rounds) for epoch, rounds in state["history"]])
     passes.set_epoch(position.epoch)

@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, Generic, Literal, TypeVar
 
+import torch
 from torch.utils import data
 
 from torchferry import _context
@@ -18,7 +19,9 @@ from torchferry._data.handle import handle
 from torchferry._data.layout import Split, is_list, is_table
 from torchferry._data.loader_copy import AlreadySharded
 from torchferry._data.passes import Passes, PassPosition
+from torchferry._data.training import wrapper_modes
 from torchferry._util import objects
+from torchferry._util.user_warnings import warn
 
 Batch = TypeVar("Batch")
 #: A type cannot say "the class of the argument, with three more methods". With this base, it passes for any class.
@@ -31,7 +34,7 @@ def shard(
     rank: int | None = None,
     world_size: int | None = None,
     seed: int | None = None,
-    uneven: Literal["pad", "drop", "exact"] = "pad",
+    uneven: Literal["pad", "drop", "exact"] | None = None,
 ) -> "ShareOf[Batch]":
     """Returns this rank's share of `loader`, which is an instance of the same class, made without its constructor.
 
@@ -53,14 +56,14 @@ def shard(
         world_size: The number of ranks.
         seed: With the epoch, it decides the order. By default the ranks agree on one.
         uneven: Where the batches do not divide evenly, "pad" repeats some and "drop" leaves some out, so that all ranks
-            take equal steps. "exact" yields each once, for evaluation.
+            take equal steps. "exact" yields each once. By default a pass that trains is padded, and any other is exact.
 
     Raises:
         TypeError: `loader` is one of torch's map-style datasets, or does not yield batches in order.
         ValueError: An option is out of range, or only some of the loaders inside `loader` are split by rank.
     """
     options = _ShardOptions(_whole("rank", rank), _whole("world_size", world_size), _whole("seed", seed), uneven)
-    if uneven not in ("pad", "drop", "exact"):
+    if uneven not in (None, "pad", "drop", "exact"):
         raise ValueError(f"uneven must be 'pad', 'drop' or 'exact', not {uneven!r}.")
     return _shard(loader, options)  # type: ignore[no-any-return]
 
@@ -68,7 +71,7 @@ def shard(
 def _shard(loader: Any, options: "_ShardOptions") -> Any:
     if is_share(loader):
         earlier = share_state(loader)
-        changes = {name: value for name, value in vars(options).items() if value not in (None, "pad")}
+        changes = {name: value for name, value in vars(options).items() if value is not None}
         options = dataclasses.replace(earlier.options, **changes)
         if (options.spec(), options.seed) == (earlier.passes().spec, earlier.options.seed):
             return loader
@@ -86,6 +89,12 @@ def _shard(loader: Any, options: "_ShardOptions") -> Any:
 def is_share(obj: object) -> bool:
     """Whether `shard` made this loader."""
     return issubclass(type(obj), Share)
+
+
+def is_padding(share: object, step: int) -> bool:
+    """Whether the batch of that step, which the latest pass has yielded, is a repeated one."""
+    first = share_state(share).passes().first_padding
+    return first is not None and step >= first
 
 
 def track_indices(share: object) -> list[Any] | None:
@@ -127,7 +136,7 @@ class _ShardOptions:
     rank: int | None
     world_size: int | None
     seed: int | None
-    uneven: str
+    uneven: str | None
 
     def spec(self) -> ShardSpec:
         size = _context.current().world_size if self.world_size is None else self.world_size
@@ -155,11 +164,21 @@ class ShareState:
     def passes(self) -> Passes:
         # A share that was made before the process group would otherwise give every rank the whole loader.
         if self.options.world_size is None and self._passes.spec.world_size == 1 and _context.current().world_size > 1:
-            epoch, self._passes = self._passes.next.epoch, Passes(self.source, self.options.spec(), self.options.seed)
-            self._passes.next = PassPosition(epoch)
-            for name, value in self.settings.items():
-                setattr(self._passes.layout.loader, name, value)
+            self._lay_out_again(by_library=True)
         return self._passes
+
+    def passes_for(self, state_dict: object) -> Passes:
+        """A place among the batches of a stream that was read whole means nothing in one rank's part of it."""
+        if self.passes().layout.divided is not None and not resuming.is_by_library(state_dict):
+            self._lay_out_again(by_library=False)
+        return self._passes
+
+    def _lay_out_again(self, *, by_library: bool) -> None:
+        epoch, options = self._passes.next.epoch, self.options
+        self._passes = Passes(self.source, options.spec(), options.seed, by_library=by_library)
+        self._passes.next = PassPosition(epoch)
+        for name, value in self.settings.items():
+            setattr(self._passes.layout.loader, name, value)
 
     def advance(self) -> Any:
         self.running = self.running or self.passes().run()
@@ -211,7 +230,7 @@ class Share(AlreadySharded):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved place."""
-        resuming.load(share_state(self).passes(), state_dict)
+        resuming.load(share_state(self).passes_for(state_dict), state_dict)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         state = share_state(self)
@@ -242,6 +261,15 @@ def _item(share: Any, key: Any) -> Any:
         raise TypeError(
             f"A share of a {layout.name} takes whole numbers as indices, not {key!r}. Select before calling shard()."
         ) from None
+    if (
+        layout.spec.uneven is None
+        and step == layout.padded_step()
+        and _context.has_group()
+        and not any(wrapper_modes())
+    ):
+        warn(
+            f"This index of the share repeats a row of the {layout.name}. To evaluate, pass uneven='exact' to shard()."
+        )
     return layout.loader[next(layout.spec.positions(len(layout.loader), step))]
 
 
@@ -253,9 +281,9 @@ def _refuse_on_table(method: str, /, *args: object, **kwargs: object) -> None:
 def _share_class(cls: type, inherit: bool) -> type:
     body: dict[str, Any] = {"__module__": __name__, "__doc__": cls.__doc__}
     if hasattr(cls, "__len__"):
-        body["__len__"] = lambda share: len(share_state(share).passes().layout)
+        body["__len__"] = lambda share: share_state(share).passes().length()
     if inherit and issubclass(cls, (list, tuple)):  # it holds its own batches, and `append` must not reach the caller's
-        body |= {"__getattribute__": object.__getattribute__, "__setattr__": object.__setattr__}
+        body |= {"__getattribute__": object.__getattribute__, "__setattr__": object.__setattr__, "__len__": cls.__len__}
     elif hasattr(cls, "__getitem__") and hasattr(cls, "__len__"):
         body["__getitem__"] = _item
     if hasattr(cls, "__next__"):
@@ -267,7 +295,10 @@ def _make(loader: Any, options: _ShardOptions) -> Any:
     state = ShareState(loader, options)
     cls: type = type(loader)
     if is_list(loader):  # indexing and comparing go straight to the storage
-        share = objects.holding(loader, list(state.passes().layout.listed()), _share_class(cls, True))
+        batches = list(state.passes().layout.listed())
+        if options.uneven is None and not (torch.is_grad_enabled() and any(wrapper_modes())):
+            batches = batches[: state.passes().layout.padded_step()]
+        share = objects.holding(loader, batches, _share_class(cls, True))
     else:
         # A generator's class cannot be derived from. `isinstance` holds all the same, through `__class__`.
         share = object.__new__(_share_class(cls, False))

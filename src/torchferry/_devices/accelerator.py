@@ -6,7 +6,10 @@ without being started. Importing this file does not import torch, which a worker
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import os
+import queue
 import re
 import sys
 import warnings
@@ -115,6 +118,28 @@ def synchronize(device: torch.device) -> None:
     """Waits for all streams of the device. Its kernels and collectives have so far only been enqueued."""
     if is_accelerator(device):
         _call("synchronize", *([device.index] if can_choose(device.type) else []), of=device.type)
+
+
+def synchronize_within(device: torch.device, seconds: float) -> bool:
+    """Whether the device has finished its work in time. Raises what it has raised, as after a device-side assert."""
+    if not is_accelerator(device):
+        return True
+    answers: queue.SimpleQueue[RuntimeError | None] = queue.SimpleQueue()
+
+    def wait() -> None:
+        try:
+            synchronize(device)
+        except RuntimeError as error:
+            answers.put(error)
+        else:
+            answers.put(None)
+
+    _thread.start_new_thread(wait, ())
+    with contextlib.suppress(queue.Empty):
+        if (error := answers.get(timeout=seconds)) is not None:
+            raise error
+        return True
+    return False
 
 
 def is_capturing() -> bool:

@@ -172,7 +172,7 @@ def seed_all(seed: int) -> None:
 
 
 def seed_by_rank(rank: int) -> None:
-    """Gives this rank global generators of its own, so that dropout and augmentation differ. Rank 0 keeps what it has.
+    """Gives this rank global generators of its own for good, as a trainer may ask. Rank 0 keeps what it has.
 
     The seed's upper half marks it as ours. It is part of torch's random state, so a state restored from a checkpoint
     is left alone, and one that the user has seeded again is not.

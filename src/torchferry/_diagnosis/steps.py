@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torchferry._compat import diagnosis as compat
 from torchferry._pickling import code_refs
 from torchferry._pickling.registry import inherits
-from torchferry._util import objects
+from torchferry._util import credentials, objects
 from torchferry._util.walk import Walk
 
 #: Picks, from the ids of some objects, those that steps are wanted to. A list may have a million others.
@@ -198,7 +198,8 @@ def _of_dict(obj: Any, wanted: Wanted) -> Iterator[Step]:
     cls: Any = type(obj)
     keys, plain = list(objects.container_of(cls).keys(obj)), inherits(cls, dict, "__getitem__")
     for position, value in _chosen(objects.contents(obj), wanted):
-        if not _is_literal(key := keys[position]):  # its repr is user code, and may show a value
+        # The repr of any other key is user code, and may show a value.
+        if not _is_literal(key := keys[position]) or credentials.hidden(repr(key)) != repr(key):
             yield Step(value, f".values())[{position}]", _ITEM, before="list(")
         elif plain:
             yield Step(value, f"[{key!r}]", _ITEM, key, settable=True)

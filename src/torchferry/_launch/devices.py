@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 import torch
 
@@ -10,10 +11,6 @@ from torchferry import _context
 from torchferry._devices import accelerator
 
 MAX_RANKS = 256
-#: With one of these, Slurm shows each task only its own devices.
-_SLURM_BINDINGS = frozenset(
-    f"SLURM_{option}" for option in ("GPUS_PER_TASK", "GPU_BIND", "NTASKS_PER_GPU", "TRES_BIND", "TRES_PER_TASK")
-)
 
 
 def choose(nprocs: int | None, device: str | int | torch.device | None) -> tuple[list[torch.device], str]:
@@ -45,9 +42,26 @@ def of_node(
 
 def _sees_only_its_own() -> bool:
     """As under `torchrun --virtual-local-rank`, a script that sets the variable by rank, or Slurm's binding."""
-    if not _context.is_torchrun():
-        return not _SLURM_BINDINGS.isdisjoint(os.environ)
-    return accelerator.visibility(os.environ) != accelerator.visibility(_context.initial_environment(os.getppid()))
+    if _context.is_torchrun():
+        return accelerator.visibility(os.environ) != accelerator.visibility(_context.initial_environment(os.getppid()))
+    given = accelerator.visibility(_context.initial_environment(os.getpid()))
+    return _is_bound_by_slurm() or accelerator.visibility(os.environ) != given
+
+
+def _is_bound_by_slurm() -> bool:
+    """Whether Slurm shows each task only its own devices. It also counts cores among the resources of a task."""
+    resources = (os.environ.get(f"SLURM_TRES_{option}", "") for option in ("BIND", "PER_TASK"))
+    options = (f"SLURM_{option}" for option in ("GPUS_PER_TASK", "GPU_BIND", "NTASKS_PER_GPU"))
+    return any(option in os.environ for option in options) or any("gpu" in each for each in resources)
+
+
+def advice_on(error: BaseException) -> str | None:
+    if _is_bound_by_slurm() and re.search(r"NCCL error|nccl\w+Error", str(error)):
+        return (
+            "Slurm shows each task only its own GPU, and NCCL may then fail to reach the others. "
+            "Ask for --gpus-per-node in place of --gpus-per-task or --gpu-bind."
+        )
+    return None
 
 
 def _check_type(nprocs: object) -> None:

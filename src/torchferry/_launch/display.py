@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from torchferry import _context
-from torchferry._util import import_hooks
+from torchferry._compat import import_hooks
 
 _FUNCTIONS, _INLINE = "IPython.core.display_functions", "matplotlib_inline.backend_inline"
 

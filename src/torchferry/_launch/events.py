@@ -23,6 +23,16 @@ class Position:
     collectives: int
 
 
+class Standing(NamedTuple):
+    """How far a rank's weights have come."""
+
+    #: The optimizer steps that it has finished, and whether it has been stopped in the middle of the next.
+    steps: int
+    is_in_step: bool
+    #: False if its device has failed, or has gone on to compute with the output of an aborted collective.
+    is_sound: bool
+
+
 class Status(NamedTuple):
     """What a call has left in a rank that lives on."""
 
@@ -40,6 +50,8 @@ class Returned:
     #: How many collectives it has entered, if its backend will not tell the other ranks that it has gone.
     collectives: int | None = None
     status: Status | None = None
+    #: Only from a call with a write-back.
+    standing: Standing | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +64,8 @@ class Failed:
     status: Status | None = None
     #: Whether the rank is about to exit.
     is_leaving: bool = False
+    #: Only from a rank that can be asked for its state.
+    standing: Standing | None = None
 
     @classmethod
     def of(cls, error: BaseException, *, while_unpacking: bool = False) -> "Failed":
@@ -75,6 +89,13 @@ class Holding:
 
     steps: int
     grace: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Rescued:
+    """The answer to a request for its state, like `Returned`. None if that could not be packed."""
+
+    outcome: bytes | None
 
 
 class LeftFunction:

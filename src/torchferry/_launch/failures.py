@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchferry._launch import events, stacks
+from torchferry._util import credentials
 from torchferry._workers import handle
 
 # What gloo, NCCL and the store say when a peer has gone.
@@ -116,10 +117,16 @@ def annotate(error: BaseException, rank: int, failures: dict[int, Failure]) -> N
 
 
 def add_note(error: BaseException, note: str) -> None:
-    (notes := vars(error).setdefault("__notes__", [])).append(note)
+    (notes := vars(error).setdefault("__notes__", [])).append(credentials.hidden(note))
     is_ours = type(error.__cause__) is RankError and str(error.__cause__) == "\n".join(notes[:-1])
     if sys.version_info < (3, 11) and (error.__cause__ is None or is_ours):  # where a traceback does not show notes
         BaseException.__setattr__(error, "__cause__", RankError("\n".join(notes)))
+
+
+def with_notes_of(other: BaseException, error: BaseException) -> BaseException:
+    for note in vars(other).get("__notes__", ()):
+        add_note(error, note)
+    return error
 
 
 def _left_waiting(returned: list[int], rank: int, stack: events.Stack) -> RankError:

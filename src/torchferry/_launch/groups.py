@@ -8,12 +8,14 @@ import datetime
 import functools
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from torchferry import _context
 from torchferry._compat import distributed
 from torchferry._devices import accelerator
 from torchferry._launch import events
@@ -25,6 +27,17 @@ LINGER = 1.0
 _USUAL_TIMEOUT, _ENDLESS = datetime.timedelta(minutes=30), datetime.timedelta(days=365)
 _UNUSED_TAG = 0x7F3E11
 _LONGEST_SETTLING = 0.25
+#: How long a device gets to finish its queue before the collective in it is taken to be stuck.
+_SETTLING = 2.0
+#: torch can abort a group only if NCCL's watchdog does not end the process, which would lose the weights.
+NCCL_DEFAULTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+
+
+class _Aborts:
+    def __init__(self) -> None:
+        self.lock, self.has_spoiled = threading.Lock(), False
+        #: For each abort in the background: whether it has looked at the device, and whether it has ended.
+        self.pending: list[tuple[threading.Event, threading.Event]] = []
 
 
 def join(
@@ -77,8 +90,10 @@ def is_native() -> bool:
     return dist.is_initialized() and accelerator.has_native_backend(dist.get_backend_config())
 
 
-def returned(outcome: object = None, status: events.Status | None = None) -> events.Returned:
-    return events.Returned(outcome, distributed.collectives_entered() if is_native() else None, status)
+def returned(
+    outcome: object = None, status: events.Status | None = None, standing: events.Standing | None = None
+) -> events.Returned:
+    return events.Returned(outcome, distributed.collectives_entered() if is_native() else None, status, standing)
 
 
 def leave() -> None:
@@ -118,6 +133,42 @@ def disconnect() -> None:
 def abort() -> None:
     """Ends the collectives that this rank is in. It may be called from any thread."""
     disconnect()
-    with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # another thread has just left the group
-        if is_native():
+    with _context.process.state(_Aborts).lock, contextlib.suppress(RuntimeError, ValueError, AssertionError):
+        if is_native():  # another thread may be leaving the group
             distributed.abort_all()
+
+
+def abort_in_background() -> None:
+    """NCCL's abort may wait for that of the other ranks, which hear of a failure only once this rank has reported it.
+
+    The kernels that are queued behind an aborted collective still run, and may give an optimizer garbage.
+    """
+
+    def settle_and_abort(device: torch.device) -> None:
+        try:
+            aborts.has_spoiled |= not accelerator.synchronize_within(device, _SETTLING)
+        except RuntimeError:
+            aborts.has_spoiled = True
+        settled.set()
+        abort()
+        done.set()
+
+    if is_native():
+        aborts, settled, done = _context.process.state(_Aborts), threading.Event(), threading.Event()
+        aborts.pending.append((settled, done))
+        _context.start_hidden_thread(settle_and_abort, _context.device())
+
+
+def is_sound() -> bool:
+    """Whether this call's weights have escaped the aborts so far."""
+    for settled, _ in (aborts := _context.process.state(_Aborts)).pending:
+        settled.wait()
+    return not aborts.has_spoiled
+
+
+def finish_aborts() -> None:
+    """Before a new group is made, which a late abort would end."""
+    aborts = _context.process.state(_Aborts)
+    while aborts.pending:
+        aborts.pending.pop()[1].wait()
+    aborts.has_spoiled = False

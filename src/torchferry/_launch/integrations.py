@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from torchferry import _context
-from torchferry._util import import_hooks
+from torchferry._compat import import_hooks
 from torchferry._util.user_warnings import warn
 
 #: For a library's module: the module whose `set_up_rank(module, undo, in_place)` makes the library see the launch.

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torchferry import _context
 from torchferry._devices import rng
@@ -17,8 +18,7 @@ from torchferry._pickling import pickler
 from torchferry._pickling.pack_context import Reduced
 from torchferry._transport import checked
 from torchferry._writeback import placement
-from torchferry._writeback.snapshot import Snapshot
-from torchferry._writeback.transfer import FinalState
+from torchferry._writeback.transfer import FinalState, Sender
 
 #: A rank hands back the rest of a chunk after this many seconds, so that slow items are spread over the ranks.
 _LONGEST_CHUNK = 0.1
@@ -145,13 +145,25 @@ class ChunkTask(Task):
         return mapper.run(self.first, self.items)
 
     def perform(
-        self,
-        snapshot: Snapshot | None,
-        tracked: Container[int],
-        pack: Callable[[Outcome, dict[int, Reduced]], Packed],
+        self, sender: Sender, tracked: Container[int], pack: Callable[[Outcome, dict[int, Reduced]], Packed]
     ) -> Packed:
         """The ranks work apart, so there is nothing to compare or to write back."""
         with stopping.stopper():
             result = self.run()
-        plain = pickler.dumps_plain(tuple(result))
-        return pack(Outcome(FinalState([]), tuple(result) if plain is None else pickler.Pickled(plain), None), {})
+
+        def packed(sent: object) -> Packed:
+            return pack(Outcome(FinalState([]), sent, None), {})
+
+        if (plain := pickler.dumps_plain(tuple(result))) is not None:
+            return packed(pickler.Pickled(plain))
+        with contextlib.suppress(Exception):
+            return packed(tuple(result))
+        for count, each in enumerate(result.results):  # those before the one that cannot be sent are still delivered
+            try:
+                cast(Any, packed(each)).close()
+            except Exception as error:
+                if not count:
+                    raise
+                kept.here().values[self.number].error = error
+                return packed((result.results[:count], result.seconds, True))
+        return packed(tuple(result))

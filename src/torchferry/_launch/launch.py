@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from typing_extensions import TypeVarTuple, Unpack
 
-from torchferry._launch.ranks import Ranks, call_once, check_function
+from torchferry._launch.ranks import Ranks, call_once, check_function, writing_back
 from torchferry._transport import checked
 from torchferry._writeback import report
 from torchferry._writeback.links import Scope
@@ -45,7 +45,7 @@ def launch(
     nprocs: int | None = None,
     device: str | torch.device | None = None,
     backend: str | None = None,
-    write_back: bool = False,
+    write_back: bool | None = None,
     unsendable: checked.Unsendable = "error",
     timeout: float | None = None,
 ) -> list[T]:
@@ -60,9 +60,10 @@ def launch(
         device: "cpu" or "cuda:0" puts all ranks on that device, to rehearse. By default each has its own GPU, if any.
         backend: The process group's backend. By default the accelerator's own, such as NCCL, if each rank has its own
             device, and otherwise gloo.
-        write_back: Whether the caller's modules, optimizers and schedulers end as rank 0's do. That covers those
-            among `args`, and those that `fn` reaches through a closure or a global. A `WriteBackWarning` names
-            whatever else the ranks have changed.
+        write_back: By default the caller's modules, optimizers and schedulers end as rank 0's do, also after an
+            exception or Ctrl-C, unless the ranks end with different weights. True takes rank 0's even then, and False
+            discards the changes. That covers the objects among `args`, and those that `fn` reaches through a closure
+            or a global. A `WriteBackWarning` names whatever else the ranks have changed.
         unsendable: What to do with an object that cannot cross. With "error", the ranks inherit it if forking the
             caller is safe. "fork" does so beside other threads too. "proxy" and "drop" leave it in the caller.
         timeout: The seconds that the ranks may run. After that, a `TimeoutError` shows where each one is.
@@ -72,9 +73,8 @@ def launch(
         RankError: A rank died, exited or left the others waiting. An exception in a rank is raised as itself.
     """
     check_function(fn, "launch")
-    scope = Scope() if write_back else None
     options: Any = {"nprocs": nprocs, "device": device, "backend": backend, "unsendable": unsendable}
-    return run(fn, args, scope, report.FOR_FUNCTION, timeout=timeout, **options)
+    return run(fn, args, *writing_back(write_back), timeout=timeout, **options)
 
 
 def run(

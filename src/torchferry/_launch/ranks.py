@@ -76,14 +76,14 @@ class Ranks:
         self._finalizer = weakref.finalize(self, self._access.abandon)
 
     def run(
-        self, fn: Callable[..., T], /, *args: Any, write_back: bool = False, timeout: float | None = None
+        self, fn: Callable[..., T], /, *args: Any, write_back: bool | None = None, timeout: float | None = None
     ) -> list[T]:
         """Calls `fn(*args)` in every rank, as `launch` does, and returns the results by rank.
 
         Args:
             fn: The function. The ranks get it, and the globals that it uses, as they are now.
             *args: Its arguments. A handle arrives as the rank's kept value, and anything else as a copy.
-            write_back: Whether the caller's modules, optimizers and schedulers end as rank 0's do.
+            write_back: Whether the caller's modules, optimizers and schedulers end as rank 0's do, as for `launch`.
             timeout: The seconds that this call may run, in place of the limit that the ranks were given.
 
         Raises:
@@ -93,7 +93,7 @@ class Ranks:
         """
         check_function(fn, "run")
         _check_timeout(timeout)
-        task = self._task(calls.FunctionTask, fn, args, Scope() if write_back else None, report.FOR_FUNCTION)
+        task = self._task(calls.FunctionTask, fn, args, *writing_back(write_back))
         return self._call(task, timeout)
 
     def keep(self, fn: Callable[..., T], /, *args: Any) -> handles.Handle[T]:
@@ -134,9 +134,11 @@ class Ranks:
     def _task(self, kind: Any, fn: Any, args: tuple[object, ...], scope: Scope | None, advice: Any, *more: Any) -> Any:
         # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
         is_plain = isinstance(self._ranks, LocalRanks) and self._ranks.devices[0].type == "cpu"
-        models = [] if is_plain and scope is None and not accelerator.is_started() else placement.find([fn, *args])
+        is_plain = is_plain and (scope is None or scope.is_default) and not accelerator.is_started()
+        models = [] if is_plain else placement.find([fn, *args])
         seed = int(torch.randint(2**32, (), device="cpu"))
-        return kind(fn, args, models, calls.Modes.capture(), scope, seed, advice, advice is report.FOR_FUNCTION, *more)
+        is_own_loop = advice in (report.FOR_FUNCTION, report.DISCARDING)
+        return kind(fn, args, models, calls.Modes.capture(), scope, seed, advice, is_own_loop, *more)
 
     def _call(self, task: Task, timeout: float | None = None, *, is_last: bool = False) -> list[Any]:
         seconds = self._timeout if timeout is None else timeout
@@ -247,6 +249,12 @@ def _losses(homes: dict[int, Any]) -> dict[int, str]:
 def _check_timeout(timeout: float | None) -> None:
     if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+
+
+def writing_back(write_back: bool | None) -> tuple[Scope | None, report.Advice]:
+    if write_back is None or write_back:
+        return Scope(is_default=write_back is None), report.FOR_FUNCTION
+    return None, report.DISCARDING
 
 
 def check_function(fn: object, name: str) -> None:

@@ -56,6 +56,7 @@ def join_again(join: Callable[[], object], *, has_kept: bool) -> None:
     if has_kept:
         gc.collect()  # a DDP wrapper from the failed call would still hook into the weights
     groups.abort()
+    groups.finish_aborts()
     groups.leave()
     join()
     if has_kept:
@@ -66,9 +67,8 @@ def join_again(join: Callable[[], object], *, has_kept: bool) -> None:
 
 def restore(old: dict[str, KnownGroup]) -> None:
     """Given a new default group, makes the others. Every rank takes part in each, also where it is no member."""
-    store, size = distributed.default_store(), dist.get_world_size()
-    store.set(f"groups/{dist.get_rank()}", pickle.dumps({name: each.recipe for name, each in old.items()}))
-    recipes = {name: each for rank in range(size) for name, each in pickle.loads(store.get(f"groups/{rank}")).items()}
+    by_rank = collectives.all_gather_bytes(pickle.dumps({name: each.recipe for name, each in old.items()}))
+    recipes = {name: each for data in by_rank for name, each in pickle.loads(data).items()}
     new = {name: recipe and distributed.make_group(name, recipe) for name, recipe in sorted(recipes.items())}
     replace_groups([(each.group, new[name] or dist.group.WORLD) for name, each in old.items()])
 

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchferry import _context
 from torchferry._launch import events, groups
@@ -52,10 +52,12 @@ class Stopper:
         _context.start_hidden_thread(self._follow, orders)
 
     def begin(self, request: int) -> None:
+        #: How many steps have been begun.
         self.steps, self._limit = 0, math.inf
-        #: Whether an order has come, and whether it is for Ctrl-C and not for a failure.
-        self.is_stopping = self.is_interrupted = False
-        self._has_raised = self._has_ended = False
+        #: Whether an order has come.
+        self.is_stopping = False
+        self._has_raised = self._has_ended = self._is_in_step = False
+        self._deferred: BaseException | None = None
         self._stepped: dict[int, weakref.ref[Any]] = {}
         self._last_step = self._step_time = self._overdue = 0.0
         self._request = request
@@ -68,14 +70,30 @@ class Stopper:
             self._report(events.LeftFunction())
 
     def __enter__(self) -> None:
-        if self._report is not None:
-            self._hook = register_optimizer_step_pre_hook(self._before_step)
-            self._last_step, self._is_running = time.monotonic(), True
+        before, after = self._before_step, self._after_step
+        self._hooks = register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)
+        self._last_step, self._is_running = time.monotonic(), True
 
     def __exit__(self, *_: object) -> None:
-        if self._report is not None:
-            self.end()
-            self._hook.remove()
+        self.end()
+        for hook in self._hooks:
+            hook.remove()
+
+    def standing(self) -> events.Standing:
+        return events.Standing(self.steps - self._is_in_step, self._is_in_step, groups.is_sound())
+
+    def raise_between_steps(self, error: BaseException, frame: types.FrameType | None) -> None:
+        """For a signal's handler: raises now, or once the running optimizer has finished. A second signal ends that."""
+        if self._deferred is not None or not (self._is_in_step and _is_updating(frame)):
+            raise error
+        self._deferred = error
+
+    def _after_step(self, optimizer: Any, args: object, kwargs: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._is_in_step = False
+            if (error := self._deferred) is not None:
+                self._deferred = None
+                raise error
 
     def _before_step(self, optimizer: Any, args: object, kwargs: object) -> None:
         if torch.compiler.is_compiling():
@@ -87,7 +105,7 @@ class Stopper:
                 self._stop_before_step()
             now = time.monotonic()
             self._stepped, self._step_time, self._last_step = {}, now - self._last_step, now
-        self._stepped[id(optimizer)] = weakref.ref(optimizer)
+        self._stepped[id(optimizer)], self._is_in_step = weakref.ref(optimizer), True
 
     def _stop_before_step(self) -> None:
         self._may_go_on.wait()
@@ -116,7 +134,7 @@ class Stopper:
         self._report(events.Holding(self.steps, min(2 * self._step_time + 0.5, _LONGEST_GRACE) if self.steps else 0))
 
     def _stop(self, request: int, step: int, grace: float) -> None:
-        self._limit, self.is_stopping, self.is_interrupted = max(step, self.steps), True, step != NOW
+        self._limit, self.is_stopping = max(step, self.steps), True
         self._may_go_on.set()
         deadline, has_aborted = time.monotonic() + grace, False
         self._overdue = deadline + _LONGEST_UPDATE
@@ -127,18 +145,23 @@ class Stopper:
                 if self._is_running and time.monotonic() >= deadline:
                     _signal_main_thread()
                     if not has_aborted:
-                        groups.abort()
+                        groups.disconnect()
                         has_aborted = True
+                        groups.abort_in_background()
             time.sleep(0.02)
 
     def _interrupt(self, number: int, frame: types.FrameType | None) -> None:
         """Does nothing at a bad moment, since the signal is sent again."""
         files = {each.f_code.co_filename for each, _ in traceback.walk_stack(frame)}
-        is_updating = time.monotonic() < self._overdue and any(file.startswith(_OPTIMIZERS) for file in files)
+        is_updating = time.monotonic() < self._overdue and _is_updating(frame)
         is_busy = is_updating or not files.isdisjoint((link.__file__, ipc.__file__, __file__))
         if self._is_running and self.is_stopping and not (self._has_raised or is_busy):
             self._has_raised = True
             raise KeyboardInterrupt
+
+
+def _is_updating(frame: types.FrameType | None) -> bool:
+    return any(each.f_code.co_filename.startswith(_OPTIMIZERS) for each, _ in traceback.walk_stack(frame))
 
 
 def _signal_main_thread() -> None:

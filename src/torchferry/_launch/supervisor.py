@@ -103,7 +103,8 @@ class Supervisor:
                 elif event.exitcode != 0 or number not in verdict.outcomes:
                     had_returned = number in verdict.outcomes and self._transport.ranks_exit
                     verdict.failures.setdefault(number, dataclasses.replace(event, had_returned=had_returned))
-                if isinstance(event, events.Ended) or not self._transport.ranks_exit:
+                is_waiting = isinstance(event, events.Failed) and not event.is_leaving
+                if isinstance(event, events.Ended) or is_waiting or not self._transport.ranks_exit:
                     rank.finished = time.monotonic()
 
     def _is_abandoned(self, number: int, position: events.Position) -> bool:

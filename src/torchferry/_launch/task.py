@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from torchferry import _context
 from torchferry._devices import accelerator
-from torchferry._launch import kept, mistakes, stopping
+from torchferry._launch import files, kept, mistakes, stopping
+from torchferry._launch.files import WrittenFile
 from torchferry._pickling.pack_context import Reduced
 from torchferry._writeback import report
 from torchferry._writeback.guard import Finding, Guard
 from torchferry._writeback.links import Scope
-from torchferry._writeback.snapshot import Snapshot
-from torchferry._writeback.transfer import FinalState, Sender
+from torchferry._writeback.transfer import FinalState, Sender, Withheld
 
 Packed = TypeVar("Packed")
 
@@ -22,6 +22,7 @@ class Observations(NamedTuple):
 
     changes: list[Finding]
     training: mistakes.TrainingRecord
+    files: list[WrittenFile]
 
 
 class Outcome(NamedTuple):
@@ -73,52 +74,53 @@ class Task(abc.ABC):
         """If not, this rank sends only its shards of it."""
         return True
 
+    def end_after_failure(self) -> None:  # noqa: B027
+        """Leaves the objects as the caller is to have them, after `run` has raised."""
+
     def perform(
-        self,
-        snapshot: Snapshot | None,
-        tracked: Container[int],
-        pack: Callable[[Outcome, dict[int, Reduced]], Packed],
+        self, sender: Sender, tracked: Container[int], pack: Callable[[Outcome, dict[int, Reduced]], Packed]
     ) -> Packed:
         """Runs the call, and packs its outcome with the given substitutes.
 
         Args:
-            snapshot: Only rank 0 has one.
             tracked: The ids of the objects whose changes the write-back handles.
         """
-        sender = Sender({} if self.scope is None else self.roots(), self.scope, snapshot)
         guard = (
             self.advice
             and self.may_change_anything()
             and Guard(self.named_roots(), self.scope or Scope(), tracked, kept.ids_in_use())
         )
-        stopper, result = stopping.stopper(), None
-        with mistakes.TrainingWatch(self.advice is not None) as watch:
-            try:
-                with stopper:
-                    result = self.run()
-                    # Its last collective may still be waiting for a peer, which would hang if this rank left.
-                    accelerator.synchronize(_context.device())
-            except BaseException:
-                if self.scope is None or not stopper.is_interrupted:
-                    raise
-        observations = Observations(guard.findings(result) if guard else [], watch.record())
-        with sender.outgoing(result := self.to_send(result)) as (state, substitutes):
-            return pack(Outcome(state, result if self.sends_result() else None, observations), substitutes)
+        is_watched = self.advice is not None
+        with mistakes.TrainingWatch(is_watched) as watch, files.FileWatch(is_watched) as written, stopping.stopper():
+            result = self.run()
+            # Its last collective may still be waiting for a peer, which would hang if this rank left.
+            accelerator.synchronize(_context.device())
+        observations = Observations(guard.findings(result) if guard else [], watch.record(), written.record())
+        result = self.to_send(result)
+        sent = result if self.sends_result() else None
+        return sender.pack(
+            result,
+            lambda state, substitutes: pack(Outcome(state, sent, observations), substitutes),
+            is_source=_context.rank() == 0,
+        )
 
-    def review(self, by_rank: Sequence[Observations], *, in_place: bool = False) -> None:
+    def review(self, by_rank: Sequence[Observations], withheld: Withheld, *, in_place: bool = False) -> None:
         """In the caller, after the write-back: warns of what the ranks have noticed."""
         changes = [each.changes for each in by_rank]
         is_compared = self.scope is not None and self.scope.compares_ranks
         differing = report.differing(changes) if is_compared else []
+        if self.scope is not None and self.scope.is_default:  # which has compared the weights itself
+            differing = [each for each in differing if not (each.is_weights or each.is_returned or any(withheld))]
         have_diverged = any(each.is_weights for each in differing)
         if mistakes.warn_of(
             [each.training for each in by_rank], is_own_loop=self.is_own_loop, is_one_model=have_diverged
         ):
             differing = [each for each in differing if not (each.is_weights or each.path == each.owner)]
+        files.warn_of([each.files for each in by_rank])
         # In place, a rank keeps all that it did, apart from what the write-back has undone and does not repeat.
         lost = report.lost(changes, are_tracked=in_place) if not in_place or self.scope is None else []
         if self.advice is not None:
-            report.warn_of(lost, differing, self.advice)
+            report.warn_of(lost, differing, withheld, changes, self.advice)
 
 
 class InternalTask(Task):

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchferry._compat import import_hooks
 from torchferry._data import to_device
 from torchferry._devices import accelerator
-from torchferry._util import import_hooks
 
 #: These get the true count. They check device numbers against it, or are asked for several devices by name.
 _COUNT_TRULY = ("torch", "torchferry", "lightning", "lightning_fabric", "pytorch_lightning")

@@ -33,9 +33,10 @@ IN_MEMORY = _memfd_create is not None
 def anonymous_file() -> int:
     """A file that goes with its last descriptor. On Linux it is memory, outside /dev/shm."""
     if _memfd_create is not None:
-        if (fd := _memfd_create(b"torchferry", _MFD_CLOEXEC)) < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return int(fd)
+        if (fd := _memfd_create(b"torchferry", _MFD_CLOEXEC)) >= 0:
+            return int(fd)
+        if (number := ctypes.get_errno()) not in (errno.EPERM, errno.EACCES, errno.ENOSYS):  # a sandbox's refusals
+            raise OSError(number, os.strerror(number))
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

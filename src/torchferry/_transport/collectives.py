@@ -2,6 +2,7 @@
 
 import contextvars
 import pickle
+import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from torchferry import _context
 from torchferry._devices import accelerator
 from torchferry._pickling import ownership
 from torchferry._pickling.pack_context import Reduced, Route
-from torchferry._transport import checked
+from torchferry._transport import checked, signing
 from torchferry._util.objects import module_of
 
 T = TypeVar("T")
@@ -41,15 +42,21 @@ def broadcast(tensor: torch.Tensor, source: int) -> None:
 
 
 def all_gather_bytes(own: bytes) -> list[memoryview]:
-    """Every rank's bytes. `all_gather_object` would need numpy, and as much room for each rank as for the largest."""
-    sizes = torch.zeros(dist.get_world_size(), dtype=torch.int64, device=_carrier())
-    sizes[dist.get_rank()] = len(own)
-    dist.all_reduce(sizes)
-    buffers = [bytearray(own if rank == dist.get_rank() else size) for rank, size in enumerate(sizes.tolist())]
+    """Every rank's bytes, whose signatures have been checked.
+
+    `all_gather_object` would unpickle anything, and need as much room for each rank as for the largest.
+    """
+    me, table = dist.get_rank(), torch.zeros(2, dist.get_world_size(), dtype=torch.int64, device="cpu")
+    table[0, me], table[1, me] = len(own) + signing.SIZE, (nonce := secrets.randbits(62))
+    dist.all_reduce(table := table.to(_carrier()))
+    sizes, nonces = table.tolist()
+    nonces[me] = nonce  # with this process's own number in it, no earlier message has the right signature
+    contexts = [f"rank {rank} to {nonces}".encode() for rank in range(len(sizes))]
+    buffers = [bytearray(signing.signed(contexts[me], own) if rank == me else size) for rank, size in enumerate(sizes)]
     for rank, buffer in enumerate(buffers):
-        for piece in torch.frombuffer(buffer, dtype=torch.uint8).split(_PIECE) if buffer else ():
+        for piece in torch.frombuffer(buffer, dtype=torch.uint8).split(_PIECE):
             broadcast(piece, rank)
-    return [memoryview(buffer) for buffer in buffers]
+    return list(map(signing.verified, contexts, buffers))
 
 
 def all_gather(own: T, roots: Mapping[str, object]) -> list[T]:

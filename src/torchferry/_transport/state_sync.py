@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torchferry import _context
-from torchferry._compat import python_pickling
+from torchferry._compat import import_hooks, python_pickling
 from torchferry._pickling import (
     code_refs,
     delivery,
@@ -40,7 +40,7 @@ from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
 from torchferry._pickling.remote import RemoteRef
 from torchferry._transport import library_slots
 from torchferry._transport.library_slots import MISSING, Evidence, Slot
-from torchferry._util import import_hooks, objects, user_warnings
+from torchferry._util import objects, user_warnings
 
 _NAMED = 5
 

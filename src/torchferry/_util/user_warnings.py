@@ -4,6 +4,8 @@ import inspect
 import warnings
 from collections.abc import Sequence
 
+from torchferry._util import credentials
+
 _LISTED = 8
 
 
@@ -38,10 +40,10 @@ def warn(message: str, category: type[FerryWarning] = FerryWarning) -> None:
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(("torchferry.", "contextlib")):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(credentials.hidden(message), category, stacklevel=level)
 
 
 def listed(lines: Sequence[str]) -> str:
     """The first few, each indented on a line of its own."""
     shown = [*lines[:_LISTED], *([f"and {len(lines) - _LISTED} more"] if lines[_LISTED:] else [])]
-    return "".join(f"\n  {line}" for line in shown)
+    return "".join(f"\n  {credentials.hidden(line)}" for line in shown)

@@ -9,6 +9,7 @@ import pickle
 import selectors
 import socket
 import sys
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -96,7 +97,14 @@ def receive(connection: Connection) -> tuple[Any, list[int]]:
 
 def send_descriptors(connection: Connection, descriptors: Sequence[int]) -> None:
     with borrowed_socket(connection.fileno()) as borrowed:
-        socket.send_fds(borrowed, [b"."], descriptors)
+        while True:
+            try:
+                socket.send_fds(borrowed, [b"."], descriptors)
+                return
+            except OSError as error:
+                if error.errno != errno.EMSGSIZE:  # which macOS raises for a full socket, where Linux waits
+                    raise
+            time.sleep(0.001)
 
 
 def receive_descriptors(connection: Connection, count: int) -> list[int]:

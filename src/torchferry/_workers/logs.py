@@ -1,12 +1,15 @@
 """`logging` in a worker: the parent's levels, and a relay that gets each record to the parent's handlers once."""
 
+import contextlib
 import logging
 import operator
+import os
 import sys
 
 from torchferry import _context
 
 _SIMPLE = (str, int, float, bool, type(None))
+_IDENTITY, _REMEMBERED = "_ferry_identity", 256
 
 
 def _destination(handler: logging.Handler) -> str:
@@ -30,7 +33,8 @@ def _loggers() -> list[object]:
 
 def fingerprint() -> object:
     loggers = _loggers()
-    return list(map(_SETTINGS, loggers)), list(map(len, map(_HANDLERS, loggers))), logging.root.manager.disable
+    counts = [list(map(len, map(part, loggers))) for part in (_HANDLERS, operator.attrgetter("filters"))]
+    return list(map(_SETTINGS, loggers)), counts, logging.root.manager.disable
 
 
 class LogSettings:
@@ -42,6 +46,7 @@ class LogSettings:
         self.with_handlers = {name for name, logger in loggers.items() if logger.handlers and _has_own_handlers(logger)}
         if isinstance(logging.lastResort, _LogRelay):
             self.with_handlers.add("")
+        self.has_filters = any(logger.filters for name, logger in loggers.items() if not name.startswith("torch."))
         settings = {name: (logger.level, logger.propagate, logger.disabled) for name, logger in loggers.items()}
         always = {"", *self.with_handlers}
         #: The level, `propagate` and `disabled` of each logger that is not as a new one would be, or has handlers.
@@ -80,7 +85,7 @@ class LogSettings:
                 changed = True
             if name in self.with_handlers and (replace_handlers or logger.handlers):
                 logger.handlers = [*(() if replace_handlers else logger.handlers), _LogRelay(name)]
-        if not replace_handlers and self.with_handlers:
+        if self.has_filters or (not replace_handlers and self.with_handlers):
             logging.lastResort = _LogRelay(None)
         if changed:
             logging.disable(self.disabled_up_to)  # this also empties each logger's cache of levels
@@ -98,13 +103,17 @@ class _LogRelay(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             fields = {name: value if _is_plain(value) else repr(value) for name, value in vars(record).items()}
-            fields |= {"msg": record.getMessage(), "args": None, "exc_info": None}
+            fields |= {**_message(record), "exc_info": None}
+            fields.pop(_IDENTITY, None)
+            identity = vars(record).setdefault(_IDENTITY, os.urandom(8).hex())
             if record.exc_info and not record.exc_text:
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
             beside = [] if self._logger is None else logging.getLogger(self._logger).handlers
             served = [_destination(handler) for handler in beside if handler is not self]
             assert _context.process.parent is not None
-            _context.process.parent.tell(_context.process.ancestors[0], _handle, (self._logger, fields, served))
+            applied = list(map(_name_of, _logger_of(record).filters))
+            arguments = self._logger, fields, served, applied, identity
+            _context.process.parent.tell(_context.process.ancestors[0], _handle, arguments)
         except Exception:
             self.handleError(record)
 
@@ -115,10 +124,61 @@ def _is_plain(value: object) -> bool:
     return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _SIMPLE  # type: ignore[call-overload]
 
 
-def _handle(name: str | None, fields: dict[str, object], served: list[str]) -> None:
-    record = logging.makeLogRecord(fields)
+class _Shown(str):
+    """Stands in for an argument of a record that may not be able to cross."""
+
+    representation = ""
+
+    def __repr__(self) -> str:
+        return self.representation
+
+
+def _shown(value: object) -> object:
+    if _is_plain(value):
+        return value
+    (shown := _Shown(value)).representation = repr(value)
+    return shown
+
+
+def _message(record: logging.LogRecord) -> dict[str, object]:
+    """The parent's filters may look at the arguments, so those stay apart wherever they give the same text."""
+    text = record.getMessage()
+    args = tuple(map(_shown, record.args)) if type(record.args) is tuple else _shown(record.args)
+    with contextlib.suppress(TypeError, ValueError, KeyError):
+        if args and type(record.msg) is str and record.msg % args == text:
+            return {"msg": record.msg, "args": args}
+    return {"msg": text, "args": ()}
+
+
+def _logger_of(record: logging.LogRecord) -> logging.Logger:
+    return logging.getLogger(None if record.name == "root" else record.name)
+
+
+def _name_of(record_filter: object) -> str:
+    return str(getattr(record_filter, "__qualname__", type(record_filter).__qualname__))
+
+
+class _Filtered(dict[str, logging.LogRecord | None]):
+    """The latest records, as the filters have left them. One comes once for each logger that has handlers."""
+
+
+def _filter(record: logging.LogRecord, applied: list[str], identity: str) -> logging.LogRecord | None:
+    """Applies those of its logger's filters that the worker lacks."""
+    if identity not in (known := _context.process.state(_Filtered)):
+        lacking = logging.Filterer()
+        lacking.filters = [each for each in _logger_of(record).filters if _name_of(each) not in applied]
+        answer = lacking.filter(record)
+        known[identity] = answer if isinstance(answer, logging.LogRecord) else record if answer else None
+        if len(known) > _REMEMBERED:
+            del known[next(iter(known))]
+    return known[identity]
+
+
+def _handle(name: str | None, fields: dict[str, object], served: list[str], applied: list[str], identity: str) -> None:
+    if (record := _filter(logging.makeLogRecord(fields), applied, identity)) is None:
+        return
     if name is None:
-        logging.getLogger(None if record.name == "root" else record.name).callHandlers(record)
+        _logger_of(record).callHandlers(record)
         return
     for handler in logging.getLogger(name).handlers or filter(None, [logging.lastResort]):
         if record.levelno >= handler.level and _destination(handler) not in served:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import locale
 import marshal
 import multiprocessing.spawn
 import operator
@@ -125,7 +126,7 @@ class ProcessState:
         self.keeps_environment = has_other_executable()
         self.path, self.argv = search_path(), list(sys.argv)
         self.ancestors, self.rank = (os.getpid(), *_context.process.ancestors), _context.process.rank
-        self.recursion_limit = sys.getrecursionlimit()
+        self.recursion_limit, self.locale = sys.getrecursionlimit(), locale.setlocale(locale.LC_ALL)
         self.system = _SystemSettings() if sys.platform != "win32" else None
         #: The script whose top level the worker runs, and the attributes of its module.
         self.script = script.current(starting=False)
@@ -169,6 +170,7 @@ class ProcessState:
             if sys.path_importer_cache.get(entry) is None or not os.path.isabs(entry):
                 sys.path_importer_cache.pop(entry, None)
         sys.setrecursionlimit(self.recursion_limit)
+        locale.setlocale(locale.LC_ALL, self.locale)
 
     def update(self, earlier: "ProcessState", descriptors: list[int]) -> None:
         """In a rank that stays up: takes on what the parent has changed since `earlier`. It takes its descriptors."""
@@ -180,7 +182,7 @@ class ProcessState:
                 os.environ[name] = self.environment[name]
             elif name not in own:
                 os.environ.pop(name, None)
-        folders = operator.attrgetter("directory", "path", "argv", "recursion_limit")
+        folders = operator.attrgetter("directory", "path", "argv", "recursion_limit", "locale")
         if folders(self) != folders(earlier):
             self._enter_folders()
         for function in self.repeated[len(earlier.repeated) :]:
@@ -212,7 +214,7 @@ class ProcessState:
 
 def fingerprint() -> object:
     """Changes when a `ProcessState` would, and is quicker to take."""
-    settings = cpython.environment(), working_directory(), flags.capture()
+    settings = cpython.environment(), working_directory(), flags.capture(), locale.setlocale(locale.LC_ALL)
     program = sys.path[:], sys.argv[:], sys.getrecursionlimit(), list(vars(sys.modules["__main__"]))
     repeated = len(_context.process.state(ProcessChanges).repeated_in_workers)
     return settings, program, repeated, output.fingerprint(), logs.fingerprint(), warnings.filters[:]

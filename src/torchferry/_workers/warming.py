@@ -10,9 +10,8 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from torchferry import _context
-from torchferry._compat import bytecode
+from torchferry._compat import bytecode, import_hooks
 from torchferry._pickling import ownership, sources
-from torchferry._util import import_hooks
 from torchferry._util.objects import package_of
 from torchferry._workers import imports, ipc, state
 from torchferry._workers.template_client import start_path, templates

@@ -4,6 +4,7 @@ caller                                       rank
 Inventory.take   numbers the objects    ->   Inventory.match   finds their copies     inventory.py, links.py
                                              Snapshot          tells what changed     snapshot.py
                                              Shards            has this rank's part   sharding.py
+                                             digests           of the final weights   weights.py
 Receiver         applies the changes    <-   outgoing          packs both             transfer.py
 report           warns of what is lost  <-   Guard             watches all the rest   report.py, guard.py, digests.py
 """

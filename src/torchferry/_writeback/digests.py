@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import xxhash
 
 from torchferry._devices import rng
 from torchferry._pickling import arena, ownership
@@ -26,7 +27,7 @@ _MOST_OBJECTS, _MOST_ELEMENTS = 500, 64
 def checksum(values: Any) -> object:
     """Tells whether a tensor or an array has changed. A tensor's version misses whatever is done through `.data`."""
     if not isinstance(values, torch.Tensor):
-        return values.shape, str(values.dtype), zlib.crc32(values.ravel().view("uint8"))
+        return values.shape, str(values.dtype), xxhash.xxh3_128_intdigest(values.ravel().view("uint8"))
     if values.is_nested:
         return object()
     if not placement.is_dense(values) or not values.numel():
@@ -37,7 +38,7 @@ def checksum(values: Any) -> object:
 def _dense_checksum(values: torch.Tensor) -> object:
     if not (values.is_cpu and values.is_contiguous()) or values.is_conj() or values.is_neg():
         values = values.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return values.shape, zlib.crc32(arena.memory_at(values.data_ptr(), values.nbytes))
+    return values.shape, xxhash.xxh3_128_intdigest(arena.memory_at(values.data_ptr(), values.nbytes))
 
 
 def generator_checksum(generator: object) -> object:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchferry._adapters.stdlib import sqlite
 from torchferry._adapters.third_party import mapped_arrays
 from torchferry._compat import sharding
 from torchferry._compat.diagnosis import MODULE_TABLES
@@ -115,7 +116,7 @@ class Guard:
             obj = watched.get()
             for link, value in self._changes(obj, watched).items() if obj is not None else ():
                 finding = self._finding(obj, watched, link, value)
-                if not finding.is_tracked:
+                if not finding.is_tracked or self._reader.scope.is_default:
                     is_equal = finding.digest in returned()
                     is_telling = issubclass(type(value), torch.nn.Parameter) or objects.container_of(type(value))
                     is_returned = not returned().isdisjoint((id(obj), id(value) if type(value) not in VALUES else 0))
@@ -259,6 +260,8 @@ class Guard:
             return digests.sample(value, _READ_WHOLE), is_large and sharding.version(value)
         if kind is Kind.ARRAY:
             return digests.is_private(value) and digests.sample(value, _READ_WHOLE)
+        if objects.comes_from(value, "sqlite3", "Connection"):
+            return sqlite.changes_in_memory(value)
         if issubclass(cls, torch.nn.Module):
             return _Identity(id(sharding.unwrapped(value)))
         if kind is Kind.OBJECT and self._is_entered(value):

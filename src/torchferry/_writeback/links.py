@@ -60,6 +60,8 @@ class Scope:
     #: Whether closures and globals are searched, and whether to warn if the ranks end with different values.
     follows_code: bool = True
     compares_ranks: bool = True
+    #: Whether the user has not asked for it. What cannot or should not come back then gets a warning, and no error.
+    is_default: bool = False
 
 
 class Kind(enum.Enum):

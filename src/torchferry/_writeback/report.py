@@ -1,23 +1,24 @@
 """In the caller: the one warning about what the ranks' guards have found."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torchferry._util.user_warnings import WriteBackWarning, listed, warn
 from torchferry._writeback.guard import Finding
+from torchferry._writeback.transfer import Withheld
 
 
 class Advice(NamedTuple):
-    """The fix for a lost change to a model, and for any other."""
+    """The fix for a lost change to a model, or None where the user discards those, and the fix for any other."""
 
-    for_model: str
+    for_model: str | None
     for_value: str
 
 
 _RETURN_IT = "Return it from the function, or wrap it in torchferry.proxy()."
 _KEEP_IT = "Keep it in an attribute of the model or of a callback."
-FOR_FUNCTION = Advice("Pass write_back=True.", _RETURN_IT)
-FOR_FABRIC = Advice("Return its state_dict() from the function.", _RETURN_IT)
+FOR_FUNCTION = Advice("Return its state_dict() from the function.", _RETURN_IT)
+DISCARDING = Advice(None, _RETURN_IT)
 FOR_TRAINER = Advice(_KEEP_IT, _KEEP_IT)
 
 
@@ -43,10 +44,33 @@ def differing(by_rank: Sequence[list[Finding]]) -> list[Finding]:
     return [each for each in found if each.is_weights or not (has_weights and each.path == each.owner)]
 
 
-def warn_of(lost: list[Finding], differing: list[Finding], advice: Advice) -> None:
-    lines = {
-        each.path: f"The ranks changed their copies, and yours is as it was. {advice[each.owner is None]}"
+def why_withheld(withheld: Withheld, paths: Iterable[str]) -> dict[str, str]:
+    if withheld.reasons:
+        text = f"It cannot come back whole, so yours is as it was. {' '.join(withheld.reasons[:3])}"
+    else:
+        text = (
+            "The ranks ended with different weights, so yours is as it was. To train one model, wrap it in "
+            "torchferry.ddp(). To take rank 0's, pass write_back=True, and to discard them all, write_back=False."
+        )
+    return dict.fromkeys(paths, text)
+
+
+def _unreturned(withheld: Withheld, by_rank: Sequence[list[Finding]]) -> list[str]:
+    """The withheld models that the ranks have changed, unless the function has returned them."""
+    found = [each for findings in by_rank for each in findings if each.is_tracked and each.owner]
+    changed = (
+        {each.owner or "" for each in lost(by_rank, are_tracked=True) if each.owner} if withheld.reasons else set()
+    )
+    return sorted(changed | withheld.differing - {each.owner for each in found if each.is_returned and each.is_weights})
+
+
+def warn_of(
+    lost: list[Finding], differing: list[Finding], withheld: Withheld, by_rank: Sequence[list[Finding]], advice: Advice
+) -> None:
+    lines = why_withheld(withheld, _unreturned(withheld, by_rank)) | {
+        each.path: f"The ranks changed their copies, and yours is as it was. {fix}"
         for each in lost
+        if (fix := advice[each.owner is None])
     }
     for each in differing:
         lines[each.path] = (

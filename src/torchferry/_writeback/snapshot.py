@@ -86,9 +86,9 @@ class Snapshot:
                 items = dict(base.items(obj)) if issubclass(base, dict) else objects.contents(obj)
             return _ObjectState(cls, self._reader.attributes(obj), items)
         if kind is Kind.TENSOR and placement.has_values(obj):
-            # Weights nearly always change, and sending them costs less than comparing. In place, the other ranks need
-            # all of rank 0's values, since theirs may have differed from the start.
-            is_sent = self._undoable or obj.requires_grad
+            # Who asks for a write-back has trained the weights, and sending them costs less than comparing. In place,
+            # the other ranks need all of this one's values, since theirs may have differed from the start.
+            is_sent = self._undoable or (obj.requires_grad and not self._reader.scope.is_default)
             values = object() if is_sent else sharding.version(obj) if tracking is Tracking.SAMPLES else checksum(obj)
             memory = obj.device, obj.dtype, placement.is_dense(obj) and obj.data_ptr()
             return _ObjectState(cls, dict(objects.namespace(obj)), None, values, memory)

@@ -9,9 +9,10 @@ import dataclasses
 import io
 import pickle
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import psutil
 import torch
 from torch.utils import data
 
@@ -25,10 +26,12 @@ from torchferry._pickling.registry import adapter
 from torchferry._pickling.tensors import reserve_hook_ids
 from torchferry._util import objects
 from torchferry._util.user_warnings import WriteBackWarning, listed, warn
-from torchferry._writeback import placement, sharding
+from torchferry._writeback import placement, sharding, weights
 from torchferry._writeback.inventory import Inventory
 from torchferry._writeback.links import LinkWalk, Reader, Scope
 from torchferry._writeback.snapshot import Change, Snapshot
+
+T = TypeVar("T")
 
 _HOME = "the device of the caller's model"
 _wrapped_attribute = objects.cached_by_class(compat.wrapped_attribute)
@@ -90,38 +93,75 @@ class FinalState(NamedTuple):
     """What a rank sends ahead of its result."""
 
     shards: list[Call]
-    #: From rank 0: the changes that are sure to cross or make up a model, and the others, each by its position.
+    #: From one rank: the changes that are sure to cross or make up a model, and the others, each by its position.
     changes: Any = None
     #: The paths of what could not be sent, each with the reason.
     left: tuple[str, ...] = ()
     #: Whether a model would not be whole without those. Then `changes` has each model's `state_dict` instead.
     is_refused: bool = False
+    #: Only for a default write-back on several ranks.
+    digests: weights.Digests | None = None
+
+
+class Withheld(NamedTuple):
+    """What a default write-back has left as it was."""
+
+    #: The models whose weights differ by rank.
+    differing: set[str]
+    #: Why no model could come back, if none could.
+    reasons: list[str]
 
 
 class Sender:
-    """In a rank. It is made before the call, and rank 0's gets the snapshot."""
+    """In a rank. It is made before the call, with a snapshot if this rank may have to send its changes."""
 
     def __init__(self, roots: Mapping[str, object], scope: Scope | None, snapshot: Snapshot | None = None) -> None:
         self._roots, self._scope, self._snapshot = roots, scope, snapshot
 
-    @contextlib.contextmanager
-    def outgoing(self, result: object) -> Iterator[tuple[FinalState, dict[int, Reduced]]]:
-        """The state to pack inside the block, and the substitutes to pack it and the result with."""
-        with contextlib.ExitStack() as undo:
-            shards = sharding.Shards(undo)
-            if self._scope is not None:
-                shards.collect(LinkWalk(self._roots, Reader(self._scope).searched), in_result=False)
-            if type(result) not in objects.SCALARS:
-                walk = LinkWalk({"result": result}, Reader(Scope(follows_code=False)).searched)
-                shards.collect(walk, in_result=True)
-            substitutes = {key: whole.__reduce__() for key, whole in shards.wholes.items()}
-            state = FinalState(shards.own)
-            if shards.flattened:
-                why = "FullyShardedDataParallel has flattened it. Shard with `fully_shard`, or save a checkpoint."
-                state = state._replace(left=(f"{shards.flattened[0]}: {why}",), is_refused=True)
-            elif self._snapshot is not None:
-                state = self._with_changes(state, self._snapshot, shards, substitutes)
-            yield state, substitutes
+    def pack(self, result: object, pack: Callable[[FinalState, dict[int, Reduced]], T], *, is_source: bool) -> T:
+        """Calls `pack` with the state, and the substitutes to pack it and the result with."""
+        try:
+            with contextlib.ExitStack() as undo:
+                return pack(*self._outgoing(result, undo, is_source, None))
+        except Exception as error:
+            if self._scope is None or not self._scope.is_default:
+                raise
+            refusal = f"{type(error).__name__}: {error}"
+        with contextlib.ExitStack() as undo:  # if the result was at fault, this raises again
+            return pack(*self._outgoing(result, undo, is_source, refusal))
+
+    def end_unfinished_step(self) -> None:
+        """After an exception in a forward or backward pass, FSDP's modules hold whole weights in place of shards."""
+        for obj in self._walk():
+            if issubclass(type(obj), torch.nn.Module):
+                compat.forget_unfinished_step(obj)
+
+    def _walk(self) -> LinkWalk:
+        return LinkWalk(self._roots if self._scope else {}, Reader(self._scope or Scope()).searched)
+
+    def _outgoing(
+        self, result: object, undo: contextlib.ExitStack, is_source: bool, refusal: str | None
+    ) -> tuple[FinalState, dict[int, Reduced]]:
+        shards, digests = sharding.Shards(undo), None
+        if self._scope is not None and refusal is None:
+            # The payload and the caller's own tensors each hold all of it.
+            if self._scope.is_default and 2 * weights.size_of(self._walk()) > psutil.virtual_memory().available:
+                refusal = "The machine's free memory would not hold it."
+            else:
+                shards.collect(walk := self._walk(), in_result=False)
+                digests = weights.digests(walk) if self._scope.is_default and _context.world_size() > 1 else None
+        if type(result) not in objects.SCALARS:
+            shards.collect(LinkWalk({"result": result}, Reader(Scope(follows_code=False)).searched), in_result=True)
+        substitutes = {key: whole.__reduce__() for key, whole in shards.wholes.items()}
+        state = FinalState(shards.own, digests=digests)
+        if shards.flattened:
+            why = "FullyShardedDataParallel has flattened it. Shard with `fully_shard`, or save a checkpoint."
+            refusal = f"{shards.flattened[0]}: {why}"
+        if refusal is not None:
+            state = state._replace(left=(refusal,), is_refused=True)
+        elif is_source and self._snapshot is not None:
+            state = self._with_changes(state, self._snapshot, shards, substitutes)
+        return state, substitutes
 
     def _with_changes(
         self, state: FinalState, snapshot: Snapshot, shards: sharding.Shards, substitutes: dict[int, Reduced]
@@ -165,12 +205,14 @@ class Sender:
 
 
 class Receiver:
-    """In the caller. The ranks' states and results are unpacked inside `receiving`, and then handed to `finish`."""
+    """In the caller. The ranks' states and results are unpacked inside `receiving`, and then handed to `finish`.
 
-    def __init__(self, inventory: Inventory | None) -> None:
-        self._inventory, self._wholes = inventory, sharding.Wholes()
-        if inventory is not None and not inventory.stateful():
-            warn("write_back=True restores modules, optimizers and schedulers, and there are none. Return other state.")
+    Args:
+        starting: The digests of the weights that the ranks started from, if those are not the inventory's.
+    """
+
+    def __init__(self, inventory: Inventory | None, starting: weights.Digests | None = None) -> None:
+        self._inventory, self._starting, self._wholes = inventory, starting, sharding.Wholes()
         self.objects = {} if inventory is None else inventory.objects
         self._homes = [] if inventory is None else placement.homes(inventory.stateful())
         self.device = next((device for _, device in self._homes), torch.device("cpu"))
@@ -184,45 +226,78 @@ class Receiver:
             _RECEIVER.reset(tokens[0])
             sharding.RECEIVING.reset(tokens[1])
 
-    def finish(self, states: list[FinalState], results: list[Any]) -> None:
-        broken = self._wholes.fill()
+    def finish(self, states: Sequence[FinalState], results: list[Any]) -> Withheld:
+        """The first state has the changes. The others are those of the ranks whose weights must agree with it."""
+        broken, withheld = self._wholes.fill(), Withheld(set(), [])
         if self._inventory is not None:
-            self._apply(self._inventory, states[0], [key.path for key in broken if not key.in_result], results)
-        if broken:
+            paths = [key.path for key in broken if not key.in_result]
+            withheld = self._write_back(self._inventory, states, paths, results)
+        if path := next((key.path for key in broken if key.in_result), None):
             raise RuntimeError(
-                f"`{broken[0].path}` is sharded, and the results do not make it whole. Return it from every rank "
+                f"`{path}` is sharded, and the results do not make it whole. Return it from every rank "
                 "under the same path, or call its `full_tensor()` in every rank and return that."
             )
+        return withheld
 
-    def _apply(self, inventory: Inventory, state: FinalState, broken: list[str], results: list[Any]) -> None:
+    def _write_back(
+        self, inventory: Inventory, states: Sequence[FinalState], broken: list[str], results: list[Any]
+    ) -> Withheld:
+        state, scope = states[0], inventory.outline.scope
         essential, rest, *_ = [*list(state.changes or ()), None, None]
         cause = next((part for part in (essential, rest) if isinstance(part, Exception)), None)
         if state.is_refused or broken or essential is cause:
             why = [*state.left, *(f"{path}: The ranks' shards do not make it whole." for path in broken)]
+            if scope.is_default:
+                return Withheld(set(), why or [f"{type(cause).__name__}: {cause}"])
             error = RuntimeError(
                 "Rank 0's model cannot come back whole, so the caller's objects are as they were. This error's "
                 f"`results` has what the ranks returned, and `states` any `state_dict` that could cross.{listed(why)}"
             )
             vars(error).update(results=results, states=essential if isinstance(essential, list) and not broken else [])
             raise error from cause
-        for _, change in sorted((essential | ({} if cause else rest)).items()):
+        differing, skipped = self._compare(inventory, states)
+        changes = [change for _, change in sorted((essential | ({} if cause else rest)).items())]
+        self._apply(inventory, [each for each in changes if id(self.objects.get(each.number)) not in skipped])
+        if cause is not None:
+            text = (
+                "The ranks have finished and the model has their weights, but the rest of their state could not be "
+                "rebuilt in this process. Have the ranks delete the attribute at fault, or `__getstate__` leave it out."
+            )
+            if scope.everything:  # a trainer is of no use without the rest
+                raise RuntimeError(text) from cause
+            warn(f"{text}\n  {type(cause).__name__}: {cause}", WriteBackWarning)
+        if state.left:
+            text = "What rank 0 put here cannot be sent back, so these are as they were:"
+            warn(text + listed(state.left), WriteBackWarning)
+        return Withheld(differing, [])
+
+    def _compare(self, inventory: Inventory, states: Sequence[FinalState]) -> tuple[set[str], set[int]]:
+        """The paths of the models that differ by rank, and the ids of their parts."""
+        first, *others = (state.digests or {} for state in states)
+        if not weights.differing(others, first):
+            return set(), set()
+        walk = LinkWalk(inventory.roots, Reader(inventory.outline.scope).searched)
+        # A rank that has left a weight alone does not contradict the first, which may keep an average by itself.
+        paths = weights.differing(others, first | (self._starting or weights.digests(walk)))
+        return paths, weights.parts_of(paths, walk, inventory)
+
+    def _apply(self, inventory: Inventory, changes: list[Change]) -> None:
+        for change in changes:
             if change.number in self.objects:
                 change.how(self.objects[change.number], change.key, change.value)
         for module, device in self._homes:
             if any(tensor.device != device and not tensor.is_meta for tensor in placement.tensors([module])):
                 accelerator.move(module, device)
         placement.follow_parameters(inventory.stateful())
-        if cause is not None:
-            text = (
-                "The ranks have finished and the model has their weights, but the rest of their state could not be "
-                "rebuilt in this process. Have the ranks delete the attribute at fault, or `__getstate__` leave it out."
-            )
-            if inventory.outline.scope.everything:  # a trainer is of no use without the rest
-                raise RuntimeError(text) from cause
-            warn(f"{text}\n  {type(cause).__name__}: {cause}", WriteBackWarning)
-        if state.left:
-            text = "What rank 0 put here cannot be sent back, so these are as they were:"
-            warn(text + listed(state.left), WriteBackWarning)
+
+
+def is_needed(inventory: Inventory) -> bool:
+    """False for a default write-back that has no model to write to."""
+    if inventory.stateful():
+        return True
+    if not inventory.outline.scope.is_default:
+        warn("write_back=True restores modules, optimizers and schedulers, and there are none. Return other state.")
+    return not inventory.outline.scope.is_default
 
 
 _RECEIVER: contextvars.ContextVar[Receiver] = contextvars.ContextVar("receiver")

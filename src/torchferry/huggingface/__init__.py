@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING
 
-from torchferry._util import import_hooks
+from torchferry._compat import import_hooks
 from torchferry.huggingface._packages import require
 
 __all__ = ["evaluate", "predict", "train"]

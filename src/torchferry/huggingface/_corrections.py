@@ -1,6 +1,8 @@
 """Where transformers itself gives another result on N ranks than on one. In a lone process these change nothing."""
 
+import contextlib
 import functools
+from collections.abc import Container, Iterator
 from typing import Any
 
 from torchferry._compat import transformers
@@ -70,3 +72,49 @@ def _count_once(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
     if trainer.gather_function == trainer.accelerator.gather and transformers.outputs_per_example(trainer) == 1:
         trainer.gather_function = trainer.accelerator.gather_for_metrics
     return own(*args, **kwargs) if callable(own) else type(trainer).evaluation_loop(trainer, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def averaging_other_weights(trainer: Any) -> Iterator[None]:
+    """DDP averages only the gradients of `trainer.model`. The optimizer may also train a head inside the loss."""
+    import torch
+    import torch.distributed as dist
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    others: dict[int, list[Any]] = {}
+
+    def average(optimizer: Any, *_: object) -> None:
+        if optimizer is not getattr(trainer.optimizer, "optimizer", trainer.optimizer):
+            return
+        if id(optimizer) not in others:
+            averaged = set(map(id, trainer.model.parameters()))
+            weights = (each for group in optimizer.param_groups for each in group["params"] if each.requires_grad)
+            others[id(optimizer)] = [each for each in weights if id(each) not in averaged]
+        for weight in others[id(optimizer)]:  # one that a rank has not used must not leave the others waiting
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            dist.all_reduce(weight.grad.div_(dist.get_world_size()))
+
+    is_plain = trainer.args.world_size > 1 and trainer.accelerator.distributed_type.startswith("MULTI_")
+    with register_optimizer_step_pre_hook(average) if is_plain else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def evaluating_all_rows(trainer: Any, changed: Container[str]) -> Iterator[None]:
+    """On several ranks, sentence-transformers' arguments drop each last batch. Only training needs that."""
+
+    def with_last_batch(get_loader: Any, /, *args: Any, **kwargs: Any) -> Any:
+        trainer.args.dataloader_drop_last = False
+        try:
+            loader = get_loader(*args, **kwargs)
+        finally:
+            trainer.args.dataloader_drop_last = True
+        return loader
+
+    names = ("get_eval_dataloader", "get_test_dataloader") if "dataloader_drop_last" in changed else ()
+    vars(trainer).update({name: functools.partial(with_last_batch, getattr(trainer, name)) for name in names})
+    try:
+        yield
+    finally:
+        for name in names:
+            del vars(trainer)[name]

@@ -89,7 +89,11 @@ def _prepare_loader(
     """A share is exchanged for its whole loader: `gather_for_metrics` is only right about accelerate's own split."""
     if share.is_share(data_loader):
         core = share.share_state(data_loader)
-        if core.options.uneven != "pad" or core.options.world_size is not None or core.options.rank is not None:
+        if (
+            core.options.uneven not in (None, "pad")
+            or core.options.world_size is not None
+            or core.options.rank is not None
+        ):
             raise ValueError(
                 "accelerator.prepare splits a loader in its own way, and would undo the options given to shard(). "
                 "Prepare the whole loader, or do not prepare the share and move its batches with to_device()."

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torchferry import _context
 from torchferry._compat.transformers import OF_ONE_PROCESS
 from torchferry._devices import rng
-from torchferry._launch import integrations, launch, mistakes, stopping
+from torchferry._launch import launch, mistakes
 from torchferry._writeback import metrics, report
 from torchferry._writeback.links import Scope
 from torchferry.huggingface import _constructors, _corrections, _trainers
@@ -121,13 +121,9 @@ def _run(
     _constructors.seed_by_rank(trainer)
     _corrections.correct(trainer)  # under torchrun it may have been built as a rank, and so not been set up again
     changed = _context.process.state(ChangedFields).get(id(trainer.args), ())
-    if method != "train" and "dataloader_drop_last" in changed and _context.rank() == 0:
-        integrations.warn_caller(
-            f"On several ranks, {type(trainer.args).__name__} switches dataloader_drop_last on, so {method}() leaves "
-            f"out the rows that do not fill a batch in every rank. Call trainer.{method}() to cover all rows."
-        )
     metrics.count_once(metrics.find({"trainer": trainer}, _SCOPE))
-    output = getattr(trainer, method)(*args, **options)
+    with _corrections.averaging_other_weights(trainer), _corrections.evaluating_all_rows(trainer, changed):
+        output = getattr(trainer, method)(*args, **options)
     if method == "train" and trainer.state.global_step >= trainer.state.max_steps:
         _context.process.state(mistakes.TrainerRun).epochs = math.ceil(trainer.state.epoch or 0)
     metrics.merge(metrics.find({"trainer": trainer}, _SCOPE))
@@ -138,13 +134,9 @@ def _run(
 def _run_for_caller(trainer: Any, *call: Any) -> tuple[Any, rng.GlobalState]:
     model = trainer.model
     try:
-        outcome = _run(trainer, *call)
-    except BaseException:
-        if stopping.stopper().is_interrupted:  # the trainer goes back to the caller as it is now
-            _leave_for_caller(trainer, model)
-        raise
-    _leave_for_caller(trainer, model)
-    return outcome
+        return _run(trainer, *call)
+    finally:
+        _leave_for_caller(trainer, model)
 
 
 def _leave_for_caller(trainer: Any, model: Any) -> None:

@@ -15,8 +15,8 @@ Example:
 
 import importlib.util
 
+from torchferry._compat import import_hooks
 from torchferry._compat.lightning import PACKAGES, Package
-from torchferry._util import import_hooks
 from torchferry.lightning import _strategy
 from torchferry.lightning._strategy import FerryStrategy
 

@@ -11,6 +11,7 @@ from torchferry._devices import accelerator
 from torchferry._transport import checked
 from torchferry._util import objects
 from torchferry._writeback import report
+from torchferry._writeback.links import Scope
 from torchferry.lightning import _loaders
 
 
@@ -26,12 +27,17 @@ class FabricCall:
     def roots(self) -> dict[str, object]:
         return checked.argument_roots(self.function.args[0], self.args, self.kwargs)
 
-    def scope(self) -> None:
-        """As under `ddp_spawn`, only the result comes back."""
+    def scope(self) -> Scope | None:
+        """Under `ddp_spawn`, only the result comes back."""
+        ours = Scope(skipped_modules=lightning.FABRIC_MODULES, is_default=True)
+        return None if self.strategy.replaces_ddp_spawn else ours
+
+    def end_after_failure(self) -> None:
+        """Fabric leaves nothing on the user's objects that would have to go."""
 
     def advice(self) -> report.Advice | None:
         """A program that was written for `ddp_spawn` expects nothing else."""
-        return None if self.strategy.replaces_ddp_spawn else report.FOR_FABRIC
+        return None if self.strategy.replaces_ddp_spawn else report.FOR_FUNCTION
 
     def send(self, run_in_ranks: Callable[[], list[Any]]) -> Any:
         if lightning.is_bare_launch(self.package, self.function.args[0]):

@@ -119,6 +119,9 @@ class _LightningTask(Task):
         self.strategy.parallel_devices[:] = map(torch.device, self.devices)
         lightning.set_world_ranks(self.call.package, self.strategy)
 
+    def end_after_failure(self) -> None:
+        self.call.end_after_failure()
+
     def run(self) -> tuple[Any, rng.GlobalState, list[str]]:
         imported = _preloading.watch()
         self.random_state.restore()

@@ -1,6 +1,8 @@
 """Gives each rank its share of a loader: in Lightning's way where that is right, and otherwise through `shard`."""
 
 import contextlib
+import functools
+import itertools
 import os
 import types
 from collections.abc import Callable, Iterator
@@ -11,13 +13,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchferry import _context
 from torchferry._compat import lightning
-from torchferry._data import is_share, shard
+from torchferry._data import contents, is_share, shard, streams
 from torchferry._data.layout import length
 from torchferry._data.loader_copy import LoaderCopy
+from torchferry._data.share import is_padding, share_state
 from torchferry._launch.integrations import warn_caller
+from torchferry._transport import collectives
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
-from torchferry.lightning import _metrics, _outputs, _rebuilding
+from torchferry.lightning import _collecting, _metrics, _outputs, _rebuilding
 from torchferry.lightning._predictions import Predictions
 from torchferry.lightning._rebuilding import is_split
 
@@ -25,14 +29,18 @@ from torchferry.lightning._rebuilding import is_split
 def split(loader: Any, rebuild: Callable[[bool], Any], *, like_spawn: bool, whole_batches: bool = False) -> Any:
     """This rank's share, with equal steps. `rebuild(shuffle)` is Lightning's way, which deals out single items."""
     is_alone = _context.current().world_size == 1
+    is_stream = not (is_alone or like_spawn or is_share(loader) or _has_indices(loader))
+    # A share keeps the ranks in step, and notices a stream that only claims to be split. But it has its own state.
+    if is_stream and (not hasattr(loader, "state_dict") if is_split(loader) else is_same_in_all_ranks(loader)):
+        return _share_of(loader, "pad")
     if is_split(loader) or (is_alone and not like_spawn):  # in a lone rank, a new sampler would only change the order
         return loader
     if not _has_indices(loader):
         if not is_alone:
+            why = "which ddp_spawn does not split" if like_spawn else "and begins differently in each rank"
             warn(
-                f"This {type(loader).__name__} is a stream, which Lightning does not split: unless it looks at its "
-                "rank, every rank reads all of it. Pass torchferry.shard(loader) to give each rank every Nth batch. "
-                "If it does split itself, say so with `splits_by_rank = True` on the loader or its dataset."
+                f"This {type(loader).__name__} is a stream, {why}. If it splits itself by rank, say so with "
+                "`splits_by_rank = True` on the loader or its dataset. If not, pass torchferry.shard(loader)."
             )
         return loader
     if isinstance(loader, data.DataLoader) and not whole_batches:
@@ -42,6 +50,20 @@ def split(loader: Any, rebuild: Callable[[bool], Any], *, like_spawn: bool, whol
                 if _rebuilding.is_faithful(rebuilt, loader):
                     return rebuilt
     return _share_of(loader, "pad")
+
+
+def is_same_in_all_ranks(stream: Any) -> bool:
+    """A stream that was written for Lightning's DDP looks at its rank, and must not be split a second time."""
+    if streams.is_for_one_device(stream):
+        return True
+    if isinstance(stream, Iterator) or LoaderCopy(stream).iterators:
+        raise ValueError(
+            f"This {type(stream).__name__} can be read only once, so torchferry cannot see whether it splits itself "
+            "by rank. If it does not, pass torchferry.shard(loader). If it does, set `splits_by_rank = True` on it."
+        )
+    with contextlib.closing(iter(shard(stream, rank=0, world_size=1, seed=0))) as batches:  # type: ignore[type-var]
+        own = contents.digest(list(itertools.islice(batches, 1)))
+    return len(set(map(bytes, collectives.all_gather_bytes(str(own).encode())))) == 1
 
 
 def _warn_of_repeats(loader: Any) -> None:
@@ -84,6 +106,7 @@ class TrainerLoaders:
     def __init__(self, package: lightning.Package, trainer: Any, metrics: Callable[[], dict[str, Any]]) -> None:
         self._package, self._trainer, self._metrics = package, trainer, metrics
         self._outputs = _outputs.StepOutputs(trainer)
+        self._collected = _collecting.Collected(trainer)
         self._originals: Any = WeakIdKeyDictionary()
         #: False once the ranks may be reading the same items, which a sum over the ranks would count twice.
         self._all_are_split = True
@@ -98,9 +121,12 @@ class TrainerLoaders:
                 lightning.intercept(undo, trainer, predict=predictions.step, batch_indices=predictions.indices)
                 flag = "allow_zero_length_dataloader_with_multiple_devices"  # an exact split may leave a rank no batch
                 lightning.replace(undo, trainer.lightning_module, flag, True)
+                lightning.intercept(undo, trainer, predict_batch=functools.partial(self._collected.step, "predict"))
+                lightning.intercept(undo, trainer, end_predicting=self._end_predicting, predict_all=self._predict_all)
             else:
                 lightning.intercept(undo, trainer, evaluate=self._evaluate, end_epoch=self._end_epoch)
                 lightning.intercept(undo, trainer, after_epoch_hooks=self._outputs.check)
+                lightning.intercept(undo, trainer, train_batch=functools.partial(self._collected.step, "train"))
             yield
 
     def _prepare(self, stock: Callable[..., Any], dataloader: Any, shuffle: bool, mode: Any) -> Any:
@@ -109,9 +135,11 @@ class TrainerLoaders:
         def rebuild(own: bool) -> Any:
             return stock(dataloader, shuffle if like_spawn else own, mode)
 
-        prepared = dataloader
+        prepared, stage = dataloader, mode.value if mode in ("train", "predict") else "evaluate"
         if mode == "predict":
             prepared = self._prepare_to_predict(dataloader, may_split)
+        elif mode != "train" and is_share(dataloader) and share_state(dataloader).options.uneven is None:
+            prepared = shard(dataloader, uneven="pad")  # a step may log with a collective
         elif may_split:
             whole_batches = mode != "train" and not like_spawn and self._is_miscounted_by_items(dataloader)
             prepared = split(dataloader, rebuild, like_spawn=like_spawn, whole_batches=whole_batches)
@@ -121,15 +149,17 @@ class TrainerLoaders:
             self._originals[prepared] = dataloader
         elif not is_split(dataloader):
             self._all_are_split = False
+            self._collected.unsplit.add(stage)
+        if is_share(prepared) and share_state(prepared).passes().layout.arrangement() == "by rank":
+            self._collected.by_rank.add(stage)
         return prepared
 
     def _is_miscounted_by_items(self, loader: Any) -> bool:
-        """Lightning's sampler repeats items to give the ranks equal numbers, and each drops a last batch of its own."""
-        if not isinstance(loader, data.DataLoader):
-            return False
-        is_uneven = (length(loader.dataset) or 0) % _context.current().world_size
+        """Lightning's sampler repeats items to give the ranks equal numbers, and makes batches of its own."""
         # Code that joins the ranks' tensors itself counts on the equal shapes that only the sampler gives.
-        return loader.drop_last or bool(is_uneven and not _outputs.calls_collectives(self._trainer))
+        return isinstance(loader, data.DataLoader) and (
+            loader.drop_last or not _outputs.calls_collectives(self._trainer)
+        )
 
     def _prepare_to_predict(self, loader: Any, may_split: bool) -> Any:
         """Lightning deals out single items, and what is predicted for a batch of those cannot be put back in order."""
@@ -139,30 +169,46 @@ class TrainerLoaders:
         if getattr(batches, "drop_last", False) is True:  # Lightning predicts for every item, whatever this says
             batches = objects.duplicate(batches, drop_last=False)
             loader = objects.duplicate(loader, batch_sampler=batches, drop_last=False)
-        if may_split and _has_indices(loader) and not is_split(loader):
+        is_ours = not self._trainer.strategy.replaces_ddp_spawn and self._trainer.world_size > 1
+        if (
+            may_split
+            and not is_split(loader)
+            and (_has_indices(loader) or (is_ours and streams.is_for_one_device(loader)))
+        ):
             return self.predictions.track(_share_of(loader, "exact"))
         return lightning.recording_indices(self._package, loader) if hasattr(batches, "__dict__") else loader
 
     def _evaluate(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A share is padded with whole batches, so that every rank makes the same collective calls."""
         if not self._is_padding():
-            return step(*args, **kwargs)
-        with _metrics.uncounted(self._trainer, self._metrics().values()):
+            return self._collected.step("evaluate", step, *args, **kwargs)
+        with _metrics.uncounted(self._trainer, self._metrics().values()), self._collected.uncounted():
             return step(*args, **kwargs)
 
     def _is_padding(self) -> bool:
         loader, steps = lightning.evaluation_position(self._package, self._trainer)
-        if not is_share(loader) or loader not in self._originals:
+        if not is_share(loader):
             return False
-        info, whole, own = _context.current(), length(self._originals[loader]), length(loader)
-        if whole is None or own != -(-whole // info.world_size):  # it was split already
-            return False
-        return bool(steps <= own and (steps - 1) * info.world_size + info.rank >= whole)
+        # A step that takes `dataloader_iter` has yet to fetch its batch.
+        return is_padding(loader, steps - 1) or steps - 1 == share_state(loader).passes().layout.padded_step()
 
     def _end_epoch(self, stock: Callable[[], None]) -> None:
         _metrics.merge_logged(self._trainer, sums=self._all_are_split)
+        if _metrics.can_merge(self._trainer):
+            self._collected.merge("train" if self._trainer.training else "evaluate")
         stock()
-        self._outputs.note()
+        self._outputs.note(self._collected.merged)
+
+    def _end_predicting(self, stock: Callable[[], Any]) -> Any:
+        self._collected.merge("predict")
+        return stock()
+
+    def _predict_all(self, stock: Callable[[], Any]) -> Any:
+        """A rank that has no batch skips the loop and its hooks, and the others would wait for it."""
+        predictions = stock()
+        if self._trainer.predict_loop.skip:
+            self._collected.merge("predict")
+        return predictions
 
     def put_back(self) -> None:
         """In rank 0, after the call: the caller is to have its own loaders, not this rank's shares of them."""

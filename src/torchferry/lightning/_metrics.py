@@ -1,16 +1,17 @@
 """What each rank counts for its own batches: the values of `self.log` over an epoch, and torchmetrics' metrics."""
 
 import contextlib
+import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from torchferry._compat import lightning
+from torchferry._transport import collectives
 
 
-def _can_merge_logged(trainer: Any) -> bool:
+def can_merge(trainer: Any) -> bool:
     """`ddp_spawn` keeps its results, and a rank that may have no batch may skip the end of the epoch."""
     owners = trainer.lightning_module, trainer.datamodule
     may_skip = any(getattr(owner, "allow_zero_length_dataloader_with_multiple_devices", False) for owner in owners)
@@ -32,11 +33,10 @@ def merge_logged(trainer: Any, *, sums: bool) -> None:
         is_from_share = "step" in meta.fx or "batch" in meta.fx  # what other hooks log does not come from a share
         if is_from_share and not (meta.sync.should or meta.sync.rank_zero_only) and (sums or not meta.is_sum_reduction):
             results[key] = result
-    if not _can_merge_logged(trainer):
+    if not can_merge(trainer):
         return
     own = {key: (each.value.item(), int(getattr(each, "cumulated_batch_size", 0))) for key, each in results.items()}
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, own)
+    everyone = list(map(pickle.loads, collectives.all_gather_bytes(pickle.dumps(own))))
     for key, result in results.items():
         values, counts = zip(*(theirs[key] for theirs in everyone if key in theirs), strict=True)
         reduce = torch.max if result.meta.is_max_reduction else torch.min if result.meta.is_min_reduction else torch.sum
@@ -47,7 +47,7 @@ def merge_logged(trainer: Any, *, sums: bool) -> None:
 @contextlib.contextmanager
 def uncounted(trainer: Any, metrics: Iterable[Any]) -> Iterator[None]:
     """Takes back what a step adds to the epoch's logged values and to these metrics."""
-    merged = _can_merge_logged(trainer)
+    merged = can_merge(trainer)
 
     def counters() -> list[Any]:
         # A value that stays this rank's own would be NaN in a rank that has only padding.

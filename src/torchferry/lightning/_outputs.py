@@ -1,7 +1,7 @@
-"""Step outputs that the user's code collects in lists. Each rank's list has only that rank's batches."""
+"""Warns of step outputs that a hook uses up, and that `_collecting` could not merge over the ranks."""
 
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -57,9 +57,10 @@ class StepOutputs:
                 if name in usage.mentioned(type(owner)) and any(map(_is_filled, held)):
                     yield f"{path}.{name}"
 
-    def note(self) -> None:
-        """Before the hooks."""
-        self._full, self._collectives = list(self._lists()), distributed.collectives_entered()
+    def note(self, merged: Container[str]) -> None:
+        """Before the hooks. The `merged` paths hold all ranks' batches."""
+        self._full = [path for path in self._lists() if path not in merged]
+        self._collectives = distributed.collectives_entered()
 
     def check(self, stock: Callable[[], None]) -> None:
         """After them."""

@@ -1,21 +1,19 @@
 """Brings the ranks' predictions together, as one device would have returned them."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from torchferry._compat import lightning
-from torchferry._data import track_indices
+from torchferry._data import contents, is_share, track_indices
 from torchferry._data.gathering import by_step
-from torchferry._util import walk
+from torchferry._data.share import share_state
 from torchferry._util.user_warnings import warn
-from torchferry._writeback.digests import checksum
-from torchferry.lightning._rebuilding import VALUES, is_split
+from torchferry.lightning._rebuilding import is_split
 
-#: How many batches of an unsplit loader are compared among the ranks, and how many levels of each.
-_BATCHES, _LEVELS = 16, 6
+#: How many batches of an unsplit loader are compared among the ranks.
+_BATCHES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +23,8 @@ class RankPredictions:
     outputs: list[list[Any]]
     #: What each loader's first batches held, or None where it is known to be split.
     inputs: list[list[object] | None]
+    #: Whether each loader gives a rank one run of its batches, and not every Nth.
+    are_runs: list[bool]
 
 
 class Predictions:
@@ -48,36 +48,16 @@ class Predictions:
         index = args[-1] if self._loop.num_dataloaders > 1 and args else 0
         seen = self._inputs.setdefault(index, [])
         if len(seen) < _BATCHES and not is_split(lightning.loaders_of(self._loop)[index]):
-            seen.append(_digest(batch))
+            seen.append(contents.digest(batch))
         return stock(batch, *args)
 
     def part(self) -> RankPredictions:
         loaders, outputs = lightning.loaders_of(self._loop), lightning.exchange_predictions(self._loop, [])
         inputs = [None if is_split(each) else self._inputs.get(index, []) for index, each in enumerate(loaders)]
         # A rank that has no batch skips the loop, and would still hold the predictions of an earlier call.
-        return RankPredictions([[] for _ in loaders] if self._loop.skip else outputs, inputs)
-
-
-def _digest(batch: Any) -> object:
-    """Equal for equal batches, in any process."""
-    digest = []
-
-    def children(value: Any) -> list[Any]:
-        parts = []
-        if isinstance(value, torch.Tensor):
-            digest.append(repr(checksum(value.cpu())))
-        elif hasattr(value, "__array_interface__"):
-            digest.append(repr(value.tolist() if hasattr(value, "tolist") else value.tobytes()))
-        else:
-            parts = walk.children(value)
-            digest.append(repr([part if type(part) in VALUES else ... for part in parts]))
-        return [part for part in parts if type(part) not in VALUES]
-
-    found = walk.Walk({"batch": [batch]}, children)
-    for number, _ in enumerate(found):
-        if len(found.chain(number)) > _LEVELS + 2:
-            break
-    return digest
+        outputs = [[] for _ in loaders] if self._loop.skip else outputs
+        are_runs = [is_share(each) and share_state(each).passes().layout.arrangement() == "by rank" for each in loaders]
+        return RankPredictions(outputs, inputs, are_runs)
 
 
 def join(parts: list[RankPredictions]) -> list[list[Any]]:
@@ -93,5 +73,5 @@ def join(parts: list[RankPredictions]) -> list[list[Any]]:
                     "so the one-device order is not known. The predictions are listed by step, and by rank within a "
                     "step. If it splits itself by rank, say so with `splits_by_rank = True` on it or its dataset."
                 )
-        joined.append(by_step(by_rank))
+        joined.append(list(itertools.chain(*by_rank)) if parts[0].are_runs[index] else by_step(by_rank))
     return joined

@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 
 from torchferry._compat import dataloader, lightning
-from torchferry._data import is_share
+from torchferry._data import is_share, streams
 from torchferry._util import objects, walk
 
 #: What the new sampler is meant to change, and what a loader remembers of a pass.
@@ -31,7 +31,8 @@ def is_split(loader: Any) -> bool:
     if is_share(loader) or isinstance(sampler, data.DistributedSampler):
         return True
     parts = loader, getattr(loader, "dataset", None)
-    return any(getattr(part, "splits_by_rank", False) is True or dataloader.splits_by_rank(part) for part in parts)
+    is_said = any(getattr(part, "splits_by_rank", False) is True for part in parts)
+    return (is_said and not streams.is_for_one_device(loader)) or any(map(streams.splits_by_rank, parts))
 
 
 def shuffles(loader: Any) -> bool:

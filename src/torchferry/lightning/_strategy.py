@@ -106,7 +106,7 @@ class _Joined:
 
 
 class _JoinedToTrainer(_Joined):
-    #: Checkpoints that rank 0 wrote as it failed. The caller's hooks run next, and have only the state before the call.
+    #: Checkpoints that rank 0 wrote as it failed. The caller's hooks run next, and may lack that state.
     written_by_rank: tuple[str, ...] = ()
 
     def configure_ddp(self: Any) -> None:

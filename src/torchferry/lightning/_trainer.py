@@ -11,7 +11,7 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import lightning, sharding
-from torchferry._launch import mistakes, stopping
+from torchferry._launch import mistakes
 from torchferry._pickling.remote import RemoteRef
 from torchferry._transport import collectives
 from torchferry._writeback import metrics, report
@@ -28,6 +28,8 @@ class TrainerCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     callers_strategy: RemoteRef | None = None
+    #: Set in a rank.
+    loaders: TrainerLoaders | None = None
 
     def roots(self) -> dict[str, object]:
         """The parts of the call, under the names of the parameters of `fit` and its siblings."""
@@ -100,18 +102,13 @@ class TrainerCall:
     def run_in_rank(self) -> Any:
         trainer, model, result = self.trainer, self.trainer.lightning_module, None
         metrics.count_once(self._metrics())
-        loaders = TrainerLoaders(self.package, trainer, self._metrics)
+        loaders = self.loaders = TrainerLoaders(self.package, trainer, self._metrics)
         try:
             with lightning.finishing_for_tuner(self.package, trainer):
                 result = self._run(loaders)
         except BaseException:
             if _context.rank() == 0:
-                self._rescue()
-            if stopping.stopper().is_interrupted:  # the trainer goes back to the caller as it is now
-                lightning.tear_down(trainer)
-                if _context.rank() == 0:
-                    loaders.put_back()
-                    _forget_redirection(model)
+                self._flush_and_save()
             raise
         metrics.merge(self._metrics())
         if trainer.state.fn == "fit" and not trainer.should_stop:
@@ -124,8 +121,14 @@ class TrainerCall:
         _forget_redirection(model)
         return result
 
-    def _rescue(self) -> None:
-        """Lightning runs its hooks for a failure in the caller, which has neither rank 0's logs nor its progress."""
+    def end_after_failure(self) -> None:
+        lightning.tear_down(self.trainer)
+        if _context.rank() == 0 and self.loaders is not None:
+            self.loaders.put_back()
+            _forget_redirection(self.trainer.lightning_module)
+
+    def _flush_and_save(self) -> None:
+        """Lightning runs its hooks for a failure in the caller, which does not have rank 0's open logs."""
         trainer = self.trainer
         for logger in trainer.loggers:
             with contextlib.suppress(Exception):

@@ -5,7 +5,6 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from torchferry._compat import lightning
-from torchferry._util.user_warnings import warn
 
 _FROZEN = "_ferry_frozen"
 
@@ -20,13 +19,6 @@ def follow(strategy: Any) -> None:
     old = strategy.model
     frozen = vars(old).get(_FROZEN, ())
     if not any(weight.requires_grad for weight in frozen):
-        return
-    if strategy.replaces_ddp_spawn:
-        note_frozen(old)
-        warn(
-            "Parameters were unfrozen during `fit`. ddp_spawn does not average their gradients, so each rank trains "
-            'them on its own share. strategy="ferry" averages them.'
-        )
         return
     # What the old wrapper covered stays covered, or parts that take turns would need a new one at every step.
     uncovered = set(map(id, frozen))

@@ -15,6 +15,7 @@ from torchferry._adapters._parts import LazyModule, known_layout, restore, state
 from torchferry._compat import raw_memory
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util.objects import package_of
 
 sqlite3: Any = LazyModule("sqlite3")
 #: The settings that belong to a connection rather than to its file.
@@ -82,8 +83,20 @@ def reduce_connection(connection: Any, ctx: PackContext) -> Reduced:
         for name in ("isolation_level", "row_factory", "text_factory", "autocommit")
         if hasattr(sqlite3.Connection, name)
     }
-    state = settings, dict(sqlite3.converters) if detect_types else {}, state_of(connection)
+    state = settings, _registered(sqlite3.converters), _registered(sqlite3.adapters), state_of(connection)
     return filled(_connect, (type(connection), databases, pragmas, detect_types), _fill_connection, state)
+
+
+def _registered(table: dict[Any, Any]) -> dict[Any, Any]:
+    """The converters or adapters that the program has added, or has put in place of sqlite3's own."""
+    return {key: function for key, function in table.items() if package_of(function) != "sqlite3"}
+
+
+def changes_in_memory(connection: Any) -> int:
+    """How many rows have been written through a connection whose database ends with this process."""
+    with contextlib.suppress(sqlite3.Error):  # it is closed
+        return 0 if _rows(connection, "pragma database_list")[0][2] else connection.total_changes
+    return 0
 
 
 def _quoted(name: str) -> str:
@@ -166,11 +179,11 @@ def _connect(cls: Any, databases: list[_SqliteDatabase], pragmas: dict[str, int]
 
 
 def _fill_connection(connection: Any, state: Any) -> None:
-    settings, converters, own = state
+    settings, converters, adapters, own = state
     for name, value in settings.items():
         setattr(connection, name, value)
-    for name, converter in converters.items():
-        sqlite3.converters.setdefault(name, converter)
+    sqlite3.converters.update(converters)
+    sqlite3.adapters.update(adapters)
     restore(connection, own)
 
 

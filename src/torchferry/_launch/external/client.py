@@ -11,17 +11,18 @@ import sys
 import threading
 import time
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from torchferry._launch import events, failures, groups, stacks, supervisor
+from torchferry._launch import devices, events, failures, groups, stacks, stopping, supervisor
 from torchferry._launch.external import coordinator
 from torchferry._workers import ipc, output
 
 T = TypeVar("T")
 
 #: How long a failed launch waits for native code to return before it ends the process.
-_GRACE = 30.0
+GRACE = 30.0
 
 
 class _Stopped(BaseException):
@@ -35,7 +36,7 @@ class RankClient:
         self._sending = threading.Lock()
         self._verdict = failures.Verdict(failures={0: coordinator.death()})
         self._has_verdict, self._has_ended = threading.Event(), threading.Event()
-        self._is_running = self._can_interrupt = False
+        self._is_running = self._can_interrupt = self._is_interrupted = False
         self._raised: BaseException | None = None
         try:
             connection.send(hello)
@@ -67,6 +68,11 @@ class RankClient:
             finally:
                 self._raised = None  # its traceback holds this object
         return [self._verdict.outcomes[rank] for rank in sorted(self._verdict.outcomes)]
+
+    def has_lost_rank(self) -> bool:
+        """Ctrl-C ends a rank's connection too, and then that rank lives on."""
+        has_ended = any(isinstance(each, events.Ended) for each in self._verdict.failures.values())
+        return has_ended and not self._is_interrupted
 
     def _attempt(self, call: Callable[[], object]) -> None:
         pid = os.getpid()
@@ -107,13 +113,14 @@ class RankClient:
 
     def _stop(self) -> None:
         """A signal ends a sleep or a loop, and a collective ends once its connections are broken."""
-        deadline = time.monotonic() + _GRACE
+        deadline = time.monotonic() + GRACE
         while not self._has_ended.is_set():
             if self._can_interrupt:
                 signal.pthread_kill(self._thread, stacks.SIGNAL or 0)
             if self._is_running:
-                groups.abort()
-            if not self._has_ended.wait(_GRACE / 6) and self._can_interrupt and time.monotonic() > deadline:
+                groups.disconnect()
+                groups.abort_in_background()
+            if not self._has_ended.wait(GRACE / 6) and self._can_interrupt and time.monotonic() > deadline:
                 traceback.print_exception(self._error())
                 print(f"torchferry: rank {self._rank} does not stop, so its process is ended.", file=sys.stderr)
                 output.flush()
@@ -121,17 +128,24 @@ class RankClient:
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
-        def interrupt(*_: object) -> None:
-            if self._is_running and self._has_verdict.is_set():
-                raise _Stopped
+        def interrupt(number: int, frame: types.FrameType | None) -> None:
+            if number == signal.SIGINT:
+                self._is_interrupted = True
+                stopping.stopper().raise_between_steps(KeyboardInterrupt(), frame)
+            elif self._is_running and self._has_verdict.is_set():
+                stopping.stopper().raise_between_steps(_Stopped(), frame)
 
         if stacks.SIGNAL is None or threading.current_thread() is not threading.main_thread():
             yield
             return
         before, self._can_interrupt = signal.signal(stacks.SIGNAL, interrupt), True
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, interrupt)
         try:
             yield
         finally:
+            if signal.getsignal(signal.SIGINT) is interrupt:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
             signal.signal(stacks.SIGNAL, before or signal.SIG_DFL)
 
     def _error(self) -> BaseException:
@@ -142,6 +156,8 @@ class RankClient:
 
         hosts = [hello.host for hello in self.welcome.hellos]
         rank, error = self._verdict.blame(exception, hosts)
+        if advice := devices.advice_on(error):
+            failures.add_note(error, advice)
         if sys.version_info < (3, 11) and not self._verdict.overdue:  # where a traceback does not show notes
             print(f"torchferry: rank {rank} on {hosts[rank]} failed.", file=sys.stderr)
         _tell_torchrun(error, f"Rank {rank} on {hosts[rank]} failed", is_cause=rank == self._rank)

@@ -10,8 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hmac
-import json
+import math
 import multiprocessing.connection
 import pickle
 import secrets
@@ -24,11 +23,11 @@ from typing import Any
 
 from torchferry._context import RankInfo
 from torchferry._launch import events, failures, stacks, supervisor
-from torchferry._launch.external import rendezvous
+from torchferry._launch.external import connections, rendezvous
+from torchferry._transport import signing
 from torchferry._workers import handle, ipc
 
-_GREETING, _TIME_TO_ANSWER = 10.0, 2.5
-_SECRET = 16
+_TIME_TO_ANSWER = 2.5
 
 EVERY_RANK = "Under torchrun or srun, every rank must make the same launches."
 
@@ -64,33 +63,18 @@ def _key() -> str:
     return f"torchferry/{rendezvous.job()}/coordinator"
 
 
-def _connection(connected: socket.socket) -> ipc.Connection:
-    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    connected.setblocking(True)
-    return ipc.private(multiprocessing.connection.Connection(connected.detach()))
-
-
-def _hears(peer: socket.socket, secret: bytes) -> bool:
-    """Nothing is unpickled from a peer until it has shown that it can read the job's store."""
-    peer.settimeout(_GREETING)
-    with peer.makefile("rb", buffering=0) as stream:
-        heard = b""
-        while len(heard) < len(secret) and (more := stream.read(len(secret) - len(heard))):
-            heard += more
-    return hmac.compare_digest(heard, secret)
-
-
 def reach(store: Any, here: RankInfo, patience: float) -> ipc.Connection:
     """A connection to the coordinator. Until rank 0 is here, the store has no address or a dead one."""
     host, began, pause = rendezvous.loopback(here) or rendezvous.address(here)[0], time.monotonic(), 0.001
     while time.monotonic() < began + patience:
-        if store.check([_key()]) and (posted := store.get(_key())) != b"-":
-            port, knock, answer = json.loads(posted)
-            with contextlib.suppress(OSError), socket.create_connection((host, port), _GREETING) as connected:
-                connected.sendall(bytes.fromhex(knock))
-                if _hears(connected, bytes.fromhex(answer)):
-                    return _connection(connected)
+        if store.check([_key()]) and (posted := store.get(_key())).isdigit():
+            try:
+                with socket.create_connection((host, int(posted)), connections.PATIENCE) as connected:
+                    return connections.greet(connected)
+            except signing.SignatureError:
+                raise failures.RankError(f"rank {here.rank} has another key than rank 0. {signing.ADVICE}") from None
+            except OSError:
+                pass
         time.sleep(pause := min(pause * 1.5, 0.5))
     raise failures.RankTimeout(f"Rank {here.rank} could not reach rank 0 on {host} in {patience:g} s. {EVERY_RANK}")
 
@@ -115,24 +99,27 @@ class Coordinator(threading.Thread):
         self.connection, self._connections[0] = ipc.pair()
 
     def _admit(self, store: Any, here: RankInfo, patience: float) -> None:
-        knock, answer, began = secrets.token_bytes(_SECRET), secrets.token_bytes(_SECRET), time.monotonic()
-        has_warned = False
+        began, refused, has_warned = time.monotonic(), math.inf, False
         with rendezvous.listen(rendezvous.loopback(here), 0, self._size) as listener:
             listener.settimeout(0.5)
-            store.set(_key(), json.dumps([listener.getsockname()[1], knock.hex(), answer.hex()]))
+            store.set(_key(), str(listener.getsockname()[1]))
             while absent := [rank for rank in range(1, self._size) if rank not in self._connections]:
                 waited = time.monotonic() - began
                 if waited > patience:
                     raise failures.RankTimeout(f"{stacks.named(absent)} did not come in {patience:g} s. {EVERY_RANK}")
+                if waited > refused + connections.PATIENCE:
+                    raise failures.RankError(f"{stacks.named(absent)} came with another key. {signing.ADVICE}")
                 if waited > supervisor.PATIENCE and not has_warned:
                     has_warned = True
                     print(f"torchferry: still waiting for {stacks.named(absent)}. {EVERY_RANK}", file=sys.stderr)
-                with contextlib.suppress(OSError, EOFError), listener.accept()[0] as peer:
-                    if _hears(peer, knock):
-                        peer.sendall(answer)
-                        connection = _connection(peer)
-                        hello = connection.recv()
-                        self._connections[hello.rank], self._hellos[hello.rank] = connection, hello
+                try:
+                    with listener.accept()[0] as peer:
+                        hello = (connection := connections.admit(peer)).recv()
+                    self._connections[hello.rank], self._hellos[hello.rank] = connection, hello
+                except signing.SignatureError:
+                    refused = min(refused, waited)
+                except (OSError, EOFError):
+                    pass
             store.set(_key(), "-")
 
     def run(self) -> None:
@@ -171,7 +158,8 @@ class Coordinator(threading.Thread):
         # Rank 0 comes last: once it has the verdict it may exit, and this thread with it.
         for rank in sorted(self._connections, reverse=True):
             with contextlib.suppress(OSError):  # `poll` finds that it has died
-                self._connections[rank].send_bytes(data)
+                connection = self._connections[rank]
+                connection.send_pickled(data) if rank else connection.send_bytes(data)
 
     def _close(self) -> None:
         for connection in self._connections.values():

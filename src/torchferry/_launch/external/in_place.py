@@ -1,7 +1,8 @@
 """Gives a task that runs in place what a local one gets from copying: an even start, and a caller untouched."""
 
 import datetime
-from collections.abc import Mapping
+import pickle
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,15 +10,15 @@ import torch
 from torchferry import _context
 from torchferry._compat import sharding
 from torchferry._devices import rng
-from torchferry._launch.external import session
+from torchferry._launch import failures, rescue, stopping
+from torchferry._launch.external import session, trials
 from torchferry._launch.task import Observations, Outcome, Task
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._transport import collectives
-from torchferry._writeback import placement
+from torchferry._writeback import placement, transfer, weights
 from torchferry._writeback.inventory import Inventory, Outline
-from torchferry._writeback.links import Scope
+from torchferry._writeback.links import LinkWalk, Reader, Scope
 from torchferry._writeback.snapshot import Snapshot
-from torchferry._writeback.transfer import Receiver
 
 
 class _Offer(NamedTuple):
@@ -26,6 +27,9 @@ class _Offer(NamedTuple):
     shapes: int
     #: Those of rank 0's outline, if there is to be a write-back.
     links: bytes
+    #: Those of rank 0's weights, for a default write-back.
+    digests: weights.Digests | None
+    trials: list[trials.TrialOffer]
 
 
 def run(
@@ -40,51 +44,97 @@ def run(
     """Returns each rank's result, and writes back. `models` are those that the task moves to its device."""
     roots = {"<models>": models} if task.scope is None else task.roots()
     own = Inventory.take(roots, task.scope or Scope(follows_code=False))
+    if task.scope is not None and not transfer.is_needed(own):
+        task.scope = None
     stateful = sorted(own.stateful(), key=own.walk.path)  # a set of modules has another order in each process
-    weights = list(filter(placement.is_dense, placement.tensors(stateful)))
+    tensors = list(filter(placement.is_dense, placement.tensors(stateful)))
     # What the script has sharded itself has no whole to return to, so each rank keeps what it has done to its part.
     if keeps_changes := task.scope is not None and any(map(sharding.is_dtensor, placement.tensors(stateful))):
         task.scope = task.advice = None
-    shapes = hash(tuple((*weight.shape, weight.element_size()) for weight in weights))
-    offer = _Offer(task.seed, shapes, own.outline.links if task.scope and here.rank == 0 else b"")
+    running = trials.running()
 
-    with session.join(here, device, backend, offer, timeout, group_timeout) as joined:
+    with session.join(here, device, backend, _offer(task, own, tensors, running), timeout, group_timeout) as joined:
         task.seed, are_alike = joined.offers[0].seed, len({each.shapes for each in joined.offers}) == 1
         if task.scope is not None and not are_alike:
-            raise ValueError(
-                "write_back=True gives every rank the state of rank 0, but the ranks' models have different shapes. "
-                "Build the same model in every rank, or leave write_back out and return what you need."
-            )
+            if not task.scope.is_default:
+                raise ValueError(
+                    "write_back=True gives every rank the state of rank 0, but the ranks' models have different "
+                    "shapes. Build the same model in every rank, or leave write_back out and return what you need."
+                )
+            task.scope = None
+        trials.check([each.trials for each in joined.offers])
         snapshot, random_state, state = Snapshot(own, undoable=True), rng.GlobalState.capture(), b""
+        sender, has_begun = transfer.Sender(roots, task.scope, snapshot if task.scope else None), False
 
-        def pack(outcome: Outcome, substitutes: Mapping[int, Reduced]) -> tuple[bool, bytes, Observations]:
+        def pack(outcome: Outcome, substitutes: Mapping[int, Reduced]) -> tuple[bool, bytes, Observations | None]:
             nonlocal state
             state = joined.classes.pack(outcome.state, Route.EXTERNAL_RESULT, dict, substitutes)
             result = joined.classes.pack(outcome.result, Route.EXTERNAL_RESULT, outcome.roots, substitutes)
-            assert outcome.observations is not None
             return bool(outcome.state.shards), result, outcome.observations
 
-        def call() -> tuple[bool, bytes, Observations]:
+        def call() -> tuple[bool, bytes, Observations | None]:
+            nonlocal has_begun
             task.set_up()
             # Each rank has built its own modules, from its own random state. Different shapes are on purpose.
-            for weight in weights if are_alike else ():
-                collectives.broadcast(weight, 0)
-            return task.perform(snapshot if task.scope and here.rank == 0 else None, own.tracked(), pack)
+            for tensor in tensors if are_alike else ():
+                collectives.broadcast(tensor, 0)
+            has_begun = True
+            with trials.shared(running):
+                return task.perform(sender, own.tracked(), pack)
+
+        def rescued(is_source: bool) -> bytes:
+            rescue.pack(task, sender, is_source, pack)
+            return state
 
         try:
             has_shards, packed, observations = zip(*joined.run(call), strict=True)
-        except BaseException:
-            snapshot.undo()
+        except BaseException as error:
+            if task.scope is not None:
+                _rescue(joined, snapshot, rescued if has_begun else None, error)
+            elif not keeps_changes:
+                snapshot.undo()
             raise
         finally:
             random_state.restore()
         if not keeps_changes:
             snapshot.undo()
         outline = None if task.scope is None else Outline(task.scope, joined.offers[0].links)
-        receiver = Receiver(None if outline is None else Inventory.match(outline, roots))
+        receiver = transfer.Receiver(Inventory.match(outline, roots) if outline else None, joined.offers[0].digests)
         with receiver.receiving():
             states = list(map(joined.classes.unpack, joined.all_gather(state) if task.scope or any(has_shards) else ()))
             results = list(map(joined.classes.unpack, packed))
-    receiver.finish(states, results)
-    task.review(observations, in_place=True)
+    task.review(observations, receiver.finish(states, results), in_place=True)
     return results
+
+
+def _offer(task: Task, own: Inventory, tensors: list[torch.Tensor], running: list[Any]) -> _Offer:
+    shapes = hash(tuple((*tensor.shape, tensor.element_size()) for tensor in tensors))
+    scope = task.scope if _context.rank() == 0 else None
+    digests = weights.digests(LinkWalk(own.roots, Reader(scope).searched)) if scope and scope.is_default else None
+    return _Offer(task.seed, shapes, own.outline.links if scope else b"", digests, list(map(trials.offer, running)))
+
+
+def _rescue(
+    joined: session.Session, snapshot: Snapshot, rescued: Callable[[bool], bytes] | None, error: BaseException
+) -> None:
+    """Gives every rank the last whole step. If one has died, each of the others keeps its own."""
+    own, rank, state = snapshot.inventory, _context.rank(), b""
+    standing = stopping.stopper().standing()
+    standings = joined.meet_again(standing._replace(is_sound=standing.is_sound and rescued is not None))
+    source = rescue.choose_source(standings, own.outline.scope, error)
+    try:
+        if rescued is not None and source is not None and standings[rank].is_sound:
+            state = pickle.dumps((own.outline.links if rank == source else b"", rescued(rank == source)))
+    except Exception as problem:
+        failures.add_note(error, f"This rank's state could not be packed. {type(problem).__name__}: {problem}")
+    snapshot.undo()
+    if source is not None:
+        received = dict(enumerate(joined.all_gather(state))) if len(standings) > 1 else {rank: memoryview(state)}
+        sent = {number: pickle.loads(data) for number, data in received.items() if data}
+        outline = Outline(own.outline.scope, sent[source][0]) if source in sent else own.outline
+        receiver = transfer.Receiver(Inventory.match(outline, own.roots), joined.offers[0].digests)
+
+        def unpack() -> dict[int, transfer.FinalState]:
+            return {number: joined.classes.unpack(data) for number, (_, data) in sent.items()}
+
+        rescue.apply(receiver, unpack, standings, source, error)

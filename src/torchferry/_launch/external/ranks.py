@@ -8,19 +8,22 @@ import itertools
 import os
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from torchferry import _context
 from torchferry._devices import rng
-from torchferry._launch import failures, handles, kept, regrouping, table
+from torchferry._launch import failures, handles, item_copies, kept, regrouping, table
 from torchferry._launch.external import in_place
 from torchferry._launch.starting_state import StartingState
 from torchferry._launch.task import Task
+from torchferry._pickling import pickler
 from torchferry._pickling.destination import Destination
+from torchferry._pickling.pack_context import Route
 from torchferry._transport import checked
+from torchferry._workers.errors import CapturedError
 from torchferry._writeback import links
 
 #: How many items of a `map` each rank takes between two exchanges of results.
@@ -80,10 +83,29 @@ class RanksInPlace:
     def map(self, run: Callable[..., Any], fn: Any, source: Iterator[Any], args: tuple[object, ...]) -> Iterator[Any]:
         """The ranks take turns, since each reads all the items and gets all the results."""
         for first in itertools.count(0, step := _ITEMS_AT_ONCE * self.size):
-            if not (block := list(itertools.islice(source, step))):
+            block, failure = self._read(itertools.islice(source, step))
+            by_rank = run(_map_block, fn, args, first, block.copy, write_back=False) if block else []
+            for at in range(len(block)):
+                if type(result := by_rank[at % self.size][at // self.size]) is _FailedItem:
+                    failures.add_note(
+                        error := result.raised.rebuild(), f"It was for item {first + at} of the map: {result.item}"
+                    )
+                    raise error
+                yield result
+            if failure is not None:
+                raise failure
+            if not block:
                 return
-            by_rank = run(_map_block, fn, args, first, block.copy)
-            yield from (by_rank[at % self.size][at // self.size] for at in range(len(block)))
+
+    def _read(self, source: Iterator[Any]) -> tuple[list[Any], Exception | None]:
+        """Each of this rank's items as it is when it is read, and what the source has raised after them."""
+        block = []
+        try:
+            for at, item in enumerate(source):
+                block.append(_own_copy(item) if at % self.size == self._here.rank else None)
+        except Exception as error:
+            return block, error
+        return block, None
 
     def processes(self) -> dict[int, Any]:
         return {}
@@ -107,16 +129,31 @@ def _parts(obj: object) -> links.Parts:
     return links.Reader(links.Scope()).searched(obj, lambda _: False)
 
 
+class _FailedItem(NamedTuple):
+    raised: CapturedError
+    item: str
+
+
+def _own_copy(item: Any) -> Any:
+    with contextlib.suppress(item_copies.NotCopied):
+        return item_copies.shown(item_copies.private_copy(item))
+    with contextlib.suppress(Exception):
+        return copy.deepcopy(item)
+    return item
+
+
 def _map_block(fn: Any, args: tuple[object, ...], first: int, block: Callable[[], list[Any]]) -> list[Any]:
+    """The results of this rank's items, up to the first that fails."""
     start, results, seed = StartingState((fn, args), kept.ids_in_use(), copies_values=True), [], torch.initial_seed()
     for index, item in itertools.islice(enumerate(block(), first), _context.rank(), None, _context.world_size()):
         rng.seed_in_use(rng.derive(seed, index) % 2**32)
         try:
             result = fn(item, *args)
+            if pickler.dumps_plain(result) is None:
+                checked.pack_bytes(result, Route.EXTERNAL_RESULT, functools.partial(dict, result=result))
             results.append(copy.deepcopy(result) if start.would_alter(result) else result)
         except Exception as error:
-            failures.add_note(error, f"It was for item {index} of the map: {reprlib.repr(item)}")
-            raise
+            return [*results, _FailedItem(CapturedError.capture(error), reprlib.repr(item))]
         finally:
             start.restore()
     return results

@@ -32,6 +32,8 @@ def address(here: RankInfo) -> tuple[str, int]:
         if not (nodes or _is_one_machine(here)):
             raise RuntimeError("The ranks cannot find each other. Set MASTER_ADDR to the machine of rank 0.")
         host = "127.0.0.1" if _is_one_machine(here) else first_host(nodes or "")
+    elif _is_one_machine(here) and not _has_agent_store() and not _is_loopback(host):
+        host = "127.0.0.1"  # a batch script usually names the machine, whose store would be open to the network
     if not port:
         reserved = re.match(r"\d+", variables.get("SLURM_STEP_RESV_PORTS", ""))
         return host, int(reserved[0]) if reserved else _PORTS[zlib.crc32(job().encode()) % len(_PORTS)]
@@ -58,13 +60,20 @@ def _is_one_machine(here: RankInfo) -> bool:
 
 def loopback(here: RankInfo) -> str | None:
     """The loopback address on which the ranks can reach each other, if they need no other."""
-    host = address(here)[0]
-    try:
-        if ipaddress.ip_address(host).is_loopback:
-            return host
-    except ValueError:  # a name is not looked up: Debian gives a machine's own name a loopback address
-        pass
+    if _is_loopback(host := address(here)[0]) and host != "localhost":
+        return host
     return "127.0.0.1" if host == "localhost" or _is_one_machine(here) else None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:  # a name is not looked up: Debian gives a machine's own name a loopback address
+        return host == "localhost"
+
+
+def _has_agent_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def listen(host: str | None, port: int, backlog: int) -> socket.socket:
@@ -76,9 +85,11 @@ def listen(host: str | None, port: int, backlog: int) -> socket.socket:
 
 def store(here: RankInfo, timeout: datetime.timedelta) -> Any:
     """The store of a group that the script has made itself, which holds the port, or else one at `address`."""
-    hosts = here.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    hosts = here.rank == 0 and not _has_agent_store()
     if (kept := _context.process.state(_Kept)).store is None:
         kept.store = distributed.default_store() or (_serve if hosts else _connect)(here, timeout)
+        if "MASTER_ADDR" in os.environ and not dist.is_initialized():
+            os.environ["MASTER_ADDR"] = address(here)[0]  # a group that the script makes later shares this server
     return kept.store
 
 
@@ -98,7 +109,7 @@ def _serve(here: RankInfo, timeout: datetime.timedelta) -> Any:
     host, port = address(here)
     try:
         # torch itself would listen on every interface, whatever the host.
-        listener = listen(loopback(here) if host in ("localhost", loopback(here)) else None, port, here.world_size)
+        listener = listen(loopback(here), port, here.world_size)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise

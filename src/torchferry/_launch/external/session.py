@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import json
 import os
 import socket
 import sys
@@ -19,9 +20,9 @@ import torch.distributed as dist
 from torchferry import _context
 from torchferry._context import RankInfo
 from torchferry._devices import accelerator
-from torchferry._launch import failures, groups, integrations, supervisor
+from torchferry._launch import events, failures, groups, integrations, stopping, supervisor
 from torchferry._launch.external import client, coordinator, rendezvous, settings
-from torchferry._transport import collectives
+from torchferry._transport import collectives, signing
 
 T = TypeVar("T")
 
@@ -36,6 +37,8 @@ class Session:
     offers: list[Any]
     classes: collectives.CommonClasses
     _client: client.RankClient
+    #: The keys of this launch alone.
+    _store: Any
     _join_group: Callable[[str], None]
     #: False where the script has made a group itself, which is then used and left as it is.
     _owns_group: bool
@@ -49,15 +52,32 @@ class Session:
             with integrations.become_rank(in_place=True):
                 return call()
 
+        groups.finish_aborts()
+        stopping.stopper().begin(0)
         try:
             results = self._client.run(work, disconnects=self._owns_group)
         except BaseException:
+            groups.abort_in_background()
+            groups.is_sound()  # which waits until that has looked at the device
             groups.abort()
             groups.leave()
             raise
         if self._owns_group:
             groups.leave()
         return results
+
+    def meet_again(self, own: events.Standing) -> dict[int, events.Standing]:
+        """After a failure: every rank's standing, or only this one's if some rank has died or does not stop."""
+        rank, keys = _context.rank(), [f"standing/{number}" for number in range(len(self.offers))]
+        with contextlib.suppress(dist.DistError):  # the store has gone with rank 0
+            self._store.set(keys[rank], json.dumps(own))
+            deadline = time.monotonic() + (0 if self._client.has_lost_rank() else client.GRACE)
+            while not (have_come := self._store.check(keys)) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            # All take the first answer, or a late rank would wait for the others in a group that they never join.
+            if self._store.compare_set("have come", "", str(int(have_come))) == b"1":
+                return {number: events.Standing(*json.loads(self._store.get(key))) for number, key in enumerate(keys)}
+        return {rank: own}
 
     def all_gather(self, data: bytes) -> list[memoryview]:
         """Every rank's bytes, after `run`. They go over a group: the coordinator would send them once for each rank."""
@@ -99,20 +119,24 @@ def join(
         stack.enter_context(settings.share_of_threads(_sharers(hellos[here.rank], hellos)))
         stack.enter_context(_as_rank(here))
 
+        store = dist.PrefixStore(f"torchferry/{me.welcome.name}", store)
+
         def join_group(purpose: str) -> None:
-            own = dist.PrefixStore(f"torchferry/{me.welcome.name}/{purpose}", store)
+            groups.finish_aborts()
+            own = dist.PrefixStore(purpose, store)
             groups.join(own, here.rank, here.world_size, device, backend, group_timeout)
             # The store may be in rank 0. If that died in its call now, gloo would leave the others waiting for good.
             own.add("joined", 1)
             while here.rank == 0 and own.add("joined", 0) < here.world_size:
                 time.sleep(0.001)  # a signal ends this, and not the store's own wait
 
-        yield Session([hello.offer[1] for hello in hellos], classes, me, join_group, not dist.is_initialized())
+        yield Session([hello.offer[1] for hello in hellos], classes, me, store, join_group, not dist.is_initialized())
 
 
 def _meet(
     here: RankInfo, offer: object, timeout: float | None, patience: datetime.timedelta, stack: contextlib.ExitStack
 ) -> tuple[Any, client.RankClient]:
+    signing.key()  # its error comes before any wait
     host, port = rendezvous.address(here)
     node = os.environ.get("GROUP_RANK" if _context.is_torchrun() else "SLURM_NODEID", "")
     hello = coordinator.Hello(here.rank, socket.gethostname(), node, settings.cores(), offer)
@@ -139,6 +163,7 @@ def _meet(
 def _as_rank(here: RankInfo) -> Iterator[None]:
     host, port = rendezvous.address(here)
     values = here.variables() | {"MASTER_ADDR": host, "MASTER_PORT": str(port), _context.INSIDE_LAUNCH: "1"}
+    values |= {name: os.environ.get(name, value) for name, value in groups.NCCL_DEFAULTS.items()}
     if rendezvous.loopback(here) and sys.platform == "linux":
         values |= {name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
     accelerator.choose(torch.device(here.device or "cpu"))  # for good: going back would open a context on GPU 0

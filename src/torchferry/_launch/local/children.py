@@ -42,6 +42,7 @@ class Child:
     has_returned: bool = False
     disconnect_at: float = math.inf
     status: events.Status | None = None
+    standing: events.Standing | None = None
     #: Why it is gone, as a sentence without its capital.
     fate: str | None = None
     has_ended: bool = False
@@ -59,7 +60,7 @@ class Child:
         self.drop_outcome()
         self.request, self.is_busy, self.disconnect_at = request.number, True, math.inf
         self.has_returned = self.has_stopped = False
-        self.holding = self.status = None
+        self.holding = self.status = self.standing = None
 
     def drop_outcome(self) -> None:
         if self.outcome is not None:
@@ -92,11 +93,11 @@ class Children:
         return {number: child for number, child in self.by_rank.items() if child.is_busy}
 
     def poll(self, timeout: float | None) -> list[tuple[int, events.Event]]:
-        self._serve(0 if self.news else timeout)
+        self.serve(0 if self.news else timeout)
         news, self.news = self.news, []
         return news
 
-    def _serve(self, timeout: float | None) -> None:
+    def serve(self, timeout: float | None) -> None:
         alive = self.alive()
         due = min([self.turns.expiry, *(child.disconnect_at for child in alive.values())])
         if due < math.inf:
@@ -138,6 +139,11 @@ class Children:
             child.holding = event
         elif isinstance(event, events.LeftFunction):
             child.has_stopped = True
+        elif isinstance(event, events.Rescued):
+            child.is_busy = False
+            if event.outcome is not None:
+                child.outcome = checked.Received(event.outcome, descriptors)
+                child.send("taken")
         else:
             if isinstance(event, (events.Returned, events.Failed)):
                 self._note_finish(number, event, descriptors)
@@ -145,7 +151,7 @@ class Children:
 
     def _note_finish(self, number: int, event: events.Returned | events.Failed, descriptors: list[int]) -> None:
         child = self.by_rank[number]
-        child.is_busy, child.status = False, event.status
+        child.is_busy, child.status, child.standing = False, event.status, event.standing
         self.turns.forget(number)
         if event.status is not None:
             self.is_group_broken |= not event.status.has_group
@@ -193,7 +199,7 @@ class Children:
     def _wait(self, is_over: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not is_over() and (left := deadline - time.monotonic()) > 0:
-            self._serve(min(left, 60))
+            self.serve(min(left, 60))
 
     def stop(self, *, at_one_step: bool) -> None:
         """Ends the present call in every rank. One that does not stop is killed, as all are at a second Ctrl-C."""
@@ -207,17 +213,32 @@ class Children:
                     child.order(stopping.HOLD)
                 self._wait(lambda: all(child.holding for child in self.busy().values()), 1)
                 held = [child.holding for child in self.by_rank.values() if child.holding]
-                step, grace = (
-                    max((each.steps for each in held), default=0),
-                    max((each.grace for each in held), default=0),
-                )
+                failed = [child.standing for child in self.by_rank.values() if child.standing]
+                step = max([each.steps for each in held] + [each.steps for each in failed], default=0)
+                grace = max((each.grace for each in held), default=0)
             for child in self.busy().values():
                 child.order(step, grace)
             self._wait(lambda: all(child.has_stopped for child in self.busy().values()), grace + PATIENCE)
             self._kill({number: child for number, child in self.busy().items() if not child.has_stopped}, why)
-            self._wait(lambda: not self.busy(), math.inf)  # they are packing what is to be written back
+            self._wait(lambda: not self.busy(), math.inf)  # one that has returned meanwhile is packing its result
         finally:
             self._kill(self.busy(), "a second interrupt came before it had stopped")
+
+    def standings(self) -> dict[int, events.Standing]:
+        """After a failed call: those of the ranks that have sent their state, or can be asked for it."""
+        can_answer = {n: c for n, c in self.by_rank.items() if c.outcome or not (c.has_ended or c.has_returned)}
+        return {number: child.standing for number, child in can_answer.items() if child.standing}
+
+    def fetch_states(self, source: int) -> None:
+        """Each rank that has failed and is sound gets an outcome too."""
+        try:
+            for number, standing in self.standings().items():
+                if standing.is_sound and not (child := self.by_rank[number]).has_returned:
+                    child.is_busy = True
+                    child.send(requests.Rescue(number == source))
+            self._wait(lambda: not self.busy(), math.inf)
+        finally:
+            self._kill(self.busy(), "an interrupt came before it had sent its state")
 
     def _kill(self, children: dict[int, Child], why: str) -> None:
         handle.kill_descendants(child.worker.pid for child in children.values() if child.worker.exitcode is None)

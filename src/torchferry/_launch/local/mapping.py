@@ -15,15 +15,19 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, cast
 
 from torchferry._diagnosis import CrossingError
-from torchferry._launch import events, failures, handles, items, progress, stacks
+from torchferry._launch import events, failures, handles, item_copies, items, progress, stacks
 from torchferry._launch.local.ranks import LocalRanks
 from torchferry._pickling import pickler, tensors
+from torchferry._util import interrupts
+from torchferry._util.objects import SCALARS
 from torchferry._writeback import placement
 
 #: What a chunk should take, so that its round trip does not count.
 _CHUNK_SECONDS, _CHUNK_BYTES, _CHUNK_ITEMS, _GROWTH = 0.02, 4 << 20, 16_384, 16
 #: How far the ranks may run ahead of an item that is slow: in chunks for each rank, and in bytes of results.
 _CHUNKS_AHEAD, _BYTES_AHEAD = 256, 256 << 20
+_PLAIN = SCALARS - {range, complex} | {pickler.Pickled}
+_OF_SCALARS = type(iter(range(0))), type(iter(""))
 
 
 @dataclasses.dataclass(order=True)
@@ -32,6 +36,8 @@ class _Chunk:
     items: list[Any] = dataclasses.field(compare=False)
     began: float = 0.0
     size: int = 0
+    #: Whether its one item is the caller's own object, which has to be sent before any of the user's code runs.
+    is_live: bool = False
 
 
 class Mapping:
@@ -45,6 +51,7 @@ class Mapping:
         #: The earliest item that has failed. The results before it are still delivered.
         self._failure: tuple[float, BaseException | None] = math.inf, None
         self._taken, self._has_all, self._chunk_items, self._reading_time = 0, False, 1, 0.0
+        self._live: list[Any] = []
 
     def chunks_of_results(
         self,
@@ -61,6 +68,8 @@ class Mapping:
                         self._cancel()
                         raise self._failure[1]
                     self._work(wait=index not in self._done)
+                    while any(chunk.is_live for chunk in self._waiting):
+                        self._work(wait=True)
                 bar.advance(0)
                 while index in self._done and index < self._failure[0]:
                     results = self._done.pop(index)[0]
@@ -78,8 +87,8 @@ class Mapping:
         while len(self._waiting) + len(self._running) < self._ranks.size and not self._has_all and self._has_room():
             chunk, began = _Chunk(self._taken, []), time.monotonic()
             try:
-                chunk.items.extend(itertools.islice(self._source, self._chunk_items))
-                self._has_all = len(chunk.items) < self._chunk_items
+                self._take(itertools.islice(self._source, self._chunk_items), chunk.items)
+                self._has_all = len(chunk.items) < self._chunk_items and not self._live
             except Exception as error:
                 self._has_all = True
                 self._fail(self._taken + len(chunk.items), error)
@@ -87,8 +96,21 @@ class Mapping:
                 self._taken += len(chunk.items)
                 self._reading_time = (time.monotonic() - began) / len(chunk.items)
                 heapq.heappush(self._waiting, chunk)
-                if self._reading_time > _CHUNK_SECONDS:  # a rank should not wait for the next
-                    return
+            if self._live:
+                heapq.heappush(self._waiting, _Chunk(self._taken, [self._live.pop()], is_live=True))
+                self._taken += 1
+                return
+            if self._reading_time > _CHUNK_SECONDS:  # a rank should not wait for the next
+                return
+
+    def _take(self, source: Iterator[Any], taken: list[Any]) -> None:
+        if type(self._source) in _OF_SCALARS:
+            return taken.extend(source)
+        for item in source:
+            try:
+                taken.append(item if type(item) in SCALARS else item_copies.private_copy(item))
+            except item_copies.NotCopied:
+                return self._live.append(item)
 
     def _has_room(self) -> bool:
         is_ahead = len(self._done) >= _CHUNKS_AHEAD * self._ranks.size
@@ -127,27 +149,26 @@ class Mapping:
 
     def _send(self, rank: int, chunk: _Chunk) -> None:
         task = items.ChunkTask(self._record.number, chunk.first, chunk.items)
-        on_end = functools.partial(self._finish, rank)
         if (plain := pickler.dumps_plain(chunk.items)) is not None:
             task.items = cast(Any, pickler.Pickled(plain))
-            chunk.size = self._ranks.submit(rank, task, on_end)
-        else:
-            task.models = placement.find(chunk.items[:64])
-            try:
-                if task.models and len(chunk.items) > 1:  # the items may share a model, and each must get a copy
-                    return self._split(chunk, 1)
-                payload = self._ranks.pack(
-                    (task, None), lambda: {"item": chunk.items[0]} if len(chunk.items) == 1 else task.roots()
-                )
-            except (CrossingError, failures.RankError) as error:
-                return (
-                    self._split(chunk, len(chunk.items) // 2)
-                    if len(chunk.items) > 1
-                    else self._fail(chunk.first, _naming(error, chunk))
-                )
-            with contextlib.closing(payload):
-                chunk.size = self._ranks.submit(rank, payload, on_end)
-        chunk.began, self._running[rank] = self._ranks.children.turns.clock(), chunk
+        if plain is not None or _PLAIN.issuperset(map(type, chunk.items)):
+            return self._submit(rank, chunk, task)
+        task.models = placement.find(chunk.items) if chunk.is_live else []
+        try:
+            payload = self._ranks.pack(
+                (task, None), lambda: {"item": chunk.items[0]} if len(chunk.items) == 1 else task.roots()
+            )
+        except (CrossingError, failures.RankError) as error:
+            if len(chunk.items) > 1:
+                return self._split(chunk, len(chunk.items) // 2)
+            return self._fail(chunk.first, _naming(error, chunk))
+        with contextlib.closing(payload):
+            self._submit(rank, chunk, payload)
+
+    def _submit(self, rank: int, chunk: _Chunk, work: Any) -> None:
+        with interrupts.Postponed():  # or the rank would have a chunk that nobody here knows of
+            chunk.began, self._running[rank] = self._ranks.children.turns.clock(), chunk
+            chunk.size = self._ranks.submit(rank, work, functools.partial(self._finish, rank))
 
     def _split(self, chunk: _Chunk, size: int) -> None:
         self._chunk_items = size
@@ -171,11 +192,8 @@ class Mapping:
         self._done[chunk.first] = results, size
         rest = _Chunk(chunk.first + len(results), chunk.items[len(results) :], chunk.began)
         if has_failed and not child.has_stopped:
-            self._running[rank] = dataclasses.replace(rest, items=rest.items[:1])
-            self._ranks.submit(
-                rank, items.ChunkTask(self._record.number, rest.first, None), functools.partial(self._finish, rank)
-            )
-            return
+            failed = dataclasses.replace(rest, items=rest.items[:1])
+            return self._submit(rank, failed, items.ChunkTask(self._record.number, rest.first, None))
         cost = max(
             (seconds / len(results) + self._reading_time) / _CHUNK_SECONDS,
             (size / len(results) + chunk.size / len(chunk.items)) / _CHUNK_BYTES,
@@ -203,7 +221,8 @@ def _has_length(given: Sized) -> bool:
 
 def _naming(error: BaseException, chunk: _Chunk) -> BaseException:
     if len(chunk.items) == 1:
-        failures.add_note(error, f"It was for item {chunk.first} of the map: {_SHORT.repr(chunk.items[0])}")
+        item = item_copies.shown(chunk.items[0])
+        failures.add_note(error, f"It was for item {chunk.first} of the map: {_SHORT.repr(item)}")
     else:
         failures.add_note(
             error, f"It was for one of items {chunk.first} to {chunk.first + len(chunk.items) - 1} of the map."

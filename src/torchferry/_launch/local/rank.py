@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -18,14 +19,25 @@ import torch.distributed as dist
 
 from torchferry import _context
 from torchferry._devices import accelerator, rng
-from torchferry._launch import debugging, display, events, groups, integrations, kept, regrouping, stacks, stopping
+from torchferry._launch import (
+    debugging,
+    display,
+    events,
+    groups,
+    integrations,
+    kept,
+    regrouping,
+    rescue,
+    stacks,
+    stopping,
+)
 from torchferry._launch.local import requests
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._launch.task import Outcome, Task
 from torchferry._pickling import packing, pickler
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._pickling.packing import Payload
-from torchferry._transport import checked
+from torchferry._transport import checked, signing
 from torchferry._util.collection import gc_paused
 from torchferry._util.objects import SCALARS
 from torchferry._workers import fork_safety, imports, output, process, state, threads
@@ -33,7 +45,7 @@ from torchferry._workers.link import Command
 from torchferry._workers.worker import Role, WorkerContext
 from torchferry._writeback.inventory import Inventory, Outline
 from torchferry._writeback.snapshot import Snapshot
-from torchferry._writeback.transfer import FinalState
+from torchferry._writeback.transfer import FinalState, Sender
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +93,8 @@ class _Rank:
         self._state, self._pid = worker_ctx.state, os.getpid()
         self._stopper, self._kept = stopping.stopper(), kept.here()
         self._is_prepared = self._is_busy = False
+        #: The running or failed call, if it has a write-back.
+        self._unfinished: tuple[Task, Sender] | None = None
 
     def serve(self) -> None:
         self._stopper.listen(self._worker_ctx.descriptors.pop(0), self._link.report)
@@ -91,8 +105,10 @@ class _Rank:
         while not isinstance(command, requests.Exit):
             if isinstance(command, requests.Request):
                 self._perform(command, descriptors)
-                if command.is_last:
+                if command.is_last and self._unfinished is None:
                     return
+            elif isinstance(command, requests.Rescue):
+                self._rescue(command.is_source)
             elif isinstance(command, requests.Release):
                 self._kept.release(command.numbers)
             elif isinstance(command, requests.Disconnect):
@@ -100,39 +116,56 @@ class _Rank:
             command, descriptors = self._link.next_command()
         debugging.forget_failure()
         self._kept.values.clear()
-        if groups.is_native():
+        if groups.is_native() and not self._role.first.is_last:
             groups.abort()
 
     def _perform(self, request: requests.Request, descriptors: list[int]) -> None:
         self._stopper.begin(request.number)
-        self._is_busy, progress = True, _Stage()
+        self._is_busy, self._unfinished, progress = True, None, _Stage()
         try:
             payload = self._outcome(request, descriptors, progress)
         except BaseException as error:
             if os.getpid() != self._pid:  # a fork that the user's code made is leaving
                 raise
-            self._stopper.end()
-            failed = events.Failed.of(error, while_unpacking=not progress.has_unpacked)
-            output.flush()
-            if request.is_last or not self._is_prepared:
-                self._link.report(dataclasses.replace(failed, is_leaving=True))
-                sys.exit(1)
-            debugging.remember_failure(request.number, error)
-            regrouping.remember()
-            self._kept.in_failed_call |= self._kept.used
-            groups.abort()  # as its exit would, so that nobody waits for this rank
-            self._link.report(dataclasses.replace(failed, status=self._status()))
+            self._fail(request, error, progress)
             return
+        standing, self._unfinished = self._unfinished and self._stopper.standing(), None
         output.flush()
         with contextlib.closing(payload):
             if not request.is_last:
-                self._link.report(groups.returned(payload.data, self._status()), payload.descriptors)
+                self._link.report(groups.returned(payload.data, self._status(), standing), payload.descriptors)
                 return
             # On Windows, the parent takes the descriptors out of this process.
-            self._link.exchange(groups.returned(payload.data), payload.descriptors)
+            self._link.exchange(groups.returned(payload.data, None, standing), payload.descriptors)
             # A peer that waits for this rank in a collective finds the connection closed when the time is up.
             if self._link.listen(groups.LINGER) and groups.is_native() and not self._stopper.is_stopping:
                 groups.leave()
+
+    def _fail(self, request: requests.Request, error: BaseException, progress: _Stage) -> None:
+        self._stopper.end()
+        failed = events.Failed.of(error, while_unpacking=not progress.has_unpacked)
+        output.flush()
+        if (request.is_last and self._unfinished is None) or not self._is_prepared or _has_lost_device():
+            self._link.report(dataclasses.replace(failed, is_leaving=True))
+            sys.exit(1)
+        debugging.remember_failure(request.number, error)
+        regrouping.remember()
+        self._kept.in_failed_call |= self._kept.used
+        groups.disconnect()  # as its exit would, so that nobody waits for this rank
+        groups.abort_in_background()
+        standing = self._unfinished and self._stopper.standing()
+        self._link.report(dataclasses.replace(failed, status=self._status(), standing=standing))
+
+    def _rescue(self, is_source: bool) -> None:
+        assert self._unfinished is not None
+        try:
+            payload = rescue.pack(*self._unfinished, is_source, _pack)
+        except Exception:
+            traceback.print_exc()
+            self._link.report(events.Rescued(None))
+        else:
+            with contextlib.closing(payload):
+                self._link.exchange(events.Rescued(payload.data), payload.descriptors)
 
     def _outcome(self, request: requests.Request, descriptors: list[int], progress: _Stage) -> Payload:
         if isinstance(request.content, bytes):
@@ -155,8 +188,10 @@ class _Rank:
                     task.payload = received.duplicate()
         progress.has_unpacked = True
         task.set_up()
+        sender, tracked = self._track(task, outline)
+        self._unfinished = outline and (task, sender)
         try:
-            return task.perform(*self._track(task, outline), _pack)
+            return task.perform(sender, tracked, _pack)
         finally:
             display.show_open_figures()
 
@@ -165,11 +200,13 @@ class _Rank:
         self._is_busy = False
         return events.Status(self._stopper.steps, regrouping.remember(), self._kept.finish_call())
 
-    def _track(self, task: Task, outline: Outline | None) -> tuple[Snapshot | None, set[int]]:
+    def _track(self, task: Task, outline: Outline | None) -> tuple[Sender, set[int]]:
         if outline is None:
-            return None, set()
-        inventory = Inventory.match(outline, task.roots())
-        return Snapshot(inventory) if self._role.info.rank == 0 else None, inventory.tracked()
+            return Sender({}, None), set()
+        inventory = Inventory.match(outline, roots := task.roots())
+        # After a failure, another rank than the first may be the one that has the last whole step.
+        snapshot = None if outline.scope.everything and self._role.info.rank else Snapshot(inventory)
+        return Sender(roots, outline.scope, snapshot), inventory.tracked()
 
     def _settle(self, parent: state.ProcessState) -> None:
         role = self._role
@@ -177,6 +214,8 @@ class _Rank:
         for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
             del os.environ[name]  # they are about the parent's group
         state.override_environment(role.info.variables() | role.rendezvous.variables())
+        state.override_environment({name: os.environ.get(name, value) for name, value in groups.NCCL_DEFAULTS.items()})
+        _context.process.state(signing.JobKey).value = role.rendezvous.key
         imports.update_cached_ranks(role.info.rank)
         threads.share(role.threads, parent)
         accelerator.choose(_context.device())
@@ -225,6 +264,15 @@ class _Rank:
 
 class _Stage:
     has_unpacked = False
+
+
+def _has_lost_device() -> bool:
+    """After a device-side assert, every later kernel of this process would fail."""
+    try:
+        accelerator.synchronize_within(_context.device(), 0.1)
+    except RuntimeError:
+        return groups.is_sound()  # otherwise it may be an aborted collective that has raised
+    return False
 
 
 def _pack(outcome: Outcome, substitutes: dict[int, Reduced]) -> Payload:

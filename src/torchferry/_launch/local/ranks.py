@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import errno
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ import torch
 
 from torchferry import _context
 from torchferry._diagnosis import CrossingError
-from torchferry._launch import debugging, display, events, failures, groups, handles, supervisor, table
+from torchferry._launch import debugging, display, events, failures, groups, handles, rescue, supervisor, table
 from torchferry._launch.local import requests
 from torchferry._launch.local.children import Child, Children
 from torchferry._launch.local.rank import RankRole
@@ -25,8 +26,9 @@ from torchferry._pickling.packing import Payload
 from torchferry._transport import checked
 from torchferry._util import interrupts
 from torchferry._workers import output, process, start, state, threads, warming
+from torchferry._writeback import transfer
 from torchferry._writeback.inventory import Inventory
-from torchferry._writeback.transfer import Receiver
+from torchferry._writeback.links import Scope
 
 #: How many launches may run inside one another. A function that launches itself would otherwise fill the machine.
 MAX_NESTING = 3
@@ -93,18 +95,14 @@ class LocalRanks:
         size = len(self.devices)
         self._get_ready()
         inventory = None if task.scope is None else Inventory.take(task.roots(), task.scope)
-        sent, receiver = (task, inventory and inventory.outline), Receiver(inventory)
-
-        def receive() -> tuple[Any, ...]:
-            with receiver.receiving(), tensors.arriving_on(tensors.home(payload.ctx, self.devices[0])):
-                states, results, observations = zip(*map(self.children.unpack, range(size)), strict=True)
-            receiver.finish(list(states), list(results))
-            return list(results), observations
-
+        if inventory is not None and not transfer.is_needed(inventory):
+            task.scope = inventory = None
+        sent, receiver = (task, inventory and inventory.outline), transfer.Receiver(inventory)
         with (
             _descriptors_explained(size),
             contextlib.closing(self.pack(sent, names, is_last=is_last)) as payload,
         ):
+            arriving = functools.partial(tensors.arriving_on, tensors.home(payload.ctx, self.devices[0]))
             try:
                 number = next(self._numbers)
                 self._send_to_all(
@@ -112,26 +110,46 @@ class LocalRanks:
                 )
                 verdict = supervisor.Supervisor(self.children, size, timeout, self.children.turns.clock).run()
             except BaseException as error:
-                writes_back = isinstance(error, KeyboardInterrupt) and task.scope is not None
-                if writes_back or not is_last:
-                    self.children.stop(at_one_step=isinstance(error, KeyboardInterrupt))
+                is_interrupt = isinstance(error, KeyboardInterrupt)
+                if not is_last or (is_interrupt and task.scope):
+                    self.children.stop(at_one_step=is_interrupt)
                     self._compare_steps(error)
-                if writes_back and sum(child.outcome is not None for child in self.processes().values()) == size:
-                    receive()
-                elif writes_back and self.processes():
-                    failures.add_note(error, "Not every rank could be stopped, so nothing was written back.")
+                if is_interrupt and task.scope and self.processes():
+                    self._rescue(task.scope, receiver, arriving, error)
                 raise
             if not verdict.has_failed:
                 # If they were to end, they have by now, and their devices' memory is free for their results.
-                results, observations = receive()
-            elif is_last:
-                self.close()  # while the payload still answers for what stayed here
+                with receiver.receiving(), arriving():
+                    states, results, observations = zip(*map(self.children.unpack, range(size)), strict=True)
+                withheld = receiver.finish(states, list(results))
             else:
-                self.children.stop(at_one_step=False)
+                if task.scope or not is_last:
+                    self.children.stop(at_one_step=task.scope is not None)
+                notes = Exception()
+                if task.scope and not any(getattr(each, "while_unpacking", 0) for each in verdict.failures.values()):
+                    self._rescue(task.scope, receiver, arriving, notes)
+                if is_last:
+                    self.close()  # while the payload still answers for what stayed here
         if verdict.has_failed:
-            raise self.blame(verdict, sent, names)
-        task.review(observations)
-        return results  # type: ignore[no-any-return]
+            raise failures.with_notes_of(notes, self.blame(verdict, sent, names))
+        task.review(observations, withheld)
+        return list(results)
+
+    def _rescue(
+        self, scope: Scope, receiver: transfer.Receiver, arriving: Callable[[], Any], error: BaseException
+    ) -> None:
+        """Writes back the last whole step of a call that has been stopped, or says in a note why not."""
+        children, standings = self.children, self.children.standings()
+        # A rank that has returned has sent its changes only if it is the first.
+        offered = {n: each for n, each in standings.items() if n == 0 or not children.by_rank[n].has_returned}
+        if (source := rescue.choose_source(offered, scope, error)) is not None:
+            children.fetch_states(source)
+
+            def unpack() -> dict[int, transfer.FinalState]:
+                with arriving():
+                    return {n: children.unpack(n).state for n in standings if children.by_rank[n].outcome}
+
+            rescue.apply(receiver, unpack, standings, source, error)
 
     def catch_up(self) -> None:
         """Lets submitted tasks finish, and learns of the ranks that have died since the last call."""
@@ -241,7 +259,7 @@ class LocalRanks:
 
     def collect(self, timeout: float | None) -> None:
         try:
-            self.children.news = self.children.poll(timeout)
+            self.children.serve(0 if self.children.news else timeout)
             self._pass_on_news()
         except BaseException:
             self.stop_submitted()
@@ -255,9 +273,10 @@ class LocalRanks:
 
     def _pass_on_news(self) -> None:
         while self.children.news:
-            rank, event = self.children.news.pop(0)
-            if rank in self._submitted and not isinstance(event, (events.Ready, events.Position)):
-                self._submitted.pop(rank)(event)
+            with interrupts.Postponed():  # or the next call would wait for news that has been lost
+                rank, event = self.children.news.pop(0)
+                if rank in self._submitted and not isinstance(event, (events.Ready, events.Position)):
+                    self._submitted.pop(rank)(event)
 
     def debug(self, rank: int, request: int) -> None:
         self.catch_up()

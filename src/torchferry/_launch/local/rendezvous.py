@@ -34,6 +34,8 @@ class Rendezvous:
     fd: int | None
     #: Kept free for code that makes a group of its own from `MASTER_PORT`. Nothing listens on it.
     port: int
+    #: Signs the pickles that the ranks send each other, since another user of the machine can reach gloo's sockets.
+    key: bytes = dataclasses.field(default_factory=lambda: os.urandom(32), repr=False)
 
     @classmethod
     def open(cls, backend: str, timeout: datetime.timedelta | None, stack: contextlib.ExitStack) -> Rendezvous:

@@ -41,6 +41,13 @@ class Release(Command):
     numbers: list[int]
 
 
+@dataclasses.dataclass(frozen=True)
+class Rescue(Command):
+    """Asks a rank whose call has failed for its shards and digests, and one such rank for its changes too."""
+
+    is_source: bool
+
+
 class Disconnect(Command):
     """For a rank that has returned, so that a peer which waits for it in a collective finds out."""
 

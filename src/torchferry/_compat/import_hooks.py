@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib.abc
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -17,11 +18,29 @@ def watch(names: Collection[str], action: Callable[[str], None]) -> Callable[[],
     sys.meta_path.insert(0, hook)
     try:
         for name in imported:
-            action(name)
+            _once_run(name, functools.partial(hook.act, name))
     except BaseException:
         hook.remove()
         raise
     return hook.remove
+
+
+def _once_run(name: str, action: Callable[[], None]) -> None:
+    """A module is in `sys.modules` before its code has run, and that code may be what has led here."""
+    spec = getattr(sys.modules[name], "__spec__", None)
+    if not getattr(spec, "_initializing", False):
+        return action()
+    usual: Any = type(spec)
+
+    class Watched(usual):  # type: ignore[misc]
+        def __setattr__(self, attribute: str, value: object) -> None:
+            if has_run := attribute == "_initializing" and not value:  # the last thing that an import does
+                object.__setattr__(self, "__class__", usual)
+            usual.__setattr__(self, attribute, value)
+            if has_run and name in sys.modules:
+                action()
+
+    object.__setattr__(spec, "__class__", Watched)
 
 
 class Finder(importlib.abc.MetaPathFinder):
@@ -34,6 +53,10 @@ class Finder(importlib.abc.MetaPathFinder):
 class _Hook(Finder):
     names: Collection[str]
     action: Callable[[str], None]
+
+    def act(self, name: str) -> None:
+        if self in sys.meta_path:
+            self.action(name)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
         if name not in self.names or self not in sys.meta_path:
@@ -48,8 +71,8 @@ class _Hook(Finder):
             def exec_module(module: ModuleType) -> None:
                 vars(loader).pop("exec_module", None)  # the module keeps its loader, and must not keep this with it
                 execute(module)
-                if module.__name__ == name and self in sys.meta_path:
-                    self.action(name)
+                if module.__name__ == name:
+                    self.act(name)
 
             loader.exec_module = exec_module
         return spec

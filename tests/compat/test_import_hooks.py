@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from torchferry._util import import_hooks
+from torchferry._compat import import_hooks
 
 
 @pytest.fixture
@@ -28,3 +28,11 @@ def test_every_hook_acts_once_the_module_has_run(late):
     for stop in stops * 2:
         stop()
     assert seen[2:] == [late] and sys.meta_path == finders
+
+
+def test_a_module_that_is_being_imported_is_acted_on_once_it_has_run(late, tmp_path):
+    watching = "from torchferry._compat import import_hooks\nseen = []\n"
+    watching += "stop = import_hooks.watch([__name__], lambda _: seen.append(value))\nvalue = 1"
+    (tmp_path / f"{late}.py").write_text(watching)
+    (module := importlib.import_module(late)).stop()
+    assert module.seen == [1] and type(module.__spec__) is importlib.machinery.ModuleSpec

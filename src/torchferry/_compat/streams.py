@@ -1,0 +1,41 @@
+"""The private parts of a Hugging Face `IterableDataset`. tests/compat/test_streams.py fails when one of them moves."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torchferry._util import objects
+
+#: The steps that give the same items whether the shards are read together or apart. `take` and `skip` do not.
+_BY_SHARD = frozenset(
+    f"{name}Iterable"
+    for name in (
+        *("Examples", "ArrowExamples", "RebatchedArrowExamples", "SelectColumns", "FormattedExamples"),
+        *("MappedExamples", "FilteredExamples", "BufferShuffledExamples", "InterleavedShardsExamples"),
+    )
+)
+
+
+def _steps(stream: Any) -> Iterator[Any]:
+    step = stream._ex_iterable
+    while step is not None:
+        yield step
+        step = getattr(step, "ex_iterable", None)
+
+
+def parts_of(stream: Any) -> int:
+    """The world size that it has been split for."""
+    return getattr(objects.namespace(stream).get("_distributed"), "world_size", 1)
+
+
+def can_divide(stream: Any) -> bool:
+    return all(type(each).__name__ in _BY_SHARD and not getattr(each, "with_indices", False) for each in _steps(stream))
+
+
+def sources_of(stream: Any) -> list[Any]:
+    """The lists, such as those of files, that its shards are made from."""
+    return [value for each in _steps(stream) for value in getattr(each, "kwargs", {}).values() if type(value) is list]
+
+
+def take_examples(stream: Any, other: Any) -> None:
+    """Makes `stream` yield what `other` does. It keeps its epoch, which its workers may be sharing."""
+    stream._ex_iterable = other._ex_iterable

@@ -1,0 +1,98 @@
+"""Describes batches and datasets in a way that is equal in any process, so that the ranks can compare theirs."""
+
+import contextlib
+import ctypes
+import itertools
+import os
+from typing import Any
+
+import torch
+import xxhash
+from torch.utils import data
+
+from torchferry._data import streams
+from torchferry._data.layout import length
+from torchferry._util import objects, walk
+
+#: Of a dataset, so many rows are compared. Another random split differs in nearly every one.
+_ROWS = 64
+
+
+def sample(obj: Any, depth: int = 4) -> Any:
+    """The first few values in a batch, in a form whose `repr` holds no address."""
+    if type(obj) in objects.SCALARS:
+        return obj
+    if hasattr(obj, "tolist"):
+        with contextlib.suppress(RuntimeError, AttributeError):  # sparse, nested and meta tensors have no such list
+            return [each for each in obj.reshape(-1)[:256].tolist() if type(each) in objects.SCALARS]
+    parts = objects.contents(obj) if isinstance(obj, (list, tuple, dict)) and depth else ()
+    return [sample(each, depth - 1) for each in itertools.islice(parts, 32)]
+
+
+def digest(batch: object) -> int:
+    """Of every number and string in it."""
+    found = xxhash.xxh3_64()
+
+    def parts(obj: Any) -> list[Any]:
+        held = []
+        if isinstance(obj, torch.Tensor):
+            with contextlib.suppress(RuntimeError, TypeError):  # it is nested, or on the meta device
+                found.update(_bytes_of(obj.detach().to_dense().cpu().contiguous()))
+        elif hasattr(obj, "__array_interface__"):
+            found.update(repr(obj.tolist()).encode() if getattr(obj, "dtype", None) == "O" else obj.tobytes())
+        elif not (callable(obj) or isinstance(obj, (data.Dataset, data.DataLoader, type(os)))):
+            held = walk.children(obj)
+            found.update(repr([each if type(each) in objects.SCALARS else ... for each in held]).encode())
+        return held
+
+    for _ in walk.Walk({"": [batch]}, parts):
+        pass
+    return found.intdigest()
+
+
+def _bytes_of(values: torch.Tensor) -> bytes:
+    return ctypes.string_at(values.data_ptr(), values.nbytes)
+
+
+def describe(dataset: Any, depth: int = 4) -> object:
+    """Its length, and some rows of whatever it holds that is as long. It loads no item."""
+    if isinstance(dataset, data.IterableDataset):
+        return _portable(streams.shard_names(dataset))
+    if not (size := length(dataset)) or not depth:
+        return size
+    rows = list(range(0, size, -(-size // _ROWS)))
+    if objects.comes_from(dataset, "datasets", "Dataset"):
+        return size, _portable(dataset.with_format("arrow")[rows[:: _ROWS // 8]].to_pylist())
+    if objects.comes_from(dataset, "pandas", "DataFrame", "Series"):
+        return size, sample(dataset.index.to_numpy()[rows]), _portable(dataset.iloc[rows].to_numpy().tolist())
+    if (
+        type(dataset) in (list, tuple, range)
+        or objects.comes_from(dataset, "numpy", "ndarray")
+        or torch.is_tensor(dataset)
+    ):
+        return size, [_portable(dataset[row]) for row in rows]
+    held = list(objects.attributes(dataset).values())
+    held += [
+        part
+        for each in held
+        if type(each) in (list, tuple, dict) and len(each) < _ROWS
+        for part in objects.contents(each)
+    ]
+    parts = [each for each in held if isinstance(each, data.Dataset) or (_has_rows(each) and length(each) == size)]
+    return size, [describe(each, depth - 1) for each in parts]
+
+
+def _has_rows(obj: object) -> bool:
+    is_table = objects.comes_from(obj, "datasets", "Dataset") or objects.comes_from(
+        obj, "pandas", "DataFrame", "Series"
+    )
+    return is_table or type(obj) in (list, tuple, range, torch.Tensor) or objects.comes_from(obj, "numpy", "ndarray")
+
+
+def _portable(row: Any, depth: int = 4) -> object:
+    """Each machine may keep the same files in another folder."""
+    if isinstance(row, (str, os.PathLike)):
+        return os.path.basename(row)
+    if isinstance(row, (list, tuple, dict)) and depth:
+        return [_portable(each, depth - 1) for each in itertools.islice(objects.elements(row), _ROWS)]
+    return sample(row, 0)

@@ -1,0 +1,120 @@
+"""Makes the ranks' random numbers differ during a pass, for dropout and augmentation, and agree again after it.
+
+Each generator's next number is its *token*, which is the same in ranks that agree. The generator is seeded from the
+token and the rank for the pass, and from the token alone afterwards.
+"""
+
+import random
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from torchferry import _context
+from torchferry._devices import accelerator, rng
+from torchferry._pickling import code_refs, ownership
+from torchferry._util import objects, walk
+
+#: A longer container holds samples, and not transforms.
+_LONG = 256
+
+
+class _OpenPasses(_context.CallState):
+    def __init__(self) -> None:
+        #: Those that have begun since the global generators last agreed, and have not ended.
+        self.passes: set[ByRank] = set()
+        self.tokens: list[int] = []
+        #: The state before them. None if it has been replaced by a checkpoint's, from the middle of a pass.
+        self.before: rng.GlobalState | None = None
+        self.has_counted = False
+        #: The datasets' generators that differ by rank at present, by id.
+        self.generators: dict[int, Any] = {}
+
+
+def dataset_generators() -> list[Any]:
+    return list(_context.process.state(_OpenPasses).generators.values())
+
+
+def tokens() -> list[int]:
+    """What a resumed pass needs to end with the global generators as an uninterrupted one does."""
+    return _context.process.state(_OpenPasses).tokens
+
+
+def generators_in(roots: Iterable[object]) -> list[Any]:
+    """Those that datasets, their transforms and collate functions hold, also in the user's closures and globals."""
+
+    def parts(obj: Any) -> list[Any]:
+        cls = type(obj)
+        if cls is types.FunctionType and ownership.is_user_code(obj):
+            return [*code_refs.code_inside(obj), *map(obj.__globals__.get, code_refs.global_names(obj.__code__))]
+        if issubclass(cls, type):
+            return [*obj.__bases__, *vars(obj).values()] if ownership.is_user_code(obj) else []
+        if issubclass(cls, (types.ModuleType, types.FunctionType, torch.Tensor)) or rng.is_generator(obj):
+            return []
+        if (base := objects.container_of(cls)) is None:
+            return [*code_refs.code_inside(obj), *objects.attributes(obj).values()]
+        return [] if base.__len__(obj) > _LONG or base in (set, frozenset) else walk.children(obj)
+
+    numpy = rng.numpy_random()
+    global_ones = {id(torch.default_generator), id(random.random.__self__), numpy and id(numpy.rand.__self__)}  # type: ignore[attr-defined]
+    found = filter(rng.is_generator, walk.Walk({"": list(roots)}, parts))
+    return [each for each in found if id(each) not in global_ones and not isinstance(each, random.SystemRandom)]
+
+
+def _mark(rank: int) -> int:
+    """The upper half of torch's seed during a pass. It is part of the state, so a checkpoint's state has it too."""
+    return rng.derive("pass", rank) >> 32
+
+
+def _seed_globals(seeds: list[int], upper_half: int = 0) -> None:
+    torch.default_generator.manual_seed(seed := upper_half << 32 | seeds[0] % 2**32)
+    if accelerator.kind():
+        torch.manual_seed(seed)
+    random.seed(seeds[1])
+    if numpy := rng.numpy_random():
+        numpy.seed(seeds[2] % 2**32)
+
+
+def _global_tokens(state: rng.GlobalState) -> list[int]:
+    numpy = rng.numpy_random()
+    draws = rng.peek(torch.default_generator), random.random(), numpy and numpy.random()
+    state.restore(seed_device=False)
+    return list(map(rng.derive, draws))
+
+
+class ByRank:
+    """One pass. `salt` is the same in all ranks, and `saved` has the tokens of the pass that this one resumes."""
+
+    def __init__(self, rank: int, salt: object, generators: list[Any], saved: list[int] | None) -> None:
+        self._open = open_passes = _context.process.state(_OpenPasses)
+        self._rank, is_marked = rank, torch.initial_seed() >> 32 == _mark(rank)
+        if not (is_marked and open_passes.passes):  # the user may have seeded again, with an old iterator still alive
+            state = rng.GlobalState.capture()
+            own = [rng.derive(salt, each) for each in range(3)] if is_marked else _global_tokens(state)
+            open_passes.passes, open_passes.has_counted = set(), False
+            open_passes.tokens, open_passes.before = saved or own, None if is_marked else state
+            if not is_marked:
+                _seed_globals([rng.derive(each, salt, rank) for each in open_passes.tokens], _mark(rank))
+        open_passes.passes.add(self)
+        new = [each for each in generators if id(each) not in open_passes.generators]
+        self._generators = [(each, rng.state_of(each), rng.derive(rng.peek(each))) for each in new]
+        for generator, _, token in self._generators:
+            open_passes.generators[id(generator)] = generator
+            rng.reseed(generator, rng.derive(token, salt, rank))
+
+    def end(self, *, counts: bool) -> None:
+        """A pass that does not count, such as one rank's look at a batch, leaves the generators as it found them."""
+        open_passes, generators, self._generators = self._open, self._generators, []
+        for generator, state, token in generators:
+            del open_passes.generators[id(generator)]
+            rng.reseed(generator, token) if counts else rng.set_state(generator, state)
+        if self not in open_passes.passes:
+            return
+        open_passes.passes.remove(self)
+        open_passes.has_counted |= counts
+        if not open_passes.passes and torch.initial_seed() >> 32 == _mark(self._rank):
+            if open_passes.has_counted or open_passes.before is None:
+                _seed_globals(open_passes.tokens)
+            else:
+                open_passes.before.restore()

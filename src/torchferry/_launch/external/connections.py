@@ -1,0 +1,80 @@
+"""The connection between the coordinator and a rank. Both ends prove that they have the key, and sign all they send.
+
+rank -- greeting, nonce --> coordinator -- nonce --> rank -- proof --> coordinator -- proof or refusal --> rank
+"""
+
+import hmac
+import itertools
+import multiprocessing.connection
+import os
+import pickle
+import socket
+from typing import Any
+
+from torchferry._transport import signing
+from torchferry._workers import ipc
+
+#: The seconds that a peer gets for each line of the greeting.
+PATIENCE = 10.0
+_GREETING, _REFUSAL = b"torchferry 1".ljust(signing.SIZE), b"another key".ljust(signing.SIZE)
+
+
+class SignedConnection(multiprocessing.connection.Connection):
+    """`send` and `recv` are signed. A message whose signature is wrong counts as the end of the connection."""
+
+    def __init__(self, connected: socket.socket, nonces: bytes, *, is_coordinator: bool) -> None:
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connected.setblocking(True)
+        super().__init__(connected.detach())
+        ipc.private(self)
+        # One end has the even numbers and the other the odd, so no message can be repeated or sent back.
+        numbers = itertools.count(is_coordinator, 2), itertools.count(not is_coordinator, 2)
+        self._sent, self._received = ((b"%b %d" % (nonces, number) for number in each) for each in numbers)
+
+    def send(self, obj: Any) -> None:
+        self.send_pickled(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL))
+
+    def send_pickled(self, data: bytes) -> None:
+        self.send_bytes(signing.signed(next(self._sent), data))
+
+    def recv(self) -> Any:
+        try:
+            return pickle.loads(signing.verified(next(self._received), self.recv_bytes()))
+        except signing.SignatureError as error:
+            raise ConnectionError(error) from None
+
+
+def _read(peer: socket.socket) -> bytes:
+    heard = b""
+    while len(heard) < signing.SIZE:
+        if not (more := peer.recv(signing.SIZE - len(heard))):
+            raise ConnectionError("The peer has left in the middle of the greeting.")
+        heard += more
+    return heard
+
+
+def admit(peer: socket.socket) -> SignedConnection:
+    """Raises `SignatureError` for a rank that has another key, and `OSError` for a peer that is no rank."""
+    peer.settimeout(PATIENCE)
+    if _read(peer) != _GREETING:
+        raise ConnectionError("The peer is not a rank.")
+    nonces = _read(peer) + (own := os.urandom(signing.SIZE))
+    peer.sendall(own)
+    if not hmac.compare_digest(_read(peer), signing.signature(b"rank " + nonces)):
+        peer.sendall(_REFUSAL)
+        raise signing.SignatureError
+    peer.sendall(signing.signature(b"coordinator " + nonces))
+    return SignedConnection(peer, nonces, is_coordinator=True)
+
+
+def greet(coordinator: socket.socket) -> SignedConnection:
+    """The rank's side of `admit`, with the same exceptions."""
+    coordinator.sendall(_GREETING + (own := os.urandom(signing.SIZE)))
+    nonces = own + _read(coordinator)
+    coordinator.sendall(signing.signature(b"rank " + nonces))
+    if (answer := _read(coordinator)) == _REFUSAL:
+        raise signing.SignatureError
+    if not hmac.compare_digest(answer, signing.signature(b"coordinator " + nonces)):
+        raise ConnectionError("The peer is not the coordinator.")
+    return SignedConnection(coordinator, nonces, is_coordinator=False)
