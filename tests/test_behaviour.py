@@ -201,10 +201,11 @@ def test_an_attribute_that_cannot_come_back_is_named_and_the_weights_do(path):
     path(case)
 
 
-def test_an_exception_is_raised_as_itself_and_leaves_the_model_as_it_was(path):
+def test_an_exception_is_raised_as_itself_and_keeps_what_the_ranks_had_done(path):
     def step(model):
         model.weight.data.zero_()
         model.bias = nn.Parameter(torch.ones(4))
+        dist.barrier()
         if torchferry.rank() == 1:
             raise FloatingPointError("diverged")
         dist.barrier()
@@ -213,7 +214,7 @@ def test_an_exception_is_raised_as_itself_and_leaves_the_model_as_it_was(path):
         with pytest.raises(FloatingPointError, match="diverged") as caught:
             run(step, model := line())
         assert caught.value.__notes__[0].startswith("Raised in rank 1.")
-        assert (values(model.weight), model.bias) == ([1, 2, 3, 4], None)
+        assert (values(model.weight), values(model.bias)) == ([0] * 4, [1] * 4)
 
     path(case)
 
@@ -261,8 +262,7 @@ def test_an_interrupt_ends_the_ranks_and_keeps_what_they_had_done(path):
                 run(step, model := line())
         finally:
             signal.signal(signal.SIGINT, before)
-        # Under srun each rank gets the interrupt by itself, so they cannot agree on a step.
-        assert values(model.weight) == ([0, 0, 0, 0] if torchferry.world_size() == 1 else [1, 2, 3, 4])
+        assert values(model.weight) == [0, 0, 0, 0]
         assert run(lambda _: "again", model) == "again"
 
     path(case)

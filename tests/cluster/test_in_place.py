@@ -96,7 +96,7 @@ def test_ranks_start_alike_and_the_callers_random_state_is_kept():
         seed()
         model = nn.Linear(2, 2).bfloat16()
         own = model.weight.tolist()
-        seen = launch(lambda model: (model.weight.tolist(), draw()), model)
+        seen = launch(lambda model: (model.weight.tolist(), draw()), model, write_back=False)
         after = draw()
         seed()
         nn.Linear(2, 2), torch.randint(2**32, ())
@@ -150,11 +150,13 @@ def test_every_rank_is_warned_if_the_ranks_have_not_trained_together():
     assert as_tasks(lambda: list(map(warned, wraps))) == [[True, False]] * 2
 
 
-def test_a_change_of_structure_is_undone():
+@pytest.mark.parametrize(("write_back", "layers"), [(None, 1), (False, 0)])
+def test_a_change_of_structure_is_kept_or_undone(write_back, layers):
     def script():
-        return launch(lambda model: len(model.append(nn.Linear(1, 1))), model := nn.Sequential()), len(model)
+        model = nn.Sequential()
+        return launch(lambda model: len(model.append(nn.Linear(1, 1))), model, write_back=write_back), len(model)
 
-    assert as_tasks(script) == [([1, 1], 0)] * 2
+    assert as_tasks(script) == [([1, 1], layers)] * 2
 
 
 def test_a_result_that_cannot_be_sent_is_named():
@@ -210,7 +212,7 @@ def test_every_rank_raises_the_failure_and_can_go_on(meanwhile):
             str(caught.value),
             caught.value.__notes__,
             caught.traceback[-1].name,
-            model.weight.item() != 0,
+            model.weight.item() == 0,
             launch(total),
         )
 

@@ -101,6 +101,7 @@ def test_a_pass_that_trains_has_equal_steps(ranks, kind, size, update):
 
 def test_training_that_averages_by_hand_is_padded_too(ranks):
     def work():
+        warnings.filterwarnings("ignore", ".*No optimizer has stepped")  # it might be evaluating an attack
         weight, steps = torch.ones(1, requires_grad=True), 0
         for batch in shard(LOADERS["indices"](4)):
             (weight * batch).sum().backward()

@@ -110,7 +110,8 @@ def test_any_iterable_keeps_its_class(loader):
 @pytest.mark.parametrize("cls", [list, tuple, type("Batches", (list,), {})])
 def test_a_list_holds_its_own_batches(cls):
     loader = cls("abcde")
-    share = shard(loader, rank=1, world_size=2)
+    assert shard(loader, rank=1, world_size=2) == cls("bd")
+    share = shard(loader, rank=1, world_size=2, uneven="pad")
     assert isinstance(share, cls)
     assert (share, list(share), len(share), share[1], share.count("c")) == (cls("bda"), list("bda"), 3, "d", 0)
     assert loader == cls("abcde")
@@ -304,7 +305,7 @@ def test_without_a_group_a_stream_that_splits_itself_cannot_be_evened():
     loader = data.DataLoader(Stream())
     loader.splits_by_rank = True
     with pytest.warns(UserWarning, match="cannot agree on when to stop"):
-        list(shard(loader, rank=0, world_size=2))
+        list(shard(loader, rank=0, world_size=2, uneven="pad"))
 
 
 @pytest.mark.parametrize("dataset", [list(range(24)), Stream(24)], ids=["map", "stream"])

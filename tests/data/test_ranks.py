@@ -22,10 +22,11 @@ def launch(fn, *args, nprocs=2):
 
 
 def train(loader):
-    """The batches of a pass, with a collective in each step, as DDP has."""
-    seen = []
+    """The batches of a pass, with a collective in each step, as DDP has, and an optimizer's step."""
+    seen, optimizer = [], torch.optim.SGD([torch.ones(1)])
     for batch in loader:
         dist.all_reduce(torch.ones(1))
+        optimizer.step()
         seen.append([int(n) for n in batch])
     return seen
 
@@ -201,12 +202,14 @@ def test_no_hang_where_a_subclass_skips_batches():
             return (batch for batch in super().__iter__() if batch[0] not in (1, 3))
 
     assert launch(lambda: items(train(shard(Skips(range(8)))))) == [[0, 2, 4, 6], [5, 7, 7, 7]]
+    with pytest.raises(RuntimeError, match=r"ranks \[1\] do not have"):
+        launch(lambda: train(shard(Skips(range(8)), uneven="exact")))
 
 
 def test_a_rank_with_no_batch_to_repeat_says_so():
     assert launch(lambda: train(shard(data.DataLoader(Uneven([2, 0])), uneven="drop"))) == [[], []]
     with pytest.raises(Exception, match="Rank 1 got no batch"):
-        launch(lambda: train(shard(data.DataLoader(Uneven([2, 0])))))
+        launch(lambda: train(shard(data.DataLoader(Uneven([2, 0])), uneven="pad")))
 
 
 def test_one_rank_may_go_through_a_share_alone():
@@ -290,7 +293,7 @@ def test_gather_fails_in_every_rank_or_in_none():
     def run():
         loader = data.DataLoader(range(5))
         with pytest.raises(ValueError, match="uneven='pad', which repeated"):
-            gather(batches(shard(loader)))
+            gather(batches(shard(loader, uneven="pad")))
         with pytest.raises(ValueError, match="uneven='drop', which left out"):
             gather(batches(shard(loader, uneven="drop")))
         with pytest.raises(ValueError, match=r"\[7, 9\] outputs"):
@@ -324,8 +327,13 @@ def test_gather_warns_of_an_output_for_each_item_and_of_nothing_else():
     ],
     ids=["split", "shuffled split", "list"],
 )
-def test_data_that_was_drawn_after_the_ranks_parted_ways_gets_a_warning(make):
-    first, second = zip(*launch(lambda: [warned(lambda: train(shard(make()))) for _ in range(2)]), strict=True)
+def test_data_that_was_drawn_after_seeding_by_rank_gets_a_warning(make):
+    def run():
+        quiet = "".join(warned(lambda: train(shard(make()))) for _ in range(2))
+        seed_all(rank())
+        return quiet, warned(lambda: train(shard(make())))
+
+    first, second = zip(*launch(run), strict=True)
     assert first == ("", "") and "they hold different data" in "".join(second)
 
 

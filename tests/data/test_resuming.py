@@ -65,7 +65,7 @@ def through_a_file(state):
 
 
 def check_resumes(build, stop):
-    share = shard(build(), rank=3, world_size=5, seed=7)
+    share = shard(build(), rank=3, world_size=5, seed=7, uneven="pad")
     batches(share), batches(share)
     running = iter(share)
     batches(itertools.islice(running, stop))
@@ -74,7 +74,7 @@ def check_resumes(build, stop):
     expected.append(batches(share))
 
     seed_all(stop)
-    resumed = shard(build(), rank=3, world_size=5)
+    resumed = shard(build(), rank=3, world_size=5, uneven="pad")
     for _ in range(2):  # first a fresh share, then a used one
         resumed.load_state_dict(state)
         resumed.load_state_dict(resumed.state_dict())
@@ -163,17 +163,22 @@ def test_a_state_that_was_given_to_the_callers_loader_is_not_dropped_in_silence(
         shard(loader)
 
 
-@pytest.mark.parametrize(
-    ("build", "phrase"),
-    [
-        (lambda: Wrapper(shard(LOADERS["shuffled"]())), "does not hold the order of loader.loader"),
-        (lambda: data.DataLoader(Stream(), num_workers=1, persistent_workers=True), "Persistent workers carry"),
-        (lambda: data.DataLoader(ITEMS, num_workers=1, in_order=False), "in_order=False"),
-    ],
-)
-def test_a_place_that_cannot_be_restored_is_reported(build, phrase):
-    share = shard(build())
+def test_a_place_that_cannot_be_restored_is_reported():
+    share = shard(Wrapper(shard(LOADERS["shuffled"]())))
     share.set_epoch(1)
     next(iter(share))
-    with pytest.warns(UserWarning, match=phrase):
+    with pytest.warns(UserWarning, match="does not hold the order of loader.loader"):
         share.load_state_dict(share.state_dict())
+
+
+def test_a_stream_that_its_persistent_workers_shuffle_is_not_resumed_in_another_order():
+    share, resumed = (shard(data.DataLoader(Stream(99, True), 9, num_workers=1, persistent_workers=True)) for _ in "ab")
+    batches(share)
+    next(iter(share))
+    resumed.load_state_dict(share.state_dict())
+    with pytest.raises(ValueError, match="does not begin as it did"):
+        batches(resumed)
+
+
+def test_a_loader_that_may_yield_out_of_order_resumes_too():
+    check_resumes(lambda: data.DataLoader(ITEMS, 2, num_workers=2, in_order=False), 1)

@@ -83,8 +83,8 @@ def test_ddp_moves_a_model_that_the_function_has_made_and_evaluates_with_rank_0s
 @on_device
 def test_many_tensors_are_private_copies():
     model = nn.ParameterList(torch.ones(4) for _ in range(300)).to(device())
-    with pytest.warns(torchferry.WriteBackWarning, match="model: "):
-        totals = launch(lambda model: sum(p.data.add_(1).sum() for p in model).item(), model, nprocs=2, device=device())
+    options = {"nprocs": 2, "device": device(), "write_back": False}
+    totals = launch(lambda model: sum(p.data.add_(1).sum() for p in model).item(), model, **options)
     assert totals == [2400] * 2 and sum(parameter.sum() for parameter in model).item() == 1200
 
 
@@ -119,16 +119,17 @@ def test_results_reach_the_callers_device_once_the_ranks_have_freed_theirs():
 @on_device
 def test_the_devices_generator_is_seeded_alike_and_a_share_makes_it_differ():
     def draw():
-        first = torch.rand(1, device=torchferry.device()).item()
-        list(torchferry.shard([0, 1]))
-        return first, torch.rand(1, device=torchferry.device()).item()
+        def number():
+            return torch.rand(1, device=torchferry.device()).item()
+
+        return number(), [number() for _ in torchferry.shard([0, 1])], number()
 
     runs = []
     for seed in (0, 0, 1):
         torch.manual_seed(seed)
         runs.append(launch(draw, nprocs=2, device=device()))
     (first, second), again, other = runs
-    assert first[0] == second[0] and first[1] != second[1] and again == runs[0] != other
+    assert first[::2] == second[::2] and first[1] != second[1] and again == runs[0] != other
 
 
 @on_device

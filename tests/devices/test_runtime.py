@@ -148,13 +148,15 @@ def test_slurm_may_show_each_task_one_device(binding, backend):
 
 
 @on_simulator
-def test_so_may_torchrun_but_one_device_for_all_is_refused():
+def test_so_may_torchrun_or_the_script_but_too_few_devices_for_all_are_refused():
     here = RankInfo(1, 0, 2, 2)
     os.environ.update(TORCHELASTIC_RUN_ID="none", RANK="1", WORLD_SIZE="2", SIM_VISIBLE_DEVICES="1")
     assert devices.of_node(here, None, None) == ([torch.device("sim:0")] * 2, "simccl")
     del os.environ["TORCHELASTIC_RUN_ID"]
-    with pytest.raises(ValueError, match="needs a sim device for each rank, and 1 sim device is visible"):
-        devices.of_node(here, None, None)
+    assert devices.of_node(here, None, None) == ([torch.device("sim:0")] * 2, "simccl")
+    del os.environ["SIM_VISIBLE_DEVICES"]
+    with pytest.raises(ValueError, match="needs a sim device for each rank"):
+        devices.of_node(RankInfo(1, 1, 64, 64), None, None)
 
 
 @on_simulator

@@ -32,7 +32,7 @@ def replace(path):
     ids=["numpy", "torch", "pathlib", "rename"],
 )
 def test_a_file_that_both_ranks_write_is_named(write, tmp_path):
-    with pytest.warns(torchferry.FerryWarning, match=r"wrote the same file(.|\n)*scores\.npy: ranks 0 and 1"):
+    with pytest.warns(torchferry.FerryWarning, match=r"wrote the same file(.|\n)*scores\.npy: ranks 0, 1"):
         launch(write, tmp_path / "scores.npy", nprocs=2)
 
 

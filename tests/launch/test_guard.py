@@ -105,11 +105,9 @@ def trainee():
     return model, torch.optim.Adam(model.parameters())
 
 
-def test_a_model_is_named_once_with_its_fix():
-    found = named(train, *trainee())
-    assert found.keys() == {"model", "optimizer"}
-    assert all(line.endswith("Pass write_back=True.") for line in found.values())
-    assert named(train, *trainee(), write_back=True) == {}
+@pytest.mark.parametrize("write_back", [None, True, False])
+def test_a_model_that_comes_back_or_is_discarded_is_not_named(write_back):
+    assert named(train, *trainee(), write_back=write_back) == {}
 
 
 @pytest.mark.parametrize(
@@ -201,12 +199,8 @@ def test_results_that_were_none_are_named_and_facts_about_the_rank_are_not():
     assert named(Run().fit).keys() == {"self.table", "self._best", "self.epoch"}
 
 
-def test_a_count_that_equals_a_buffer_does_not_stand_for_the_model():
-    assert "model" in named(lambda model, adam: train(model, adam) or torch.tensor(1), *trainee())
-
-
-def test_a_few_rows_of_a_large_embedding_are_enough():
-    assert named(lambda table: table.weight.data[::33].zero_().numel(), nn.Embedding(30_000, 16)).keys() == {"table"}
+def test_a_few_rows_of_a_large_table_are_enough():
+    assert named(lambda table: table.data[::33].zero_().numel(), torch.ones(30_000, 16)).keys() == {"table"}
 
 
 def test_odd_values_do_not_fail_a_run():
@@ -233,7 +227,7 @@ def test_it_keeps_no_layer_or_tensor_alive():
         gc.collect()
         assert [reference() for reference in references] == [None] * 3
 
-    assert named(step, trainee()[0], {"big": torch.ones(9)}).keys() == {"model[0].weight", "model[1]", "holder"}
+    assert named(step, trainee()[0], {"big": torch.ones(9)}, write_back=False).keys() == {"holder"}
 
 
 def test_under_srun_only_what_is_undone_is_lost():
@@ -244,6 +238,6 @@ def test_under_srun_only_what_is_undone_is_lost():
 
     def script():
         (given := trainee())[0].rows = []
-        return [set(named(step, *given, [], write_back=write_back)) for write_back in (False, True)]
+        return [set(named(step, *given, [], write_back=write_back)) for write_back in (False, None)]
 
-    assert as_tasks(script) == [[{"model", "optimizer"}, {"model.rows"}]] * 2
+    assert as_tasks(script) == [[set(), {"model.rows"}]] * 2

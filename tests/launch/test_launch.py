@@ -76,7 +76,7 @@ def test_write_back_reaches_into_containers_objects_and_buffers_but_not_datasets
     plain.register_buffer("late", None)
     data.transform = nn.Linear(1, 1)
     parts = Parts({"lazy": nn.LazyLinear(2), "plain": plain}, torch.optim.SGD([loose]), data)
-    launch(parts.run)
+    launch(parts.run, write_back=False)
     assert plain.count == 0
     launch(parts.run, write_back=True)
     assert (parts.models["lazy"].weight.shape, plain.count, plain.late.tolist(), loose) == ((2, 3), 1, [1, 1], 7)

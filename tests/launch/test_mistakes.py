@@ -72,7 +72,6 @@ def bypassed(model):
 
 
 CASES = {
-    "no write_back": ({"write_back": False}, "model: .* Pass write_back=True"),
     "no shard": ({"split": same}, "trained on the same batches"),
     "no shard, and a seed for each rank": (
         {"split": lambda loader: torch.manual_seed(rank()) and loader},
@@ -113,11 +112,10 @@ CASES = {
 def test_the_cause_is_named(case):
     options, cause = dict(CASES[case][0]), CASES[case][1]
     model = options.pop("model", nn.Linear(2, 1))
-    write_back = options.pop("write_back", model is not None)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", torchferry.FerryWarning)
-        torchferry.launch(functools.partial(train, **options), model, nprocs=2, write_back=write_back)
+        torchferry.launch(functools.partial(train, **options), model, nprocs=2, write_back=model is not None)
     assert len(said) == bool(cause), [str(each.message) for each in said]
     if cause:
         with pytest.raises(torchferry.FerryWarning, match=cause):

@@ -1,9 +1,12 @@
 """With no option, the caller has what the ranks have trained, also after a failure. Nothing that worked raises."""
 
+import gc
 import os
+import pickle
 import signal
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -139,11 +142,11 @@ def test_so_it_does_in_every_task_of_a_job(case):
     def script():
         with pytest.raises(KeyError, match="typo"):
             launch(train, state := build(), 9, fail_in(ranks, when, 3))
-        assert_trained(state, count)
         launch(train, state, 1)
-        assert_trained(state, count + 1)
+        return pickle.dumps(state)
 
-    as_tasks(script)
+    for state in as_tasks(script):
+        assert_trained(pickle.loads(state), count + 1)
 
 
 @pytest.mark.parametrize("dying", [0, 1])
@@ -179,6 +182,28 @@ def test_shards_come_back_after_an_exception():
     with pytest.raises(KeyError):
         launch(work, model, nprocs=2)
     assert type(model) is nn.Linear and torch.equal(model.weight, 2 * before)
+
+
+def by_columns(layer):
+    from torch.distributed.tensor import init_device_mesh, parallel
+
+    parallel.parallelize_module(layer, init_device_mesh("cpu", (2,)), parallel.ColwiseParallel())
+
+
+@pytest.mark.min_torch("2.8")
+@pytest.mark.parametrize("split", [lambda layer: torch.distributed.fsdp.fully_shard(layer), by_columns])
+def test_a_rank_does_not_keep_the_whole_of_what_it_shards(split):
+    def work(model):
+        whole = weakref.ref(model[0].weight)
+        split(model[0])
+        model[0].weight.data.mul_(2)
+        gc.collect()
+        return whole() is None
+
+    model = nn.Sequential(nn.Linear(2, 4))
+    weight, before = model[0].weight, model[0].weight.detach().clone()
+    assert launch(work, model, nprocs=2) == [True] * 2
+    assert model[0].weight is weight and torch.equal(weight, 2 * before)
 
 
 class Interrupted(torch.optim.SGD):

@@ -287,7 +287,7 @@ def test_stock_callbacks_that_hold_models_and_optimizers():
     assert_close(story(2), story(1))
 
 
-def test_a_failure_is_raised_as_itself_and_leaves_the_caller_as_it_was():
+def test_a_failure_is_raised_as_itself_and_leaves_the_last_whole_step():
     class Failing(Line):
         fails = True
 
@@ -298,9 +298,8 @@ def test_a_failure_is_raised_as_itself_and_leaves_the_caller_as_it_was():
     fitter, model = trainer(callbacks=[callbacks.OnExceptionCheckpoint(".")], enable_checkpointing=True), Failing()
     with pytest.raises(KeyError, match="no such column"):
         fitter.fit(model, rows())
-    assert fitter.interrupted and fitter.global_step == 0
-    assert_close(model.state_dict(), Line().state_dict())
-    assert torch.load("on_exception.ckpt")["global_step"] == 2
+    assert fitter.interrupted and fitter.global_step == 2
+    assert_close(model.state_dict(), torch.load("on_exception.ckpt")["state_dict"])
 
 
 def test_a_rebuildable_part_stays_the_callers_own():

@@ -185,12 +185,12 @@ def test_nothing_is_split_twice():
     assert [model.together(name) for name in ("sampler", "batches", "share")] == [ITEMS] * 3
 
 
-def test_a_stream_stays_whole_and_that_is_said():
-    with pytest.raises(UserWarning, match="every rank reads all of it"), warnings.catch_warnings():
+def test_a_stream_is_split_and_its_cost_is_said():
+    with pytest.raises(UserWarning, match="Every rank reads all of this"), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*is a stream")
         trainer().fit(Recorder(), {"stream": DataLoader(Stream(), 2)})
     trainer().fit(model := Recorder(), {"stream": DataLoader(Stream(), 2)})
-    assert model.by_rank == [{"stream": ITEMS}] * 2
+    assert model.together("stream") == ITEMS
 
 
 def test_the_batches_that_pad_a_share_do_not_count():

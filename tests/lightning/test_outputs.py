@@ -154,7 +154,7 @@ class Recording(Scoring):
 def test_what_predictions_leave_in_dictionaries_is_that_of_one_device(batch_size):
     trainer().predict(model := Recording(), DataLoader(ROWS, batch_size))
     assert list(model.by_row) == ROWS.tolist()
-    assert model.by_kind == {at: rows.tolist() for at, rows in enumerate(ROWS.split(4))}
+    assert list(model.by_kind.items()) == [(at, rows.tolist()) for at, rows in enumerate(ROWS.split(4))]
 
 
 def test_a_training_hook_sees_the_steps_of_all_ranks():

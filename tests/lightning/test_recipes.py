@@ -2,7 +2,6 @@
 
 import csv
 import hashlib
-import warnings
 
 import lightning as L
 import pytest
@@ -242,10 +241,15 @@ def test_a_compiled_model():
     assert_close(list(model.parameters()), list(alone.parameters()))
 
 
-def test_ddp_spawn_keeps_its_results_when_a_layer_is_unfrozen_and_says_so():
-    with pytest.raises(UserWarning, match="does not average"), warnings.catch_warnings(), torchferry.install():
-        warnings.filterwarnings("error", "Parameters were unfrozen")
-        trainer(strategy="ddp_spawn", max_epochs=2, callbacks=[Unfreezing()]).fit(Classifier(), Points(2))
+def test_ddp_spawn_averages_an_unfrozen_layer_too():
+    class Comparing(Classifier):
+        def on_train_end(self):
+            assert_close(*self.all_gather(self.body.bias))
+
+    before = (model := Comparing()).body.bias.detach().clone()
+    with torchferry.install():
+        trainer(strategy="ddp_spawn", max_epochs=2, callbacks=[Unfreezing()]).fit(model, Points(2))
+    assert not torch.equal(model.body.bias, before)
 
 
 def test_new_loaders_are_used_by_a_second_fit():

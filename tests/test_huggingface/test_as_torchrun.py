@@ -67,8 +67,7 @@ def test_the_ranks_sample_differently_in_a_plain_launch(tmp_path):
         trainer.train()
         return torch.rand(1).item()
 
-    with pytest.warns(torchferry.WriteBackWarning, match=r"trainer\.model: .* Pass write_back=True"):
-        assert len(set(torchferry.launch(draw, recipes.grpo(tmp_path, max_steps=1), nprocs=2))) == 2
+    assert len(set(torchferry.launch(draw, recipes.grpo(tmp_path, max_steps=1), nprocs=2))) == 2
 
 
 def test_a_second_run_samples_anew_in_every_rank(tmp_path):
@@ -78,10 +77,9 @@ def test_a_second_run_samples_anew_in_every_rank(tmp_path):
     assert [len(set(lines)) for lines in batches(tmp_path)] == [4, 4]
 
 
-def test_a_sentence_transformer_can_be_launched_again_and_says_what_it_leaves_out(tmp_path):
+def test_a_sentence_transformer_can_be_launched_again_and_evaluates_rows_that_fill_no_batch(tmp_path):
     train(trainer := recipes.build("sentences", tmp_path), nprocs=2)
-    with pytest.warns(torchferry.FerryWarning, match=r"switches dataloader_drop_last on, so evaluate\(\) leaves out"):
-        assert evaluate(trainer, trainer.train_dataset, nprocs=2)["eval_loss"] > 0
+    assert evaluate(trainer, trainer.train_dataset.select(range(3)), nprocs=2)["eval_loss"] > 0
 
 
 def test_the_package_itself_crosses_after_it_has_replaced_its_module():

@@ -70,7 +70,7 @@ def test_a_trainer_trains_as_its_rank(tmp_path, way):
     assert_ranks_equal(results, reference)
     assert place(trainer.args) == (0, 1, True)
     if way != "spawn":  # whose workers share CPU tensors with the caller, as torch's do
-        assert_same(model, parts.t5())
+        assert_same(model, reference.model if way in ("argument", "closure") else parts.t5())
 
 
 def test_write_back_reaches_a_trainers_model(tmp_path):

@@ -82,7 +82,7 @@ class WithHead(Trainer):
         return self.loss(model(**inputs).logits).square().mean()
 
 
-def test_a_head_that_ddp_does_not_wrap_comes_back_and_is_named(tmp_path):
+def test_a_head_that_ddp_does_not_wrap_is_averaged_and_comes_back(tmp_path):
     model, head = parts.gpt2(), torch.nn.Linear(parts.WORDS, 1)
     optimizer, before = torch.optim.SGD([*model.parameters(), *head.parameters()], 0.1), head.weight.detach().clone()
     trainer = WithHead(model, parts.arguments(tmp_path), train_dataset=parts.examples(), optimizers=(optimizer, None))
@@ -90,7 +90,6 @@ def test_a_head_that_ddp_does_not_wrap_comes_back_and_is_named(tmp_path):
     with pytest.warns(torchferry.WriteBackWarning) as said:
         train(trainer, nprocs=2)
     assert [line.split()[:4] for line in sorted(str(said[0].message).splitlines()[1:])] == [
-        ["trainer.loss:", "The", "ranks", "ended"],
         ["trainer.seen:", "You", "have", "rank"],
     ]
     assert not torch.equal(head.weight, before) and len(trainer.seen) == 6

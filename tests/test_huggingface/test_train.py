@@ -238,7 +238,7 @@ def test_dropout_differs_from_run_to_run_only_by_the_seed(tmp_path):
     assert_same(first.model, second.model)
 
 
-def test_a_failure_leaves_the_trainer_as_it_was(tmp_path):
+def test_a_failure_leaves_the_last_whole_step(tmp_path):
     class Failing(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             if args.process_index == 1:
@@ -247,7 +247,8 @@ def test_a_failure_leaves_the_trainer_as_it_was(tmp_path):
     trainer = parts.trainer(tmp_path, built_with={"callbacks": [Failing()]})
     with pytest.raises(FloatingPointError, match="bad batch"):
         train(trainer, nprocs=2)
-    assert_same(trainer.model, parts.gpt2())
+    assert trainer.state.global_step == 1
+    assert not torch.equal(trainer.model.lm_head.weight, parts.gpt2().lm_head.weight)
     assert trainer.train().global_step == 6
 
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from torchferry._compat import import_hooks
 from torchferry._util.objects import comes_from, module_of, namespace
 
 #: For a wrapper's class: the attribute that leads to what it wraps.
@@ -108,6 +111,30 @@ def strip(module: Any, undo: contextlib.ExitStack) -> None:
             undo.callback(table.clear)
             for key in keys:
                 del table[key]
+
+
+@contextlib.contextmanager
+def on_replaced_by_shard(action: Callable[[object], None]) -> Iterator[None]:
+    """Calls `action(parameter)` for each one that `fully_shard` or tensor parallelism replaces with a shard."""
+
+    def on_registration(module: torch.nn.Module, name: str, new: object) -> None:
+        if is_dtensor(new):
+            action(module._parameters.get(name))
+
+    def patch_fsdp(name: str) -> None:  # it writes straight to a module's table, so it runs no hook
+        usual = (cls := sys.modules[name].FSDPParam)._init_sharded_param
+
+        def shard(self: object, param: object, *args: object, **kwargs: object) -> None:
+            usual(self, param, *args, **kwargs)
+            action(param)
+
+        cls._init_sharded_param = shard
+        undo.callback(setattr, cls, "_init_sharded_param", usual)
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(register_module_parameter_registration_hook(on_registration))
+        undo.callback(import_hooks.watch(["torch.distributed.fsdp._fully_shard._fsdp_param"], patch_fsdp))
+        yield
 
 
 def forget(module: object) -> None:

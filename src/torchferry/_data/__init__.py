@@ -4,7 +4,7 @@
              Passes                keeps the epoch, and the steps of each pass                  passes.py
              Order                 seeds each pass alike in all ranks                           order.py
              PassWatch, UnevenStep tell whether a pass trains, and refuse collectives   training.py, uneven.py
-             ByRank                makes random numbers differ by rank during a pass    randomness.py
+             PassSeeding           makes random numbers differ by rank during a pass    randomness.py
              LoaderLayout          decides where the loader is split                            layout.py
              LoaderCopy            is the private copy that is really iterated                  loader_copy.py
              ShardedBatchSampler   takes the sampler's place in that copy                       batch_sampler.py

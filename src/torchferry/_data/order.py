@@ -168,7 +168,9 @@ class Order:
         layout, store = self._layout, distributed.default_store()
         if store is None or layout.spec.world_size == 1 or (layout.may_be_uneven and layout.divided is None):
             return
-        datasets = [layout.loader] if layout.split is Split.LIST else [each.dataset for each in layout.loaders.values()]
+        # The copy of a stream may hold only this rank's shards by now.
+        datasets = [layout.copies.callers(each, "dataset") for each in layout.loaders.values()]
+        datasets = [layout.loader] if layout.split is Split.LIST else datasets
         # Datasets of different lengths would get different channels, so the ranks match passes by where they begin.
         place = rng.derive([(each.f_code.co_name, each.f_lineno) for each in sources.user_frames()], layout.name)
         me = f"{dist.get_rank()}/{layout.spec.rank}"

@@ -39,6 +39,8 @@ class PassPosition:
     read: int | None = 0
     #: What the global generators are to be seeded from after the pass.
     tokens: list[int] | None = None
+    #: Whether the steps before this point have trained. A rank that resumes at its padding could not tell.
+    has_trained: bool = False
 
 
 class Passes:
@@ -57,7 +59,8 @@ class Passes:
         #: The first step of the latest pass that has repeated a batch, and whether the loader was restarted for that.
         self.first_padding: int | None = None
         self.padding = self._was_exact = False
-        self._by_rank: randomness.ByRank | None = None
+        self._by_rank: randomness.PassSeeding | None = None
+        self._watch: PassWatch | None = None
         self.has_ended = False
         self._has_been_read = False
         self._epoch_was_set = False
@@ -109,7 +112,7 @@ class Passes:
         first_step, has_ended, own_steps = position.steps, False, None
         with contextlib.ExitStack() as stack:
             if self.spec.world_size > 1:
-                watch = stack.enter_context(contextlib.closing(PassWatch()))
+                watch = self._watch = stack.enter_context(contextlib.closing(PassWatch()))
                 own_steps = self.layout.total() and self.spec.exact().steps(self.layout.total() or 0)
             else:
                 watch = None
@@ -122,13 +125,13 @@ class Passes:
                 if by_rank is not None:
                     by_rank.end(counts=is_whole or bool(watch and watch.has_stepped))
 
-    def _differ_by_rank(self, position: PassPosition) -> randomness.ByRank | None:
+    def _differ_by_rank(self, position: PassPosition) -> randomness.PassSeeding | None:
         if self._by_rank is not None:  # an iterator that was given up may still be alive
             self._by_rank.end(counts=False)
         if _context.current().world_size > 1 and self.spec.world_size > 1:
             layout, saved = self.layout, position.tokens if position.steps else None
             salt = position.epoch, self.order.seed if self.order.must_agree() else None
-            self._by_rank = randomness.ByRank(
+            self._by_rank = randomness.PassSeeding(
                 self.spec.rank, salt, randomness.generators_in(layout.transforms()), saved
             )
             position.tokens = randomness.tokens()
@@ -140,7 +143,9 @@ class Passes:
         spec, layout, first_step = self.spec, self.layout, position.steps
 
         def pads() -> bool:
-            return spec.uneven == "pad" or (spec.uneven is None and watch is not None and watch.needs_equal_steps())
+            if spec.uneven is None and watch is not None:
+                return position.has_trained or watch.needs_equal_steps()
+            return spec.uneven == "pad"
 
         if indices_only:
             batches = self._unpadded(itertools.islice(layout.samplers[0], first_step, None), first_step, pads)
@@ -180,8 +185,12 @@ class Passes:
             self.order.compare_epochs()
         if spec.uneven is None and watch is not None:
             self._was_exact = self.first_padding is None and not pads()
-            if (self.first_padding is not None or layout.repeating) and not watch.has_trained():
+            if (self.first_padding is not None or layout.repeating) and not self.has_trained(position):
                 warn(layout.repeating or _PADDED.format(name=layout.name))
+
+    def has_trained(self, position: PassPosition) -> bool:
+        is_watched = position is not self.next and self._watch is not None
+        return position.has_trained or (is_watched and self._watch.has_trained())  # type: ignore[union-attr]
 
     def _note_steps(self, steps: int) -> None:
         spec, layout = self.spec, self.layout
@@ -195,10 +204,11 @@ class Passes:
         """Where the ranks cannot work out each other's steps, any step may be one that some of them lack."""
         layout, size, channel = self.layout, self.spec.world_size, self.order.channel
         idle: Callable[[], list[int]] | None = None
-        if layout.split is Split.STREAM or layout.may_be_uneven:
+        if layout.may_be_uneven or not (layout.by_index or layout.split in (Split.LIST, Split.ALREADY)):
             idle = channel and functools.partial(_ranks_without, channel, position)  # type: ignore[assignment]
-        elif layout.split is not Split.ALREADY and total is not None and position.steps * size > total:
-            idle = functools.partial(list, range(total % size, size))
+        elif layout.split is not Split.ALREADY and (left_over := self._left_over()):
+            is_last = position.steps == layout.samplers[0].rounds if total is None else position.steps * size > total
+            idle = functools.partial(list, range(left_over, size)) if is_last else None
         if idle is not None and channel is not None and self._is_own_rank() and not pads():
             return watching or UnevenStep(layout.name, idle)
         if watching is not None:

@@ -23,7 +23,7 @@ _LONG = 256
 class _OpenPasses(_context.CallState):
     def __init__(self) -> None:
         #: Those that have begun since the global generators last agreed, and have not ended.
-        self.passes: set[ByRank] = set()
+        self.passes: set[PassSeeding] = set()
         self.tokens: list[int] = []
         #: The state before them. None if it has been replaced by a checkpoint's, from the middle of a pass.
         self.before: rng.GlobalState | None = None
@@ -83,7 +83,7 @@ def _global_tokens(state: rng.GlobalState) -> list[int]:
     return list(map(rng.derive, draws))
 
 
-class ByRank:
+class PassSeeding:
     """One pass. `salt` is the same in all ranks, and `saved` has the tokens of the pass that this one resumes."""
 
     def __init__(self, rank: int, salt: object, generators: list[Any], saved: list[int] | None) -> None:

@@ -36,6 +36,7 @@ def save(passes: Passes) -> dict[str, Any]:
         "own_state": own_state,
         "read": read,
         "tokens": position.tokens,
+        "has_trained": passes.has_trained(position),
         "by_library": passes.layout.divided is not None,
         "first": passes.order.first_batch if position.steps else None,
     }
@@ -105,6 +106,7 @@ def load(passes: Passes, state: Mapping[str, Any]) -> None:
         )
     passes.order.chosen = state["seed"]
     position = PassPosition(state["epoch"], state["steps"], own_state, state["read"] if own_state is not None else 0)
-    position.tokens = state.get("tokens")
+    position.tokens, position.has_trained = state.get("tokens"), state.get("has_trained", False)
+    passes.order.first_batch = state.get("first")
     passes.go_to(position, [(epoch, rounds) for epoch, rounds in state["history"]])
     passes.set_epoch(position.epoch)

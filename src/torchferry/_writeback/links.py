@@ -22,7 +22,7 @@ from torchferry._compat.diagnosis import MODULE_TABLES
 from torchferry._devices import rng
 from torchferry._pickling import code_refs, ownership, registry
 from torchferry._util import objects
-from torchferry._util.walk import Walk
+from torchferry._util.walk import NOWHERE, Walk
 
 #: The name of an attribute or of a function's variable, `(key,)` in a dictionary, or else `(position, length)`.
 Link = Any
@@ -245,6 +245,14 @@ class LinkWalk(Walk):
     def _follow(self, obj: object) -> Iterable[Any]:
         parts = self.parts[id(obj)] = {link: part for link, part in self.read(obj).items() if type(part) not in VALUES}
         return parts.values()
+
+    def replace(self, old: object, new: object) -> None:
+        """`new` takes the place of `old` under the holder through which it was met."""
+        number = self.numbers[id(new)] = self.numbers.pop(id(old))
+        self.objects[number], self.parts[id(new)] = new, self.parts.pop(id(old), {})
+        if self.parents[number] != NOWHERE:
+            parts = self.parts[id(self.objects[self.parents[number]])]
+            parts.update({link: new for link, part in parts.items() if part is old})
 
     def _links_to(self, obj: object) -> Iterator[tuple[object, Link]]:
         chain = [self.objects[number] for number in self.chain(self.numbers[id(obj)])]

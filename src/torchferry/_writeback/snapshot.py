@@ -1,8 +1,10 @@
 """What a call has changed in the objects of an inventory, as changes that can be repeated elsewhere or undone."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import operator
 import random
@@ -71,6 +73,29 @@ class Snapshot:
             if issubclass(record.cls, torch.nn.Module)
             for name in MODULE_TABLES
         }
+        self._released: set[int] = set()
+
+    @functools.cached_property
+    def _holders(self) -> dict[int, list[int]]:
+        """For the id of each tensor, the numbers of the objects that held it as an attribute or an item."""
+        found = collections.defaultdict(list)
+        for number, record in self._before.items():
+            for value in filter(torch.is_tensor, (*record.attributes.values(), *objects.contents(record.items))):
+                found[id(value)].append(number)
+        return found
+
+    def release(self, parameter: Any) -> None:
+        """Lets go of a parameter that a shard has replaced, or each device would keep the whole model."""
+        holders = self._holders.get(id(parameter), ())
+        if id(parameter) not in self.numbers or not holders or not self._tables.issuperset(holders):
+            return
+        stand_in = torch.nn.Parameter(torch.empty(0, device="meta"))
+        vars(stand_in).update(vars(parameter))
+        self._released.add(number := self.numbers.pop(id(parameter)))
+        self.numbers[id(stand_in)], self.inventory.objects[number] = number, stand_in
+        self.inventory.walk.replace(parameter, stand_in)
+        for items in (self._before[holder].items for holder in holders):
+            items.update({name: stand_in for name, value in items.items() if value is parameter})
 
     def _record(self, number: int) -> _ObjectState:
         obj, tracking = self.inventory.objects[number], self.inventory.tracking[number]
@@ -129,6 +154,8 @@ class Snapshot:
         replaced = dict(self._sharded_parameters())
         found: list[Change] = []
         for number, before in self._before.items():
+            if number in self._released and number not in replaced:
+                continue
             obj, now = self.inventory.objects[number], self._record(number)
             found += filter(self._is_sent, self._differences(number, before, now))
             if number in replaced:

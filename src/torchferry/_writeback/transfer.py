@@ -130,6 +130,10 @@ class Sender:
         with contextlib.ExitStack() as undo:  # if the result was at fault, this raises again
             return pack(*self._outgoing(result, undo, is_source, refusal))
 
+    def releasing_sharded(self) -> contextlib.AbstractContextManager[None]:
+        """For a call on copies, whose parameters need not be put back."""
+        return compat.on_replaced_by_shard(self._snapshot.release) if self._snapshot else contextlib.nullcontext()
+
     def end_unfinished_step(self) -> None:
         """After an exception in a forward or backward pass, FSDP's modules hold whole weights in place of shards."""
         for obj in self._walk():

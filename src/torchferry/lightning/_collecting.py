@@ -30,6 +30,8 @@ _OF_RANK = ("global_rank", "local_rank", "node_rank", "world_size")
 class _Growth:
     #: A container's length before the first step, or a running total's value.
     start: Any
+    #: Whether a step has made the container itself.
+    is_new: bool = False
     #: How many elements each step has added.
     counts: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
 
@@ -104,7 +106,8 @@ class Collected:
             if _is_number(value):
                 self._grown[stage].setdefault(place, _Growth(start))
             elif len(value) != start:
-                self._grown[stage].setdefault(place, _Growth(start)).counts[self._steps[stage]] = len(value) - start
+                growth = self._grown[stage].setdefault(place, _Growth(start, place not in before))
+                growth.counts[self._steps[stage]] = len(value) - start
         self._steps[stage] += 1
         return result
 
@@ -127,19 +130,26 @@ class Collected:
             by_rank = collectives.all_gather(own, {".".join(map(str, place)): each for place, each in own.items()})
         except pickle.PicklingError:  # which every rank raises. `_outputs` then warns of what is used up.
             return
-        for place in dict.fromkeys(itertools.chain(*by_rank)):
+        for place in sorted(dict.fromkeys(itertools.chain(*by_rank)), key=lambda at: self._first(stage, at, by_rank)):
             if len(parts := [part for each in by_rank if (part := each.get(place, [])) is not None]) < len(by_rank):
                 continue
-            value = values.get(place) if place in values or len(place) == 2 else self._new_list(stage, place)
+            is_new_key = len(place) == 3 and (place not in values or (place in grown and grown[place].is_new))
+            value = self._new_list(stage, place) if is_new_key else values.get(place)
             start = grown[place].start if place in grown else value if _is_number(value) else len(value or ())
             new = list(itertools.chain(*(itertools.chain(*parts) if stage in self.by_rank else by_step(parts))))
             if value is not None and not (isinstance(value, dict) and len(dict(new)) < len(new)):
                 self._replace(stage, place, value, start, new)
                 self.merged.add(".".join(place[:2]))
 
+    def _first(self, stage: str, place: Place, by_rank: list[dict[Place, Any]]) -> tuple[int, ...]:
+        """Orders the places as one device would have met them."""
+        filled = [(at, rank) for rank, own in enumerate(by_rank) for at, new in enumerate(own.get(place) or ()) if new]
+        return min((each[::-1] if stage in self.by_rank else each for each in filled), default=())
+
     def _new_list(self, stage: str, place: Place) -> list[Any] | None:
+        """The list under a key that the steps have added. The key goes to the end of its dictionary."""
         holder = getattr(self._owners(stage)[place[0]], place[1], None)
-        return holder.setdefault(place[2], []) if isinstance(holder, dict) else None
+        return holder.setdefault(place[2], holder.pop(place[2], [])) if isinstance(holder, dict) else None
 
     def _replace(self, stage: str, place: Place, value: Any, start: Any, new: list[Any]) -> None:
         if _is_number(value):

@@ -191,7 +191,8 @@ class _Rank:
         sender, tracked = self._track(task, outline)
         self._unfinished = outline and (task, sender)
         try:
-            return task.perform(sender, tracked, _pack)
+            with sender.releasing_sharded():
+                return task.perform(sender, tracked, _pack)
         finally:
             display.show_open_figures()
 
