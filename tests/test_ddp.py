@@ -157,6 +157,21 @@ def test_it_stands_in_for_its_module():
     assert list(returned.state_dict()) == list(model.state_dict())
 
 
+def test_buffers_that_are_too_large_for_one_key_of_the_store_arrive_too():
+    class Queue(nn.Linear):
+        def forward(self, rows):
+            self.keys.add_(self.training * (1 + rank()))
+            return super().forward(rows)
+
+    def step(module):
+        fit(model := ddp(module), 1)
+        model.eval()
+        return module.keys.unique().tolist()
+
+    (model := Queue(3, 1)).register_buffer("keys", torch.zeros(5 << 20))
+    assert run(step, model) == [[1]] * 2
+
+
 def test_a_rank_that_cannot_get_rank_0s_buffers_says_so():
     def step(model):
         torchferry._ddp._WAIT_FOR_BUFFERS /= 100

@@ -115,3 +115,15 @@ def test_the_state_of_a_zero_optimizer_comes_back_whole():
 def test_a_version_grows_with_a_change_in_place():
     tensor = torch.ones(1)
     assert sharding.version(tensor) < sharding.version(tensor.add_(1))
+
+
+@needs_fsdp2_on_cpu
+def test_the_parameters_that_fsdp2_replaces_are_heard_until_the_end():
+    def work():
+        whole, heard = list((model := nn.Linear(2, 2)).parameters()), []
+        with sharding.on_replaced_by_shard(heard.append):
+            fsdp.fully_shard(model)
+        fsdp.fully_shard(nn.Linear(2, 2))
+        return list(map(id, heard)) == list(map(id, whole))
+
+    assert in_ranks(work) == [True] * 2

@@ -1,5 +1,6 @@
 """The private parts of the libraries that have adapters are as torchferry expects."""
 
+import contextlib
 import copy
 import io
 import os
@@ -126,3 +127,14 @@ def test_the_runs_of_mlflow_and_wandb(tmp_path):
     """
     folders = {f"WANDB_{name}DIR": str(tmp_path) for name in ("", "CONFIG_", "CACHE_", "DATA_")}
     assert output_of(run_script(tmp_path, source, ferry=False, env=OFFLINE | folders)).split() == ["True"] * 3
+
+
+def test_a_trial_suggests_and_records_the_agreed_value():
+    import optuna
+
+    trial, drawn = optuna.create_study().ask(), []
+    with contextlib.ExitStack() as undo:
+        private.intercept_suggestions(trial, lambda name, draw: drawn.append(name) or 2.0, undo)
+        assert trial.suggest_categorical("optimizer", ["sgd", "adam", "lion"]) == "lion"
+    assert trial.suggest_int("layers", 7, 7) == 7
+    assert (trial.params, drawn) == ({"optimizer": "lion", "layers": 7}, ["optimizer"])

@@ -98,3 +98,10 @@ def test_a_compiled_module_is_made_again_from_its_options():
     assert "forward" in vars(module)
     inner.compile(backend="eager")
     assert vars(inner)[torch_pickling.COMPILED_CALL]
+
+
+def test_a_path_that_torch_opens_in_native_code_is_heard(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.serialization, "_open_zipfile_writer", torch.serialization._open_zipfile_writer)
+    torch_pickling.before_native_save((heard := []).append)
+    torch.save(1, path := str(tmp_path / "model.pt"))
+    assert heard == [path] and torch.load(path) == 1

@@ -140,6 +140,25 @@ def test_fabric_launches_a_closure_and_splits_any_loader(package):
     assert fabric.launch(train, torch.nn.Linear(1, 1), loaders=loaders) == (1.0, seen, 2, "moved")
 
 
+def test_what_fabric_has_trained_comes_back_also_after_an_exception():
+    def train(fabric, model, optimizer, fails):
+        model, optimizer = fabric.setup(model, optimizer)
+        optimizer.zero_grad()
+        fabric.backward(model(torch.full((1,), 1.0 + fabric.global_rank)).sum())
+        optimizer.step()
+        fabric.barrier()
+        assert not fails
+
+    model = torch.nn.Linear(1, 1)
+    torch.nn.init.zeros_(model.weight)
+    state = model, torch.optim.SGD(model.parameters(), lr=1)
+    L.Fabric(accelerator="cpu", devices=2, strategy="ferry").launch(train, *state, fails=False)
+    assert model.weight.item() == -1.5
+    with pytest.raises(AssertionError):
+        L.Fabric(accelerator="cpu", devices=2, strategy="ferry").launch(train, *state, fails=True)
+    assert model.weight.item() == -3
+
+
 def test_fabric_runs_a_subclass_and_explains_what_it_cannot_do():
     class Mine(L.Fabric):
         def run(self, engine):

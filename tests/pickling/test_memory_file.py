@@ -1,3 +1,5 @@
+import ctypes
+import errno
 import os
 import random
 
@@ -25,3 +27,13 @@ def test_pieces_of_any_size_land_at_their_offsets(monkeypatch, seed, unknown):
         pieces.append((len(whole), chance.choice([bytes, memoryview])(piece)))
         whole += piece
     assert written(pieces) == whole and len(whole) > 16 << 20
+
+
+@pytest.mark.parametrize("refusal", [errno.EPERM, errno.ENOSYS])
+def test_a_temporary_file_serves_where_a_sandbox_refuses_one_in_memory(monkeypatch, refusal):
+    def refuse(*_):
+        ctypes.set_errno(refusal)
+        return -1
+
+    monkeypatch.setattr(memory_file, "_memfd_create", refuse)
+    assert written([(0, b"weights")]) == b"weights"
