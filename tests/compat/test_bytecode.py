@@ -99,4 +99,19 @@ def test_loops_additions_and_comparisons_with_zero_are_found():
     before, inside = sample(self, lambda: sys._getframe(1).f_lasti)
     assert not bytecode.loop_around(sample.__code__, before) and inside in bytecode.loop_around(sample.__code__, inside)
     assert bytecode.attributes_added_to(sample.__code__) == {"total"}
+    assert bytecode.attributes_read(sample.__code__) >= {"total", "world_size"}
     assert [bytecode.uses_besides_zero(sample.__code__, [name]) for name in ("global_rank", "world_size")] == [0, 1]
+
+
+def test_each_way_to_add_to_an_attribute_is_told_from_other_updates():
+    def sample(self, loss):
+        self.total = self.total + loss.sum().item() * 2 + 1
+        self.average = self.average * 0.9 + loss
+        self.by_name[self.name] += self.scale
+        self.best = max(self.best, loss) + 1
+        self.next = self.last + 1
+        if self.is_on:
+            self.table[0, 1] += 1
+
+    assert bytecode.attributes_added_to(sample.__code__) == {"total", "by_name", "table"}
+    assert bytecode.attributes_read(sample.__code__).isdisjoint({"next"})

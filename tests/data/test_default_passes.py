@@ -1,5 +1,7 @@
 """With no `uneven`, a pass that trains is padded and any other is exact. Random numbers differ only within a pass."""
 
+import dataclasses
+import itertools
 import random
 import warnings
 
@@ -264,3 +266,83 @@ def test_tasks_that_hold_different_data_are_told_to_set_a_seed():
             assert len(set(torchferry.launch(read, make()))) == 1
 
     as_tasks(script)
+
+
+@dataclasses.dataclass
+class Example:
+    text: str
+
+
+class Windows(data.Dataset):
+    def __init__(self):
+        self.series, self.cache = torch.rand(90), [None] * 80
+
+    def __len__(self):
+        return 80
+
+    def __getitem__(self, index):
+        self.cache[index] = self.series[index : index + 10]
+        return index
+
+
+LOADED = {
+    "objects": lambda: data.DataLoader([Example(f"{n}") for n in random.sample(range(99), 80)], 10, collate_fn=len),
+    "folders": lambda: data.DataLoader([f"/disk{rank()}/{n}/scan.png" for n in random.sample(range(99), 80)], 10),
+    "windows and a cache": lambda: data.DataLoader(Windows(), 10),
+    "a sampler": lambda: data.DataLoader(range(99), 10, sampler=data.SubsetRandomSampler(torch.randperm(99)[:80])),
+}
+
+
+def test_other_kinds_of_split_are_compared_too():
+    def script():
+        def read(loader):
+            return [len(list(shard(loader))) for _ in range(2)]
+
+        for make in LOADED.values():
+            helpers.seed_all(rank())
+            with pytest.raises(ValueError, match="set a seed"):
+                torchferry.launch(read, make())
+            helpers.seed_all(0)
+            assert torchferry.launch(read, make()) == [[4, 4]] * 2
+
+    as_tasks(script)
+
+
+def test_a_collective_is_an_error_also_where_a_helper_fetches_the_batch(ranks):
+    @torch.no_grad()
+    def work(loader):
+        batches = iter(shard(loader))
+        while (lambda: next(batches, None))() is not None:
+            dist.all_reduce(torch.ones(1))
+        dist.barrier()
+
+    with pytest.raises(RuntimeError, match=r"ranks \[1, 2\] do not have"):
+        ranks.run(work, data.DataLoader(range(4)))
+
+
+def said_by(action):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        action()
+    return " ".join(str(each.message) for each in said)
+
+
+def test_padding_is_named_also_where_the_loop_counts_its_steps(ranks):
+    def work(loader):
+        model = wrapped()
+        return "count twice" in said_by(lambda: list(itertools.islice(shard(loader), 2))), model.training
+
+    assert ranks.run(work, data.DataLoader(range(4))) == [(False, True), (True, True), (True, True)]
+
+
+def test_a_share_that_trains_has_one_length_in_all_ranks_or_says_so(ranks):
+    def work(loader):
+        share, optimizer = shard(loader), torch.optim.SGD([torch.ones(1)])
+        lengths, said = [], []
+        for _ in range(2):
+            torch.no_grad()(list)(share)
+            lengths.append(len(share))
+            said.append("differed by rank" in said_by(lambda: [optimizer.step() for _ in share]))
+        return lengths, said
+
+    assert ranks.run(work, data.DataLoader(range(4))) == [([2, 2], [False] * 2), *[([1, 2], [True, False])] * 2]

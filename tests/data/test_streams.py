@@ -83,6 +83,53 @@ def test_the_first_items_of_a_stream_are_those_of_one_device():
     assert launch(evaluate, loader, nprocs=2)[0][0] == ITEMS[:9]
 
 
+def epochs(loader, count=2, **options):
+    share = shard(loader, **options)
+    return [[number for batch in share for number in numbers(batch)] for _ in range(count)]
+
+
+def together(by_rank):
+    return [sorted(first + second) for first, second in zip(*by_rank, strict=True)]
+
+
+def test_a_split_by_take_and_skip_stays_that_of_one_device():
+    rows = hugging_face(None, 4).shuffle(seed=1, buffer_size=9)
+    for part in (rows.take(8), rows.skip(8)):
+        expected = sorted(row["number"] for row in part)
+        assert together(launch(epochs, data.DataLoader(part, 2), nprocs=2)) == [expected] * 2
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_tar_files_that_are_read_whole_may_be_shuffled_and_sliced(workers, tmp_path):
+    loader = data.DataLoader(tar_files(tmp_path, 4).slice(20).shuffle(8), 2, num_workers=workers)
+    by_rank = launch(epochs, loader, nprocs=2)
+    assert together(by_rank) == [ITEMS[:20]] * 2 and by_rank[0][0] != by_rank[0][1]
+
+
+def test_litdata_loses_no_item_to_padding_or_to_being_made_in_a_rank(tmp_path):
+    def work(folder, uneven):
+        return epochs(
+            litdata.StreamingDataLoader(litdata.StreamingDataset(folder, shuffle=True), batch_size=5), 4, uneven=uneven
+        )
+
+    chunks(tmp_path, 4)
+    assert together(launch(work, str(tmp_path), None, nprocs=2)) == [ITEMS] * 4
+    assert [sorted({*each}) for each in together(launch(work, str(tmp_path), "pad", nprocs=2))] == [ITEMS] * 4
+
+
+def test_padding_does_not_count_as_a_pass_of_the_stream():
+    class Counting(data.IterableDataset):
+        splits_by_rank, passes = True, 0
+
+        def __iter__(self):
+            self.passes += 1
+            return iter([10 * self.passes + torchferry.rank()] * (1 + torchferry.rank()))
+
+    found = launch(lambda loader: epochs(loader, uneven="pad"), data.DataLoader(Counting()), nprocs=2)
+    assert [[each[0] for each in own] for own in found] == [[10, 20], [11, 21]]
+
+
 def test_a_state_from_when_streams_were_read_whole_resumes_where_it_was_saved():
     state = {"world_size": 2, "rank": 1, "seed": 5, "epoch": 0, "steps": 2, "batches": None, "history": []}
     share = shard(data.DataLoader(hugging_face(None, 4), 4), rank=1, world_size=2)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error::torchferry.FerryWarning")
 
 
 def replace(path):
-    (own := path.with_suffix(f".{rank()}")).write_text("")
+    (own := path.with_suffix(f".{rank()}")).write_text("1")
     own.replace(path)
 
 
@@ -26,7 +26,7 @@ def replace(path):
     [
         lambda path: np.save(path, np.ones(1)),
         lambda path: torch.save(1, path),
-        lambda path: path.write_text(""),
+        lambda path: path.write_text("1"),
         replace,
     ],
     ids=["numpy", "torch", "pathlib", "rename"],
@@ -41,7 +41,8 @@ def test_appending_caches_and_a_file_for_each_rank_are_not(tmp_path):
         with open(folder / "log", "a") as file:
             file.write(f"{rank()}")
         for name in (f"scores{rank()}", ".cache/kernel", "/dev/null"):
-            pathlib.Path(folder, name).write_text("")
+            pathlib.Path(folder, name).write_text("1")
+        (folder / "to flock").write_text("")
 
     (tmp_path / ".cache").mkdir()
     launch(work, tmp_path, nprocs=2)
@@ -89,7 +90,36 @@ def test_a_loggers_filters_apply_once_to_the_ranks_records(caplog, monkeypatch):
     assert caplog.messages == ["+*** for tensor([1.])"] * 2
 
 
-@pytest.mark.parametrize("key", ["postgres://me:hunter2@db/runs", "https://host/data?access_token=hunter2&page=1"])
+def test_a_filter_sees_the_parts_of_a_record_as_they_were_logged(caplog, monkeypatch):
+    def hide(record):
+        for part in (record.msg, record.args):
+            if isinstance(part, dict):
+                part["password"] = "***"
+        if isinstance(record.args, tuple):
+            record.args = tuple("***" if each == "secret" else each for each in record.args)
+        return vars(record).get("step", 0) % 2 == 0
+
+    def work():
+        (log := logging.getLogger("job")).addFilter(lambda record: True)
+        log.warning("%s: %.1f after %d", "secret", torch.ones(()), np.int64(3))
+        log.warning("%s", {"password": "secret", "rate": range(2)})
+        log.warning({"password": "secret"}, extra={"step": np.int64(2)})
+        log.warning("odd", extra={"step": np.int64(3)})
+
+    monkeypatch.setattr(logging.getLogger("job"), "filters", [lambda record: hide(record)])
+    launch(work, nprocs=1)
+    assert caplog.messages == ["***: 1.0 after 3", "{'password': '***', 'rate': range(0, 2)}", "{'password': '***'}"]
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "postgres://me:hunter2@db/runs",
+        "s3://AKIA:a'b/hunter2@bucket",
+        "https://host/data?access_token=hunter2&page=1",
+        "host=db password=hunter2",
+    ],
+)
 def test_credentials_in_a_key_reach_no_message(key):
     with pytest.raises(torchferry.CrossingError) as refused:
         launch(len, {key: (each for each in ())}, nprocs=1)

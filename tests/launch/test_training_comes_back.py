@@ -149,6 +149,55 @@ def test_so_it_does_in_every_task_of_a_job(case):
         assert_trained(pickle.loads(state), count + 1)
 
 
+def test_ranks_that_stop_at_different_lines_keep_an_average_too_and_a_sweep_keeps_nothing():
+    def work(state, average):
+        for step in range(3):
+            train(state, 1)
+            fail_in([0], "saving", 2)("saving", step)
+            average.load_state_dict(state[0].state_dict())
+        torch.distributed.barrier()
+
+    with pytest.raises(KeyError):
+        launch(work, build(), average := nn.Linear(2, 1), nprocs=2)
+    torch.testing.assert_close(average.state_dict(), after(2))
+
+    def sweep(state):
+        steps(state, 3)
+        torch.distributed.barrier()
+        raise KeyError
+
+    with pytest.raises(KeyError) as raised:
+        launch(sweep, state := build(), nprocs=2)
+    assert "different weights" in raised.value.__notes__[-1] and not state[1].state
+
+
+def test_an_exception_within_the_step_of_every_rank_says_so():
+    class Failing(torch.optim.SGD):
+        def step(self):
+            raise MemoryError
+
+    with pytest.raises(MemoryError) as raised:
+        launch(train, (model := build()[0], Failing(model.parameters())), 1, nprocs=2)
+    assert "middle of an optimizer's step" in raised.value.__notes__[-1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, lambda model: torch.jit.trace(model, torch.ones(2))])
+def test_a_traced_model_comes_back(trace):
+    model = trace(nn.Sequential(nn.Sequential(build()[0])))
+    launch(train, (model, torch.optim.Adam(model.parameters(), lr=0.1)), 2, nprocs=2)
+    torch.testing.assert_close(list(model.parameters()), list(after(2).values()))
+
+
+def test_what_only_serves_a_rank_does_not_break_the_callers_model():
+    def work(teacher):
+        teacher.register_forward_hook(lambda module, rows, output: torch.distributed.all_reduce(output.detach()))
+        teacher.to("meta")
+
+    launch(work, teacher := build()[0], nprocs=2)
+    assert teacher(torch.ones(2)) == build()[0](torch.ones(2))
+
+
 @pytest.mark.parametrize("dying", [0, 1])
 def test_a_rank_that_dies_leaves_the_weights_of_the_other(dying):
     def hook(when, step):

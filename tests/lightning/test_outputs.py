@@ -3,6 +3,7 @@
 import collections
 
 import lightning as L
+import numpy
 import pytest
 import torch
 import torchmetrics
@@ -186,3 +187,107 @@ def test_a_schedule_for_the_whole_loader_is_named():
 
     with pytest.warns(torchferry.FerryWarning, match="stopped at step 10 .*estimated_stepping_batches"):
         trainer(max_epochs=2).fit(Fitting(), DataLoader(ROWS, 4))
+
+
+class Collecting(L.LightningModule):
+    """Collects in many ways at once, over two loaders."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.matrix = torch.nn.Parameter(torch.ones(1)), torchmetrics.ConfusionMatrix("binary")
+
+    def on_validation_epoch_start(self):
+        self.total, self.count, self.by_name, self.table = 0, 0, collections.defaultdict(float), torch.zeros(2)
+        self.joined, self.array, self.queue = None, numpy.empty(0), collections.deque()
+        self.by_loader, self.nested = [[], []], {"val": {"rows": []}}
+
+    def validation_step(self, rows, _, dataloader_idx):
+        loader = dataloader_idx
+        self.total = self.total + rows.sum().item()
+        self.count += len(rows)
+        self.by_name[f"loader {loader}"] += len(rows)
+        self.table[loader] += 1
+        self.joined = rows if self.joined is None else torch.cat([self.joined, rows])
+        self.array = numpy.append(self.array, rows)
+        self.queue.append(rows)
+        self.by_loader[loader] += rows.tolist()
+        self.nested["val"]["rows"].extend(rows.tolist())
+
+    def on_validation_epoch_end(self):
+        self.matrix.update(self.joined % 2, self.joined % 2)
+        arrays = self.table, self.joined, self.array, torch.cat([*self.queue]), self.matrix.compute()
+        self.matrix.reset()
+        self.found = (
+            self.total / self.count,
+            {**self.by_name},
+            self.by_loader,
+            self.nested,
+            [x.tolist() for x in arrays],
+        )
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_way_to_collect_gives_what_one_device_has(ranks):
+    loaders = DataLoader(ROWS[:13], 2), DataLoader(ROWS[30:], 4)
+    L.Trainer(accelerator="cpu", **QUIET).validate(alone := Collecting(), loaders, verbose=False)
+    ferry = L.Trainer(accelerator="cpu", devices=ranks, strategy="ferry", **QUIET)
+    ferry.validate(model := Collecting(), loaders, verbose=False)
+    assert model.found == alone.found
+
+
+class ByItsOwnCount(Scoring):
+    def on_validation_epoch_start(self):
+        self.total, self.counts = 0, {}
+
+    def validation_step(self, rows):
+        self.total += len(rows)
+        self.counts["rows"] = self.counts.get("rows", 0) + len(rows)
+
+    def on_validation_epoch_end(self):
+        self.log("ratio", self.total / self.counts["rows"], sync_dist=True)
+
+
+class ByTheBatches(ByItsOwnCount):
+    def validation_step(self, rows):
+        self.total += 1
+
+    def on_validation_epoch_end(self):
+        self.log("ratio", self.total / self.trainer.num_val_batches[0], sync_dist=True)
+
+
+@pytest.mark.parametrize("cls", [ByItsOwnCount, ByTheBatches])
+def test_half_of_a_ratio_is_never_merged(cls):
+    assert trainer().validate(cls(), DataLoader(ROWS[:32], 4), verbose=False) == [{"ratio": 1}]
+
+
+def test_training_merges_the_totals_that_a_hook_sets_back_and_no_counter():
+    class Averaging(Recording):
+        steps = rows = 0
+
+        def training_step(self, rows):
+            self.steps += 1
+            self.rows += len(rows)
+            return super().training_step(rows)
+
+        def on_train_epoch_end(self):
+            self.epochs.append(((sum(self.losses) / self.rows).item(), self.steps))
+            self.rows, self.losses = 0, []
+
+    trainer(max_epochs=2).fit(model := Averaging(), DataLoader(ROWS[:8], 2))
+    assert model.epochs == [(3.5, 2), (3.5, 4)]
+
+
+@pytest.mark.parametrize("batch_size", [4, 64], ids=["nine batches", "one batch"])
+def test_a_writer_that_knows_nothing_of_ranks_gets_all_predictions(batch_size, tmp_path):
+    class Predicting(Scoring):
+        def predict_step(self, rows):
+            return rows
+
+    class Writer(L.pytorch.callbacks.BasePredictionWriter):
+        def write_on_epoch_end(self, trainer, model, predictions, indices):
+            if trainer.is_global_zero:
+                torch.save((torch.cat(predictions), indices), tmp_path / "all.pt")
+
+    returned = trainer(Writer("epoch")).predict(Predicting(), DataLoader(ROWS, batch_size))
+    written, [indices] = torch.load(tmp_path / "all.pt")
+    assert written.tolist() == torch.cat(returned).tolist() == [n for batch in indices for n in batch] == ROWS.tolist()

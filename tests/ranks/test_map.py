@@ -202,3 +202,8 @@ def test_ctrl_c_never_spoils_the_next_call():
                 timer.join()
     finally:
         signal.signal(signal.SIGINT, usual)
+
+
+def test_a_result_stays_as_it_was_returned_although_a_kept_buffer_is_refilled(ranks):
+    buffer = ranks.keep(torch.zeros, 1)
+    assert [int(each) for each in ranks.map(lambda item, out: out.fill_(item), range(99), buffer)] == list(range(99))

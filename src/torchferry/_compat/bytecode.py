@@ -45,15 +45,37 @@ def loop_around(code: CodeType, offset: int) -> range:
     )
 
 
-@functools.lru_cache(4096)
+def attributes_read(code: CodeType) -> frozenset[str]:
+    steps = (each for inner in nested_code(code) for each in dis.get_instructions(inner))
+    return frozenset(each.argval for each in steps if each.opname == "LOAD_ATTR")
+
+
 def attributes_added_to(code: CodeType) -> frozenset[str]:
-    """Those that it changes with `+=`."""
-    steps = (each for each in dis.get_instructions(code) if each.opname not in ("SWAP", "ROT_TWO", "EXTENDED_ARG"))
-    return frozenset(
-        store.argval
-        for add, store in itertools.pairwise(steps)
-        if store.opname == "STORE_ATTR" and (add.opname == "INPLACE_ADD" or add.argrepr == "+=")
-    )
+    """The `x` of `self.x += 1`, of `self.x[key] += 1` and of `self.x = self.x + 1`."""
+    found, first = set(), None
+    steps = [each for each in dis.get_instructions(code) if not each.opname.startswith(("SWAP", "ROT_", "EXTENDED"))]
+    for at, (step, after) in enumerate(itertools.pairwise(steps)):
+        if step.opname.startswith(("STORE_", "POP_")):  # which ends a statement or a condition
+            first = None
+        elif step.opname == "LOAD_ATTR":
+            first = first or step.argval
+            found |= {step.argval} if _is_added_and_stored(step.argval, steps[at + 1 :]) else set()
+        elif (step.opname == "INPLACE_ADD" or step.argrepr == "+=") and after.opname in ("STORE_ATTR", "STORE_SUBSCR"):
+            found.add(after.argval if after.opname == "STORE_ATTR" else first)
+    return frozenset(filter(None, found))
+
+
+def _is_added_and_stored(name: str, steps: list[dis.Instruction]) -> bool:
+    """Whether these only add to the value on top of the stack, and then store it in an attribute of that name."""
+    depth = 0
+    for at, step in enumerate(steps):
+        depth += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if depth <= 0:
+            if not (step.opname == "BINARY_ADD" or (step.opname, step.argrepr) == ("BINARY_OP", "+")):
+                return False
+            if [(each.opname, each.argval) for each in steps[at + 2 : at + 3]] == [("STORE_ATTR", name)]:
+                return True
+    return False
 
 
 def uses_besides_zero(code: CodeType, names: Container[str]) -> bool:

@@ -83,6 +83,11 @@ def intercept(undo: contextlib.ExitStack, trainer: Any, **wrappers: Callable[...
         replace(undo, *methods[key], functools.partial(wrapper, getattr(*methods[key])))
 
 
+def loader_of_step(batch: object, batch_idx: int, dataloader_idx: int, *args: object, **kwargs: object) -> int:
+    """From the arguments with which a loop calls its own method for an evaluation or a prediction step."""
+    return dataloader_idx
+
+
 def may_split_loaders(trainer: Any) -> bool:
     return bool(trainer._accelerator_connector.use_distributed_sampler)
 
@@ -130,6 +135,12 @@ def recording_indices(package: Package, loader: Any) -> Any:
     """A copy of the loader with the batch sampler that tells a prediction writer its indices."""
     wrapper = package["overrides.distributed:_IndexBatchSamplerWrapper"]
     return objects.duplicate(loader, batch_sampler=wrapper(loader.batch_sampler))
+
+
+def writes_on_epoch(callback: Any) -> bool:
+    return (
+        any(base.__name__ == "BasePredictionWriter" for base in type(callback).__mro__) and callback.interval.on_epoch
+    )
 
 
 def exchange_predictions(loop: Any, predictions: list[list[Any]]) -> list[list[Any]]:

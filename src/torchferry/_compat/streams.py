@@ -1,4 +1,4 @@
-"""The private parts of a Hugging Face `IterableDataset`. tests/compat/test_streams.py fails when one of them moves."""
+"""The private parts of Hugging Face's and webdataset's streams. tests/compat/test_streams.py fails when one moves."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -29,6 +29,18 @@ def parts_of(stream: Any) -> int:
 
 def can_divide(stream: Any) -> bool:
     return all(type(each).__name__ in _BY_SHARD and not getattr(each, "with_indices", False) for each in _steps(stream))
+
+
+def takes_or_skips(stream: Any) -> bool:
+    return any(type(each).__name__ in ("TakeExamplesIterable", "SkipExamplesIterable") for each in _steps(stream))
+
+
+def is_unseeded_shuffle(stage: Any) -> bool:
+    """For a stage of a webdataset pipeline."""
+    is_shuffle = (
+        objects.package_of(stage) == "webdataset" and getattr(getattr(stage, "f", 0), "__name__", 0) == "_shuffle"
+    )
+    return is_shuffle and len(stage.args) < 3 and stage.kw.get("seed") is None and stage.kw.get("rng") is None
 
 
 def sources_of(stream: Any) -> list[Any]:

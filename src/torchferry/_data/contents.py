@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import itertools
 import os
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils import data
 
 from torchferry._data import streams
 from torchferry._data.layout import length
+from torchferry._pickling import ownership
 from torchferry._util import objects, walk
 
 #: Of a dataset, so many rows are compared. Another random split differs in nearly every one.
@@ -57,7 +59,7 @@ def _bytes_of(values: torch.Tensor) -> bytes:
 def describe(dataset: Any, depth: int = 4) -> object:
     """Its length, and some rows of whatever it holds that is as long. It loads no item."""
     if isinstance(dataset, data.IterableDataset):
-        return _portable(streams.shard_names(dataset))
+        return [_portable(each) if type(each) is list else _cells(each) for each in streams.shard_names(dataset)]
     if not (size := length(dataset)) or not depth:
         return size
     rows = list(range(0, size, -(-size // _ROWS)))
@@ -70,7 +72,8 @@ def describe(dataset: Any, depth: int = 4) -> object:
         or objects.comes_from(dataset, "numpy", "ndarray")
         or torch.is_tensor(dataset)
     ):
-        return size, [_portable(dataset[row]) for row in rows]
+        found = [dataset[row] for row in rows]
+        return size, None if any(each is None for each in found) else _portable(found)  # a cache that is filling up
     held = list(objects.attributes(dataset).values())
     held += [
         part
@@ -78,21 +81,36 @@ def describe(dataset: Any, depth: int = 4) -> object:
         if type(each) in (list, tuple, dict) and len(each) < _ROWS
         for part in objects.contents(each)
     ]
-    parts = [each for each in held if isinstance(each, data.Dataset) or (_has_rows(each) and length(each) == size)]
+    parts = [each for each in held if isinstance(each, data.Dataset) or _has_rows(each, size)]
     return size, [describe(each, depth - 1) for each in parts]
 
 
-def _has_rows(obj: object) -> bool:
-    is_table = objects.comes_from(obj, "datasets", "Dataset") or objects.comes_from(
-        obj, "pandas", "DataFrame", "Series"
-    )
-    return is_table or type(obj) in (list, tuple, range, torch.Tensor) or objects.comes_from(obj, "numpy", "ndarray")
+def _has_rows(obj: object, size: int) -> bool:
+    """An array may be longer than its dataset, which then cuts windows from it."""
+    if type(obj) is torch.Tensor or objects.comes_from(obj, "numpy", "ndarray"):
+        return (length(obj) or 0) >= size
+    is_table = objects.comes_from(obj, "datasets", "Dataset")
+    is_table |= objects.comes_from(obj, "pandas", "DataFrame", "Series")
+    return (is_table or type(obj) in (list, tuple, range)) and length(obj) == size
 
 
-def _portable(row: Any, depth: int = 4) -> object:
-    """Each machine may keep the same files in another folder."""
+def _portable(rows: list[Any]) -> list[Any]:
+    """Each machine may keep the same files in another folder, so the folder that a column's paths share is left out."""
+    found = []
+    for column in itertools.zip_longest(*(_cells(row) for row in rows)):
+        texts = [each for each in column if isinstance(each, str)]
+        start = os.path.commonprefix(texts).rfind(os.sep) + 1  # noqa: RUF071 (`commonpath` raises for other texts)
+        found.append([each[start:] if isinstance(each, str) else each for each in column])
+    return found
+
+
+def _cells(row: Any, depth: int = 4) -> list[Any]:
     if isinstance(row, (str, os.PathLike)):
-        return os.path.basename(row)
-    if isinstance(row, (list, tuple, dict)) and depth:
-        return [_portable(each, depth - 1) for each in itertools.islice(objects.elements(row), _ROWS)]
-    return sample(row, 0)
+        return [os.fspath(row)]
+    if isinstance(row, (list, tuple, dict)):
+        parts = objects.elements(row)
+    elif dataclasses.is_dataclass(row) or ownership.is_user_code(row):
+        parts = objects.attributes(row).values()
+    else:
+        return [sample(row, 0)]
+    return [cell for each in itertools.islice(parts, _ROWS if depth else 0) for cell in _cells(each, depth - 1)]

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchferry import _context
 from torchferry._compat import distributed
-from torchferry._data import contents
+from torchferry._data import contents, streams
 from torchferry._data.agreement import StoreChannel, is_unanimous
 from torchferry._data.batch_sampler import Isolated
 from torchferry._data.layout import LoaderLayout, Split
@@ -52,6 +53,16 @@ class _EarlierShares(_context.CallState):
         self.begun = WeakIdKeyDictionary()
         #: Where a sampler has counted a pass in a share's copy: the count's path, by spec.
         self.lost_counts = WeakIdKeyDictionary()
+        self.descriptions = WeakIdKeyDictionary()
+
+
+def _first_description(dataset: object) -> object:
+    """After a pass, each rank may have filled a cache in the dataset with its own items."""
+    if not isinstance(dataset, data.Dataset):
+        return contents.describe(dataset)
+    if dataset not in (known := _context.process.state(_EarlierShares).descriptions):
+        known[dataset] = contents.describe(dataset)
+    return known[dataset]
 
 
 class Order:
@@ -125,7 +136,7 @@ class Order:
                 )
         # A loader that splits itself may count on generators that differ by rank.
         ours = layout.split is not Split.ALREADY
-        if ours:
+        if ours and not any(map(streams.selects_by_position, layout.members.values())):
             for path, generator in layout.copies.generators.items():
                 rng.reseed(generator, self.seed_for(path))
         for part in to_tell:  # some shuffle there and then
@@ -171,10 +182,12 @@ class Order:
         # The copy of a stream may hold only this rank's shards by now.
         datasets = [layout.copies.callers(each, "dataset") for each in layout.loaders.values()]
         datasets = [layout.loader] if layout.split is Split.LIST else datasets
+        leaves = (each.leaf() for each in layout.samplers)
+        datasets += [each.indices for each in leaves if type(each) is data.SubsetRandomSampler]
         # Datasets of different lengths would get different channels, so the ranks match passes by where they begin.
         place = rng.derive([(each.f_code.co_name, each.f_lineno) for each in sources.user_frames()], layout.name)
         me = f"{dist.get_rank()}/{layout.spec.rank}"
-        if not is_unanimous(store, f"ferry/data/{place}", rng.derive(list(map(contents.describe, datasets))), me):
+        if not is_unanimous(store, f"ferry/data/{place}", rng.derive(list(map(_first_description, datasets))), me):
             if _context.is_external():
                 raise ValueError(_DATASETS_DIFFER.format(name=layout.name))
             self._warn(_DATA_DIFFERS)

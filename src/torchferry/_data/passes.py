@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from torchferry import _context
-from torchferry._data import gathering, randomness
+from torchferry._data import gathering, randomness, streams
 from torchferry._data.agreement import StoreChannel
 from torchferry._data.batch_sampler import Isolated, ShardSpec, StreamReader, start
 from torchferry._data.layout import LoaderLayout, Split, length
+from torchferry._data.loader_copy import LoaderCopy
 from torchferry._data.order import Order
 from torchferry._data.training import PassWatch
 from torchferry._data.uneven import UnevenStep
@@ -24,6 +25,11 @@ _PADDED = (
     "shard() has repeated a batch of this {name} to give the ranks equal steps, as the pass looked like training. No "
     "optimizer has stepped in it, so if it evaluates, those items count twice. Evaluate under torch.no_grad(), or pass "
     "uneven='exact'. If it does need equal steps, pass uneven='pad'."
+)
+_SHORT_LENGTH = (
+    "This share of a {name} has evaluated, and now trains. In between, len() has left out the batch that training "
+    "repeats, so it differed by rank. If that number counts the training steps, the ranks fall out of step. Call "
+    "shard() once for training and once for evaluating."
 )
 
 
@@ -58,11 +64,11 @@ class Passes:
         self.reader: StreamReader | None = None
         #: The first step of the latest pass that has repeated a batch, and whether the loader was restarted for that.
         self.first_padding: int | None = None
-        self.padding = self._was_exact = False
+        self.padding = self._was_exact = self._was_padded = False
         self._by_rank: randomness.PassSeeding | None = None
         self._watch: PassWatch | None = None
         self.has_ended = False
-        self._has_been_read = False
+        self._has_been_read = self._has_given_short_length = False
         self._epoch_was_set = False
         self._callers_epochs: dict[int, int] = {}
         self._indices_are_used = False
@@ -103,9 +109,12 @@ class Passes:
         return self._steps(indices_only)
 
     def length(self) -> int:
-        """By default it counts the padding only with gradients on, and not after a pass that has left it out."""
-        is_exact = self.spec.uneven is None and (self._was_exact or not torch.is_grad_enabled())
-        return len(self.layout) - (is_exact and self.layout.padded_step() is not None)
+        """By default it counts the padding only with gradients on, and not if the share has only evaluated so far."""
+        has_only_evaluated = self._was_exact and not self._was_padded
+        is_exact = self.spec.uneven is None and (has_only_evaluated or not torch.is_grad_enabled())
+        is_short = is_exact and self.layout.padded_step() is not None
+        self._has_given_short_length |= is_short and torch.is_grad_enabled()
+        return len(self.layout) - is_short
 
     def _steps(self, indices_only: bool) -> Iterator[Any]:
         position = self._begin()
@@ -170,11 +179,18 @@ class Passes:
                 yield batch
                 if may_be_exact and watch is not None:
                     watch.after_step()
+                    if self._has_given_short_length and watch.has_stepped:
+                        self._has_given_short_length, self._was_padded = False, True
+                        warn(_SHORT_LENGTH.format(name=layout.name))
         finally:
             if uneven_step is not None:
                 uneven_step.close()
             if may_be_exact:  # a loop that counts its steps never asks for the end
                 self._note_steps(position.steps)
+            if spec.uneven is None and self.first_padding is not None:
+                self._was_padded = True
+                if not self.has_trained(position):
+                    warn(_PADDED.format(name=layout.name))
         self._note_steps(position.steps)
         self._note_peek(False)
         self.reader = None
@@ -185,8 +201,8 @@ class Passes:
             self.order.compare_epochs()
         if spec.uneven is None and watch is not None:
             self._was_exact = self.first_padding is None and not pads()
-            if (self.first_padding is not None or layout.repeating) and not self.has_trained(position):
-                warn(layout.repeating or _PADDED.format(name=layout.name))
+            if layout.repeating and not self.has_trained(position):
+                warn(layout.repeating)
 
     def has_trained(self, position: PassPosition) -> bool:
         is_watched = position is not self.next and self._watch is not None
@@ -253,6 +269,7 @@ class Passes:
                 share.set_epoch(position.epoch)
         # One that the caller has just changed may have been told an epoch, and keep it under another name.
         unchanged = [part for part in self._counting_epochs() if position.epoch and id(part) not in map(id, changed)]
+        unchanged = list(itertools.filterfalse(streams.selects_by_position, unchanged))
         self.order.begin(position.epoch, self._counting_epochs() if self._epoch_was_set else unchanged)
         self.current, self._latest_start, self._epoch_was_set = position, dataclasses.replace(position), False
         self._note_peek(True)
@@ -356,7 +373,8 @@ class Passes:
         def spare() -> Iterator[Any]:
             self.padding, self.first_padding = True, step
             while layout.split is Split.ALREADY:
-                again = start(layout.loader)
+                # A stream may count its passes and shuffle by that count, which must stay equal in all ranks.
+                again = start(layout.loader if layout.samplers else LoaderCopy(layout.loader).copy)
                 if not (first := list(itertools.islice(again, 1))):
                     break
                 yield from itertools.chain(first, again)

@@ -6,6 +6,7 @@ after the other, are in the order of one device.
 
 import functools
 import itertools
+import random
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -56,6 +57,11 @@ def is_for_one_device(loader: Any) -> bool:
     return (_is_litdata(source) or _is_huggingface(source)) and not splits_by_rank(source)
 
 
+def selects_by_position(part: Any) -> bool:
+    """Whether it takes or skips the first items. Its shuffle then decides which items it has, so must not change."""
+    return _is_huggingface(part) and streams.takes_or_skips(part)
+
+
 def has_common_state(stream: object) -> bool:
     """Whether its loader's `state_dict` is the same in every rank."""
     return _is_litdata(stream)
@@ -89,7 +95,23 @@ def divide(loader: Any, members: Mapping[str, Any], spec: ShardSpec, *, is_wante
     for pipeline in filter(_is_pipeline, copies):  # this stage raises in any process group
         if (at := _stage(pipeline, "single_node_only")) is not None:
             pipeline.pipeline[at] = functools.partial(_own_shards, spec.rank, spec.world_size) if is_divided else iter
+        if not is_divided and _stage(pipeline, "split_by_node") is None and spec.world_size > 1:
+            pipeline.pipeline[:] = map(_repeatable, pipeline.pipeline)
+    if spec.uneven != "drop" and not any(each.drop_last for each in loaders):
+        for stream in filter(_is_litdata, copies):  # it switches this on in any process group
+            stream.set_drop_last(stream.drop_last and not splits_by_rank(stream))
     return source if is_divided else None
+
+
+def _repeatable(stage: Any) -> Any:
+    """webdataset seeds its buffer's shuffle from the clock. Ranks that each read all of it must get one order."""
+    if streams.is_unseeded_shuffle(stage):
+        return functools.partial(_shuffled, stage)
+    return stage
+
+
+def _shuffled(stage: Any, items: Iterator[Any]) -> Any:
+    return stage.f(items, *stage.args, **stage.kw | {"seed": random.getrandbits(64)})
 
 
 def _sets_length(pipeline: Any) -> bool:
@@ -100,6 +122,8 @@ def _sets_length(pipeline: Any) -> bool:
 def _can_divide_pipeline(pipeline: Any, spec: ShardSpec, workers: int) -> bool:
     shards = pipeline.pipeline[0]
     if not objects.comes_from(shards, "webdataset", "SimpleShardList") or _stage(pipeline, "single_node_only") != 1:
+        return False
+    if any(getattr(stage, "f", None) is itertools.islice for stage in pipeline.pipeline):  # `slice` counts all shards
         return False
     # webdataset raises in a worker that gets no shard.
     return (

@@ -33,7 +33,10 @@ class UnevenStep:
         """`idle_ranks` gives those that have no batch for the present step."""
         self._name, self._idle_ranks, self._thread = name, idle_ranks, threading.get_ident()
         frame = inspect.currentframe()
-        while frame is not None and _passes_batches_on(frame):
+        # A helper or a prefetcher that is in no loop has returned by the time that the step runs.
+        while frame is not None and (
+            _passes_batches_on(frame) or not bytecode.loop_around(frame.f_code, frame.f_lasti)
+        ):
             frame = frame.f_back
         # The frame itself would keep the loop's iterator, and so this object, alive.
         self._frame = frame and (id(frame), frame.f_code)

@@ -31,6 +31,8 @@ class Standing(NamedTuple):
     is_in_step: bool
     #: False if its device has failed, or has gone on to compute with the output of an aborted collective.
     is_sound: bool
+    #: Whether it has entered a collective for each step, as ranks that train one model do, and those of a sweep do not.
+    is_synchronized: bool
 
 
 class Status(NamedTuple):

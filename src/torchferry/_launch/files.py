@@ -67,7 +67,7 @@ class FileWatch:
         for path in self._paths:
             with contextlib.suppress(OSError):
                 is_cache = _CACHE.search(os.sep + os.path.relpath(path).replace(os.pardir + os.sep, ""))
-                if stat.S_ISREG((status := os.stat(path)).st_mode) and not is_cache:
+                if stat.S_ISREG((status := os.stat(path)).st_mode) and status.st_size and not is_cache:
                     found.append(WrittenFile(path, socket.gethostname(), status.st_ino))
         return found
 

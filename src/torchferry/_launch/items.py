@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, cast
 
 from torchferry import _context
 from torchferry._devices import rng
-from torchferry._launch import calls, kept, stopping
+from torchferry._launch import calls, item_copies, kept, stopping
 from torchferry._launch.starting_state import StartingState
 from torchferry._launch.task import Outcome, Packed, Task
 from torchferry._pickling import pickler
 from torchferry._pickling.pack_context import Reduced
 from torchferry._transport import checked
+from torchferry._util.objects import SCALARS
 from torchferry._writeback import placement
 from torchferry._writeback.transfer import FinalState, Sender
 
@@ -52,7 +53,8 @@ class Mapper:
     def _take(self, task: MapTask) -> None:
         self._task: MapTask | None = task
         self._modes, self._seed = task.modes, task.seed
-        self._start = StartingState((task.fn, task.args), kept.ids_in_use())
+        self._start = StartingState((task.fn, task.args), in_use := kept.ids_in_use())
+        self._uses_kept = bool(in_use)
 
     def _load_again(self) -> MapTask:
         del self._start  # the changed tensors go before their copies come
@@ -69,13 +71,13 @@ class Mapper:
         before, began = _random_state(), time.monotonic()
         deadline = began + _LONGEST_CHUNK
         try:
-            if self._task is not None and self._start.is_constant and not self._draws:
+            if self._task is not None and self._start.is_constant and not (self._draws or self._uses_kept):
                 with self._modes.entered():
                     _run_plainly(self._task, items, results, deadline)
             else:
                 for index, item in enumerate(items, first):
                     results.append(self._run_one(index, item))
-                    if time.monotonic() > deadline or self._may_hold_state(results[-1]):
+                    if time.monotonic() > deadline or self._may_hold_state(results[-1]) or not self._detach(results):
                         break
         except BaseException as error:
             if not results:
@@ -96,6 +98,15 @@ class Mapper:
     def _may_hold_state(self, result: object) -> bool:
         """Such a result must be packed before the state is put back."""
         return type(result) not in (int, float, str, bool) and self._start.would_alter(result)
+
+    def _detach(self, results: list[Any]) -> bool:
+        """The last result may be a kept buffer, which the next item refills. False if only packing can copy it."""
+        if self._uses_kept and type(results[-1]) not in SCALARS:
+            try:
+                results[-1] = item_copies.shown(item_copies.private_copy(results[-1]))
+            except item_copies.NotCopied:
+                return False
+        return True
 
     def _seed_for(self, index: int) -> None:
         rng.seed_in_use(rng.derive(self._seed, index) % 2**32)

@@ -43,14 +43,18 @@ def apply(
         if source not in states:
             failures.add_note(error, f"{_NOTHING}, because rank {source} could not send its state.")
             return
-        if states[source].shards and any(standings[rank] != own for rank in states):
+        if states[source].shards and any(standings[rank][:2] != own[:2] for rank in states):
             failures.add_note(error, f"{_NOTHING}, because the ranks' shards are from different steps.")
             return
-        # Ranks that train one model are at most a step apart, and then differ for that reason alone.
-        peers = [rank for rank, each in standings.items() if each == own or abs(each.steps - own.steps) > 1]
+        # Ranks that train together have stopped at different lines, and may differ for that reason alone.
+        peers = () if any(each.is_synchronized for each in standings.values()) else standings
         withheld = receiver.finish([states.pop(source), *(states[rank] for rank in peers if rank in states)], [])
     except Exception as problem:
         failures.add_note(error, f"The write-back failed too. {type(problem).__name__}: {problem}")
     else:
+        if own.is_in_step:
+            failures.add_note(
+                error, "This came in the middle of an optimizer's step, so some weights may have taken it."
+            )
         for path, why in report.why_withheld(withheld, withheld.differing or ["The model"] * any(withheld)).items():
             failures.add_note(error, f"{path}: {why}")

@@ -23,6 +23,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchferry import _context
+from torchferry._compat import distributed
 from torchferry._launch import events, groups
 from torchferry._workers import ipc, link
 
@@ -60,6 +61,7 @@ class Stopper:
         self._deferred: BaseException | None = None
         self._stepped: dict[int, weakref.ref[Any]] = {}
         self._last_step = self._step_time = self._overdue = 0.0
+        self._first_collective = self._collectives = 0
         self._request = request
 
     def end(self) -> None:
@@ -72,15 +74,18 @@ class Stopper:
     def __enter__(self) -> None:
         before, after = self._before_step, self._after_step
         self._hooks = register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)
+        self._first_collective = distributed.collectives_entered()
         self._last_step, self._is_running = time.monotonic(), True
 
     def __exit__(self, *_: object) -> None:
         self.end()
+        self._collectives = distributed.collectives_entered() - self._first_collective
         for hook in self._hooks:
             hook.remove()
 
     def standing(self) -> events.Standing:
-        return events.Standing(self.steps - self._is_in_step, self._is_in_step, groups.is_sound())
+        steps = self.steps - self._is_in_step
+        return events.Standing(steps, self._is_in_step, groups.is_sound(), self._collectives >= max(steps, 2))
 
     def raise_between_steps(self, error: BaseException, frame: types.FrameType | None) -> None:
         """For a signal's handler: raises now, or once the running optimizer has finished. A second signal ends that."""

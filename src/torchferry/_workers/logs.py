@@ -5,6 +5,7 @@ import logging
 import operator
 import os
 import sys
+from typing import Any
 
 from torchferry import _context
 
@@ -102,7 +103,7 @@ class _LogRelay(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            fields = {name: value if _is_plain(value) else repr(value) for name, value in vars(record).items()}
+            fields = {name: _field(value) for name, value in vars(record).items() if name not in ("msg", "args")}
             fields |= {**_message(record), "exc_info": None}
             fields.pop(_IDENTITY, None)
             identity = vars(record).setdefault(_IDENTITY, os.urandom(8).hex())
@@ -118,35 +119,48 @@ class _LogRelay(logging.Handler):
             self.handleError(record)
 
 
-def _is_plain(value: object) -> bool:
-    if type(value) is dict:
-        return all(map(_is_plain, value.items()))
-    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _SIMPLE  # type: ignore[call-overload]
-
-
 class _Shown(str):
     """Stands in for an argument of a record that may not be able to cross."""
 
     representation = ""
+    #: The value of a tensor or of another library's number, for `%f` and `%d`.
+    number: float
 
     def __repr__(self) -> str:
         return self.representation
 
+    def __float__(self) -> float:
+        return float(self.number)
 
-def _shown(value: object) -> object:
-    if _is_plain(value):
+    def __int__(self) -> int:
+        return int(self.number)
+
+
+def _shown(value: Any) -> Any:
+    if type(value) in _SIMPLE:
         return value
+    if type(value) is dict:
+        return dict(map(_shown, value.items()))
+    if type(value) in (list, tuple):
+        return type(value)(map(_shown, value))
     (shown := _Shown(value)).representation = repr(value)
+    if hasattr(type(value), "__float__"):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it has several elements
+            shown.number = value.item() if hasattr(value, "item") else float(value)
     return shown
+
+
+def _field(value: object) -> object:
+    return getattr(shown := _shown(value), "number", shown)
 
 
 def _message(record: logging.LogRecord) -> dict[str, object]:
     """The parent's filters may look at the arguments, so those stay apart wherever they give the same text."""
     text = record.getMessage()
-    args = tuple(map(_shown, record.args)) if type(record.args) is tuple else _shown(record.args)
-    with contextlib.suppress(TypeError, ValueError, KeyError):
-        if args and type(record.msg) is str and record.msg % args == text:
-            return {"msg": record.msg, "args": args}
+    with contextlib.suppress(TypeError, ValueError, KeyError, AttributeError, RecursionError):
+        message, args = _shown(record.msg), _shown(record.args)
+        if (str(message) % args if args else str(message)) == text:
+            return {"msg": message, "args": args}
     return {"msg": text, "args": ()}
 
 
@@ -155,7 +169,9 @@ def _logger_of(record: logging.LogRecord) -> logging.Logger:
 
 
 def _name_of(record_filter: object) -> str:
-    return str(getattr(record_filter, "__qualname__", type(record_filter).__qualname__))
+    """It is the same in a worker that has made the filter by running the same code."""
+    line = getattr(getattr(record_filter, "__code__", None), "co_firstlineno", None)
+    return f"{getattr(record_filter, '__qualname__', type(record_filter).__qualname__)}:{line}"
 
 
 class _Filtered(dict[str, logging.LogRecord | None]):

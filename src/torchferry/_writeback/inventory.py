@@ -11,6 +11,8 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from torchferry._util.walk import Walk
 from torchferry._writeback.links import Kind, LinkWalk, Parts, Reader, Scope, is_stateful
 
@@ -70,7 +72,7 @@ class Inventory:
         for obj in list(walk):
             parts = walk.parts[id(obj)]
             how = Tracking.HOLDER if parts and reader.kind(obj) is Kind.CODE else tracking.get(id(obj), Tracking.HOLDER)
-            entries.append((type(obj).__name__, int(how), {link: walk.numbers[id(parts[link])] for link in parts}))
+            entries.append((_class_name(obj), int(how), {link: walk.numbers[id(parts[link])] for link in parts}))
         numbers = {name: walk.numbers[id(root)] for name, root in roots.items()}
         outline = Outline(scope, pickle.dumps((numbers, entries)))
         by_number = {number: Tracking(entry[1]) for number, entry in enumerate(entries)}
@@ -87,7 +89,7 @@ class Inventory:
             found = {}
             for link, number in known.items():
                 is_new = link in parts and number not in objects and id(parts[link]) not in numbers
-                if is_new and type(parts[link]).__name__ == entries[number][0]:
+                if is_new and _class_name(parts[link]) == entries[number][0]:
                     objects[number] = found[link] = parts[link]
                     numbers[id(parts[link])] = number
             return found
@@ -107,6 +109,11 @@ class Inventory:
 
     def stateful(self) -> list[Any]:
         return list(filter(is_stateful, self.objects.values()))
+
+
+def _class_name(obj: object) -> str:
+    """A module may arrive as an instance of another class, as a traced one and the layers of an fx graph do."""
+    return "Module" if issubclass(type(obj), torch.nn.Module) else type(obj).__name__
 
 
 def _named(objects: list[Any]) -> dict[str, object]:

@@ -19,7 +19,7 @@ from torchferry._compat.accelerators import can_share_data
 from torchferry._compat.diagnosis import MODULE_TABLES
 from torchferry._devices import rng
 from torchferry._util import objects, walk
-from torchferry._writeback import links, placement
+from torchferry._writeback import links, placement, usage
 from torchferry._writeback.digests import checksum, generator_checksum, is_private
 from torchferry._writeback.inventory import Inventory, Tracking
 from torchferry._writeback.links import Kind, Link
@@ -163,7 +163,7 @@ class Snapshot:
                 found.append(Change(number, _copy_into, value=wholes[id(obj)]))
             elif self._reader.kind(obj) is not Kind.TENSOR:
                 found += self._values(number, now.values != before.values)
-            elif now.memory != before.memory and now.memory is not None:
+            elif now.memory != before.memory and now.memory is not None and not self._frees(before, obj):
                 found.append(Change(number, _set_data, value=obj.detach()))
             elif now.values != before.values and not obj.is_meta:
                 found.append(Change(number, _copy_into, value=obj.detach().cpu()))
@@ -172,6 +172,23 @@ class Snapshot:
                 how = _set_gradient if has_gradient else _set_requires_grad
                 found.append(Change(number, how, obj.requires_grad, obj.grad if has_gradient else None))
         return found
+
+    def _frees(self, before: _ObjectState | None, new: object) -> bool:
+        """A rank may move a model to the meta device when it has done with it. That must not empty the caller's."""
+        had_values = before is not None and isinstance(before.memory, tuple) and before.memory[0].type != "meta"
+        return self._reader.scope.is_default and had_values and isinstance(new, torch.Tensor) and new.is_meta
+
+    def _is_for_ranks_only(self, change: Change) -> bool:
+        """Such a change would break the caller's model, which a write-back that nobody asked for must not do."""
+        if change.how is not _set_item or not self._reader.scope.is_default:
+            return False
+        if (
+            type(hook := change.value.func if type(change.value) is functools.partial else change.value)
+            is types.FunctionType
+        ):
+            return usage.calls_collective(hook.__code__)
+        old = self._before[change.number].items.get(change.key)
+        return self._frees(self._before.get(self.numbers.get(id(old), -1)), change.value)
 
     def _sharded_parameters(self) -> Iterator[tuple[int, torch.Tensor]]:
         """Sharding replaces a parameter. To the caller, whose optimizer may hold it, it is still the same one."""
@@ -219,7 +236,7 @@ class Snapshot:
 
     def _is_sent(self, change: Change) -> bool:
         obj, value = self.inventory.objects[change.number], change.value
-        if change.how is links.assign and sharding.is_mark(change.key):
+        if (change.how is links.assign and sharding.is_mark(change.key)) or self._is_for_ranks_only(change):
             return False
         if change.link is None or id(value) in self.numbers or self.is_plain(value):
             return True

@@ -106,7 +106,7 @@ class TrainerLoaders:
     def __init__(self, package: lightning.Package, trainer: Any, metrics: Callable[[], dict[str, Any]]) -> None:
         self._package, self._trainer, self._metrics = package, trainer, metrics
         self._outputs = _outputs.StepOutputs(trainer)
-        self._collected = _collecting.Collected(trainer)
+        self._collected = _collecting.Collected(trainer, metrics)
         self._originals: Any = WeakIdKeyDictionary()
         #: False once the ranks may be reading the same items, which a sum over the ranks would count twice.
         self._all_are_split = True
@@ -116,6 +116,7 @@ class TrainerLoaders:
     def installed(self) -> Iterator[None]:
         trainer, predictions = self._trainer, self.predictions
         with contextlib.ExitStack() as undo:
+            undo.callback(self._collected.end_hooks)
             lightning.intercept(undo, trainer, prepare_loader=self._prepare)
             if trainer.state.fn == "predict":
                 lightning.intercept(undo, trainer, predict=predictions.step, batch_indices=predictions.indices)
@@ -125,7 +126,7 @@ class TrainerLoaders:
                 lightning.intercept(undo, trainer, end_predicting=self._end_predicting, predict_all=self._predict_all)
             else:
                 lightning.intercept(undo, trainer, evaluate=self._evaluate, end_epoch=self._end_epoch)
-                lightning.intercept(undo, trainer, after_epoch_hooks=self._outputs.check)
+                lightning.intercept(undo, trainer, after_epoch_hooks=self._after_epoch_hooks)
                 lightning.intercept(undo, trainer, train_batch=functools.partial(self._collected.step, "train"))
             yield
 
@@ -199,15 +200,20 @@ class TrainerLoaders:
         stock()
         self._outputs.note(self._collected.merged)
 
+    def _after_epoch_hooks(self, stock: Callable[[], None]) -> None:
+        self._outputs.check(stock)
+        self._collected.end_hooks()
+
     def _end_predicting(self, stock: Callable[[], Any]) -> Any:
         self._collected.merge("predict")
-        return stock()
+        with self.predictions.of_all_ranks() if self._collected.has_writer_for_all() else contextlib.nullcontext():
+            return stock()
 
     def _predict_all(self, stock: Callable[[], Any]) -> Any:
         """A rank that has no batch skips the loop and its hooks, and the others would wait for it."""
         predictions = stock()
         if self._trainer.predict_loop.skip:
-            self._collected.merge("predict")
+            self._end_predicting(lambda: None)
         return predictions
 
     def put_back(self) -> None:

@@ -1,5 +1,6 @@
 """Warns of step outputs that a hook uses up, and that `_collecting` could not merge over the ranks."""
 
+import collections
 import types
 from collections.abc import Callable, Container, Iterator
 from typing import Any
@@ -28,11 +29,15 @@ def calls_collectives(trainer: Any) -> bool:
     return any(usage.calls_collective(each.__code__) for each in functions)
 
 
-def _is_filled(value: Any) -> bool:
+def _is_filled(value: Any, depth: int = 4) -> bool:
     """Whether it is a list or a running total that has something in it."""
     if isinstance(value, torch.Tensor):
         return not value.is_meta and bool(value.any())
-    return type(value) in (list, int, float) and bool(value)
+    if objects.comes_from(value, "numpy", "ndarray"):
+        return bool(value.size)
+    if depth and (isinstance(value, dict) or (type(value) is list and {*map(type, value[:1])} == {list})):
+        return any(_is_filled(each, depth - 1) for each in objects.elements(value))
+    return type(value) in (list, set, collections.deque, int, float) and bool(value)
 
 
 class StepOutputs:
@@ -53,8 +58,7 @@ class StepOutputs:
         """The paths of those that hold anything."""
         for path, owner in _owners(self._trainer).items() if self._is_on else ():
             for name, value in objects.attributes(owner).items():
-                held = objects.contents(value) if isinstance(value, dict) else [value]
-                if name in usage.mentioned(type(owner)) and any(map(_is_filled, held)):
+                if name in usage.mentioned(type(owner)) and _is_filled(value):
                     yield f"{path}.{name}"
 
     def note(self, merged: Container[str]) -> None:

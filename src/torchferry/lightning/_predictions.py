@@ -1,14 +1,16 @@
 """Brings the ranks' predictions together, as one device would have returned them."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchferry._compat import lightning
 from torchferry._data import contents, is_share, track_indices
 from torchferry._data.gathering import by_step
 from torchferry._data.share import share_state
+from torchferry._transport import collectives
 from torchferry._util.user_warnings import warn
 from torchferry.lightning._rebuilding import is_split
 
@@ -50,6 +52,20 @@ class Predictions:
         if len(seen) < _BATCHES and not is_split(lightning.loaders_of(self._loop)[index]):
             seen.append(contents.digest(batch))
         return stock(batch, *args)
+
+    @contextlib.contextmanager
+    def of_all_ranks(self) -> Iterator[None]:
+        """A collective, after which the loop holds one device's predictions and indices for a while."""
+        part, indices = self.part(), self._loop.epoch_batch_indices
+        own = part, dataclasses.replace(part, outputs=indices if not self._loop.skip else part.outputs)
+        parts, index_parts = zip(*collectives.all_gather(own, {"predictions": part.outputs}), strict=True)
+        lightning.exchange_predictions(self._loop, join(list(parts)))
+        self._loop.epoch_batch_indices = join(list(index_parts))
+        try:
+            yield
+        finally:
+            lightning.exchange_predictions(self._loop, part.outputs)
+            self._loop.epoch_batch_indices = indices
 
     def part(self) -> RankPredictions:
         loaders, outputs = lightning.loaders_of(self._loop), lightning.exchange_predictions(self._loop, [])
