@@ -75,13 +75,15 @@ class Collected:
             state.go_back(marks)
 
     def merge(self, stage: str) -> None:
-        """It is one collective, which every rank enters."""
+        """It runs collectives, so every rank must call it."""
         states = self._states_of(stage)
         del self._states[stage]
         self._steps[stage].clear()
         if not self._is_on or stage in self.unsplit:
             return
         own = {path: state.additions() for path, state in states.items()}
+        if not any(map(len, collectives.all_gather_bytes(b"+" if any(own.values()) else b""))):
+            return  # sending objects takes tens of milliseconds, and most epochs have collected nothing
         updated = {path for path, metric in self._metrics().items() if metric.update_called}
         try:
             by_rank, updated_by_rank = zip(*collectives.all_gather((own, updated), dict(own)), strict=True)

@@ -71,8 +71,11 @@ class GrowingState:
             self._note_keys(place, value)
 
     def _attributes(self) -> Iterator[tuple[Place, Any]]:
-        own = vars(self._owner).items()
-        return (((name,), value) for name, value in own if self._names is None or name in self._names)
+        """A module has dozens of private tables of torch's and Lightning's, which each step would have to read."""
+        for name, value in vars(self._owner).items():
+            is_wanted = self._names is None or name in self._names
+            if is_wanted and (name in self._usage.read_in_steps or not name.startswith("_")):
+                yield (name,), value
 
     def _note_keys(self, place: Place, value: Any) -> None:
         is_total = place[0] in self._usage.totals
