@@ -28,8 +28,10 @@ def surroundings(_):
 
 def replacement():
     """Has a worker end, and returns the spares once the template has forked one for it."""
-    used = cross(None, surroundings)[0]
-    return until(lambda: max(found := waiting(), default=0) > used and found)
+    cross(None, surroundings)  # so that there is a template, with all that this worker needs
+    before = until(waiting)
+    cross(None, surroundings)
+    return until(lambda: (found := waiting()) - before and found)  # ids wrap around, so a new one may be lower
 
 
 def test_a_spare_becomes_the_next_worker_and_has_the_state_of_that_call(monkeypatch, tmp_path):
