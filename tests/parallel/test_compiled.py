@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch._inductor.async_compile import AsyncCompile
 
 import torchferry
 from tests.parallel import test_layers
@@ -30,6 +31,10 @@ ROWS = torch.linspace(-1, 1, 48).view(6, 8)
 def _forget_compiled_code():
     yield
     torch.compiler.reset()
+    # Inductor starts these threads for code that is not in its cache, and they would count as left behind.
+    if AsyncCompile.pool.cache_info().currsize:
+        AsyncCompile.pool().shutdown()
+        AsyncCompile.pool.cache_clear()
 
 
 def run_uncompiled(description, inputs, *, rank, device):

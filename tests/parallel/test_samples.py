@@ -150,7 +150,9 @@ def own_samples():
         as_compiled,
     ]
     rows = torch.randn(5, 4, 4, 4, dtype=torch.float64, requires_grad=True)
-    return [(f"own {at}", each, (rows,), {}) for at, each in enumerate(functions)]
+    for at, each in enumerate(functions):
+        outcome(through(each, (rows,), {}), (rows,), {})  # `difference` would pass over one that raises
+        yield f"own {at}", each, (rows,), {}
 
 
 @pytest.fixture(scope="module")

@@ -46,16 +46,15 @@ def test_only_what_has_changed_is_copied_again_and_it_arrives(write):
     assert cross(sent, lambda sent: [each[-1].item() for each in sent]) == [0, 1, 2, 2, 4, 5, 6, 7]
 
 
-@pytest.mark.filterwarnings("ignore::torchferry.WriteBackWarning")
 def test_a_ranks_writes_reach_neither_later_ranks_nor_later_calls():
     def add_one(sent):
         return [sent[1].data.add_(1)[-1].item(), sent[8][-1].item()]
 
     sent = weights()
     sent.append(sent[1].detach().numpy())
-    assert cross(sent, add_one) == [2, 2]
+    assert torchferry.launch(add_one, sent, nprocs=1, device="cpu", write_back=False) == [[2, 2]]
     with torchferry.Ranks(1, device="cpu") as ranks:
-        assert [ranks.run(add_one, sent) for _ in range(2)] == [[[2, 2]]] * 2
+        assert [ranks.run(add_one, sent, write_back=False) for _ in range(2)] == [[[2, 2]]] * 2
 
 
 def test_a_kept_value_is_not_changed_by_a_later_payload():

@@ -215,9 +215,11 @@ def test_a_model_in_mid_training_trains_on_as_it_would_have(make):
         warnings.filterwarnings("error", ".*lr_scheduler.*")
         return train(*parts), getattr(parts[0], "_compiled_call_impl", None) is None, parts[0]
 
-    weights, plain_call, back = cross(parts, probe)
+    [(weights, plain_call, back)] = torchferry.launch(probe, parts, nprocs=1, device="cpu", write_back=False)
     assert weights == train(*parts) == [parameter.tolist() for parameter in back.parameters()]
     assert plain_call == (make is not compiled_in_place)
+    [(expected, *_)] = torchferry.launch(probe, parts, nprocs=1, device="cpu", write_back=False)
+    assert cross(parts, probe)[0] == expected == [parameter.tolist() for parameter in model.parameters()]
 
 
 def test_an_optimizer_keeps_the_attributes_of_its_subclass():

@@ -35,6 +35,9 @@ def replacement():
 
 
 def test_a_spare_becomes_the_next_worker_and_has_the_state_of_that_call(monkeypatch, tmp_path):
+    # A template is replaced after `chdir` if a library that an earlier test had it import has read the directory.
+    monkeypatch.setattr(template_client.templates(), "wanted", {})
+    template_client.templates().retire()
     ready = replacement()
     monkeypatch.setenv("SET_SINCE", "1")
     monkeypatch.chdir(tmp_path)
