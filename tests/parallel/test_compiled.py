@@ -108,6 +108,24 @@ def test_what_cannot_be_split_runs_whole_and_the_rest_goes_on():
 
 
 @pytest.mark.usefixtures("uncompiled_segments")
+@pytest.mark.parametrize("nprocs", [2, 3])
+def test_the_compilers_own_operators_stay_split(nprocs):
+    pool, to_indices, fma, reverse = (
+        compiler.operator_named(f"prims.{name}.default")
+        for name in ("_low_memory_max_pool_with_offsets", "_low_memory_max_pool_offsets_to_indices", "fma", "rev")
+    )
+
+    def forward(self, x):
+        h, window = self.lin(x), ([2, 2], [2, 2], [0, 0], [1, 1])
+        pooled, offsets = pool(h, *window, False)
+        return pooled, to_indices(offsets, window[0], [4, 4], *window[1:]), fma(h, h, h), reverse(h, [1])
+
+    model = Net(forward, lin=nn.Linear(4, 4))
+    loop = torch.no_grad()(lambda model, batch: model(*batch))
+    assert not compare_with_eager(model, [torch.randn(6, 3, 4, 4)], loop=loop, nprocs=nprocs)
+
+
+@pytest.mark.usefixtures("uncompiled_segments")
 def test_inputs_that_are_aliases_stay_so():
     def write_and_read(one, other):
         one.mul_(2)

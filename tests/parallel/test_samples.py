@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchferry
 from tests.parallel import support, test_layers
-from torchferry._compat import compiler
 from torchferry._parallel import operation, plans, replicas
 
 pytestmark = pytest.mark.lengthy
@@ -28,6 +27,11 @@ NEED_A_GPU = {
     )
     for way in ("", "_backward")
 } | {"_thnn_fused_lstm_cell", "_thnn_fused_lstm_cell_backward_impl"}
+#: Their rules apply only in a compiled graph, where `test_compiled.py` runs them.
+COMPILED = {
+    f"prims::{name}"
+    for name in ("fma", "rev", "_low_memory_max_pool_with_offsets", "_low_memory_max_pool_offsets_to_indices")
+}
 #: Their results are not defined, or not by their inputs.
 UNDEFINED = ("empty", "resize", "jiterator", "as_strided")
 SAMPLES = 6
@@ -120,15 +124,8 @@ def attend(h):
 @torch.no_grad()
 def as_compiled(h):
     """Only the compiler's graphs have these operators."""
-    named = lambda name: compiler.operator_named(f"{name}.default")
     columns, mask = [None, torch.tensor([0, 2])], torch.tensor([True, False])[:, None, None]
-    window = [2, 2], [2, 2], [0, 0], [1, 1]
-    pooled, offsets = named("prims._low_memory_max_pool_with_offsets")(h, *window, False)
     return (
-        pooled,
-        named("prims._low_memory_max_pool_offsets_to_indices")(offsets, window[0], [4, 4], *window[1:]),
-        named("prims.fma")(h, h, h),
-        named("prims.rev")(h, [1]),
         aten._unsafe_index(h, columns),
         aten._unsafe_index_put(h, columns, h[:, :2], True),
         aten._unsafe_masked_index(h, mask, columns, 0),
@@ -188,4 +185,4 @@ def test_every_rule_has_run_or_needs_a_gpu(rules_run):
         test_layers.test_layers(name)
     note_rules(rules_run)
     missing = set(operation.RULES) - rules_run
-    assert missing == NEED_A_GPU, " ".join(sorted(missing ^ NEED_A_GPU))
+    assert missing == NEED_A_GPU | COMPILED, " ".join(sorted(missing ^ (NEED_A_GPU | COMPILED)))
