@@ -68,10 +68,7 @@ def with_lora():
         {"model": with_lora},
         {"dataloader_num_workers": 1, "max_steps": 4},
         {"built_with": {"train_dataset": Stream()}},
-        pytest.param(
-            {"built_with": {"train_dataset": parts.ragged()}, "model": with_lora, "label_smoothing_factor": 0.1},
-            marks=pytest.mark.min_version("transformers", "5.1", "with 5.0, two ranks differ from one"),
-        ),
+        {"built_with": {"train_dataset": parts.ragged()}, "model": with_lora, "label_smoothing_factor": 0.1},
         {"model": None, "built_with": {"model_init": parts.t5}, "gradient_accumulation_steps": 2},
     ],
     ids=["ragged", "any device", "accumulation", "peft", "loader workers", "stream", "smoothing", "model_init"],
@@ -184,7 +181,6 @@ def test_training_again_goes_on_from_there(tmp_path):
     assert_trained_alike(trainer, reference)
 
 
-@pytest.mark.min_version("transformers", "5.1", "5.0 cannot load an optimizer in ranks on the CPU")
 def test_resuming(tmp_path):
     reference = parts.alone(tmp_path)
     train(parts.trainer(tmp_path, save_strategy="steps", save_steps=3), nprocs=2)
