@@ -1,7 +1,6 @@
 import os
 import py_compile
 import sys
-import types
 
 import pytest
 
@@ -86,18 +85,11 @@ def test_a_frame_tells_whether_it_is_importing():
     assert seen == [True, False]
 
 
-def test_loops_additions_and_comparisons_with_zero_are_found():
-    def sample(self, here):
-        found = [here()]
-        for _ in range(1):
-            self.total += self.global_rank == 0
-            self.last = self.total + self.world_size
-            found.append(here())
-        return found
+def test_additions_and_comparisons_with_zero_are_found():
+    def sample(self):
+        self.total += self.global_rank == 0
+        self.last = self.total + self.world_size
 
-    self = types.SimpleNamespace(total=0, global_rank=0, world_size=1)
-    before, inside = sample(self, lambda: sys._getframe(1).f_lasti)
-    assert not bytecode.loop_around(sample.__code__, before) and inside in bytecode.loop_around(sample.__code__, inside)
     assert bytecode.attributes_added_to(sample.__code__) == {"total"}
     assert bytecode.attributes_read(sample.__code__) >= {"total", "world_size"}
     assert [bytecode.uses_besides_zero(sample.__code__, [name]) for name in ("global_rank", "world_size")] == [0, 1]

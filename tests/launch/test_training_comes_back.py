@@ -283,3 +283,21 @@ def test_in_a_job_models_that_differ_raise_nothing():
         return model.weight[77, 5].item() < 1, launch(lambda own: own.in_features, nn.Linear(rank() + 1, 1))
 
     assert as_tasks(script) == [(True, [1, 2])] * 2
+
+
+def test_what_a_call_was_given_is_freed_without_a_garbage_collection():
+    def step(model, _):
+        model(torch.ones(2)).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+    with torchferry.Ranks(1, device="cpu") as ranks:
+        model, handle = nn.Linear(2, 1), ranks.keep(list)
+        given = [weakref.ref(each) for each in (model, model.weight, handle)]
+        gc.disable()
+        try:
+            launch(step, model, None, nprocs=1, device="cpu")
+            ranks.run(step, model, handle)
+            del model, handle
+            assert [each() for each in given] == [None] * 3
+        finally:
+            gc.enable()

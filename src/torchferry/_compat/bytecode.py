@@ -36,15 +36,6 @@ def is_importing(frame: FrameType) -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("IMPORT_")
 
 
-@functools.lru_cache(256)
-def loop_around(code: CodeType, offset: int) -> range:
-    """The offsets of the innermost loop that has this instruction. Empty if it is in none."""
-    jumps = (each for each in dis.get_instructions(code) if each.opcode in (*dis.hasjrel, *dis.hasjabs))
-    return range(
-        *max(((each.argval, each.offset) for each in jumps if each.argval <= offset <= each.offset), default=(0, 0))
-    )
-
-
 def attributes_read(code: CodeType) -> frozenset[str]:
     steps = (each for inner in nested_code(code) for each in dis.get_instructions(inner))
     return frozenset(each.argval for each in steps if each.opname == "LOAD_ATTR")

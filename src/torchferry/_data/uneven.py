@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms import Join
 
 from torchferry import _context
-from torchferry._compat import bytecode, distributed
+from torchferry._compat import control_flow, distributed
 from torchferry._util import objects
 
 
@@ -35,12 +35,12 @@ class UnevenStep:
         frame = inspect.currentframe()
         # A helper or a prefetcher that is in no loop has returned by the time that the step runs.
         while frame is not None and (
-            _passes_batches_on(frame) or not bytecode.loop_around(frame.f_code, frame.f_lasti)
+            _passes_batches_on(frame) or not control_flow.loop_around(frame.f_code, frame.f_lasti)
         ):
             frame = frame.f_back
         # The frame itself would keep the loop's iterator, and so this object, alive.
         self._frame = frame and (id(frame), frame.f_code)
-        self._loop = range(0) if frame is None else bytecode.loop_around(frame.f_code, frame.f_lasti)
+        self._loop = frozenset() if frame is None else control_flow.loop_around(frame.f_code, frame.f_lasti)
         (watched := _context.process.state(_WatchedSteps)).steps.append(self)
         watched.stop = watched.stop or distributed.before_collectives(watched.check)
 

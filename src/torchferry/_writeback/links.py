@@ -237,13 +237,14 @@ class LinkWalk(Walk):
     """A walk that remembers the links that it has followed. `read` gives an object's parts."""
 
     def __init__(self, roots: Mapping[str, object], read: Callable[[Any], Parts]) -> None:
-        self.read = read
         #: By the id of their holder.
         self.parts: dict[int, Parts] = {}
-        super().__init__(roots, self._follow)
+        # A bound method would make a cycle, which keeps the user's models alive until the next garbage collection.
+        super().__init__(roots, functools.partial(self._follow, read, self.parts))
 
-    def _follow(self, obj: object) -> Iterable[Any]:
-        parts = self.parts[id(obj)] = {link: part for link, part in self.read(obj).items() if type(part) not in VALUES}
+    @staticmethod
+    def _follow(read: Callable[[Any], Parts], found: dict[int, Parts], obj: object) -> Iterable[Any]:
+        parts = found[id(obj)] = {link: part for link, part in read(obj).items() if type(part) not in VALUES}
         return parts.values()
 
     def replace(self, old: object, new: object) -> None:
@@ -277,23 +278,24 @@ def substitute(walk: LinkWalk, values: dict[int, Any], undo: contextlib.ExitStac
 
     A tuple or a `partial` is made anew, for its own holder to take.
     """
-
-    def new(obj: Any) -> Any:
-        if id(obj) not in values:
-            values[id(obj)] = obj
-            if isinstance(obj, (tuple, functools.partial)) and id(obj) in walk.parts:
-                before = obj if isinstance(obj, tuple) else (obj.func, obj.args, obj.keywords)
-                if any(map(operator.is_not, parts := list(map(new, before)), before)):
-                    values[id(obj)] = _made_of(obj, parts)
-        return values[id(obj)]
-
     for holder in walk.objects if values else ():
         for link, part in (
             [] if isinstance(holder, (tuple, functools.partial)) else list(walk.parts[id(holder)].items())
         ):
-            if new(part) is not part:
+            if _substituted(part, walk, values) is not part:
                 assign(holder, link, values[id(part)])
                 undo.callback(assign, holder, link, part)
+
+
+def _substituted(obj: Any, walk: LinkWalk, values: dict[int, Any]) -> Any:
+    if id(obj) not in values:
+        values[id(obj)] = obj
+        if isinstance(obj, (tuple, functools.partial)) and id(obj) in walk.parts:
+            before = obj if isinstance(obj, tuple) else (obj.func, obj.args, obj.keywords)
+            parts = [_substituted(each, walk, values) for each in before]
+            if any(map(operator.is_not, parts, before)):
+                values[id(obj)] = _made_of(obj, parts)
+    return values[id(obj)]
 
 
 def _made_of(original: Any, parts: list[Any]) -> object:
