@@ -47,7 +47,8 @@ def notebook(tmp_path_factory):
     manager.start_kernel(cwd=folder)
     notebook = Notebook(manager, folder)
     notebook.run("import functools, torchferry; launch = functools.partial(torchferry.launch, nprocs=2, device='cpu')")
-    notebook.run("import lightning, psutil")  # the template that this warms lasts as long as the kernel
+    # An import may set a variable that outdates the template. After a launch, it lasts as long as the kernel.
+    notebook.run("import lightning, psutil; launch(int)")
     yield notebook
     notebook.client.stop_channels()
     manager.shutdown_kernel(now=True)
