@@ -313,3 +313,12 @@ def test_mapping_that_would_crash_is_refused(path):
 def test_anonymous_mapping_is_not_copied_silently():
     with mmap.mmap(-1, 8) as mapping:
         assert notes(mapping) == notes(np.ndarray(8, "u1", mapping)) == [("job", "renewed")]
+
+
+def test_a_result_that_closes_its_file_when_it_is_freed_comes_back():
+    def spooled(_):
+        (file := tempfile.SpooledTemporaryFile(1)).write(b"on disk")
+        return file
+
+    with cross(None, spooled) as back:
+        assert back.seek(0) == 0 and back.read() == b"on disk"

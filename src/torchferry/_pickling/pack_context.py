@@ -129,6 +129,8 @@ class PackContext:
         self.route = route
         self.arena = Arena()
         self.descriptors: list[int] = []
+        #: What was packed, if it has descriptors. Its finalizers could otherwise close them before they are sent.
+        self.owner: object = None
         self.notes: list[Note] = []
         #: Modules that the receiver will import.
         self.modules: set[str] = set()
@@ -200,6 +202,7 @@ class PackContext:
 
     def close(self) -> None:
         self._closing.close()
+        self.owner = None
         # These refer back to the crossing, and the cycle would hold the user's tensors until a collection.
         for holder in (self._states, self._kept, self._commits, self.inherited):
             holder.clear()

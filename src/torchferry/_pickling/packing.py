@@ -132,6 +132,7 @@ class Attempt:
         self.write(obj, ctx, writer := self.pickler(stream, ctx), optional=optional)
         if isinstance(writer, pickler.BulkPickler):
             writer.check_identities()
+        ctx.owner = obj if ctx.descriptors else None
         return stream
 
     def pickler(self, stream: io.BytesIO, ctx: PackContext, *, in_bulk: bool = True) -> Any:
