@@ -86,16 +86,15 @@ def is_stateful(obj: Any) -> bool:
 
 def may_hold_state(container: object) -> bool:
     """Looks a few levels into a long container, at the speed of C."""
-    level, seen = [container], {id(container)}
+    level = [container]
     for _ in range(4):
-        level = gc.get_referents(*level)
+        level = list(filter(gc.is_tracked, gc.get_referents(*level)))  # what the collector ignores holds no instance
         classes = set(map(type, level))
         if any(issubclass(cls, (*STATEFUL, torch.nn.Parameter)) or cls.__name__ == "DTensor" for cls in classes):
             return True
-        ends = {cls for cls in classes if cls in VALUES or issubclass(cls, (type, types.ModuleType, *_FIELDS))}
-        new = {id(obj): obj for obj in level if type(obj) not in ends and id(obj) not in seen}
-        seen.update(new)
-        level = list(new.values())
+        if code := {cls for cls in classes if issubclass(cls, (type, types.ModuleType, *_FIELDS))}:
+            level = list(itertools.compress(level, map((classes - code).__contains__, map(type, level))))
+        level = list(dict(zip(map(id, level), level, strict=True)).values())
     return False
 
 
