@@ -78,8 +78,21 @@ def one_after_another(here):
     here(None)
 
 
+def with_an_early_exit(here):
+    for step in range(3):
+        if step:
+            here("loop")
+            break
+        here("loop")
+    here(None)
+
+
 @pytest.mark.parametrize(
-    "sample", [nested, left_by_an_exception, with_a_handler, with_a_context, without_a_loop, one_after_another]
+    "sample",
+    [
+        *(nested, left_by_an_exception, with_a_handler, with_a_context),
+        *(without_a_loop, one_after_another, with_an_early_exit),
+    ],
 )
 def test_each_call_is_found_in_its_innermost_loop(sample):
     offsets = collections.defaultdict(set)

@@ -17,7 +17,7 @@ _RAISES = ("RAISE_VARARGS", "RERAISE")
 def loop_around(code: CodeType, offset: int) -> frozenset[int]:
     """The offsets of the innermost loop that has this instruction. Empty if it is in none.
 
-    Code from which the loop cannot go on, such as that just before a `break`, is not part of it.
+    A branch that ends the loop's text and leaves it, as with `break`, cannot be told from what follows the loop.
     """
     return min((loop for loop in _loops(code) if offset in loop), key=len, default=frozenset())
 
@@ -30,10 +30,15 @@ def _loops(code: CodeType) -> list[frozenset[int]]:
         for target in targets:
             predecessors[target].append(offset)
     loops, live = [], _reachable([0], successors, None)
+    lines = {offset: line for start, end, line in code.co_lines() if line for offset in range(start, end, 2)}
     for header in {target for offset, targets in successors.items() for target in targets if target < offset}:
         dominated = live - _reachable([0], successors, header)
         if closing := dominated.intersection(predecessors[header]):
-            loops.append(frozenset({header} | _reachable(closing, predecessors, header) & dominated))
+            body = {header} | _reachable(closing, predecessors, header) & dominated
+            spanned = [lines[offset] for offset in body if offset in lines]
+            # A branch that leaves the loop never leads back, so only its lines show that it is inside.
+            inner = range(min(spanned, default=0) + 1, max(spanned, default=0))
+            loops.append(frozenset(body | {offset for offset in dominated if lines.get(offset, 0) in inner}))
     return loops
 
 
