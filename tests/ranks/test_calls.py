@@ -4,9 +4,11 @@ import concurrent.futures
 import contextlib
 import copy
 import functools
+import gc
 import importlib
 import io
 import logging
+import multiprocessing
 import os
 import pickle
 import sys
@@ -285,3 +287,21 @@ def test_under_srun_each_rank_keeps_its_own():
     for weights, sums, weight in as_tasks(script):
         torch.testing.assert_close(torch.tensor(weights), alone[0].weight.data)
         assert (sums, weight) == ([0, 1, 2, 3, 4], 0)
+
+
+def test_a_fork_does_not_collect_the_group_of_a_failed_call():
+    def fail():
+        gc.disable()
+        cycle = [dist.group.WORLD]
+        cycle.append(cycle)
+        raise ValueError("on purpose")
+
+    def collect_in_a_fork():
+        (fork := multiprocessing.get_context("fork").Process(target=gc.collect, daemon=True)).start()
+        fork.join(20)
+        return fork.exitcode
+
+    with torchferry.Ranks(2, device="cpu") as ranks:
+        with pytest.raises(ValueError, match="on purpose"):
+            ranks.run(fail)
+        assert ranks.run(collect_in_a_fork) == [0, 0]

@@ -4,7 +4,9 @@ A collective that one rank never joins can only be ended by closing the group's 
 them. The new groups have the old names, by which a `DeviceMesh` finds them.
 """
 
+import functools
 import gc
+import os
 import pickle
 import types
 from collections.abc import Callable, Iterable
@@ -58,11 +60,19 @@ def join_again(join: Callable[[], object], *, has_kept: bool) -> None:
     groups.abort()
     groups.finish_aborts()
     groups.leave()
+    _freeze_in_forks()
     join()
     if has_kept:
         restore(old)
     old.clear()
     backends.clear()
+
+
+@functools.cache
+def _freeze_in_forks() -> None:
+    """A traceback's cycle may hold an old group. A loader worker that collected it would crash joining its threads."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
 
 
 def restore(old: dict[str, KnownGroup]) -> None:
