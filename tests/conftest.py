@@ -2,14 +2,14 @@ import importlib.metadata
 import os
 import signal
 
+import psutil
 import pytest
 import torch
 from packaging.version import Version
 
-from tests import leaks, system
+from tests import leaks, support, system
+from torchferry._context import HiddenThreads, process
 
-# Whether this process can be forked depends on the tests before, so refusals are tested without that way out.
-os.environ["TORCHFERRY_FORK"] = "0"
 # trl would report each trainer to the hub.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # A shell has its background jobs ignore Ctrl-C.
@@ -78,8 +78,23 @@ def pytest_runtest_call(item):
     return result
 
 
-@pytest.fixture(params=["template", "fresh"])
+@pytest.fixture(scope="session", autouse=True)
+def _forkable():
+    """pytest-xdist talks to its workers through a thread, which no rank needs. A user's process has no such thread."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        oldest = sorted(thread.id for thread in psutil.Process().threads() if thread.id != os.getpid())
+        process.state(HiddenThreads).update(oldest[:1])
+
+
+@pytest.fixture
+def without_forks(monkeypatch):
+    """For a test of what pickling does or refuses, or of the template. A caller that has used a GPU is in this state."""
+    monkeypatch.setenv("TORCHFERRY_FORK", "0")
+
+
+@pytest.fixture(params=support.STARTS)
 def start(request, monkeypatch):
-    """Runs a test on both ways to start workers."""
-    monkeypatch.setenv("TORCHFERRY_START", request.param)
+    """Runs a test on each way to start workers."""
+    for name, value in support.STARTS[request.param].items():
+        monkeypatch.setenv(name, value)
     return request.param

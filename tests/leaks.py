@@ -8,15 +8,11 @@ import time
 
 import psutil
 
-from torchferry._workers import spares, template_client
+from torchferry._workers.template import client, spares
 
 
 def _templates():
-    return [
-        template
-        for template in (template_client.templates().current, *template_client.templates().retired)
-        if template is not None
-    ]
+    return [template for template in (client.templates().current, *client.templates().retired) if template is not None]
 
 
 def processes():

@@ -15,6 +15,9 @@ import torch
 
 import torchferry
 
+#: The variables that choose each way to start ranks. Users get the first, which falls back on the second.
+STARTS = {"default": {}, "template": {"TORCHFERRY_FORK": "0"}, "fresh": {"TORCHFERRY_START": "fresh"}}
+
 
 def cross(obj, probe):
     """`probe(obj)`, in a rank."""
@@ -69,7 +72,7 @@ def alone(test):
 
 
 def _allow_forks():
-    del os.environ["TORCHFERRY_FORK"]
+    os.environ.pop("TORCHFERRY_FORK", None)
 
 
 def command(tmp_path, source, *args, ferry=True):

@@ -16,31 +16,31 @@ if TYPE_CHECKING:
     from torchferry._data import gather, shard, to_device
     from torchferry._ddp import ddp
     from torchferry._diagnosis import CrossingError, Entry, Report, Size, explain
-    from torchferry._install import install, uninstall
+    from torchferry._dropins.context import get_context
+    from torchferry._dropins.install import install, uninstall
+    from torchferry._dropins.spawn import spawn
     from torchferry._launch.failures import RankError
-    from torchferry._launch.handles import Handle
+    from torchferry._launch.keep.handles import Handle
     from torchferry._launch.launch import launch
     from torchferry._launch.ranks import Ranks
     from torchferry._parallel.module import parallel
     from torchferry._pickling.pack_context import Refusal
     from torchferry._pickling.registry import register
-    from torchferry._transport.bytes import dumps, loads
-    from torchferry._transport.proxy import proxy
+    from torchferry._sending.dumps import dumps, loads
+    from torchferry._sending.proxy import proxy
     from torchferry._util.user_warnings import FerryWarning, NotSplitWarning, WriteBackWarning
-    from torchferry._workers.context import get_context
-    from torchferry._workers.spawn import spawn
-    from torchferry._workers.warming import warm
+    from torchferry._workers.template.warming import warm
 
 _MODULES = {
     "_adapters.rebuilding": ("per_process", "rebuildable"),
-    "_transport.bytes": ("dumps", "loads"),
-    "_transport.proxy": ("proxy",),
+    "_sending.dumps": ("dumps", "loads"),
+    "_sending.proxy": ("proxy",),
     "_data": ("gather", "shard", "to_device"),
     "_ddp": ("ddp",),
     "_diagnosis": ("CrossingError", "Entry", "Report", "Size", "explain"),
-    "_install": ("install", "uninstall"),
+    "_dropins.install": ("install", "uninstall"),
     "_launch.failures": ("RankError",),
-    "_launch.handles": ("Handle",),
+    "_launch.keep.handles": ("Handle",),
     "_launch.launch": ("launch",),
     "_launch.ranks": ("Ranks",),
     "_context": ("device", "local_rank", "rank", "world_size"),
@@ -48,9 +48,9 @@ _MODULES = {
     "_pickling.pack_context": ("Refusal",),
     "_pickling.registry": ("register",),
     "_util.user_warnings": ("FerryWarning", "NotSplitWarning", "WriteBackWarning"),
-    "_workers.context": ("get_context",),
-    "_workers.spawn": ("spawn",),
-    "_workers.warming": ("warm",),
+    "_dropins.context": ("get_context",),
+    "_dropins.spawn": ("spawn",),
+    "_workers.template.warming": ("warm",),
 }
 
 __all__ = [
@@ -109,7 +109,7 @@ def __dir__() -> list[str]:
 
 def _after_cell(result: object) -> None:
     if "torch" in sys.modules:
-        importlib.import_module(f"{__name__}._workers.warming").after_cell()
+        importlib.import_module(f"{__name__}._workers.template.warming").after_cell()
 
 
 if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():

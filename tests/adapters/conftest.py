@@ -1,8 +1,11 @@
 import pytest
 
+from tests.support import STARTS
 
-@pytest.fixture(params=["template", pytest.param("fresh", marks=pytest.mark.slow)])
+
+@pytest.fixture(params=["default", "template", pytest.param("fresh", marks=pytest.mark.slow)])
 def start(request, monkeypatch):
-    """Crossing twice on the portable start imports torch twice. tests/workers covers that start in every run."""
-    monkeypatch.setenv("TORCHFERRY_START", request.param)
+    """A new interpreter for each of these many cases takes too long for CI, and unpacks as the template's forks do."""
+    for name, value in STARTS[request.param].items():
+        monkeypatch.setenv(name, value)
     return request.param

@@ -16,7 +16,7 @@ from tests.cluster.support import as_tasks, free_port
 from tests.support import until
 from torchferry import launch, rank
 from torchferry._launch.external import connections
-from torchferry._transport import signing
+from torchferry._sending import signing
 
 
 class Trap:

@@ -11,8 +11,8 @@ import pytest
 from tests.compat.test_cpython import run
 from tests.support import output_of, run_script
 from torchferry._compat import processes
+from torchferry._dropins import channels
 from torchferry._pickling.pack_context import Refusal
-from torchferry._workers import channels
 
 SPAWN = multiprocessing.get_context("spawn")
 IMPORTS = """

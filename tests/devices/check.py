@@ -18,7 +18,7 @@ WHEELS = ROOT / "build" / "device-wheels"
 #: What torch, Lightning, transformers and pytest do not bring. All are pure Python but psutil and xxhash.
 #: xxhash's wheel suits only one version of Python, so gather with the version that the other machine has.
 LACKING = (
-    *("cloudpickle", "psutil", "rich", "markdown-it-py", "mdurl", "pygments", "tblib", "threadpoolctl"),
+    *("cloudpickle", "psutil", "rich", "markdown-it-py", "mdurl", "pygments", "threadpoolctl"),
     *("accelerate", "pytest-timeout", "xxhash"),
 )
 

@@ -14,7 +14,7 @@ import torchferry
 #: For each test, or test/mechanism: a file of the package, a piece of it, and what takes its place.
 MUTATIONS = {
     "each_rank_has_its_own_device_and": ("_launch/devices.py", "device(kind, index) for", "device(kind, 0) for"),
-    "device_is_chosen_before": ("_launch/local/rank.py", "accelerator.choose(_context.device())", "pass"),
+    "device_is_chosen_before": ("_launch/local/rank_main.py", "accelerator.choose(_context.device())", "pass"),
     "used_optimizer_trains_on": (
         "_writeback/placement.py",
         "optimizer.load_state_dict(optimizer.state_dict())",
@@ -36,13 +36,17 @@ MUTATIONS = {
     "model_visits_the_device": ("_launch/external/in_place.py", "task.set_up()", "pass"),
     "doctor_tries": ("_launch/devices.py", "accelerator.count() else", "False else"),
     "kept_state_stays": ("_launch/regrouping.py", "distributed.use_group(wrapper, replacements[id(old)])", "pass"),
-    "uses_only_its_own_device": ("_launch/local/rank.py", "choose(_context.device())", "choose(accelerator.current())"),
+    "uses_only_its_own_device": (
+        "_launch/local/rank_main.py",
+        "choose(_context.device())",
+        "choose(accelerator.current())",
+    ),
     "waits_for_a_late_peer": ("_launch/task.py", "accelerator.synchronize(_context.device())", "pass"),
     "returns_while_another_waits": ("_launch/groups.py", "collectives_entered() if is_native()", "x if False"),
     "groups_timeout_is_at_least": ("_launch/groups.py", "timeout=timeout or _USUAL_TIMEOUT", "timeout=None"),
     "open_no_device": ("_pickling/tensors.py", "return first_ranks if", "return None if"),
     "does_not_fit": ("_pickling/storages.py", "except torch.OutOfMemoryError", "except KeyError"),
-    "no_backend_for_the_cpu": ("_transport/collectives.py", 'if "cpu" in dist.get_backend_config()', "if True"),
+    "no_backend_for_the_cpu": ("_sending/collectives.py", 'if "cpu" in dist.get_backend_config()', "if True"),
     "slurm_may_show": (
         "_launch/devices.py",
         "return _is_bound_by_slurm() or accelerator.visibility(os.environ) != given",
@@ -53,9 +57,9 @@ MUTATIONS = {
     "drop_in_gets_a_copy": ("_pickling/storages.py", "(storage.cpu(), device)", '(storage.cpu(), torch.device("cpu"))'),
     "lightning_fits_twice": ("_writeback/placement.py", 'if device.type != "meta"', "if device.x"),
     "leaves_the_other_devices": ("_devices/rng.py", "elif accelerator.is_started() or", "elif True or"),
-    "accelerates_barrier": ("_launch/local/rank.py", "integrations.become_rank()  #", "pass  #"),
+    "accelerates_barrier": ("_launch/local/rank_main.py", "integrations.become_rank()  #", "pass  #"),
     "can_raise_the_groups_timeout": ("_launch/groups.py", "distributed.extend_timeout(timeout)", "pass"),
-    "layers_give_the_numbers": ("_parallel/changes.py", "if not dispatch.is_unwritten(tensor) or", "if"),
+    "layers_give_the_numbers": ("_graph/writes.py", "if not dispatch.is_unwritten(tensor) or", "if"),
     "replica_has_its_own_device": ("_parallel/program.py", 'self._kwargs["device"] = device', "pass"),
     "outlives_a_replica": ("_parallel/replicas.py", "            group.abort()", "            pass"),
     "ctrl_c_ends_a_backward": ("_parallel/module.py", "multithreading_enabled(False)", "multithreading_enabled(True)"),
@@ -71,7 +75,7 @@ MUTATIONS = {
     "gpt2_under_autocast/logits stay": ("_parallel/rules.py", "_softmax _log_softmax ", "_softmax "),
     "gpt2_under_autocast/tied weights": ("_parallel/reductions.py", "if precision is torch.bfloat16:", "if False:"),
     "lora_model_keeps/casts": ("_parallel/starts.py", "copies.note_cast(source, result)", "pass"),
-    "lora_model_keeps/frozen weights": ("_parallel/changes.py", "or not dispatch.mark_unwritten(tensor)", "or True"),
+    "lora_model_keeps/frozen weights": ("_graph/writes.py", "or not dispatch.mark_unwritten(tensor)", "or True"),
 }
 
 

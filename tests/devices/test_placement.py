@@ -158,7 +158,7 @@ def test_autocast_for_the_device_carries_over():
 
 @on_device
 def test_a_caller_that_has_used_the_device_is_not_forked():
-    del os.environ["TORCHFERRY_FORK"]
+    os.environ.pop("TORCHFERRY_FORK", None)
     assert launch(next, (n for n in [7]), nprocs=1) == [7]
     torch.ones(1, device=device())
     with pytest.raises(torchferry.CrossingError, match="already used an accelerator"):

@@ -13,7 +13,7 @@ import torchferry
 from tests.diagnosis.things import Holder, Homesick, running
 from tests.native import Engine
 from torchferry._pickling.pack_context import Route
-from torchferry._transport import checked
+from torchferry._sending import checked
 from torchferry.testing import assert_crosses
 
 

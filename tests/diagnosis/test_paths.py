@@ -18,8 +18,8 @@ from torch import nn
 import torchferry
 from tests.diagnosis.things import Holder, blamed, raw_pointer, running
 from torchferry._diagnosis.paths import Paths
-from torchferry._pickling import script
-from torchferry._transport import checked
+from torchferry._sending import checked
+from torchferry._state import main_script
 from torchferry._util.walk import Walk
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -274,11 +274,11 @@ def test_explaining_changes_nothing(tmp_path):
     with open(tmp_path / "log", "w") as log:
         log.write("buffered")
         job = Holder(rows=running(), tensor=torch.ones(3), log=log, waiting=in_queue(1), items=iter([1, 2]))
-        before = job.tensor.data_ptr(), torch.get_rng_state(), repr(script.decisions())
+        before = job.tensor.data_ptr(), torch.get_rng_state(), repr(main_script.decisions())
         assert blamed(job) == ["job.rows"]
         assert (tmp_path / "log").read_text() == ""
     assert (list(job.rows), job.waiting.qsize(), list(job.items)) == ([1, 2], 1, [1, 2])
-    assert (job.tensor.data_ptr(), repr(script.decisions())) == (before[0], *before[2:])
+    assert (job.tensor.data_ptr(), repr(main_script.decisions())) == (before[0], *before[2:])
     assert torch.equal(torch.get_rng_state(), before[1])
 
 

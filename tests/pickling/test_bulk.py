@@ -17,7 +17,7 @@ import torchferry
 from tests.support import cross, cross_twice, is_gone, until
 from torchferry._pickling import bulk
 from torchferry._pickling.pack_context import Route
-from torchferry._transport import checked
+from torchferry._sending import checked
 
 LONG = bulk.SHORTEST
 

@@ -17,7 +17,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 import torchferry
-from torchferry._pickling import ownership
+from torchferry._graph import ownership
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from torchferry._workers.source_watch import SourceWatch
+from torchferry._workers.template.source_watch import SourceWatch
 
 
 def replace(file):

@@ -8,13 +8,13 @@ import pytest
 
 import torchferry
 from tests.support import cross, is_gone, until
-from torchferry._workers import spares, template_client
+from torchferry._workers.template import client, spares
 
 
 def waiting():
     """The spares, once the template is idle and every child of it is one."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        template = psutil.Process(template_client.templates().current.pid)
+        template = psutil.Process(client.templates().current.pid)
         children = template.children()
         is_idle = all(each.status() == psutil.STATUS_SLEEPING for each in (template, *children))
         if is_idle and all(child.name() == spares.NAME for child in children) and children == template.children():
@@ -36,8 +36,8 @@ def replacement():
 
 def test_a_spare_becomes_the_next_worker_and_has_the_state_of_that_call(monkeypatch, tmp_path):
     # A template is replaced after `chdir` if a library that an earlier test had it import has read the directory.
-    monkeypatch.setattr(template_client.templates(), "wanted", {})
-    template_client.templates().retire()
+    monkeypatch.setattr(client.templates(), "wanted", {})
+    client.templates().retire()
     ready = replacement()
     monkeypatch.setenv("SET_SINCE", "1")
     monkeypatch.chdir(tmp_path)
@@ -46,11 +46,11 @@ def test_a_spare_becomes_the_next_worker_and_has_the_state_of_that_call(monkeypa
 
 
 def test_a_spare_has_one_thread_and_little_memory_of_its_own():
-    template_client.templates().retire()
+    client.templates().retire()
     with torchferry.Ranks(1, device="cpu") as ranks:  # so that a spare is forked before the heap can be moved
         ranks.run(int)
         cross(None, surroundings)
-        template = psutil.Process(template_client.templates().current.pid)
+        template = psutil.Process(client.templates().current.pid)
         until(lambda: len(template.children()) == 2 and spares.NAME in map(psutil.Process.name, template.children()))
     for spare in map(psutil.Process, until(lambda: len(found := waiting()) == 2 and found)):
         assert spare.num_threads() == 1 and spare.memory_full_info().uss < 16 << 20
@@ -81,5 +81,5 @@ def test_there_are_never_more_than_a_few():
 @pytest.mark.slow
 def test_they_end_with_their_template():
     ready = replacement()
-    psutil.Process(template_client.templates().current.pid).kill()
+    psutil.Process(client.templates().current.pid).kill()
     until(lambda: all(map(is_gone, ready)))

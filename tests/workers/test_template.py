@@ -10,8 +10,7 @@ import torch
 
 import torchferry
 from tests.support import cross, is_gone, until
-from torchferry._workers import template_client
-from torchferry._workers.directory_watch import DirectoryWatch
+from torchferry._workers.template import client
 
 
 def template():
@@ -32,8 +31,8 @@ def library(tmp_path, monkeypatch):
 
     yield install
     sys.modules.pop(name, None)
-    template_client.templates().fork_unsafe.discard(name)
-    template_client.templates().retire()
+    client.templates().fork_unsafe.discard(name)
+    client.templates().retire()
 
 
 def test_it_is_reused_whatever_happens_to_variables_that_no_import_has_read(monkeypatch):

@@ -3,18 +3,24 @@
     [project.entry-points."torchferry.adapters"]
     "simulator.core.World" = "simulator.ferry:reduce_world"
 
-The name says which type a reducer is for. So a plugin is imported only once an object of that type crosses, costs
-nothing until then, and can break no other crossing.
+    [project.entry-points."torchferry.state"]
+    "simulator.core" = "simulator.ferry:carry_settings"
+
+The name says which type a reducer is for, or which module's state a hook carries. So a plugin is imported only once an
+object of that type crosses, costs nothing until then, and can break no other crossing.
 """
 
 import dataclasses
+import functools
 import importlib.metadata
+from typing import Any
 
+from torchferry._adapters import library_state
 from torchferry._pickling import registry
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
 from torchferry._util.user_warnings import warn
 
-GROUP = "torchferry.adapters"
+GROUP, STATE_GROUP = "torchferry.adapters", "torchferry.state"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,13 +41,20 @@ class Plugin:
             ) from error
 
 
+def _state_of(entry: importlib.metadata.EntryPoint) -> Any:
+    return entry.load()()
+
+
 def _describe(entry: importlib.metadata.EntryPoint) -> str:
     return f"{entry.value} from {entry.dist.name}" if entry.dist else entry.value
 
 
 def install() -> None:
     """Runs once in a process, and in a template once for all its workers."""
-    for entry in importlib.metadata.entry_points(group=GROUP):
+    entries = importlib.metadata.entry_points()
+    for entry in entries.select(group=STATE_GROUP):
+        library_state.HOOKS[entry.name] = functools.partial(_state_of, entry)
+    for entry in entries.select(group=GROUP):
         if "." in entry.name:
             registry.ADAPTERS[entry.name] = registry.Adapter(Plugin(entry), always=True)
         else:

@@ -112,7 +112,7 @@ for _name, _operation in SPECIAL.items():
         setattr(PerProcess, _name, _passed_on(_operation))
 
 
-@adapter(f"{__name__}.PerProcess")
+@adapter(f"{__name__}.PerProcess", in_forks=None)
 def reduce_per_process(lazy: PerProcess, ctx: PackContext) -> Reduced:
     ctx.note(lazy, "rebuilt", "Each process builds its own on first use.")
     return lazy.__reduce__()

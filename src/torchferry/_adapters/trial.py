@@ -1,12 +1,12 @@
 """TrialPack packs, for an adapter whose answer depends on whether something else can cross."""
 
-from torchferry._pickling import packing
 from torchferry._pickling.pack_context import PackContext, Reduced, Route
+from torchferry._state.sender import attempt
 from torchferry._util.objects import SCALARS
 
 
 def crosses(value: object, route: Route) -> bool:
-    return type(value) in SCALARS or packing.attempt(route).crosses(value)
+    return type(value) in SCALARS or attempt(route, is_only_a_question=True).crosses(value)
 
 
 class TrialPack:
@@ -20,7 +20,7 @@ class TrialPack:
     def crosses(self, value: object) -> bool:
         if type(value) in SCALARS:
             return True
-        plan = packing.attempt(self._ctx.route)
+        plan = attempt(self._ctx.route, is_only_a_question=True)
         plan.substitutes = {**self._ctx.substitutes, id(self._owner): (tuple, ((self,),))}
         return plan.crosses(value)
 

@@ -20,10 +20,10 @@ from torchferry._cli import run
 from torchferry._compat import processes
 from torchferry._diagnosis import Report, places, plain_pickle
 from torchferry._diagnosis.report import printable
-from torchferry._install import install
-from torchferry._pickling import ownership
+from torchferry._dropins.install import install
+from torchferry._graph import ownership
 from torchferry._pickling.pack_context import Route
-from torchferry._transport import checked, failures
+from torchferry._sending import checked, fallbacks
 
 _HOW = {
     "fork": "It forks, which sends nothing. This is what spawn or forkserver would make of it.",
@@ -92,7 +92,7 @@ class StartInterceptor:
     def _explain(self, obj: object, route: Route, roots: Mapping[str, object], unsendable: str) -> Report:
         if self._without_torchferry:
             return plain_pickle.explain(obj, roots)
-        return failures.explain(obj, route, roots, unsendable)
+        return fallbacks.explain(obj, route, roots, unsendable)
 
     def _stop(self, method: str, explain: Callable[[], Report]) -> NoReturn:
         if self.start is None:

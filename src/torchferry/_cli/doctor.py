@@ -24,7 +24,8 @@ from torchferry._devices import accelerator
 from torchferry._diagnosis.report import in_units
 from torchferry._launch.launch import launch
 from torchferry._version import VERSION
-from torchferry._workers import template_client, threads
+from torchferry._workers import threads
+from torchferry._workers.template import client
 
 _LIBRARIES = ("cloudpickle", "numpy", "lightning", "pytorch-lightning", "transformers", "accelerate")
 _ENOUGH_DESCRIPTORS = 4096
@@ -141,7 +142,7 @@ def shared_memory(folder: str = "/dev/shm") -> tuple[str, str]:
 
 
 def start_path() -> tuple[str, str]:
-    if template_client.start_path() == "template":
+    if client.start_path() == "template":
         return "template: workers are forked from a process that has imported torch", ""
     chosen = sys.platform == "linux" and os.environ.get("TORCHFERRY_START") == "fresh"
     return "fresh: each worker is a new interpreter", "Unset TORCHFERRY_START for faster starts." * chosen

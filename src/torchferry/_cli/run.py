@@ -11,7 +11,7 @@ import types
 from typing import Any
 
 from torchferry._compat import cpython
-from torchferry._install import install
+from torchferry._dropins.install import install
 
 _RUNNERS = (__name__, "runpy", cpython.__name__)
 

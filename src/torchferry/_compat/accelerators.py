@@ -7,6 +7,9 @@ def built_for() -> str | None:
     """Before 2.7, `current_accelerator` raises where there is none, and a CUDA build does not count without a GPU."""
     import torch
 
+    is_only_cuda = torch.backends.cuda.is_built() and torch._C._get_privateuse1_backend_name() == "privateuseone"
+    if is_only_cuda and torch.__version__ < "2.7":  # there the question starts the driver, which spoils a fork
+        return "cuda"
     try:
         device = torch.accelerator.current_accelerator()
     except RuntimeError:

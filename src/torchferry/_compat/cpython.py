@@ -23,6 +23,14 @@ ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc")
 PATHLIB_ACCESSORS = [vars(pathlib)["_NormalAccessor"]] if sys.version_info < (3, 11) else []
 
 
+def open_aliases() -> list[tuple[object, str]]:
+    """The other names under which the standard library holds `open`, each with its owner."""
+    import bz2
+    import tarfile
+
+    return [(bz2, "_builtin_open"), (tarfile, "bltn_open"), *((owner, "open") for owner in PATHLIB_ACCESSORS)]
+
+
 def interpreter_flags() -> list[str]:
     """This interpreter's `-O`, `-B`, `-X` and the like. Warning filters are left out, and sent later as they stand."""
     given: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]

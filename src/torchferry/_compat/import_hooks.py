@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib.abc
@@ -11,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 
-def watch(names: Collection[str], action: Callable[[str], None]) -> Callable[[], None]:
+def watch(names: Collection[str], action: Callable[[str], object]) -> Callable[[], None]:
     """Calls `action(name)` for each of these modules: now if it is imported, else when it is. Returns how to stop."""
     imported = [name for name in names if name in sys.modules]
     hook = _Hook(names, action)
@@ -23,6 +24,11 @@ def watch(names: Collection[str], action: Callable[[str], None]) -> Callable[[],
         hook.remove()
         raise
     return hook.remove
+
+
+def surround(names: Collection[str], context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+    """From now on, runs the top level of each of these modules inside `context()`. `names` may grow later."""
+    sys.meta_path.insert(0, _Hook(names, bool, context))
 
 
 def _once_run(name: str, action: Callable[[], None]) -> None:
@@ -52,7 +58,8 @@ class Finder(importlib.abc.MetaPathFinder):
 @dataclasses.dataclass(eq=False)
 class _Hook(Finder):
     names: Collection[str]
-    action: Callable[[str], None]
+    action: Callable[[str], object]
+    context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
     def act(self, name: str) -> None:
         if self in sys.meta_path:
@@ -70,7 +77,8 @@ class _Hook(Finder):
 
             def exec_module(module: ModuleType) -> None:
                 vars(loader).pop("exec_module", None)  # the module keeps its loader, and must not keep this with it
-                execute(module)
+                with self.context():
+                    execute(module)
                 if module.__name__ == name:
                     self.act(name)
 

@@ -41,3 +41,9 @@ def duplicate_handle(pid: int, handle: int) -> int:
         return int(api.DuplicateHandle(source, handle, api.GetCurrentProcess(), 0, False, api.DUPLICATE_SAME_ACCESS))
     finally:
         api.CloseHandle(source)
+
+
+def is_native(cls: type) -> bool:
+    """Whether `cls` is written in C."""
+    has_native_new = getattr(vars(cls).get("__new__"), "__self__", None) is cls
+    return has_native_new or not cls.__flags__ & HEAP_TYPE or bool(cls.__flags__ & IMMUTABLE_TYPE)

@@ -168,3 +168,15 @@ def address_of(memory: object) -> int:
     address: int = buffer.address
     _release_buffer(buffer)
     return address
+
+
+_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_PYBUF_WRITE = 0x200
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    """A view of raw memory. (A ctypes array would make, and keep, a class for each size.)"""
+    view: memoryview = _from_memory(address, size, _PYBUF_WRITE)
+    return view

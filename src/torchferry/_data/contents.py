@@ -13,7 +13,7 @@ from torch.utils import data
 
 from torchferry._data import streams
 from torchferry._data.layout import length
-from torchferry._pickling import ownership
+from torchferry._graph import ownership
 from torchferry._util import objects, walk
 
 #: Of a dataset, so many rows are compared. Another random split differs in nearly every one.

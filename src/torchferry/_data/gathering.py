@@ -11,7 +11,7 @@ import torch
 
 from torchferry import _context
 from torchferry._data.batch_sampler import ShardSpec
-from torchferry._transport import collectives
+from torchferry._sending import collectives
 from torchferry._util.user_warnings import warn
 
 Output = TypeVar("Output")

@@ -17,7 +17,7 @@ from torchferry._data.agreement import StoreChannel, is_unanimous
 from torchferry._data.batch_sampler import Isolated
 from torchferry._data.layout import LoaderLayout, Split
 from torchferry._devices import rng
-from torchferry._pickling import sources
+from torchferry._state.inference import sources
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
 

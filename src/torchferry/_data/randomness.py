@@ -13,7 +13,7 @@ import torch
 
 from torchferry import _context
 from torchferry._devices import accelerator, rng
-from torchferry._pickling import code_refs, ownership
+from torchferry._graph import code_refs, ownership
 from torchferry._util import objects, walk
 
 #: A longer container holds samples, and not transforms.

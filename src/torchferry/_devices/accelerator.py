@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import functools
 import os
 import queue
 import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torchferry._compat import accelerators
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 #: The variables that choose which devices a process sees. A runtime reads them when it starts, not when it is imported.
 VISIBILITY = re.compile(r"\w+_VISIBLE_(DEVICES|MODULES)|ZE_AFFINITY_MASK|ONEAPI_DEVICE_SELECTOR")
+_NO_ANSWER = 255
 
 
 def kind() -> str | None:
@@ -46,7 +48,18 @@ def _call(function: str, *args: object, of: str | None = None) -> Any:
 
 
 def count(of: str | None = None) -> int:
+    """Counting may start the driver, after which no fork could use it. So until that has started, a fork counts."""
+    if sys.platform == "linux" and kind() is not None and not is_started():
+        found = _count_in_a_fork(of, getattr(module(of), "device_count", None), tuple(visibility(os.environ).items()))
+        if 0 < found < _NO_ANSWER:  # a driver that is running already may show a fork no device
+            return found
     return int(_call("device_count", of=of) or 0)
+
+
+@functools.cache
+def _count_in_a_fork(of: str | None, *_: object) -> int:
+    """The other arguments are what the answer depends on."""
+    return ask_a_fork(lambda: int(_call("device_count", of=of) or 0))
 
 
 def can_choose(of: str) -> bool:
@@ -89,18 +102,31 @@ def is_started() -> bool:
     return bool(accelerators.mps_is_started() if kind() == "mps" else _call("is_initialized"))
 
 
-def would_spoil_a_fork() -> bool:
-    """Tries one. Even asking whether CUDA is available can spoil it, and it tells only the child.
-
-    As a side effect, BLAS stops its threads.
-    """
-    if is_started():
-        return True
+def fork() -> int:
     with warnings.catch_warnings():  # Python warns of any other thread
         warnings.simplefilter("ignore", DeprecationWarning)
-        if (pid := os.fork()) == 0:
-            os._exit(int(accelerators.is_in_bad_fork(module())))
-    return os.waitpid(pid, 0)[1] != 0 and count() > 0  # a CUDA build says so on a machine without a GPU too
+        return os.fork()
+
+
+def ask_a_fork(question: Callable[[], int]) -> int:
+    """Returns what `question` does in a short-lived fork, from 0 to 254, or a larger number if it has failed there."""
+    if (pid := fork()) == 0:
+        answer = _NO_ANSWER
+        try:
+            answer = min(question(), _NO_ANSWER)
+        finally:
+            os._exit(answer)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return code if code >= 0 else _NO_ANSWER
+
+
+def would_spoil_a_fork() -> bool:
+    """Even asking whether CUDA is available can spoil a fork, and torch tells only the child. So this tries one."""
+    if kind() is None or is_started():
+        return is_started()
+    return (
+        ask_a_fork(lambda: accelerators.is_in_bad_fork(module())) > 0 and count() > 0
+    )  # a CUDA build says so without a GPU too
 
 
 def current(of: str | None = None) -> torch.device:

@@ -33,9 +33,13 @@ def numpy_random() -> Any:
 
 
 def is_generator(obj: object) -> bool:
+    return makes_generators(type(obj))
+
+
+def makes_generators(cls: type) -> bool:
     numpy, of_torch = numpy_random(), getattr(sys.modules.get("torch"), "Generator", ())
     kinds = (of_torch, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ()))
-    return issubclass(type(obj), kinds)
+    return issubclass(cls, kinds)
 
 
 def state_of(generator: Any) -> Any:

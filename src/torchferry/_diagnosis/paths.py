@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 
 from torchferry._diagnosis.steps import Step, StepWalk, own_dict, steps_from
 from torchferry._diagnosis.walk import ATOMS, REST
-from torchferry._pickling import ownership
+from torchferry._graph import ownership
 from torchferry._pickling.registry import type_name
 from torchferry._util.objects import module_of, package_of
 from torchferry._util.walk import NOWHERE, Walk

@@ -19,9 +19,12 @@ from torchferry._diagnosis import causes, places, scan
 from torchferry._diagnosis.paths import Path, is_installed
 from torchferry._diagnosis.report import Entry, Report
 from torchferry._diagnosis.walk import REST, PickleWalk
-from torchferry._pickling import names, offers, ownership, packing, reach
-from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
+from torchferry._graph import ownership
+from torchferry._pickling import names, packing
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, Use
 from torchferry._pickling.registry import inherits
+from torchferry._state import reachable
+from torchferry._state.namespaces import Namespaces
 from torchferry._util.objects import module_of
 
 #: What an object reduces to when none of its parts matter.
@@ -54,7 +57,7 @@ def explain(obj: object, roots: Mapping[str, object]) -> Report:
         walk.visit(roots)
         walk.visit({REST: obj})
         problems = scan.problems(scan.named(walk, walk.failures), _describe)
-        if plan.main is None and _runs_main_again():
+        if ctx.state(Namespaces).script is None and _runs_main_again():
             problems.append(_no_main_guard())
         problems += _too_deep(walk)
         return Report(problems, _merged(scan.notes(walk)), scan.sizes(walk), "sent by plain multiprocessing")
@@ -122,7 +125,7 @@ def _check_name(obj: Any, ctx: PackContext) -> None:
     elif not names.holds(sys.modules.get(module), name, obj):
         reason, move = f"`{module}.{name}` is not this {what}.", f"{move}, once, under its own name"
     elif module in ownership.MAIN_NAMES:
-        script = ctx.state(names.Names).script
+        script = ctx.state(Namespaces).script
         if script is not None and name.partition(".")[0] in script.top_level:
             return _note_globals(obj, ctx)
         if script is None and _runs_main_again():
@@ -139,8 +142,8 @@ def _check_name(obj: Any, ctx: PackContext) -> None:
 
 
 def _note_globals(code: object, ctx: PackContext) -> None:
-    ctx.state(reach.Reach).used_inside(code, "__main__", "", reach.Use.LIKELY)
-    for entry in ctx.state(offers.Offers).take_optional():
+    ctx.state(reachable.Reach).used_inside(code, "__main__", "", Use.LIKELY)
+    for entry in ctx.program.take_optional():
         for name in scan.named_values([entry]):
             reason = (
                 f"The guarded block sets `{name}` or may change it. The worker has only what the top level makes of it."

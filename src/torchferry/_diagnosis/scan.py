@@ -18,8 +18,10 @@ from torchferry._diagnosis.causes import Culprit
 from torchferry._diagnosis.paths import Path, Paths
 from torchferry._diagnosis.report import Entry, Report, Size
 from torchferry._diagnosis.walk import REST, PickleWalk, find_fault
-from torchferry._pickling import lossy, namespaces, offers, packing, pickler, script
+from torchferry._pickling import lossy, packing, pickler
 from torchferry._pickling.pack_context import Note, Refusal, Route
+from torchferry._state import offers
+from torchferry._state.sender import attempt
 from torchferry._util.collection import gc_paused
 from torchferry._util.walk import NOWHERE
 
@@ -47,8 +49,7 @@ ACTIONS = {
 
 
 def trial(route: Route) -> packing.Attempt:
-    """Like `packing.attempt`, which would take a start for granted and remember it."""
-    return packing.Attempt(route, script.current(starting=False))
+    return attempt(route, is_only_a_question=True)
 
 
 def explain(obj: object, roots: Mapping[str, object], plan: packing.Attempt | None = None) -> Report:
@@ -90,8 +91,8 @@ def walking(
         walk.visit(roots)
         walk.visit({REST: obj})
         if optional:
-            walk.visit({REST: ctx.state(namespaces.Namespaces).edited_modules()})
-        while optional and (batch := ctx.state(offers.Offers).take_optional()):
+            walk.visit({REST: ctx.program.edited_modules()})
+        while optional and (batch := ctx.program.take_optional()):
             walk.visit(named_values(batch))
         try:
             yield walk

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torchferry._compat import diagnosis as compat
-from torchferry._pickling import code_refs
+from torchferry._graph import code_refs
 from torchferry._pickling.registry import inherits
 from torchferry._util import credentials, objects
 from torchferry._util.walk import Walk

@@ -21,7 +21,7 @@ from torchferry._pickling.pack_context import Refusal
 
 _MAKE = ("REDUCE", "NEWOBJ", "NEWOBJ_EX")
 _FILL = ("BUILD", "APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS")
-_CALLERS = ("torchferry._transport.checked", "torchferry._pickling.unpacking")
+_CALLERS = ("torchferry._sending.checked", "torchferry._pickling.unpacking")
 _FIX = "make it in the worker, or mend the code that rebuilds it: its `__setstate__`, or what its `__reduce__` names"
 
 

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torchferry import _context
-from torchferry._compat import bytecode
+from torchferry._checks import report
 from torchferry._devices import accelerator, rng
-from torchferry._launch import kept
+from torchferry._launch.keep import kept
 from torchferry._launch.task import InternalTask, Task
-from torchferry._pickling import code_refs, ownership
-from torchferry._transport import checked
-from torchferry._util.objects import SCALARS
-from torchferry._writeback import placement, report
+from torchferry._sending import checked
+from torchferry._writeback import placement
 from torchferry._writeback.links import Scope
 
 
@@ -66,21 +63,6 @@ class FunctionTask(Task):
 
     def roots(self) -> dict[str, object]:
         return self.named_roots() | {"<models>": self.models}
-
-    def may_change_anything(self) -> bool:
-        """Not if it is a function that is given only scalars and kept values, and uses only those and libraries."""
-        fn, unwatched = self.fn, kept.ids_in_use()
-        if type(fn) is not types.FunctionType or fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__ or vars(fn):
-            return True
-        if bytecode.may_write_globals(fn.__code__):
-            return True
-        used = [fn.__globals__[name] for name in code_refs.global_names(fn.__code__) if name in fn.__globals__]
-        return not all(
-            type(each) in SCALARS
-            or id(each) in unwatched
-            or (type(each) is types.ModuleType and ownership.is_library(each))
-            for each in (*self.args, *used)
-        )
 
     def set_up(self) -> None:
         placement.move(self.models, _context.device())

@@ -12,6 +12,7 @@ from typing import Any
 
 from torchferry._launch import events, stacks
 from torchferry._util import credentials
+from torchferry._util.user_warnings import named_ranks
 from torchferry._workers import handle
 
 # What gloo, NCCL and the store say when a peer has gone.
@@ -133,7 +134,7 @@ def _left_waiting(returned: list[int], rank: int, stack: events.Stack) -> RankEr
     place = f"in {name}" if (name := stacks.collective(stack)) else "in a collective"
     return _rank_error(
         returned[0],
-        f"{stacks.named(returned)} returned while rank {rank} was waiting {place}:\n{stacks.render(stack)}"
+        f"{named_ranks(returned)} returned while rank {rank} was waiting {place}:\n{stacks.render(stack)}"
         "Every rank must make the same collective calls. With a loader, see that all take the same number of steps.",
     )
 

@@ -10,9 +10,9 @@ from typing import Any, TypeVar, cast
 import torch
 from typing_extensions import TypeVarTuple, Unpack
 
+from torchferry._checks import report
 from torchferry._launch.ranks import Ranks, call_once, check_function, writing_back
-from torchferry._transport import checked
-from torchferry._writeback import report
+from torchferry._sending import checked
 from torchferry._writeback.links import Scope
 
 T = TypeVar("T")

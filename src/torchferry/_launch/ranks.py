@@ -14,15 +14,17 @@ from typing import Any, TypeVar
 import torch
 
 from torchferry import _context
+from torchferry._checks import report
 from torchferry._devices import accelerator
-from torchferry._launch import calls, debugging, devices, groups, handles, items, table
-from torchferry._launch.external.ranks import RanksInPlace
-from torchferry._launch.local import mapping
-from torchferry._launch.local.ranks import LocalRanks
+from torchferry._launch import calls, debugging, devices, groups, table
+from torchferry._launch.external.pool import RanksInPlace
+from torchferry._launch.keep import handles
+from torchferry._launch.local.pool import LocalRanks
+from torchferry._launch.map import runner, scheduler
 from torchferry._launch.task import Task
 from torchferry._pickling.pack_context import Refusal
-from torchferry._transport import checked
-from torchferry._writeback import placement, report
+from torchferry._sending import checked
+from torchferry._writeback import placement
 from torchferry._writeback.links import Scope
 
 T = TypeVar("T")
@@ -177,7 +179,7 @@ class Ranks:
         if isinstance(self._ranks, RanksInPlace):
             return self._ranks.map(self.run, fn, source, args)
         timeout = None if self._timeout == math.inf else self._timeout
-        work = mapping.Mapping(self._ranks, self._keep(items.MapTask, fn, args, None), source, timeout)
+        work = scheduler.Mapping(self._ranks, self._keep(runner.MapTask, fn, args, None), source, timeout)
         return itertools.chain.from_iterable(work.chunks_of_results(given, self._access, self._access.when_free))
 
 

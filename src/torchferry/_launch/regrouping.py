@@ -8,7 +8,6 @@ import functools
 import gc
 import os
 import pickle
-import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -18,8 +17,10 @@ from torch import nn
 
 from torchferry import _context
 from torchferry._compat import distributed, sharding
+from torchferry._graph import replacing
+from torchferry._graph.tensors import is_dense
 from torchferry._launch import groups
-from torchferry._transport import collectives
+from torchferry._sending import collectives
 from torchferry._util import objects
 from torchferry._writeback import placement
 
@@ -91,14 +92,7 @@ def replace_groups(pairs: list[tuple[Any, Any]]) -> None:
             distributed.use_group(wrapper, replacements[id(old)])
     for module in objects.instances(nn.Module, living):
         sharding.forget_unfinished_step(module)
-    for holder in gc.get_referrers(*(old for old, _ in pairs)) if pairs else ():
-        if type(holder) is types.CellType:
-            holder.cell_contents = replacements[id(holder.cell_contents)]
-            continue
-        parts: Any = holder if type(holder) in (dict, list) else objects.namespace(holder)
-        for key, value in list(enumerate(parts) if type(parts) is list else parts.items()):
-            if id(value) in replacements:
-                parts[key] = replacements[id(value)]
+    replacing.replace(gc.get_referrers(*(old for old, _ in pairs)) if pairs else (), replacements)
 
 
 def take_state_of(source: int, kept: Iterable[object]) -> None:
@@ -109,7 +103,7 @@ def take_state_of(source: int, kept: Iterable[object]) -> None:
         for each in stateful
         if isinstance(each, nn.parallel.DistributedDataParallel) and each.process_group is dist.group.WORLD
     ]
-    tensors = list(filter(placement.is_dense, placement.tensors(wrappers)))
+    tensors = list(filter(is_dense, placement.tensors(wrappers)))
     for tensor in tensors:
         collectives.broadcast(tensor, source)
     for obj in stateful:

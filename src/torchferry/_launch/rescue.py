@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
+from torchferry._checks import report
 from torchferry._launch import failures
 from torchferry._launch.events import Standing
 from torchferry._launch.task import Outcome, Packed, Task
 from torchferry._pickling.pack_context import Reduced
-from torchferry._writeback import report
 from torchferry._writeback.links import Scope
 from torchferry._writeback.transfer import FinalState, Receiver, Sender
 

@@ -47,11 +47,8 @@ def take_dump(fd: int) -> Stack:
 
 
 def _unescape(text: str) -> str:
-    return (
-        re.sub(r"\\(?:x(\w{2})|u(\w{4})|U(\w{8}))", lambda m: chr(int(m[m.lastindex or 0], 16)), text)
-        if os.sep == "/"
-        else text
-    )
+    """`faulthandler` writes ASCII. On Windows a path's own backslashes would be taken for escapes."""
+    return text.encode().decode("unicode_escape", "replace") if os.sep == "/" else text
 
 
 def collective(stack: Stack) -> str | None:
@@ -63,7 +60,3 @@ def waiting(positions: Mapping[int, Position]) -> list[int]:
     """The ranks that are in a collective: by their stack, or because they have entered one that another has not."""
     fewest = min(position.collectives for position in positions.values())
     return [rank for rank, at in positions.items() if collective(at.stack) or at.collectives > fewest]
-
-
-def named(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

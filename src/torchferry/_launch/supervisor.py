@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from torchferry._launch import events, failures, stacks
+from torchferry._util.user_warnings import named_ranks
 
 #: How long ranks wait in a collective before the supervisor says where each is.
 PATIENCE = 60.0
@@ -124,7 +125,7 @@ class Supervisor:
         if len(stuck) == len(self._ranks) and len({tuple(at.stack) for at in positions.values()}) == 1:
             return  # one slow collective
         self._has_warned = True
-        lines = [f"torchferry: {stacks.named(stuck)} waited {PATIENCE:g} s in a collective, and will go on waiting."]
+        lines = [f"torchferry: {named_ranks(stuck)} waited {PATIENCE:g} s in a collective, and will go on waiting."]
         lines += (f"rank {number} {self._whereabouts(number)}".rstrip() for number in range(len(self._ranks)))
         print("\n".join(lines), file=sys.stderr, flush=True)
 

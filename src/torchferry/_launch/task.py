@@ -5,12 +5,14 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torchferry import _context
+from torchferry._checks import files, mistakes, report
+from torchferry._checks.files import WrittenFile
+from torchferry._checks.lost_changes import Finding, Guard
 from torchferry._devices import accelerator
-from torchferry._launch import files, kept, mistakes, stopping
-from torchferry._launch.files import WrittenFile
+from torchferry._launch import stopping
+from torchferry._launch.keep import kept
 from torchferry._pickling.pack_context import Reduced
-from torchferry._writeback import report
-from torchferry._writeback.guard import Finding, Guard
+from torchferry._workers import late_imports
 from torchferry._writeback.links import Scope
 from torchferry._writeback.transfer import FinalState, Sender, Withheld
 
@@ -23,6 +25,7 @@ class Observations(NamedTuple):
     changes: list[Finding]
     training: mistakes.TrainingRecord
     files: list[WrittenFile]
+    imported: list[str]
 
 
 class Outcome(NamedTuple):
@@ -64,9 +67,6 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def run(self) -> Any: ...
 
-    def may_change_anything(self) -> bool:
-        return True
-
     def to_send(self, result: object) -> object:
         return result
 
@@ -85,17 +85,15 @@ class Task(abc.ABC):
         Args:
             tracked: The ids of the objects whose changes the write-back handles.
         """
-        guard = (
-            self.advice
-            and self.may_change_anything()
-            and Guard(self.named_roots(), self.scope or Scope(), tracked, kept.ids_in_use())
-        )
-        is_watched = self.advice is not None
+        guard = self.advice and Guard(self.named_roots(), self.scope or Scope(), tracked, kept.ids_in_use())
+        is_watched, imported = self.advice is not None, late_imports.watch()
         with mistakes.TrainingWatch(is_watched) as watch, files.FileWatch(is_watched) as written, stopping.stopper():
             result = self.run()
             # Its last collective may still be waiting for a peer, which would hang if this rank left.
             accelerator.synchronize(_context.device())
-        observations = Observations(guard.findings(result) if guard else [], watch.record(), written.record())
+        observations = Observations(
+            guard.findings(result) if guard else [], watch.record(), written.record(), imported()
+        )
         result = self.to_send(result)
         sent = result if self.sends_result() else None
         return sender.pack(

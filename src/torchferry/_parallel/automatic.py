@@ -22,8 +22,8 @@ from torchferry._parallel import one_device, replica
 from torchferry._parallel.replicas import Devices
 from torchferry._parallel.report import SplitReport
 from torchferry._pickling.pack_context import Route
-from torchferry._transport import checked
-from torchferry._workers import warming
+from torchferry._sending import checked
+from torchferry._workers.template import warming
 
 _MOST_LINES = 20
 
@@ -94,7 +94,7 @@ class Automatic:
 
     def _before_start(self, obj: object, route: Route, *_: object) -> None:
         modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
-        if route is Route.LAUNCH or "torchferry._workers.spawn" in modules:
+        if route is Route.LAUNCH or "torchferry._dropins.spawn" in modules:
             self._leave_to_ranks()
 
     def _leave_to_ranks(self) -> None:

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torchferry._compat import dispatch
-from torchferry._parallel import changes, group, placement, protocol
+from torchferry._graph import writes
+from torchferry._parallel import group, placement, protocol
 from torchferry._parallel.placement import Chunks, Geometry, Rows
 from torchferry._parallel.replicas import Replicas
 
@@ -109,7 +110,7 @@ def current_copy(replicas: Replicas, tensor: torch.Tensor, needed: Needed) -> Co
     except (AttributeError, KeyError):
         known = vars(source).setdefault("_ferry_copies", _OfStorage())
         known.add(copy := Copy(replicas, source, start, kind), source.nbytes())
-    if (stamp := changes.stamp(tensor, source, start, kind[1])) != copy.stamp:
+    if (stamp := writes.stamp(tensor, source, start, kind[1])) != copy.stamp:
         _send(replicas, copy, tensor, stamp)
     copy.is_used = True
     return copy
@@ -124,7 +125,7 @@ class _NotedCast(NamedTuple):
     @staticmethod
     def of(weight: torch.Tensor, cast: torch.Tensor) -> _NotedCast:
         stamps = (
-            changes.stamp(each, each.untyped_storage(), int(each.storage_offset()) * each.itemsize, each.nbytes)
+            writes.stamp(each, each.untyped_storage(), int(each.storage_offset()) * each.itemsize, each.nbytes)
             for each in (weight, cast)
         )
         return _NotedCast(weight, (next(stamps), next(stamps)))
@@ -184,7 +185,7 @@ def _stale_copies(copies: list[Copy], like: torch.Tensor) -> Iterator[_StaleCopy
         if source is not None and source.nbytes() >= copy.start + nbytes:
             data = like.new_empty(0, dtype=dtype)
             data.set_(source, copy.start // dtype.itemsize, (nbytes // dtype.itemsize,), (1,))
-            if (stamp := changes.stamp(data, source, copy.start, nbytes)) != copy.stamp:
+            if (stamp := writes.stamp(data, source, copy.start, nbytes)) != copy.stamp:
                 yield _StaleCopy(copy, data, stamp)
 
 
@@ -220,5 +221,5 @@ def _broadcast(replicas: Replicas, bucket: list[_StaleCopy]) -> None:
         each.copy.stamp = False  # if an interrupt comes now, it is sent again
     replicas.enter(instruction, lambda: replicas.group.broadcast(data), only_sends=True)
     for copy, memory, stamp in bucket:
-        changes.after_reading(memory)
+        writes.after_reading(memory)
         copy.stamp, copy.is_used = stamp, False

@@ -19,8 +19,9 @@ from torch import nn
 from torchferry import _context
 from torchferry._compat import autograd, compiler, dispatch
 from torchferry._devices import accelerator
+from torchferry._graph import writes
 from torchferry._launch import devices
-from torchferry._parallel import calls, changes, dispatcher, gradients, one_device, plain, replica, replicas
+from torchferry._parallel import calls, dispatcher, gradients, one_device, plain, replica, replicas
 from torchferry._parallel.calls import ModuleCall, ModuleSettings
 from torchferry._parallel.compiled import hooks
 from torchferry._parallel.mode import SplitMode
@@ -29,7 +30,8 @@ from torchferry._parallel.replicas import LOCK, Devices
 from torchferry._parallel.report import SplitReport
 from torchferry._parallel.storage import SplitStorage
 from torchferry._parallel.tensor import SplitTensor
-from torchferry._workers import threads, warming
+from torchferry._workers import threads
+from torchferry._workers.template import warming
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -134,7 +136,7 @@ def install() -> None:
     autograd.around_backward(_backward)
     dispatcher.install()
     plain.install()
-    changes.watch_other_writers()
+    writes.watch_other_writers()
     one_device.keep_data_parallel_on_one(lambda module: settings_of(module) is not None)
     one_device.keep_trainers_on_one(lambda: bool(_PARALLEL) or adoption.adopt is not None)
     if hasattr(os, "register_at_fork"):

@@ -22,7 +22,8 @@ from torch import nn
 from torchferry import _context
 from torchferry._compat import dispatch
 from torchferry._devices import accelerator
-from torchferry._parallel import changes, replicas, storage, tensor
+from torchferry._graph import writes
+from torchferry._parallel import replicas, storage, tensor
 from torchferry._parallel.tensor import SplitTensor
 
 _NATIVE = tuple(importlib.machinery.EXTENSION_SUFFIXES)
@@ -81,7 +82,7 @@ def _with_whole_arguments(function: Callable[..., Any], *, exports: bool = False
                 if type(each) is SplitTensor:
                     tensor.expose(each, function.__name__)
                 if exports:
-                    changes.note_export(each)
+                    writes.note_export(each)
         return function(*args, **kwargs)
 
     return call

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchferry._parallel import changes, copies, placement, protocol, randomness, reductions, tensor
+from torchferry._graph import writes
+from torchferry._parallel import copies, placement, protocol, randomness, reductions, tensor
 from torchferry._parallel.operation import CALLERS, SAME, TERM, WORKSPACE, Lead, Operation, Recipe, Rule, Share, Steps
 from torchferry._parallel.placement import Form, Geometry, Layout, Partial, Placement, Private, Replicated, Rows
 from torchferry._parallel.program import ByRank, KernelCall, Operand, OperandSlot, Output, Program, portable
@@ -197,7 +198,7 @@ class Compute:
                 target.layout = layout
             raise
         for at, _ in self._whole if self._marks else ():
-            changes.after_reading(operands[at])
+            writes.after_reading(operands[at])
         if written is not None:
             target.layout = layout
             return operands[written]

@@ -13,6 +13,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import ctypes
+import io
 import itertools
 import multiprocessing.connection
 import os
@@ -33,9 +34,10 @@ from torchferry._parallel import group as collectives
 from torchferry._parallel import protocol, replica
 from torchferry._parallel.group import PATIENCE, AnyGroup, Group
 from torchferry._parallel.shared_memory import SharedMemoryGroup
-from torchferry._pickling import packing, script
-from torchferry._pickling.destination import Destination
-from torchferry._pickling.pack_context import Route
+from torchferry._pickling import packing
+from torchferry._pickling.pack_context import PackContext, Route
+from torchferry._state import main_script
+from torchferry._state.destination import Destination
 from torchferry._util import interrupts
 from torchferry._workers import fork_safety, start, threads
 from torchferry._workers.dispatcher import Dispatcher
@@ -140,8 +142,11 @@ class Replicas:
             replica.ReplicaRole(rank, self.size, str(device), dict(devices.variables), rendezvous, count)
             for rank, device in enumerate(devices.each)
         ]
-        script.never_run_in(destination := Destination())
-        with destination.addressed(), contextlib.closing(packing.pack_plain(None, Route.LAUNCH)) as nothing:
+        main_script.never_run_in(destination := Destination())
+        with (
+            destination.addressed(),
+            contextlib.closing(packing.finish(PackContext(Route.LAUNCH), io.BytesIO())) as nothing,
+        ):
             processes.workers += start.start_workers(nothing, roles[1:], processes.dispatcher)
         if self.device.type == "cpu":
             replica.keep_freed_memory()

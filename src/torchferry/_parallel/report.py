@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchferry._pickling import ownership
+from torchferry._graph import ownership
 from torchferry._util.user_warnings import NotSplitWarning, warn
 
 #: Making an element whole, computing it on one device and sharing it out again costs about this many split ones.

@@ -1,12 +1,11 @@
 """The bytes of tensors and arrays: stretches of this process's memory, laid out to be written once."""
 
-import ctypes
 from collections.abc import Mapping
 from typing import NamedTuple
 
 ALIGNMENT = 64
-#: The offset and the size of each block, whether it holds one region only, and whether it is in an earlier payload.
-Blocks = list[tuple[int, int, bool, bool]]
+#: The offset and the size of each block, and whether it holds one region only.
+Blocks = list[tuple[int, int, bool]]
 #: The block of each region, and the region's offset in it.
 Regions = list[tuple[int, int]]
 
@@ -44,25 +43,11 @@ class Arena:
         return {Span(address, end - address): count == 1 for address, end, count in spans}, regions
 
 
-def lay_out(spans: Mapping[Span, bool], start: int, earlier: Mapping[Span, int]) -> tuple[Blocks, dict[Span, int], int]:
-    """Places after `start` the blocks that have no `earlier` offset. Also returns their offsets, and where they end."""
+def lay_out(spans: Mapping[Span, bool], start: int) -> tuple[Blocks, dict[Span, int], int]:
+    """Places the blocks after `start`. Also returns their offsets, and where they end."""
     offsets = {}
     for span in spans:
-        if span not in earlier:
-            # Kernels pick their code by alignment, and results differ with it.
-            offsets[span] = start = start + (span.address - start) % ALIGNMENT
-            start += span.size
-    places = {**offsets, **earlier}
-    return [(places[span], span.size, alone, span in earlier) for span, alone in spans.items()], offsets, start
-
-
-_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
-_PYBUF_WRITE = 0x200
-
-
-def memory_at(address: int, size: int) -> memoryview:
-    """A view of raw memory. (A ctypes array would make, and keep, a class for each size.)"""
-    view: memoryview = _from_memory(address, size, _PYBUF_WRITE)
-    return view
+        # Kernels pick their code by alignment, and results differ with it.
+        offsets[span] = start = start + (span.address - start) % ALIGNMENT
+        start += span.size
+    return [(offsets[span], span.size, alone) for span, alone in spans.items()], offsets, start

@@ -10,7 +10,7 @@ from torchferry._pickling.registry import adapter, reduce_buffer
 from torchferry._util.objects import attribute_state, set_attributes
 
 
-@adapter("numpy.ndarray")
+@adapter("numpy.ndarray", in_forks=None)
 def reduce_array(array: Any, ctx: PackContext) -> Reduced:
     cls = type(array)
     if cls is not np.ndarray:  # NumPy's own pickle drops a subclass's attributes

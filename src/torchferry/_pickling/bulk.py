@@ -1,7 +1,6 @@
 """Bulk data: long lists, tuples and dictionaries of plain values, such as a dataset's index of samples.
 
-Making such a container runs nobody's code. So it is encoded apart from the pickle, which is several times quicker, and
-one process can decode it before it forks the workers, which then share its memory.
+Making such a container runs nobody's code. So it is encoded apart from the pickle, which is several times quicker.
 """
 
 import collections
@@ -10,12 +9,10 @@ import gc
 import itertools
 import marshal
 import operator
-import secrets
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torchferry import _context
 from torchferry._compat.raw_memory import address_of
 from torchferry._pickling import registry, unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, filled
@@ -38,7 +35,7 @@ class Table:
     """One container, encoded. A list of instances of one class is stored as a column for each attribute."""
 
     def __init__(self, container: Any, is_plain_class: Callable[[type], bool]) -> None:
-        self.container, self.token = container, secrets.randbits(64)
+        self.container = container
         cls = type(container[0]) if type(container) is list else list
         self.cls = None if cls in SCALARS or cls in CONTAINERS else cls
         with gc_paused():
@@ -111,7 +108,7 @@ def _only(values: Iterable[Any]) -> Any:
 
 
 def _instances(layout: Layout, count: int, columns: list[list[Any]]) -> list[Any]:
-    """Of a class with that layout and nothing else. The real one may need the script, which only a worker runs."""
+    """Of a class with that layout and nothing else. The real one's descriptors and hooks would run the user's code."""
     kind, names = layout
     members = {} if kind == "dict" else {"__slots__": names}
     cls = (
@@ -122,8 +119,6 @@ def _instances(layout: Layout, count: int, columns: list[list[Any]]) -> list[Any
     made = list(itertools.starmap(cls, itertools.repeat((), count)))
     for name, column in zip(names, columns, strict=True):
         _exhaust(map(setattr, made, itertools.repeat(name), column))
-    if kind == "dict":  # or a change of class would make the dictionaries, in each worker
-        _exhaust(map(vars, made))
     return made
 
 
@@ -136,11 +131,6 @@ def _exhaust(calls: Iterator[object]) -> None:
     collections.deque(calls, maxlen=0)
 
 
-def _decode(data: bytes | memoryview) -> Any:
-    layout, count, values = marshal.loads(data)
-    return values if layout is None else _instances(layout, count, values)
-
-
 @dataclasses.dataclass(eq=False)
 class Reference:
     """Stands for a table in one payload's pickle."""
@@ -149,7 +139,7 @@ class Reference:
     region: int
 
     def __reduce__(self) -> Reduced:
-        arguments = self.table.token, self.region, len(self.table.data)
+        arguments = self.region, len(self.table.data)
         return filled(_take, arguments, _set_class, self.table.cls) if self.table.cls else (_take, arguments)
 
 
@@ -172,21 +162,6 @@ class References(dict[int, Reference]):
                 parts[0] |= part
 
 
-class _Preloaded(_context.CallState):
-    def __init__(self) -> None:
-        self.waiting: dict[int, Any] = {}
-        #: Freeing them would write to each object, and so copy all the memory that they share.
-        self.taken: list[Any] = []
-
-
-def preload(encoded: Mapping[int, bytes]) -> None:
-    """In a process whose forks will unpack these tables."""
-    _context.process.state(_Preloaded).waiting.update({token: _decode(data) for token, data in encoded.items()})
-
-
-def _take(token: int, region: int, size: int) -> Any:
-    preloaded = _context.process.state(_Preloaded)
-    if token not in preloaded.waiting:
-        return _decode(unpack_context.current().region(region, size)[0])
-    preloaded.taken.append(preloaded.waiting.pop(token))
-    return preloaded.taken[-1]
+def _take(region: int, size: int) -> Any:
+    layout, count, values = marshal.loads(unpack_context.current().region(region, size)[0])
+    return values if layout is None else _instances(layout, count, values)

@@ -20,9 +20,10 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import python_pickling
-from torchferry._compat.python_pickling import HEAP_TYPE, IMMUTABLE_TYPE, INTERNALS
-from torchferry._pickling import code_refs, fingerprints, functions, names, namespaces, offers, reach, variables
-from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, filled
+from torchferry._compat.python_pickling import INTERNALS
+from torchferry._graph import code_refs, digest, variables
+from torchferry._pickling import functions, names
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, Use, filled
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import module_of
 
@@ -41,7 +42,7 @@ class _SentClasses:
         self.classes: weakref.WeakValueDictionary[Token, type] = weakref.WeakValueDictionary()
         self.unfilled: weakref.WeakSet[type] = weakref.WeakSet()
         #: For each class that was received, the digests of the attributes that it last came with.
-        self.digests: weakref.WeakKeyDictionary[type, dict[str, str | None]] = weakref.WeakKeyDictionary()
+        self.digests: weakref.WeakKeyDictionary[type, dict[str, int | None]] = weakref.WeakKeyDictionary()
         #: An instance can still be in a queue when the worker that sent it, and all else that held its class, has gone.
         self.in_messages: set[type] = set()
         self.lock = threading.RLock()
@@ -77,7 +78,7 @@ def reduce_class(cls: type, ctx: PackContext) -> Reduced:
         return found
     if cls in _BUILTIN:
         return names.load, ("types", _BUILTIN[cls])
-    if _is_native(cls):
+    if python_pickling.is_native(cls):
         return NotImplemented
 
     token = token_of(cls)
@@ -91,10 +92,9 @@ def reduce_class(cls: type, ctx: PackContext) -> Reduced:
     initial = {name: members.pop(name) for name in _INITIAL if name in members} | {"__qualname__": cls.__qualname__}
     if written := code_refs.annotations_of(cls):
         members["__annotations__"] = written
-    annotated: list[offers.Part] = []
+    annotated: list[Any] = []
     if module := sys.modules.get(module_of(cls)):
-        space = ctx.state(namespaces.Namespaces).of(vars(module))
-        annotated = ctx.state(reach.Reach).needed(space, code_refs.annotation_names(written), reach.Use.POSSIBLE)
+        annotated = ctx.program.needed(vars(module), code_refs.annotation_names(written), Use.POSSIBLE)
     # Methods go first: an attribute may hold instances, which need their `__hash__` and `__setstate__` to arrive.
     methods = {name: members.pop(name) for name, value in list(members.items()) if inspect.isroutine(value)}
     known = ctx.state(names.Names)
@@ -103,12 +103,6 @@ def reduce_class(cls: type, ctx: PackContext) -> Reduced:
     first = functions.published(cls, ctx), annotated, Call(_set_members, cls, methods)
     state = (*first, methods | members, python_pickling.virtual_subclasses(cls), imported, token[0] == os.getpid())
     return filled(_make_class, (token, type(cls), cls.__name__, cls.__bases__, initial), _fill_class, state)
-
-
-def _is_native(cls: type) -> bool:
-    """Whether `cls` is written in C, so that there is no value to send."""
-    has_native_new = getattr(vars(cls).get("__new__"), "__self__", None) is cls
-    return has_native_new or not cls.__flags__ & HEAP_TYPE or bool(cls.__flags__ & IMMUTABLE_TYPE)
 
 
 def _is_made_for(cls: type, member: object) -> bool:
@@ -121,7 +115,9 @@ def _is_made_for(cls: type, member: object) -> bool:
 def _native_metaclass(metaclass: type) -> Any:
     def is_native(base: type) -> bool:
         slot = vars(base).get("__setattr__", vars(base).get("__call__"))
-        return issubclass(base, type) and (_is_native(base) or isinstance(slot, types.WrapperDescriptorType))
+        return issubclass(base, type) and (
+            python_pickling.is_native(base) or isinstance(slot, types.WrapperDescriptorType)
+        )
 
     return next(base for base in metaclass.__mro__ if base is abc.ABCMeta or is_native(base))
 
@@ -196,9 +192,9 @@ def _fill_class(cls: Any, state: tuple[Any, ...]) -> None:
     _sent().unfilled.discard(cls)
 
 
-def _digests(members: dict[str, object]) -> dict[str, str | None]:
+def _digests(members: dict[str, object]) -> dict[str, int | None]:
     """A method has none: it may bring globals of its own, and so is always replaced."""
-    return {name: None if type(v) in variables.METHODS else fingerprints.digest(v) for name, v in members.items()}
+    return {name: None if type(v) in variables.METHODS else digest.of(v) for name, v in members.items()}
 
 
 def _update(cls: type, members: dict[str, object]) -> None:
@@ -222,7 +218,7 @@ def _find_class(token: Token) -> type:
     return cls
 
 
-@adapter("enum.Enum")
+@adapter("enum.Enum", in_forks=None)
 def reduce_member(member: enum.Enum, ctx: PackContext) -> Reduced:
     """The members of a class that goes by value are among its attributes, so they cannot be looked up in it."""
     cls = type(member)
@@ -230,7 +226,7 @@ def reduce_member(member: enum.Enum, ctx: PackContext) -> Reduced:
         return NotImplemented
     mixin, name, value = python_pickling.enum_parts(member)
     arguments = () if mixin is object else None
-    if hasattr(mixin, "__getnewargs__") and _is_native(mixin):
+    if hasattr(mixin, "__getnewargs__") and python_pickling.is_native(mixin):
         arguments = mixin.__getnewargs__(member)
     return filled(_make_member, (cls, name, value, arguments), _fill_member, vars(member))
 
@@ -238,7 +234,7 @@ def reduce_member(member: enum.Enum, ctx: PackContext) -> Reduced:
 def _make_member(cls: Any, name: str, value: object, arguments: tuple[object, ...] | None) -> object:
     if cls not in _sent().unfilled:
         return cls.__members__[name] if name in cls.__members__ else cls(value)
-    mixin = next(base for base in cls.__mro__ if not issubclass(base, enum.Enum) and _is_native(base))
+    mixin = next(base for base in cls.__mro__ if not issubclass(base, enum.Enum) and python_pickling.is_native(base))
     if arguments is None:
         arguments = () if mixin is object else value if isinstance(value, tuple) else (value,)
     member = mixin.__new__(cls, *arguments)

@@ -2,7 +2,6 @@
 
 import builtins
 import functools
-import importlib
 import linecache
 import marshal
 import sys
@@ -11,8 +10,9 @@ import typing
 from typing import Any
 
 from torchferry import _context
-from torchferry._pickling import code_refs, names, namespaces, offers, ownership, reach, registry
-from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
+from torchferry._graph import code_refs, ownership
+from torchferry._pickling import names, registry
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Use, filled, ignore
 from torchferry._util.objects import module_of, set_attributes
 from torchferry._util.walk import Walk
 
@@ -38,23 +38,19 @@ def reduce_function(function: types.FunctionType, ctx: PackContext) -> Reduced:
             "notebook-magic", reason, f"move `{magic}` out of the function, or write that line in plain Python"
         )
 
-    reached, known = ctx.state(reach.Reach), ctx.state(names.Names)
-    space = ctx.state(namespaces.Namespaces).of(function.__globals__)
     # Functions that share a cell here must share one there. It crosses empty, since its value may be the function.
     stand_ins = ctx.state(_cells)
     cells = tuple(stand_ins.setdefault(id(cell), (cell, types.CellType()))[1] for cell in function.__closure__ or ())
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
     attributes["__annotations__"] = code_refs.annotations_of(function)
-    imports = [] if space.origin is namespaces.Origin.LIBRARY else code_refs.submodules(function)
     state = (
-        [Call(importlib.import_module, name) for name in imports if known.importable(name)],
         published(function, ctx),
-        reached.used_by(function),
+        ctx.program.used_by(function),
         code_refs.cell_values(function),
         attributes,
         vars(function),
     )
-    return filled(_make_function, (function.__code__, reached.globals_for(function), cells), _fill_function, state)
+    return filled(_make_function, (function.__code__, ctx.program.globals_for(function), cells), _fill_function, state)
 
 
 def by_name(obj: object, module: object, qualname: str, ctx: PackContext) -> Reduced | None:
@@ -65,18 +61,17 @@ def by_name(obj: object, module: object, qualname: str, ctx: PackContext) -> Red
     found = ctx.state(names.Names).by_name(obj, module, qualname)
     if found is None or not ownership.is_users(str(module)):
         return found
-    needed = ctx.state(reach.Reach).used_inside(obj, str(module), qualname)
-    return filled(names.load, (module, qualname), reach.ignore, needed) if needed else found
+    needed = ctx.program.used_inside(obj, str(module), qualname)
+    return filled(names.load, (module, qualname), ignore, needed) if needed else found
 
 
-def published(obj: Any, ctx: PackContext) -> list[offers.Part]:
+def published(obj: Any, ctx: PackContext) -> list[Any]:
     """Puts `obj` under its name on arrival, if it has that name here, so that plain `pickle` can find it there."""
     module = sys.modules.get(module_of(obj))
     if module is None or not names.holds(module, obj.__qualname__, obj):
         return []
-    space = ctx.state(namespaces.Namespaces).of(vars(module))
     name, dot, _ = obj.__qualname__.partition(".")
-    return ctx.state(reach.Reach).needed(space, [name], reach.Use.LIKELY if dot else reach.Use.CERTAIN)
+    return ctx.program.needed(vars(module), [name], Use.LIKELY if dot else Use.CERTAIN)
 
 
 def _cells(ctx: PackContext) -> dict[int, tuple[types.CellType, types.CellType]]:
@@ -150,11 +145,11 @@ def _named(obj: Any, ctx: PackContext) -> Reduced | None:
     return (names.load, (module, qualname)) if found is NotImplemented else found
 
 
-@registry.adapter("functools._lru_cache_wrapper")
+@registry.adapter("functools._lru_cache_wrapper", in_forks=None)
 def reduce_cache(cached: Any, ctx: PackContext) -> Reduced:
     if found := _named(cached, ctx):
         return found
-    if cached.cache_info().currsize:
+    if not ctx.program.offer_cache(cached) and cached.cache_info().currsize:
         ctx.note(cached, "renewed", "The cache arrives empty.")
     attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
     return filled(_make_cache, (cached.__wrapped__, cached.cache_parameters()), set_attributes, attributes)
@@ -164,7 +159,7 @@ def _make_cache(function: Any, options: dict[str, Any]) -> object:
     return functools.lru_cache(**options)(function)
 
 
-@registry.adapter("functools.cached_property")
+@registry.adapter("functools.cached_property", in_forks=None)
 def reduce_cached_property(cached: Any, ctx: PackContext) -> Reduced:
     attributes = {name: value for name, value in vars(cached).items() if name != "lock"}
     return filled(_make_cached_property, (type(cached),), set_attributes, attributes)
@@ -176,6 +171,6 @@ def _make_cached_property(cls: Any) -> object:
     return cached
 
 
-@registry.adapter("typing.NewType")
+@registry.adapter("typing.NewType", in_forks=None)
 def reduce_new_type(new: Any, ctx: PackContext) -> Reduced:
     return _named(new, ctx) or filled(typing.NewType, (new.__qualname__, new.__supertype__), set_attributes, vars(new))

@@ -30,7 +30,10 @@ def reducer_for(cls: type) -> Reducer | None:
     return None
 
 
-@adapter(*(f"dataclasses._{n}" for n in ("MISSING_TYPE", "KW_ONLY_TYPE", "FIELD_BASE", "HAS_DEFAULT_FACTORY_CLASS")))
+@adapter(
+    *(f"dataclasses._{n}" for n in ("MISSING_TYPE", "KW_ONLY_TYPE", "FIELD_BASE", "HAS_DEFAULT_FACTORY_CLASS")),
+    in_forks=None,
+)
 def reduce_sentinel(sentinel: object, ctx: PackContext) -> Reduced:
     """A sentinel means nothing but its identity, so one that a module holds must arrive as that module's."""
     modules = () if type(sentinel) is object else (module_of(type(sentinel)),)

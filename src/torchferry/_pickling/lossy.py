@@ -4,7 +4,6 @@ A class that drops a native handle usually saves its content instead, or keeps a
 neither arrives with whatever its constructor makes, and nothing says so.
 """
 
-import collections
 import glob
 import importlib.machinery
 import itertools
@@ -18,7 +17,8 @@ from typing import Any
 from torchferry._compat import raw_memory
 from torchferry._compat.python_pickling import new_object
 from torchferry._devices import rng
-from torchferry._pickling import code_refs, ownership, registry, variables
+from torchferry._graph import code_refs, ownership, variables
+from torchferry._pickling import registry
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import Reducer
 from torchferry._util import objects
@@ -29,8 +29,6 @@ LOSES_STATE, MAY_LOSE_STATE = "loses-state", "may-lose-state"
 #: As CPython, pybind11 and Cython put it.
 NATIVE_REFUSAL = re.compile("cannot pickle|cannot be pickled|no default __reduce__|for pickling")
 
-#: After this many sound instances of a class, the others are taken to be sound too.
-_SAMPLE = 8
 _LOOKED_AT = 50
 
 
@@ -71,22 +69,16 @@ def _handle_in(obj: Any) -> str | None:
     return next((name for name in mentioned if is_native or raw_memory.may_be_address(numbers[name])), None)
 
 
-def _sound_instances(ctx: PackContext) -> collections.Counter[type]:
-    return collections.Counter()
-
-
 def reduce_by_own_method(obj: Any, ctx: PackContext) -> Reduced:
-    cls, sound = type(obj), ctx.state(_sound_instances)
-    if sound[cls] >= _SAMPLE:
-        return NotImplemented
+    cls = type(obj)
     try:
         reduced = obj.__reduce_ex__(5)
     except Exception:
         if not _only_calls_another_pickler(cls):
             raise
         return filled(new_object, (cls,), objects.set_attributes, objects.attribute_state(obj))
-    is_sound = not (ctx.route.starts and type(reduced) is tuple and len(reduced) > 1 and _check(obj, reduced, ctx))
-    sound[cls] += is_sound and not _only_calls_another_pickler(cls)
+    if ctx.route.starts and type(reduced) is tuple and len(reduced) > 1:
+        _check(obj, reduced, ctx)
     return reduced
 
 
@@ -97,8 +89,8 @@ def _only_calls_another_pickler(cls: type) -> bool:
     return "dumps" in words and bool(words & {"cloudpickle", "dill"})
 
 
-def _check(obj: Any, reduced: tuple[Any, ...], ctx: PackContext) -> bool:
-    """Reports what `reduced` leaves out. Returns whether that is state."""
+def _check(obj: Any, reduced: tuple[Any, ...], ctx: PackContext) -> None:
+    """Reports what `reduced` leaves out."""
     cls, own = type(obj), objects.attributes(obj)
     state = reduced[2] if len(reduced) > 2 else None
     saved = [
@@ -108,24 +100,21 @@ def _check(obj: Any, reduced: tuple[Any, ...], ctx: PackContext) -> bool:
     kept = {id(part) for value in saved for part in (value, *itertools.islice(objects.elements(value), len(own)))}
     dropped = {name: value for name, value in own.items() if id(value) not in kept and value is not None}
     if not dropped:
-        return False
+        return
     is_rebuilt = reduced[0] is not new_object or _has_own_setstate(cls)
     of_library = not ownership.is_user_code(cls)
     generator = next((name for name, value in dropped.items() if rng.is_generator(value)), None)
     if generator and is_rebuilt and of_library and len(dropped) * 2 > len(own):
         reason = f"Its own pickling makes a new one, without `{generator}` and {len(dropped) - 1} more attributes."
-        _report(obj, ctx, reason, sure=True)
-        return True
+        return _report(obj, ctx, reason, sure=True)
     stored = set(map(id, own.values()))
     saves_more = any(value is not None and id(value) not in stored for value in saved)
     native = next((name for name, value in dropped.items() if _holds_native(value)), None) if not saves_more else None
     if native and is_rebuilt and not any(map(_is_location, _texts(saved))):
         reason = f"Its own pickling leaves out `{native}`, and so whatever that native object holds."
         _report(obj, ctx, reason, sure=of_library and hasattr(cls, "__len__"))
-        return True
-    if not saves_more and (public := [name for name in dropped if name[0] != "_" or name == native]):
+    elif not saves_more and (public := [name for name in dropped if name[0] != "_" or name == native]):
         ctx.note(obj, "left-behind", f"Its own pickling leaves out {', '.join(f'`{name}`' for name in public)}.")
-    return False
 
 
 def _report(obj: object, ctx: PackContext, reason: str, *, sure: bool) -> None:

@@ -12,13 +12,14 @@ import torch
 from torchferry._compat import torch_pickling
 from torchferry._compat.python_pickling import new_object
 from torchferry._devices import accelerator
-from torchferry._pickling import code_refs, lossy, names, unpack_context
+from torchferry._graph import code_refs
+from torchferry._pickling import lossy, names, unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import WRAPPERS, adapter, inherits
 from torchferry._pickling.tensors import reserve_hook_ids
 
 
-@adapter("torch.nn.modules.module.Module", always=True)
+@adapter("torch.nn.modules.module.Module", always=True, in_forks=None)
 def reduce_module(module: torch.nn.Module, ctx: PackContext) -> Reduced:
     reserve_hook_ids(ctx)
     cls, compiled = type(module), vars(module).get(torch_pickling.COMPILED_CALL)
@@ -36,7 +37,7 @@ def _fill_module(module: Any, both: tuple[object, object]) -> None:
         setattr(module, torch_pickling.COMPILED_CALL, compiled)
 
 
-@adapter("torch.optim.optimizer.Optimizer")
+@adapter("torch.optim.optimizer.Optimizer", in_forks=None)
 def reduce_optimizer(optimizer: torch.optim.Optimizer, ctx: PackContext) -> Reduced:
     """All of its attributes: torch keeps three, and so loses hooks and whatever a subclass has added."""
     reserve_hook_ids(ctx)
@@ -71,7 +72,7 @@ def _load(archive: bytes, device: torch.device | None) -> Any:
     return torch.jit.load(io.BytesIO(archive), map_location=device)
 
 
-@adapter("torch.jit._script.ScriptModule", always=True)
+@adapter("torch.jit._script.ScriptModule", always=True, in_forks=None)
 def reduce_scripted(module: Any, ctx: PackContext) -> Reduced:
     """The archive has its own copy of the weights. Those that an optimizer or another module holds replace them."""
     tensors = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
@@ -91,7 +92,7 @@ def _fill_scripted(module: Any, both: tuple[dict[str, torch.Tensor], dict[str, o
     vars(module).update(hooks)
 
 
-@adapter("torch.jit.ScriptFunction")
+@adapter("torch.jit.ScriptFunction", in_forks=None)
 def reduce_script_function(function: Any, ctx: PackContext) -> Reduced:
     module = function.qualified_name.removeprefix("__torch__").removeprefix(".").rpartition(".")[0] or "__main__"
     if ctx.state(names.Names).by_name(function, module, function.name) is not None:
@@ -99,23 +100,23 @@ def reduce_script_function(function: Any, ctx: PackContext) -> Reduced:
     return _load, (_archive(function), None)
 
 
-@adapter("torch._ops.OpOverloadPacket", "torch._ops.OpOverload", always=True)
+@adapter("torch._ops.OpOverloadPacket", "torch._ops.OpOverload", always=True, in_forks=None)
 def reduce_operator(operator: Any, ctx: PackContext) -> Reduced:
     return names.load, ("torch", f"ops.{operator}")
 
 
-@adapter("torch._dynamo.eval_frame.OptimizeContext")
+@adapter("torch._dynamo.eval_frame.OptimizeContext", in_forks=None)
 def reduce_compiler(context: Any, ctx: PackContext) -> Reduced:
     """torch's own `__reduce__` forgets `fullgraph` and `dynamic`."""
     return torch_pickling.make_compiler, torch_pickling.compiler_options(context)
 
 
-@adapter("torch._dynamo.eval_frame.DisableContext")
+@adapter("torch._dynamo.eval_frame.DisableContext", in_forks=None)
 def reduce_disabler(context: Any, ctx: PackContext) -> Reduced:
     return type(context), ()
 
 
-@adapter("torch._dynamo.eval_frame.OptimizedModule", always=True)
+@adapter("torch._dynamo.eval_frame.OptimizedModule", always=True, in_forks=None)
 def reduce_compiled_module(module: Any, ctx: PackContext) -> Reduced:
     reserve_hook_ids(ctx)
     state = {name: value for name, value in vars(module).items() if name not in torch_pickling.COMPILED}

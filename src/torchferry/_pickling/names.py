@@ -9,10 +9,8 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import python_pickling
-from torchferry._pickling import changed_sources, destination, reloading
-from torchferry._pickling.ownership import MAIN_NAMES, is_library, is_user_code, source_file
-from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
-from torchferry._pickling.script import Script
+from torchferry._graph.ownership import MAIN_NAMES, is_library, is_user_code, source_file
+from torchferry._pickling.pack_context import PackContext, Reduced, Route
 from torchferry._util import objects
 
 
@@ -86,14 +84,10 @@ class Names:
         self._globals: dict[type, dict[int, list[tuple[str, str]]]] = {}
         #: The ids of functions whose names stand for something else in the receiver.
         self.by_value: set[int] = set()
-        #: Set where the receiver runs the main script's top level.
-        self.script: Script | None = None
-        found = _context.process.state(changed_sources.SourceRecords).last_found
-        self.edited = found.by_value
-        if ctx.route.starts and destination.current() is not None:
-            ctx.prelude["edits"] = Call(reloading.follow, found, reloading.has_autoreload())
-        elif ctx.route.starts and (found.earlier or found.by_value):
-            ctx.prelude["edits"] = Call(changed_sources.serve, found)
+        #: The names that the receiver binds to the same code, by running the main script's top level.
+        self.in_main: frozenset[str] = frozenset()
+        #: The packages whose files have been edited since this process imported them.
+        self.edited: frozenset[str] = frozenset()
 
     def importable(self, name: str) -> bool:
         if name not in self._importable:
@@ -124,7 +118,7 @@ class Names:
         if id(obj) in self.by_value or _is_patch(obj, module):
             return None
         if module in MAIN_NAMES:
-            if self.script is None or not self.script.defines(qualname.partition(".")[0]):
+            if qualname.partition(".")[0] not in self.in_main:
                 return None
             return load, ("__main__", qualname)
         if not self.importable(module):

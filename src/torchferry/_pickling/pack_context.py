@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import enum
 import os
-from collections.abc import Callable
-from typing import Any, TypeVar
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar
 
 from torchferry._pickling import unpack_context
 from torchferry._pickling.arena import Arena
 from torchferry._pickling.remote import RemoteRef
+from torchferry._util.refusal import Refusal as Refusal
 
 T = TypeVar("T")
 
@@ -57,38 +59,6 @@ class Route(enum.Enum):
         return self in (Route.LAUNCH, Route.PROCESS, Route.RESULT)
 
 
-class Refusal(Exception):
-    """Raised by a reducer, to say why an object cannot cross and what the user should do.
-
-    torchferry adds the object's path and reports it in `explain` and in `CrossingError`, so callers never catch this.
-
-    Example:
-        ```python
-        def reduce_session(session):
-            if session.in_transaction:
-                raise torchferry.Refusal("connection", "It is in a transaction.", "call commit() first")
-            return Session, (session.url,)
-
-
-        torchferry.register(Session, reduce_session)
-        ```
-
-    Args:
-        code: A short name for the kind of problem, for programs to test. It may be one of your own.
-        reason: A whole sentence on why the object cannot cross.
-        fix: What to do, as a phrase that follows "fix:".
-    """
-
-    __module__ = "torchferry"
-
-    def __init__(self, code: str, reason: str, fix: str) -> None:
-        super().__init__(code, reason, fix)
-        self.code, self.reason, self.fix = code, reason, fix
-
-    def __str__(self) -> str:
-        return f"{self.reason} Fix: {self.fix}"
-
-
 @dataclasses.dataclass(frozen=True)
 class Note:
     """An object that crosses, but not as an exact copy."""
@@ -115,6 +85,10 @@ def identity(value: T) -> T:
     return value
 
 
+def ignore(obj: object, state: object) -> None:
+    """For a state whose parts put themselves in place."""
+
+
 def filled(
     make: Callable[..., object], args: tuple[object, ...], fill: Callable[[Any, Any], object], state: object
 ) -> Reduced:
@@ -122,11 +96,52 @@ def filled(
     return make, args, state, None, None, fill
 
 
+class Use(enum.IntEnum):
+    """How sure it is that the receiver runs some code."""
+
+    POSSIBLE = enum.auto()  #: It is only in a module or a class that is used.
+    LIKELY = enum.auto()
+    CERTAIN = enum.auto()  #: A global that it needs, and that cannot cross, is an error.
+
+
+class Program(Protocol):
+    """What the pickler asks about the user's variables. `_state` answers, so that this package need not import it.
+
+    The lists hold objects to pickle beside the code. Each puts one variable in place as it arrives.
+    """
+
+    def globals_for(self, function: types.FunctionType) -> object:
+        """Returns what arrives as the module of a function that crosses by value."""
+
+    def used_by(self, function: types.FunctionType) -> list[Any]:
+        """Returns what to send with a function that crosses by value."""
+
+    def used_inside(self, code: Any, module: str, qualname: str) -> list[Any]:
+        """Returns what to send with a function or a class of the user's that crosses by name."""
+
+    def needed(self, values: dict[str, Any], used: Iterable[str], use: Use) -> list[Any]:
+        """Returns what to send with code that uses these names among the globals `values`."""
+
+    def offer_cache(self, cached: Any) -> bool:
+        """Adds what an `lru_cache` holds to the optional values, if the receiver is to have that. Returns whether."""
+
+    def reduce_module(self, module: types.ModuleType) -> Reduced: ...
+
+    def edited_modules(self) -> list[object]:
+        """Returns the modules that a new worker must not import from their files."""
+
+    def offer_library_state(self) -> None:
+        """Adds what the code finds in libraries without being handed it to the optional values."""
+
+    def take_optional(self, *, all_code_is_known: bool = True) -> list[Any]:
+        """Returns the next values that are sent only if they can cross."""
+
+
 class PackContext:
     """The state of one `pack`. Until `commit`, nothing of the sender's may change."""
 
-    def __init__(self, route: Route) -> None:
-        self.route = route
+    def __init__(self, route: Route, program: Callable[["PackContext"], Program] | None = None) -> None:
+        self.route, self.make_program = route, program
         self.arena = Arena()
         self.descriptors: list[int] = []
         #: What was packed, if it has descriptors. Its finalizers could otherwise close them before they are sent.
@@ -146,11 +161,23 @@ class PackContext:
         self.is_optional = False
         #: The objects that the receiver has already, by id, since it is to be a fork of this process.
         self.inherited: dict[int, object] = {}
+        #: True if that fork is to inherit everything but the objects that belong to one process.
+        self.inherits_all = False
+        #: The optional values in the payload, and the keys of those that an earlier try has found not to cross.
+        self.offered: dict[Any, object] = {}
+        self.left_out: set[Any] = set()
+        #: True if the only question is whether one value can cross. The variables of imported code then do not matter.
+        self.is_trial = False
         self.inline_up_to = 0
         self._states: dict[object, Any] = {}
         self._kept: list[object] = []
         self._commits: list[Callable[[], object]] = []
         self._closing = contextlib.ExitStack()
+
+    @property
+    def program(self) -> Program:
+        assert self.make_program is not None
+        return self.state(self.make_program)
 
     def state(self, factory: Callable[["PackContext"], T]) -> T:
         """The one result of `factory(self)` in this crossing: a place for what an adapter must remember."""
@@ -204,5 +231,5 @@ class PackContext:
         self._closing.close()
         self.owner = None
         # These refer back to the crossing, and the cycle would hold the user's tensors until a collection.
-        for holder in (self._states, self._kept, self._commits, self.inherited):
+        for holder in (self._states, self._kept, self._commits, self.inherited, self.offered):
             holder.clear()

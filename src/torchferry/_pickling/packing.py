@@ -8,28 +8,14 @@ import io
 import multiprocessing.context
 import os
 import pickle
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torchferry._compat import python_pickling
-from torchferry._pickling import (
-    arena,
-    arena_cache,
-    bulk,
-    changed_sources,
-    memory_file,
-    names,
-    namespaces,
-    ownership,
-    pickler,
-    script,
-    unpacking,
-)
-from torchferry._pickling.offers import Offers
-from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
-from torchferry._pickling.unpack_context import EARLIER
-from torchferry._pickling.variables import Key
+from torchferry._compat.raw_memory import memory_at
+from torchferry._graph.variables import Key
+from torchferry._pickling import arena, bulk, memory_file, pickler, unpacking
+from torchferry._pickling.pack_context import Call, PackContext, Program, Reduced, Route
 
 #: Up to this size, bytes in a message cost less than a file.
 _SMALL = 1 << 15
@@ -46,6 +32,12 @@ class Payload:
     data: bytes = b""
     #: The file that holds it, on the others.
     fd: int | None = None
+    #: Whether its receivers are to be forks of this process although they need not be.
+    prefers_forks: bool = False
+
+    @property
+    def is_for_forks(self) -> bool:
+        return self.prefers_forks or bool(self.ctx.inherited)
 
     @property
     def descriptors(self) -> list[int]:
@@ -101,7 +93,8 @@ class Attempt:
     """What one try at pickling is told, and what it passes on to the next."""
 
     route: Route
-    main: script.Script | None
+    #: Makes what answers the pickler's questions about the user's variables, for each try anew.
+    program: Callable[[PackContext], Program]
     substitutes: Mapping[int, Reduced] = dataclasses.field(default_factory=dict)
     #: The optional globals that were found not to cross.
     left_out: set[Key] = dataclasses.field(default_factory=set)
@@ -114,17 +107,14 @@ class Attempt:
     #: The bulk data that is encoded, by the container's id. With None, all of the payload is pickled.
     tables: dict[int, bulk.Table] | None = None
 
-    def __post_init__(self) -> None:
-        if self.route.starts:
-            changed_sources.find(ownership.user_modules())
-
-    def begin(self) -> PackContext:
-        ctx = PackContext(self.route)
+    def begin(self, *, is_trial: bool = False) -> PackContext:
+        ctx = PackContext(self.route, self.program)
+        ctx.is_trial = is_trial
         ctx.substitutes.update(self.substitutes)
         ctx.inherited.update(self.inherited)
         ctx.inline_up_to = _SMALL * self.inline
-        ctx.state(names.Names).script = self.main
-        ctx.state(Offers).left_out = self.left_out
+        ctx.left_out = self.left_out
+        ctx.state(self.program)  # it tells `Names` what the receiver can import
         return ctx
 
     def dump(self, obj: object, ctx: PackContext, *, optional: bool = True) -> io.BytesIO:
@@ -150,32 +140,31 @@ class Attempt:
 
     def write(self, obj: object, ctx: PackContext, writer: Any, *, optional: bool = True) -> None:
         """Writes three parts: edited modules, what code reaches unaided, and `obj`. Each ends with its variables."""
-        offers, shares = ctx.state(Offers), ctx.shares_tensors
+        program, shares = ctx.program, ctx.shares_tensors
 
         def write_part(part: object, *, is_last: bool = False) -> None:
             ctx.shares_tensors, ctx.is_optional = shares and is_last, not optional
             writer.dump(part)
             ctx.shares_tensors, ctx.is_optional = False, True
-            while optional and (batch := offers.take_optional(all_code_is_known=is_last)):
+            while optional and (batch := self.take_optional(ctx, is_last=is_last)):
                 writer.dump(batch)
             writer.dump(None)
 
         with reducing(ctx):
-            write_part(ctx.state(namespaces.Namespaces).edited_modules() if optional else [])
+            write_part(program.edited_modules() if optional and not ctx.inherits_all else [])
             if optional:
-                offers.offer_ambient()
+                program.offer_library_state()
             write_part(None)
             write_part(obj, is_last=True)
 
+    def take_optional(self, ctx: PackContext, *, is_last: bool) -> list[Any]:
+        return ctx.program.take_optional(all_code_is_known=is_last)
+
     def crosses(self, obj: object) -> bool:
-        with contextlib.closing(self.begin()) as ctx, contextlib.suppress(Exception):
+        with contextlib.closing(self.begin(is_trial=True)) as ctx, contextlib.suppress(Exception):
             self.write(obj, ctx, self.pickler(io.BytesIO(), ctx, in_bulk=False), optional=False)
             return True
         return False
-
-
-def attempt(route: Route) -> Attempt:
-    return Attempt(route, None if route is Route.BYTES else script.current(starting=route.starts))
 
 
 def trace(obj: object, plan: Attempt) -> tuple[PackContext, io.BytesIO]:
@@ -186,7 +175,7 @@ def trace(obj: object, plan: Attempt) -> tuple[PackContext, io.BytesIO]:
         try:
             return ctx, plan.dump(obj, ctx)
         except BaseException as error:
-            optional = ctx.state(Offers).offered
+            optional = ctx.offered.copy()
             ctx.close()
             if isinstance(error, bulk.NotPlain):
                 plan.tables = None
@@ -209,12 +198,6 @@ def check(obj: object, plan: Attempt) -> None:
 def pack(obj: object, plan: Attempt, prefix: bytes = b"") -> Payload:
     """Packs `obj`, to be unpacked any number of times unless the crossing says `single_use`."""
     return finish(*trace(obj, plan), prefix)
-
-
-def pack_plain(obj: object, route: Route) -> Payload:
-    """An inline payload of a small object that has nothing of the user's, and that plain `pickle` takes."""
-    (ctx := PackContext(route)).inline_up_to, nothing = sys.maxsize, pickle.dumps(None)
-    return finish(ctx, io.BytesIO(nothing * 4 + pickle.dumps(obj) + nothing))
 
 
 def finish(ctx: PackContext, stream: io.BytesIO, prefix: bytes = b"") -> Payload:
@@ -245,20 +228,15 @@ _SCARCE = {
 def _write(payload: Payload, stream: memoryview, prefix: bytes) -> None:
     ctx = payload.ctx
     spans, regions = ctx.arena.merge()
-    cached, earlier = arena_cache.find(spans) if ctx.route.starts else (None, {})
-    if cached is not None:
-        ctx.prelude[EARLIER] = Call(unpacking.take_over, ctx.descriptor(os.dup(cached.fd), close=True))
-    blocks, offsets, end = arena.lay_out(spans, len(stream), earlier)
-    memory = [(offset, arena.memory_at(*span)) for span, offset in offsets.items()]
+    blocks, offsets, end = arena.lay_out(spans, len(stream))
+    memory = [(offset, memory_at(*span)) for span, offset in offsets.items()]
     prelude = pickle.dumps(ctx.prelude, pickler.PROTOCOL)
     manifest = pickle.dumps((ctx.route.name, len(stream), blocks, regions, prelude), pickler.PROTOCOL)
     trailer = unpacking.TRAILER.pack(end, end + len(manifest))
     pieces: list[memory_file.Piece] = [(0, stream), *memory, (end, manifest + trailer)]
-    if ctx.route.carries_descriptors and (end > ctx.inline_up_to or cached):
+    if ctx.route.carries_descriptors and end > ctx.inline_up_to:
         payload.fd = memory_file.anonymous_file()
         memory_file.write(payload.fd, pieces)
-        if ctx.route.starts and not cached:
-            arena_cache.keep(payload.fd, offsets, ctx.arena.owners)
     else:
         parts: list[bytes | memoryview] = [prefix]
         position = 0

@@ -17,7 +17,7 @@ import cloudpickle
 from torchferry import _context
 from torchferry._compat.processes import REDUCERS
 from torchferry._compat.python_pickling import PythonPickler
-from torchferry._pickling import bulk, classes, functions, instances, lossy, reach, registry
+from torchferry._pickling import bulk, classes, functions, instances, lossy, registry
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import Reducer
 from torchferry._util.objects import SCALARS, module_of
@@ -51,7 +51,7 @@ def reducer_for(cls: type, route: Route) -> Reducer | None:
     if cls in copyreg.dispatch_table:
         return registry.without_context(copyreg.dispatch_table[cls])
     if issubclass(cls, types.ModuleType):
-        return reach.reduce_module
+        return lambda module, ctx: ctx.program.reduce_module(module)
     if found := registry.find(cls):
         return found
     if cls in _FROM_CLOUDPICKLE:

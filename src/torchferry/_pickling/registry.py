@@ -15,11 +15,17 @@ R = TypeVar("R", bound=Reducer)
 PICKLE_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
+def every(obj: object) -> bool:
+    return True
+
+
 @dataclasses.dataclass(frozen=True)
 class Adapter:
     reduce: Reducer
     #: Whether it also takes subclasses that have a `__reduce__` or `__getstate__` of their own.
     always: bool = False
+    #: Says of an object whether a fork of this process needs it renewed too. With None, the fork's own copy is exact.
+    in_forks: Callable[[Any], bool] | None = every
 
 
 class Registrations(dict[type | str, Callable[[Any], Reduced]]):
@@ -49,11 +55,11 @@ def type_name(cls: type) -> str:
     return f"{module_of(cls)}.{cls.__qualname__}"
 
 
-def adapter(*names: str, always: bool = False) -> Callable[[R], R]:
+def adapter(*names: str, always: bool = False, in_forks: Callable[[Any], bool] | None = every) -> Callable[[R], R]:
     """Makes the decorated function the reducer of the named types and of their subclasses."""
 
     def add(reduce: R) -> R:
-        ADAPTERS.update(dict.fromkeys(names, Adapter(reduce, always)))
+        ADAPTERS.update(dict.fromkeys(names, Adapter(reduce, always, in_forks)))
         return reduce
 
     return add
@@ -113,6 +119,10 @@ def find_registered(cls: type) -> Reducer | None:
 
 
 def find(cls: type) -> Reducer | None:
+    return found.reduce if (found := find_adapter(cls)) else None
+
+
+def find_adapter(cls: type) -> Adapter | None:
     """The adapter of the nearest base that has one, unless a nearer class has a pickling method of its own."""
     pickles_itself = False
     for base in cls.__mro__:
@@ -120,7 +130,7 @@ def find(cls: type) -> Reducer | None:
         import_adapters(name.partition(".")[0])
         found = ADAPTERS.get(name)
         if found is not None and (found.always or not pickles_itself):
-            return found.reduce
+            return found
         pickles_itself = pickles_itself or any(method in vars(base) for method in PICKLE_METHODS)
     return None
 

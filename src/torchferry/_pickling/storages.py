@@ -16,6 +16,7 @@ import torch.multiprocessing.reductions
 from torchferry import _context
 from torchferry._compat import storage_memory, torch_pickling
 from torchferry._compat.processes import REDUCERS
+from torchferry._compat.raw_memory import memory_at
 from torchferry._compat.torch_pickling import Storage
 from torchferry._devices import accelerator
 from torchferry._pickling import arena, memory_file, unpack_context
@@ -31,12 +32,12 @@ class SourceDevices(dict[torch.device, None]):
         super().__init__()
 
 
-@adapter("torch.storage.TypedStorage", always=True)
+@adapter("torch.storage.TypedStorage", always=True, in_forks=None)
 def reduce_typed_storage(storage: Any, ctx: PackContext) -> Reduced:
     return torch.multiprocessing.reductions.reduce_typed_storage(storage)
 
 
-@adapter("torch.storage.UntypedStorage", always=True)
+@adapter("torch.storage.UntypedStorage", always=True, in_forks=None)
 def reduce_storage(storage: torch.UntypedStorage, ctx: PackContext) -> Reduced:
     size, device = storage.nbytes(), storage.device
     if device.type == "meta" or not size:
@@ -77,7 +78,7 @@ def _make_storage(region: int, size: int) -> torch.UntypedStorage:
     if not copy:
         return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
     storage = torch.UntypedStorage(size)
-    arena.memory_at(storage.data_ptr(), size)[:] = memory
+    memory_at(storage.data_ptr(), size)[:] = memory
     return storage
 
 
@@ -203,7 +204,7 @@ class _Pool:
             return
         if memory_file.IN_MEMORY and torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
             with open(memory_file.anonymous_file(), "rb", buffering=0) as file:
-                pieces = ((at, arena.memory_at(each.data_ptr(), each.nbytes())) for at, each in self._members)
+                pieces = ((at, memory_at(each.data_ptr(), each.nbytes())) for at, each in self._members)
                 memory_file.write(file.fileno(), pieces)
                 pool = torch_pickling.open_shared(os.dup(file.fileno()), self._size)
         else:

@@ -20,7 +20,7 @@ from torchferry._util.objects import attribute_state, set_attributes
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-@adapter("torch.Tensor", always=True)
+@adapter("torch.Tensor", always=True, in_forks=storages.is_shared_by_a_drop_in)
 def reduce_tensor(tensor: torch.Tensor, ctx: PackContext) -> Reduced:
     cls = type(tensor)
     if cls in _PLAIN:
@@ -141,7 +141,7 @@ def _advance_hook_ids(next_id: int) -> None:
     RemovableHandle.next_id = max(RemovableHandle.next_id, next_id)
 
 
-@adapter("torch.device")
+@adapter("torch.device", in_forks=accelerator.is_accelerator)
 def reduce_device(device: torch.device, ctx: PackContext) -> Reduced:
     """A GPU that was named on one device must mean the rank's own on N."""
     if accelerator.is_accelerator(device) and (ctx.route is Route.LAUNCH or ctx.route.is_exchange):
@@ -176,7 +176,7 @@ def arriving_on(device: torch.device | None) -> Iterator[None]:
         _HOME.reset(token)
 
 
-@adapter("torch._C.Generator")
+@adapter("torch._C.Generator", in_forks=None)
 def reduce_generator(generator: torch.Generator, ctx: PackContext) -> Reduced:
     if generator is torch.default_generator and ctx.route is not Route.BYTES:
         return getattr, (torch, "default_generator")

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 
 #: Anything smaller is copied out of a mapped arena, since mapped memory cannot be resized.
 SMALL = 1 << 20
-#: In the prelude: the mapping of an earlier payload, for the blocks that this one has left out.
-EARLIER = "earlier payload"
 
 
 @dataclasses.dataclass
@@ -40,8 +38,8 @@ class UnpackContext:
     def region(self, number: int, size: int) -> tuple[memoryview, bool]:
         """A region's bytes, and whether to copy them. If not, they are writable and are to be used in place."""
         block, offset = self.regions[number]
-        start, length, alone, is_earlier = self.blocks[block]
-        memory = (self.prelude[EARLIER] if is_earlier else self.data)[start : start + length]
+        start, length, alone = self.blocks[block]
+        memory = self.data[start : start + length]
         if alone:
             return memory, size < SMALL or not self.mapped
         if not self.mapped and block not in self._copies:

@@ -32,14 +32,11 @@ class _Unpickler(pickle.Unpickler):
 
 def unpack_file(descriptors: Sequence[int], before: Before | None = None, explain: Explain | None = None) -> Any:
     """Unpacks `Payload.descriptors`, and takes them over."""
-    return unpack(take_over(descriptors[0]), descriptors[1:], before, explain)
-
-
-def take_over(fd: int) -> memoryview:
     try:
-        return memory_file.map_private(fd)
+        data = memory_file.map_private(descriptors[0])
     finally:
-        os.close(fd)
+        os.close(descriptors[0])
+    return unpack(data, descriptors[1:], before, explain)
 
 
 def unpack(

@@ -47,3 +47,7 @@ def listed(lines: Sequence[str]) -> str:
     """The first few, each indented on a line of its own."""
     shown = [*lines[:_LISTED], *([f"and {len(lines) - _LISTED} more"] if lines[_LISTED:] else [])]
     return "".join(f"\n  {credentials.hidden(line)}" for line in shown)
+
+
+def named_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

@@ -10,5 +10,3 @@ The status pipe gives the worker's id and, in the end, its exit code. The connec
 output, log records, calls to the parent and results. The sentinel's closing tells each side that the other has gone.
 All are private pairs made before the worker exists, so there is nothing that a stranger could connect to.
 """
-
-from torchferry._workers import channels as channels  # importing it registers the adapters for queues and pipes

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchferry import _context
-from torchferry._pickling.delivery import RootState
 from torchferry._pickling.pack_context import Route
-from torchferry._transport import checked
+from torchferry._sending import checked
+from torchferry._state.delivery import RootState
 from torchferry._util import interrupts
 from torchferry._workers import errors, ipc, link
 from torchferry._workers.handle import Worker

@@ -1,16 +1,15 @@
 """An exception on its way to another process: as its own type wherever that can be had, with its traceback."""
 
-import ast
 import contextlib
 import dataclasses
-import inspect
 import traceback
-import types
 from typing import Any
 
 from torchferry._pickling import packing
 from torchferry._pickling.pack_context import Call, Route
-from torchferry._transport import checked
+from torchferry._sending import checked
+from torchferry._state.sender import attempt
+from torchferry._util import tracebacks
 from torchferry._util.objects import module_of
 
 _LONGEST_CHAIN = 20
@@ -22,8 +21,7 @@ class CapturedError:
     candidates: list[bytes]
     #: Its type and message, as a traceback ends.
     summary: str
-    #: The file, line, function and module of each frame.
-    frames: list[tuple[str, int, str, str]]
+    frames: tracebacks.Frames
     #: The exception before it, and whether that was given with `from`.
     earlier: "CapturedError | None"
     is_caused: bool
@@ -32,10 +30,7 @@ class CapturedError:
     def capture(cls, error: BaseException, depth: int = 0) -> "CapturedError":
         before = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         earlier = cls.capture(before, depth + 1) if before is not None and depth < _LONGEST_CHAIN else None
-        frames = [
-            (frame.f_code.co_filename, line or 0, frame.f_code.co_name, str(frame.f_globals.get("__name__")))
-            for frame, line in traceback.walk_tb(error.__traceback__)
-        ]
+        frames = tracebacks.frames_of(error.__traceback__)
         while len(frames) > 1 and frames[0][3].startswith("torchferry."):
             del frames[0]
         summary = "".join(traceback.format_exception_only(type(error), error)).strip()
@@ -48,13 +43,10 @@ class CapturedError:
 
     def rebuild(self) -> BaseException:
         error = self._unpack()
-        entry = None
-        for frame in reversed(self.frames):
-            entry = _traceback_entry(*frame, entry)
         # Through the base class: a frozen dataclass, for one, refuses to have attributes set.
         if self.earlier is not None:
             BaseException.__setattr__(error, "__cause__" if self.is_caused else "__context__", self.earlier.rebuild())
-        return error.with_traceback(entry)
+        return error.with_traceback(tracebacks.rebuild(self.frames))
 
     def _unpack(self) -> BaseException:
         for data in self.candidates:
@@ -67,21 +59,8 @@ class CapturedError:
         return "".join(traceback.format_exception(self.rebuild()))
 
 
-def _traceback_entry(
-    file: str, line: int, function: str, module: str, inner: types.TracebackType | None
-) -> types.TracebackType:
-    """An entry whose frame has run one expression on that line. It has no columns, so nothing is underlined amiss."""
-    tree = ast.parse("here(), here().f_lasti", mode="eval")
-    for node in ast.walk(tree):
-        vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
-    code = compile(tree, file, "eval").replace(co_name=function)
-    # The instruction must be a real one: IPython searches for it, without end.
-    frame, instruction = eval(code, {"__name__": module, "here": inspect.currentframe}, {})
-    return types.TracebackType(inner, frame, instruction, line)
-
-
 def _try_pack(value: object) -> bytes | None:
-    with contextlib.suppress(Exception), contextlib.closing(packing.pack(value, packing.attempt(Route.CALL))) as packed:
+    with contextlib.suppress(Exception), contextlib.closing(packing.pack(value, attempt(Route.CALL))) as packed:
         return packed.data
     return None
 

@@ -6,7 +6,6 @@ import pathlib
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 
 from torchferry import _context
@@ -24,13 +23,11 @@ _MESSENGERS = ("ipykernel.", "IPython.", "tqdm.", "torchferry.", "multiprocessin
 _PIN_MEMORY = "torch.utils.data."
 _OMP_PAUSE_HARD = 2
 #: How long threads that were told to stop get to do so.
-_STOPPING = 0.25
+_STOPPING = 0.05
 
 
-def fork() -> int:
-    with warnings.catch_warnings():  # Python warns of any other thread
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return os.fork()
+class _LastingThreads(set[int]):
+    """The native ids of the threads that an earlier start has waited for in vain."""
 
 
 class _GroupThreads(set[int]):
@@ -57,15 +54,15 @@ def _tasks() -> set[int]:
     return set(map(int, os.listdir("/proc/self/task"))) if sys.platform == "linux" else set()
 
 
-def native_threads(*, for_loader: bool = False) -> list[str]:
-    """The names of the threads that Python did not start, and that are not known to be harmless."""
+def native_threads(*, for_loader: bool = False) -> dict[int, str]:
+    """By id, the names of the threads that Python did not start, and that are not known to be harmless."""
     known = {thread.native_id for thread in threading.enumerate()} | _context.process.state(_context.HiddenThreads)
     known |= _context.process.state(_GroupThreads) if for_loader else set()
-    harmless, found = _HARMLESS + _HARMLESS_TO_A_LOADER * for_loader, []
+    harmless, found = (*_HARMLESS, *(_HARMLESS_TO_A_LOADER if for_loader else ())), {}
     for task in _tasks() - known:
         with contextlib.suppress(OSError):  # it has just ended
             if not (name := pathlib.Path(f"/proc/self/task/{task}/comm").read_text().strip()).startswith(harmless):
-                found.append(name)
+                found[task] = name
     return found
 
 
@@ -76,24 +73,33 @@ def obstacle(*, for_loader: bool, any_threads: bool) -> str | None:
     advice = ' If you know that the workers need no such thread, pass unsendable="fork"'
     if not any_threads and (thread := _busy_thread(for_loader)):
         return f"the thread {thread.name!r} is running.{advice}"
-    if accelerator.would_spoil_a_fork() and not for_loader:
+    if not for_loader and _context.has_group():
+        return "it is in a process group, whose threads a fork would lack"
+    if not for_loader and accelerator.would_spoil_a_fork():
         return "it has already used an accelerator, which a fork then cannot use"
     for pool in threads.find_pools().lib_controllers:
         if pool.user_api == "openmp" and (pause := getattr(pool.dynlib, "omp_pause_resource_all", None)):
             pause(_OMP_PAUSE_HARD)
-    deadline = time.monotonic() + _STOPPING
-    while not any_threads and (names := native_threads(for_loader=for_loader)):
-        if time.monotonic() > deadline:
-            count = "a thread" if len(names) == 1 else f"{len(names)} threads"
-            return f"native code is running {count} ({names[0]!r}), which a fork would lack.{advice}"
-        time.sleep(0.005)
+    if not any_threads and (names := _lasting_threads(for_loader)):
+        count = "a thread" if len(names) == 1 else f"{len(names)} threads"
+        return f"native code is running {count} ({names[0]!r}), which a fork would lack.{advice}"
     return None
+
+
+def _lasting_threads(for_loader: bool) -> list[str]:
+    lasting, deadline = _context.process.state(_LastingThreads), time.monotonic() + _STOPPING
+    if (found := native_threads(for_loader=for_loader)) and lasting.isdisjoint(found):
+        accelerator.ask_a_fork(int)  # OpenBLAS stops its threads whenever the process forks
+        while (found := native_threads(for_loader=for_loader)) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        lasting.update(found)
+    return list(found.values())
 
 
 def _busy_thread(for_loader: bool) -> threading.Thread | None:
     def is_harmless(thread: threading.Thread) -> bool:
         modules = (module_of(type(thread)), stdlib_objects.target_module(thread))
-        return any(module.startswith((*_MESSENGERS, *[_PIN_MEMORY] * for_loader)) for module in modules)
+        return any(module.startswith((*_MESSENGERS, _PIN_MEMORY) if for_loader else _MESSENGERS) for module in modules)
 
     own = threading.current_thread()
     # A pool replaces its workers from a thread of its own, which could only hang if it were refused.

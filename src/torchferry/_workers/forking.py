@@ -21,9 +21,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from torchferry import _context
+from torchferry._adapters import held_files
 from torchferry._compat import cpython, processes
-from torchferry._pickling import classes, delivery, ownership, remote, unpacking
-from torchferry._workers import fork_safety, ipc, worker
+from torchferry._devices import accelerator
+from torchferry._graph import ownership
+from torchferry._pickling import classes, remote, unpacking
+from torchferry._state import delivery, destination
+from torchferry._util import objects
+from torchferry._workers import ipc, worker
 from torchferry._workers.handle import Worker
 
 
@@ -60,8 +65,7 @@ class _OpenFile(NamedTuple):
 
 
 def fork_all(workers: list[Worker], count: int, inherited: dict[int, object]) -> None:
-    files: list[Any] = [obj for obj in inherited.values() if issubclass(type(obj), io.IOBase)]
-    writers = [file for file in files if _is_writer(file)]
+    writers = _writers()
     _flush(writers)  # or each fork would write what they hold again
     readers = list(_readers(shared={file.fileno() for file in writers}))
     for cls in ownership.user_classes():  # so that an instance of any of them comes back as one
@@ -71,7 +75,7 @@ def fork_all(workers: list[Worker], count: int, inherited: dict[int, object]) ->
         ends = list(map(ipc.inherited, handle.far_ends))
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
-            if (pid := fork_safety.fork()) == 0:
+            if (pid := accelerator.fork()) == 0:
                 _become_worker(inherited, readers, writers, *map(ipc.private, ends))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -79,9 +83,18 @@ def fork_all(workers: list[Worker], count: int, inherited: dict[int, object]) ->
         handle.started(pid)
 
 
+def _writers() -> list[Any]:
+    """Returns every file object that writes. Looking for them takes milliseconds, and most programs have none."""
+    paths = held_files.descriptors()
+    named = (fd for fd in _descriptors(stat.S_ISREG) if not paths.get(fd, "").startswith("/memfd:torchferry"))
+    if all(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY for fd in named):
+        return []
+    return [file for file in objects.instances(io.IOBase.__base__, gc.get_objects()) if _is_writer(file)]
+
+
 def _is_writer(file: Any) -> bool:
     with contextlib.suppress(Exception):  # it is closed, or is no real file
-        return bool(file.writable()) and file.fileno() >= 0
+        return bool(file.writable()) and file.fileno() > 2 and objects.module_of(type(file)) == "_io"
     return False
 
 
@@ -121,7 +134,8 @@ def _become_worker(
         _context.process.is_fork_of_caller = True
         _context.process.state(unpacking.InheritedObjects).update(inherited)
         _context.process.reset(_context.HiddenThreads)
-        for module in (remote, classes, delivery):
+        _context.process.reset()
+        for module in (remote, classes, delivery, destination):
             module.after_fork()
     except BaseException:
         traceback.print_exc()

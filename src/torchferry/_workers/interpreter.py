@@ -8,12 +8,13 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from torchferry._compat import cpython
-from torchferry._workers import ipc, state
+from torchferry._workers import ipc, process_state
 
 # Imports make little garbage, and looking for it takes a fifth of their time. A worker switches that on again.
 _PROGRAM = """\
 import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]
-from torchferry._workers import ipc, {module}; {module}.main(*(ipc.adopt(int(n)) for n in sys.argv[1].split(",")))"""
+from torchferry._workers import ipc; from torchferry._workers.{module} import main
+main(*(ipc.adopt(int(n)) for n in sys.argv[1].split(",")))"""
 
 
 def start_python(
@@ -23,11 +24,11 @@ def start_python(
     handles = [end.fileno() for end in ends]
     python = os.fsdecode(multiprocessing.spawn.get_executable())
     ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    arguments = [",".join(map(str, handles)), *state.search_path(), ours]
+    arguments = [",".join(map(str, handles)), *process_state.search_path(), ours]
     command = [python, *cpython.interpreter_flags(), "-c", _PROGRAM.format(module=module), *arguments]
-    output = subprocess.DEVNULL if module == "template" else None
+    output = subprocess.DEVNULL if module == "template.server" else None
     if sys.platform == "win32":
-        if not state.has_other_executable() and (real := cpython.base_executable()) != python:
+        if not process_state.has_other_executable() and (real := cpython.base_executable()) != python:
             # A venv's python.exe starts the real one as a child, whose id and exit code would not be those of ours.
             command[0], environment = real, {**environment, "__PYVENV_LAUNCHER__": python}
         for handle in handles:

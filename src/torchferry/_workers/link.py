@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchferry._pickling.pack_context import Route
-from torchferry._transport import checked
+from torchferry._sending import checked
 from torchferry._workers import errors, ipc
 
 

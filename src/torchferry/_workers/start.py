@@ -1,17 +1,20 @@
 """Starts workers, from the template or as new interpreters, and hands them their work."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 from collections.abc import Sequence
 
+from torchferry._pickling import bulk
 from torchferry._pickling.packing import Payload
-from torchferry._transport import checked
+from torchferry._sending import checked
 from torchferry._workers import fork_safety, ipc, threads
 from torchferry._workers.dispatcher import Dispatcher
 from torchferry._workers.handle import Worker
 from torchferry._workers.interpreter import start_python
-from torchferry._workers.shared_data import SharedData
+from torchferry._workers.process_state import ProcessState
+from torchferry._workers.template.client import TemplateClient, TemplateRequest, templates
 from torchferry._workers.worker import Role, StartMessage
 
 
@@ -26,26 +29,42 @@ def fork_obstacle(*, for_loader: bool = False) -> checked.ForkObstacle:
     return find
 
 
-def start_workers(
-    payload: Payload, roles: Sequence[Role], dispatcher: Dispatcher, shared: SharedData | None = None
-) -> list[Worker]:
-    """Starts a worker for each role. All get the one payload, and report to `dispatcher`.
+class Siblings:
+    """What workers that start one after another share, if none of the user's code runs in between."""
 
-    `shared` is for workers that start together with those of other payloads.
-    """
-    if shared is None:
-        with contextlib.closing(SharedData(is_for_one=len(roles) == 1)) as shared:
-            return start_workers(payload, roles, dispatcher, shared)
+    def __init__(self) -> None:
+        #: Their bulk data, which is encoded once.
+        self.tables: dict[int, bulk.Table] = {}
+        #: The template that the last of them came from, and the modules that it was checked for.
+        self._checked: tuple[TemplateClient | None, list[str]] | None = None
+
+    @functools.cached_property
+    def process(self) -> ProcessState:
+        return ProcessState()
+
+    def fork_from_template(self, workers: list[Worker], modules: list[str], count: int, blas: int | None) -> None:
+        """Adds workers until there are `count`. It adds fewer where there is no template."""
+        with (known := templates()).lock:
+            is_checked = self._checked == (known.current, modules)
+            known.fork_all(workers, modules, count, TemplateRequest(None, blas), is_checked=is_checked)
+            self._checked = known.current, modules
+
+
+def start_workers(
+    payload: Payload, roles: Sequence[Role], dispatcher: Dispatcher, siblings: Siblings | None = None
+) -> list[Worker]:
+    """Starts a worker for each role. All get the one payload, and report to `dispatcher`."""
+    siblings = siblings or Siblings()
     modules = [*payload.ctx.modules, type(roles[0]).__module__, *roles[0].imports]
-    process = shared.process()
+    process = siblings.process
     if process.script is not None:
         modules.append("__main__")
     workers: list[Worker] = []
     try:
-        if payload.ctx.inherited:
+        if payload.is_for_forks:
             importlib.import_module("torchferry._workers.forking").fork_all(workers, len(roles), payload.ctx.inherited)
         else:
-            shared.fork_all(workers, payload, modules, len(roles), threads.for_worker(roles[0].thread_count()))
+            siblings.fork_from_template(workers, modules, len(roles), threads.for_worker(roles[0].thread_count()))
         while len(workers) < len(roles):
             workers.append(worker := Worker())
             worker.child = start_python("worker", worker.far_ends, process.environment)

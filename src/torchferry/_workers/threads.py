@@ -16,7 +16,7 @@ import psutil
 
 from torchferry import _context
 from torchferry._util import cgroups
-from torchferry._workers import state
+from torchferry._workers import process_state
 
 _CHOSEN_BY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -101,7 +101,7 @@ def _resize(pool: Any, count: int) -> None:
         pool.set_num_threads(count)
 
 
-def share(count: int, process: state.ProcessState) -> None:
+def share(count: int, process: process_state.ProcessState) -> None:
     """Gives a new rank `count` threads, unless the user has chosen another number, by a variable or in the parent."""
     import torch
 
@@ -115,6 +115,6 @@ def share(count: int, process: state.ProcessState) -> None:
     torch.set_num_threads(chosen or count)
     if "OMP_NUM_THREADS" not in os.environ:
         _context.process.state(_ThreadPools).given = given = chosen or count
-        state.override_environment({"OMP_NUM_THREADS": str(given)})  # for libraries that are yet to be loaded
+        process_state.override_environment({"OMP_NUM_THREADS": str(given)})  # for libraries that are yet to be loaded
         for pool in blas_pools():
             _resize(pool, given)

@@ -14,10 +14,11 @@ from typing import ClassVar, NoReturn
 
 from torchferry import _context
 from torchferry._compat import cpython, processes
-from torchferry._pickling import delivery, ownership
+from torchferry._graph import ownership
+from torchferry._state import delivery
 from torchferry._workers import handle, ipc, output
 from torchferry._workers.link import Link
-from torchferry._workers.state import ProcessState
+from torchferry._workers.process_state import ProcessState
 
 _LIBC = None if sys.platform == "win32" else ctypes.CDLL(None)
 

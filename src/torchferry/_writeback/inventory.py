@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
+from torchferry._graph.edges import LinkWalk, Parts
 from torchferry._util.walk import Walk
-from torchferry._writeback.links import Kind, LinkWalk, Parts, Reader, Scope, is_stateful
+from torchferry._writeback.links import Kind, Reader, Scope, is_stateful
 
 _DATA = (Kind.LOADER, Kind.DATASET)
 

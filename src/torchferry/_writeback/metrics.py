@@ -7,9 +7,10 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import lightning
-from torchferry._transport import collectives
+from torchferry._graph.edges import LinkWalk
+from torchferry._sending import collectives
 from torchferry._util import objects
-from torchferry._writeback.links import LinkWalk, Reader, Scope
+from torchferry._writeback.links import Reader, Scope
 
 
 def find(roots: Mapping[str, object], scope: Scope) -> dict[str, Any]:

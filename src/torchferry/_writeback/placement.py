@@ -53,28 +53,6 @@ def tensors(stateful: Iterable[Any]) -> list[torch.Tensor]:
     return list({id(tensor): tensor for tensor in found}.values())
 
 
-def has_values(tensor: torch.Tensor) -> bool:
-    """False before a lazy module's first call, and while FSDP has freed the tensor's memory."""
-    if torch.nn.parameter.is_lazy(tensor):
-        return False
-    return not _is_strided(tensor) or _has_memory(tensor)
-
-
-def _has_memory(tensor: torch.Tensor) -> bool:
-    return bool(tensor.untyped_storage().nbytes() or not tensor.numel())
-
-
-def _is_strided(tensor: torch.Tensor) -> bool:
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return tensor.layout is torch.strided and not (is_wrapper or tensor.is_quantized or tensor.is_nested)
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its values are plain numbers in memory."""
-    is_plain = not torch.nn.parameter.is_lazy(tensor) and _is_strided(tensor) and not tensor.is_meta
-    return is_plain and _has_memory(tensor)
-
-
 def move(stateful: list[Any], device: torch.device) -> None:
     for module in stateful:
         # A module on the meta device has nothing to move. The function materialises it where it wants to.

@@ -18,9 +18,9 @@ import torch
 from torchferry import _context
 from torchferry._compat import sharding
 from torchferry._data import to_device
+from torchferry._graph.edges import LinkWalk
 from torchferry._pickling.pack_context import Call, identity
 from torchferry._util import objects
-from torchferry._writeback.links import LinkWalk
 
 
 class Key(NamedTuple):

@@ -20,16 +20,19 @@ from torchferry import _context
 from torchferry._compat import sharding as compat
 from torchferry._data import is_share
 from torchferry._devices import accelerator
+from torchferry._graph.edges import LinkWalk
+from torchferry._graph.snapshot import Change
 from torchferry._pickling import packing, pickler
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.tensors import reserve_hook_ids
+from torchferry._state.sender import attempt
 from torchferry._util import objects
 from torchferry._util.user_warnings import WriteBackWarning, listed, warn
 from torchferry._writeback import placement, sharding, weights
 from torchferry._writeback.inventory import Inventory
-from torchferry._writeback.links import LinkWalk, Reader, Scope
-from torchferry._writeback.snapshot import Change, Snapshot
+from torchferry._writeback.links import Reader, Scope
+from torchferry._writeback.snapshot import CallSnapshot
 
 T = TypeVar("T")
 
@@ -115,7 +118,7 @@ class Withheld(NamedTuple):
 class Sender:
     """In a rank. It is made before the call, with a snapshot if this rank may have to send its changes."""
 
-    def __init__(self, roots: Mapping[str, object], scope: Scope | None, snapshot: Snapshot | None = None) -> None:
+    def __init__(self, roots: Mapping[str, object], scope: Scope | None, snapshot: CallSnapshot | None = None) -> None:
         self._roots, self._scope, self._snapshot = roots, scope, snapshot
 
     def pack(self, result: object, pack: Callable[[FinalState, dict[int, Reduced]], T], *, is_source: bool) -> T:
@@ -168,14 +171,14 @@ class Sender:
         return state, substitutes
 
     def _with_changes(
-        self, state: FinalState, snapshot: Snapshot, shards: sharding.Shards, substitutes: dict[int, Reduced]
+        self, state: FinalState, snapshot: CallSnapshot, shards: sharding.Shards, substitutes: dict[int, Reduced]
     ) -> FinalState:
         """A finished run must not fail for an attribute that cannot cross, so such a one is left out."""
         inventory, changes = snapshot.inventory, dict(enumerate(snapshot.changes(shards.wholes)))
         failed: dict[int, Exception] = {}
 
         def sift(positions: list[int]) -> None:
-            plan = packing.attempt(Route.RESULT if _context.process.parent else Route.EXTERNAL_RESULT)
+            plan = attempt(Route.RESULT if _context.process.parent else Route.EXTERNAL_RESULT)
             plan.substitutes = substitutes
             try:
                 packing.trace(_Sequence([[changes[at] for at in positions]], snapshot.numbers), plan)[0].close()

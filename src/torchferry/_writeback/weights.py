@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from torchferry._devices import rng
+from torchferry._graph.edges import LinkWalk
+from torchferry._graph.tensors import checksum, has_values, is_dense
 from torchferry._util.walk import Walk
 from torchferry._writeback import placement
-from torchferry._writeback.digests import checksum
 from torchferry._writeback.inventory import Inventory
-from torchferry._writeback.links import STATEFUL, LinkWalk, is_stateful
+from torchferry._writeback.links import STATEFUL, is_stateful
 
 #: For each parameter, a digest of its name and all its bytes, and the path of the outermost module that holds it.
 Digests = dict[int, str]
@@ -30,7 +31,7 @@ def digests(walk: LinkWalk) -> Digests:
         rng.derive(name, checksum(weight)): path
         for path, owner in _owners(walk).items()
         for name, weight in (owner.named_parameters() if isinstance(owner, torch.nn.Module) else [("", owner)])
-        if placement.is_dense(weight)
+        if is_dense(weight)
     }
 
 
@@ -45,7 +46,7 @@ def size_of(walk: LinkWalk) -> int:
     states = [state for obj in stateful if isinstance(obj, torch.optim.Optimizer) for state in obj.state.values()]
     moments = [value for state in states if isinstance(state, dict) for value in state.values()]
     tensors = filter(torch.is_tensor, [*placement.tensors(stateful), *moments])
-    return sum(each.numel() * each.itemsize for each in tensors if placement.has_values(each) and not each.is_meta)
+    return sum(each.numel() * each.itemsize for each in tensors if has_values(each) and not each.is_meta)
 
 
 def parts_of(paths: Collection[str], walk: LinkWalk, inventory: Inventory) -> set[int]:

@@ -19,7 +19,8 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import bytecode, transformers
-from torchferry._pickling import code_refs, fingerprints, sources
+from torchferry._graph import code_refs, digest
+from torchferry._state.inference import sources
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
 
@@ -64,7 +65,7 @@ class Derivation:
 
     inputs: dict[str, Any]
     #: The digests of what it made of them.
-    outputs: dict[str, str | None]
+    outputs: dict[str, int | None]
     #: The attributes that the user has changed since, or that it does not make the same each time.
     kept: set[str]
 
@@ -112,9 +113,9 @@ def _defaults(arguments: Any) -> dict[str, Any]:
     }
 
 
-def _digests(arguments: Any) -> dict[str, str | None]:
+def _digests(arguments: Any) -> dict[str, int | None]:
     ignored = {*transformers.DEVICE_ATTRIBUTES, "accelerator_config"}
-    return {name: fingerprints.digest(value) for name, value in vars(arguments).items() if name not in ignored}
+    return {name: digest.of(value) for name, value in vars(arguments).items() if name not in ignored}
 
 
 def _run(arguments: Any, inputs: dict[str, Any], *, quiet: bool) -> Any:
@@ -130,7 +131,7 @@ def _run(arguments: Any, inputs: dict[str, Any], *, quiet: bool) -> Any:
     return spare
 
 
-def _attempt(arguments: Any, inputs: dict[str, Any], now: dict[str, str | None]) -> Derivation | None:
+def _attempt(arguments: Any, inputs: dict[str, Any], now: dict[str, int | None]) -> Derivation | None:
     try:
         outputs = _digests(_run(arguments, inputs, quiet=True))
     except Exception:
@@ -138,11 +139,11 @@ def _attempt(arguments: Any, inputs: dict[str, Any], now: dict[str, str | None])
     return Derivation(inputs, outputs, {name for name, digest in now.items() if outputs.get(name, _ABSENT) != digest})
 
 
-def _search(arguments: Any, written: set[str], now: dict[str, str | None]) -> Derivation | None:
+def _search(arguments: Any, written: set[str], now: dict[str, int | None]) -> Derivation | None:
     """For an object that was made before torchferry could record it: the fewest inputs that explain its values."""
     defaults, values = _defaults(arguments), vars(arguments)
     fields = {field.name: values[field.name] for field in dataclasses.fields(arguments) if field.name in values}
-    doubtful = [name for name in sorted(written & defaults.keys()) if fingerprints.digest(defaults[name]) != now[name]]
+    doubtful = [name for name in sorted(written & defaults.keys()) if digest.of(defaults[name]) != now[name]]
 
     def attempts(count: int) -> Iterator[tuple[tuple[str, ...], Derivation]]:
         for given in itertools.combinations(doubtful[:_MOST_FIELDS], count):

@@ -18,8 +18,9 @@ import torch
 
 from torchferry import _context
 from torchferry._devices import rng
+from torchferry._graph import code_refs, digest
 from torchferry._launch.integrations import warn_caller
-from torchferry._pickling import code_refs, fingerprints, sources
+from torchferry._state.inference import sources
 from torchferry.huggingface._arguments import RANK_WORDS, ChangedFields
 
 _SEEDING = frozenset({"set_seed", "seed", "manual_seed", "manual_seed_all", "seed_everything"})
@@ -56,8 +57,10 @@ class _Overlay:
 
 def unchanged_attributes(trainer: Any) -> dict[str, bool]:
     """In the caller: for each attribute that a rank could make again, whether it is as the constructor left it."""
-    now, digest = vars(trainer).get, fingerprints.digest
-    return {name: value is now(name) or digest(value) == digest(now(name)) for name, value in _run(trainer).items()}
+    now = vars(trainer).get
+    return {
+        name: value is now(name) or digest.of(value) == digest.of(now(name)) for name, value in _run(trainer).items()
+    }
 
 
 def repeat(trainer: Any, unchanged: dict[str, bool]) -> None:

@@ -8,10 +8,11 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from torchferry import _context
+from torchferry._checks import mistakes, report
 from torchferry._compat.transformers import OF_ONE_PROCESS
 from torchferry._devices import rng
-from torchferry._launch import launch, mistakes
-from torchferry._writeback import metrics, report
+from torchferry._launch import launch
+from torchferry._writeback import metrics
 from torchferry._writeback.links import Scope
 from torchferry.huggingface import _constructors, _corrections, _trainers
 from torchferry.huggingface._arguments import ChangedFields

@@ -10,8 +10,9 @@ import importlib
 from typing import Any
 
 from torchferry._compat import accelerate, transformers
+from torchferry._graph import ownership
 from torchferry._launch import groups
-from torchferry._pickling import ownership, unpack_context
+from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import set_attributes

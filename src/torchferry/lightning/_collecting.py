@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchferry._compat import lightning
-from torchferry._transport import collectives
+from torchferry._sending import collectives
 from torchferry.lightning import _outputs
 from torchferry.lightning._growth import GrowingState, Step
 from torchferry.lightning._hook_code import Usage, usage_of

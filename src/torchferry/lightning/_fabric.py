@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchferry import _context
+from torchferry._checks import report
 from torchferry._compat import lightning
 from torchferry._data import to_device
 from torchferry._devices import accelerator
-from torchferry._transport import checked
+from torchferry._sending import checked
 from torchferry._util import objects
-from torchferry._writeback import report
 from torchferry._writeback.links import Scope
 from torchferry.lightning import _loaders
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torchferry._compat import bytecode, lightning
-from torchferry._pickling import code_refs
+from torchferry._graph import code_refs
 from torchferry._util import objects
 
 _OF_RANK = ("global_rank", "local_rank", "node_rank", "world_size")

@@ -15,10 +15,10 @@ from torchferry._compat import lightning
 from torchferry._devices import accelerator, rng
 from torchferry._launch import groups
 from torchferry._launch.external import settings
-from torchferry._launch.local import ranks
+from torchferry._launch.local import pool
 from torchferry._launch.task import Task
-from torchferry._workers import state
-from torchferry.lightning import _fabric, _preloading, _trainer
+from torchferry._workers import process_state
+from torchferry.lightning import _fabric, _trainer
 
 Call = _fabric.FabricCall | _trainer.TrainerCall
 
@@ -80,13 +80,10 @@ class Launcher:
         backend, timeout = lightning.group_settings(strategy)
         if strategy.process_group_backend is None and len(set(devices)) < len(devices):
             backend = accelerator.backend(devices[0], is_shared=True)
-        _preloading.before_launch(self._package)
         task = _LightningTask(call, strategy, list(map(str, devices)), rng.GlobalState.capture())
-        outcomes = ranks.run(task, call.roots, devices, backend, unsendable=strategy.unsendable, group_timeout=timeout)
-        _, random_state, imported = outcomes[0]
-        random_state.restore()  # or a second call would draw the same numbers again
-        _preloading.remember(imported)
-        return [result for result, _, _ in outcomes]
+        outcomes = pool.run(task, call.roots, devices, backend, unsendable=strategy.unsendable, group_timeout=timeout)
+        outcomes[0][1].restore()  # or a second call would draw the same numbers again
+        return [result for result, _ in outcomes]
 
 
 @contextlib.contextmanager
@@ -115,14 +112,13 @@ class _LightningTask(Task):
         return self.call.roots()
 
     def set_up(self) -> None:
-        state.override_environment({name: "0" for name in ("NODE_RANK", "GROUP_RANK") if name in os.environ})
+        process_state.override_environment({name: "0" for name in ("NODE_RANK", "GROUP_RANK") if name in os.environ})
         self.strategy.parallel_devices[:] = map(torch.device, self.devices)
         lightning.set_world_ranks(self.call.package, self.strategy)
 
     def end_after_failure(self) -> None:
         self.call.end_after_failure()
 
-    def run(self) -> tuple[Any, rng.GlobalState, list[str]]:
-        imported = _preloading.watch()
+    def run(self) -> tuple[Any, rng.GlobalState]:
         self.random_state.restore()
-        return self.call.run_in_rank(), rng.GlobalState.capture(), imported()
+        return self.call.run_in_rank(), rng.GlobalState.capture()

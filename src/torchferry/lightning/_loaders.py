@@ -18,7 +18,7 @@ from torchferry._data.layout import length
 from torchferry._data.loader_copy import LoaderCopy
 from torchferry._data.share import is_padding, share_state
 from torchferry._launch.integrations import warn_caller
-from torchferry._transport import collectives
+from torchferry._sending import collectives
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
 from torchferry.lightning import _collecting, _metrics, _outputs, _rebuilding

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchferry._compat import lightning
-from torchferry._transport import collectives
+from torchferry._sending import collectives
 
 
 def can_merge(trainer: Any) -> bool:

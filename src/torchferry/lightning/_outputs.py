@@ -9,11 +9,12 @@ import torch
 
 from torchferry import _context
 from torchferry._compat import distributed, lightning
+from torchferry._graph import ownership
+from torchferry._graph.edges import LinkWalk
 from torchferry._launch.integrations import warn_caller
-from torchferry._pickling import ownership
+from torchferry._state.inference import usage
 from torchferry._util import objects
-from torchferry._writeback import usage
-from torchferry._writeback.links import LinkWalk, Reader, Scope
+from torchferry._writeback.links import Reader, Scope
 
 
 def _owners(trainer: Any) -> dict[str, Any]:

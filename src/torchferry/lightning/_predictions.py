@@ -10,7 +10,7 @@ from torchferry._compat import lightning
 from torchferry._data import contents, is_share, track_indices
 from torchferry._data.gathering import by_step
 from torchferry._data.share import share_state
-from torchferry._transport import collectives
+from torchferry._sending import collectives
 from torchferry._util.user_warnings import warn
 from torchferry.lightning._rebuilding import is_split
 

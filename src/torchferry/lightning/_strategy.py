@@ -18,7 +18,7 @@ from torchferry._compat import lightning
 from torchferry._compat.lightning import Package, Patch
 from torchferry._data import to_device
 from torchferry._devices.accelerator import takes_async_copies
-from torchferry._transport import checked
+from torchferry._sending import checked
 from torchferry._util import objects
 from torchferry.lightning import _unfreezing
 from torchferry.lightning._launcher import Launcher

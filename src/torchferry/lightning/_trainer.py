@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torchferry import _context
+from torchferry._checks import mistakes, report
 from torchferry._compat import lightning, sharding
-from torchferry._launch import mistakes
 from torchferry._pickling.remote import RemoteRef
-from torchferry._transport import collectives
-from torchferry._writeback import metrics, report
+from torchferry._sending import collectives
+from torchferry._writeback import metrics
 from torchferry._writeback.links import Scope
 from torchferry.lightning import _predictions
 from torchferry.lightning._loaders import TrainerLoaders

@@ -25,7 +25,13 @@ def _being_written(what: str) -> Refusal:
     )
 
 
-@adapter("gzip.GzipFile", "bz2.BZ2File", "lzma.LZMAFile", "compression.zstd._zstdfile.ZstdFile")
+@adapter(
+    "gzip.GzipFile",
+    "bz2.BZ2File",
+    "lzma.LZMAFile",
+    "compression.zstd._zstdfile.ZstdFile",
+    in_forks=lambda file: not file.closed and file.writable(),
+)
 def reduce_compressed(file: Any, ctx: PackContext) -> Reduced:
     if file.closed:
         return with_state(file, state_of(file, stdlib_objects.COMPRESSOR))
@@ -35,13 +41,13 @@ def reduce_compressed(file: Any, ctx: PackContext) -> Reduced:
     return with_state(file, state_of(file))
 
 
-@adapter("_compression.DecompressReader", "compression._common._streams.DecompressReader")
+@adapter("_compression.DecompressReader", "compression._common._streams.DecompressReader", in_forks=None)
 def reduce_decompressor(reader: Any, ctx: PackContext) -> Reduced:
     """The buffer above it seeks to the position."""
     return finished_by(reader, state_of(reader, stdlib_objects.DECOMPRESSOR), stdlib_objects.rewind)
 
 
-@adapter("zipfile.ZipFile")
+@adapter("zipfile.ZipFile", in_forks=lambda archive: archive.mode != "r")
 def reduce_zip(archive: Any, ctx: PackContext) -> Reduced:
     if archive.fp is not None and archive.mode != "r":
         raise _being_written("an archive")
@@ -49,7 +55,7 @@ def reduce_zip(archive: Any, ctx: PackContext) -> Reduced:
     return with_state(archive, state_of(archive))
 
 
-@adapter("zipfile.ZipExtFile")
+@adapter("zipfile.ZipExtFile", in_forks=None)
 def reduce_zip_member(member: Any, ctx: PackContext) -> Reduced:
     if member.closed:
         return finished_by(
@@ -66,7 +72,7 @@ def refuse_zip_writer(member: object, ctx: PackContext) -> Reduced:
     raise _being_written("a member of an archive")
 
 
-@adapter("tarfile.TarFile")
+@adapter("tarfile.TarFile", in_forks=lambda archive: archive.mode != "r")
 def reduce_tar(archive: Any, ctx: PackContext) -> Reduced:
     if not archive.closed and archive.mode != "r":
         raise _being_written("an archive")
@@ -80,7 +86,7 @@ def reduce_tar(archive: Any, ctx: PackContext) -> Reduced:
     return with_state(archive, state_of(archive))
 
 
-@adapter("numpy.lib.npyio.NpzFile", "numpy.lib._npyio_impl.NpzFile")
+@adapter("numpy.lib.npyio.NpzFile", "numpy.lib._npyio_impl.NpzFile", in_forks=None)
 def reduce_npz(archive: Any, ctx: PackContext) -> Reduced:
     _note_reader(ctx, archive, archive.zip, archive.fid)
     bag = None if archive.f is None else type(archive.f)  # it takes each attribute's name for that of an array

@@ -10,7 +10,7 @@ from torchferry._pickling.registry import adapter
 argparse = LazyModule("argparse")
 
 
-@adapter("argparse.Action", "argparse._ActionsContainer")
+@adapter("argparse.Action", "argparse._ActionsContainer", in_forks=None)
 def reduce_parser_part(part: Any, ctx: PackContext) -> Reduced:
     """argparse knows its string `SUPPRESS` by identity. With a copy of it, `help` would turn up among the results."""
     suppressed = [name for name, value in vars(part).items() if value is argparse.SUPPRESS]

@@ -20,7 +20,7 @@ from torchferry._util.objects import module_of
 _KEPT = "_torchferry_kept"
 
 
-@adapter("_ctypes._CData")
+@adapter("_ctypes._CData", in_forks=None)
 def reduce_data(data: Any, ctx: PackContext) -> Reduced:
     if shared := processes.reduce_shared_ctype(data, ctx):
         return shared

@@ -23,7 +23,7 @@ def foreign_address(what: str) -> Refusal:
     )
 
 
-@adapter("_ctypes.PyCArrayType", "_ctypes.PyCPointerType", "_ctypes.PyCFuncPtrType")
+@adapter("_ctypes.PyCArrayType", "_ctypes.PyCPointerType", "_ctypes.PyCFuncPtrType", in_forks=None)
 def reduce_type(cls: Any, ctx: PackContext) -> Reduced:
     """ctypes checks arguments against the one class that it has cached for `c_int * 3`, and a copy would not pass."""
     base = cls.__base__
@@ -36,7 +36,7 @@ def reduce_type(cls: Any, ctx: PackContext) -> Reduced:
     return reduce_declared_type(cls, ctx)
 
 
-@adapter("_ctypes.PyCStructType", "_ctypes.UnionType", "_ctypes.PyCSimpleType")
+@adapter("_ctypes.PyCStructType", "_ctypes.UnionType", "_ctypes.PyCSimpleType", in_forks=None)
 def reduce_declared_type(cls: Any, ctx: PackContext) -> Reduced:
     """As any class, except that ctypes' metaclasses cannot be imported by name, and are found through a base."""
     ours, other = ("__ctype_le__", "__ctype_be__")[:: 1 if sys.byteorder == "little" else -1]
@@ -53,7 +53,7 @@ def _pointer_type(cls: Any) -> Any:
     return ctypes.POINTER(cls)
 
 
-@adapter("ctypes.CDLL")
+@adapter("ctypes.CDLL", in_forks=None)
 def reduce_library(library: Any, ctx: PackContext) -> Reduced:
     if library is ctypes.pythonapi:
         return names.load, ("ctypes", "pythonapi")
@@ -69,7 +69,7 @@ def _load(cls: type, source: held_files.FileRef | str | None, options: dict[str,
     return library
 
 
-@adapter("_ctypes.CFuncPtr", always=True)
+@adapter("_ctypes.CFuncPtr", always=True, in_forks=None)
 def reduce_function(function: Any, ctx: PackContext) -> Reduced:
     if name := next((name for name in ("memmove", "memset") if getattr(ctypes, name) is function), None):
         return names.load, ("ctypes", name)

@@ -13,7 +13,7 @@ from typing import Any
 from torchferry._adapters import held_files
 from torchferry._adapters._parts import check_inner, initialized, note, noted_parts, state_of, with_state
 from torchferry._pickling import instances
-from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 
 _STANDARD = ("stdout", "stderr", "stdin", "__stdout__", "__stderr__", "__stdin__")
@@ -37,14 +37,23 @@ def _standard_stream(name: str, binary: bool) -> object:
     return stream.buffer if binary else stream
 
 
-@adapter("_io._IOBase", always=True)
+def is_tied_to_process(file: Any) -> bool:
+    """Whether a fork cannot simply go on with this file. It can with a plain reader, and with a plain writer."""
+    if standard_stream(file, PackContext(Route.LAUNCH)):
+        return True
+    with contextlib.suppress(OSError, ValueError):  # it is closed, or is in memory
+        return bool(file.fileno() >= 0 and file.readable() and (file.writable() or not file.seekable()))
+    return False
+
+
+@adapter("_io._IOBase", always=True, in_forks=is_tied_to_process)
 def reduce_any_stream(file: object, ctx: PackContext) -> Reduced:
     """A notebook's or a test runner's standard stream may be of any class."""
     way = instances.reducer_for(type(file))
     return standard_stream(file, ctx) or (way(file, ctx) if way else NotImplemented)
 
 
-@adapter("_io.BytesIO", "_io.StringIO")
+@adapter("_io.BytesIO", "_io.StringIO", in_forks=is_tied_to_process)
 def reduce_in_memory(file: Any, ctx: PackContext) -> Reduced:
     if file.closed:
         base = io.BytesIO if isinstance(file, io.BytesIO) else io.StringIO
@@ -90,7 +99,7 @@ class AppendingFile(io.FileIO):
         super().close()
 
 
-@adapter("_io.FileIO")
+@adapter("_io.FileIO", in_forks=is_tied_to_process)
 def reduce_raw(raw: io.FileIO, ctx: PackContext) -> Reduced:
     return _reduce_raw(raw, ctx.state(_positions).get(id(raw)), ctx)
 
@@ -172,7 +181,7 @@ def _make_closed_raw(_: type, cls: type, mode: str) -> object:
 _BUFFERS = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 
 
-@adapter("_io.BufferedReader", "_io.BufferedWriter", "_io.BufferedRandom")
+@adapter("_io.BufferedReader", "_io.BufferedWriter", "_io.BufferedRandom", in_forks=is_tied_to_process)
 def reduce_buffered(file: Any, ctx: PackContext) -> Reduced:
     if found := standard_stream(file, ctx):
         return found

@@ -26,7 +26,13 @@ def _note_lock(ctx: PackContext, lock: object, held: bool, shared: str) -> None:
         _note_copy(ctx, lock, "Each process gets a lock of its own.", shared)
 
 
-@adapter("_thread.lock")
+def _is_held(lock: Any) -> bool:
+    """An `RLock` has no `locked` before Python 3.14."""
+    base: Any = next(base for base in type(lock).__mro__ if base.__module__ in ("_thread", "threading"))
+    return bool(base.__repr__(lock).startswith("<locked"))
+
+
+@adapter("_thread.lock", in_forks=_is_held)
 def reduce_lock(lock: Any, ctx: PackContext) -> Reduced:
     _note_lock(ctx, lock, lock.locked(), "Lock")
     return _make_lock, ()
@@ -36,28 +42,28 @@ def _make_lock() -> object:
     return threading.Lock()
 
 
-@adapter("_thread.RLock", "threading._RLock")
+@adapter("_thread.RLock", "threading._RLock", in_forks=_is_held)
 def reduce_reentrant_lock(lock: Any, ctx: PackContext) -> Reduced:
     base: Any = next(base for base in type(lock).__mro__ if base.__module__ in ("_thread", "threading"))
-    _note_lock(ctx, lock, base.__repr__(lock).startswith("<locked"), "RLock")  # `locked` is new in Python 3.14
+    _note_lock(ctx, lock, _is_held(lock), "RLock")
     return with_state(lock, state_of(lock, stdlib_objects.RLOCK_INTERNALS), initialized, base)
 
 
-@adapter("threading.Condition")
+@adapter("threading.Condition", in_forks=None)
 def reduce_condition(condition: Any, ctx: PackContext) -> Reduced:
     if id(condition) in ctx.state(noted_parts):
         ctx.state(noted_parts).add(id(stdlib_objects.inner_lock(condition)))
     return with_state(condition, stdlib_objects.without_waiters(condition))
 
 
-@adapter("threading.Event")
+@adapter("threading.Event", in_forks=None)
 def reduce_event(event: Any, ctx: PackContext) -> Reduced:
     reason = "Each process gets a copy, so a later `set` reaches no other."
     _note_copy(ctx, event, reason, "Event", stdlib_objects.inner_lock(event))
     return with_state(event, state_of(event))
 
 
-@adapter("threading.Semaphore")
+@adapter("threading.Semaphore", in_forks=None)
 def reduce_semaphore(semaphore: Any, ctx: PackContext) -> Reduced:
     (free, total), inner = stdlib_objects.permits(semaphore), stdlib_objects.inner_lock(semaphore)
     if free < total:
@@ -68,7 +74,7 @@ def reduce_semaphore(semaphore: Any, ctx: PackContext) -> Reduced:
     return with_state(semaphore, state_of(semaphore))
 
 
-@adapter("threading.Barrier")
+@adapter("threading.Barrier", in_forks=None)
 def reduce_barrier(barrier: Any, ctx: PackContext) -> Reduced:
     reason = "Each process gets a copy, which only its threads pass."
     _note_copy(ctx, barrier, reason, "Barrier", stdlib_objects.inner_lock(barrier))
@@ -78,7 +84,7 @@ def reduce_barrier(barrier: Any, ctx: PackContext) -> Reduced:
 _QUEUE = "Each process gets a copy, with the items now in it. What is put in later reaches no other process."
 
 
-@adapter("queue.Queue")
+@adapter("queue.Queue", in_forks=None)
 def reduce_queue(waiting: Any, ctx: PackContext) -> Reduced:
     parts = waiting.mutex, waiting.not_empty, waiting.not_full, waiting.all_tasks_done
     _note_copy(ctx, waiting, _QUEUE, "Queue", *parts)
@@ -88,7 +94,7 @@ def reduce_queue(waiting: Any, ctx: PackContext) -> Reduced:
     return with_state(waiting, state)
 
 
-@adapter("_queue.SimpleQueue")
+@adapter("_queue.SimpleQueue", in_forks=None)
 def reduce_simple_queue(waiting: Any, ctx: PackContext) -> Reduced:
     _note_copy(ctx, waiting, _QUEUE, "SimpleQueue")
     return finished_by(waiting, state_of(waiting), _fill_simple_queue, _peek(waiting))

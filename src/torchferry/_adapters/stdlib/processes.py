@@ -24,11 +24,13 @@ from torchferry._adapters._parts import (
 )
 from torchferry._adapters.stdlib.threads import START_THERE
 from torchferry._compat import multiprocessing_sync
-from torchferry._pickling import unpack_context
+from torchferry._pickling import registry, unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.remote import RemoteRef
 from torchferry._util.objects import module_of
+
+registry.defer("multiprocessing", "torchferry._dropins.channels")
 
 SHARED = "All processes use the same one."
 #: The attribute in which what has arrived refers to the original, so that it comes back as that.

@@ -219,7 +219,7 @@ def _fill_cursor(cursor: Any, state: Any) -> None:
     restore(cursor, own)
 
 
-@adapter("sqlite3.Row")
+@adapter("sqlite3.Row", in_forks=None)
 def reduce_row(row: Any, ctx: PackContext) -> Reduced:
     names = tuple(row.keys())
     return type(row), (ctx.state(_descriptions).setdefault(names, Call(_describing, names)), tuple(row))

@@ -9,6 +9,7 @@ from typing import Any
 
 from torchferry._adapters._parts import check_inner, initialized, known_layout, note, state_of, with_state
 from torchferry._adapters.stdlib import files
+from torchferry._adapters.stdlib.files import is_tied_to_process
 from torchferry._compat import raw_memory
 from torchferry._pickling.pack_context import PackContext, Reduced
 from torchferry._pickling.registry import adapter
@@ -17,7 +18,7 @@ _CHUNK = 1 << 20
 _DIALECT = "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace strict"
 
 
-@adapter("_io.TextIOWrapper")
+@adapter("_io.TextIOWrapper", in_forks=is_tied_to_process)
 @known_layout()
 def reduce_text(file: Any, ctx: PackContext) -> Reduced:
     if found := files.standard_stream(file, ctx):
@@ -68,13 +69,15 @@ def _step_back(file: Any, unread: int, newline: str | None) -> None:
         io.TextIOWrapper.read(file, min(left, _CHUNK))
 
 
-@adapter("codecs.StreamReaderWriter", "codecs.StreamReader", "codecs.StreamWriter", "codecs.StreamRecoder")
+@adapter(
+    "codecs.StreamReaderWriter", "codecs.StreamReader", "codecs.StreamWriter", "codecs.StreamRecoder", in_forks=None
+)
 def reduce_codec_stream(stream: object, ctx: PackContext) -> Reduced:
     """What `codecs.open` returns. It refuses only because its file would, and keeps all its state in attributes."""
     return with_state(stream, state_of(stream))
 
 
-@adapter("_csv.Dialect")
+@adapter("_csv.Dialect", in_forks=None)
 def reduce_dialect(dialect: Any, ctx: PackContext) -> Reduced:
     return _make_dialect, ({name: getattr(dialect, name) for name in _DIALECT.split()},)
 
@@ -83,7 +86,7 @@ def _make_dialect(options: dict[str, Any]) -> object:
     return csv.reader((), **options).dialect
 
 
-@adapter("_csv.reader")
+@adapter("_csv.reader", in_forks=None)
 def reduce_csv_reader(reader: Any, ctx: PackContext) -> Reduced:
     lines = next(part for part in gc.get_referents(reader) if hasattr(type(part), "__next__"))
     if reader.line_num:
@@ -91,7 +94,7 @@ def reduce_csv_reader(reader: Any, ctx: PackContext) -> Reduced:
     return csv.reader, (lines, reader.dialect)
 
 
-@adapter("_csv.writer")
+@adapter("_csv.writer", in_forks=None)
 def reduce_csv_writer(writer: Any, ctx: PackContext) -> Reduced:
     write = next(part for part in gc.get_referents(writer) if callable(part) and not isinstance(part, type))
     return _make_csv_writer, (write, writer.dialect)

@@ -7,9 +7,9 @@ import sys
 import threading
 from typing import Any
 
+from torchferry._adapters import trial
 from torchferry._adapters._parts import do_nothing, initialized, note, restore, state_of, uninitialized, with_state
 from torchferry._compat import stdlib_objects
-from torchferry._pickling import names, packing
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import attribute_state
@@ -40,7 +40,7 @@ def _make_thread(cls: type, finished: bool) -> object:
 _on_trial = contextvars.ContextVar("on_trial", default=False)
 
 
-@adapter("_thread._local")
+@adapter("_thread._local", in_forks=None)
 def reduce_local(local: Any, ctx: PackContext) -> Reduced:
     """The thread that unpacks it gets the values of the thread that packs it, unless those cannot cross.
 
@@ -51,7 +51,7 @@ def reduce_local(local: Any, ctx: PackContext) -> Reduced:
         values = dict(local.__dict__)
         token = _on_trial.set(True)
         try:
-            if values and not packing.Attempt(ctx.route, ctx.state(names.Names).script).crosses(values):
+            if values and not trial.crosses(values, ctx.route):
                 reason = (
                     f"This thread's values ({', '.join(values)}) cannot cross. It arrives as a new thread finds it."
                 )

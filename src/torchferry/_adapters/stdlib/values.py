@@ -14,13 +14,14 @@ import sys
 from typing import Any
 
 from torchferry._adapters._parts import finished_by, state_of, with_state
-from torchferry._pickling import names, ownership, unpack_context
+from torchferry._graph import ownership
+from torchferry._pickling import names, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import module_of
 
 
-@adapter("_struct.Struct", "builtins.Struct")
+@adapter("_struct.Struct", "builtins.Struct", in_forks=None)
 def reduce_struct(layout: struct.Struct, ctx: PackContext) -> Reduced:
     return with_state(layout, state_of(layout), _make_struct, layout.format)
 
@@ -32,7 +33,7 @@ def _make_struct(cls: Any, format: str) -> object:
     return layout
 
 
-@adapter("re.Match")
+@adapter("re.Match", in_forks=None)
 def reduce_match(match: re.Match[Any], ctx: PackContext) -> Reduced:
     found = match.re, match.string, match.pos, match.endpos, match.regs
     _match_again(*found)  # in a string that has been changed since, it is not there
@@ -47,7 +48,7 @@ def _match_again(pattern: re.Pattern[Any], *found: Any) -> re.Match[Any]:
     raise Refusal("unsupported", "The text that it matched has changed.", "send `match.groups()`")
 
 
-@adapter("json.decoder.JSONDecoder")
+@adapter("json.decoder.JSONDecoder", in_forks=None)
 def reduce_json_decoder(decoder: Any, ctx: PackContext) -> Reduced:
     """Its scanner is compiled from its other attributes."""
     if type(vars(decoder).get("scan_once")) is not vars(json.scanner)["c_make_scanner"]:
@@ -59,12 +60,12 @@ def _add_scanner(decoder: Any) -> None:
     decoder.scan_once = json.scanner.make_scanner(decoder)
 
 
-@adapter("codecs.CodecInfo")
+@adapter("codecs.CodecInfo", in_forks=None)
 def reduce_codec(codec: codecs.CodecInfo, ctx: PackContext) -> Reduced:
     return codecs.lookup, (codec.name,)
 
 
-@adapter("functools.KeyWrapper")
+@adapter("functools.KeyWrapper", in_forks=None)
 def reduce_sort_key(key: Any, ctx: PackContext) -> Reduced:
     compare, *wrapped = (part for part in gc.get_referents(key) if part is not type(key))
     return _make_sort_key, (compare, *wrapped)
@@ -75,7 +76,7 @@ def _make_sort_key(compare: Any, *wrapped: object) -> object:
     return key(*wrapped) if wrapped else key
 
 
-@adapter("itertools.count")
+@adapter("itertools.count", in_forks=None)
 def reduce_count(counter: Any, ctx: PackContext) -> Reduced:
     """Python 3.14 no longer pickles it, and 3.12 warns of that. Its `repr` is the call that makes it."""
     try:
@@ -85,12 +86,12 @@ def reduce_count(counter: Any, ctx: PackContext) -> Reduced:
     return with_state(counter, state_of(counter), itertools.count.__new__, *arguments)
 
 
-@adapter("random.SystemRandom")
+@adapter("random.SystemRandom", in_forks=None)
 def reduce_system_random(generator: Any, ctx: PackContext) -> Reduced:
     return with_state(generator, state_of(generator))
 
 
-@adapter("os._Environ", "sys.version_info", "sys.flags", "sys.float_info")
+@adapter("os._Environ", "sys.version_info", "sys.flags", "sys.float_info", in_forks=None)
 def reduce_process_value(value: object, ctx: PackContext) -> Reduced:
     """A copy of `os.environ` would set variables, but not see those that others set."""
     module = module_of(type(value))
@@ -98,7 +99,7 @@ def reduce_process_value(value: object, ctx: PackContext) -> Reduced:
     return NotImplemented if name is None else (names.load, (module, name))
 
 
-@adapter("posix.DirEntry", "nt.DirEntry")
+@adapter("posix.DirEntry", "nt.DirEntry", in_forks=None)
 def reduce_directory_entry(entry: Any, ctx: PackContext) -> Reduced:
     """Only `os.scandir` makes them, so the receiver lists each folder once."""
     folder = entry.path[: -len(entry.name)]
@@ -117,7 +118,7 @@ def _find_entry(folder: object, name: object) -> object:
     return unpack_context.current().prelude["scandir", folder][name]
 
 
-@adapter("_contextvars.ContextVar")
+@adapter("_contextvars.ContextVar", in_forks=None)
 def reduce_context_variable(variable: contextvars.ContextVar[Any], ctx: PackContext) -> Reduced:
     """One that a module holds must arrive as that module's, or the module's code would not see what is set in it."""
     known = ctx.state(names.Names)
@@ -154,7 +155,7 @@ def _set(variable: contextvars.ContextVar[object], value: list[object]) -> None:
         variable.set(value[0])
 
 
-@adapter("_contextvars.Context")
+@adapter("_contextvars.Context", in_forks=None)
 def reduce_context(context: contextvars.Context, ctx: PackContext) -> Reduced:
     return filled(contextvars.Context, (), _fill_context, list(context.items()))
 

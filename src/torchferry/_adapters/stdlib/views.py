@@ -17,13 +17,13 @@ def _viewed(view: object) -> Any:
     return gc.get_referents(view)[-1]
 
 
-@adapter("builtins.dict_keys", "builtins.dict_values", "builtins.dict_items")
+@adapter("builtins.dict_keys", "builtins.dict_values", "builtins.dict_items", in_forks=None)
 def reduce_dict_view(view: object, ctx: PackContext) -> Reduced:
     kind, _, method = type(view).__name__.partition("_")
     return getattr(collections.OrderedDict if kind == "odict" else dict, method), (_viewed(view),)
 
 
-@adapter("builtins.mappingproxy")
+@adapter("builtins.mappingproxy", in_forks=None)
 def reduce_mapping_proxy(proxy: object, ctx: PackContext) -> Reduced:
     mapping = _viewed(proxy)
     if type(mapping) is dict and "__doc__" in mapping:  # every class has one
@@ -37,7 +37,7 @@ def _make_mapping_proxy(mapping: Any) -> object:
     return types.MappingProxyType(mapping)
 
 
-@adapter("builtins.memoryview")
+@adapter("builtins.memoryview", in_forks=None)
 def reduce_memoryview(view: Any, ctx: PackContext) -> Reduced:
     try:
         owner = view.obj
@@ -80,6 +80,6 @@ def _make_part(
     return dense.cast(format, (len(dense) // row, *shape[1:]))[:: strides[0] // row]
 
 
-@adapter("_io._BytesIOBuffer")
+@adapter("_io._BytesIOBuffer", in_forks=None)
 def reduce_bytes_io_buffer(buffer: object, ctx: PackContext) -> Reduced:
     return io.BytesIO.getbuffer, (_viewed(buffer),)

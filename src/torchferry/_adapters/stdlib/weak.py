@@ -65,7 +65,7 @@ class _DeadTarget:
         pass
 
 
-@adapter("weakref.ReferenceType", "builtins.weakref")  # the second is its name in Python 3.10
+@adapter("weakref.ReferenceType", "builtins.weakref", in_forks=None)  # the second is its name in Python 3.10
 def reduce_reference(reference: Any, ctx: PackContext) -> Reduced:
     if isinstance(reference, weakref.WeakMethod):  # its own internals are callbacks
         ctx.state(noted_parts).update((id(reference), id(stdlib_objects.function_reference(reference))))
@@ -80,7 +80,7 @@ def _make_reference(cls: Any, target: object) -> object:
     return weakref.ref.__new__(cls, target, _KeepAlive(target))
 
 
-@adapter("torch.utils.weak.WeakIdRef")
+@adapter("torch.utils.weak.WeakIdRef", in_forks=None)
 def reduce_identity_reference(reference: Any, ctx: PackContext) -> Reduced:
     """It remembers the address of its target, so its constructor must run."""
     return _make_identity_reference, (type(reference), weakref.ref.__call__(reference))
@@ -95,7 +95,9 @@ class _Unwrap:
         return target
 
 
-@adapter("weakref.ProxyType", "weakref.CallableProxyType", "builtins.weakproxy", "builtins.weakcallableproxy")
+@adapter(
+    "weakref.ProxyType", "weakref.CallableProxyType", "builtins.weakproxy", "builtins.weakcallableproxy", in_forks=None
+)
 def reduce_proxy(proxy: Any, ctx: PackContext) -> Reduced:
     try:
         # A proxy hands its bare target to an operator. This way round, no code of the target's runs.
@@ -117,7 +119,7 @@ _CONTAINERS = (
 )
 
 
-@adapter(*_CONTAINERS)
+@adapter(*_CONTAINERS, in_forks=None)
 def reduce_container(container: Any, ctx: PackContext) -> Reduced:
     cls = type(container)
     base: Any = next(base for base in cls.__mro__ if f"{module_of(base)}.{base.__name__}" in _CONTAINERS)
@@ -138,7 +140,7 @@ def _fill_container(container: Any, contents: tuple[Any, State, list[Any]]) -> N
             base.__setitem__(container, key, value)
 
 
-@adapter("weakref.finalize")
+@adapter("weakref.finalize", in_forks=None)
 def reduce_finalizer(finalizer: Any, ctx: PackContext) -> Reduced:
     """One that is not in the registry is dead. Alive, it would delete the sender's files when the worker ends."""
     if finalizer.alive:

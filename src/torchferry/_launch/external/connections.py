@@ -11,7 +11,7 @@ import pickle
 import socket
 from typing import Any
 
-from torchferry._transport import signing
+from torchferry._sending import signing
 from torchferry._workers import ipc
 
 #: The seconds that a peer gets for each line of the greeting.

@@ -22,9 +22,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchferry._context import RankInfo
-from torchferry._launch import events, failures, stacks, supervisor
+from torchferry._launch import events, failures, supervisor
 from torchferry._launch.external import connections, rendezvous
-from torchferry._transport import signing
+from torchferry._sending import signing
+from torchferry._util.user_warnings import named_ranks
 from torchferry._workers import handle, ipc
 
 _TIME_TO_ANSWER = 2.5
@@ -106,12 +107,12 @@ class Coordinator(threading.Thread):
             while absent := [rank for rank in range(1, self._size) if rank not in self._connections]:
                 waited = time.monotonic() - began
                 if waited > patience:
-                    raise failures.RankTimeout(f"{stacks.named(absent)} did not come in {patience:g} s. {EVERY_RANK}")
+                    raise failures.RankTimeout(f"{named_ranks(absent)} did not come in {patience:g} s. {EVERY_RANK}")
                 if waited > refused + connections.PATIENCE:
-                    raise failures.RankError(f"{stacks.named(absent)} came with another key. {signing.ADVICE}")
+                    raise failures.RankError(f"{named_ranks(absent)} came with another key. {signing.ADVICE}")
                 if waited > supervisor.PATIENCE and not has_warned:
                     has_warned = True
-                    print(f"torchferry: still waiting for {stacks.named(absent)}. {EVERY_RANK}", file=sys.stderr)
+                    print(f"torchferry: still waiting for {named_ranks(absent)}. {EVERY_RANK}", file=sys.stderr)
                 try:
                     with listener.accept()[0] as peer:
                         hello = (connection := connections.admit(peer)).recv()

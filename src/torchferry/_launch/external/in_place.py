@@ -10,15 +10,17 @@ import torch
 from torchferry import _context
 from torchferry._compat import sharding
 from torchferry._devices import rng
+from torchferry._graph.edges import LinkWalk
+from torchferry._graph.tensors import is_dense
 from torchferry._launch import failures, rescue, stopping
 from torchferry._launch.external import session, trials
 from torchferry._launch.task import Observations, Outcome, Task
 from torchferry._pickling.pack_context import Reduced, Route
-from torchferry._transport import collectives
+from torchferry._sending import collectives
 from torchferry._writeback import placement, transfer, weights
 from torchferry._writeback.inventory import Inventory, Outline
-from torchferry._writeback.links import LinkWalk, Reader, Scope
-from torchferry._writeback.snapshot import Snapshot
+from torchferry._writeback.links import Reader, Scope
+from torchferry._writeback.snapshot import CallSnapshot
 
 
 class _Offer(NamedTuple):
@@ -47,7 +49,7 @@ def run(
     if task.scope is not None and not transfer.is_needed(own):
         task.scope = None
     stateful = sorted(own.stateful(), key=own.walk.path)  # a set of modules has another order in each process
-    tensors = list(filter(placement.is_dense, placement.tensors(stateful)))
+    tensors = list(filter(is_dense, placement.tensors(stateful)))
     # What the script has sharded itself has no whole to return to, so each rank keeps what it has done to its part.
     if keeps_changes := task.scope is not None and any(map(sharding.is_dtensor, placement.tensors(stateful))):
         task.scope = task.advice = None
@@ -63,7 +65,7 @@ def run(
                 )
             task.scope = None
         trials.check([each.trials for each in joined.offers])
-        snapshot, random_state, state = Snapshot(own, undoable=True), rng.GlobalState.capture(), b""
+        snapshot, random_state, state = CallSnapshot(own, undoable=True), rng.GlobalState.capture(), b""
         sender, has_begun = transfer.Sender(roots, task.scope, snapshot if task.scope else None), False
 
         def pack(outcome: Outcome, substitutes: Mapping[int, Reduced]) -> tuple[bool, bytes, Observations | None]:
@@ -115,7 +117,7 @@ def _offer(task: Task, own: Inventory, tensors: list[torch.Tensor], running: lis
 
 
 def _rescue(
-    joined: session.Session, snapshot: Snapshot, rescued: Callable[[bool], bytes] | None, error: BaseException
+    joined: session.Session, snapshot: CallSnapshot, rescued: Callable[[bool], bytes] | None, error: BaseException
 ) -> None:
     """Gives every rank the last whole step. If one has died, each of the others keeps its own."""
     own, rank, state = snapshot.inventory, _context.rank(), b""

@@ -22,7 +22,7 @@ from torchferry._context import RankInfo
 from torchferry._devices import accelerator
 from torchferry._launch import events, failures, groups, integrations, stopping, supervisor
 from torchferry._launch.external import client, coordinator, rendezvous, settings
-from torchferry._transport import collectives, signing
+from torchferry._sending import collectives, signing
 
 T = TypeVar("T")
 

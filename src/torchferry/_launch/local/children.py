@@ -11,7 +11,7 @@ from typing import Any
 
 from torchferry._launch import debugging, events, failures, groups, stacks, stopping
 from torchferry._launch.local import requests
-from torchferry._transport import checked
+from torchferry._sending import checked
 from torchferry._util import interrupts
 from torchferry._workers import handle, ipc
 from torchferry._workers.dispatcher import Dispatcher

@@ -6,7 +6,7 @@ import datetime
 from torchferry._launch import debugging
 from torchferry._launch.task import InternalTask, Task
 from torchferry._workers.link import Command
-from torchferry._workers.state import ProcessState
+from torchferry._workers.process_state import ProcessState
 
 
 @dataclasses.dataclass(slots=True)

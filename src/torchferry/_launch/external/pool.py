@@ -1,0 +1,155 @@
+"""`Ranks` under torchrun or `srun`, where every rank is its own caller and keeps its own values."""
+
+import contextlib
+import copy
+import datetime
+import functools
+import itertools
+import os
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from torchferry import _context
+from torchferry._graph import edges, replacing, search
+from torchferry._launch import failures, regrouping, table
+from torchferry._launch.external import in_place
+from torchferry._launch.keep import handles, kept
+from torchferry._launch.map import item_copies, items
+from torchferry._launch.task import Task
+from torchferry._pickling import pickler
+from torchferry._pickling.pack_context import Route
+from torchferry._sending import checked
+from torchferry._state.destination import Destination
+from torchferry._workers.errors import CapturedError
+
+#: How many items of a `map` each rank takes between two exchanges of results.
+_ITEMS_AT_ONCE = 256
+
+
+class RanksInPlace:
+    def __init__(self, here: _context.RankInfo, devices: Sequence[torch.device], backend: str) -> None:
+        self._here, self._device, self._backend = here, devices[here.local_rank], backend
+        self.size, self.destination = here.world_size, Destination()
+        self.records: dict[int, handles.KeptRecord] = {}
+        #: Those of the last call, which kept values may hold. Each call has new ones.
+        self._groups: dict[str, regrouping.KnownGroup] = {}
+
+    def call(
+        self,
+        task: Task,
+        names: checked.Roots,
+        *,
+        timeout: float | None,
+        group_timeout: datetime.timedelta | None,
+        is_last: bool,
+    ) -> list[Any]:
+        if not is_last:
+            vars(task)["run"] = functools.partial(self._run, task, task.run)
+        try:
+            models = getattr(task, "models", [])
+            return in_place.run(task, models, self._here, self._device, self._backend, timeout, group_timeout)
+        finally:
+            vars(task).pop("run", None)
+            for number, description in ({} if is_last else kept.here().finish_call()).items():
+                self.records[number].type_name = description.type_name
+
+    def _run(self, task: Task, run: Callable[[], object]) -> object:
+        if self._groups and all(each.group is not dist.group.WORLD for each in self._groups.values()):
+            regrouping.restore(self._groups)
+        try:
+            with self._handles_replaced(task):
+                return run()
+        finally:
+            self._groups = regrouping.describe() if self.records else {}
+
+    @contextlib.contextmanager
+    def _handles_replaced(self, task: Task) -> Iterator[None]:
+        """Nothing is pickled, so each handle gives way to its value where it is, until the call ends."""
+        reached = search.Search(edges.with_code).add([vars(task)] if self.records else []).objects.values()
+        values: dict[int, object] = {}
+        for obj in reached:
+            if isinstance(obj, handles.Handle):
+                if (record := handles.record_of(obj)).destination is not self.destination:
+                    raise ValueError(f"{obj} stands for its value only in the calls of the Ranks that keeps it.")
+                values[id(obj)] = kept.find(record.number)
+        with contextlib.ExitStack() as undo:
+            replacing.replace(reached, values, undo)
+            yield
+
+    def map(self, run: Callable[..., Any], fn: Any, source: Iterator[Any], args: tuple[object, ...]) -> Iterator[Any]:
+        """The ranks take turns, since each reads all the items and gets all the results."""
+        for first in itertools.count(0, step := _ITEMS_AT_ONCE * self.size):
+            block, failure = self._read(itertools.islice(source, step))
+            by_rank = run(_map_block, fn, args, first, block.copy, write_back=False) if block else []
+            for at in range(len(block)):
+                if type(result := by_rank[at % self.size][at // self.size]) is _FailedItem:
+                    failures.add_note(
+                        error := result.raised.rebuild(), f"It was for item {first + at} of the map: {result.item}"
+                    )
+                    raise error
+                yield result
+            if failure is not None:
+                raise failure
+            if not block:
+                return
+
+    def _read(self, source: Iterator[Any]) -> tuple[list[Any], Exception | None]:
+        """Each of this rank's items as it is when it is read, and what the source has raised after them."""
+        block = []
+        try:
+            for at, item in enumerate(source):
+                block.append(_own_copy(item) if at % self.size == self._here.rank else None)
+        except Exception as error:
+            return block, error
+        return block, None
+
+    def processes(self) -> dict[int, Any]:
+        return {}
+
+    def catch_up(self) -> None:
+        """A rank that dies takes its caller with it, so there is never any news."""
+
+    def release(self, numbers: list[int]) -> None:
+        kept.here().release(number for number in numbers if self.records.pop(number, None))
+
+    def rows(self) -> list[table.Row]:
+        return [table.row(self._here.rank, self._device, os.getpid(), [r.type_name for r in self.records.values()])]
+
+    def close(self) -> None:
+        self._groups = {}
+        if self.records:
+            self.release(list(self.records))
+
+
+class _FailedItem(NamedTuple):
+    raised: CapturedError
+    item: str
+
+
+def _own_copy(item: Any) -> Any:
+    with contextlib.suppress(item_copies.NotCopied):
+        return item_copies.shown(item_copies.private_copy(item))
+    with contextlib.suppress(Exception):
+        return copy.deepcopy(item)
+    return item
+
+
+def _map_block(fn: Any, args: tuple[object, ...], first: int, block: Callable[[], list[Any]]) -> list[Any]:
+    """The results of this rank's items, up to the first that fails."""
+    loop, results = items.ItemLoop(fn, args, torch.initial_seed(), None), []
+    try:
+        for index, item in itertools.islice(enumerate(block(), first), _context.rank(), None, _context.world_size()):
+            try:
+                result, is_detached = loop.run(index, item)
+                if pickler.dumps_plain(result) is None:
+                    checked.pack_bytes(result, Route.EXTERNAL_RESULT, functools.partial(dict, result=result))
+                results.append(result if is_detached else _own_copy(result))
+            except Exception as error:
+                return [*results, _FailedItem(CapturedError.capture(error), reprlib.repr(item))]
+    finally:
+        loop.restore()  # these are the caller's own objects
+    return results

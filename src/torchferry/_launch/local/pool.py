@@ -1,0 +1,352 @@
+"""A rank for each device, as workers of this process. `Ranks`, `launch` and the integrations are built on this."""
+
+import contextlib
+import datetime
+import errno
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torchferry import _context
+from torchferry._diagnosis import CrossingError
+from torchferry._launch import debugging, display, events, failures, groups, rescue, supervisor, table
+from torchferry._launch.keep import handles
+from torchferry._launch.local import requests, starting
+from torchferry._launch.local.children import Child, Children
+from torchferry._launch.local.rank_main import RankRole
+from torchferry._launch.local.rendezvous import Rendezvous
+from torchferry._launch.task import Task
+from torchferry._pickling import memory_file, tensors
+from torchferry._pickling.pack_context import Route
+from torchferry._pickling.packing import Payload
+from torchferry._sending import checked
+from torchferry._state.destination import Destination
+from torchferry._util import interrupts
+from torchferry._workers import late_imports, output, process, process_state, start, threads
+from torchferry._writeback import transfer
+from torchferry._writeback.inventory import Inventory
+from torchferry._writeback.links import Scope
+
+#: How many launches may run inside one another. A function that launches itself would otherwise fill the machine.
+MAX_NESTING = 3
+
+
+def run(
+    task: Task,
+    names: checked.Roots,
+    devices: Sequence[torch.device],
+    backend: str,
+    *,
+    unsendable: checked.Unsendable = "error",
+    group_timeout: datetime.timedelta | None = None,
+) -> list[Any]:
+    """One call in new ranks, which do not outlive it."""
+    with contextlib.closing(LocalRanks(devices, backend, unsendable)) as ranks:
+        return ranks.call(task, names, group_timeout=group_timeout, is_last=True)
+
+
+class LocalRanks:
+    """The processes start with the first call, so that what cannot be sent is named before any exists."""
+
+    def __init__(self, devices: Sequence[torch.device], backend: str, unsendable: checked.Unsendable) -> None:
+        groups.check_backend(backend)
+        self.devices, self._backend, self._unsendable = devices, backend, unsendable
+        self.size, self.destination = len(devices), Destination()
+        #: The kept values, by the number of their handle.
+        self.records: dict[int, handles.KeptRecord] = {}
+        self._children: Children | None = None
+        self._rendezvous: Rendezvous | None = None
+        self._resources = contextlib.ExitStack()
+        self._numbers, self._generations = itertools.count(), itertools.count(1)
+        self._fingerprint: object = None
+        #: The rank that has taken the most optimizer steps in a failed call, if the ranks differ in that.
+        self._furthest: int | None = None
+        #: For each rank that has a task of its own: whom to tell how that has ended.
+        self._submitted: dict[int, Callable[[Any], object]] = {}
+        #: The id of the last error, the rank that holds its frames, and the number of that request.
+        self._failed: tuple[int, int, int] | None = None
+
+    @property
+    def children(self) -> Children:
+        if self._children is None:
+            self._children = Children(self._note_status)
+            self._resources.callback(self._children.close)
+        return self._children
+
+    def processes(self) -> dict[int, Child]:
+        return {} if self._children is None else dict(self._children.by_rank)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def call(
+        self,
+        task: Task,
+        names: checked.Roots,
+        *,
+        timeout: float | None = None,
+        group_timeout: datetime.timedelta | None = None,
+        is_last: bool = False,
+    ) -> list[Any]:
+        """Returns each rank's result, and writes back. `names` starts the path to anything that cannot be sent."""
+        size = len(self.devices)
+        self._get_ready()
+        inventory = None if task.scope is None else Inventory.take(task.roots(), task.scope)
+        if inventory is not None and not transfer.is_needed(inventory):
+            task.scope = inventory = None
+        sent, receiver = (task, inventory and inventory.outline), transfer.Receiver(inventory)
+        with (
+            _descriptors_explained(size),
+            contextlib.closing(self.pack(sent, names, is_last=is_last, copies=task.unpacks_again)) as payload,
+        ):
+            arriving = functools.partial(tensors.arriving_on, tensors.home(payload.ctx, self.devices[0]))
+            try:
+                number = next(self._numbers)
+                self._send_to_all(
+                    payload, requests.Request(number, payload.data, is_last, task.unpacks_again, group_timeout)
+                )
+                verdict = supervisor.Supervisor(self.children, size, timeout, self.children.turns.clock).run()
+            except BaseException as error:
+                is_interrupt = isinstance(error, KeyboardInterrupt)
+                if not is_last or (is_interrupt and task.scope):
+                    self.children.stop(at_one_step=is_interrupt)
+                    self._compare_steps(error)
+                if is_interrupt and task.scope and self.processes():
+                    self._rescue(task.scope, receiver, arriving, error)
+                raise
+            if not verdict.has_failed:
+                # If they were to end, they have by now, and their devices' memory is free for their results.
+                with receiver.receiving(), arriving():
+                    states, results, observations = zip(*map(self.children.unpack, range(size)), strict=True)
+                withheld = receiver.finish(states, list(results))
+            else:
+                if task.scope or not is_last:
+                    self.children.stop(at_one_step=task.scope is not None)
+                notes = Exception()
+                if task.scope and not any(getattr(each, "while_unpacking", 0) for each in verdict.failures.values()):
+                    self._rescue(task.scope, receiver, arriving, notes)
+                if is_last:
+                    self.close()  # while the payload still answers for what stayed here
+        if verdict.has_failed:
+            raise failures.with_notes_of(notes, self.blame(verdict, sent, names))
+        late_imports.remember(observations[0].imported)
+        task.review(observations, withheld)
+        return list(results)
+
+    def _rescue(
+        self, scope: Scope, receiver: transfer.Receiver, arriving: Callable[[], Any], error: BaseException
+    ) -> None:
+        """Writes back the last whole step of a call that has been stopped, or says in a note why not."""
+        children, standings = self.children, self.children.standings()
+        # A rank that has returned has sent its changes only if it is the first.
+        offered = {n: each for n, each in standings.items() if n == 0 or not children.by_rank[n].has_returned}
+        if (source := rescue.choose_source(offered, scope, error)) is not None:
+            children.fetch_states(source)
+
+            def unpack() -> dict[int, transfer.FinalState]:
+                with arriving():
+                    return {n: children.unpack(n).state for n in standings if children.by_rank[n].outcome}
+
+            rescue.apply(receiver, unpack, standings, source, error)
+
+    def catch_up(self) -> None:
+        """Lets submitted tasks finish, and learns of the ranks that have died since the last call."""
+        if self._children is not None:
+            self.collect(0)
+            while self._submitted:
+                self.collect(None)
+            self.children.remove_ended()
+
+    def _get_ready(self) -> None:
+        self.catch_up()
+        running = len(self.processes())
+        self.destination.has_running, self.destination.has_new = running > 0, running < len(self.devices)
+        if self.destination.has_new:
+            process.refuse_while_running_main()
+            if _context.process.launch_depth >= MAX_NESTING:
+                raise RuntimeError(
+                    f"Launches may be nested {MAX_NESTING} deep, and no more. Does the function launch itself?"
+                )
+
+    def pack(self, sent: object, names: checked.Roots, *, is_last: bool = False, copies: bool = False) -> Payload:
+        obstacle = _already_running if self.destination.has_running else start.fork_obstacle()
+        options: Any = {"unsendable": self._unsendable, "fork_obstacle": obstacle, "inline": True}
+        pickled = functools.partial(checked.pack, sent, Route.LAUNCH, names, **options)
+        with contextlib.nullcontext() if is_last else self.destination.addressed():
+            if self.destination.has_running:
+                payload = pickled()
+            else:
+                payload = starting.pack(sent, names, self._unsendable, pickled, copies=copies)
+        try:
+            handles.check_used(payload.ctx)
+        except BaseException:
+            payload.close()
+            raise
+        return payload
+
+    def _send_to_all(self, payload: Payload, request: requests.Request) -> None:
+        children, is_last = self.children, request.is_last
+        if children.is_group_broken:
+            furthest = None if self.destination.has_new else self._furthest
+            request.group = requests.GroupChange(next(self._generations), bool(self.records), furthest)
+        children.ranks_exit, children.is_collective, children.is_group_broken = is_last, True, False
+        running, descriptors, self._furthest = self.processes(), payload.descriptors, None
+        children.news.clear()
+        if self.destination.has_new:
+            try:
+                with contextlib.nullcontext() if is_last else self.destination.addressed():
+                    self._start(payload, request)
+            except BaseException:
+                children.is_group_broken = True
+                raise
+        if not is_last and self._fingerprint != (fingerprint := process_state.fingerprint()):
+            self._fingerprint = fingerprint
+            if running:
+                request.state = process_state.ProcessState()
+                descriptors = [*request.state.stream_descriptors(), *descriptors]
+        output.flush()  # so that what the caller has printed comes first
+        with interrupts.Postponed():
+            for number, child in running.items():
+                child.begin(request)
+                child.send(request, descriptors)
+                children.news.append((number, events.Ready()))
+        held = [] if is_last else payload.ctx.held()
+        for child in children.by_rank.values():
+            child.held = held
+        payload.sent()
+
+    def _start(self, payload: Payload, request: requests.Request) -> None:
+        if self._rendezvous is None:
+            self._rendezvous = Rendezvous.open(self._backend, request.group_timeout, self._resources)
+        size, depth = len(self.devices), _context.process.launch_depth + 1
+        shared = self._rendezvous, threads.threads_for(size), depth, supervisor.pulse()
+        roles, pipes = [], []
+        with contextlib.ExitStack() as far_ends, contextlib.ExitStack() as near_ends:
+            for number in sorted(set(range(size)) - self.children.by_rank.keys()):
+                near_ends.callback(os.close, stack_file := memory_file.anonymous_file())
+                far, near = os.pipe()
+                far_ends.callback(os.close, far)
+                near_ends.callback(os.close, near)
+                identity = process.ProcessIdentity.of(process.WorkerProcess(name=f"Rank-{number}", daemon=False))
+                info = _context.RankInfo(number, number, size, size, str(self.devices[number]))
+                roles.append(RankRole(identity, info, *shared, stack_file, far, display.has_cells(), request))
+                pipes.append(near)
+            workers = start.start_workers(payload, roles, self.children.dispatcher)
+            for role, worker, pipe in zip(roles, workers, pipes, strict=True):
+                self.children.by_rank[role.info.rank] = Child(worker, role.stack_file, pipe, request.number)
+            near_ends.pop_all()
+
+    def idle(self) -> list[int]:
+        return [number for number in self.children.alive() if number not in self._submitted]
+
+    def submit(self, rank: int, work: Payload | Task, on_end: Callable[[Any], object]) -> int:
+        """Gives an idle rank a task of its own, and returns its size. `collect` tells `on_end` how it has ended."""
+        child, self.children.is_collective = self.children.by_rank[rank], False
+        request = requests.Request(next(self._numbers), work if isinstance(work, Task) else work.data)
+        with interrupts.Postponed():
+            child.begin(request)
+            self._submitted[rank] = on_end
+            size = child.send(request, [] if isinstance(work, Task) else work.descriptors)
+        if isinstance(work, Payload):
+            child.held = work.ctx.held()
+            return checked.Received(work.data, work.descriptors).size()
+        return size
+
+    def collect(self, timeout: float | None) -> None:
+        try:
+            self.children.serve(0 if self.children.news else timeout)
+            self._pass_on_news()
+        except BaseException:
+            self.stop_submitted()
+            raise
+
+    def stop_submitted(self) -> None:
+        try:
+            self.children.stop(at_one_step=False)
+        finally:
+            self._pass_on_news()
+
+    def _pass_on_news(self) -> None:
+        while self.children.news:
+            with interrupts.Postponed():  # or the next call would wait for news that has been lost
+                rank, event = self.children.news.pop(0)
+                if rank in self._submitted and not isinstance(event, (events.Ready, events.Position)):
+                    self._submitted.pop(rank)(event)
+
+    def debug(self, rank: int, request: int) -> None:
+        self.catch_up()
+        if rank not in self.processes():
+            raise RuntimeError(debugging.FRAME_IS_GONE)
+        ends: list[events.Event] = []
+        self.submit(rank, requests.PostMortem(request), ends.append)
+        self.catch_up()
+        if isinstance(ends[0], events.Failed):
+            raise ends[0].raised.rebuild()
+
+    def release(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self.records.pop(number, None)
+        with interrupts.Postponed():
+            for child in self.processes().values():
+                child.send(requests.Release(numbers))
+
+    def _note_status(self, status: events.Status) -> None:
+        for number in status.kept.keys() & self.records.keys():
+            self.records[number].update(status.kept[number])
+
+    def blame(self, verdict: failures.Verdict, sent: object = None, names: checked.Roots = dict) -> BaseException:
+        def exception(rank: int, failure: events.Failed) -> BaseException:
+            error = failure.raised.rebuild()
+            if failure.while_unpacking and isinstance(error, CrossingError) and sent is not None:
+                with self.destination.addressed() if self.processes() else contextlib.nullcontext():
+                    return checked.explain_unpacking(error, sent, Route.LAUNCH, names)
+            return error
+
+        rank, error = verdict.blame(exception)
+        has_frames = isinstance(verdict.failures.get(rank), events.Failed) or verdict.overdue
+        self._failed = (id(error), rank, self.processes()[rank].request) if has_frames and self.processes() else None
+        if self._children is not None and self.children.is_collective:
+            self._compare_steps(error)
+        debugging.attach(error)
+        return error
+
+    def place_of(self, error: BaseException) -> tuple[int, int] | None:
+        """The rank that holds the frames of an error, and the number of the request that raised it."""
+        return self._failed[1:] if self._failed and self._failed[0] == id(error) else None
+
+    def rows(self) -> list[table.Row]:
+        pids = {number: child.worker.pid for number, child in self.processes().items() if not child.has_ended}
+        return [
+            table.row(n, device, pids.get(n), [r.type_name for r in self.records.values() if n not in r.losses()])
+            for n, device in enumerate(self.devices)
+        ]
+
+    def _compare_steps(self, error: BaseException) -> None:
+        steps = {number: child.status.steps for number, child in self.processes().items() if child.status}
+        if self.records and len(set(steps.values())) > 1:
+            self._furthest = max(steps, key=steps.__getitem__)
+            counts = ", ".join(f"{count} in rank {number}" for number, count in steps.items())
+            failures.add_note(
+                error,
+                f"The call had taken different numbers of optimizer steps: {counts}. At the next call, kept DDP "
+                f"wrappers and their optimizers take the state of rank {self._furthest}. Other kept values may differ.",
+            )
+
+
+def _already_running(any_threads: bool) -> str:
+    return "the ranks are running already"
+
+
+@contextlib.contextmanager
+def _descriptors_explained(size: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EMFILE or "ulimit" in str(error) or getattr(error, "__notes__", None):
+            raise
+        advice = "Close files, or raise the limit with `ulimit -n`."
+        raise OSError(errno.EMFILE, f"No file descriptors are left to start {size} ranks. {advice}") from error

@@ -1,0 +1,272 @@
+"""A rank, in its own process: it performs one request after another, until the last."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch.distributed as dist
+
+from torchferry import _context
+from torchferry._devices import accelerator, rng
+from torchferry._launch import debugging, display, events, groups, integrations, regrouping, rescue, stacks, stopping
+from torchferry._launch.keep import kept
+from torchferry._launch.local import requests
+from torchferry._launch.local.rendezvous import Rendezvous
+from torchferry._launch.task import Outcome, Task
+from torchferry._pickling.pack_context import Reduced, Route
+from torchferry._pickling.packing import Payload
+from torchferry._sending import checked, signing
+from torchferry._util.collection import gc_paused
+from torchferry._workers import fork_safety, output, process, process_state, threads
+from torchferry._workers.link import Command
+from torchferry._workers.template import imports
+from torchferry._workers.worker import Role, WorkerContext
+from torchferry._writeback.inventory import Inventory, Outline
+from torchferry._writeback.snapshot import CallSnapshot
+from torchferry._writeback.transfer import Sender
+
+
+@dataclasses.dataclass(frozen=True)
+class RankRole(Role):
+    identity: process.ProcessIdentity
+    info: _context.RankInfo
+    rendezvous: Rendezvous
+    threads: int
+    depth: int
+    #: The seconds between two reports of its position.
+    pulse: float
+    #: The file into which it dumps its stacks, on request and on a crash, and the pipe that orders it to stop.
+    stack_file: int
+    orders: int
+    in_notebook: bool
+    first: requests.Request
+
+    own_group: ClassVar[bool] = True
+
+    @property
+    def imports(self) -> Sequence[str]:  # type: ignore[override]
+        return integrations.modules()
+
+    def thread_count(self) -> int:
+        return self.threads
+
+    def descriptors(self) -> list[int]:
+        store = [] if self.rendezvous.fd is None else [self.rendezvous.fd]
+        return [*process.tracker_descriptors(), self.stack_file, self.orders, *store]
+
+    def run(self, worker_ctx: WorkerContext) -> int:
+        _context.process.launch_depth = self.depth
+        self.identity.apply(worker_ctx)
+        stack_file = worker_ctx.descriptors.pop(0)
+        faulthandler.enable(stack_file)
+        if stacks.SIGNAL is not None:
+            faulthandler.register(stacks.SIGNAL, stack_file)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {stacks.SIGNAL})
+        return self.identity.run(_Rank(self, worker_ctx).serve, worker_ctx)
+
+
+class _Rank:
+    def __init__(self, role: RankRole, worker_ctx: WorkerContext) -> None:
+        self._role, self._worker_ctx, self._link = role, worker_ctx, worker_ctx.link
+        self._state, self._pid = worker_ctx.state, os.getpid()
+        self._stopper, self._kept = stopping.stopper(), kept.here()
+        self._is_prepared = self._is_busy = False
+        #: The running or failed call, if it has a write-back.
+        self._unfinished: tuple[Task, Sender] | None = None
+
+    def serve(self) -> None:
+        self._stopper.listen(self._worker_ctx.descriptors.pop(0), self._link.report)
+        self._link.report(events.Ready())
+        _context.start_hidden_thread(self._report_positions, threading.get_ident())
+        command: Command = self._role.first
+        descriptors = self._worker_ctx.payload
+        while not isinstance(command, requests.Exit):
+            if isinstance(command, requests.Request):
+                self._perform(command, descriptors)
+                if command.is_last and self._unfinished is None:
+                    return
+            elif isinstance(command, requests.Rescue):
+                self._rescue(command.is_source)
+            elif isinstance(command, requests.Release):
+                self._kept.release(command.numbers)
+            elif isinstance(command, requests.Disconnect):
+                groups.disconnect()
+            command, descriptors = self._link.next_command()
+        debugging.forget_failure()
+        self._kept.values.clear()
+        if groups.is_native() and not self._role.first.is_last:
+            groups.abort()
+
+    def _perform(self, request: requests.Request, descriptors: list[int]) -> None:
+        self._stopper.begin(request.number)
+        self._is_busy, self._unfinished, progress = True, None, _Stage()
+        try:
+            payload = self._outcome(request, descriptors, progress)
+        except BaseException as error:
+            if os.getpid() != self._pid:  # a fork that the user's code made is leaving
+                raise
+            self._fail(request, error, progress)
+            return
+        standing, self._unfinished = self._unfinished and self._stopper.standing(), None
+        output.flush()
+        with contextlib.closing(payload):
+            if not request.is_last:
+                self._link.report(groups.returned(payload.data, self._status(), standing), payload.descriptors)
+                return
+            # On Windows, the parent takes the descriptors out of this process.
+            self._link.exchange(groups.returned(payload.data, None, standing), payload.descriptors)
+            # A peer that waits for this rank in a collective finds the connection closed when the time is up.
+            if self._link.listen(groups.LINGER) and groups.is_native() and not self._stopper.is_stopping:
+                groups.leave()
+
+    def _fail(self, request: requests.Request, error: BaseException, progress: _Stage) -> None:
+        self._stopper.end()
+        failed = events.Failed.of(error, while_unpacking=not progress.has_unpacked)
+        output.flush()
+        if (request.is_last and self._unfinished is None) or not self._is_prepared or _has_lost_device():
+            self._link.report(dataclasses.replace(failed, is_leaving=True))
+            sys.exit(1)
+        debugging.remember_failure(request.number, error)
+        regrouping.remember()
+        self._kept.in_failed_call |= self._kept.used
+        groups.disconnect()  # as its exit would, so that nobody waits for this rank
+        groups.abort_in_background()
+        standing = self._unfinished and self._stopper.standing()
+        self._link.report(dataclasses.replace(failed, status=self._status(), standing=standing))
+
+    def _rescue(self, is_source: bool) -> None:
+        assert self._unfinished is not None
+        try:
+            payload = rescue.pack(*self._unfinished, is_source, _pack)
+        except Exception:
+            traceback.print_exc()
+            self._link.report(events.Rescued(None))
+        else:
+            with contextlib.closing(payload):
+                self._link.exchange(events.Rescued(payload.data), payload.descriptors)
+
+    def _outcome(self, request: requests.Request, descriptors: list[int], progress: _Stage) -> Payload:
+        if isinstance(request.content, bytes):
+            debugging.forget_failure()
+        if not self._is_prepared:
+            self._settle(self._state)
+        else:
+            if request.state is not None:
+                request.state.update(self._state, descriptors)
+                self._state = request.state
+            if request.group is not None:
+                self._join_again(request.group)
+            groups.extend_timeout(request.group_timeout)
+        task, outline = request.content, None
+        if isinstance(task, bytes):
+            before = None if self._is_prepared else lambda: self._prepare(request.group)
+            with checked.Received(task, descriptors) as received:
+                task, outline = (received.duplicate() if request.is_unpacked_again else received).unpack(before)
+                if request.is_unpacked_again:
+                    task.payload = received.duplicate()
+        progress.has_unpacked = True
+        task.set_up()
+        sender, tracked = self._track(task, outline)
+        self._unfinished = outline and (task, sender)
+        try:
+            with sender.releasing_sharded():
+                return task.perform(sender, tracked, _pack)
+        finally:
+            display.show_open_figures()
+
+    def _status(self) -> events.Status:
+        _context.process.reset()
+        self._is_busy = False
+        return events.Status(self._stopper.steps, regrouping.remember(), self._kept.finish_call())
+
+    def _track(self, task: Task, outline: Outline | None) -> tuple[Sender, set[int]]:
+        if outline is None:
+            return Sender({}, None), set()
+        inventory = Inventory.match(outline, roots := task.roots())
+        # After a failure, another rank than the first may be the one that has the last whole step.
+        snapshot = None if outline.scope.everything and self._role.info.rank else CallSnapshot(inventory)
+        return Sender(roots, outline.scope, snapshot), inventory.tracked()
+
+    def _settle(self, parent: process_state.ProcessState) -> None:
+        role = self._role
+        _context.process.rank = role.info
+        for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
+            del os.environ[name]  # they are about the parent's group
+        process_state.override_environment(role.info.variables() | role.rendezvous.variables())
+        process_state.override_environment(
+            {name: os.environ.get(name, value) for name, value in groups.NCCL_DEFAULTS.items()}
+        )
+        _context.process.state(signing.JobKey).value = role.rendezvous.key
+        imports.update_cached_ranks(role.info.rank)
+        threads.share(role.threads, parent)
+        accelerator.choose(_context.device())
+        debugging.install()
+        display.set_up_rank(role.info.rank, in_notebook=role.in_notebook)
+
+    def _join(self, generation: int) -> None:
+        with fork_safety.joining_group():
+            self._role.rendezvous.join(self._role.info, next(iter(self._worker_ctx.descriptors), None), generation)
+
+    def _join_again(self, change: requests.GroupChange) -> None:
+        regrouping.join_again(lambda: self._join(change.generation), has_kept=change.has_kept)
+        regrouping.remember()
+        self._kept.clear_stale_gradients()
+        if change.furthest is not None:
+            regrouping.take_state_of(change.furthest, [value for _, value in sorted(self._kept.values.items())])
+
+    def _prepare(self, change: requests.GroupChange | None) -> None:
+        def join() -> None:
+            self._join(0) if change is None else self._join_again(change)
+
+        # A value that the top level draws and the ranks keep is then at least the same in all of them.
+        rng.seed_in_use(rng.derive(self._role.rendezvous.key) % 2**32)
+        if _context.process.is_fork_of_caller:  # its libraries and objects are set up for one process
+            join()
+            with gc_paused():
+                gc.unfreeze()
+                integrations.become_rank(in_place=True)
+                gc.freeze()
+        else:
+            integrations.become_rank()  # for as long as the process lives
+        with integrations.before_group(join):
+            self._state.run_main(is_rank=True)
+        if not dist.is_initialized():
+            join()
+        if not self._role.first.is_last:
+            regrouping.remember()
+        self._is_prepared = True
+
+    def _report_positions(self, thread: int) -> None:
+        with contextlib.suppress(OSError, KeyError):
+            while True:
+                time.sleep(self._role.pulse)
+                if self._is_busy:
+                    self._link.report(stacks.position(thread))
+
+
+class _Stage:
+    has_unpacked = False
+
+
+def _has_lost_device() -> bool:
+    """After a device-side assert, every later kernel of this process would fail."""
+    try:
+        accelerator.synchronize_within(_context.device(), 0.1)
+    except RuntimeError:
+        return groups.is_sound()  # otherwise it may be an aborted collective that has raised
+    return False
+
+
+def _pack(outcome: Outcome, substitutes: dict[int, Reduced]) -> Payload:
+    return checked.pack(outcome, Route.RESULT, outcome.roots, substitutes=substitutes, inline=True)

@@ -1,0 +1,81 @@
+"""Chooses how the ranks of a first call start: as forks of the caller if that is safe, or else from the template."""
+
+import contextlib
+import importlib
+import logging
+import sys
+from collections.abc import Callable
+
+import torch
+
+from torchferry import _context
+from torchferry._compat import flags
+from torchferry._pickling.pack_context import Route
+from torchferry._pickling.packing import Payload
+from torchferry._sending import checked, forks
+from torchferry._sending.inheriting import NotSafe
+from torchferry._state import destination, libraries, main_script
+from torchferry._util.collection import gc_paused
+from torchferry._workers import start
+from torchferry._workers.late_imports import LateImports
+from torchferry._workers.template import warming
+
+
+def pack(
+    sent: object, names: checked.Roots, unsendable: checked.Unsendable, pickled: Callable[[], Payload], *, copies: bool
+) -> Payload:
+    """Returns the payload for ranks that are all yet to start.
+
+    Args:
+        pickled: Packs for ranks that have nothing yet.
+        copies: Whether even a fork needs that payload, to make its objects anew from it.
+    """
+    try:
+        payload = _pack_for_forks(sent, names, unsendable, pickled if copies else None)
+    except NotSafe as why:
+        logging.getLogger("torchferry").debug("The ranks are not forks of the caller, because %s.", why)
+        warming.prepare(*_context.process.state(LateImports))
+        payload = pickled()
+    if payload.is_for_forks and (receivers := destination.current()) is not None:
+        libraries.note_forks(receivers)
+    return payload
+
+
+def _pack_for_forks(
+    sent: object, names: checked.Roots, unsendable: checked.Unsendable, pickled: Callable[[], Payload] | None
+) -> Payload:
+    if unsendable in ("proxy", "drop"):
+        raise NotSafe(f'only pickling shows what unsendable="{unsendable}" is to leave behind')
+    if unsendable != "fork" and not _context.may_fork():
+        raise NotSafe("TORCHFERRY_FORK is set to 0")
+    _check_process(unsendable)
+    checked.announce(sent, Route.LAUNCH, names, unsendable)
+    main_script.current(starting=True)
+    with gc_paused():
+        reached = forks.Reached(sent, as_they_are := dict[int, object]())
+        reached.check_ranks(is_only_call=destination.current() is None)
+        if _import_ahead(reached):
+            _check_process(unsendable)  # an import may have started a thread
+        if pickled is None:
+            return forks.pack(sent, reached, as_they_are)
+    (payload := pickled()).prefers_forks = True
+    return payload
+
+
+def _check_process(unsendable: checked.Unsendable) -> None:
+    if reason := start.fork_obstacle()(unsendable == "fork"):
+        raise NotSafe(reason)
+
+
+def _import_ahead(reached: forks.Reached) -> bool:
+    """Imports here, once, what each fork would. Returns whether there was anything."""
+    late = _context.process.state(LateImports)
+    # The first optimizer or DDP wrapper of a process imports torch's compiler, which takes a second.
+    has_model = any(isinstance(code, type) and issubclass(code, torch.nn.Module) for code in reached.code)
+    missing = [name for name in (*(flags.LATE_IMPORTS[:1] if has_model else ()), *late) if name not in sys.modules]
+    for name in missing:
+        with contextlib.suppress(Exception):  # a rank that needs it will say why it fails
+            importlib.import_module(name)
+        if name not in sys.modules:
+            late.pop(name, None)
+    return bool(missing)

@@ -1,0 +1,118 @@
+"""The one loop over the items of a `map`, for local ranks and for those of torchrun.
+
+An item's result must not depend on which items its rank ran before. Giving each item a new copy of the arguments would
+do that, but takes far longer than most items. So the items share one copy, and before each of them a snapshot undoes
+whatever the last one has changed.
+"""
+
+import logging
+import time
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchferry._devices import rng
+from torchferry._graph import edges, ownership, search, writes
+from torchferry._graph.snapshot import RepeatedSnapshot
+from torchferry._launch.integrations import warn_caller
+from torchferry._launch.keep import kept
+from torchferry._launch.map import item_copies
+from torchferry._pickling import registry
+from torchferry._util import objects
+from torchferry._writeback.links import STATEFUL
+
+Call = tuple[Callable[..., Any], tuple[object, ...]]
+#: The seconds that the comparisons may take in all, before the user is told that they take longer than the items do.
+_NOTICEABLE = 5.0
+
+
+class ItemLoop:
+    """Runs `fn(item, *args)`. Without `load`, which makes `fn` and `args` anew, it keeps a copy of their values."""
+
+    def __init__(self, fn: Any, args: tuple[object, ...], seed: int, load: Callable[[], Call] | None) -> None:
+        self._seed, self._load, self._kept = seed, load, dict.fromkeys(kept.ids_in_use())
+        self._comparing = self._running = 0.0
+        self._has_warned = False
+        writes.watch_other_writers()
+        self._take(fn, args)
+
+    def _take(self, fn: Any, args: tuple[object, ...]) -> None:
+        self._call: Call | None = fn, args
+        found = search.Search(_parts, self._kept).add([fn, *args]).objects
+        changeable = {key: obj for key, obj in found.items() if _can_change(obj)}
+        self._snapshot = RepeatedSnapshot(changeable, copies_values=self._load is None)
+
+    def run(self, index: int, item: object) -> tuple[Any, bool]:
+        """Returns the item's result, and whether the next item leaves it alone. If not, it must be packed first."""
+        began = time.perf_counter()
+        if self._call is None or (not self.restore() and self._load is not None):
+            assert self._load is not None
+            self._call, self._snapshot = None, RepeatedSnapshot({}, copies_values=False)  # frees the changed tensors
+            self._take(*self._load())
+        assert self._call is not None
+        rng.seed_in_use(rng.derive(self._seed, index) % 2**32)
+        restored = time.perf_counter()
+        result = self._call[0](item, *self._call[1])
+        self._count(restored - began, time.perf_counter() - restored)
+        if type(result) in objects.SCALARS:
+            return result, True
+        try:
+            return item_copies.shown(item_copies.private_copy(result)) if self._is_exposed(result) else result, True
+        except item_copies.NotCopied:
+            return result, False
+
+    def _is_exposed(self, result: object) -> bool:
+        """Whether a later item may change `result`. It may be a view of an argument, or a kept buffer."""
+        if self._kept or self._load is None:
+            return True
+        inside = search.Search(_data).add([result]).objects
+        return not self._snapshot.objects.keys().isdisjoint(inside) or any(map(_is_view, inside.values()))
+
+    def restore(self) -> bool:
+        with torch.inference_mode(False):
+            return self._snapshot.restore()
+
+    def _count(self, comparing: float, running: float) -> None:
+        self._comparing, self._running = self._comparing + comparing, self._running + running
+        if self._comparing > max(_NOTICEABLE, 2 * self._running) and not self._has_warned:
+            self._has_warned = True
+            warn_caller(
+                "map spends most of its time making sure that no item has changed the function's arguments. Pass large "
+                "ones as a handle from ranks.keep(), which is not checked."
+            )
+
+
+def _data(cls: type) -> search.Parts | None:
+    return search.nothing if _is_of_process(cls) else None
+
+
+def _parts(cls: type) -> search.Parts | None:
+    return edges.with_code(cls) or _data(cls)
+
+
+@objects.cached_by_class
+def _is_of_process(cls: type) -> bool:
+    """Whether it is a handle, such as a pool or a logger, whose Python half must stay in step with the rest of it.
+
+    Arrow's objects never change, and may map more than memory holds.
+    """
+    if issubclass(cls, (*STATEFUL, torch.Tensor, *edges.VIEWS)) or objects.container_of(cls):
+        return False
+    adapter = registry.find_adapter(cls)
+    is_renewed = registry.find_registered(cls) or (adapter is not None and adapter.in_forks is not None)
+    return bool(is_renewed) or issubclass(cls, logging.Logger) or objects.package_of(cls) in ("pyarrow", "torchferry")
+
+
+def _can_change(obj: Any) -> bool:
+    cls = type(obj)
+    if cls is types.FunctionType or issubclass(cls, type):
+        return ownership.is_user_code(obj)
+    is_fixed = cls in (tuple, frozenset, types.CellType, *edges.FIELDS) or issubclass(cls, types.ModuleType)
+    return not (is_fixed or (callable(obj) and not cls.__dictoffset__) or _is_of_process(cls))
+
+
+def _is_view(obj: Any) -> bool:
+    """Whether it may share memory with an argument. A tensor does not tell, since `detach` leaves no trace."""
+    return issubclass(type(obj), (torch.Tensor, memoryview)) or (hasattr(type(obj), "base") and obj.base is not None)

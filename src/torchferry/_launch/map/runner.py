@@ -1,0 +1,132 @@
+"""`map` in a rank: the function and its arguments stay there as a kept value, and the items come in chunks."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from torchferry import _context
+from torchferry._launch import calls, stopping
+from torchferry._launch.keep import kept
+from torchferry._launch.map import items
+from torchferry._launch.task import Outcome, Packed, Task
+from torchferry._pickling import pickler, unpacking
+from torchferry._pickling.pack_context import Reduced
+from torchferry._sending import checked
+from torchferry._writeback import placement
+from torchferry._writeback.transfer import FinalState, Sender
+
+#: A rank hands back the rest of a chunk after this many seconds, so that slow items are spread over the ranks.
+_LONGEST_CHUNK = 0.1
+
+
+@dataclasses.dataclass
+class MapTask(calls.KeepTask):
+    unpacks_again = True
+
+    @property
+    def has_inherited(self) -> bool:
+        return bool(_context.process.state(unpacking.InheritedObjects))
+
+    def run(self) -> Mapper:
+        return Mapper(self, vars(self).pop("payload"))
+
+
+class ChunkResult(NamedTuple):
+    #: For the first few items, or all.
+    results: list[Any]
+    seconds: float
+    #: Whether the item after those has raised. The rank raises that again when it is asked to.
+    has_failed: bool
+
+
+class Mapper:
+    """What a rank keeps for one `map`."""
+
+    #: A collection after each `map` would take longer than a small one.
+    is_freed_at_once = True
+
+    def __init__(self, task: MapTask, received: checked.Received) -> None:
+        self._received, self._modes = received, task.modes
+        self.error: BaseException | None = None
+        # What a fork has inherited is not in the payload, so only a copy can give it its values again.
+        load = None if task.has_inherited else functools.partial(_load_again, received)
+        self._items = items.ItemLoop(task.fn, task.args, task.seed, load)
+
+    def run(self, first: int, chunk: list[Any]) -> ChunkResult:
+        results: list[Any] = []
+        began = time.monotonic()
+        try:
+            with self._modes.entered():
+                for index, item in enumerate(chunk, first):
+                    result, is_detached = self._items.run(index, item)
+                    results.append(result)
+                    if not is_detached or time.monotonic() > began + _LONGEST_CHUNK:
+                        break
+        except BaseException as error:
+            if not results:
+                raise
+            self.error = error
+        return ChunkResult(results, time.monotonic() - began, self.error is not None)
+
+    def __del__(self) -> None:
+        self._received.close()
+
+
+def _load_again(received: checked.Received) -> tuple[Any, tuple[object, ...]]:
+    with received.duplicate() as again, torch.inference_mode(False), torch.device("cpu"):
+        (task := again.unpack()[0]).set_up()
+    return task.fn, task.args
+
+
+@dataclasses.dataclass
+class ChunkTask(Task):
+    number: int
+    first: int
+    #: None asks for the exception that ended the last chunk.
+    items: list[Any] | None
+    models: list[Any] = dataclasses.field(default_factory=list)
+
+    def roots(self) -> dict[str, object]:
+        return {"items": self.items}
+
+    def set_up(self) -> None:
+        placement.move(self.models, _context.device())
+
+    def run(self) -> ChunkResult:
+        mapper: Mapper = kept.here().values[self.number]
+        error, mapper.error = mapper.error, None
+        if self.items is None:
+            assert error is not None
+            raise error
+        return mapper.run(self.first, self.items)
+
+    def perform(
+        self, sender: Sender, tracked: Container[int], pack: Callable[[Outcome, dict[int, Reduced]], Packed]
+    ) -> Packed:
+        """The ranks work apart, so there is nothing to compare or to write back."""
+        with stopping.stopper():
+            result = self.run()
+
+        def packed(sent: object) -> Packed:
+            return pack(Outcome(FinalState([]), sent, None), {})
+
+        if (plain := pickler.dumps_plain(tuple(result))) is not None:
+            return packed(pickler.Pickled(plain))
+        with contextlib.suppress(Exception):
+            return packed(tuple(result))
+        for count, each in enumerate(result.results):  # those before the one that cannot be sent are still delivered
+            try:
+                cast(Any, packed(each)).close()
+            except Exception as error:
+                if not count:
+                    raise
+                kept.here().values[self.number].error = error
+                return packed((result.results[:count], result.seconds, True))
+        return packed(tuple(result))

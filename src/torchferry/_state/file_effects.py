@@ -1,0 +1,209 @@
+"""Keeps a top level that runs again in a rank from acting on the caller's files a second time.
+
+`log = open("results.txt", "w")` has run in the caller, which has written its results since. A second run would empty
+the file, and `shutil.rmtree("output")` would delete the checkpoints. Leaving such statements out does not work, since
+later ones need their values, and their text does not show them: the call may lie deep inside a library.
+
+So the statements run, and the functions through which they reach files are intercepted. A file that exists is never
+emptied, written to, moved or deleted. What is written to it goes to a scratch file, and reading it gives what the
+caller has there. A new file is really made, because later statements may read it, and is removed when the rank ends
+unless it has been used since or its statement depends on the rank.
+"""
+
+import atexit
+import builtins
+import contextlib
+import functools
+import inspect
+import io
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torchferry._compat import cpython, import_hooks
+from torchferry._graph import ownership
+from torchferry._graph.variables import Variable
+from torchferry._state.inference import per_rank
+from torchferry._util.intercepting import intercept
+
+#: These libraries write from C. Each function comes with the position and the name of its path.
+_NATIVE_WRITERS: dict[str, tuple[str, int, str]] = {
+    "torch": ("save", 1, "f"),
+    "safetensors.torch": ("save_file", 1, "filename"),
+    "pyarrow.parquet": ("write_table", 1, "where"),
+    "cv2": ("imwrite", 0, "filename"),
+    "h5py": ("File.__init__", 1, "name"),
+}
+Function = Callable[..., Any]
+
+
+class FileGuard:
+    """`frames` returns those of the top level, or nothing if the running code is not part of one."""
+
+    def __init__(self, frames: Callable[[], list[types.FrameType]]) -> None:
+        self._frames = frames
+        #: The paths that the top level has made, each with its module and its line.
+        self._made: dict[str, tuple[str, int]] = {}
+        #: The files that were opened on a scratch file, each with the real path.
+        self._diverted: list[tuple[weakref.ref[Any], str]] = []
+        self._is_busy = False
+
+    def hold(self, undo: contextlib.ExitStack) -> None:
+        """Guards the files until `undo` is closed."""
+        self._undo = undo
+        undo.callback(self._finish)
+        handlers: dict[str, Function] = {"mkdir": self._make, "symlink": self._link, "link": self._link}
+        handlers |= dict.fromkeys(("remove", "unlink", "rmdir", "truncate"), self._destroy)
+        handlers |= dict.fromkeys(("rename", "replace"), self._move)
+        places = [(owner, name, how) for name, how in handlers.items() for owner in (os, *cpython.PATHLIB_ACCESSORS)]
+        places += [
+            (owner, name, self._open) for owner, name in ((builtins, "open"), (io, "open"), *cpython.open_aliases())
+        ]
+        places += [(os, "open", self._open_descriptor), (os, "system", _system), (subprocess.Popen, "__init__", _start)]
+        for owner, name, handler in places:
+            intercept(owner, name, functools.partial(self._handle, handler), undo)
+        undo.callback(import_hooks.watch(_NATIVE_WRITERS, self._hold_library))
+
+    def _hold_library(self, module: str) -> None:
+        path, position, keyword = _NATIVE_WRITERS[module]
+        *outer, name = path.split(".")
+        handler = functools.partial(self._handle, functools.partial(self._write_natively, position, keyword))
+        intercept(functools.reduce(getattr, outer, sys.modules[module]), name, handler, self._undo)
+
+    def _handle(self, handler: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_busy or not self._frames():
+            return function(*args, **kwargs)
+        self._is_busy = True  # what a handler does to files is not the top level's doing
+        try:
+            return handler(function, *args, **kwargs)
+        finally:
+            self._is_busy = False
+
+    def _is_own(self, path: str) -> bool:
+        return path in self._made or ((parent := os.path.dirname(path)) != path and self._is_own(parent))
+
+    def _is_callers(self, path: str | None) -> bool:
+        """Whether the caller has something at `path`. If nobody has, the top level is about to make it."""
+        if path is None or self._is_own(path):
+            return False
+        if not os.path.lexists(path):
+            frame = self._frames()[-1]
+            self._made[path] = Variable(frame.f_globals, "", None).module, frame.f_lineno
+        return path not in self._made
+
+    def _is_protected(self, path: str | None) -> bool:
+        """A device or a pipe, such as /dev/null, has no content to lose."""
+        return self._is_callers(path) and os.path.isfile(path or "")
+
+    def _scratch(self, path: str | None) -> str:
+        self._undo.callback(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
+        self._made[folder] = "", 0
+        return os.path.join(folder, os.path.basename(path or ""))
+
+    def _open(self, function: Function, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if not (set(mode) & set("wax") and self._is_protected(path := _resolve(file))):
+            self._is_busy = False  # an opener may make a temporary file
+            return function(file, mode, *args, **kwargs)
+        kwargs["opener"] = lambda _, flags: os.open(self._scratch(path), flags)
+        self._diverted.append((weakref.ref(opened := function(file, mode, *args, **kwargs)), str(path)))
+        return opened
+
+    def _open_descriptor(self, function: Function, /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+        real = _resolve(path, kwargs.get("dir_fd"))
+        is_protected = flags & (os.O_CREAT | os.O_TRUNC | os.O_APPEND) and self._is_protected(real)
+        # A lock file must fail to be made twice, and an empty one must be the same file in every process.
+        if is_protected and flags & (os.O_TRUNC | os.O_APPEND) and not flags & os.O_EXCL and os.path.getsize(str(real)):
+            return function(self._scratch(real), flags | os.O_CREAT, 0o600)
+        return function(path, flags, *args, **kwargs)
+
+    def _write_natively(self, position: int, name: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        given = [*args, None, None, None]
+        path = _resolve(kwargs.get(name, given[position]))
+        only_reads = function.__name__ == "__init__" and kwargs.get("mode", given[2]) not in ("w", "w-", "x")
+        if only_reads or not self._is_protected(path):
+            return function(*args, **kwargs)
+        given[position] = scratch = self._scratch(path)
+        kwargs |= {name: scratch} if name in kwargs else {}
+        return function(*given[: len(args)], **kwargs)
+
+    def _make(self, function: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._is_callers(_resolve(path, kwargs.get("dir_fd"))):
+            with contextlib.suppress(FileExistsError):  # another rank has just made it
+                function(path, *args, **kwargs)
+
+    def _link(self, function: Function, /, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._is_callers(_resolve(dst)):
+            function(src, dst, *args, **kwargs)
+
+    def _destroy(self, function: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
+        if (real := _resolve(path, kwargs.get("dir_fd"))) is None or self._is_own(real):
+            function(path, *args, **kwargs)
+
+    def _move(self, function: Function, /, src: Any, dst: Any, **kwargs: Any) -> None:
+        if self._is_own(source := str(_resolve(src))) and not self._is_callers(_resolve(dst)):
+            function(src, dst, **kwargs)
+        elif self._is_own(source) and os.path.isfile(source):  # it was to take the place of a file in one step
+            os.remove(source)
+
+    def _finish(self) -> None:
+        """What the rank writes from now on is its own, and goes to the end of the real file."""
+        for reference, path in self._diverted:
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # it has been closed, or freed
+                file: Any = reference()
+                file.flush()
+                with open(path, "a+b" if file.readable() else "ab") as real:
+                    os.dup2(real.fileno(), file.fileno(), inheritable=False)
+        repeats = [path for path, (module, line) in self._made.items() if not per_rank.depends_on_rank(module, line)]
+        inside = [
+            os.path.join(at, name) for path in repeats for at, dirs, files in os.walk(path) for name in dirs + files
+        ]
+        if repeats:
+            atexit.register(_remove_unused, os.getpid(), {path: _stamp(path) for path in (*repeats, *inside)})
+
+
+def _resolve(path: Any, folder: int | None = None) -> str | None:
+    """Returns an absolute path, or None for a descriptor or an open file."""
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        return None
+    start = "" if folder is None else os.path.realpath(f"/proc/self/fd/{folder}")
+    head, name = os.path.split(os.path.abspath(os.path.join(start, os.fsdecode(path))))
+    return os.path.join(os.path.realpath(head), name)
+
+
+def _stamp(path: str) -> object:
+    with contextlib.suppress(OSError):
+        return os.path.isdir(path) or ((status := os.stat(path)).st_mtime_ns, status.st_size)
+    return None
+
+
+def _remove_unused(pid: int, stamps: dict[str, object]) -> None:
+    for path in sorted(stamps, reverse=True) if pid == os.getpid() else ():
+        with contextlib.suppress(OSError):  # the folder is not empty, or it has gone
+            if _stamp(path) == stamps[path]:
+                (os.rmdir if os.path.isdir(path) else os.remove)(path)
+
+
+def _system(function: Function, /, command: Any) -> Any:
+    return 0 if _is_called_by_user() else function(command)
+
+
+def _start(function: Function, process: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A program whose output nobody reads is run for what it does, so an empty one takes its place."""
+    if kwargs.get("stdout") != subprocess.PIPE and _is_called_by_user():
+        args, kwargs = ([sys.executable, "-S", "-c", ""], *args[1:]), kwargs | {"shell": False, "executable": None}
+        kwargs.pop("args", None)
+    function(process, *args, **kwargs)
+
+
+def _is_called_by_user() -> bool:
+    """A library may need what its program does in every process, as one that compiles a kernel does."""
+    frame = inspect.currentframe()
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(("torchferry.", "subprocess")):
+        frame = frame.f_back
+    return frame is not None and ownership.is_users(str(frame.f_globals.get("__name__")))

@@ -1,0 +1,151 @@
+"""The drop-ins' rule for a value that a worker also makes itself, by importing its module or running the script.
+
+Under plain `spawn` the worker keeps its own. It still does, unless the parent has changed the value since and the
+worker's code only reads it. That makes it a setting, and the parent's value is sent.
+"""
+
+import sys
+import types
+import weakref
+from collections.abc import Iterable
+
+from torchferry import _context
+from torchferry._compat import bytecode
+from torchferry._devices import rng
+from torchferry._graph import digest, ownership, variables
+from torchferry._graph.variables import Variable
+from torchferry._state.inference import effects, sources
+from torchferry._state.inference.effects import Effects
+from torchferry._state.main_script import Script
+
+
+class _KnownEffects:
+    """Reading source takes milliseconds, and a loader starts its workers again in each epoch."""
+
+    def __init__(self) -> None:
+        self.of_functions: weakref.WeakKeyDictionary[types.FunctionType, Effects] = weakref.WeakKeyDictionary()
+        self.of_imports: dict[str, Effects] = {}
+        self.of_parent: tuple[object, Effects] | None = None
+        #: Where the main thread was at the last start of a worker.
+        self.running: list[tuple[types.CodeType, dict[str, object]]] = []
+        #: What the names that the script rebinds stood for then. They are held weakly: `del model` must free it.
+        self.at_start: dict[str, weakref.ref[object] | tuple[object]] = {}
+
+
+def _known() -> _KnownEffects:
+    return _context.process.state(_KnownEffects)
+
+
+def note_start(script: Script | None) -> None:
+    """Remembers what the tasks that are later sent to this worker depend on."""
+    known, main = _known(), vars(sys.modules["__main__"])
+    known.running, known.at_start = _running(), {}
+    for name in script.top_level & script.rebound & main.keys() if script else ():
+        try:
+            known.at_start[name] = weakref.ref(main[name])
+        except TypeError:
+            known.at_start[name] = (main[name],)
+
+
+def at_start(variable: Variable) -> Variable:
+    """`variable` as it was bound when the last worker started, if that value still exists."""
+    kept = _known().at_start.get(variable.name) if variable.holder is vars(sys.modules["__main__"]) else None
+    if isinstance(kept, tuple):
+        return variable._replace(value=kept[0])
+    return variable if kept is None or (value := kept()) is None else variable._replace(value=value)
+
+
+def _running() -> list[tuple[types.CodeType, dict[str, object]]]:
+    frames = sources.user_frames()
+    return [(frame.f_code, frame.f_globals) for frame in frames]
+
+
+class Settings:
+    """Judges the variables of one payload."""
+
+    def __init__(self, script: Script | None, *, starting: bool) -> None:
+        self._script, self._starting = script, starting
+        self._of_workers = Effects()
+        self._of_parent: Effects | None = None
+
+    def add_worker_code(self, functions: Iterable[types.FunctionType]) -> None:
+        known = _known().of_functions
+        for function in functions:
+            if function not in known:
+                known[function] = effects.of_function(function)
+            self._of_workers.add(known[function])
+
+    def is_workers_own(self, variable: Variable) -> bool:
+        """Whether it is a total, a cache or a generator, of which each worker must keep its own."""
+        if self._of_workers.rebinds(variable.key):
+            return True
+        if not _is_data(variable.value):
+            return False
+        made = _top_level(variable)
+        is_missing = not made.binds(variable.qualname) and not self._of_import(variable).rebinds(variable.key)
+        if is_missing or made.literals.get(variable.qualname, ...) is None:
+            return False  # the worker has nothing, or only a placeholder
+        return id(variable.value) in self._of_workers.changed or any(map(_advances, variables.nearest(variable.value)))
+
+    def was_changed(self, variable: Variable) -> bool:
+        """Whether the parent has changed it since the top level made it."""
+        literals, value = _top_level(variable).literals, variable.value
+        if variable.qualname in literals and not _touches(self._of_import(variable), variable):
+            return digest.of(value) != digest.of(literals[variable.qualname])
+        # Its top level may give another value in each process, as `os.getpid()` does, so a difference proves nothing.
+        parent = self._parent()
+        if variable.key in parent.rebound or (_is_data(value) and id(value) in parent.changed):
+            return True
+        if _touches(parent, variable):  # it may have been changed, which is too little against such a value
+            return variable.qualname not in _top_level(variable).volatile
+        is_new = not _top_level(variable).binds(variable.qualname) and not _touches(self._of_import(variable), variable)
+        return is_new and type(value) not in variables.METHODS  # a decorator such as `dataclass` adds methods
+
+    def was_rebound(self, variable: Variable) -> bool:
+        return variable.key in self._parent().rebound
+
+    def _of_import(self, variable: Variable) -> Effects:
+        known = _known().of_imports
+        if variable.module not in known:
+            statements = _top_level(variable).statements
+            known[variable.module] = effects.of_statements(statements, vars(sys.modules[variable.module]), binds=False)
+        return known[variable.module]
+
+    def _parent(self) -> Effects:
+        """What the guarded block, the notebook's cells and the functions that are running may have changed."""
+        if self._of_parent is None:
+            known, main = _known(), vars(sys.modules["__main__"])
+            running, cells = _running() if self._starting else known.running, sources.cells()
+            # The effects name values by their ids, so they hold only while the globals keep those values.
+            bound = [list(map(id, vars(module).values())) for module in ownership.user_modules().values()]
+            case = [code for code, _ in running], len(cells), list(map(id, main.values())), bound
+            if known.of_parent is None or known.of_parent[0] != case:
+                found = Effects()
+                for file in [*cells, str(main.get("__file__", "<string>"))]:
+                    tree = sources.parse(sources.text_of(file))
+                    found.add(effects.of_statements(sources.guarded(tree) if self._script else tree.body, main))
+                for code, values in running:
+                    found.add(effects.of_code(code, values))
+                known.of_parent = case, found
+            self._of_parent = known.of_parent[1]
+        return self._of_parent
+
+
+def _top_level(variable: Variable) -> sources.TopLevel:
+    return sources.top_level(sources.text_of(str(ownership.source_file(sys.modules.get(variable.module)))))
+
+
+def _is_data(value: object) -> bool:
+    return not (variables.is_constant(value) or isinstance(value, variables.CODE))
+
+
+def _touches(done: Effects, variable: Variable) -> bool:
+    is_reached = id(variable.value) in done.changed or id(variable.value) in done.handed_over
+    return done.rebinds(variable.key) or (is_reached and _is_data(variable.value))
+
+
+def _advances(obj: object) -> bool:
+    """Whether using it changes it."""
+    if type(obj) is types.FunctionType:
+        return bytecode.writes_closure(obj.__code__)
+    return rng.is_generator(obj) or hasattr(type(obj), "__next__")

@@ -1,0 +1,190 @@
+"""Decides which of the variables that the sent code reaches go in the payload, and how.
+
+Where the receiver makes a value itself, by an import or by running the script, the sender's is *offered*: it is sent
+after the object if it can cross. A launch offers every such value, and the drop-ins only those that `settings` picks.
+"""
+
+import dataclasses
+import functools
+import importlib
+import os
+import types
+from typing import Any
+
+from torchferry import _context
+from torchferry._compat import caches
+from torchferry._graph import edges, variables
+from torchferry._graph.variables import Key, Variable
+from torchferry._pickling import registry, unpack_context
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
+from torchferry._state import delivery
+from torchferry._state.delivery import Root
+from torchferry._state.inference import per_rank, settings
+from torchferry._state.namespaces import Namespaces
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    """Puts a variable's value in place as it arrives."""
+
+    variable: Variable
+    action: Call
+
+    def __reduce__(self) -> Reduced:
+        return self.action.__reduce__()
+
+
+Part = Assignment | Call
+
+
+class SentRoots:
+    """A pool's tasks use the same globals again and again. Only the first message has them, and a worker asks once."""
+
+    def __init__(self) -> None:
+        self.version = 0
+        self.sent: set[Root] = set()
+        #: What was sent, and must be sent again once its name is bound to something else.
+        self.watched: dict[Key, Variable] = {}
+
+    def refresh(self) -> None:
+        if any(each.holder.get(each.name) is not each.value for each in list(self.watched.values())):  # type: ignore[union-attr]
+            self.version, self.sent, self.watched = self.version + 1, set(), {}
+
+
+class Offers:
+    """Those of one crossing."""
+
+    def __init__(self, ctx: PackContext) -> None:
+        self._ctx = ctx
+        self._script = ctx.state(Namespaces).script
+        self._waiting: list[Part] = []
+        #: The variables that have been dealt with.
+        self.taken: set[Key] = set()
+        #: For the drop-ins: the variables to judge once all the code is known, and that code.
+        self._undecided: dict[Key, tuple[Variable, bool]] = {}
+        self.worker_code: list[types.FunctionType] = []
+        #: Whether the receiver is to see the sender's value of every variable.
+        self.everything = ctx.route is Route.LAUNCH
+        #: Whether the state of each root is left to `delivery.fetch`, after the first message.
+        self.by_root = ctx.route is Route.MESSAGE
+        #: For a launch: the variables that are not sent, and that a rank compares with its own instead.
+        self.compared: dict[Key, Variable] = {}
+        #: For a launch: the objects that libraries hold as globals, by id, with the module and the name of each.
+        self.of_libraries: dict[int, tuple[str, str]] = {}
+        if ctx.route is Route.PROCESS:
+            ctx.on_commit(functools.partial(settings.note_start, self._script))
+            # The first task for a new worker tells the sender if a global can no longer cross.
+            ctx.on_commit(_context.process.state(SentRoots).sent.clear)
+        elif self.by_root:
+            _context.process.state(SentRoots).refresh()
+
+    def offer(self, variable: Variable, owner: object, *, once: bool = False) -> list[Part]:
+        """Deals with a variable that the receiver has too. Returns what to send at once."""
+        value = variable.value
+        # A bare `object` is a sentinel: only its identity counts.
+        if variable.key in self.taken or self._ctx.route.is_exchange or type(value) is object:
+            return []
+        script = self._script
+        is_rebound = script is not None and variable.module == "__main__" and variable.qualname in script.rebound
+        if variables.is_as_defined(variable) and not is_rebound:
+            return []
+        if not self.everything:
+            self._undecided[variable.key] = settings.at_start(variable) if once else variable, once
+            return []
+        self.taken.add(variable.key)
+        if not is_rebound and variables.is_decorated(variable):
+            if type(value) in variables.METHODS:  # a compiled kernel differs by what it has compiled
+                self.compared[variable.key] = variable
+        elif variables.has_address(value):  # the receiver's own object holds one that is good there
+            self.compared[variable.key] = variable
+        elif variables.is_plain(value) and id(value) not in self.of_libraries:
+            return [self.assignment(variable, owner)]  # ahead of the objects whose unpacking may read it
+        else:
+            self.put_aside(self.assignment(variable, owner), again=True)
+        return []
+
+    def offer_cache(self, cached: Any) -> bool:
+        """A function behind `lru_cache` may hand out settings that the caller has changed since."""
+        if not self.everything or not (entries := list(edges.remembered(cached).values())):
+            return False
+        if is_sent := not per_rank.may_be_asked_by(cached.__wrapped__):
+            variable = Variable(cached.__wrapped__, "<cache>", [result for _, _, result in entries])
+            self.put_aside(Assignment(variable, Call(_fill_cache, cached, entries)))
+        return is_sent
+
+    def assignment(
+        self, variable: Variable, owner: object, sender: int | None = None, once: bool = False
+    ) -> Assignment:
+        is_sent_once = self._ctx.route is Route.MESSAGE and not (once or self.by_root)
+        if is_sent_once and isinstance(variable.holder, dict) and delivery.is_replaceable(variable.value):
+            _context.process.state(SentRoots).watched[variable.key] = variable
+        if (place := self.of_libraries.get(id(variable.value))) is not None:
+            return Assignment(variable, Call(_deliver_from_library, owner, variable.name, *place))
+        sender = os.getpid() if sender is None else sender
+        is_doubtful = self.everything and sender != 0 and per_rank.can_stay(variable.value)
+        deliver = _deliver_unless_per_rank if is_doubtful else delivery.deliver
+        return Assignment(variable, Call(deliver, owner, variable.name, variable.value, sender, once))
+
+    def offer_library_state(self) -> None:
+        for source in registry.AMBIENT if self._ctx.route.starts else ():
+            for number, value in enumerate(source(self._ctx)):
+                if (key := (id(source), str(number))) not in self._ctx.left_out:
+                    self._ctx.offered[key] = value
+                    self._waiting.append(Call(identity, value))
+
+    def put_aside(self, entry: Assignment, *, again: bool = False) -> None:
+        variable = entry.variable
+        if variable.key in self._ctx.left_out:
+            reason = f"`{variable.name}` cannot cross. The worker has the value that its own import gives, if any."
+            self._ctx.note(entry, "left-behind", reason, "pass it as an argument, to be told what is in the way")
+            if again and not isinstance(variable.holder, types.FunctionType):
+                self.compared[variable.key] = variable
+        elif variable.key not in self._ctx.offered and (again or variable.key not in self.taken):
+            self._ctx.offered[variable.key] = entry.action.args
+            self._waiting.append(entry)
+
+    def take_optional(self, *, all_code_is_known: bool = True) -> list[Part]:
+        if self._undecided and all_code_is_known:
+            self._decide()
+        waiting, self._waiting = self._waiting, []
+        return waiting
+
+    def _decide(self) -> None:
+        rule = self._ctx.state(_settings)
+        rule.add_worker_code(self.worker_code)
+        undecided, self._undecided, self.worker_code = self._undecided, {}, []
+        for variable, once in undecided.values():
+            self.taken.add(variable.key)
+            owner = (
+                self._ctx.state(Namespaces).of(variable.holder)
+                if isinstance(variable.holder, dict)
+                else variable.holder
+            )
+            if rule.is_workers_own(variable):
+                self._waiting.append(Call(delivery.keep_own, owner, variable.name, os.getpid()))
+            elif rule.was_changed(variable) and not variables.has_address(variable.value):
+                self.put_aside(self.assignment(variable, owner, once=once), again=True)
+
+
+def _settings(ctx: PackContext) -> settings.Settings:
+    return settings.Settings(ctx.state(Namespaces).script, starting=ctx.route.starts)
+
+
+def _deliver_unless_per_rank(owner: Any, name: str, value: object, sender: int, once: bool) -> None:
+    """The caller's `int(os.environ["RANK"])` would be wrong here. Only this rank has seen which values those are."""
+    variable = Variable(vars(owner) if isinstance(owner, types.ModuleType) else owner, name, value)
+    if not per_rank.is_own(variable.module, variable.qualname):
+        delivery.deliver(owner, name, value, sender, once)
+
+
+def _fill_cache(cached: Any, entries: list[caches.Entry]) -> None:
+    """The arguments of the calls cannot be hashed until they are whole."""
+    unpack_context.current().afterwards.insert(0, functools.partial(caches.fill, cached, entries))
+
+
+def _deliver_from_library(owner: object, name: str, module: str, attribute: str) -> None:
+    """The global is the library's own object there too, once the library has been given the caller's state."""
+    library = importlib.import_module(module)
+    unpack_context.current().afterwards.append(
+        lambda: delivery.deliver(owner, name, getattr(library, attribute), 0, False)
+    )

@@ -1,4 +1,0 @@
-"""Packing as the rest of torchferry does it: with every adapter in place, and every failure explained."""
-
-from torchferry import _adapters as _adapters
-from torchferry._transport import state_sync as state_sync  # importing it has each launch compare the libraries

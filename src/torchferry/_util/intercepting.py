@@ -1,0 +1,79 @@
+"""Sees the calls of a function, or the lookups in `os.environ`, for the length of a block."""
+
+import contextlib
+import functools
+import os
+import pkgutil
+from collections.abc import Callable, ItemsView, Iterator, KeysView
+from typing import Any
+
+from torchferry._util.objects import module_of
+
+
+def intercept(owner: object, name: str, handler: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+    """Until `undo` is closed, a call of that function becomes `handler(function, *args, **kwargs)`."""
+    function = getattr(owner, name)
+    setattr(owner, name, stand_in := _Intercepted(function, handler, is_method=hasattr(function, "__get__")))
+
+    @undo.callback
+    def restore() -> None:
+        stand_in.handler = None
+        if getattr(owner, name) is stand_in:  # or a library has put its own in that place since
+            setattr(owner, name, function)
+
+
+class _Intercepted:
+    """Passes for the function, as in `os.open in os.supports_dir_fd`. A module may keep it after the block."""
+
+    def __init__(self, function: Any, handler: Callable[..., Any], *, is_method: bool) -> None:
+        functools.update_wrapper(self, function)
+        self.function, self._is_method = function, is_method
+        self.handler: Callable[..., Any] | None = handler
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self.handler(self.function, *args, **kwargs) if self.handler else self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return functools.partial(self, instance) if self._is_method and instance is not None else self
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.function == other)
+
+    def __hash__(self) -> int:
+        return hash(self.function)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pkgutil.resolve_name, (f"{module_of(self.function)}:{self.function.__qualname__}",)
+
+
+@contextlib.contextmanager
+def environment_watched(on_lookup: Callable[[str, str | None], object]) -> Iterator[None]:
+    """Calls `on_lookup` with the name and the value of each variable that is looked up by its name."""
+    plain: Any = type(os.environ)
+    listed: dict[int, str] = {}
+
+    class Watched(plain):  # type: ignore[misc]
+        def __getitem__(self, name: str) -> str:
+            value = None
+            try:
+                value = str(super().__getitem__(name))
+                return value
+            finally:
+                if listed.pop(id(name), None) is None:
+                    on_lookup(name, value)
+
+        def keys(self) -> KeysView[str]:
+            """`dict(os.environ)` looks up these very strings, which does not show that any of them matters."""
+            found = dict.fromkeys(self)
+            listed.update((id(name), name) for name in found)
+            return found.keys()
+
+        def items(self) -> ItemsView[str, str]:
+            return dict(self).items()
+
+    environment = os.environ
+    environment.__class__ = Watched
+    try:
+        yield
+    finally:
+        environment.__class__ = plain

@@ -1,0 +1,34 @@
+"""Learns which modules the ranks import only as they run, so that later ranks start with those imported."""
+
+import sys
+from collections.abc import Callable, Iterable
+
+from torchferry import _context
+
+#: Packages whose modules are safe to import early. What the user's own code imports late, it may have reasons to.
+_TRUSTED = frozenset(
+    {
+        *("torch", "torchferry", "torchmetrics", "numpy", "tensorboard", "tqdm", "rich", "fsspec", "yaml"),
+        *("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"),
+        *sys.stdlib_module_names,
+    }
+)
+
+
+class LateImports(dict[str, None]):
+    """The modules that earlier ranks imported as they ran. Every rank of every launch would import them again."""
+
+
+def watch() -> Callable[[], list[str]]:
+    """In a rank: returns a function that lists the trusted modules that are imported from now on."""
+    count = len(sys.modules)
+
+    def imported() -> list[str]:
+        newest = zip(range(len(sys.modules) - count), reversed(sys.modules), strict=False)
+        return [name for _, name in newest if name.partition(".")[0] in _TRUSTED][::-1]
+
+    return imported
+
+
+def remember(modules: Iterable[str]) -> None:
+    _context.process.state(LateImports).update(dict.fromkeys(modules))

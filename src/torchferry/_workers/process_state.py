@@ -1,0 +1,243 @@
+"""The parent's process state at the call, which a worker takes on."""
+
+import contextlib
+import dataclasses
+import importlib
+import locale
+import marshal
+import multiprocessing.spawn
+import operator
+import os
+import re
+import signal
+import sys
+import types
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torchferry import _context
+from torchferry._compat import cpython, flags, processes
+from torchferry._devices import accelerator
+from torchferry._state import delivery, main_script, top_level
+from torchferry._workers import logs, output
+
+if sys.platform != "win32":
+    import resource
+
+    # Each new Python ignores these two by itself.
+    _SIGNALS = set(signal.Signals) - {signal.SIGPIPE, signal.SIGXFSZ}
+
+
+@dataclasses.dataclass
+class ProcessChanges:
+    """What torchferry has changed in this process, as far as its workers are concerned."""
+
+    #: Functions without arguments that each new worker calls before any code of the user's. They cross by name.
+    repeated_in_workers: list[Callable[[], object]] = dataclasses.field(default_factory=list)
+    #: The variables that torchferry has set in this rank, with what they were before.
+    overridden: dict[str, str | None] = dataclasses.field(default_factory=dict)
+
+
+def override_environment(variables: Mapping[str, str]) -> None:
+    for name, value in variables.items():
+        _context.process.state(ProcessChanges).overridden.setdefault(name, os.environ.get(name))
+        os.environ[name] = value
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            "The working directory has been deleted, so the workers cannot start in it. Call os.chdir() first."
+        ) from None
+
+
+def search_path() -> list[str]:
+    return [entry or working_directory() for entry in sys.path if isinstance(entry, str)]
+
+
+def has_other_executable() -> bool:
+    """Whether `set_executable` has named another program, such as a wrapper that sets each worker up."""
+    return os.fsdecode(multiprocessing.spawn.get_executable()) != sys.executable
+
+
+class _Environment:
+    #: As it was stored, and decoded.
+    last: tuple[object, dict[str, str]] = None, {}
+
+
+def _environment() -> dict[str, str]:
+    """`dict(os.environ)`, which is decoded again only after a change."""
+    known, stored = _context.process.state(_Environment), cpython.environment()
+    if (last := known.last)[0] != stored:
+        known.last = last = stored, dict(os.environ)
+    return dict(last[1])
+
+
+def environment_as_inherited() -> dict[str, str]:
+    """The environment without a rank's own variables, which would make its parent's template look outdated."""
+    before = _environment() | _context.process.state(ProcessChanges).overridden
+    return {name: value for name, value in before.items() if value is not None}
+
+
+class _SystemSettings:
+    """What a new child would inherit, and a fork of the template has only as it was when that started."""
+
+    def __init__(self) -> None:
+        kinds = (resource.RLIMIT_NOFILE, resource.RLIMIT_CORE, resource.RLIMIT_AS, resource.RLIMIT_FSIZE)
+        self.limits = {kind: resource.getrlimit(kind) for kind in kinds}
+        self.group, self.priority = os.getpgrp(), os.getpriority(os.PRIO_PROCESS, 0)
+        self.ignored = {number for number in _SIGNALS if signal.getsignal(number) is signal.SIG_IGN}
+        self.blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        self.umask: int | None = None
+        # `os.umask` can only tell by changing it under the other threads.
+        with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+            if found := re.search(rb"Umask:\s*(\d+)", status.read()):
+                self.umask = int(found[1], 8)
+
+    def apply(self, own_group: bool) -> None:
+        with contextlib.suppress(OSError):
+            os.setpgid(0, 0 if own_group else self.group)
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, 0, self.priority)
+        for kind, limit in self.limits.items():
+            with contextlib.suppress(ValueError):
+                resource.setrlimit(kind, limit)
+        if self.umask is not None:
+            os.umask(self.umask)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # discards one that was meant for the parent's group
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number in _SIGNALS:
+            if number in self.ignored:
+                signal.signal(number, signal.SIG_IGN)
+            elif signal.getsignal(number) is signal.SIG_IGN:
+                signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
+
+
+class ProcessState:
+    """Making one takes a snapshot of this process."""
+
+    def __init__(self) -> None:
+        self.environment, self.directory = _environment(), working_directory()
+        #: Set where the worker is started with that environment, by a program that may add to it.
+        self.keeps_environment = has_other_executable()
+        self.path, self.argv = search_path(), list(sys.argv)
+        self.ancestors, self.rank = (os.getpid(), *_context.process.ancestors), _context.process.rank
+        self.recursion_limit, self.locale = sys.getrecursionlimit(), locale.setlocale(locale.LC_ALL)
+        self.system = _SystemSettings() if sys.platform != "win32" else None
+        #: The script whose top level the worker runs, and the attributes of its module.
+        self.script = main_script.current(starting=False)
+        main = vars(sys.modules["__main__"])
+        self.main: dict[str, Any] = {name: main[name] for name in ("__file__", "__package__") if name in main}
+        self.names_in_main = [name for name in list(main) if isinstance(name, str)]
+        self.repeated = list(_context.process.state(ProcessChanges).repeated_in_workers)
+        output.flush()  # so that what the parent printed comes first
+        self.streams = output.Stream("stdout", 1), output.Stream("stderr", 2)
+        self.logging = logs.LogSettings()
+        self.warning_filters = [(action, text, _name_of(kind), *rest) for action, text, kind, *rest in warnings.filters]
+        self.torch_flags, self.accelerator_provider = flags.capture(), accelerator.provider()
+
+    def stream_descriptors(self) -> list[int]:
+        return [stream.number for stream in self.streams if stream.is_open]
+
+    def enter(self, *, own_group: bool) -> None:
+        """Takes on what the script's top level must see."""
+        if self.system is not None:
+            self.system.apply(own_group)
+        if not self.keeps_environment:
+            for name in os.environ.keys() - self.environment.keys():
+                del os.environ[name]
+            os.environ.update({n: value for n, value in self.environment.items() if os.environ.get(n) != value})
+        self._enter_folders()
+        _context.process.ancestors, _context.process.rank = self.ancestors, self.rank
+        main_script.inherit(self.script)
+        if not _context.process.is_fork_of_caller:
+            main = types.ModuleType("__mp_main__" if self.script else "__main__")
+            vars(main).update(self.main)
+            sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+        if self.accelerator_provider:
+            importlib.import_module(self.accelerator_provider)
+        for function in self.repeated:
+            function()
+
+    def _enter_folders(self) -> None:
+        os.chdir(self.directory)
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        for entry in self.path:  # it may have come to exist, or mean another folder, since the template looked
+            if sys.path_importer_cache.get(entry) is None or not os.path.isabs(entry):
+                sys.path_importer_cache.pop(entry, None)
+        sys.setrecursionlimit(self.recursion_limit)
+        locale.setlocale(locale.LC_ALL, self.locale)
+
+    def update(self, earlier: "ProcessState", descriptors: list[int]) -> None:
+        """In a rank that stays up: takes on what the parent has changed since `earlier`. It takes its descriptors."""
+        for stream in self.streams:
+            stream.apply(*[descriptors.pop(0)] if stream.is_open else [])
+        own = _context.process.state(ProcessChanges).overridden
+        for name, _ in self.environment.items() ^ earlier.environment.items():
+            if name in self.environment and name not in own:
+                os.environ[name] = self.environment[name]
+            elif name not in own:
+                os.environ.pop(name, None)
+        folders = operator.attrgetter("directory", "path", "argv", "recursion_limit", "locale")
+        if folders(self) != folders(earlier):
+            self._enter_folders()
+        for function in self.repeated[len(earlier.repeated) :]:
+            function()
+        delivery.withdraw_names(vars(sys.modules["__main__"]), {*earlier.names_in_main} - {*self.names_in_main})
+        self.torch_flags.pop("get_num_threads", None)  # the cores were shared out at the start
+        flags.apply({name: value for name, value in self.torch_flags.items() if earlier.torch_flags.get(name) != value})
+        self.logging.update(earlier.logging)
+        if self.warning_filters != earlier.warning_filters:
+            self._filter_warnings()
+
+    def run_main(self, *, is_rank: bool) -> None:
+        """Runs the script's top level, then takes on the settings that its guarded block may have changed since."""
+        is_fork = _context.process.is_fork_of_caller
+        if self.script is not None and not is_fork:
+            main = vars(sys.modules["__main__"])
+            with processes.running_main(), top_level.repeating() if is_rank else contextlib.nullcontext():
+                exec(marshal.loads(self.script.code), main)
+            delivery.adopt(main)
+        flags.apply(self.torch_flags)
+        self.logging.apply(replace_handlers=is_rank or is_fork)
+        self._filter_warnings()
+
+    def _filter_warnings(self) -> None:
+        warnings.resetwarnings()
+        filters: Any = warnings.filters
+        filters += [(action, text, _category(kind), *rest) for action, text, kind, *rest in self.warning_filters]
+
+
+def fingerprint() -> object:
+    """Changes when a `ProcessState` would, and is quicker to take."""
+    settings = cpython.environment(), working_directory(), flags.capture(), locale.setlocale(locale.LC_ALL)
+    program = sys.path[:], sys.argv[:], sys.getrecursionlimit(), list(vars(sys.modules["__main__"]))
+    repeated = len(_context.process.state(ProcessChanges).repeated_in_workers)
+    return settings, program, repeated, output.fingerprint(), logs.fingerprint(), warnings.filters[:]
+
+
+def _name_of(category: Any) -> Any:
+    if isinstance(category, tuple):
+        return tuple(map(_name_of, category))
+    module = "__main__" if category.__module__ == "__mp_main__" else category.__module__
+    return category if module == "builtins" else f"{module}.{category.__qualname__}"
+
+
+class _CategoryByName(type):
+    """Stands in for a class of warnings in a filter, so that a worker need not import every library that has one."""
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return _name_of(cls) in map(_name_of, subclass.__mro__)
+
+
+def _category(name: Any) -> Any:
+    if isinstance(name, tuple):
+        return tuple(map(_category, name))
+    if not isinstance(name, str):
+        return name
+    module, _, short = name.rpartition(".")
+    return _CategoryByName(short, (Warning,), {"__module__": module})

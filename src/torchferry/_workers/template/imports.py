@@ -1,0 +1,224 @@
+"""The template's imports: chooses and makes them, and knows when they are out of date or have made forking unsafe."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import importlib
+import importlib.machinery
+import linecache
+import os
+import pathlib
+import pickle
+import re
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torchferry._compat import bytecode, cpython, flags
+from torchferry._devices import accelerator
+from torchferry._graph import ownership
+from torchferry._state.inference import per_rank
+from torchferry._util import intercepting
+from torchferry._util.objects import module_of
+from torchferry._workers import fork_safety, threads
+from torchferry._workers.template.source_watch import SourceWatch
+
+#: What a worker that uses torch is likely to import. What is missing is skipped.
+TORCH = (
+    *("torch", *flags.LATE_IMPORTS, "numpy.random"),
+    *(f"torchferry._pickling.{name}" for name in ("models", "storages", "tensors")),
+    *(f"torchferry._launch.{name}" for name in ("local.rank_main", "calls")),
+    *("torchferry._dropins.spawn", "torchferry._dropins.install"),
+)
+#: The modules whose frames lie under a loader's worker.
+_WORKERS_STACK = (
+    *(f"torchferry.{name}" for name in ("_workers.template.spares", "_workers.worker", "_dropins.context")),
+    *("torchferry._compat.processes", "multiprocessing.process"),
+)
+#: Packages left to the workers, since they start runtimes that do not survive a fork.
+FORK_UNSAFE = ("bitsandbytes", "cupy", "deepspeed", "horovod", "jax", "jaxlib", "mpi4py", "tensorflow")
+# What native libraries and the interpreter read as they load. What Python code asks for is seen as it happens.
+_READ_NATIVELY = re.compile(
+    r"(OMP|GOMP|KMP|MKL|OPENBLAS|BLIS|NPY|TORCH|PYTORCH|ATEN|C10|DNNL|ONEDNN|CUDA|CUBLAS|CUDNN|HIP|HSA|HDF5|OPENCV|ARROW"
+    r"|FSSPEC|MALLOC|GLIBC|LD|LC)_.*|PYTHON.*|.*_NUM_THREADS|LANG|TZ|TMPDIR"
+)
+_RANK = per_rank.VARIABLES | {"MASTER_ADDR", "MASTER_PORT"}
+# Libraries ask whether it is set. Its value changes with each test, and each would wait for a new template.
+_ONLY_LOOKED_FOR = frozenset({"PYTEST_CURRENT_TEST"})
+# These read the rank as they are imported, and either keep nothing of it or are put right by `update_cached_ranks`.
+_MAY_READ_THE_RANK = frozenset({"torch", "lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"})
+# These read no file from the working directory, so a template that has only them outlives an `os.chdir`.
+_IGNORE_THE_DIRECTORY = frozenset({"torch", "torchferry", "numpy", *sys.stdlib_module_names})
+_CACHE_THE_RANK = ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints")
+
+
+@dataclasses.dataclass(frozen=True)
+class ImportRequest:
+    """What the template must hold, and the surroundings that its imports must have seen."""
+
+    modules: list[str]
+    environment: dict[str, str]
+    path: list[str]
+    directory: str
+    argv: list[str]
+    #: The files that the parent has under the names of these modules.
+    files: dict[str, str | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class TemplateOutdated:
+    """Why a template must be replaced, with the package that the next one must not import."""
+
+    reason: str
+    unsafe_package: str | None = None
+
+
+def _read_natively(environment: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in environment.items()
+        if _READ_NATIVELY.fullmatch(name) and not accelerator.VISIBILITY.fullmatch(name)
+    }
+
+
+def update_cached_ranks(rank: int) -> None:
+    """Corrects the rank that libraries read when the template imported them."""
+    for name in _CACHE_THE_RANK:
+        if module := sys.modules.get(name):
+            module.rank_zero_only.rank = rank
+
+
+class TemplateImports:
+    def __init__(self) -> None:
+        #: Set once an import has made forking unsafe.
+        self.unsafe: TemplateOutdated | None = None
+        self._tried: set[str] = set()
+        #: The values that each variable which mattered had, before the imports and after them.
+        self._variables: dict[str, set[str | None]] = {}
+        self._native = _read_natively(os.environ)
+        self._sources = SourceWatch()
+        #: Where the imports were made. matplotlib, for one, reads a file of settings from there.
+        self._directory: str | None = None
+        self._read_the_rank = False
+
+    def mismatch(self, request: ImportRequest) -> str | None:
+        """Why importing afresh, as `request` describes it, would not give what is loaded here."""
+        native = _read_natively(request.environment)
+        for name in {*native, *self._native, *self._variables} - _ONLY_LOOKED_FOR:
+            if request.environment.get(name) not in self._variables.get(name, {self._native.get(name)}):
+                return f"the variable {name} has changed"
+        for name, file in request.files.items():
+            if name in sys.modules and ownership.source_file(sys.modules[name]) != file:
+                return f"the module {name} now comes from another file"
+        if self._directory not in (None, request.directory):
+            return "the working directory has changed"
+        return (file := self._sources.changed_file()) and f"{file} has changed"
+
+    def missing(self, request: ImportRequest) -> list[str]:
+        return [name for name in request.modules if name not in self._tried and name not in sys.modules]
+
+    def load(self, request: ImportRequest) -> None:
+        new = self.missing(request)
+        self._tried.update(new)
+        sys.path[:], sys.argv[:] = request.path, request.argv
+        with contextlib.suppress(OSError):  # it has just been removed, as each worker will find
+            os.chdir(request.directory)
+        importlib.invalidate_caches()
+        for name in {*os.environ, *request.environment} - self._variables.keys():
+            if name in request.environment:
+                os.environ[name] = request.environment[name]
+            else:
+                del os.environ[name]
+        for package in dict.fromkeys(name.partition(".")[0] for name in new):
+            before = dict(os.environ)
+            if package not in _IGNORE_THE_DIRECTORY:
+                self._directory = request.directory
+            with intercepting.environment_watched(self._record_lookup):
+                for name in new:
+                    if name.partition(".")[0] == package:
+                        with contextlib.suppress(Exception, SystemExit):  # a worker that needs it will say why it fails
+                            importlib.import_module(name)
+            for name in {name for name, _ in before.items() ^ os.environ.items()}:
+                self._variables.setdefault(name, {before.get(name)}).add(os.environ.get(name))
+            if package not in (*sys.stdlib_module_names, "torchferry") and (self._read_the_rank or not _can_fork()):
+                self.unsafe = TemplateOutdated(f"importing {package} has made it unsafe to fork", package)
+                return
+        self._sources.add_imported()
+        _fill_caches(request)
+        # A collection in a worker would otherwise write to, and so copy, every page of these objects.
+        gc.freeze()
+
+    def _record_lookup(self, name: str, value: str | None) -> None:
+        if name not in _RANK:
+            self._variables.setdefault(name, {value})
+            return
+        frame: Any = sys._getframe(2)
+        while frame.f_globals.get("__name__") in cpython.ENVIRON_MODULES:
+            frame = frame.f_back
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MAY_READ_THE_RANK:
+            self._read_the_rank = True
+
+
+def _fill_caches(request: ImportRequest) -> None:
+    """Does once what each worker would otherwise begin with."""
+    threads.find_pools()
+    bytecode.is_readable()
+    ownership.user_modules()
+    for file in filter(None, request.files.values()):
+        ownership.is_installed(file)
+    for name in (*_WORKERS_STACK, *flags.SEEDING_STACK):
+        if name in sys.modules and (source := ownership.source_file(sys.modules[name])):
+            linecache.getlines(source)
+    importlib.machinery.PathFinder.find_spec("no such module")  # lists each folder of the path
+    pickle.loads(pickle.dumps([(text, module) for _, text, _, module, _ in warnings.filters]))  # compiles the patterns
+
+
+def _can_fork() -> bool:
+    accelerator.ask_a_fork(int)  # OpenBLAS stops its threads whenever the process forks
+    return threading.active_count() == 1 and not accelerator.would_spoil_a_fork() and not fork_safety.native_threads()
+
+
+def libraries(modules: Iterable[str]) -> list[str]:
+    """In the parent: the libraries among `modules`, and those that the user's own modules among them refer to."""
+    found: list[str] = []
+    waiting, seen = list(modules), set()
+    while waiting:
+        name = waiting.pop()
+        module = sys.modules.get(name)
+        if name in seen or module is None:
+            continue
+        seen.add(name)
+        if ownership.is_users(name):
+            used = filter(None, map(_module_of, list(vars(module).values())))
+            waiting += (other for other in used if _imports(module, other))
+        else:
+            found.append(name)
+    return sorted(found)
+
+
+def _imports(module: types.ModuleType, name: str) -> bool:
+    """A package has all its loaded submodules as attributes, whoever imported them."""
+    package, _, child = name.rpartition(".")
+    file = ownership.source_file(module)
+    return package != module.__name__ or file is None or child.encode() in _source(file)
+
+
+@functools.cache
+def _source(file: str) -> bytes:
+    try:
+        return pathlib.Path(file).read_bytes()
+    except OSError:
+        return b""
+
+
+def _module_of(value: object) -> str | None:
+    cls = type(value)
+    if issubclass(cls, types.ModuleType):
+        name = object.__getattribute__(value, "__dict__").get("__name__")
+    else:
+        name = module_of(value) if cls is types.FunctionType or issubclass(cls, type) else module_of(cls)
+    return name if isinstance(name, str) else None

@@ -1,0 +1,149 @@
+"""Has the template import what the first workers are likely to need, while this process does something else."""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType, ModuleType
+from typing import Any
+
+from torchferry import _context
+from torchferry._compat import bytecode, import_hooks
+from torchferry._graph import ownership
+from torchferry._state.inference import sources
+from torchferry._util.objects import package_of
+from torchferry._workers import ipc, process_state
+from torchferry._workers.template import imports
+from torchferry._workers.template.client import start_path, templates
+
+
+def warm(*modules: str) -> None:
+    """Starts the template process in the background, with torch and the named modules imported.
+
+    Call it early, and the first launch will not have to wait for those imports. Where workers start as new
+    interpreters (macOS, Windows, `TORCHFERRY_START=fresh`), it only checks the names.
+
+    Example:
+        ```python
+        torchferry.warm("numpy")  # returns at once
+        ```
+
+    Args:
+        *modules: The names of installed modules that the workers will need.
+
+    Raises:
+        TypeError: A name is not a string.
+        ModuleNotFoundError: A name's top-level package is not installed.
+    """
+    for name in modules:
+        if not isinstance(name, str):
+            raise TypeError(f"warm() takes the names of modules, such as 'transformers', not a {type(name).__name__}")
+        package = name.partition(".")[0]
+        if package not in sys.modules and importlib.util.find_spec(package) is None:
+            raise ModuleNotFoundError(f"No module named {package!r}", name=package)
+    prepare(*imports.TORCH, *modules)
+
+
+def prepare(*modules: str) -> None:
+    """Has a new template, or any if `modules` are given, start importing, so that it does so while the caller packs."""
+    process_state.working_directory()  # a template that started without one would fail in torch's import
+    with (known := templates()).lock:
+        before = known.current
+        known.wanted.update(dict.fromkeys(modules))
+        if start_path() == "template" and ((template := known.get()) is not before or modules):
+            template.ask_to_import(known.request())
+
+
+def _import_ahead(libraries: list[str], patience: float) -> None:
+    """For a guess at what workers will need. A template that replaces this one is not held to it.
+
+    If the environment has changed, it waits `patience` seconds for a refusal, so as to replace the template at once.
+    """
+    # An import hook holds Python's import lock, for which a thread that is starting workers may be waiting.
+    if start_path() == "template" and (known := templates()).lock.acquire(blocking=False):
+        try:
+            template = known.get()
+            before = template.environment
+            template.ask_to_import(known.request(libraries))
+            if before not in (None, template.environment) and ipc.is_ready(template.requests, patience):
+                known.get().ask_to_import(known.request(libraries))
+        finally:
+            known.lock.release()
+
+
+def follow_program() -> Callable[[], object]:
+    """Warms the template from the program's import of torch on. Returns how to stop."""
+    if not _is_wanted():
+        return bool
+    if "__file__" not in vars(sys.modules["__main__"]) and "IPython" in sys.modules:
+        after_cell()
+        return bool
+    ownership.is_installed(__file__)  # the first call imports, which the follower must not do
+    sys.meta_path.insert(0, follower := _ImportFollower())
+    if "torch" in sys.modules:
+        follower.expect(imports.libraries(["__main__"]))
+    return follower.remove
+
+
+def after_cell() -> None:
+    """A notebook's workers import only what they are sent. So this guesses at the libraries that have models."""
+    if _is_wanted() and (modules := sys.modules.get("torch.nn")):
+        with_models = {package_of(cls) for cls in modules.Module.__subclasses__()}
+        _warm((name for name in imports.libraries(["__main__"]) if name.partition(".")[0] in with_models), 0.1)
+
+
+def _is_wanted() -> bool:
+    """A worker has its parent's template, and a rank of torchrun runs its launches in place."""
+    is_caller = _context.process.parent is None and _context.external_rank() is None
+    return is_caller and os.environ.get("TORCHFERRY_WARM") != "0"
+
+
+def _warm(modules: Iterable[str], patience: float = 0.0) -> None:
+    with contextlib.suppress(OSError, ValueError):  # a program that does start workers is told then
+        _import_ahead([*imports.TORCH, *modules], patience)
+
+
+class _ImportFollower(import_hooks.Finder):
+    """Finds nothing. It passes on the libraries that the script's top level imports, as each worker will again."""
+
+    def __init__(self) -> None:
+        self._modules: dict[str, None] = {}
+        self._pid, self._has_begun = os.getpid(), False
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
+        if "__main__" not in sys.modules:  # `runpy` is looking for it in a folder
+            return None
+        if name == "torch" and _is_in_import_statement(sys._getframe(1)):
+            self.expect([], begin=True)
+        elif name.partition(".")[0] not in sys.stdlib_module_names and _is_at_top_level(sys._getframe(1)):
+            spec = importlib.machinery.PathFinder.find_spec(name, path)
+            if spec is not None and spec.origin is not None and ownership.is_installed(spec.origin):
+                self.expect([name])
+        return None
+
+    def expect(self, modules: Iterable[str], *, begin: bool = False) -> None:
+        self._modules.update(dict.fromkeys(modules))
+        self._has_begun |= begin or "torch" in sys.modules
+        if self._has_begun and os.getpid() == self._pid:
+            _warm(self._modules)
+
+
+def _is_in_import_statement(frame: FrameType | None) -> bool:
+    """A library may only be asking whether torch is installed."""
+    while frame is not None and frame.f_code.co_filename.startswith("<frozen importlib._"):
+        frame = frame.f_back
+    return frame is not None and bytecode.is_importing(frame)
+
+
+def _is_at_top_level(frame: FrameType | None) -> bool:
+    """Whether only import statements lead from the script to this import. A function may import late for a reason."""
+    while frame is not None and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    if frame is None or not ownership.is_users(str(frame.f_globals.get("__name__"))):
+        return False
+    # Under `torchferry run`, the outermost one is that of another `__main__`.
+    script = vars(sys.modules["__main__"])
+    frames = (f for f in sources.user_frames() if f.f_globals is script or f.f_globals.get("__name__") != "__main__")
+    return all(each.f_code.co_name == "<module>" and bytecode.is_importing(each) for each in frames)
