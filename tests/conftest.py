@@ -88,7 +88,7 @@ def _forkable():
 
 @pytest.fixture
 def without_forks(monkeypatch):
-    """For a test of what pickling does or refuses, or of the template. A caller that has used a GPU is in this state."""
+    """For a test of what pickling does or refuses, or of the template, as after the caller has used a GPU."""
     monkeypatch.setenv("TORCHFERRY_FORK", "0")
 
 

@@ -57,7 +57,10 @@ def notebook(tmp_path_factory):
 def test_the_cells_have_warmed_the_template_with_their_framework(notebook):
     until(lambda: "ferry-spare" in notebook.run("[each.name() for each in psutil.Process().children(True)]"), 60)
     source = "import sys; launch(lambda: [name in sys.modules for name in ('lightning', 'IPython')])[0]"
+    assert notebook.run(source) == "[True, True]"  # a fork of the kernel
+    notebook.run("import os; os.environ['TORCHFERRY_FORK'] = '0'")
     assert notebook.run(source) == "[True, False]"
+    notebook.run("del os.environ['TORCHFERRY_FORK']")
 
 
 def test_the_tutorial(notebook):

@@ -1,6 +1,7 @@
 """This process's rank and device, and the one object that holds torchferry's process-wide state."""
 
 import _thread
+import contextvars
 import dataclasses
 import os
 import re
@@ -112,9 +113,13 @@ def is_external() -> bool:
     return INSIDE_LAUNCH in os.environ or _from_environment() is not None
 
 
+#: `assert_crosses` turns this off, since it tells what would fail without a fork.
+forks_allowed = contextvars.ContextVar("forks_allowed", default=True)
+
+
 def may_fork() -> bool:
-    """Whether the user lets workers be forks of the caller, to inherit what cannot be sent."""
-    return os.environ.get("TORCHFERRY_FORK") != "0"
+    """Whether workers may be forks of the caller."""
+    return forks_allowed.get() and os.environ.get("TORCHFERRY_FORK") != "0"
 
 
 def is_torchrun() -> bool:

@@ -1,7 +1,9 @@
 """For the tests of code whose objects must reach workers."""
 
+import contextvars
 from typing import TypeVar
 
+from torchferry import _context
 from torchferry._diagnosis import CrossingError
 from torchferry._launch.launch import launch
 
@@ -17,6 +19,8 @@ class DoesNotCross(CrossingError, AssertionError):
 def assert_crosses(obj: T) -> T:
     """Sends `obj` to a real worker on the CPU and back, and returns the copy that arrives.
 
+    The worker is never a fork of the caller, so the test holds on macOS and Windows, and after a GPU has been used.
+
     Example:
         ```python
         def test_the_dataset_reaches_workers():
@@ -30,8 +34,9 @@ def assert_crosses(obj: T) -> T:
         DoesNotCross: `obj` could not be sent, rebuilt or sent back. The error's `report` says why.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
+    (context := contextvars.copy_context()).run(_context.forks_allowed.set, False)
     try:
-        copies: list[T] = launch(_send_back, obj, nprocs=1, device="cpu")
+        copies: list[T] = context.run(lambda: launch(_send_back, obj, nprocs=1, device="cpu"))
     except CrossingError as error:
         raise DoesNotCross(error.report) from error.__cause__
     return copies[0]

@@ -26,6 +26,7 @@ from torchferry._adapters import held_files
 from torchferry._adapters.stdlib import maps
 from torchferry._pickling import packing, unpacking
 from torchferry._pickling.pack_context import Refusal, Route
+from torchferry._state import sender
 
 
 def on_two_ranks(function, *args):
@@ -118,6 +119,7 @@ def test_appending_file_goes_as_bytes(path):
     assert path.read_bytes() == DATA + b"onetwo"
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_looking_writes_nothing(tmp_path):
     with open(tmp_path / "log", "w") as log, open(tmp_path / "log") as reader:
         log.write("pending")
@@ -157,7 +159,7 @@ def test_file_that_changes_on_the_way_is_not_read(path, change):
 
 def test_file_that_is_replaced_while_a_worker_starts_is_not_read(path):
     with open(path, "rb") as file:
-        payload = packing.pack(file, packing.Attempt(Route.LAUNCH, None))
+        payload = packing.pack(file, sender.with_script(Route.LAUNCH, None))
         path.unlink(), path.write_bytes(DATA)
         with pytest.raises(Refusal, match="changed or deleted"):
             unpacking.unpack_file([os.dup(payload.fd)])

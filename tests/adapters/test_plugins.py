@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support import output_of, run_script
 
 LIBRARY = """
@@ -25,6 +27,7 @@ def reduce_camera(camera):
 
 SCRIPT = """
 import sys, warnings
+import pytest
 import torchferry
 from simulator import Camera, Maze, Robot, World
 
@@ -56,6 +59,7 @@ def install(folder, name, entry_points):
     (info / "entry_points.txt").write_text("\n".join(["[torchferry.adapters]", *entry_points]))
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_plugins_load_when_needed_and_fail_alone(tmp_path):
     (tmp_path / "simulator.py").write_text(LIBRARY)
     (tmp_path / "simulator_ferry.py").write_text(ADAPTERS)

@@ -109,6 +109,7 @@ def test_fork_semaphore_is_refused_while_a_thread_waits_on_it():
     assert not problems(permits)
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_failed_crossing_leaves_the_lock_alone():
     lock = FORK.RLock()
     handle = lock._semlock.handle

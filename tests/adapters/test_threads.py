@@ -125,6 +125,7 @@ def test_process_executor_is_renewed(context):
         assert cross(pool, use) == use(pool) == (2, 1)
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_thread_local_with_a_value_that_cannot_cross_arrives_as_new():
     class Client(threading.local):
         def __init__(self, retries):
@@ -184,6 +185,7 @@ def test_weak_proxy_runs_no_code_of_its_target():
     assert proxy.mark == 1
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_clean_up_stays_with_the_parent(tmp_path):
     path, thing = tmp_path / "cache", Thing()
     path.touch()

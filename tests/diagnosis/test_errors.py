@@ -23,6 +23,7 @@ def problems_of(call, *args, **kwargs):
     return [(problem.path, problem.code) for problem in caught.value.report.problems]
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_launch_names_all_culprits_from_the_parameters():
     rows = running()
 
@@ -36,10 +37,12 @@ def test_launch_names_all_culprits_from_the_parameters():
     ]
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_spawn_skips_the_rank():
     assert problems_of(torchferry.spawn, lambda rank, job: None, ([running()],)) == [("job[0]", "generator")]
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_a_process_and_its_subclass():
     context = torchferry.get_context()
     process = context.Process(target=lambda job: None, kwargs={"job": [running()]})
@@ -47,6 +50,7 @@ def test_a_process_and_its_subclass():
     assert sorted(problems_of(process.start)) == [("job[0]", "generator"), ("process.extra", "generator")]
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_a_loader():
     dataset = torch.utils.data.TensorDataset(torch.ones(2))
     dataset.rows = running()
@@ -156,6 +160,7 @@ def test_a_message():
         torchferry.get_context().SimpleQueue().put({"rows": running()})
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_a_module_that_the_worker_cannot_import(tmp_path, monkeypatch):
     source = f"import os\nassert os.getpid() == {os.getpid()}, 'not here'\nclass Thing: pass\n"
     (tmp_path / "only_here.py").write_text(source)

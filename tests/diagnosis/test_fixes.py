@@ -27,6 +27,8 @@ from tests.support import cross
 from torchferry import _context
 from torchferry._pickling import pickler, registry
 
+pytestmark = pytest.mark.usefixtures("without_forks")
+
 CASES = {}
 #: Only `check --stock` gives these. test_plain_pickle.py applies their fixes.
 PLAIN_ONLY = {"not-importable", "no-main-guard"}

@@ -24,6 +24,7 @@ def coloured(report):
     return console.file.getvalue()
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_the_whole_message(monkeypatch, request):
     monkeypatch.chdir(request.config.rootpath)
     model = nn.Linear(1, 1)
@@ -180,7 +181,7 @@ def test_json_has_the_whole_record():
     record = json.loads(torchferry.explain([running(), threading.Lock(), bytes(10**5)]).to_json())
     assert record["ok"] is False
     assert set(record["problems"][0]) == {"path", "code", "kind", "reason", "fix", "alternative", "where", "count"}
-    assert record["notes"][0]["path"] == "obj[1]"
+    assert "obj[1]" in [note["path"] for note in record["notes"]]
     assert record["sizes"][0]["parts"][0] == {"path": "obj[2]", "kind": "bytes", "bytes": 10**5, "parts": []}
 
 

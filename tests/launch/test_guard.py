@@ -159,14 +159,14 @@ class Loading(data.Dataset):
 
 class Helper:
     def __init__(self):
-        self.cache, self._table, self.client, self.model, self.batch = {}, None, None, nn.Linear(2, 1), torch.ones(2)
+        self._cache, self._table, self.client, self.model, self.batch = {}, None, None, nn.Linear(2, 1), torch.ones(2)
 
     @functools.cached_property
     def size(self):
         return 3
 
     def work(self):
-        self.cache[1], self._table, self.client = self.size, [1, 2], threading.Lock()
+        self._cache[1], self._table, self.client = self.size, [1, 2], threading.Lock()
         self.model, self.batch = torchferry.ddp(self.model), self.batch.clone()
 
 

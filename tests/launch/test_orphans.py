@@ -10,7 +10,7 @@ import tempfile
 import psutil
 import pytest
 
-from tests.support import command, is_gone, until
+from tests.support import STARTS, command, is_gone, until
 
 STUCK = """
     import ctypes, signal, sys, torch, torchferry
@@ -31,7 +31,7 @@ STUCK = """
 
 
 @contextlib.contextmanager
-def running(tmp_path, source, *args, **variables):
+def running(tmp_path, source, *args, may_leave=(), **variables):
     scratch = tempfile.mkdtemp()  # sockets go elsewhere if the path is as long as pytest's
     environment = os.environ | {"TMPDIR": scratch, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -44,8 +44,7 @@ def running(tmp_path, source, *args, **variables):
             parent.kill()
     left = os.listdir(scratch)
     shutil.rmtree(scratch)
-    # On the portable start, a parent that is killed takes its ranks with it at once, and nothing is left to clean up.
-    assert variables.get("TORCHFERRY_START") == "fresh" or not left
+    assert not [name for name in left if not name.startswith(may_leave)]
 
 
 def semaphores(processes):
@@ -57,20 +56,25 @@ def semaphores(processes):
 @pytest.mark.parametrize(
     ("how", "number", "path"),
     [
-        ("launch", signal.SIGINT, "template"),
-        pytest.param("launch", signal.SIGTERM, "template", marks=pytest.mark.slow),
+        ("launch", signal.SIGINT, "default"),
+        ("launch", signal.SIGKILL, "default"),
         ("launch", signal.SIGKILL, "template"),
+        pytest.param("launch", signal.SIGINT, "template", marks=pytest.mark.slow),
+        pytest.param("launch", signal.SIGTERM, "template", marks=pytest.mark.slow),
+        pytest.param("launch", signal.SIGINT, "fresh", marks=pytest.mark.slow),
         pytest.param("launch", signal.SIGKILL, "fresh", marks=pytest.mark.slow),
         pytest.param("spawn", signal.SIGKILL, "template", marks=pytest.mark.slow),
     ],
 )
 def test_nothing_is_left_after_a_signal_to_the_parent(tmp_path, how, number, path):
-    with running(tmp_path, STUCK, how, TORCHFERRY_START=path) as parent:
+    # A parent that is killed takes its ranks with it at once. Only a template outlives them, to remove their folders.
+    may_leave = "pymp-" if number != signal.SIGINT and path != "template" else ()
+    with running(tmp_path, STUCK, how, may_leave=may_leave, **STARTS[path]) as parent:
         stuck = (line for line in parent.stdout if "stuck" in line)  # some versions of torch print, too
         assert next(stuck) and next(stuck)
         family = psutil.Process(parent.pid).children(recursive=True)
         files = semaphores(family)
-        assert len(family) >= 5 and files
+        assert len(family) >= 4 and files
         (os.killpg if number == signal.SIGINT else os.kill)(parent.pid, number)  # a terminal signals the whole group
         until(lambda: all(is_gone(process.pid) for process in family), seconds=5)
         assert parent.stderr.read().count("KeyboardInterrupt") == (number == signal.SIGINT)

@@ -9,15 +9,16 @@ import random
 import types
 import typing
 
-import psutil
 import pytest
 import torch
 
 import torchferry
-from tests.support import cross, cross_twice, is_gone, until
+from tests.support import cross, cross_twice
 from torchferry._pickling import bulk
 from torchferry._pickling.pack_context import Route
 from torchferry._sending import checked
+
+pytestmark = pytest.mark.usefixtures("without_forks")
 
 LONG = bulk.SHORTEST
 
@@ -138,7 +139,7 @@ def test_aliases_and_cycles_hold_wherever_they_lead(short, seed):
     assert shape(copy, {}) == shape(payload, {}) and (seed % 3 or count == 2)
 
 
-def test_ranks_share_one_copy_and_not_each_others_writes():
+def test_ranks_do_not_see_each_others_writes():
     @dataclasses.dataclass
     class Local:
         number: int
@@ -146,13 +147,11 @@ def test_ranks_share_one_copy_and_not_each_others_writes():
     def change(rows):
         rows[0].number += 1 + torchferry.rank()
         torch.distributed.barrier()
-        return rows[0], id(rows[-1]), os.getppid()
+        return rows[0]
 
     rows = [Local(n) for n in range(LONG)]
-    (first, *where), (second, *there) = torchferry.launch(change, rows, nprocs=2, device="cpu")
+    first, second = torchferry.launch(change, rows, nprocs=2, device="cpu")
     assert (rows[0], first, second) == (Local(0), Local(1), Local(2))
-    assert where == there and where[1] != cross(None, lambda _: os.getppid())
-    until(lambda: is_gone(where[1]))
 
 
 def test_rows_are_read_as_they_are_stored_whatever_their_class_shows(short):
@@ -198,7 +197,7 @@ class Numbers(torch.utils.data.Dataset):
         return 3
 
     def __getitem__(self, index):
-        return self.rows[index][0], os.getppid(), psutil.Process().parent().ppid()
+        return self.rows[index][0]
 
 
 def test_the_caller_keeps_no_encoded_copy_while_the_workers_run():
@@ -210,27 +209,13 @@ def test_the_caller_keeps_no_encoded_copy_while_the_workers_run():
     assert len(list(batches)) == 3
 
 
-def test_a_loaders_workers_share_one_copy_and_each_epoch_sees_the_changes():
+def test_each_epoch_of_a_loader_sees_the_changes():
     loader = torch.utils.data.DataLoader(
         Numbers(), None, num_workers=3, multiprocessing_context=torchferry.get_context()
     )
     for first in (0, -1):
         loader.dataset.rows[0] = (first,)
-        values, parents, grandparents = zip(*loader, strict=True)
-        assert values == (first, 1, 2) and len(set(parents)) == 1
-        assert set(grandparents) == {cross(None, lambda _: os.getppid())}
-
-
-def test_a_rank_of_a_data_template_can_start_workers_and_outlives_it():
-    def probe(rows):
-        with torchferry.get_context().Pool(1) as pool:
-            total = pool.apply(sum, [rows])
-        torch.distributed.barrier()
-        if torchferry.rank() == 0:
-            psutil.Process().parent().kill()
-        return total
-
-    assert torchferry.launch(probe, [1] * LONG, nprocs=2, device="cpu") == [LONG] * 2
+        assert list(loader) == [first, 1, 2]
 
 
 def test_what_fails_beside_it_is_still_named():

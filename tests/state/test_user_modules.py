@@ -125,6 +125,7 @@ def test_an_address_that_the_top_level_made_is_not_replaced(install):
     assert in_a_rank(lambda: ctypes.string_at(native.address(), 3)) == b"own"
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_a_value_that_cannot_cross_is_patched_where_it_can_be_and_named_where_not(install):
     source = "OPTIONS = {'lr': 0.1, 'rows': (n for n in 'ab'), 'more': None}\ndef read(): return OPTIONS['lr']"
     options = install("options", source)
@@ -188,6 +189,7 @@ def test_a_class_that_crosses_again_brings_what_has_changed_and_keeps_what_the_w
     assert Config.calls == 0
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_a_guarded_script_and_a_loader_inside_the_rank(tmp_path):
     source = """
         import random, torch, torchferry, warnings

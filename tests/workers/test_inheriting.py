@@ -207,7 +207,12 @@ def test_what_the_workers_would_fight_over_rules_it_out():
         assert "holds a pipe" in why_not(line for line in child.stdout)
     shared = torch.zeros(1)
     torchferry.spawn(lambda *_: None, (shared,))
-    assert "would not be private" in why_not(shared.add_(1) for _ in "a")
+
+    def adding(tensor):
+        yield tensor.add_(1)
+
+    assert "would not be private" in why_not(adding(shared))
+    assert launch(next, (shared.add_(1) for _ in "a")) == [1, 1] and shared == 0
 
 
 @alone

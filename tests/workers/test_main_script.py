@@ -1,5 +1,7 @@
 """The rule for the main script. A script costs seconds if it imports torch, so most of these do without."""
 
+import pytest
+
 from tests.support import output_of, run_script
 
 
@@ -62,6 +64,7 @@ def test_a_script_without_a_guard_runs_once(tmp_path, start):
     assert output_of(run_script(tmp_path, source)) == "top level\n[102, 104]\n[103, 106]\n"
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_a_guarded_value_that_cannot_cross_is_refused_unless_only_the_parent_uses_it(tmp_path):
     source = """
         import multiprocessing as mp, torchferry

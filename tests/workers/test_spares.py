@@ -10,6 +10,8 @@ import torchferry
 from tests.support import cross, is_gone, until
 from torchferry._workers.template import client, spares
 
+pytestmark = pytest.mark.usefixtures("without_forks")
+
 
 def waiting():
     """The spares, once the template is idle and every child of it is one."""
@@ -35,12 +37,9 @@ def replacement():
 
 
 def test_a_spare_becomes_the_next_worker_and_has_the_state_of_that_call(monkeypatch, tmp_path):
-    # A template is replaced after `chdir` if a library that an earlier test had it import has read the directory.
-    monkeypatch.setattr(client.templates(), "wanted", {})
-    client.templates().retire()
+    monkeypatch.chdir(tmp_path)
     ready = replacement()
     monkeypatch.setenv("SET_SINCE", "1")
-    monkeypatch.chdir(tmp_path)
     pid, *seen = cross(None, surroundings)
     assert pid in ready and seen[:2] == ["1", str(tmp_path)] and seen[2] != spares.NAME
 

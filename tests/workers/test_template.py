@@ -1,7 +1,6 @@
 """The template is reused while it matches the parent, and replaced when it does not."""
 
 import os
-import pathlib
 import signal
 import sys
 
@@ -11,6 +10,8 @@ import torch
 import torchferry
 from tests.support import cross, is_gone, until
 from torchferry._workers.template import client
+
+pytestmark = pytest.mark.usefixtures("without_forks")
 
 
 def template():
@@ -51,40 +52,13 @@ def test_a_library_that_copies_the_environment_does_not_make_every_variable_matt
 
 
 def test_an_import_sees_the_callers_directory_and_arguments_and_can_keep_what_it_called(library, monkeypatch, tmp_path):
-    first = template()
     monkeypatch.chdir(tmp_path)
+    first = template()
     monkeypatch.setattr(sys, "argv", ["train.py", "--fast"])
     (tmp_path / "settings").write_text("mine")
     source = "import sys; from os import stat; SEEN = open('settings').read(), sys.argv[:], stat in os.supports_fd"
     seen = cross(library(source), lambda module: (module.IMPORTED_IN, *module.SEEN, module.stat, module.stat("/")[1]))
     assert seen == (first, "mine", ["train.py", "--fast"], True, os.stat, os.stat("/")[1])
-
-
-def test_it_is_reused_in_another_directory_where_its_imports_would_find_the_same(library, monkeypatch, tmp_path):
-    module = library("FOUND = os.path.exists('no such file')")
-    first = cross(module, lambda module: module.IMPORTED_IN)
-    monkeypatch.chdir(tmp_path)
-    assert template() == first
-
-
-@pytest.mark.parametrize(
-    ("source", "after_an_edit"),
-    [
-        ("os.path.exists('settings')", "settings"),
-        ("pathlib.Path('settings').read_text()", "settings"),
-        ("os.path.abspath('data')", None),
-        ("os.listdir()", None),
-        ("open('settings', mode='a').close()", None),
-    ],
-)
-def test_what_an_import_has_read_of_the_directory_is_watched(source, after_an_edit, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "settings").touch()
-    with (watch := DirectoryWatch()).watching():
-        eval(source, {"os": os, "pathlib": pathlib, "__name__": "library"})
-    assert watch.changed_path(str(tmp_path)) is None and watch.changed_path(str(tmp_path.parent))
-    (tmp_path / "settings").write_text("edited")
-    assert watch.changed_path(str(tmp_path)) == after_an_edit
 
 
 def test_it_is_replaced_when_an_import_would_find_another_file(library, monkeypatch, tmp_path):

@@ -5,7 +5,6 @@ Each rank notes a few things as its optimizers step. The caller compares the not
 
 import dataclasses
 import functools
-import gc
 import itertools
 import re
 import types
@@ -26,7 +25,7 @@ from torchferry._data.loader_copy import AlreadySharded
 from torchferry._devices import rng
 from torchferry._graph import edges
 from torchferry._state.inference import sources
-from torchferry._util import objects
+from torchferry._util import collection, objects
 from torchferry._util.user_warnings import warn
 from torchferry._util.walk import Walk
 from torchferry._writeback import links
@@ -152,7 +151,7 @@ def _follow(optimizer: Any) -> _Followed:
     weights = [each for group in optimizer.param_groups for each in group["params"] if isinstance(each, nn.Parameter)]
     shapes = rng.derive([tuple(each.shape) for each in weights])
     weights = samples.spread(weights, len(weights), _MOST_WEIGHTS)
-    record, living = OptimizerRecord(shapes, _sample(weights), seed=torch.initial_seed()), gc.get_objects()
+    record, living = OptimizerRecord(shapes, _sample(weights), seed=torch.initial_seed()), collection.living()
     # A `for` loop keeps its iterator where nothing else shows it.
     for dataset, sampler in map(dataloader.sources_of, objects.instances(dataloader.LoaderIterator, living)):
         if dataset is not None and not _is_split(sampler):

@@ -62,8 +62,11 @@ def is_memory(cls: type) -> bool:
 
 
 def is_table(cls: type) -> bool:
-    """Whether it is a library's array with labels, such as a data frame, whose insides are all private."""
-    return hasattr(cls, "__array__") and hasattr(cls, "__setitem__") and not ownership.is_user_code(cls)
+    """Whether it is a library's array with labels, such as a data frame, whose insides are all private.
+
+    An array without `axes`, such as h5py's or zarr's, may be a file that is far too large to read.
+    """
+    return hasattr(cls, "__array__") and hasattr(cls, "axes") and not ownership.is_user_code(cls)
 
 
 def memory_checksum(obj: Any) -> object:
@@ -110,7 +113,7 @@ def _describe(obj: Any, reader: Reader) -> tuple[object, list[Any]]:
     if is_literal(obj):
         return repr(obj), []
     if is_table(cls):
-        return sample(values := obj.__array__(), READ_WHOLE), [repr(getattr(obj, "axes", None)), *_objects_in(values)]
+        return sample(values := obj.__array__(), READ_WHOLE), [repr(obj.axes), *_objects_in(values)]
     if is_memory(cls):
         return memory_checksum(obj), []
     is_data = kind is Kind.OBJECT and (ownership.is_user_code(obj) or cls.__name__.endswith("Namespace"))

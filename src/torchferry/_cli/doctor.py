@@ -143,6 +143,8 @@ def shared_memory(folder: str = "/dev/shm") -> tuple[str, str]:
 
 def start_path() -> tuple[str, str]:
     if client.start_path() == "template":
+        if _context.may_fork():
+            return "default: ranks are forks of the caller, or of a template once the caller has used a GPU", ""
         return "template: workers are forked from a process that has imported torch", ""
     chosen = sys.platform == "linux" and os.environ.get("TORCHFERRY_START") == "fresh"
     return "fresh: each worker is a new interpreter", "Unset TORCHFERRY_START for faster starts." * chosen

@@ -15,7 +15,7 @@ import weakref
 from typing import Any
 
 from torchferry._compat import bytecode
-from torchferry._util import objects
+from torchferry._util import collection, objects
 
 #: The modules whose frames lie between a lookup in `os.environ` and the code that asked for it.
 ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc")
@@ -78,6 +78,7 @@ def forget_exit_handlers() -> None:
 def flush_open_files() -> None:
     """Writes out what open files still hold, as the interpreter does when it frees them."""
     files = objects.instances(io.IOBase.__base__, gc.get_objects())  # these are few: the template's are frozen
+    files = [file for file in files if not collection.is_inherited(file)]
     # Text goes to the layer below it, and a compressor ends its stream, before the buffers beneath are written.
     for file in sorted(files, key=_layer):
         with contextlib.suppress(Exception):

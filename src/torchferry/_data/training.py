@@ -1,7 +1,6 @@
 """Tells whether a pass trains. Only then must all ranks take equal steps, which is worth repeating a batch for."""
 
 import functools
-import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchferry import _context
 from torchferry._compat import autograd, distributed
-from torchferry._util import objects
+from torchferry._util import collection, objects
 
 _SHARDED = ("FSDPModule", "FullyShardedDataParallel")
 
@@ -30,7 +29,7 @@ class _BackwardPasses:
 
 def wrapper_modes() -> list[bool]:
     """For each model whose training steps are collectives: whether it is in training mode."""
-    modules = objects.instances(nn.Module, gc.get_objects()) if _context.has_group() else []
+    modules = objects.instances(nn.Module, collection.living()) if _context.has_group() else []
     wrapped = [each.module for each in modules if "reducer" in vars(each) and "process_group" in vars(each)]
     return [each.training for each in (*wrapped, *(m for m in modules if objects.comes_from(m, "torch", *_SHARDED)))]
 

@@ -16,7 +16,7 @@ from typing import Any
 from torchferry._diagnosis import causes, places, scan
 from torchferry._diagnosis.paths import Paths
 from torchferry._diagnosis.report import Entry
-from torchferry._pickling import packing
+from torchferry._pickling import packing, unpack_context
 from torchferry._pickling.pack_context import Refusal
 
 _MAKE = ("REDUCE", "NEWOBJ", "NEWOBJ_EX")
@@ -31,6 +31,8 @@ class Locator:
     #: Which of the objects of that maker it is, and how many there are.
     position: int
     count: int
+    #: A fork of the sender knows the object's id there. Its payload is not the one that the sender would make again.
+    sender_id: int | None = None
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -115,8 +117,15 @@ def follow(error: Exception, reader: Any, stream: bytes) -> tuple[Entry, Locator
     alike = parsed.made_by(suspect.maker)
     obj = memo.get(suspect.number)
     kind = causes.kind_of(obj) if suspect.number in memo else suspect.maker
-    locator = Locator(suspect.maker, alike.index(suspect), len(alike))
+    locator = Locator(suspect.maker, alike.index(suspect), len(alike), _sender_id(suspect, memo))
     return dataclasses.replace(_entry(error, obj), kind=kind), locator
+
+
+def _sender_id(made: _Made | None, memo: dict[int, object]) -> int | None:
+    ctx = unpack_context.current()
+    while made is not None and id(memo.get(made.number or -1)) not in ctx.renewed:
+        made = made.holder
+    return ctx.renewing if ctx.renewing or made is None else ctx.renewed[id(memo[made.number or -1])]
 
 
 def _suspect(error: Exception, memo: dict[int, object], parsed: _ParsedStream) -> _Made | None:
@@ -153,9 +162,9 @@ def trace_back(entry: Entry, at: Locator, obj: object, plan: packing.Attempt, ro
         # What a reducer made for that pickler is not in the walk, which had its own made.
         while made is not None and (made.number is None or id(memo[made.number]) not in walk.numbers):
             made = made.holder
-        if made is None or made.number is None:
+        key = at.sender_id or (made and made.number is not None and id(memo[made.number]))
+        if (number := walk.numbers.get(key or 0)) is None:
             return entry
-        number = walk.numbers[id(memo[made.number])]
         path = Paths(walk, [number]).of(number).whole_file()
     variable, defined = causes.variable_of(path)
     return dataclasses.replace(

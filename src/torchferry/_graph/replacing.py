@@ -18,7 +18,7 @@ _IMMUTABLE = (tuple, frozenset, functools.partial, *_METHODS)
 def replace(holders: Collection[Any], new: Mapping[int, object], undo: contextlib.ExitStack | None = None) -> None:
     """`new` has the replacements by the ids of the old objects. Closing `undo` puts the old ones back.
 
-    What only C can change, such as a running generator's variable, keeps the old object.
+    What only C can change, such as a running generator's variable, keeps the old object. `is_stuck_in` tells that.
     """
     undo, done = undo or contextlib.ExitStack(), dict(new)
     affected: dict[int, Any] = {}
@@ -46,6 +46,14 @@ def replace(holders: Collection[Any], new: Mapping[int, object], undo: contextli
             values = objects.contents(holder)
             objects.fill(holder, dict.fromkeys(map(replaced, keys)), map(replaced, values))
             undo.callback(objects.fill, holder, dict.fromkeys(keys), values)
+
+
+def is_stuck_in(holder: object, old: Collection[int]) -> bool:
+    """Whether `holder` has one of the objects with these ids in a place that only C can change."""
+    if edges.is_code(type(holder)) or issubclass(type(holder), (*_IMMUTABLE, *edges.VIEWS)):
+        return False
+    held = {key for key in map(id, gc.get_referents(holder)) if key in old}
+    return bool(held and held - set(map(id, edges.of(holder).values())))
 
 
 def _held_by(obj: Any) -> Collection[object]:

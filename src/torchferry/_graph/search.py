@@ -57,6 +57,11 @@ class Search:
             pass
         return self
 
+    def of_classes(self, is_wanted: Callable[[type], bool]) -> list[Any]:
+        """Returns the objects that have been met and whose class is wanted."""
+        classes = set(filter(is_wanted, self._parts))
+        return _of_classes(list(self.objects.values()), classes) if classes else []
+
 
 def _of_classes(candidates: list[Any], classes: set[type]) -> list[Any]:
     return list(itertools.compress(candidates, map(classes.__contains__, map(type, candidates)))) if classes else []

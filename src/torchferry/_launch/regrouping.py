@@ -21,7 +21,7 @@ from torchferry._graph import replacing
 from torchferry._graph.tensors import is_dense
 from torchferry._launch import groups
 from torchferry._sending import collectives
-from torchferry._util import objects
+from torchferry._util import collection, objects
 from torchferry._writeback import placement
 
 
@@ -86,6 +86,7 @@ def restore(old: dict[str, KnownGroup]) -> None:
 
 def replace_groups(pairs: list[tuple[Any, Any]]) -> None:
     replacements = {id(old): new for old, new in pairs}
+    collection.reveal_inherited()
     living = gc.get_objects()
     for wrapper in objects.instances(nn.parallel.DistributedDataParallel, living):
         if id(old := vars(wrapper).get("process_group")) in replacements and "reducer" in vars(wrapper):

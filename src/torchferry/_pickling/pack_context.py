@@ -104,7 +104,7 @@ class Use(enum.IntEnum):
     CERTAIN = enum.auto()  #: A global that it needs, and that cannot cross, is an error.
 
 
-class Program(Protocol):
+class ProgramState(Protocol):
     """What the pickler asks about the user's variables. `_state` answers, so that this package need not import it.
 
     The lists hold objects to pickle beside the code. Each puts one variable in place as it arrives.
@@ -140,7 +140,7 @@ class Program(Protocol):
 class PackContext:
     """The state of one `pack`. Until `commit`, nothing of the sender's may change."""
 
-    def __init__(self, route: Route, program: Callable[["PackContext"], Program] | None = None) -> None:
+    def __init__(self, route: Route, program: Callable[["PackContext"], ProgramState] | None = None) -> None:
         self.route, self.make_program = route, program
         self.arena = Arena()
         self.descriptors: list[int] = []
@@ -175,7 +175,7 @@ class PackContext:
         self._closing = contextlib.ExitStack()
 
     @property
-    def program(self) -> Program:
+    def program(self) -> ProgramState:
         assert self.make_program is not None
         return self.state(self.make_program)
 

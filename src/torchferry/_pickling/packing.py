@@ -15,7 +15,7 @@ from torchferry._compat import python_pickling
 from torchferry._compat.raw_memory import memory_at
 from torchferry._graph.variables import Key
 from torchferry._pickling import arena, bulk, memory_file, pickler, unpacking
-from torchferry._pickling.pack_context import Call, PackContext, Program, Reduced, Route
+from torchferry._pickling.pack_context import Call, PackContext, ProgramState, Reduced, Route
 
 #: Up to this size, bytes in a message cost less than a file.
 _SMALL = 1 << 15
@@ -94,7 +94,7 @@ class Attempt:
 
     route: Route
     #: Makes what answers the pickler's questions about the user's variables, for each try anew.
-    program: Callable[[PackContext], Program]
+    program: Callable[[PackContext], ProgramState]
     substitutes: Mapping[int, Reduced] = dataclasses.field(default_factory=dict)
     #: The optional globals that were found not to cross.
     left_out: set[Key] = dataclasses.field(default_factory=set)

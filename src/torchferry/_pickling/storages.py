@@ -19,6 +19,7 @@ from torchferry._compat.processes import REDUCERS
 from torchferry._compat.raw_memory import memory_at
 from torchferry._compat.torch_pickling import Storage
 from torchferry._devices import accelerator
+from torchferry._graph.tensors import is_dense
 from torchferry._pickling import arena, memory_file, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
 from torchferry._pickling.registry import adapter, reduce_buffer
@@ -115,7 +116,7 @@ def _mark_of(storage: torch.UntypedStorage) -> _Sharing | None:
 
 
 def is_shared_by_a_drop_in(tensor: torch.Tensor) -> bool:
-    mark = _mark_of(tensor.untyped_storage()) if tensor.layout is torch.strided and not tensor.is_nested else None
+    mark = _mark_of(tensor.untyped_storage()) if is_dense(tensor) else None
     return mark is not None and not mark.asked
 
 

@@ -33,6 +33,9 @@ class UnpackContext:
     prelude: dict[object, Any] = dataclasses.field(default_factory=dict)
     #: The whole object, while `afterwards` runs.
     root: object = None
+    #: In a fork of the sender: the sender's id of the object that is being made anew, and of each that has been, by id.
+    renewing: int | None = None
+    renewed: dict[int, int] = dataclasses.field(default_factory=dict)
     _copies: dict[int, memoryview] = dataclasses.field(default_factory=dict)
 
     def region(self, number: int, size: int) -> tuple[memoryview, bool]:

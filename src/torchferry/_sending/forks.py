@@ -18,21 +18,26 @@ import io
 import operator
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from torchferry import _context
 from torchferry._compat import caches
 from torchferry._diagnosis.causes import CURED_BY_A_FORK
 from torchferry._graph import code_refs, digest, edges, ownership, replacing, search
-from torchferry._pickling import packing, pickler, registry, unpack_context, unpacking
+from torchferry._pickling import classes, lossy, packing, pickler, registry, unpack_context, unpacking
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route
 from torchferry._sending.inheriting import NotSafe
 from torchferry._state import sender
 from torchferry._state.inference import per_rank
-from torchferry._util import objects
+from torchferry._util import collection, objects
 
 _CODE = (type, types.FunctionType, types.ModuleType, caches.Cache)
+#: What the checks in a rank look for among all its objects.
+_LOOKED_FOR = (torch.nn.Module, torch.optim.lr_scheduler.LRScheduler)
 
 
 class Reached:
@@ -41,10 +46,29 @@ class Reached:
     def __init__(self, root: object, as_they_are: dict[int, object]) -> None:
         self.code: list[Any] = []
         self.renewed: dict[int, object] = {}
-        #: What a rank has to do, and the payload does not have yet.
+        #: What a rank has to do once it has the object.
         self.steps: list[Call] = []
         self.search = search.Search(functools.partial(_rule, self.code, self.renewed, self.steps, as_they_are))
-        self.search.add([root])
+        #: The caller's own records of the launch. A rank empties them, or they would keep its GPU memory in use.
+        self.records: list[object] = []
+        self.listed: list[object] = []
+        try:
+            self.search.add([root])
+        except Refusal as refusal:
+            raise NotSafe(f"they could not share an object: {refusal.reason.rstrip('.')}") from None
+
+    def finish(self) -> None:
+        """Lets go of what a rank does not need to find. Doing that in the rank would copy each page that has one."""
+        self.listed = self.search.of_classes(lambda cls: issubclass(cls, _LOOKED_FOR))
+        if not self.renewed:
+            self.search.objects.clear()
+
+    def check_holders(self) -> None:
+        """Raises `NotSafe` if a rank could not put a renewed object in the place of the caller's."""
+        replaced = {key for key, each in self.renewed.items() if not _is_plain_instance(type(each))}
+        for holder in self.search.of_classes(digest.has_native_state) if replaced else ():
+            if id(holder) not in self.renewed and replacing.is_stuck_in(holder, replaced):
+                raise NotSafe(f"a {type(holder).__name__} holds an object that each rank needs its own of")
 
     def check_ranks(self, *, is_only_call: bool) -> None:
         """Raises `NotSafe` if a fork would have a value that each rank is to compute from its rank."""
@@ -66,6 +90,12 @@ def _rule(
         code.append(obj)
         return list((edges.with_code(cls) or search.nothing)(obj))
 
+    def of_reference(reference: Any) -> list[object]:
+        target = weakref.ref.__call__(reference)
+        if ownership.is_user_code(reference.__callback__):  # it is the caller's clean-up, so the target must not die
+            steps.append(Call(_hold, target))
+        return [*gc.get_referents(reference), target]
+
     def unless_renewed(obj: object) -> list[object]:
         if id(obj) in as_they_are or not (is_tied and is_tied(obj)):
             return gc.get_referents(obj)
@@ -75,6 +105,8 @@ def _rule(
 
     if issubclass(cls, _CODE):
         return None if issubclass(cls, types.ModuleType) else of_code
+    if issubclass(cls, weakref.ref):
+        return of_reference
     return unless_renewed if (is_tied := _test_for_renewal(cls)) else None
 
 
@@ -120,27 +152,42 @@ class _ForkPickler(pickler.Pickler):
 @dataclasses.dataclass
 class _ForkAttempt(packing.Attempt):
     reached: Reached = dataclasses.field(kw_only=True)
+    _steps_taken: int = 0
 
     def pickler(self, stream: io.BytesIO, ctx: PackContext, *, in_bulk: bool = True) -> Any:
         ctx.inherits_all = True
         return _ForkPickler(stream, ctx, self.reached)
 
     def take_optional(self, ctx: PackContext, *, is_last: bool) -> list[Any]:
-        taken, self.reached.steps[:] = self.reached.steps.copy(), ()
-        return taken + ctx.program.take_optional()
+        if not is_last:  # the rank first joins its group, which the objects of some libraries ask for
+            return ctx.program.take_optional()
+        steps, self._steps_taken = self.reached.steps[self._steps_taken :], len(self.reached.steps)
+        return steps + ctx.program.take_optional()
 
 
-def pack(obj: object, reached: Reached, as_they_are: dict[int, object]) -> packing.Payload:
+def pack(obj: object, reached: Reached, as_they_are: dict[int, object], records: list[object]) -> packing.Payload:
     """Raises `NotSafe` if `obj` holds what forks would fight over, such as a connection."""
     usual = sender.attempt(Route.LAUNCH)
+    for code in reached.code:
+        if isinstance(code, type) and getattr(sys.modules.get(code.__module__), code.__name__, None) is not code:
+            classes.token_of(code)  # so that its instances come back as instances of the caller's class
     while True:
         plan = _ForkAttempt(usual.route, usual.program, inline=True, reached=reached)
         ctx = plan.begin()
         try:
-            ctx.inherited[id(reached)] = reached
+            ctx.inherited[id(reached)], reached.records = reached, records
             ctx.prelude["renewals"] = Call(_begin, id(reached))
-            return packing.finish(ctx, plan.dump(obj, ctx))
-        except packing.NoRoom:
+            stream = plan.dump(obj, ctx)
+            # An object whose own pickling loses its native state is whole only as the fork has it.
+            losing = (note.obj for note in ctx.notes if note.code in lossy.codes(doubtful=True))
+            if not (failed := {id(each): each for each in losing if id(each) in reached.renewed}):
+                reached.check_holders()
+                payload = packing.finish(ctx, stream)
+                reached.finish()
+                return payload
+            ctx.close()
+        except (packing.NoRoom, NotSafe):
+            ctx.close()
             raise
         except Exception as error:
             ctx.close()
@@ -178,25 +225,39 @@ def _inherited(key: int) -> Any:
     return _context.process.state(unpacking.InheritedObjects)[key]
 
 
-def _begin(reached: int) -> None:
+def _hold(obj: object) -> None:
+    _context.process.state(_Renewals).held.append(obj)
+
+
+def _begin(key: int) -> None:
     def finish() -> None:
-        replacing.replace(_inherited(reached).search.objects.values(), _context.process.state(_Renewals).new)
+        reached: Reached = _inherited(key)
+        if new := _context.process.state(_Renewals).new:
+            replacing.replace(reached.search.objects.values(), new)
+        collection.keep_listed(reached.listed)
+        _hold(reached.renewed)
+        for record in (*reached.records, reached.search, reached):
+            vars(record).clear()
 
     unpack_context.current().after_object = finish
 
 
 def _renew(key: int, make: Callable[..., object], args: tuple[object, ...]) -> object:
     """A plain instance takes the class and the attributes of the new object, so that all its holders have that."""
+    ctx = unpack_context.current()
+    ctx.renewing = key
     old, new = _inherited(key), make(*args)
+    ctx.renewing = None
+    ctx.renewed |= {id(new): key, key: key}
     is_plain = _is_plain_instance(type(old)) and _is_plain_instance(type(new))
     if not is_plain or sys.getrefcount(new) > 2:  # something else knows the new one by its identity
         return new
     _context.process.state(_Renewals).held += new, objects.namespace(old)
     try:
+        object.__setattr__(old, "__dict__", objects.namespace(new))
         object.__setattr__(old, "__class__", type(new))
-    except TypeError:  # the two are laid out differently
+    except (AttributeError, TypeError):  # a base class in C has the attributes, or the two are laid out differently
         return new
-    object.__setattr__(old, "__dict__", objects.namespace(new))
     return old
 
 

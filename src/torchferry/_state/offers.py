@@ -4,6 +4,7 @@ Where the receiver makes a value itself, by an import or by running the script, 
 after the object if it can cross. A launch offers every such value, and the drop-ins only those that `settings` picks.
 """
 
+import ctypes
 import dataclasses
 import functools
 import importlib
@@ -107,8 +108,10 @@ class Offers:
         """A function behind `lru_cache` may hand out settings that the caller has changed since."""
         if not self.everything or not (entries := list(edges.remembered(cached).values())):
             return False
-        if is_sent := not per_rank.may_be_asked_by(cached.__wrapped__):
-            variable = Variable(cached.__wrapped__, "<cache>", [result for _, _, result in entries])
+        results = [result for _, _, result in entries]
+        # Such a function often loads a library or opens a handle, which the worker does for itself on its first call.
+        if is_sent := not (per_rank.may_be_asked_by(cached.__wrapped__) or any(map(_is_process_bound, results))):
+            variable = Variable(cached.__wrapped__, "<cache>", results)
             self.put_aside(Assignment(variable, Call(_fill_cache, cached, entries)))
         return is_sent
 
@@ -175,6 +178,10 @@ def _deliver_unless_per_rank(owner: Any, name: str, value: object, sender: int, 
     variable = Variable(vars(owner) if isinstance(owner, types.ModuleType) else owner, name, value)
     if not per_rank.is_own(variable.module, variable.qualname):
         delivery.deliver(owner, name, value, sender, once)
+
+
+def _is_process_bound(result: object) -> bool:
+    return isinstance(result, ctypes.CDLL) or variables.has_address(result)
 
 
 def _fill_cache(cached: Any, entries: list[caches.Entry]) -> None:

@@ -5,7 +5,7 @@ import functools
 from torchferry import _context
 from torchferry._graph import ownership
 from torchferry._pickling import names, packing
-from torchferry._pickling.pack_context import Call, PackContext, Program, Route
+from torchferry._pickling.pack_context import Call, PackContext, ProgramState, Route
 from torchferry._state import destination, edited_modules, main_script, reloading, top_level
 from torchferry._state.namespaces import Namespaces
 from torchferry._state.reachable import Reach
@@ -27,7 +27,7 @@ def with_script(route: Route, script: main_script.Script | None) -> packing.Atte
     return packing.Attempt(route, functools.partial(_begin, script))
 
 
-def _begin(script: main_script.Script | None, ctx: PackContext) -> Program:
+def _begin(script: main_script.Script | None, ctx: PackContext) -> ProgramState:
     known, edits = ctx.state(names.Names), _context.process.state(edited_modules.SourceRecords).last_found
     known.edited, ctx.state(Namespaces).script = edits.by_value, script
     if script is not None:

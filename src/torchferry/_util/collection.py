@@ -1,8 +1,15 @@
-"""Keeps the garbage collector out of the way."""
+"""Keeps the garbage collector out of the way, and asks it which objects exist.
+
+A fork of the caller freezes the objects that it inherits. Otherwise its first collection would run the finalizers of
+the caller's garbage, and copy every page that holds an object. But the collector does not list frozen objects, so code
+that looks for an object by its class has to ask here.
+"""
 
 import contextlib
 import gc
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -15,3 +22,47 @@ def gc_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+class _Frozen:
+    def __init__(self) -> None:
+        self.are_hidden = False
+        #: The frozen objects that `living` lists all the same.
+        self.listed: list[weakref.ref[Any]] = []
+        #: All of them, by id, once they are no longer frozen. Holding them keeps their finalizers from running.
+        self.held: dict[int, object] = {}
+
+
+_inherited = _Frozen()
+
+
+def freeze_inherited() -> None:
+    """Is called in a new fork of the caller."""
+    gc.freeze()
+    _inherited.are_hidden = True
+
+
+def keep_listed(inherited: Iterable[object]) -> None:
+    _inherited.listed += map(weakref.ref, inherited)
+
+
+def living() -> list[Any]:
+    """Returns the objects that this process has made, and the inherited ones that were given to `keep_listed`."""
+    listed = (each() for each in _inherited.listed if _inherited.are_hidden)
+    return [*gc.get_objects(), *(each for each in listed if each is not None)]
+
+
+def reveal_inherited() -> None:
+    """Lets `gc.get_objects` and `gc.get_referrers` see all objects. It takes tens of milliseconds, once in a fork."""
+    if _inherited.are_hidden:
+        with gc_paused():
+            own = gc.get_objects()
+            gc.unfreeze()
+            known = {id(own), *map(id, own)}
+            _inherited.held.update({id(each): each for each in gc.get_objects() if id(each) not in known})
+        _inherited.are_hidden = False
+
+
+def is_inherited(obj: object) -> bool:
+    """Whether an object that the collector lists is the caller's."""
+    return id(obj) in _inherited.held

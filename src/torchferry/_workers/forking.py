@@ -27,7 +27,7 @@ from torchferry._devices import accelerator
 from torchferry._graph import ownership
 from torchferry._pickling import classes, remote, unpacking
 from torchferry._state import delivery, destination
-from torchferry._util import objects
+from torchferry._util import collection, objects
 from torchferry._workers import ipc, worker
 from torchferry._workers.handle import Worker
 
@@ -89,6 +89,7 @@ def _writers() -> list[Any]:
     named = (fd for fd in _descriptors(stat.S_ISREG) if not paths.get(fd, "").startswith("/memfd:torchferry"))
     if all(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY for fd in named):
         return []
+    collection.reveal_inherited()
     return [file for file in objects.instances(io.IOBase.__base__, gc.get_objects()) if _is_writer(file)]
 
 
@@ -124,7 +125,7 @@ def _become_worker(
     inherited: dict[int, object], readers: list[_OpenFile], writers: list[Any], connection: Any, parent: Any
 ) -> NoReturn:
     try:
-        gc.freeze()  # the caller's garbage is the caller's to finalize
+        collection.freeze_inherited()
         _drop_handlers()
         atexit.register(_flush, writers)
         _reopen(readers)

@@ -58,8 +58,8 @@ class Worker:
     def _collect(self, timeout: float) -> int | None:
         if self.child is not None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                if self.child.wait(timeout) != 0:
-                    remove_temp_folders(self.pid)
+                self.child.wait(timeout)
+                remove_temp_folders(self.pid)
                 return -signal.SIGTERM if self.child.returncode == _TERMINATED else int(self.child.returncode)
             return None
         assert self.status is not None
@@ -118,10 +118,10 @@ def kill_group(pid: int) -> None:
 def temp_base() -> str:
     """A socket's path may have 103 bytes on macOS. The folder's and the socket's names take 40 at most."""
     usual = tempfile.gettempdir()
-    return "/tmp" if os.name == "posix" and len(os.fsencode(usual)) > 63 else usual
+    return "/tmp" if os.name == "posix" and len(os.fsencode(usual)) > 55 else usual
 
 
 def remove_temp_folders(pid: int) -> None:
     """`multiprocessing` makes a folder for its sockets, as in each loader worker. A killed process would leave it."""
-    for folder in pathlib.Path(temp_base()).glob(f"pymp-{pid}-*"):
+    for folder in pathlib.Path(temp_base()).glob(f"pymp*-{pid}-*"):
         shutil.rmtree(folder, ignore_errors=True)

@@ -96,8 +96,10 @@ def _work(start: StartMessage, descriptors: list[int], connection: ipc.Connectio
     for stream in state.streams:
         stream.apply(*take(stream.is_open))
     state.enter(own_group=start.role.own_group)
-    # The folders of this worker and its forks are named after it, so that whoever outlives it can remove them.
-    processes.name_temp_folders(f"pymp-{os.getpid()}-", handle.temp_base)
+    # The folders of this worker and its forks are named after it and after the first worker that it descends from,
+    # so that whoever outlives either can remove them.
+    first = _context.process.ancestors[-2:-1]
+    processes.name_temp_folders("-".join(map(str, ("pymp", *first, os.getpid(), ""))), handle.temp_base)
     _watch_parent(parent, own_group=start.role.own_group)
     return start.role.run(WorkerContext(state, link, parent, take(start.payload_descriptors), descriptors))
 

@@ -14,6 +14,7 @@ from torchferry._adapters.stdlib import c_libraries, processes
 from torchferry._compat import ctypes_objects, multiprocessing_sync
 from torchferry._pickling.pack_context import PackContext, Reduced, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util import collection
 from torchferry._util.objects import module_of
 
 #: The attribute in which what has arrived holds the owners of the memory that it points to.
@@ -71,6 +72,7 @@ def _link(slot: Any, address: int, kept: list[Any], beside: Callable[[], list[ob
 
 def _beside(data: object) -> list[object]:
     """`c_void_p(tensor.data_ptr())` does not hold its tensor, but whatever holds the pointer must."""
+    collection.reveal_inherited()
     found = gc.get_referents(*gc.get_referrers(data))
     return found + gc.get_referents(*(obj for obj in found if type(obj) in (list, tuple)))
 

@@ -41,7 +41,7 @@ def is_tied_to_process(file: Any) -> bool:
     """Whether a fork cannot simply go on with this file. It can with a plain reader, and with a plain writer."""
     if standard_stream(file, PackContext(Route.LAUNCH)):
         return True
-    with contextlib.suppress(OSError, ValueError):  # it is closed, or is in memory
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # it is closed, is in memory, or is in an archive
         return bool(file.fileno() >= 0 and file.readable() and (file.writable() or not file.seekable()))
     return False
 

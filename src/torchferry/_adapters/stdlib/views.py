@@ -10,6 +10,7 @@ from typing import Any
 from torchferry._compat.raw_memory import address_of
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
 from torchferry._pickling.registry import adapter
+from torchferry._util import collection
 
 
 def _viewed(view: object) -> Any:
@@ -27,6 +28,7 @@ def reduce_dict_view(view: object, ctx: PackContext) -> Reduced:
 def reduce_mapping_proxy(proxy: object, ctx: PackContext) -> Reduced:
     mapping = _viewed(proxy)
     if type(mapping) is dict and "__doc__" in mapping:  # every class has one
+        collection.reveal_inherited()
         for holder in gc.get_referrers(mapping):
             if issubclass(type(holder), type) and _viewed(vars(holder)) is mapping:
                 return vars, (holder,)

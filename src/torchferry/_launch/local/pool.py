@@ -99,9 +99,12 @@ class LocalRanks:
         if inventory is not None and not transfer.is_needed(inventory):
             task.scope = inventory = None
         sent, receiver = (task, inventory and inventory.outline), transfer.Receiver(inventory)
+        # A fork can never free the caller's own objects. Once on a GPU, they would fill it for all the later calls.
+        copies = task.unpacks_again or (not is_last and self.devices[0].type != "cpu")
+        records = [receiver, inventory] if inventory else []
         with (
             _descriptors_explained(size),
-            contextlib.closing(self.pack(sent, names, is_last=is_last, copies=task.unpacks_again)) as payload,
+            contextlib.closing(self.pack(sent, names, is_last=is_last, copies=copies, records=records)) as payload,
         ):
             arriving = functools.partial(tensors.arriving_on, tensors.home(payload.ctx, self.devices[0]))
             try:
@@ -172,7 +175,15 @@ class LocalRanks:
                     f"Launches may be nested {MAX_NESTING} deep, and no more. Does the function launch itself?"
                 )
 
-    def pack(self, sent: object, names: checked.Roots, *, is_last: bool = False, copies: bool = False) -> Payload:
+    def pack(
+        self,
+        sent: object,
+        names: checked.Roots,
+        *,
+        is_last: bool = False,
+        copies: bool = False,
+        records: Sequence[object] = (),
+    ) -> Payload:
         obstacle = _already_running if self.destination.has_running else start.fork_obstacle()
         options: Any = {"unsendable": self._unsendable, "fork_obstacle": obstacle, "inline": True}
         pickled = functools.partial(checked.pack, sent, Route.LAUNCH, names, **options)
@@ -180,7 +191,7 @@ class LocalRanks:
             if self.destination.has_running:
                 payload = pickled()
             else:
-                payload = starting.pack(sent, names, self._unsendable, pickled, copies=copies)
+                payload = starting.pack(sent, names, self._unsendable, pickled, copies=copies, records=list(records))
         try:
             handles.check_used(payload.ctx)
         except BaseException:

@@ -22,16 +22,23 @@ from torchferry._workers.template import warming
 
 
 def pack(
-    sent: object, names: checked.Roots, unsendable: checked.Unsendable, pickled: Callable[[], Payload], *, copies: bool
+    sent: object,
+    names: checked.Roots,
+    unsendable: checked.Unsendable,
+    pickled: Callable[[], Payload],
+    *,
+    copies: bool,
+    records: list[object],
 ) -> Payload:
     """Returns the payload for ranks that are all yet to start.
 
     Args:
         pickled: Packs for ranks that have nothing yet.
         copies: Whether even a fork needs that payload, to make its objects anew from it.
+        records: The caller's records of the objects that it sends, which a fork has no use for.
     """
     try:
-        payload = _pack_for_forks(sent, names, unsendable, pickled if copies else None)
+        payload = _pack_for_forks(sent, names, unsendable, pickled if copies else None, records)
     except NotSafe as why:
         logging.getLogger("torchferry").debug("The ranks are not forks of the caller, because %s.", why)
         warming.prepare(*_context.process.state(LateImports))
@@ -42,7 +49,11 @@ def pack(
 
 
 def _pack_for_forks(
-    sent: object, names: checked.Roots, unsendable: checked.Unsendable, pickled: Callable[[], Payload] | None
+    sent: object,
+    names: checked.Roots,
+    unsendable: checked.Unsendable,
+    pickled: Callable[[], Payload] | None,
+    records: list[object],
 ) -> Payload:
     if unsendable in ("proxy", "drop"):
         raise NotSafe(f'only pickling shows what unsendable="{unsendable}" is to leave behind')
@@ -57,7 +68,7 @@ def _pack_for_forks(
         if _import_ahead(reached):
             _check_process(unsendable)  # an import may have started a thread
         if pickled is None:
-            return forks.pack(sent, reached, as_they_are)
+            return forks.pack(sent, reached, as_they_are, records)
     (payload := pickled()).prefers_forks = True
     return payload
 

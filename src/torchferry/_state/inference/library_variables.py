@@ -109,13 +109,13 @@ class Findings:
 
 
 class _LastSearch:
-    search: "_Search | None" = None
+    search: "_SetterSearch | None" = None
 
 
 def find() -> Findings:
     last, program = _context.process.state(_LastSearch), mentions.of_program()
     if last.search is None or not last.search.still_holds(program):
-        last.search = _Search(program)
+        last.search = _SetterSearch(program)
     return last.search.found
 
 
@@ -147,7 +147,7 @@ def _function_in(value: Any) -> types.FunctionType | None:
     return value if type(value) is types.FunctionType and not ownership.is_user_code(value) else None
 
 
-class _Search:
+class _SetterSearch:
     def __init__(self, program: list[tuple[Mentions, dict[str, Any]]]) -> None:
         self.found = Findings({}, {})
         self._sources, self._module_count = [source for source, _ in program], len(sys.modules)

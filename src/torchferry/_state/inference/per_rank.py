@@ -43,7 +43,9 @@ _KEPT_AS = frozenset({form for name in VARIABLES for each in (name, name.lower()
 
 def can_stay(value: object) -> bool:
     """Whether a rank may keep its own value of this kind. A model that was moved to the rank's device must not stay."""
-    is_simple = variables.is_value(type(value)) or isinstance(value, (type, types.FunctionType))
+    is_simple = variables.is_value(type(value)) or isinstance(
+        value, (type, types.FunctionType, types.BuiltinFunctionType)
+    )
     return is_simple or rng.is_generator(value) or (type(value) is not dict and variables.is_plain(value))
 
 
