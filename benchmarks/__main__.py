@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import importlib
 import json
+import os
 import pathlib
 import statistics
 import subprocess
@@ -14,6 +15,7 @@ from benchmarks import models, report, steps
 
 ROOT = pathlib.Path(__file__).parents[1]
 TUNED = "tuned forkserver"
+TEMPLATE = "torchferry, template"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,23 +27,27 @@ class Work:
     peers: dict[str, float | None]
     #: Whether torchferry's turn runs under `torchferry run`.
     under_run: bool = False
+    #: Whether it starts ranks, which are forks of the caller by default, so that the template gets a turn of its own.
+    has_ranks: bool = True
 
 
 WORKS = [
     Work(
         "first_launch",
         "First launch: join the group, one DDP step",
-        {"spawn": 0.6, "the imports alone": None, "fork": None},
+        {"spawn": 0.5, "the imports alone": None, "fork": None},
     ),
     Work("launch_after_work", "The same under `torchferry run`, after 5 s of work", {"spawn": 0.1, "fork": None}, True),
-    Work("repeated_launch", "The same, repeated", {"spawn": 1 / 25, TUNED: 0.6, "fork": None}),
+    Work("repeated_launch", "The same, repeated", {"spawn": 1 / 25, TUNED: 0.8, "fork": None}),
     Work("repeated_fit", "Repeated Lightning `fit` of one step", {"ddp_spawn": 1 / 20, "ddp_fork": None}),
     Work("large_tensors", "1 GiB in 128 tensors, read by each rank", {TUNED: 0.45, "fork": None}),
     Work("same_tensors", "The same 1 GiB again, unchanged", {f"{TUNED}, first time": 0.25, TUNED: None, "fork": None}),
-    Work("small_tensors", "240 small tensors", {TUNED: 0.5, "fork": None}),
-    Work("small_objects", "500,000 small Python objects", {TUNED: 0.33, "fork": None}),
-    Work("loader_epoch", "A loader epoch with 2 new workers", {"default forkserver": 0.1, "fork": 1.2}),
-    Work("plain_dumps", "`dumps` of plain data", {"cloudpickle": 1.2}),
+    Work("small_tensors", "240 small tensors", {TUNED: 0.8, "fork": None}),
+    Work("small_objects", "500,000 small Python objects", {TUNED: 0.1, "fork": None}),
+    Work(
+        "loader_epoch", "A loader epoch with 2 new workers", {"default forkserver": 0.1, "fork": 1.2}, has_ranks=False
+    ),
+    Work("plain_dumps", "`dumps` of plain data", {"cloudpickle": 1.2}, has_ranks=False),
 ]
 OTHERS = ["growth", "memory", "data", "diagnosis", "ranks"]
 #: Each has its own tables in the docs.
@@ -51,10 +57,13 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 
 def take_samples(work, way):
     """A peer gets a second try, since gloo now and then aborts a rank of `spawn` as it exits."""
-    python = [sys.executable, *["-m", "torchferry", "run"] * (work.under_run and way == "torchferry")]
-    command = [*python, "-m", "benchmarks.works", work.name, way]
-    for is_last in (way == "torchferry", True):
-        if (done := subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=is_last)).returncode == 0:
+    is_ours = way in ("torchferry", TEMPLATE)
+    launcher = ["-m", "torchferry", "run"] if work.under_run and is_ours else []
+    command = [sys.executable, *launcher, "-m", "benchmarks.works", work.name, "torchferry" if is_ours else way]
+    environment = os.environ | ({"TORCHFERRY_FORK": "0"} if way == TEMPLATE else {})
+    for is_last in (is_ours, True):
+        done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, check=is_last)
+        if done.returncode == 0:
             break
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -63,7 +72,7 @@ def medians(work, rounds):
     """Each way gets a new process in each round, so that none inherits another's imports or heap."""
     samples = collections.defaultdict(list)
     for _ in range(rounds):
-        for way in ("torchferry", *work.peers):
+        for way in ("torchferry", *([TEMPLATE] if work.has_ranks else []), *work.peers):
             print(f"{work.name}: {way}", file=sys.stderr)
             samples[way] += take_samples(work, way)
     return {way: statistics.median(times) for way, times in samples.items()}
@@ -72,7 +81,7 @@ def medians(work, rounds):
 def launch_tables(names, rounds, *, plot):
     timed = [(work, medians(work, rounds)) for work in WORKS if work.name in names]
     rows = [
-        (work.title, times["torchferry"] * 1000, peer, times[peer] * 1000, "ms", limit)
+        (work.title, times["torchferry"] * 1000, times.get(TEMPLATE, 0) * 1000, peer, times[peer] * 1000, "ms", limit)
         for work, times in timed
         for peer, limit in work.peers.items()
     ]

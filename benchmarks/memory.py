@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+import unittest.mock
 
 import psutil
 import torch
@@ -67,7 +68,8 @@ def in_new_process(*arguments):
 
 def idle_worker():
     """What a worker that was forked ahead holds alone, and what the template does."""
-    torchferry.launch(int, nprocs=2, device="cpu")
+    with unittest.mock.patch.dict(os.environ, TORCHFERRY_FORK="0"):
+        torchferry.launch(int, nprocs=2, device="cpu")
     while not (spares := [each for each in psutil.Process().children(True) if each.name() == "ferry-spare"]):
         time.sleep(0.1)
     return spares[0].memory_full_info().uss / MIB, spares[0].parent().memory_info().rss / MIB

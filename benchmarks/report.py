@@ -36,9 +36,10 @@ def _table(head, rows):
 def tables(rows, others):
     """`rows` name their peer, and `others` say in their title what they are compared with."""
     first, previous = [], None
-    for title, ours, peer, theirs, unit, limit in rows:
+    for title, ours, template, peer, theirs, unit, limit in rows:
         lead = ["", ""] if title == previous else [title, _amount(ours, unit)]
-        first.append([*lead, peer, _amount(theirs, unit), *_verdict(ours, theirs, limit)])
+        beside = f"{_amount(template, unit)} ({_verdict(template, theirs, None)[0]})" if template else ""
+        first.append([*lead, peer, _amount(theirs, unit), *_verdict(ours, theirs, limit), beside])
         previous = title
     second = [
         [title, _amount(ours, unit), _amount(theirs, unit), *_verdict(ours, theirs, limit)]
@@ -46,7 +47,7 @@ def tables(rows, others):
     ]
     parts = [
         f"Measured on {hardware()}.",
-        first and _table(["Work, on 2 ranks", "torchferry", "Peer", "Its time", "Ratio", "At most"], first),
+        first and _table(["Work, on 2 ranks", "torchferry", "Peer", "Its time", "Ratio", "At most", "Template"], first),
         second and _table(["Work", "torchferry", "Against", "Ratio", "At most"], second),
     ]
     return "\n\n".join(filter(None, parts))
@@ -77,7 +78,7 @@ def plot(path, works):
     for axes, (title, times) in zip(figure.subplots((len(works) + 1) // 2, 2).flat, works, strict=False):
         milliseconds = [1000 * seconds for seconds in times.values()]
         bars = axes.barh(
-            list(times), milliseconds, color=["#d9541e" if way == "torchferry" else "#9aa5b1" for way in times]
+            list(times), milliseconds, color=["#d9541e" if "torchferry" in way else "#9aa5b1" for way in times]
         )
         axes.bar_label(bars, [_amount(value, "ms") for value in milliseconds], padding=3, fontsize=9)
         axes.set_title(title.replace("`", ""), fontsize=10, loc="left")

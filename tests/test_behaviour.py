@@ -1,4 +1,4 @@
-"""One table of behaviour, over the four ways to reach ranks.
+"""One table of behaviour, over the four ways to reach ranks and the three ways in which they start.
 
 A case is a caller's program. It gets `run(step, model)`, which calls `step(model)` in two ranks, writes back, and
 returns rank 0's result.
@@ -25,6 +25,7 @@ import torchferry
 import torchferry.huggingface
 from tests.cluster.support import as_tasks
 from tests.lightning.parts import QUIET
+from tests.support import STARTS
 from tests.test_huggingface.conftest import _fresh_accelerate  # noqa: F401
 from tests.test_huggingface.parts import arguments
 from torchferry._launch import supervisor
@@ -72,13 +73,28 @@ def with_transformers(step, model):
     return torchferry.huggingface.train(trainer, nprocs=2)
 
 
-@pytest.fixture(params=["local", "external", "lightning", "transformers"])
+def on_each_start(way):
+    marks = {"default": (), "template": () if way == "local" else pytest.mark.slow, "fresh": pytest.mark.slow}
+    return [pytest.param((way, start), id=f"{way}-{start}", marks=marks[start]) for start in STARTS]
+
+
+@pytest.fixture(
+    params=[
+        *on_each_start("local"),
+        pytest.param(("external", "default"), id="external"),
+        *on_each_start("lightning"),
+        *on_each_start("transformers"),
+    ]
+)
 def path(request, tmp_path, monkeypatch):
     """Runs a case on one path. Ranks that `srun` has started are each a caller, so there the case runs in both."""
     monkeypatch.chdir(tmp_path)
-    if request.param == "external":
+    way, start = request.param
+    for name, value in STARTS[start].items():
+        monkeypatch.setenv(name, value)
+    if way == "external":
         return lambda case: as_tasks(lambda: case(with_launch))
-    return lambda case: case({"local": with_launch, "lightning": with_lightning}.get(request.param, with_transformers))
+    return lambda case: case({"local": with_launch, "lightning": with_lightning}.get(way, with_transformers))
 
 
 def line(weights=(1.0, 2.0, 3.0, 4.0)):

@@ -24,6 +24,7 @@ import warnings
 import pytest
 
 import torchferry
+from tests.support import STARTS
 
 ROOT = pathlib.Path(__file__).parents[1]
 BLOCK = re.compile(
@@ -56,9 +57,10 @@ PAGES = [page for page, text in TEXTS.items() if any(example.runs for example in
 NEEDS_FSDP2 = [pytest.mark.min_torch("2.8")]
 
 
-def run_page(page, text, folder):
+def run_page(page, text, folder, start):
     """Returns what went wrong, or None. It replaces `__main__`, so it must not run in pytest's own process."""
     os.chdir(folder)
+    os.environ.update(STARTS[start])
     sys.modules["__main__"] = main = types.ModuleType("__main__")
     for example in examples(text):
         if not example.runs:
@@ -86,21 +88,23 @@ WRONG = {
 }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=() if name == "default" else pytest.mark.slow) for name in STARTS]
+)
 def failures(request, tmp_path_factory):
     """Runs the selected pages in one process, which pays for the imports and the template once."""
     selected = {item.callspec.params["page"] for item in request.session.items if "failures" in item.fixturenames}
     texts = {page: text for page, text in (TEXTS | {text: text for text in WRONG}).items() if page in selected}
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return {
-            page: process.submit(run_page, page, text, tmp_path_factory.mktemp("page")).result()
+            page: process.submit(run_page, page, text, tmp_path_factory.mktemp("page"), request.param).result()
             for page, text in texts.items()
         }
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    "page", [pytest.param(page, marks=NEEDS_FSDP2 * ("fully_shard(" in TEXTS[page])) for page in PAGES]
+    "page", [pytest.param(page, marks=NEEDS_FSDP2 if "fully_shard(" in TEXTS[page] else ()) for page in PAGES]
 )
 def test_the_examples_run(page, failures):
     if failures[page]:

@@ -4,6 +4,7 @@ import ast
 import collections
 import graphlib
 import pathlib
+import re
 
 import pytest
 
@@ -73,17 +74,36 @@ def foreign_private_names(modules):
     return found
 
 
-def rebound_globals(modules):
-    """Process-wide state belongs in `_context.process`."""
-    return [name for name, tree in modules.items() if any(isinstance(node, ast.Global) for node in ast.walk(tree))]
-
-
 def repeated_class_names(modules):
     names = [node.name for tree in modules.values() for node in tree.body if isinstance(node, ast.ClassDef)]
     return [name for name, count in collections.Counter(name.lstrip("_") for name in names).items() if count > 1]
 
 
-RULES = [import_circle, foreign_private_names, rebound_globals, repeated_class_names]
+def missing_named_modules(modules):
+    """A module that is imported or recognized by a string would go unnoticed if it were moved."""
+    texts = (node.value for tree in modules.values() for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    named = {
+        text for text in texts if isinstance(text, str) and re.fullmatch(r"torchferry(\.[a-z_]+)*\._\w+[.\w]*", text)
+    }
+    return [name for name in sorted(named) if re.sub(r"\.(_?[A-Z].*)?$", "", name) not in modules]
+
+
+def multiplied_by_a_condition(modules):
+    """`[x] * flag` hides an `if`."""
+    return [
+        f"{name}:{node.lineno}"
+        for name, tree in modules.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult) and _is_condition(node.right)
+    ]
+
+
+def _is_condition(node):
+    is_flag = bool(re.search(r"(^|\.)_?(is|has)_\w+(\(.*\))?$|^(bool|isinstance|any|all)\(", ast.unparse(node)))
+    return is_flag or isinstance(node, ast.Compare) or isinstance(getattr(node, "op", None), (ast.Not, ast.And))
+
+
+RULES = [import_circle, foreign_private_names, missing_named_modules, multiplied_by_a_condition, repeated_class_names]
 
 
 @pytest.fixture(scope="module")

@@ -79,15 +79,18 @@ MUTATIONS = {
 }
 
 
-@pytest.mark.slow
+def test_each_piece_is_in_its_file():
+    package = pathlib.Path(torchferry.__file__).parent
+    assert not [test for test, (file, right, _) in MUTATIONS.items() if right not in (package / file).read_text()]
+
+
+@pytest.mark.soak
 @pytest.mark.parametrize("test", MUTATIONS)
 def test_a_device_test_fails_when_its_code_is_broken(test, tmp_path):
     file, right, wrong = MUTATIONS[test]
     test = test.partition("/")[0]
     source = shutil.copytree(pathlib.Path(torchferry.__file__).parent, tmp_path / "torchferry") / file
     text = source.read_text()
-    assert right in text
-    source.write_text(text.replace(right, wrong))
     [covering] = (
         each for each in pathlib.Path(__file__).parent.glob("*.py") if re.search(f"def .*{test}", each.read_text())
     )
@@ -97,5 +100,9 @@ def test_a_device_test_fails_when_its_code_is_broken(test, tmp_path):
         [sys.executable, "-m", "pytest", *options, covering],
         os.environ | {"PYTHONPATH": str(tmp_path)},
     )
+    control = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert control.returncode == pytest.ExitCode.OK, control.stdout
+    source.write_text(text.replace(right, wrong))
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == pytest.ExitCode.TESTS_FAILED, done.stdout
+    # An error while the tests are collected or set up would show only that the edit has broken the package.
+    assert re.search(rf"^FAILED \S*{test}|\+ Timeout \+", done.stdout + done.stderr, re.MULTILINE), done.stdout
