@@ -343,3 +343,19 @@ def test_pytorch_geometrics_loaders():
         pass
     with pytest.warns(UserWarning, match="its batches do not come from its sampler"):
         assert sorted(items(batch.y for share in ranks for batch in share)) == ITEMS
+
+
+class Shuffling(data.IterableDataset):
+    def __init__(self, own):
+        self.own, self.generator = own, random.Random()
+
+    def __iter__(self):
+        return iter(self.generator.sample(self.own, len(self.own)))
+
+
+def test_every_stream_in_a_long_chain_is_copied_and_seeded():
+    streams = [Shuffling(range(first, first + 3)) for first in range(0, 3300, 3)]
+    before = streams[-1].generator.getstate()
+    ranks = read_whole(data.DataLoader(data.ChainDataset(streams), 2), "its dataset is a stream", 2)
+    assert sorted(together(ranks)) == list(range(3300))
+    assert streams[-1].generator.getstate() == before

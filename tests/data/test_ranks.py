@@ -394,3 +394,25 @@ def test_gather_warns_of_a_loader_that_shard_has_not_split(make, message):
             torchferry.gather(loader)
 
     torchferry.launch(read, nprocs=2)
+
+
+class Noisy(data.Dataset):
+    def __init__(self, seed):
+        self.generator = random.Random(seed)
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.generator.random()
+
+
+def test_the_generators_in_a_long_list_differ_by_rank():
+    def run():
+        dataset = data.ConcatDataset([Noisy(seed) for seed in range(300)])
+        share = shard(data.DataLoader(dataset, batch_size=None))
+        return [list(share), list(share)]
+
+    for first, second in zip(*launch(run), strict=True):
+        assert len(first) == len(second) == 300
+        assert not set(first) & set(second)

@@ -8,6 +8,7 @@ from torch.utils import data
 from tests.data import helpers
 from tests.data.helpers import ITEMS, draw_all, items
 from torchferry import shard
+from torchferry._data import contents
 from torchferry._data.batch_sampler import Isolated
 from torchferry._devices import rng
 
@@ -75,3 +76,8 @@ def test_a_seed_gives_the_numbers_that_it_gave():
     with Isolated(7):
         assert draw_all() == (0.32383276483316237, 0.07630828937395717, 0.5349225401878357)
         assert np.random.default_rng().random() == 0.2795395498409454
+
+
+def test_the_digest_of_a_first_batch_is_the_one_that_states_hold():
+    batch = {"x": torch.arange(4), "name": ["a", "b"], "y": np.ones(2), "range": (1, 2.5)}
+    assert contents.digest([batch], as_saved=True) == 3254834730295477791

@@ -1,5 +1,6 @@
 """Each rank gets its share of any loader, and `predict` puts the shares together again."""
 
+import datetime
 import warnings
 
 import lightning as L
@@ -304,3 +305,44 @@ def test_batches_move_through_to_device_unless_the_hook_is_overridden(overrider)
 def test_evaluation_drops_the_items_that_one_device_drops():
     trainer().test(model := Recorder(), DataLoader(range(13), 4, drop_last=True))
     assert set(model.together(0)) == set(range(12))
+
+
+class AlikeAtFirst(IterableDataset):
+    def __iter__(self):
+        return iter([0] * 20 + [1 + torchferry.rank()])
+
+
+class OwnDays(IterableDataset):
+    def __iter__(self):
+        return (datetime.date(2020, 1, day) for day in range(1 + torchferry.rank(), 5, 2))
+
+
+class Echo(Line):
+    def predict_step(self, batch, _):
+        return batch
+
+
+@pytest.mark.parametrize(
+    ("stream", "expected"),
+    [(AlikeAtFirst, [0] * 40 + [1, 2]), (OwnDays, [datetime.date(2020, 1, day) for day in range(1, 5)])],
+)
+def test_predict_notices_any_difference_between_the_ranks_batches(stream, expected):
+    with pytest.warns(UserWarning, match="order is not known"):
+        assert trainer().predict(Echo(), DataLoader(stream(), None)) == expected
+
+
+class Shift(datetime.timedelta):
+    """Its value is kept in C, beside an empty `__dict__`."""
+
+    def __call__(self, items):
+        return default_collate(items) + self.days
+
+
+class Native(DataLoader):
+    def __init__(self, dataset, days=100, **options):
+        super().__init__(dataset, **options | {"collate_fn": Shift(days)})
+
+
+def test_a_rebuilt_loader_that_differs_in_native_state_is_not_used():
+    trainer().fit(model := Recorder(), {"native": Native(ITEMS, days=0, batch_size=2)})
+    assert model.together("native") == ITEMS

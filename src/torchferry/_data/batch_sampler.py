@@ -31,7 +31,8 @@ class ShardSpec:
 
     def steps(self, total: int) -> int:
         rounds, rest = divmod(total, self.world_size)
-        return rounds + (rest > 0 if self.pads else self.uneven == "exact" and self.rank < rest)
+        is_in_last_round = rest > 0 if self.pads else self.uneven == "exact" and self.rank < rest
+        return rounds + 1 if is_in_last_round else rounds
 
     def exact(self) -> "ShardSpec":
         return dataclasses.replace(self, uneven="exact")

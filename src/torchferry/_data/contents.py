@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import itertools
 import os
+import types
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils import data
 
 from torchferry._data import streams
 from torchferry._data.layout import length
+from torchferry._graph import digest as graph_digest
 from torchferry._graph import ownership
 from torchferry._util import objects, walk
 
@@ -31,29 +33,37 @@ def sample(obj: Any, depth: int = 4) -> Any:
     return [sample(each, depth - 1) for each in itertools.islice(parts, 32)]
 
 
-def digest(batch: object) -> int:
-    """Of every number and string in it."""
+def digest(batch: object, *, as_saved: bool = False) -> int:
+    """Returns a number that changes with any of the batch's data, and is the same for equal batches in any process.
+
+    `_graph.digest` cannot take the batch as a whole. A batch may refer to its dataset, whose caches differ by rank, or
+    hold a handle that cannot be read, as PyG's hold a weak reference. Neither is the batch's data, so both are skipped.
+
+    With `as_saved`, only numbers and strings count. A share's `state_dict` holds that number, so it must never change.
+    """
     found = xxhash.xxh3_64()
 
     def parts(obj: Any) -> list[Any]:
         held = []
         if isinstance(obj, torch.Tensor):
             with contextlib.suppress(RuntimeError, TypeError):  # it is nested, or on the meta device
-                found.update(_bytes_of(obj.detach().to_dense().cpu().contiguous()))
+                values = obj.detach().to_dense().cpu().contiguous()
+                found.update(ctypes.string_at(values.data_ptr(), values.nbytes))
         elif hasattr(obj, "__array_interface__"):
             found.update(repr(obj.tolist()).encode() if getattr(obj, "dtype", None) == "O" else obj.tobytes())
-        elif not (callable(obj) or isinstance(obj, (data.Dataset, data.DataLoader, type(os)))):
+        elif callable(obj) or isinstance(obj, (data.Dataset, data.DataLoader, types.ModuleType)):
+            return []
+        else:
             held = walk.children(obj)
             found.update(repr([each if type(each) in objects.SCALARS else ... for each in held]).encode())
+        if not as_saved:  # shapes, keys, and values that are kept in C, such as dates
+            keys = list(dict.keys(obj)) if isinstance(obj, dict) else []
+            found.update(repr(graph_digest.of([obj] if graph_digest.has_native_state(type(obj)) else keys)).encode())
         return held
 
     for _ in walk.Walk({"": [batch]}, parts):
         pass
     return found.intdigest()
-
-
-def _bytes_of(values: torch.Tensor) -> bytes:
-    return ctypes.string_at(values.data_ptr(), values.nbytes)
 
 
 def describe(dataset: Any, depth: int = 4) -> object:

@@ -12,9 +12,11 @@ from torch.utils import data
 
 from torchferry._compat import dataloader
 from torchferry._devices import rng
+from torchferry._graph import search
 from torchferry._util import objects
 
-#: A longer container is taken for data, unless a sampler holds it. It is copied, and its elements are not.
+#: Outside a sampler, a longer container is searched before its elements are copied one by one. If it holds nothing but
+#: data, as the millions of rows of a stream's index do, the copy shares those rows with the original.
 _LONG = 1000
 
 
@@ -65,14 +67,15 @@ class LoaderCopy:
         """The copies that are more than plain containers, by path."""
         return {part.path: part.copy for part in self._parts if objects.attributes(part.copy) or part.copy is self.copy}
 
-    def is_in_sampler(self, copy: Any) -> bool:
-        """Whether a sampler refers to this copy."""
-        return any(
-            self._known(value) is copy
-            for part in self._parts
-            if part.in_sampler and not _is_array(part.copy)
-            for value in (*part.attributes.values(), *part.elements[:_LONG])
-        )
+    def generators_outside_samplers(self) -> dict[str, Any]:
+        """Returns the copies of the generators that no sampler refers to, by path."""
+        outside = {key: copy for key, (_, copy) in self._memo.items() if rng.is_generator(copy)}
+        for part in self._parts:
+            if outside and part.in_sampler and not _is_array(part.copy):
+                for key in outside.keys() & map(id, (*part.attributes.values(), *part.elements)):
+                    del outside[key]
+        copies = set(map(id, outside.values()))
+        return {path: generator for path, generator in self.generators.items() if id(generator) in copies}
 
     def callers(self, copy: Any, name: str) -> Any:
         """An attribute as the caller's own object has it."""
@@ -157,7 +160,9 @@ class LoaderCopy:
             self._parts = [part for part in self._parts if part.original is not obj]
 
     def _copy_all(self, elements: list[Any], path: str, in_sampler: bool) -> list[Any]:
-        if (len(elements) > _LONG and not in_sampler) or objects.SCALARS.issuperset(map(type, elements)):
+        if objects.SCALARS.issuperset(map(type, elements)):
+            return elements
+        if len(elements) > _LONG and not in_sampler and _are_data(elements):
             return elements
         return [self._copy(each, f"{path}[{index}]", in_sampler) for index, each in enumerate(elements)]
 
@@ -223,6 +228,14 @@ def _changes_in_a_pass(obj: Any) -> bool:
         rng.is_generator(value) or (hasattr(cls, "__iter__") and isinstance(value, data.DataLoader))
         for value in objects.attributes(obj).values()
     )
+
+
+def _are_data(elements: list[Any]) -> bool:
+    """Whether the elements lead to no generator, iterator, stream, sampler or loader, at any depth."""
+    stateful = (data.DataLoader, data.Sampler, data.IterableDataset, AlreadySharded, Iterator)
+    never_copied = (torch.Tensor, torch.nn.Module, data.Dataset)
+    levels = search.Search(lambda cls: search.nothing if issubclass(cls, never_copied) else None).levels(elements)
+    return not any(issubclass(cls, stateful) or rng.makes_generators(cls) for classes in levels for cls in classes)
 
 
 def _is_array(obj: object) -> bool:

@@ -153,10 +153,8 @@ class Order:
 
     def seed_augmentation(self) -> None:
         """Once a loader has asked for its indices, its generators outside the sampler draw only to augment."""
-        copies = self._layout.copies
-        for path, generator in copies.generators.items():
-            if not copies.is_in_sampler(generator):
-                rng.reseed(generator, self.seed_for(path, self._layout.spec.rank))
+        for path, generator in self._layout.copies.generators_outside_samplers().items():
+            rng.reseed(generator, self.seed_for(path, self._layout.spec.rank))
 
     def _check_repeatable(self) -> None:
         """With no other rank to ask, start two more copies of the sampler, to see that the seed decides its order."""
@@ -206,7 +204,8 @@ class Order:
 
     def check_first_batch(self, batches: list[Any]) -> None:
         """A stream is resumed by reading it again, which is right only if it repeats itself."""
-        self.first_batch, expected, self.expected_first = contents.digest(batches), self.expected_first, None
+        self.first_batch = contents.digest(batches, as_saved=True)
+        expected, self.expected_first = self.expected_first, None
         if expected is not None and expected[0] == self._epoch and expected[1] != self.first_batch:
             raise ValueError(
                 f"This {self._layout.name} does not begin as it did when the state was saved, so the resumed pass "

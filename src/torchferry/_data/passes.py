@@ -66,6 +66,7 @@ class Passes:
         self.first_padding: int | None = None
         self.padding = self._was_exact = self._was_padded = False
         self._by_rank: randomness.PassSeeding | None = None
+        self._generators = randomness.GeneratorFinder()
         self._watch: PassWatch | None = None
         self.has_ended = False
         self._has_been_read = self._has_given_short_length = False
@@ -114,17 +115,16 @@ class Passes:
         is_exact = self.spec.uneven is None and (has_only_evaluated or not torch.is_grad_enabled())
         is_short = is_exact and self.layout.padded_step() is not None
         self._has_given_short_length |= is_short and torch.is_grad_enabled()
-        return len(self.layout) - is_short
+        return len(self.layout) - 1 if is_short else len(self.layout)
 
     def _steps(self, indices_only: bool) -> Iterator[Any]:
         position = self._begin()
-        first_step, has_ended, own_steps = position.steps, False, None
+        first_step, has_ended, own_steps, watch = position.steps, False, None, None
         with contextlib.ExitStack() as stack:
             if self.spec.world_size > 1:
                 watch = self._watch = stack.enter_context(contextlib.closing(PassWatch()))
-                own_steps = self.layout.total() and self.spec.exact().steps(self.layout.total() or 0)
-            else:
-                watch = None
+                total = self.layout.total()
+                own_steps = total and self.spec.exact().steps(total)
             by_rank = self._differ_by_rank(position)
             try:
                 yield from stack.enter_context(contextlib.closing(self._watched_steps(position, watch, indices_only)))
@@ -140,9 +140,8 @@ class Passes:
         if _context.current().world_size > 1 and self.spec.world_size > 1:
             layout, saved = self.layout, position.tokens if position.steps else None
             salt = position.epoch, self.order.seed if self.order.must_agree() else None
-            self._by_rank = randomness.PassSeeding(
-                self.spec.rank, salt, randomness.generators_in(layout.transforms()), saved
-            )
+            generators = self._generators.find(layout.transforms())
+            self._by_rank = randomness.PassSeeding(self.spec.rank, salt, generators, saved)
             position.tokens = randomness.tokens()
         return self._by_rank
 

@@ -13,10 +13,10 @@ import torch
 
 from torchferry import _context
 from torchferry._devices import accelerator, rng
-from torchferry._graph import code_refs, ownership
+from torchferry._graph import code_refs, edges, ownership, search
 from torchferry._util import objects, walk
 
-#: A longer container holds samples, and not transforms.
+#: A longer container is searched at the speed of C, and only once. See `GeneratorFinder`.
 _LONG = 256
 
 
@@ -41,25 +41,48 @@ def tokens() -> list[int]:
     return _context.process.state(_OpenPasses).tokens
 
 
-def generators_in(roots: Iterable[object]) -> list[Any]:
-    """Those that datasets, their transforms and collate functions hold, also in the user's closures and globals."""
+class GeneratorFinder:
+    """Finds the generators of datasets, transforms and collate functions, also in the user's closures and globals.
 
-    def parts(obj: Any) -> list[Any]:
-        cls = type(obj)
-        if cls is types.FunctionType and ownership.is_user_code(obj):
-            return [*code_refs.code_inside(obj), *map(obj.__globals__.get, code_refs.global_names(obj.__code__))]
-        if issubclass(cls, type):
-            return [*obj.__bases__, *vars(obj).values()] if ownership.is_user_code(obj) else []
-        if issubclass(cls, (types.ModuleType, types.FunctionType, torch.Tensor)) or rng.is_generator(obj):
-            return []
-        if (base := objects.container_of(cls)) is None:
-            return [*code_refs.code_inside(obj), *objects.attributes(obj).values()]
-        return [] if base.__len__(obj) > _LONG or base in (set, frozenset) else walk.children(obj)
+    A generator that was missed would give every rank the same augmentation, so no container is too long to look into.
+    But reading a dataset's millions of rows before each pass would take longer than many passes do. So what was found
+    in a long container is remembered for as long as the container keeps its length.
+    """
 
-    numpy = rng.numpy_random()
-    global_ones = {id(torch.default_generator), id(random.random.__self__), numpy and id(numpy.rand.__self__)}  # type: ignore[attr-defined]
-    found = filter(rng.is_generator, walk.Walk({"": list(roots)}, parts))
-    return [each for each in found if id(each) not in global_ones and not isinstance(each, random.SystemRandom)]
+    def __init__(self) -> None:
+        #: Each long container and the generators in it, by its id and length. Holding it keeps its id from reuse.
+        self._searched: dict[tuple[int, int], tuple[object, list[Any]]] = {}
+
+    def find(self, roots: Iterable[object]) -> list[Any]:
+        """The order is the same in all ranks, since `Isolated` seeds each generator by its position."""
+        earlier, self._searched = self._searched, {}
+
+        def parts(obj: Any) -> list[Any]:
+            cls = type(obj)
+            if cls is types.FunctionType and ownership.is_user_code(obj):
+                return [*code_refs.code_inside(obj), *map(obj.__globals__.get, code_refs.global_names(obj.__code__))]
+            if issubclass(cls, type):
+                return [*obj.__bases__, *vars(obj).values()] if ownership.is_user_code(obj) else []
+            if issubclass(cls, (types.ModuleType, types.FunctionType, torch.Tensor)) or rng.is_generator(obj):
+                return []
+            if (base := objects.container_of(cls)) is None:
+                return [*code_refs.code_inside(obj), *objects.attributes(obj).values()]
+            if base.__len__(obj) <= _LONG:
+                return walk.children(obj)
+            key = id(obj), base.__len__(obj)
+            self._searched[key] = earlier.get(key) or (obj, _search_for_generators(obj))
+            return self._searched[key][1]
+
+        numpy = rng.numpy_random()
+        global_ones = {id(torch.default_generator), id(random.random.__self__), numpy and id(numpy.rand.__self__)}  # type: ignore[attr-defined]
+        found = filter(rng.is_generator, walk.Walk({"": list(roots)}, parts))
+        return [each for each in found if id(each) not in global_ones and not isinstance(each, random.SystemRandom)]
+
+
+def _search_for_generators(container: object) -> list[Any]:
+    found = search.Search(lambda cls: search.nothing if issubclass(cls, torch.Tensor) else edges.with_code(cls))
+    kinds = {cls for classes in found.levels([container]) for cls in classes if rng.makes_generators(cls)}
+    return [each for each in found.objects.values() if type(each) in kinds] if kinds else []
 
 
 def _mark(rank: int) -> int:

@@ -91,6 +91,11 @@ def is_share(obj: object) -> bool:
     return issubclass(type(obj), Share)
 
 
+def is_one_run(loader: object) -> bool:
+    """Whether `loader` is a share that has one unbroken run of the whole loader's batches, and not every Nth."""
+    return is_share(loader) and share_state(loader).passes().layout.arrangement() == "by rank"
+
+
 def is_padding(share: object, step: int) -> bool:
     """Whether the batch of that step, which the latest pass has yielded, is a repeated one."""
     first = share_state(share).passes().first_padding

@@ -8,19 +8,14 @@ object still has the caller's value, it gets the rank's.
 import contextlib
 import copy
 import dataclasses
-import itertools
 import logging
-import re
-import sys
 import warnings
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from torchferry import _context
-from torchferry._compat import bytecode, transformers
+from torchferry._compat import transformers
 from torchferry._graph import code_refs, digest
-from torchferry._state.inference import sources
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
 
@@ -30,8 +25,6 @@ RANK_WORDS = frozenset(
     | {"is_main_process", "is_local_main_process", "is_world_process_zero", "is_local_process_zero", "should_save"}
     | {"parallel_mode", "device_specific", "RANK", "LOCAL_RANK", "WORLD_SIZE"}
 )
-#: Without a record, every choice among so many fields is tried.
-_MOST_FIELDS = 7
 _ABSENT: Any = object()
 
 
@@ -48,15 +41,20 @@ def record_inputs(cls: Any) -> None:
 
     def new(subclass: Any, /, *args: object, **kwargs: object) -> object:
         arguments, records = object.__new__(subclass), _context.process.state(_Constructions)
-        if (args or kwargs) and _own_post_inits(subclass):  # `copy` and `pickle` pass nothing
+        if _own_post_inits(subclass):
             names = (field.name for field in dataclasses.fields(subclass) if field.init and not field.kw_only)
             records[id(arguments)] = _copied(dict(zip(names, args, strict=False)) | kwargs)
             weakref.finalize(arguments, records.pop, id(arguments), None)
         return arguments
 
+    def set_state(arguments: object, state: Any) -> None:
+        """`copy` and `pickle` pass nothing to `__new__`, which must not be taken for a call with all the defaults."""
+        _context.process.state(_Constructions).pop(id(arguments), None)
+        objects.set_attributes(arguments, state)
+
     if "__new__" not in vars(cls):
         new.__wrapped__ = cls.__init__  # type: ignore[attr-defined]
-        cls.__new__ = staticmethod(new)
+        cls.__new__, cls.__setstate__ = staticmethod(new), set_state
 
 
 @dataclasses.dataclass
@@ -73,17 +71,20 @@ class Derivation:
     def of(cls, arguments: Any) -> "Derivation | None":
         if not (post_inits := _own_post_inits(type(arguments))):
             return None
-        dependent = [code for code in post_inits if RANK_WORDS & code_refs.words(code)]
-        written = set().union(*map(bytecode.attributes_written, dependent))
-        now = _digests(arguments)
         given = _context.process.state(_Constructions).get(id(arguments))
-        found = _attempt(arguments, _defaults(arguments) | given, now) if given else None
-        found = found or _search(arguments, written, now)
-        if found is None and dependent:
+        # Without a record, the fields' present values stand in. That is right unless `__post_init__` has filled one in.
+        fields = {field.name for field in dataclasses.fields(arguments)} & vars(arguments).keys()
+        inputs = {name: vars(arguments)[name] for name in fields} if given is None else _defaults(arguments) | given
+        found = _attempt(arguments, inputs)
+        if (found is None or given is None) and any(RANK_WORDS & code_refs.words(code) for code in post_inits):
+            cause = "its __post_init__ cannot be run again"
+            fix = "Make it inside a function for torchferry.launch."
+            if given is None:
+                cause = "torchferry has not seen what its constructor was given"
+                fix = "Import torchferry.huggingface before you make it, and do not make it as a copy."
             warn(
-                f"This {type(arguments).__name__} depends on the number of ranks, and its __post_init__ cannot be "
-                "run again, so it keeps the values for one process. Import torchferry.huggingface before you make "
-                "it, or make it inside a function for torchferry.launch."
+                f"This {type(arguments).__name__} depends on the number of ranks, and {cause}, so it may keep the "
+                f"values for one process. {fix}"
             )
         return found
 
@@ -131,39 +132,10 @@ def _run(arguments: Any, inputs: dict[str, Any], *, quiet: bool) -> Any:
     return spare
 
 
-def _attempt(arguments: Any, inputs: dict[str, Any], now: dict[str, int | None]) -> Derivation | None:
+def _attempt(arguments: Any, inputs: dict[str, Any]) -> Derivation | None:
+    now = _digests(arguments)
     try:
         outputs = _digests(_run(arguments, inputs, quiet=True))
     except Exception:
         return None
     return Derivation(inputs, outputs, {name for name, digest in now.items() if outputs.get(name, _ABSENT) != digest})
-
-
-def _search(arguments: Any, written: set[str], now: dict[str, int | None]) -> Derivation | None:
-    """For an object that was made before torchferry could record it: the fewest inputs that explain its values."""
-    defaults, values = _defaults(arguments), vars(arguments)
-    fields = {field.name: values[field.name] for field in dataclasses.fields(arguments) if field.name in values}
-    doubtful = [name for name in sorted(written & defaults.keys()) if digest.of(defaults[name]) != now[name]]
-
-    def attempts(count: int) -> Iterator[tuple[tuple[str, ...], Derivation]]:
-        for given in itertools.combinations(doubtful[:_MOST_FIELDS], count):
-            unset = {name: defaults[name] for name in doubtful[:_MOST_FIELDS] if name not in given}
-            if (found := _attempt(arguments, fields | unset, now)) and not found.kept & written:
-                yield given, found
-
-    best = next(filter(None, (dict(attempts(count)) for count in range(len(doubtful) + 1))), {})
-    named = [given for given in best if all(map(_is_in_program, given))]
-    if len(best) > 1 and len(named) != 1:
-        choices = " or ".join(sorted(set().union(*best) - set(doubtful).intersection(*best)))
-        warn(
-            f"This {type(arguments).__name__} does not show whether you set {choices}, which matters on several "
-            "ranks. Import torchferry.huggingface before you make it."
-        )
-    return best[(named or list(best))[0]] if best else None
-
-
-def _is_in_program(name: str) -> bool:
-    files = [*(frame.f_code.co_filename for frame in sources.user_frames()), *sources.cells()]
-    return any(re.search(rf"""\b{name}["']?\s*[=:][^=]""", text) for text in map(sources.text_of, files)) or any(
-        argument.startswith(f"--{name}") for argument in sys.argv
-    )

@@ -10,7 +10,7 @@ Example:
 """
 
 # In the caller: `_strategy` joins a Trainer or Fabric, and `_launcher` sends its call (`_trainer`, `_fabric`).
-# In a rank:     `_loaders` and `_rebuilding` split the loaders, `_unfreezing` follows unfrozen layers, and
+# In a rank:     `_loaders` and `_loader_rebuild` split the loaders, `_unfreezing` follows unfrozen layers, and
 #                `_metrics`, `_predictions` and `_collecting` merge what the ranks computed. The last follows the
 #                steps with `_growth`, and reads the hooks with `_hook_code`. Rank 0's changes are then written back.
 

@@ -38,8 +38,7 @@ class Collected:
         self.merged: set[str] = set()
 
     def _owners(self) -> Iterator[tuple[str, Any, Usage]]:
-        callbacks = {f"trainer.callbacks[{at}]": each for at, each in enumerate(self._trainer.callbacks)}
-        for path, owner in ({"model": self._trainer.lightning_module} | callbacks).items() if self._is_on else ():
+        for path, owner in _outputs.all_owners(self._trainer).items() if self._is_on else ():
             if (usage := usage_of(type(owner))) and not usage.expects_one_rank:
                 yield path, owner, usage
 

@@ -16,14 +16,14 @@ from torchferry._compat import lightning
 from torchferry._data import contents, is_share, shard, streams
 from torchferry._data.layout import length
 from torchferry._data.loader_copy import LoaderCopy
-from torchferry._data.share import is_padding, share_state
+from torchferry._data.share import is_one_run, is_padding, share_state
 from torchferry._launch.integrations import warn_caller
 from torchferry._sending import collectives
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
-from torchferry.lightning import _collecting, _metrics, _outputs, _rebuilding
+from torchferry.lightning import _collecting, _loader_rebuild, _metrics, _outputs
+from torchferry.lightning._loader_rebuild import is_split
 from torchferry.lightning._predictions import Predictions
-from torchferry.lightning._rebuilding import is_split
 
 
 def split(loader: Any, rebuild: Callable[[bool], Any], *, like_spawn: bool, whole_batches: bool = False) -> Any:
@@ -44,10 +44,10 @@ def split(loader: Any, rebuild: Callable[[bool], Any], *, like_spawn: bool, whol
             )
         return loader
     if isinstance(loader, data.DataLoader) and not whole_batches:
-        with contextlib.suppress(Exception), _rebuilding.records_kept(loader):  # its constructor may raise anything
-            if _rebuilding.can_be_rebuilt(loader, like_spawn=like_spawn):
-                rebuilt = rebuild(_rebuilding.shuffles(loader))
-                if _rebuilding.is_faithful(rebuilt, loader):
+        with contextlib.suppress(Exception), _loader_rebuild.records_kept(loader):  # its constructor may raise anything
+            if _loader_rebuild.can_be_rebuilt(loader, like_spawn=like_spawn):
+                rebuilt = rebuild(_loader_rebuild.shuffles(loader))
+                if _loader_rebuild.is_faithful(rebuilt, loader):
                     return rebuilt
     return _share_of(loader, "pad")
 
@@ -67,7 +67,7 @@ def is_same_in_all_ranks(stream: Any) -> bool:
 
 
 def _warn_of_repeats(loader: Any) -> None:
-    sampler = _rebuilding.sampler_of(loader) if isinstance(loader, data.DataLoader) else None
+    sampler = _loader_rebuild.sampler_of(loader) if isinstance(loader, data.DataLoader) else None
     if isinstance(sampler, data.DistributedSampler) and _context.current().rank == 0:
         size: Any = length(sampler.dataset)
         if (repeats := sampler.total_size - size) > 0:
@@ -151,7 +151,7 @@ class TrainerLoaders:
         elif not is_split(dataloader):
             self._all_are_split = False
             self._collected.unsplit.add(stage)
-        if is_share(prepared) and share_state(prepared).passes().layout.arrangement() == "by rank":
+        if is_one_run(prepared):
             self._collected.by_rank.add(stage)
         return prepared
 

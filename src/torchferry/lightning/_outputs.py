@@ -17,9 +17,14 @@ from torchferry._util import objects
 from torchferry._writeback.links import Reader, Scope
 
 
-def _owners(trainer: Any) -> dict[str, Any]:
+def all_owners(trainer: Any) -> dict[str, Any]:
+    """Returns the objects whose hooks Lightning calls, which are the model and the callbacks, by path."""
     callbacks = {f"trainer.callbacks[{at}]": each for at, each in enumerate(trainer.callbacks)}
-    return {"model": trainer.lightning_module} | {k: v for k, v in callbacks.items() if ownership.is_user_code(v)}
+    return {"model": trainer.lightning_module} | callbacks
+
+
+def _owners(trainer: Any) -> dict[str, Any]:
+    return {path: each for path, each in all_owners(trainer).items() if path == "model" or ownership.is_user_code(each)}
 
 
 def calls_collectives(trainer: Any) -> bool:

@@ -7,15 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchferry._compat import lightning
-from torchferry._data import contents, is_share, track_indices
+from torchferry._data import contents, track_indices
 from torchferry._data.gathering import by_step
-from torchferry._data.share import share_state
+from torchferry._data.share import is_one_run
 from torchferry._sending import collectives
 from torchferry._util.user_warnings import warn
-from torchferry.lightning._rebuilding import is_split
-
-#: How many batches of an unsplit loader are compared among the ranks.
-_BATCHES = 16
+from torchferry.lightning._loader_rebuild import is_split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +20,7 @@ class RankPredictions:
     """One rank's predictions, by loader."""
 
     outputs: list[list[Any]]
-    #: What each loader's first batches held, or None where it is known to be split.
+    #: The digests of each loader's batches, or None for a loader that is known to be split.
     inputs: list[list[object] | None]
     #: Whether each loader gives a rank one run of its batches, and not every Nth.
     are_runs: list[bool]
@@ -48,9 +45,8 @@ class Predictions:
     def step(self, stock: Callable[..., Any], batch: Any, *args: Any) -> Any:
         # Of several loaders, the index comes last. The loop's own iterator may be a batch ahead.
         index = args[-1] if self._loop.num_dataloaders > 1 and args else 0
-        seen = self._inputs.setdefault(index, [])
-        if len(seen) < _BATCHES and not is_split(lightning.loaders_of(self._loop)[index]):
-            seen.append(contents.digest(batch))
+        if not is_split(lightning.loaders_of(self._loop)[index]):
+            self._inputs.setdefault(index, []).append(contents.digest(batch))
         return stock(batch, *args)
 
     @contextlib.contextmanager
@@ -72,8 +68,7 @@ class Predictions:
         inputs = [None if is_split(each) else self._inputs.get(index, []) for index, each in enumerate(loaders)]
         # A rank that has no batch skips the loop, and would still hold the predictions of an earlier call.
         outputs = [[] for _ in loaders] if self._loop.skip else outputs
-        are_runs = [is_share(each) and share_state(each).passes().layout.arrangement() == "by rank" for each in loaders]
-        return RankPredictions(outputs, inputs, are_runs)
+        return RankPredictions(outputs, inputs, list(map(is_one_run, loaders)))
 
 
 def join(parts: list[RankPredictions]) -> list[list[Any]]:

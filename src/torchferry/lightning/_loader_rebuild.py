@@ -1,23 +1,19 @@
 """Whether Lightning, which calls a loader's constructor again with a `DistributedSampler`, gets that loader right."""
 
 import contextlib
-import functools
 import types
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils import data
 
 from torchferry._compat import dataloader, lightning
 from torchferry._data import is_share, streams
-from torchferry._util import objects, walk
+from torchferry._graph import digest, edges
+from torchferry._util import objects
 
 #: What the new sampler is meant to change, and what a loader remembers of a pass.
 _REPLACED = frozenset({"sampler", "batch_sampler", *dataloader.PASS_STATE})
-#: The types whose instances are compared with `==`.
-VALUES = objects.SCALARS | {torch.dtype, torch.device, torch.Size, type}
-_DEPTH = 8
 
 
 def sampler_of(loader: Any) -> Any:
@@ -100,43 +96,31 @@ def _settings(obj: object) -> dict[str, Any]:
 
 
 def _have_equal_settings(rebuilt: Any, loader: Any) -> bool:
-    """Compares by value. Where it cannot tell, the answer is no, and the loader is split without its constructor."""
+    """Compares the two by value. Where it cannot tell, the answer is no, and `shard` splits the loader instead.
+
+    One digest of each loader would read the whole dataset, and would find their samplers behind a `collate_fn` that is
+    a method of the loader. So the two are walked side by side, and what both share is not entered.
+    """
+    pairs = [(_settings(rebuilt), _settings(loader))]
+    pairs.append((_settings(rebuilt.batch_sampler), _settings(loader.batch_sampler)))
     met = {(id(rebuilt), id(loader))}
-
-    def children(pair: tuple[Any, Any]) -> Iterator[tuple[Any, Any]]:
-        ours, theirs = (_parts(each) or {} for each in pair)
-        for key, one in ours.items():
-            if one is not theirs[key] and (ids := (id(one), id(theirs[key]))) not in met:
-                met.add(ids)
-                yield one, theirs[key]
-
-    batches = _settings(rebuilt.batch_sampler), _settings(loader.batch_sampler)
-    pairs = walk.Walk({"loader": (_settings(rebuilt), _settings(loader)), "batch_sampler": batches}, children)
-    return all(len(pairs.chain(number)) <= _DEPTH and _match(*pair) for number, pair in enumerate(pairs))
-
-
-def _match(one: Any, other: Any) -> bool:
-    """Whether the two are equal, if their parts are."""
-    if type(one) is not type(other):
-        return False
-    if type(one) in VALUES or isinstance(one, (set, frozenset, types.CodeType)):
-        return bool(one == other)
-    if isinstance(one, torch.Tensor):
-        return one.dtype is other.dtype and torch.equal(one, other)
-    ours, theirs = _parts(one), _parts(other)
-    return ours is not None and theirs is not None and ours.keys() == theirs.keys()
+    for one, other in pairs:
+        if one is other or (id(one), id(other)) in met:
+            continue
+        met.add((id(one), id(other)))
+        if type(one) is not type(other) or isinstance(one, (type, types.ModuleType)):
+            return False
+        (own, parts), (others_own, others_parts) = _take_apart(one), _take_apart(other)
+        if own is None or own != others_own or parts.keys() != others_parts.keys():
+            return False
+        pairs += [(part, others_parts[link]) for link, part in parts.items()]
+    return True
 
 
-def _parts(obj: Any) -> dict[Any, Any] | None:
-    if isinstance(obj, dict):
-        return obj
-    if isinstance(obj, (list, tuple)):
-        return dict(enumerate(obj))
-    if isinstance(obj, types.FunctionType):
-        cells = [cell.cell_contents for cell in obj.__closure__ or ()]
-        return dict(enumerate([obj.__code__, obj.__defaults__, obj.__kwdefaults__, *cells]))
-    if isinstance(obj, types.MethodType):
-        return dict(enumerate([obj.__func__, obj.__self__]))
-    if isinstance(obj, functools.partial):
-        return dict(enumerate([obj.func, obj.args, obj.keywords]))
-    return objects.attributes(obj) if hasattr(obj, "__dict__") and not isinstance(obj, (type, torch.Tensor)) else None
+def _take_apart(obj: Any) -> tuple[int | None, edges.Parts]:
+    """Returns a digest of what `edges` does not show of the object, and the parts that it does show."""
+    if edges.is_code(type(obj)):
+        return digest.of([getattr(obj, "__code__", None)]), edges.of(obj)
+    if isinstance(obj, (set, frozenset)) or digest.has_native_state(type(obj)):
+        return digest.of([obj]), {}
+    return digest.of(list(dict.keys(obj)) if isinstance(obj, dict) else []), edges.of(obj)
