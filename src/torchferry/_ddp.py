@@ -30,7 +30,7 @@ Model = TypeVar("Model", bound=nn.Module)
 _WAIT_FOR_BUFFERS = datetime.timedelta(seconds=30)
 #: A `TCPStore` takes no value above 8 MiB.
 _MOST_BYTES = 7 << 20
-#: Its methods have no types.
+#: torch's class is given the type `Any`, since its methods have no annotations.
 _TorchWrapper: Any = nn.parallel.DistributedDataParallel
 
 
@@ -67,7 +67,7 @@ def ddp(module: Model, **options: Any) -> Model:
 
 
 class DistributedDataParallel(_TorchWrapper):  # type: ignore[misc]
-    """torch's wrapper, made to stand in for its module."""
+    """torch's wrapper with its module's attributes and keys, so that code for one device need not say `.module`."""
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
         super().__init__(module, **options)
@@ -135,7 +135,7 @@ class DistributedDataParallel(_TorchWrapper):  # type: ignore[misc]
         return bool(self.module)
 
     def __reduce_ex__(self, protocol: object) -> Reduced:
-        """A copy, a checkpoint or a result has the module alone, as it would in one process."""
+        """Pickles only the module, so that a copy, a checkpoint or a result is what it would be in one process."""
         return operator.getitem, ([self.module], 0)
 
     def __getattr__(self, name: str) -> Any:
@@ -147,7 +147,7 @@ class DistributedDataParallel(_TorchWrapper):  # type: ignore[misc]
         return getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """What stayed on the wrapper would not be written back."""
+        """Sets new attributes on the module. One that stayed on the wrapper would not be written back to the caller."""
         is_own = "_buffer_sync" not in vars(self) or name in ("module", *vars(self)) or hasattr(type(self), name)
         if is_own or (name.startswith("_") and not hasattr(self.module, name)):
             super().__setattr__(name, value)
@@ -161,7 +161,7 @@ def reduce_wrapper(wrapper: DistributedDataParallel, ctx: PackContext) -> Reduce
 
 
 def _add_prefix(wrapper: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
-    """A module that holds the wrapper loads its children by their paths, and not through `load_state_dict`."""
+    """Adds "module." to the keys. A parent module loads the wrapper by its path, and not through `load_state_dict`."""
     for key in [key for key in state_dict if key.startswith(prefix)]:
         state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
 
@@ -180,11 +180,13 @@ class _BufferSync:
         self._versions = _versions(wrapper.module)
 
     def start_again(self) -> None:
-        """In a new group, whose ranks may have stopped at different points."""
+        """Starts counting anew, under new keys, in a new group. Its ranks may have stopped at different points."""
         self._prefix, self._steps, self._rounds = f"{self._prefix.rstrip('+')}+", 0, 0
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def expect_backward(self, wrapper: Any, output: object, *, broadcasts: bool) -> None:
+        """Has the backward pass through `output` end with a broadcast of rank 0's buffers, if it `broadcasts`."""
+
         def begin(gradient: object) -> None:
             if not self._is_due:  # one backward pass may go through several outputs
                 self._is_due = True
@@ -204,7 +206,10 @@ class _BufferSync:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def catch_up(self, wrapper: Any) -> None:
-        """For buffers that have changed since the last step, as under `no_sync`. Rank 0 never waits here."""
+        """Gives the ranks those of rank 0's buffers that have changed since the last step, as under `no_sync`.
+
+        They go through the store. A collective would hang if only rank 0 evaluates, and this way it never waits.
+        """
         self.was_training = False
         if not self._is_enabled or (store := distributed.default_store()) is None:
             return

@@ -1,4 +1,12 @@
-"""Loaders and batches on N ranks.
+"""Gives each rank its own batches of any loader, and brings the ranks' outputs together again.
+
+The usual way is to call the loader's constructor again with a `DistributedSampler`. That loses a custom sampler, fails
+for a subclass with other arguments, and repeats items in evaluation. So `shard` copies the loader without its
+constructor, lets its own sampler make one order that is the same in all ranks, and deals out whole batches in turn.
+
+A *share* is what `shard` returns. A *pass* is one loop over a share, and a *round* is one batch for each rank. Where
+the last round does not reach every rank, a pass that trains repeats batches, which are its *padding*. An *exact* pass
+yields each batch once. A *stream* is a loader whose batches cannot be chosen by index.
 
     shard -> Share                 stands in for the loader, with its class and attributes      share.py
              Passes                keeps the epoch, and the steps of each pass                  passes.py

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torchferry._data.batch_sampler import ShardSpec
 from torchferry._util.user_warnings import warn
 
-#: Seconds to wait for a rank that may never come. The result is right either way, and repeatable if it does come.
+#: Seconds to wait for a rank that may never come. The batches are right either way, but only if that rank comes in time
+#: does a second run get the same order.
 _BRIEF_WAIT = 2.0
 #: Seconds after which a rank that has not begun a pass is taken not to be coming.
 _ABSENT_AFTER = 10.0
@@ -31,16 +32,23 @@ def poll(ready: Callable[[], bool], seconds: float) -> bool:
 
 
 def is_unanimous(store: Any, name: str, mine: int, me: str) -> bool:
-    """False where another rank, at its own Nth call with this name, has already given another number."""
+    """Returns False if another rank, in its own Nth call with this name, has already given another number.
+
+    It never waits, so of two ranks that differ only the later one notices.
+    """
     count = store.add(f"{name}/by/{me}", 1)
     return int(store.compare_set(f"{name}/said/{count}", "", str(mine))) == mine
 
 
 class StoreChannel:
-    """The keys of one share. Ranks match their shares by `kind`, and by how many of that kind they began before."""
+    """The keys in the store under which the ranks talk about one share.
+
+    No rank knows the others' objects. So ranks match their shares by `kind`, and by how many of that kind they began
+    before. That count is `number`.
+    """
 
     def __init__(self, store: Any, kind: str, spec: ShardSpec) -> None:
-        # Short, since a file store appends the whole key at each step of a stream.
+        # The prefix is short, since a file store appends the whole key at each step of a stream.
         self._store = dist.PrefixStore(f"ferry/{kind}/{spec.world_size}", store)
         self._spec = spec
         self._me = f"{dist.get_rank()}/{spec.rank}"
@@ -53,11 +61,11 @@ class StoreChannel:
         self.note_peek(False)
 
     def _count(self, name: str) -> int:
-        """1 at this rank's first call with this name, then 2, and so on."""
+        """Returns 1 at this rank's first call with this name, then 2, and so on."""
         return self._store.add(f"{name}/{self._me}", 1)
 
     def note_peek(self, only_peeked: bool) -> None:
-        """Say whether this share has yielded no more than one batch so far."""
+        """Records whether this share has yielded no more than one batch so far, as in `next(iter(share))`."""
         self._store.set(f"peek/{self._me}", str(int(only_peeked)))
 
     def peeked_alone(self, what: object) -> bool:
@@ -72,7 +80,7 @@ class StoreChannel:
         return not self._first_value(f"{name}/verdict", int(everyone))
 
     def _first_value(self, name: str, mine: int) -> int:
-        """The number that the first rank to get here gave. Never waits."""
+        """Returns the number that the first rank to get here has given. It never waits."""
         return int(self._store.compare_set(name, "", str(mine)))
 
     def is_unanimous(self, name: str, mine: int) -> bool:
@@ -83,13 +91,16 @@ class StoreChannel:
         return int(self._store.add(f"{name}/{mine}", 1)) > 1
 
     def seed(self, proposal: int) -> int:
-        """Rank 0's proposal, unless rank 0 is nowhere near."""
+        """Returns rank 0's proposal. If rank 0 does not come in time, all ranks take the first that is made."""
         if dist.get_rank() != 0:
             poll(lambda: self._store.check(["seed"]), _BRIEF_WAIT)
         return self._first_value("seed", proposal)
 
     def ranks_without(self, step: int) -> list[int]:
-        """During `in_step`: waits until each rank has that step's batch or has ended, and returns those that have."""
+        """Returns the ranks whose pass has ended without a batch for `step`. Call it during `in_step`.
+
+        It waits until each rank either has that batch or has ended.
+        """
         idle: dict[int, bool] = {}
 
         def have_all_answered() -> bool:
@@ -106,7 +117,7 @@ class StoreChannel:
     def in_step(
         self, batches: Iterator[Any], padding: Iterator[Any], step: int, pads: Callable[[], bool], *, wait_for_all: bool
     ) -> Generator[Any, None, None]:
-        """Yield as many batches as the other ranks do: the most if it `pads`, the fewest under "drop".
+        """Yields as many batches as the other ranks do: the most that any has if it `pads`, the fewest under "drop".
 
         Each rank posts how many batches it has had. A rank that is not in this pass has no collective here to hang in.
         It is ignored: at once, or after a while if `wait_for_all`.
@@ -135,7 +146,8 @@ class StoreChannel:
 
         def go_on() -> bool:
             nonlocal wait_for_all
-            # A rank with no batch at all has joined no collective, so cannot tell a late rank from an absent one.
+            # A rank that has had no batch has joined no collective with the others. It cannot tell a late rank from an
+            # absent one, so it keeps waiting.
             if wait_for_all and (step or dropping) and not poll(lambda: not undecided(), _ABSENT_AFTER):
                 absent = [rank for rank in undecided() if others[rank][1] == _AWAY]
                 if absent:

@@ -18,7 +18,7 @@ from torchferry._util import objects
 
 @dataclasses.dataclass(frozen=True)
 class ShardSpec:
-    """Whose batches to keep, and what to do when the last round does not reach every rank."""
+    """Says whose batches to keep, and what to do when the last round does not reach every rank."""
 
     rank: int = 0
     world_size: int = 1
@@ -38,12 +38,12 @@ class ShardSpec:
         return dataclasses.replace(self, uneven="exact")
 
     def positions(self, total: int, first_step: int = 0) -> Iterator[int]:
-        """Where this rank's batches stand in a pass of `total`. Padding goes on from the start."""
+        """Yields the positions of this rank's batches in a pass of `total` batches. Padding repeats the first ones."""
         return ((step * self.world_size + self.rank) % total for step in range(first_step, self.steps(total)))
 
 
 def start(loader: Iterable[Any]) -> Iterator[Any]:
-    """`iter(loader)`, guarded from a second `iter` and from a `next` after the end. Either rewinds some loaders."""
+    """Returns `iter(loader)`, guarded from a second `iter` and a `next` after the end. Either rewinds some loaders."""
     return itertools.chain(map(next, itertools.repeat(iter(loader))))
 
 
@@ -57,7 +57,8 @@ class Isolated:
         self._seed = seed % 2**32
         self._inside: rng.GlobalState | None = None
         self._outside: rng.GlobalState | None = None
-        #: A sampler may reach a generator of the dataset, which differs by rank during a pass.
+        #: A sampler may also draw from a dataset's generator, which differs by rank during a pass. This holds each such
+        #: generator, by id, with the state that it gets at the next entry or exit.
         self._others: dict[int, tuple[Any, Any]] = {}
         numpy = rng.numpy_random()
         self._entropy: dict[str, object] = dataloader.numpy_entropy(numpy) if numpy else {"randbits": None}
@@ -82,7 +83,7 @@ class Isolated:
             rng.set_state(generator, state)
 
     def __exit__(self, *_: object) -> None:
-        """Leaving early is allowed; the second exit does nothing."""
+        """It may be called before the `with` block ends. The second call then does nothing."""
         outside, self._outside = self._outside, None
         if outside:
             self._inside, self._entropy["randbits"] = rng.GlobalState.capture(), self._randbits
@@ -101,16 +102,16 @@ class ShardedBatchSampler:
         self.prepare(0)
 
     def prepare(self, seed: int | None) -> None:
-        """Set up the next pass. With no seed, the sampler draws from the generators as they are."""
+        """Sets up the next pass. With no seed, the sampler draws from the generators as they are."""
         self.seed = seed
         self.skip = 0
         self.on_start: Callable[[], None] | None = None
-        #: Called with the first indices of the whole order, which are the same in all ranks if all is well.
+        #: This is called with the first indices of the whole order, so that the ranks can check that theirs are equal.
         self.on_first: Callable[[list[Any]], None] | None = None
         self.iterations = 0
         self.rounds = 0
         self.left_over = 0
-        #: The step whose batch is padding, from the moment that it is yielded.
+        #: The step whose batch is padding. It is set just before that batch is yielded.
         self.padded_step: int | None = None
         if self.yielded:
             self.yielded.clear()
@@ -143,7 +144,7 @@ class ShardedBatchSampler:
             yield batch
 
     def leaf(self) -> Any:
-        """The sampler, or the one inside it where it only makes batches in the usual way."""
+        """Returns the sampler that decides the order, which may be inside a plain `BatchSampler`."""
         source: Any = self.source
         return source.sampler if type(source) is data.BatchSampler else source
 
@@ -165,7 +166,7 @@ class ShardedBatchSampler:
         return self._in_rounds(seeded if leaf is source else objects.duplicate(source, sampler=seeded), None)
 
     def _in_slices(self, order: torch.Tensor, batching: data.BatchSampler) -> Iterator[list[int]]:
-        """The usual samplers' batches, without making a Python number of every other rank's indices."""
+        """Yields the batches of torch's usual samplers, and makes no Python number of other ranks' indices."""
         size, total, spec = batching.batch_size, len(batching), self.spec
         self.left_over = total % spec.world_size
         if self.on_first:
@@ -225,7 +226,7 @@ class StreamReader:
         return batches
 
     def finish_round(self) -> None:
-        """Catch up with the last rank. A stream that goes on where it stopped would otherwise be out of step."""
+        """Reads to the end of the round. A stream that goes on where it stopped would otherwise differ by rank."""
         self._read(self.position + -self.position % self.spec.world_size)
 
     def releasing(self, batches: Iterator[Any]) -> Iterator[Any]:

@@ -1,4 +1,9 @@
-"""Describes batches and datasets in a way that is equal in any process, so that the ranks can compare theirs."""
+"""Describes batches and datasets in a way that is equal in any process, so that the ranks can compare theirs.
+
+`digest` reads all of a batch, and may decide how a loader is split. `sample` and `describe` read only a few values,
+since a dataset may have millions of rows and loading them could take hours. They decide only whether the ranks report
+that their data differ. So they may miss a difference, but never change which batch a rank gets.
+"""
 
 import contextlib
 import ctypes
@@ -18,12 +23,12 @@ from torchferry._graph import digest as graph_digest
 from torchferry._graph import ownership
 from torchferry._util import objects, walk
 
-#: Of a dataset, so many rows are compared. Another random split differs in nearly every one.
+#: This many rows of a dataset are compared. Another random split differs in nearly every one.
 _ROWS = 64
 
 
 def sample(obj: Any, depth: int = 4) -> Any:
-    """The first few values in a batch, in a form whose `repr` holds no address."""
+    """Returns the first few values in a batch, in a form whose `repr` holds no address."""
     if type(obj) in objects.SCALARS:
         return obj
     if hasattr(obj, "tolist"):
@@ -67,7 +72,7 @@ def digest(batch: object, *, as_saved: bool = False) -> int:
 
 
 def describe(dataset: Any, depth: int = 4) -> object:
-    """Its length, and some rows of whatever it holds that is as long. It loads no item."""
+    """Returns a dataset's length, and some rows of each table in it that is as long. It loads no item."""
     if isinstance(dataset, data.IterableDataset):
         return [_portable(each) if type(each) is list else _cells(each) for each in streams.shard_names(dataset)]
     if not (size := length(dataset)) or not depth:
@@ -96,7 +101,7 @@ def describe(dataset: Any, depth: int = 4) -> object:
 
 
 def _has_rows(obj: object, size: int) -> bool:
-    """An array may be longer than its dataset, which then cuts windows from it."""
+    """Whether `obj` may be the table behind a dataset of this size. A dataset may cut windows from a longer array."""
     if type(obj) is torch.Tensor or objects.comes_from(obj, "numpy", "ndarray"):
         return (length(obj) or 0) >= size
     is_table = objects.comes_from(obj, "datasets", "Dataset")
@@ -105,7 +110,7 @@ def _has_rows(obj: object, size: int) -> bool:
 
 
 def _portable(rows: list[Any]) -> list[Any]:
-    """Each machine may keep the same files in another folder, so the folder that a column's paths share is left out."""
+    """Returns the rows as columns, without the folder that a column's paths share. It may differ by machine."""
     found = []
     for column in itertools.zip_longest(*(_cells(row) for row in rows)):
         texts = [each for each in column if isinstance(each, str)]

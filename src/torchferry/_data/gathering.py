@@ -1,4 +1,9 @@
-"""Bring the ranks' outputs together, in the order that one device would give."""
+"""Brings the ranks' outputs together, in the order that one device would give.
+
+`gather` gets plain lists, which do not say whether their pass repeated batches or how it dealt them out. So each pass
+notes its number of steps and its *sort* here, and `gather` matches the length of its list against those. The sorts are
+"exact", "pad", "drop", "by rank" (each rank read one run) and "own" (the loader split itself).
+"""
 
 from __future__ import annotations
 
@@ -22,7 +27,7 @@ _SORTS = {"in turn": "exact", "by rank": "by rank", "unknown": "own"}
 
 @dataclasses.dataclass
 class _PassHistory(_context.CallState):
-    """So that `gather` can tell what its outputs came from."""
+    """The passes of this process, by which `gather` tells what its outputs came from."""
 
     #: The steps of the latest pass of each sort, oldest first.
     latest: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -43,7 +48,7 @@ def note_indexed_share() -> None:
 
 
 def passes_begun() -> int:
-    """The passes over shares that this process has begun."""
+    """Returns how many passes over shares this process has begun."""
     return _context.process.state(_PassHistory).begun
 
 
@@ -101,6 +106,7 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
 
 
 def _are_equal_tensors(by_rank: Sequence[Sequence[Any]]) -> bool:
+    """Compares only each rank's first and last output, since the answer decides no more than a warning."""
     ends = [(outputs[0], outputs[-1]) for outputs in by_rank]
     return all(
         type(ours) is type(theirs) is torch.Tensor and ours.layout is torch.strided and ours.cpu().equal(theirs.cpu())
@@ -110,7 +116,7 @@ def _are_equal_tensors(by_rank: Sequence[Sequence[Any]]) -> bool:
 
 
 def _sort_of(count: int) -> str | None:
-    """The sort of pass that gave this rank so many outputs."""
+    """Returns the sort of pass that gave this rank `count` outputs, or "surplus" if no pass had that many steps."""
     passes = _context.process.state(_PassHistory)
     for sort, steps in reversed(passes.latest.items()):
         if steps == count:
@@ -122,7 +128,7 @@ def _sort_of(count: int) -> str | None:
 
 
 def interleave(by_rank: Sequence[Sequence[Output]]) -> list[Output]:
-    """Put the outputs of an exact pass, one for each batch and listed by rank, in the one-device order."""
+    """Puts the outputs of an exact pass, one for each batch and listed by rank, in the one-device order."""
     counts = [len(outputs) for outputs in by_rank]
     if counts != [ShardSpec(rank, len(counts)).steps(sum(counts)) for rank in range(len(counts))]:
         raise ValueError(

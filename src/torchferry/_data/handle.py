@@ -1,4 +1,8 @@
-"""What `share.sampler` and `share.batch_sampler` return."""
+"""What `share.sampler` and `share.batch_sampler` return.
+
+Scripts for DDP call `loader.sampler.set_epoch(epoch)`. The real sampler may lack that method, and the share, not the
+sampler, keeps the epoch. So they get a stand-in that passes the epoch to the share and all else to the sampler.
+"""
 
 import operator
 from collections.abc import Iterator
@@ -13,13 +17,13 @@ from torchferry._data.passes import Passes
 def handle(passes: Passes, sampler: Any) -> Any:
     if not isinstance(sampler, ShardedBatchSampler):
         return _SamplerHandle(passes, sampler)
-    # Where the split comes after the loading, the indices are the whole loader's.
+    # A stream is split after its batches are loaded, so its sampler yields the whole loader's indices.
     is_whole = passes.layout.split is Split.STREAM
     return _SamplerHandle(passes, sampler.source) if is_whole else _IndexHandle(passes, sampler)
 
 
 class _SamplerHandle:
-    """A sampler of the private copy, with the share's `set_epoch`. Frameworks and DDP scripts look for that here."""
+    """Stands in for a sampler of the private copy. It has that sampler's class, and the share's `set_epoch`."""
 
     _passes: Passes
     _sampler: Any
@@ -54,7 +58,7 @@ class _SamplerHandle:
 
 
 class _IndexHandle(_SamplerHandle, AlreadySharded):
-    """The one that the loader takes its indices from. It yields this rank's, so a loader built on it is split."""
+    """Stands in for the sampler that feeds the loader. It yields this rank's indices, so a loader on it is split."""
 
     _sharded: ShardedBatchSampler
 

@@ -1,4 +1,9 @@
-"""Decide where a loader is split, and set up its private copy for that."""
+"""Decides where a loader is split, and sets up its private copy for that.
+
+Splitting the indices is best, since each rank then loads only its own batches. But that is right only if each batch of
+the sampler becomes one batch of the loader, which a wrapper or a subclass need not keep to. Where that is not sure,
+every rank reads everything and keeps each Nth batch. A loader that splits itself is not split again.
+"""
 
 import enum
 from collections.abc import Iterator
@@ -49,10 +54,10 @@ class LoaderLayout:
         self.loaders = {path: each for path, each in found.items() if isinstance(each, data.DataLoader)}
         #: Whether the loader splits itself in a way that may give the ranks different numbers of batches.
         self.may_be_uneven = False
-        #: What to say if its own sampler repeats or drops items.
+        #: The warning to give if the loader's own `DistributedSampler` repeats or drops items.
         self.repeating: str | None = None
         self.samplers: list[ShardedBatchSampler] = []
-        #: The stream that has been told so.
+        #: The library's stream that has been told to read only this rank's part, if any.
         self.divided = streams.divide(self.loader, self.members, spec, is_wanted=by_library)
         for each in self.loaders.values():
             self._replace_sampler(each)
@@ -91,7 +96,10 @@ class LoaderLayout:
             )
 
     def _obstacle(self) -> str | None:
-        """Why the indices cannot be split. Where they can, the sampler is given this rank's spec."""
+        """Returns why the indices cannot be split.
+
+        If they can, it gives the sampler this rank's spec and returns None.
+        """
         if isinstance(self.loader, data.DataLoader) and isinstance(self.loader.dataset, data.IterableDataset):
             return "its dataset is a stream"
         if len(self.loaders) != 1:
@@ -105,7 +113,8 @@ class LoaderLayout:
         for path, in_sampler in self.copies.iterators.items():
             if not in_sampler:
                 return f"{path} is an iterator that has already begun"
-        # Code of its own stands between the sampler and the caller. Its length shows whether batches pass one for one.
+        # The loader's own code stands between the sampler and the caller. If the loader's length follows the sampler's,
+        # it yields one batch for each of the sampler's.
         before = length(self.loader), length(sampler)
         sampler.spec = self.spec
         if before[0] != before[1] or length(self.loader) != length(sampler):
@@ -115,6 +124,7 @@ class LoaderLayout:
         return None
 
     def _is_distributed(self) -> bool:
+        """Whether the loader splits itself by rank. It raises if only some of the DataLoaders in it do."""
         parts = self.members | {f"{path}.dataset": each.dataset for path, each in self.loaders.items()}
         found = [*self.copies.shares, *(path for path, part in parts.items() if self._splits(path, part))]
         if not found:
@@ -173,13 +183,14 @@ class LoaderLayout:
         return self.spec.steps(len(self.loader))
 
     def total(self) -> int | None:
-        """The batches of all ranks together, where the loader says."""
-        if self.has_custom_sampler() and self.split is not Split.ALREADY:  # counting may make it draw its order
+        """Returns the number of batches of all ranks together, or None if the loader has no length."""
+        # Counting may make a custom sampler draw its order, which must happen under the pass's seed.
+        if self.has_custom_sampler() and self.split is not Split.ALREADY:
             return None if length(self.samplers[0]) is None else self.samplers[0].total()
         return length(self.loader if self.split is Split.LIST else self.copies.original)
 
     def padded_step(self, *, is_running: bool = False) -> int | None:
-        """The step in which this rank repeats a batch, if it does. A running sampler knows without a length."""
+        """Returns the step in which this rank repeats a batch, if any. A running sampler knows it without a length."""
         if not self.spec.pads or self.split is Split.ALREADY:
             return None
         if is_running and self.split is Split.INDICES:
@@ -194,7 +205,10 @@ class LoaderLayout:
         return "by rank" if self.divided is not None and has_one_reader else "unknown"
 
     def transforms(self) -> list[Any]:
-        """What may hold a generator that augments. A stream's generators make its order, and are seeded with that."""
+        """Returns the objects whose generators augment, and so must differ by rank.
+
+        A stream is left out. Its generators make its order, which must be the same in all ranks.
+        """
         loaders = self.loaders.values() if self.split is not Split.STREAM and not self.may_be_uneven else ()
         return [part for each in loaders for part in (each.dataset, each.collate_fn)]
 
@@ -210,7 +224,7 @@ class LoaderLayout:
         return (self.loader[position] for position in self.spec.positions(len(self.loader)))
 
     def kind(self) -> tuple[object, ...]:
-        """What tells this loader from the program's others, and is the same in every rank."""
+        """Returns values that tell this loader from the program's others, and that are the same in every rank."""
         kind: list[object] = [self.name, *(type(sampler.leaf()).__name__ for sampler in self.samplers)]
         for loader in self.loaders.values():
             kind += [type(loader.dataset).__name__, loader.batch_size]

@@ -1,4 +1,9 @@
-"""A private copy of the parts of a loader that a pass changes."""
+"""A private copy of the parts of a loader that a pass changes.
+
+A pass seeds generators and replaces the sampler, and the caller's loader must not see that. `copy.deepcopy` would copy
+the whole dataset and fail on its open files. A shallow copy would share the sampler. So only the objects that keep the
+state of a pass are copied, without running their code, and everything else is shared.
+"""
 
 import contextlib
 import dataclasses
@@ -21,13 +26,15 @@ _LONG = 1000
 
 
 class _NeverFinalised:
+    """Mixed into the class of a copy, to switch off two methods of the original class."""
+
     __slots__ = ()
 
     def __init_subclass__(cls) -> None:
-        """The loader's own hook may want arguments, or put the class in a registry."""
+        """The original class's hook may require arguments, or put the new class in a registry."""
 
     def __del__(self) -> None:
-        """The loader's own would close what the original still uses."""
+        """The original class's `__del__` would close files that the original object still uses."""
 
 
 class AlreadySharded(_NeverFinalised):
@@ -64,7 +71,7 @@ class LoaderCopy:
         self.copy = self._copy(loader, "loader", in_sampler=False)
 
     def members(self) -> dict[str, Any]:
-        """The copies that are more than plain containers, by path."""
+        """Returns the copies that are more than plain containers, by path."""
         return {part.path: part.copy for part in self._parts if objects.attributes(part.copy) or part.copy is self.copy}
 
     def generators_outside_samplers(self) -> dict[str, Any]:
@@ -78,11 +85,11 @@ class LoaderCopy:
         return {path: generator for path, generator in self.generators.items() if id(generator) in copies}
 
     def callers(self, copy: Any, name: str) -> Any:
-        """An attribute as the caller's own object has it."""
+        """Returns the attribute `name` of the caller's object that `copy` was made from."""
         return next((getattr(part.original, name, None) for part in self._parts if part.copy is copy), None)
 
     def follow(self, *, reset: bool = False) -> list[Any]:
-        """Repeat in the copies what was changed in the originals, and return those copies.
+        """Repeats in the copies what the caller has changed in the originals, and returns the copies that changed.
 
         `reset` also undoes what the samplers' copies did to themselves.
         """
@@ -96,7 +103,7 @@ class LoaderCopy:
         return changed
 
     def sampler_changed_itself(self) -> bool:
-        """Whether a pass left a trace that the next one may depend on."""
+        """Whether a pass has changed a sampler's copy, so that the next pass may depend on it."""
         for part in self._parts:
             if part.in_sampler:
                 now = objects.attributes(part.copy)
@@ -109,7 +116,10 @@ class LoaderCopy:
         return False
 
     def pass_counter(self) -> str | None:
-        """The path of a number that is one greater in a sampler's copy than in the caller's, with no `set_epoch`."""
+        """Returns the path of a sampler's own count of passes, if it has one and no `set_epoch`.
+
+        That is a number which is one greater in the copy than in the caller's sampler. It decides only a warning.
+        """
         for part in self._parts:
             if part.in_sampler and not hasattr(type(part.copy), "set_epoch"):
                 for name, now in objects.attributes(part.copy).items():
@@ -154,7 +164,7 @@ class LoaderCopy:
         return new
 
     def _forget(self, obj: Any) -> None:
-        """Let go of a list or array that the caller has replaced. One for each epoch would add up."""
+        """Lets go of a list or array that the caller has replaced. Keeping one for each epoch would leak memory."""
         if (type(obj) in (list, dict) or _is_array(obj)) and self._known(obj) is not obj:
             del self._memo[id(obj)]
             self._parts = [part for part in self._parts if part.original is not obj]
@@ -167,10 +177,11 @@ class LoaderCopy:
         return [self._copy(each, f"{path}[{index}]", in_sampler) for index, each in enumerate(elements)]
 
     def _refresh(self, part: _CopiedPart) -> bool:
+        """Brings one copy up to date with its original. Returns whether anything had changed."""
         original, first = part.original, not part.attributes
         is_loader = isinstance(original, data.DataLoader)
         attributes, changed = objects.attributes(original), False
-        # Of a class that we know, only these attributes change in a pass.
+        # In torch's own samplers and loaders, only these attributes change in a pass.
         changing: Any = attributes
         if type(original) in (data.BatchSampler, *dataloader.STANDARD_SAMPLERS):
             changing = ("sampler", "generator")
@@ -184,10 +195,11 @@ class LoaderCopy:
                 if first:
                     objects.put(part.copy, name, dataloader.PASS_STATE[name])
                 continue
-            if not first and issubclass(type(value), Iterator):  # the caller's own pass
+            # This iterator belongs to a pass that the caller has begun over the original.
+            if not first and issubclass(type(value), Iterator):
                 continue
             if type(value) is torch.Tensor and value.ndim == 0 and hasattr(type(original), "set_epoch"):
-                # An epoch that is set in place, in shared memory where persistent workers must see it.
+                # `set_epoch` may write to this tensor in place. A shared one stays shared, for persistent workers.
                 value = value.clone().share_memory_() if value.is_shared() else value.clone()
             elif name in changing:
                 self._forget(part.attributes.get(name))
@@ -219,7 +231,7 @@ def _changes_in_a_pass(obj: Any) -> bool:
         return True
     if dataloader.is_loader_iterator(obj):
         return False
-    # A copy that cannot run `__del__` is of a class that cannot be pickled for a worker.
+    # An object with `__del__` is shared. Its copy would need a new class, which cannot be pickled for a worker.
     if hasattr(cls, "__del__") or issubclass(cls, (type, types.ModuleType, torch.nn.Module, torch.Tensor)):
         return False
     if issubclass(cls, data.IterableDataset) or (hasattr(cls, "__iter__") and not hasattr(cls, "__getitem__")):

@@ -1,4 +1,4 @@
-"""Move any batch to a device."""
+"""Moves any batch to a device, whatever its class, and leaves the original as it was."""
 
 import collections
 import copy

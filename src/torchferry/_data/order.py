@@ -1,4 +1,10 @@
-"""The seed that the ranks share, and the check that it gave them one order."""
+"""The seed that the ranks share, and the check that it gave them one order.
+
+Each rank runs the whole sampler and keeps its own batches, so all ranks must get the same order. Their generators
+differ during a pass, and a collective to agree on the order would hang if only some ranks iterate. So the ranks agree
+once on a seed, through the store, and derive from it and the epoch all that a pass draws. Randomness that no seed
+reaches cannot be fixed, so the ranks compare samples of their data and order, and report a difference.
+"""
 
 import contextlib
 import functools
@@ -49,15 +55,15 @@ class _EarlierShares(_context.CallState):
     """What the earlier shares of each of the caller's loaders did. `shard` may be called anew for each epoch."""
 
     def __init__(self) -> None:
-        #: How many were begun in a lone process.
+        #: By loader: how many shares of it have been begun in a lone process. Each must get another order.
         self.begun = WeakIdKeyDictionary()
-        #: Where a sampler has counted a pass in a share's copy: the count's path, by spec.
+        #: By loader and spec: the path of a count of passes that a sampler kept in a share's copy, and so has lost.
         self.lost_counts = WeakIdKeyDictionary()
         self.descriptions = WeakIdKeyDictionary()
 
 
 def _first_description(dataset: object) -> object:
-    """After a pass, each rank may have filled a cache in the dataset with its own items."""
+    """Describes a dataset as it was before its first pass. Later, each rank may have cached its own items in it."""
     if not isinstance(dataset, data.Dataset):
         return contents.describe(dataset)
     if dataset not in (known := _context.process.state(_EarlierShares).descriptions):
@@ -66,6 +72,8 @@ def _first_description(dataset: object) -> object:
 
 
 class Order:
+    """Seeds the passes of one share, and checks that the ranks agree on them."""
+
     def __init__(self, layout: LoaderLayout, seed: int | None) -> None:
         self._layout = layout
         self.chosen = seed
@@ -75,7 +83,8 @@ class Order:
         self._has_warned = False
         self._is_checked = False
         self._own_batches: list[int] = []
-        #: For a stream: the digest of this pass's first batch, and the epoch and the digest that a loaded state has.
+        #: For a stream: the digest of this pass's first batch. `expected_first` has the epoch and the digest from a
+        #: loaded state, until the resumed pass has been checked against them.
         self.first_batch: int | None = None
         self.expected_first: tuple[int, int] | None = None
         self._own_draws = [rng.peek(each) for each in layout.copies.generators.values()]
@@ -91,7 +100,7 @@ class Order:
 
     @property
     def seed(self) -> int:
-        """Chosen on first use, since a share may be made before the ranks exist."""
+        """The seed is chosen on first use, since a share may be made before the ranks exist."""
         if self.chosen is None:
             self.chosen = self._choose()
         return self.chosen
@@ -122,7 +131,7 @@ class Order:
         return rng.derive(self.seed, self._epoch, *purpose)
 
     def begin(self, epoch: int, to_tell: Iterable[Any]) -> None:
-        """Seed all that the pass draws from, and call `set_epoch` on those `to_tell`."""
+        """Seeds all that the pass draws from, and calls `set_epoch` on the samplers and streams in `to_tell`."""
         layout, self._epoch = self._layout, epoch
         if not self._is_checked:
             self._is_checked = True
@@ -139,7 +148,8 @@ class Order:
         if ours and not any(map(streams.selects_by_position, layout.members.values())):
             for path, generator in layout.copies.generators.items():
                 rng.reseed(generator, self.seed_for(path))
-        for part in to_tell:  # some shuffle there and then
+        # Some shuffle inside `set_epoch`, and must draw the same numbers in all ranks.
+        for part in to_tell:
             with Isolated(self.seed_for("set_epoch")) if ours else contextlib.nullcontext():
                 part.set_epoch(epoch)
         for index, sampler in enumerate(layout.samplers):
@@ -147,17 +157,18 @@ class Order:
             if self.must_agree() and self.channel:
                 sampler.on_first = functools.partial(self.compare_first, index)
         for index, loader in enumerate(layout.loaders.values()):
-            # This seeds the workers. Those of a stream make its order, so they must be alike in all ranks.
+            # This generator seeds the loader's workers. A stream's workers make its order, so their seeds must be the
+            # same in all ranks.
             seed = self.seed_for("workers", index, None if layout.split is Split.STREAM else layout.spec.rank)
             objects.put(loader, "generator", torch.Generator(torch.get_default_device()).manual_seed(seed))
 
     def seed_augmentation(self) -> None:
-        """Once a loader has asked for its indices, its generators outside the sampler draw only to augment."""
+        """Makes the generators outside the sampler differ by rank. Once the order is drawn, they only augment."""
         for path, generator in self._layout.copies.generators_outside_samplers().items():
             rng.reseed(generator, self.seed_for(path, self._layout.spec.rank))
 
     def _check_repeatable(self) -> None:
-        """With no other rank to ask, start two more copies of the sampler, to see that the seed decides its order."""
+        """Checks that the seed decides the sampler's order, on two more copies. It is for ranks with no store."""
         layout = self._layout
         if self.channel or not (self.must_agree() and layout.has_custom_sampler()) or layout.copies.iterators:
             return
@@ -173,7 +184,7 @@ class Order:
             self._warn(_SAMPLER_DIFFERS)
 
     def _compare_data(self) -> None:
-        """Checks what a random split or a shuffle has decided before `shard` sees it."""
+        """Checks that the ranks hold the same data. A random split or a shuffle before `shard` may have differed."""
         layout, store = self._layout, distributed.default_store()
         if store is None or layout.spec.world_size == 1 or (layout.may_be_uneven and layout.divided is None):
             return
@@ -191,9 +202,13 @@ class Order:
             self._warn(_DATA_DIFFERS)
 
     def check_own_batches(self, batch: object, step: int) -> None:
-        """A stream that has noted its rank in the caller takes itself for the only one, in every rank."""
+        """Raises if a stream that claims to split itself gives two ranks the same first batches.
+
+        A stream that has noted its rank in the caller does that, since it takes itself for the only rank.
+        """
         self._own_batches[step:] = [contents.digest(batch)]
-        is_telling = len(set(self._own_batches)) == 2  # a stream of constants may be split all the same
+        # Equal batches prove nothing if the stream yields one constant, so its first two must differ.
+        is_telling = len(set(self._own_batches)) == 2
         name = f"own/{self.channel and self.channel.number}/{self._epoch}"
         if is_telling and self.channel and self.channel.is_repeated(name, rng.derive(self._own_batches)):
             raise ValueError(
@@ -203,7 +218,10 @@ class Order:
             )
 
     def check_first_batch(self, batches: list[Any]) -> None:
-        """A stream is resumed by reading it again, which is right only if it repeats itself."""
+        """Checks a stream's first batch against the other ranks', and against the one in a loaded state.
+
+        A stream is resumed by reading it again, which is right only if it repeats itself.
+        """
         self.first_batch = contents.digest(batches, as_saved=True)
         expected, self.expected_first = self.expected_first, None
         if expected is not None and expected[0] == self._epoch and expected[1] != self.first_batch:
@@ -216,7 +234,7 @@ class Order:
             self.compare_first(None, batches)
 
     def compare_first(self, sampler: int | None, batches: list[Any]) -> None:
-        """Check the first indices of a sampler, or the first batch of a stream, against the other ranks'."""
+        """Warns if the first indices of a sampler, or the first batch of a stream, differ from another rank's."""
         assert self.channel
         if sampler is not None:
             self._layout.samplers[sampler].on_first = None

@@ -1,4 +1,12 @@
-"""The passes of one share: their seeds, their steps, and where to resume."""
+"""The passes of one share: their seeds, their steps, and where to resume.
+
+A rank that takes fewer training steps than the others leaves them hanging in a collective, but repeating a batch in
+evaluation counts its items twice. Nothing tells a share beforehand which of the two a loop does. So by default a pass
+is laid out with its padding, and decides only when it gets there, by what the loop has done so far.
+
+`Passes.run` nests three generators. `_steps` makes the random numbers differ by rank, `_watched_steps` counts the steps
+and watches the loop's body, and `_batches` reads the loader in the way that its layout calls for.
+"""
 
 import contextlib
 import dataclasses
@@ -41,9 +49,9 @@ class PassPosition:
     steps: int = 0
     #: The state of a loader that has a `state_dict` of its own, and the batches that had been read from it by then.
     own_state: Any = None
-    #: None where it had come to its end, so that its state leads into the next pass.
+    #: `read` is None if the loader had come to its end, so that its state leads into the next pass.
     read: int | None = 0
-    #: What the global generators are to be seeded from after the pass.
+    #: The numbers from which the global generators are seeded after the pass. See `randomness`.
     tokens: list[int] | None = None
     #: Whether the steps before this point have trained. A rank that resumes at its padding could not tell.
     has_trained: bool = False
@@ -62,7 +70,8 @@ class Passes:
         self._latest_start: PassPosition | None = None
         self._only_peeked = False
         self.reader: StreamReader | None = None
-        #: The first step of the latest pass that has repeated a batch, and whether the loader was restarted for that.
+        #: The first step of the latest pass that has repeated a batch. `padding` says whether the loader has run out
+        #: and was started again for that.
         self.first_padding: int | None = None
         self.padding = self._was_exact = self._was_padded = False
         self._by_rank: randomness.PassSeeding | None = None
@@ -80,13 +89,13 @@ class Passes:
         self.current, self._epoch_was_set = None, True
 
     def past(self) -> list[tuple[int, int]]:
-        """The history, with the latest pass."""
+        """Returns `history` together with the latest pass."""
         if self._latest_start and self.layout.has_custom_sampler():
             return [*self.history, (self._latest_start.epoch, self.layout.samplers[0].rounds)]
         return self.history
 
     def go_to(self, position: PassPosition, history: list[tuple[int, int]]) -> None:
-        """Make the next pass start at `position`, with the sampler as it was after `history`. Loads no items."""
+        """Makes the next pass start at `position`, with the sampler as it was after `history`. It loads no items."""
         layout = self.layout
         if self._latest_start or self.history:
             layout.copies.follow(reset=True)
@@ -101,16 +110,19 @@ class Passes:
                 break
 
     def _counting_epochs(self) -> list[Any]:
-        """The samplers, streams and wrappers that want to be told the epoch."""
+        """Returns the samplers, streams and wrappers that have a `set_epoch`."""
         return [part for part in self.layout.members.values() if callable(getattr(type(part), "set_epoch", None))]
 
     def run(self, *, indices_only: bool = False) -> Iterator[Any]:
-        """The next pass. With `indices_only` it yields what the loader's sharded sampler does, and loads nothing."""
+        """Returns the next pass. With `indices_only` it yields this rank's batches of indices, and loads nothing."""
         self.current = None
         return self._steps(indices_only)
 
     def length(self) -> int:
-        """By default it counts the padding only with gradients on, and not if the share has only evaluated so far."""
+        """Returns `len(share)`.
+
+        By default the padding counts only with gradients on, unless all passes so far evaluated.
+        """
         has_only_evaluated = self._was_exact and not self._was_padded
         is_exact = self.spec.uneven is None and (has_only_evaluated or not torch.is_grad_enabled())
         is_short = is_exact and self.layout.padded_step() is not None
@@ -159,8 +171,9 @@ class Passes:
             batches = self._unpadded(itertools.islice(layout.samplers[0], first_step, None), first_step, pads)
         else:
             batches = self._batches(position, pads)
-        # The shortest exact share comes to its end in a loop that the other ranks leave by `break` one step later.
-        # So that step makes the pass whole for them.
+        # The ranks compare their epochs once in each whole pass. In a loop that stops after a fixed number of steps,
+        # the rank with the fewest batches reaches its end, while the others leave by `break` one step later. So they
+        # compare at that step, or they would count fewer passes.
         may_be_exact, total, is_compared = spec.uneven in ("exact", None), layout.total(), False
         shortest = total // spec.world_size if may_be_exact and total is not None else math.inf
         uneven_step: UnevenStep | None = None
@@ -216,7 +229,10 @@ class Passes:
     def _watch_collectives(
         self, position: PassPosition, total: int | None, pads: Callable[[], bool], watching: UnevenStep | None
     ) -> UnevenStep | None:
-        """Where the ranks cannot work out each other's steps, any step may be one that some of them lack."""
+        """Returns the watch on collectives for this step, or None if all ranks are sure to have the step.
+
+        Where the ranks cannot work out each other's steps, any step may be one that some of them lack.
+        """
         layout, size, channel = self.layout, self.spec.world_size, self.order.channel
         idle: Callable[[], list[int]] | None = None
         if layout.may_be_uneven or not (layout.by_index or layout.split in (Split.LIST, Split.ALREADY)):
@@ -231,7 +247,10 @@ class Passes:
         return None
 
     def _unpadded(self, batches: Iterator[Any], step: int, pads: Callable[[], bool]) -> Iterator[Any]:
-        """It reads on to the end, since a sampler may have something left to do there."""
+        """Leaves out the padding unless the pass `pads`.
+
+        It reads on, since a sampler may have work to do at its end.
+        """
         for at, batch in enumerate(batches, step):
             if self.reader.is_padding if self.reader else at == self.layout.padded_step(is_running=True):
                 if not pads():
@@ -243,7 +262,7 @@ class Passes:
         return (self.spec.rank, self.spec.world_size) == (_context.current().rank, _context.current().world_size)
 
     def _note_peek(self, only_peeked: bool) -> None:
-        """`next(iter(share))` in one rank must not leave that rank an epoch ahead."""
+        """Notes whether the pass has yielded only one batch. Such a look must not leave one rank an epoch ahead."""
         if self.order.channel and self._is_own_rank() and self.layout.may_shuffle():
             self._only_peeked = only_peeked
             self.order.channel.note_peek(only_peeked and not self._has_been_read)
@@ -266,7 +285,8 @@ class Passes:
         if self._epoch_was_set:
             for share in self.layout.copies.shares.values():
                 share.set_epoch(position.epoch)
-        # One that the caller has just changed may have been told an epoch, and keep it under another name.
+        # A sampler that the caller has just changed is not told the epoch. The caller may have set one that it keeps
+        # under another name than `epoch`.
         unchanged = [part for part in self._counting_epochs() if position.epoch and id(part) not in map(id, changed)]
         unchanged = list(itertools.filterfalse(streams.selects_by_position, unchanged))
         self.order.begin(position.epoch, self._counting_epochs() if self._epoch_was_set else unchanged)
@@ -282,7 +302,7 @@ class Passes:
         return position
 
     def _adopt_callers_epoch(self) -> None:
-        """The caller may set the epoch on its own sampler, as one does with a DistributedSampler."""
+        """Takes over an epoch that the caller has set on its own sampler, as one does with a `DistributedSampler`."""
         for part in self._counting_epochs():
             epoch = self.layout.copies.callers(part, "epoch")
             if isinstance(epoch, int) and epoch != self._callers_epochs.get(id(part), 0):
@@ -325,9 +345,10 @@ class Passes:
         return self.reader.releasing(batches) if has_fresh_workers else batches
 
     def _open_indexed(self, epoch: int) -> Iterator[Any] | None:
-        """Start the loader. Returns None, and makes it a stream, if it turns out not to use the indices it is given."""
+        """Starts the loader. If it turns out not to use its sampler, this makes it a stream and returns None."""
         layout, sampler = self.layout, self.layout.samplers[0]
-        # Its own `__iter__` may shuffle the dataset before it asks for indices. Until then, all ranks draw alike.
+        # The loader's own `__iter__` may shuffle the dataset before it asks for indices. So until it asks, all ranks
+        # draw the same numbers.
         isolated = Isolated(self.order.seed_for("stream"))
 
         def end_isolation() -> None:
@@ -348,7 +369,10 @@ class Passes:
         return None
 
     def _in_step(self, batches: Iterator[Any], step: int, pads: Callable[[], bool], padded: int = 0) -> Iterator[Any]:
-        """For loaders whose ranks cannot work out each other's steps. `padded` of those before `step` were padding."""
+        """Keeps the ranks in step through the store, for a loader whose ranks cannot work out each other's steps.
+
+        In a resumed pass, `padded` of the batches before `step` were padding.
+        """
         if self.spec.world_size == 1:
             return batches
         layout, channel, batches = self.layout, self.order.channel, self._unpadded(batches, step, pads)
@@ -388,7 +412,7 @@ class Passes:
         return channel.in_step(remembered(), padding, step, pads, wait_for_all=layout.may_be_uneven)
 
     def _left_over(self) -> int:
-        """The batches of the last round, where it did not reach every rank."""
+        """Returns the number of batches in the last round if that did not reach every rank, and otherwise 0."""
         if self.layout.split is Split.LIST:
             return len(self.layout.loader) % self.spec.world_size
         if self.layout.split is Split.INDICES:

@@ -1,5 +1,7 @@
 """Makes the ranks' random numbers differ during a pass, for dropout and augmentation, and agree again after it.
 
+Seeding each rank once with its own seed does not work, since a later `random_split` would then differ by rank.
+
 Each generator's next number is its *token*, which is the same in ranks that agree. The generator is seeded from the
 token and the rank for the pass, and from the token alone afterwards.
 """
@@ -22,10 +24,10 @@ _LONG = 256
 
 class _OpenPasses(_context.CallState):
     def __init__(self) -> None:
-        #: Those that have begun since the global generators last agreed, and have not ended.
+        #: The passes that have begun since the global generators last agreed, and have not ended.
         self.passes: set[PassSeeding] = set()
         self.tokens: list[int] = []
-        #: The state before them. None if it has been replaced by a checkpoint's, from the middle of a pass.
+        #: The generators' state before those passes. It is None if a checkpoint from the middle of a pass was loaded.
         self.before: rng.GlobalState | None = None
         self.has_counted = False
         #: The datasets' generators that differ by rank at present, by id.
@@ -37,7 +39,7 @@ def dataset_generators() -> list[Any]:
 
 
 def tokens() -> list[int]:
-    """What a resumed pass needs to end with the global generators as an uninterrupted one does."""
+    """Returns the global generators' tokens, which a resumed pass needs to leave them as an unbroken one does."""
     return _context.process.state(_OpenPasses).tokens
 
 
@@ -86,7 +88,10 @@ def _search_for_generators(container: object) -> list[Any]:
 
 
 def _mark(rank: int) -> int:
-    """The upper half of torch's seed during a pass. It is part of the state, so a checkpoint's state has it too."""
+    """Returns the upper half of torch's seed during a pass, by which a state is known to differ by rank.
+
+    The seed is part of the generator's state, so a state that is loaded from a checkpoint has the mark too.
+    """
     return rng.derive("pass", rank) >> 32
 
 
@@ -107,7 +112,10 @@ def _global_tokens(state: rng.GlobalState) -> list[int]:
 
 
 class PassSeeding:
-    """One pass. `salt` is the same in all ranks, and `saved` has the tokens of the pass that this one resumes."""
+    """Seeds the generators by rank for one pass, until `end` is called.
+
+    `salt` is the same in all ranks. `saved` has the tokens of the pass that this one resumes, if any.
+    """
 
     def __init__(self, rank: int, salt: object, generators: list[Any], saved: list[int] | None) -> None:
         self._open = open_passes = _context.process.state(_OpenPasses)

@@ -1,4 +1,7 @@
-"""Save and restore the place of a share. The state holds plain values, and any rank can load rank 0's."""
+"""Saves and restores the place of a share. The state holds plain values, and any rank can load rank 0's.
+
+Checkpoints outlive this code. So only `_KEYS` are required, and a key that was added later has a default.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -58,14 +61,14 @@ def _worth_asking(passes: Passes, *, mid_pass: bool) -> bool:
 
 
 def _batches(layout: LoaderLayout) -> int | None:
-    """The batches of a whole pass, where that is sure to be the same in every rank and epoch."""
+    """Returns the number of batches in a whole pass, if that is sure to be the same in every rank and epoch."""
     if layout.split is Split.INDICES and layout.samplers[0].is_standard():
         return len(layout.samplers[0].source)  # type: ignore[arg-type]
     return None
 
 
 def is_by_library(state: object) -> bool:
-    """A state without the key is from a release that read every stream whole."""
+    """Whether the state is of a stream that its library divided. An older release read all whole, and lacks the key."""
     return isinstance(state, Mapping) and bool(state.get("by_library"))
 
 

@@ -1,4 +1,9 @@
-"""`shard`, and the object that it returns."""
+"""`shard`, and the object that it returns.
+
+Scripts and frameworks test a loader's class and read its attributes, so a plain wrapper would break them. A share is
+therefore an instance of a new subclass of the loader's class. It holds nothing but a `ShareState`, and passes
+attributes on to the private copy of the loader.
+"""
 
 import contextlib
 import dataclasses
@@ -24,7 +29,8 @@ from torchferry._util import objects
 from torchferry._util.user_warnings import warn
 
 Batch = TypeVar("Batch")
-#: A type cannot say "the class of the argument, with three more methods". With this base, it passes for any class.
+#: A type cannot say "the class of the argument, with three more methods". With `Any` as a base, a share passes a type
+#: checker wherever the loader would.
 _AnyLoader: Any = object
 
 
@@ -103,7 +109,7 @@ def is_padding(share: object, step: int) -> bool:
 
 
 def track_indices(share: object) -> list[Any] | None:
-    """A list that holds, from now on, the dataset indices of each of this rank's batches in the latest pass.
+    """Returns a list that from now on holds the dataset indices of each of this rank's batches in the latest pass.
 
     It grows as batches are asked for, so workers put it ahead of the loop. None where the indices are not split.
     """
@@ -173,7 +179,10 @@ class ShareState:
         return self._passes
 
     def passes_for(self, state_dict: object) -> Passes:
-        """A place among the batches of a stream that was read whole means nothing in one rank's part of it."""
+        """Returns the passes that can load this state.
+
+        A place in a stream that was read whole means nothing in one rank's part of it, so it is read whole again.
+        """
         if self.passes().layout.divided is not None and not resuming.is_by_library(state_dict):
             self._lay_out_again(by_library=False)
         return self._passes
@@ -200,7 +209,8 @@ class Share(AlreadySharded):
     def __getattribute__(self, name: str) -> Any:
         if name in ("set_epoch", "state_dict", "load_state_dict", "__reduce_ex__", "__iter__", "__len__", "__next__"):
             return object.__getattribute__(self, name)
-        if name in ("__copy__", "__deepcopy__"):  # the loader's own would return it unsplit
+        # The loader's own method would return a copy that is not split.
+        if name in ("__copy__", "__deepcopy__"):
             raise AttributeError(name)
         passes = share_state(self).passes()
         loader = passes.layout.loader
@@ -214,7 +224,8 @@ class Share(AlreadySharded):
                 raise AttributeError(name)
             if is_table(loader) and not name.startswith("_"):
                 return functools.partial(_refuse_on_table, name)
-            return types.MethodType(value.__func__, self)  # or a method that loops over `self` would miss the split
+            # The method is bound to the share. Otherwise one that loops over `self` would yield all ranks' batches.
+            return types.MethodType(value.__func__, self)
         return value
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -226,15 +237,15 @@ class Share(AlreadySharded):
         return share_state(self).passes().run()
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that of `epoch`. Later passes count on from there."""
+        """Makes the next pass that of `epoch`. Later passes count on from there."""
         share_state(self).passes().set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that was yielded."""
+        """Returns the place after the last batch that was yielded."""
         return resuming.save(share_state(self).passes())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved place."""
+        """Makes the next pass go on from a saved place."""
         resuming.load(share_state(self).passes_for(state_dict), state_dict)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -256,7 +267,7 @@ class ShareOf(Share, Generic[Batch], _AnyLoader):  # type: ignore[misc]
 
 
 def _item(share: Any, key: Any) -> Any:
-    """Indexing must agree with `len`, or a DataLoader over the share would give every rank the same first items."""
+    """Indexes this rank's items. Otherwise a DataLoader over the share would give every rank the same first items."""
     layout = share_state(share).passes().layout
     if layout.loaders or layout.split is Split.ALREADY or layout.spec.world_size == 1:
         return layout.loader[key]  # what a wrapper holds is split already
@@ -287,7 +298,8 @@ def _share_class(cls: type, inherit: bool) -> type:
     body: dict[str, Any] = {"__module__": __name__, "__doc__": cls.__doc__}
     if hasattr(cls, "__len__"):
         body["__len__"] = lambda share: share_state(share).passes().length()
-    if inherit and issubclass(cls, (list, tuple)):  # it holds its own batches, and `append` must not reach the caller's
+    # A share of a list holds its own batches, so that `append` does not reach the caller's list.
+    if inherit and issubclass(cls, (list, tuple)):
         body |= {"__getattribute__": object.__getattribute__, "__setattr__": object.__setattr__, "__len__": cls.__len__}
     elif hasattr(cls, "__getitem__") and hasattr(cls, "__len__"):
         body["__getitem__"] = _item
@@ -299,7 +311,8 @@ def _share_class(cls: type, inherit: bool) -> type:
 def _make(loader: Any, options: _ShardOptions) -> Any:
     state = ShareState(loader, options)
     cls: type = type(loader)
-    if is_list(loader):  # indexing and comparing go straight to the storage
+    # A list's methods read its storage directly, so the share must really hold this rank's batches.
+    if is_list(loader):
         batches = list(state.passes().layout.listed())
         if options.uneven is None and not (torch.is_grad_enabled() and any(wrapper_modes())):
             batches = batches[: state.passes().layout.padded_step()]

@@ -35,7 +35,7 @@ def _stage(pipeline: Any, name: str) -> int | None:
 
 
 def _source_of(loader: Any) -> Any:
-    """The stream whose items a loader batches, if nothing of the user's stands between them."""
+    """Returns the stream whose items a loader batches, if nothing of the user's stands between them."""
     if _is_pipeline(loader) and isinstance(loader.pipeline[0], data.DataLoader):  # a `WebLoader`
         loader = loader.pipeline[0]
     return loader.dataset if isinstance(loader, data.DataLoader) else loader
@@ -51,6 +51,7 @@ def splits_by_rank(part: Any) -> bool:
 
 
 def is_for_one_device(loader: Any) -> bool:
+    """Whether the loader reads a stream of one of these libraries that was not set up to split by rank."""
     source = _source_of(loader)
     if _is_pipeline(source):
         return _stage(source, "single_node_only") is not None
@@ -58,12 +59,12 @@ def is_for_one_device(loader: Any) -> bool:
 
 
 def selects_by_position(part: Any) -> bool:
-    """Whether it takes or skips the first items. Its shuffle then decides which items it has, so must not change."""
+    """Whether a stream takes or skips its first items. Its shuffle then decides which items it has, so must stay."""
     return _is_huggingface(part) and streams.takes_or_skips(part)
 
 
 def has_common_state(stream: object) -> bool:
-    """Whether its loader's `state_dict` is the same in every rank."""
+    """Whether the `state_dict` of a loader over this stream is the same in every rank."""
     return _is_litdata(stream)
 
 
@@ -74,11 +75,12 @@ def shard_names(stream: Any) -> list[Any]:
 
 
 def divide(loader: Any, members: Mapping[str, Any], spec: ShardSpec, *, is_wanted: bool) -> Any:
-    """Tells a one-device stream to read this rank's part, and returns it. None if it has to be read whole."""
+    """Tells a one-device stream to read this rank's part, and returns it. Returns None if it must be read whole."""
     source, copies = _source_of(loader), list(members.values())
     loaders = [each for each in copies if isinstance(each, data.DataLoader)]
     is_copied = any(each is source for each in copies)
-    # Each rank would drop a last batch of its own. torchdata's state would hold one rank's place, and fit no other.
+    # With `drop_last`, each rank would drop a last batch of its own, so the pass would not be exact. torchdata's state
+    # would hold one rank's place, which fits no other rank.
     is_wanted &= not any(
         (each.drop_last and spec.uneven == "exact") or dataloader.is_torchdata(each) for each in loaders
     )
@@ -92,13 +94,15 @@ def divide(loader: Any, members: Mapping[str, Any], spec: ShardSpec, *, is_wante
             source.cache = source.shuffler = None
         elif is_divided := streams.can_divide(source) and source.num_shards % spec.world_size == 0:
             streams.take_examples(source, source.shard(spec.world_size, spec.rank, contiguous=True))
-    for pipeline in filter(_is_pipeline, copies):  # this stage raises in any process group
+    # webdataset's stage `single_node_only` raises in any process group, so it is always replaced.
+    for pipeline in filter(_is_pipeline, copies):
         if (at := _stage(pipeline, "single_node_only")) is not None:
             pipeline.pipeline[at] = functools.partial(_own_shards, spec.rank, spec.world_size) if is_divided else iter
         if not is_divided and _stage(pipeline, "split_by_node") is None and spec.world_size > 1:
             pipeline.pipeline[:] = map(_repeatable, pipeline.pipeline)
     if spec.uneven != "drop" and not any(each.drop_last for each in loaders):
-        for stream in filter(_is_litdata, copies):  # it switches this on in any process group
+        # litdata switches `drop_last` on by itself in any process group.
+        for stream in filter(_is_litdata, copies):
             stream.set_drop_last(stream.drop_last and not splits_by_rank(stream))
     return source if is_divided else None
 
@@ -115,7 +119,7 @@ def _shuffled(stage: Any, items: Iterator[Any]) -> Any:
 
 
 def _sets_length(pipeline: Any) -> bool:
-    """A length or a number of samples for each epoch is that of all ranks together."""
+    """Whether a pipeline has a set length. That counts all ranks' samples together, so it cannot be divided."""
     return _is_pipeline(pipeline) and (pipeline.nsamples > 0 or hasattr(pipeline, "__len__"))
 
 

@@ -1,5 +1,15 @@
 """Hugging Face: a `Trainer` that is already built, on N ranks."""
 
+# A trainer, its arguments and its accelerator each remember that they were made in one process. Sent as they are, they
+# would have every rank train alone. Building them again is no answer, since the user may have changed them since. So
+# they are copied, and only what depends on the rank is set up again.
+#
+#     _train                       `train`, `evaluate` and `predict`
+#     _trainers, _accelerators     how the objects of transformers and accelerate cross
+#     _arguments, _constructors    repeat what a subclass has derived from the number of ranks
+#     _rank, _corrections          patch the two libraries in a rank
+#     _notebook                    accelerate's `notebook_launcher`
+
 import importlib.util
 import sys
 from typing import TYPE_CHECKING

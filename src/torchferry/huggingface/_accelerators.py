@@ -1,4 +1,9 @@
-"""accelerate. Its objects copy a state that says "one process", and pickle would have every rank believe that."""
+"""Sends accelerate's objects to other processes.
+
+accelerate keeps one state for each process, and each of its objects shares that state's `__dict__`. Pickle would copy
+the caller's, which says "one process", and every rank would silently train alone. So a rank of a launch gets its own
+state in place of the copy. Any other process gets a copy that raises once it has a group.
+"""
 
 import functools
 import os
@@ -21,19 +26,19 @@ PREPARED = (
 
 
 class TrainerAccelerators(set[int]):
-    """The accelerators whose trainers prepare everything again for each run."""
+    """The ids of the accelerators in this payload that belong to a trainer, which prepares all again for each run."""
 
     def __init__(self, ctx: PackContext) -> None:
         super().__init__()
 
 
 def is_for_rank() -> bool:
-    """While unpacking: whether this is the payload of a launch, and the group is ready."""
+    """Whether the payload that is being unpacked is that of a launch, in a rank whose group is ready."""
     return unpack_context.current().route is Route.LAUNCH and _context.has_group()
 
 
 def partial_state(*, cpu: bool) -> Any:
-    """This process's `PartialState`, made anew if it does not know of the group that the process has joined since."""
+    """Returns this process's `PartialState`, made anew if the process has joined a group that it does not know of."""
     info, known = _context.current(), accelerate.shared_state("PartialState")
     is_stale = (known.get("process_index"), known.get("num_processes")) != (info.rank, info.world_size)
     if is_stale and _context.has_group():
@@ -84,7 +89,7 @@ def reduce_prepared_loader(loader: Any, ctx: PackContext) -> Reduced:
 
 @adapter("accelerate.utils.operations.ConvertOutputsToFp32", always=True)
 def reduce_mixed_precision(forward: Any, ctx: PackContext) -> Reduced:
-    """It refuses because pickle cannot take the closure that it holds."""
+    """Bypasses the class's own refusal, which exists only because plain pickle cannot take its closure."""
     return filled(object.__new__, (type(forward),), set_attributes, vars(forward))
 
 
@@ -94,7 +99,10 @@ def reduce_gradient_state(state: Any, ctx: PackContext) -> Reduced:
 
 
 def _gradient_state(settings: dict[str, Any]) -> Any:
-    """Never a copy: a loader tells the process's own one that it has ended, and that must reach the optimizer."""
+    """Returns the process's own `GradientState`.
+
+    Loaders report their end to that one, and a copy would never hear it.
+    """
     state = accelerate.states().GradientState()
     if is_for_rank() or not state.plugin_kwargs:
         state.plugin_kwargs = settings
@@ -122,7 +130,7 @@ def _load_state(name: str, values: dict[str, Any]) -> Any:
 
 @functools.cache
 def _guarded(name: str) -> type:
-    """The class of a state's copy, which raises rather than tell a rank that it is alone."""
+    """Returns the class for a state's copy, which raises rather than tell a rank that it is alone."""
     stock = getattr(accelerate.states(), name)
 
     def guard(attribute: str) -> property:

@@ -37,7 +37,7 @@ class ChangedFields(dict[int, set[str]]):
 
 
 def record_inputs(cls: Any) -> None:
-    """From now on, remembers the arguments of the constructor. A dataclass keeps no trace of which were given."""
+    """Has each new `TrainingArguments` record what its constructor is given. A dataclass keeps no trace of that."""
 
     def new(subclass: Any, /, *args: object, **kwargs: object) -> object:
         arguments, records = object.__new__(subclass), _context.process.state(_Constructions)
@@ -62,9 +62,9 @@ class Derivation:
     """How `__post_init__` went in the caller."""
 
     inputs: dict[str, Any]
-    #: The digests of what it made of them.
+    #: The digest of each attribute that `__post_init__` made of those inputs.
     outputs: dict[str, int | None]
-    #: The attributes that the user has changed since, or that it does not make the same each time.
+    #: The attributes that the user has changed since, or that `__post_init__` does not make the same each time.
     kept: set[str]
 
     @classmethod
@@ -89,7 +89,10 @@ class Derivation:
         return found
 
     def repeat(self, arguments: Any) -> None:
-        """In a rank, whose device and process group `arguments` has. Raises what the constructor would."""
+        """Gives `arguments` this rank's values, once it has the rank's device and group.
+
+        It raises as the constructor would.
+        """
         again = _run(arguments, self.inputs, quiet=arguments.process_index > 0)
         changed = {name for name, digest in _digests(again).items() if digest != self.outputs.get(name)} - self.kept
         vars(arguments).update({name: vars(again)[name] for name in changed})
@@ -97,7 +100,7 @@ class Derivation:
 
 
 def _own_post_inits(cls: type) -> list[Any]:
-    """Those of transformers itself derive nothing from the ranks."""
+    """Returns the code of the subclasses' `__post_init__` methods. transformers' own derive nothing from the ranks."""
     bases = (base for base in cls.__mro__ if not base.__module__.startswith("transformers."))
     return [code for base in bases if (code := getattr(vars(base).get("__post_init__"), "__code__", None))]
 
@@ -122,7 +125,8 @@ def _digests(arguments: Any) -> dict[str, int | None]:
 def _run(arguments: Any, inputs: dict[str, Any], *, quiet: bool) -> Any:
     spare = objects.blank(arguments)
     devices = {name: value for name, value in vars(arguments).items() if name in transformers.DEVICE_ATTRIBUTES}
-    vars(spare).update(_copied(inputs) | devices)  # or it would set accelerate up anew
+    # With the real object's devices, `__post_init__` does not set accelerate up anew.
+    vars(spare).update(_copied(inputs) | devices)
     with warnings.catch_warnings(), contextlib.ExitStack() as undo:
         warnings.simplefilter("ignore")  # the caller has had them
         if quiet:
@@ -133,6 +137,7 @@ def _run(arguments: Any, inputs: dict[str, Any], *, quiet: bool) -> Any:
 
 
 def _attempt(arguments: Any, inputs: dict[str, Any]) -> Derivation | None:
+    """Runs `__post_init__` on a spare object with these inputs. Returns None if that raises."""
     now = _digests(arguments)
     try:
         outputs = _digests(_run(arguments, inputs, quiet=True))

@@ -24,7 +24,7 @@ from torchferry._state.inference import sources
 from torchferry.huggingface._arguments import RANK_WORDS, ChangedFields
 
 _SEEDING = frozenset({"set_seed", "seed", "manual_seed", "manual_seed_all", "seed_everything"})
-#: Calling these changes nothing.
+#: Calling a function with one of these names changes nothing, so a rank may repeat it.
 _PURE = {*RANK_WORDS, "int", "float", "bool", "str", "len", "min", "max", "abs", "round", "range", "divmod"}
 _PURE |= {"list", "tuple", "dict", "set", "deque", "defaultdict", "ceil", "floor", "sqrt", "format", "join", "Path"}
 _PURE |= {"get", "getenv", "is_initialized", "is_available", "rank", "local_rank"}
@@ -40,11 +40,14 @@ class _Statement(NamedTuple):
 
 
 class UnseededTrainers(weakref.WeakSet[Any]):
-    """Those that were built for one process, and have yet to run in this rank."""
+    """The trainers that were built for one process, and have yet to run in this rank."""
 
 
 class _Overlay:
-    """Has a trainer's attributes, and keeps those that are set on it to itself."""
+    """Stands for `self` in repeated statements.
+
+    It reads a trainer's attributes, and keeps what is assigned to itself.
+    """
 
     __slots__ = ("__dict__", "_trainer")
 
@@ -56,7 +59,10 @@ class _Overlay:
 
 
 def unchanged_attributes(trainer: Any) -> dict[str, bool]:
-    """In the caller: for each attribute that a rank could make again, whether it is as the constructor left it."""
+    """Returns, for each attribute that a rank could make again, whether it is still as the constructor left it.
+
+    It runs in the caller. A value that the user has set since must not be replaced in the ranks.
+    """
     now = vars(trainer).get
     return {
         name: value is now(name) or digest.of(value) == digest.of(now(name)) for name, value in _run(trainer).items()
@@ -64,7 +70,7 @@ def unchanged_attributes(trainer: Any) -> dict[str, bool]:
 
 
 def repeat(trainer: Any, unchanged: dict[str, bool]) -> None:
-    """In a rank, once the trainer's arguments and its accelerator are the rank's."""
+    """Remakes the attributes that depend on the rank. The trainer's arguments and accelerator must be the rank's."""
     fields = _context.process.state(ChangedFields).get(id(trainer.args), set())
     dependent = {each.attribute for each in _dependent(trainer, RANK_WORDS | fields) if each.attribute}
     values = _run(trainer) if dependent else {}
@@ -79,7 +85,7 @@ def repeat(trainer: Any, unchanged: dict[str, bool]) -> None:
 
 
 def seed_by_rank(trainer: Any) -> None:
-    """Before a trainer's first run in a rank: gives the rank its own seed, if the constructor would have."""
+    """Gives the rank its own seed before a trainer's first run there, if the constructor would have."""
     unseeded = _context.process.state(UnseededTrainers)
     if trainer not in unseeded:
         return
@@ -88,12 +94,13 @@ def seed_by_rank(trainer: Any) -> None:
         seed = torch.initial_seed()
         if torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state()):
             _run(trainer, seeds=True)
-        if torch.initial_seed() == seed:  # the caller has drawn numbers since, which a second run must not draw again
+        # The caller has drawn numbers since it was seeded. Repeating that seed would make a second run draw them again.
+        if torch.initial_seed() == seed:
             rng.seed_by_rank(rank)
 
 
 def _dependent(trainer: Any, words: Set[str]) -> Iterator[_Statement]:
-    """The statements that read one of these words, or a value that was made from one."""
+    """Yields the constructors' statements that read one of these words, or a value that was made from one."""
     derived = set(words)
     for constructor in _constructors(type(trainer)):
         variables: set[str] = set()
@@ -126,7 +133,7 @@ def _run(trainer: Any, *, seeds: bool = False) -> dict[str, Any]:
 
 
 def _constructors(cls: type) -> list[types.FunctionType]:
-    """A base's comes first. Those of transformers itself are set up again in another way."""
+    """Returns the subclasses' constructors, a base's first. What transformers' own did is redone by `_trainers`."""
     own = (vars(base).get("__init__") for base in cls.__mro__[::-1] if not base.__module__.startswith("transformers."))
     return [each for each in map(inspect.unwrap, filter(None, own)) if type(each) is types.FunctionType]
 
@@ -155,7 +162,8 @@ def _statements(code: types.CodeType) -> list[_Statement]:
             attribute = name if owner == code.co_varnames[0] and name.isidentifier() else None
             is_seeding = not targets and bool(calls & _SEEDING)
             is_simple = is_seeding or bool(attribute) or all(isinstance(each, ast.Name) for each in targets)
-            # Under a condition it may never have run. `+=` would change a list that the real trainer holds too.
+            # A statement under an `if` or in a loop may never have run, so it is not repeated. Nor is `+=`, which would
+            # change a list that the real trainer holds too.
             is_repeatable = is_simple and node in body and not isinstance(node, ast.AugAssign)
             is_repeatable &= calls <= _PURE | (_SEEDING if is_seeding else set())
             found.append(_Statement(node, attribute, words | calls, is_seeding, is_repeatable))

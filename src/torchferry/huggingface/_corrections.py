@@ -11,7 +11,7 @@ _COUNT = "num_items_in_batch"
 
 
 def keep_order(trainer: Any) -> None:
-    """Without a seed of its own, the order of the data follows torch's, which a launch draws anew."""
+    """Pins the seed of the data's order. It would otherwise follow torch's seed, which a launch draws anew."""
     if trainer.accelerator.dataloader_config.data_seed is None:
         trainer.accelerator.dataloader_config.data_seed = trainer.args.seed
 
@@ -57,7 +57,8 @@ def _first_loss(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
     def after(model: object, args: Any, inputs: dict[str, Any], output: object) -> None:
         # Without labels the model computes no loss, and whoever does may well use the number.
         if type(inputs.get(_COUNT)) is Watched and "labels" in inputs and not uses:
-            trainer.args.average_tokens_across_devices = False  # which the trainer reads after the forward pass
+            # The trainer reads this setting after the forward pass, so it applies to this very loss.
+            trainer.args.average_tokens_across_devices = False
 
     with (
         trainer.model.register_forward_pre_hook(before, with_kwargs=True),
@@ -76,7 +77,10 @@ def _count_once(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def averaging_other_weights(trainer: Any) -> Iterator[None]:
-    """DDP averages only the gradients of `trainer.model`. The optimizer may also train a head inside the loss."""
+    """Averages the gradients of the optimizer's weights outside `trainer.model`, such as a head in the loss.
+
+    DDP averages only those of the model, so the others would drift apart.
+    """
     import torch
     import torch.distributed as dist
     from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -101,7 +105,10 @@ def averaging_other_weights(trainer: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def evaluating_all_rows(trainer: Any, changed: Container[str]) -> Iterator[None]:
-    """On several ranks, sentence-transformers' arguments drop each last batch. Only training needs that."""
+    """Keeps the last batch in evaluation.
+
+    On several ranks sentence-transformers drops it, which only training needs.
+    """
 
     def with_last_batch(get_loader: Any, /, *args: Any, **kwargs: Any) -> Any:
         trainer.args.dataloader_drop_last = False

@@ -1,4 +1,7 @@
-"""Under `install`: accelerate's `notebook_launcher` goes through `launch` wherever a fork would not do."""
+"""Under `install`: accelerate's `notebook_launcher` goes through `launch` wherever a fork would not do.
+
+It forks, which fails or gives ranks that believe they are alone once CUDA or accelerate has been set up.
+"""
 
 import contextlib
 import dataclasses
@@ -54,7 +57,8 @@ class _WithoutResult:
 
 
 def _cannot_fork() -> bool:
-    # It refuses after an `Accelerator`. After `TrainingArguments` it goes on, and each fork believes that it is alone.
+    # `notebook_launcher` refuses once there is an `Accelerator`. After `TrainingArguments` it goes on, and each fork
+    # believes that it is alone.
     if any(map(accelerate.shared_state, ("AcceleratorState", "PartialState"))) or "bitsandbytes" in sys.modules:
         return True
     return not hasattr(os, "fork") or bool(accelerator.kind() and accelerator.would_spoil_a_fork())

@@ -1,4 +1,4 @@
-"""The optional packages."""
+"""Names the extra to install when an optional package is missing."""
 
 import importlib.util
 

@@ -24,7 +24,7 @@ _SHARED = ("PartialState", "AcceleratorState", "GradientState")
 
 
 def set_up_rank(module: ModuleType, undo: contextlib.ExitStack, in_place: bool) -> None:
-    """Called for `accelerate.accelerator` and for `transformers.trainer`, once each has been imported."""
+    """Patches `accelerate.accelerator` or `transformers.trainer` in a rank, once that module has been imported."""
     if module.__name__ == "transformers.trainer":
         _wrap(module.Trainer, "__init__", _make_trainer, undo)
         _wrap(module.Trainer, "train", _train, undo)
@@ -78,7 +78,7 @@ def _make_state(original: Callable[..., None], state: Any, /, cpu: bool = False,
 
 
 def _wait_for_everyone(original: Callable[..., None], state: Any, /) -> None:
-    """accelerate's barrier names the device of the local rank, which may be another rank's or not exist."""
+    """Runs a plain barrier. accelerate's names the local rank's device, which may be another rank's or not exist."""
     if state.num_processes > 1:
         torch.distributed.barrier()
 
@@ -86,7 +86,7 @@ def _wait_for_everyone(original: Callable[..., None], state: Any, /) -> None:
 def _prepare_loader(
     original: Callable[..., Any], accelerator: Any, /, data_loader: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """A share is exchanged for its whole loader: `gather_for_metrics` is only right about accelerate's own split."""
+    """Prepares a share's whole loader in its place. `gather_for_metrics` is right only about accelerate's own split."""
     if share.is_share(data_loader):
         core = share.share_state(data_loader)
         if (
@@ -103,7 +103,7 @@ def _prepare_loader(
 
 
 def _prepare_model(original: Callable[..., Any], accelerator: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """A model that was once prepared for one process keeps a mark, and would be left to train without the others."""
+    """Unmarks a model that was prepared for one process. accelerate would skip it, and it would train alone."""
     is_plain = accelerator.distributed_type.startswith("MULTI_") and not accelerator.parallelism_config
     if is_plain and accelerator.unwrap_model(model) is model and accelerate.unmark(model):
         accelerator.unwrap_model(model, keep_fp32_wrapper=False)
@@ -124,7 +124,7 @@ def _set_up_in_place(undo: contextlib.ExitStack) -> None:
 
 
 def _renew_objects(states: dict[str, dict[str, Any]], undo: contextlib.ExitStack) -> None:
-    """All that is alive is looked at, since the function may reach it through any closure or global."""
+    """Sets up all living arguments and trainers for this rank. The function may reach them through any global."""
 
     def refuse(*_: object) -> None:
         raise RuntimeError("This loader cannot be used in a launch. {} Fix: {}.".format(*_accelerators.PREPARED))

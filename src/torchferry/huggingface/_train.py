@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from transformers.trainer_utils import PredictionOutput, TrainOutput
 
 _LAUNCH_OPTIONS = frozenset({"nprocs", "device", "backend", "unsendable", "timeout"})
-#: An integration's flags are about the run that it has started in the rank.
+#: Integrations, such as trackers, are not written back. Their flags are about a run that began in the rank.
 _SCOPE = Scope(
     everything=True,
     framework=("transformers.trainer",),
@@ -114,11 +114,12 @@ def _launch(trainer: Any, method: str, args: tuple[object, ...], options: dict[s
 def _run(
     trainer: Any, method: str, args: tuple[object, ...], options: dict[str, Any], random_state: rng.GlobalState
 ) -> tuple[Any, rng.GlobalState]:
-    """Under torchrun each rank goes on from the random state that the script has left, and so it does here."""
+    """Runs the trainer's method in a rank. It starts from the caller's random state, as it would under torchrun."""
     if trainer.args.full_determinism:
         importlib.import_module("transformers").enable_full_determinism(trainer.args.seed)
     random_state.restore()
-    trainer.accelerator.dataloader_config.data_seed = trainer.args.data_seed  # the order follows that state again
+    # This undoes `keep_order`, so that the order of the data follows the restored state.
+    trainer.accelerator.dataloader_config.data_seed = trainer.args.data_seed
     _constructors.seed_by_rank(trainer)
     _corrections.correct(trainer)  # under torchrun it may have been built as a rank, and so not been set up again
     changed = _context.process.state(ChangedFields).get(id(trainer.args), ())
@@ -141,6 +142,7 @@ def _run_for_caller(trainer: Any, *call: Any) -> tuple[Any, rng.GlobalState]:
 
 
 def _leave_for_caller(trainer: Any, model: Any) -> None:
+    """Takes off what the run has put on the trainer for N ranks, so that it is fit to be written back."""
     _trainers.forget_run(trainer)
     if trainer.model is not model and type(trainer.model) is type(model):  # `model_init` has made it anew
         vars(model).clear()

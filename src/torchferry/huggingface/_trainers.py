@@ -46,7 +46,8 @@ def _fill_arguments(arguments: Any, both: tuple[dict[str, Any], Derivation | Non
 def renew_arguments(arguments: Any, derivation: Derivation | None) -> None:
     _accelerators.partial_state(cpu=arguments.use_cpu)
     transformers.forget_devices(arguments)
-    # Otherwise they empty the state of every `Accelerator` in the process. They take the setting out as they use it.
+    # Without this setting, finding their device would empty the state of every `Accelerator` in the process. The
+    # arguments remove the setting as they use it.
     arguments.accelerator_config.use_configured_state = True
     arguments.device  # noqa: B018
     groups.extend_timeout(datetime.timedelta(seconds=arguments.ddp_timeout))
@@ -56,7 +57,7 @@ def renew_arguments(arguments: Any, derivation: Derivation | None) -> None:
 
 @adapter("transformers.trainer_callback.CallbackHandler")
 def reduce_handler(handler: Any, ctx: PackContext) -> Reduced:
-    """Without the loaders of the last run, which were prepared for the sender."""
+    """Leaves out the loaders of the last run, which were prepared for the sender."""
     state = vars(handler) | {"train_dataloader": None, "eval_dataloader": None}
     return filled(object.__new__, (type(handler),), set_attributes, state)
 
@@ -70,7 +71,7 @@ def reduce_trainer(trainer: Any, ctx: PackContext) -> Reduced:
     ctx.state(_accelerators.TrainerAccelerators).add(id(trainer.accelerator))
     state = transformers.portable_state(trainer)
     state = {name: value for name, value in state.items() if getattr(value, "func", None) is not _first_use}
-    # A drop-in's worker may become a rank later. It cannot then tell how things were here.
+    # A drop-in's worker may become a rank later. By then it is too late to see what one process had derived.
     derivation = Derivation.of(trainer.args) if ctx.route is Route.PROCESS else None
     unchanged = _constructors.unchanged_attributes(trainer) if ctx.route.starts else {}
     return filled(object.__new__, (type(trainer),), _fill_trainer, (state, derivation, unchanged))
@@ -113,7 +114,7 @@ def _renew(trainer: Any, unchanged: dict[str, bool]) -> None:
     kept, gather = trainer.accelerator, trainer.gather_function
     accelerate.reset_unless_precision(trainer.args.mixed_precision)
     trainer.create_accelerator_and_postprocess()
-    # The old one keeps its place, with the hooks and objects that were registered on it.
+    # The old accelerator keeps its place, with the hooks and objects that were registered on it.
     vars(kept).update({name: getattr(trainer.accelerator, name) for name in ("state", "scaler", "native_amp")})
     trainer.accelerator, trainer.gather_function = kept, gather
     transformers.set_up_device(trainer)
@@ -142,7 +143,10 @@ def bare(optimizer: Any) -> Any:
 
 
 def auto_classes() -> list[object]:
-    """A worker imports a model's own code without its mark, and `save_pretrained` would then leave that code out."""
+    """Repeats `register_for_auto_class` in a worker.
+
+    Without it, `save_pretrained` would leave out a model's own code.
+    """
     marks = transformers.auto_classes(ownership.user_modules())
     return [Call(_mark_afterwards, marks)] if marks else []
 

@@ -16,7 +16,7 @@ from torchferry.lightning import _outputs
 from torchferry.lightning._growth import GrowingState, Step
 from torchferry.lightning._hook_code import Usage, usage_of
 
-#: With one of these, a writer may give each process a file of its own.
+#: A prediction writer that uses one of these names may give each process a file of its own.
 _OF_PROCESS = {"get_rank", "rank", "getpid", "uuid4", "RANK", "LOCAL_RANK"}
 
 
@@ -28,10 +28,11 @@ class Collected:
         is_ours = trainer.world_size > 1 and not trainer.strategy.replaces_ddp_spawn
         self._is_on = is_ours and not _outputs.calls_collectives(trainer)
         self._states: dict[str, dict[str, GrowingState]] = {}
-        #: By stage and loader.
+        #: The number of steps so far in this epoch, by stage and loader.
         self._steps: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
         self._until_hooks_end = contextlib.ExitStack()
-        #: The stages in which the ranks may be reading the same items, and those in which each reads one run of them.
+        #: `unsplit` has the stages in which the ranks may be reading the same items. `by_rank` has those in which each
+        #: rank reads one unbroken run of them.
         self.unsplit: set[str] = set()
         self.by_rank: set[str] = set()
         #: The paths of the attributes that have been merged.
@@ -43,7 +44,10 @@ class Collected:
                 yield path, owner, usage
 
     def _states_of(self, stage: str) -> dict[str, GrowingState]:
-        """What training steps collect for no hook, such as a replay buffer, is meant to be each rank's own."""
+        """Returns the objects that are followed in this stage, by path.
+
+        What training steps collect for no hook, such as a replay buffer, is left out. It is meant to differ by rank.
+        """
         if stage not in self._states:
             self._states[stage] = {
                 path: GrowingState(owner, usage, usage.used_after_training if stage == "train" else None)
@@ -67,14 +71,14 @@ class Collected:
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
-        """Takes back what an evaluation step adds."""
+        """Takes back what an evaluation step adds, for a batch that is padding."""
         before = {state: state.marks() for state in self._states_of("evaluate").values()}
         yield
         for state, marks in before.items():
             state.go_back(marks)
 
     def merge(self, stage: str) -> None:
-        """It runs collectives, so every rank must call it."""
+        """Gives the objects all ranks' additions of this epoch. It runs collectives, so every rank must call it."""
         states = self._states_of(stage)
         del self._states[stage]
         self._steps[stage].clear()
@@ -86,7 +90,8 @@ class Collected:
         updated = {path for path, metric in self._metrics().items() if metric.update_called}
         try:
             by_rank, updated_by_rank = zip(*collectives.all_gather((own, updated), dict(own)), strict=True)
-        except pickle.PicklingError:  # which every rank raises. `_outputs` then warns of what is used up.
+        # Every rank raises this error, so all leave here. `_outputs` then warns of each list that a hook uses up.
+        except pickle.PicklingError:
             return
         for path, _, usage in self._owners():
             if path in states:

@@ -19,7 +19,7 @@ from torchferry.lightning import _loaders
 class FabricCall:
     package: lightning.Package
     strategy: Any
-    #: `partial(fabric._wrap_with_setup, the user's function)`.
+    #: Fabric passes `partial(fabric._wrap_with_setup, the user's function)`.
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -28,7 +28,7 @@ class FabricCall:
         return checked.argument_roots(self.function.args[0], self.args, self.kwargs)
 
     def scope(self) -> Scope | None:
-        """Under `ddp_spawn`, only the result comes back."""
+        """Returns what is written back. In place of `ddp_spawn` that is nothing, since only its result comes back."""
         ours = Scope(skipped_modules=lightning.FABRIC_MODULES, is_default=True)
         return None if self.strategy.replaces_ddp_spawn else ours
 
@@ -36,7 +36,10 @@ class FabricCall:
         """Fabric leaves nothing on the user's objects that would have to go."""
 
     def advice(self) -> report.Advice | None:
-        """A program that was written for `ddp_spawn` expects nothing else."""
+        """Returns the advice for lost changes.
+
+        A program written for `ddp_spawn` expects none back, so gets no warning.
+        """
         return None if self.strategy.replaces_ddp_spawn else report.FOR_FUNCTION
 
     def send(self, run_in_ranks: Callable[[], list[Any]]) -> Any:
@@ -55,7 +58,8 @@ class FabricCall:
     def run_in_rank(self) -> Any:
         result = self.run_in_place()
         if self.strategy.shards_model:
-            return result  # which may have a part of a tensor in every rank
+            # The result may hold a sharded tensor, of which every rank has a part.
+            return result
         return self.package["utilities:move_data_to_device"](result, "cpu") if _context.rank() == 0 else None
 
 

@@ -18,13 +18,14 @@ from torchferry.lightning._hook_code import Usage
 
 #: The name of an attribute, and the keys that lead into it.
 Place = tuple[Any, ...]
-#: Sorting by it puts the steps of all ranks in the order of one device.
+#: The key of one step. Sorting by it puts the steps of all ranks in the order of one device.
 Step = tuple[int, ...]
-#: By place, the elements, rows or amounts that one rank has added. None if it has changed in any other way.
+#: By place, the elements, rows or amounts that one rank has added. It is None if a value changed in any other way.
 Additions = dict[Place, list[tuple[Step, list[Any]]] | None]
 
 _SEQUENCES = (list, collections.deque)
-#: A longer container is taken to hold results, and not the containers that collect them. Steps read them all.
+#: A longer container is taken to hold results, and not further containers that collect them. Following each of its
+#: elements would slow every step down. If steps do fill those, `_outputs` or the write-back warns of it.
 _LONG = 64
 
 
@@ -33,7 +34,7 @@ class _Amounts(list[Any]):
 
 
 class _Arrays(list[Any]):
-    """The arrays that have been concatenated to one."""
+    """The arrays that have been concatenated to an array."""
 
 
 class _Items(list[Any]):
@@ -60,18 +61,21 @@ class _Growth:
 
 
 class GrowingState:
-    """Made before the epoch's first step. It follows the attributes in `names`, or with None all."""
+    """Follows the attributes in `names` of one object, or all if that is None.
+
+    Make it before the epoch's first step.
+    """
 
     def __init__(self, owner: object, usage: Usage, names: Collection[str] | None) -> None:
         self._owner, self._usage, self._names = owner, usage, names
         self._grown: dict[Place, _Growth] = {}
-        #: For the containers that were there from the start: the keys of the containers and totals in them.
+        #: For each container that was there from the start, the keys of the containers and totals in it.
         self._keys: dict[Place, list[Any]] = {}
         for place, value in self._attributes():
             self._note_keys(place, value)
 
     def _attributes(self) -> Iterator[tuple[Place, Any]]:
-        """A module has dozens of private tables of torch's and Lightning's, which each step would have to read."""
+        """Yields the attributes to follow. It skips a module's dozens of private tables, which would slow each step."""
         for name, value in vars(self._owner).items():
             is_wanted = self._names is None or name in self._names
             if is_wanted and (name in self._usage.read_in_steps or not name.startswith("_")):
@@ -163,7 +167,7 @@ class GrowingState:
         return list(zip(growth.counts, parts, strict=True))
 
     def unmergeable(self, by_rank: Sequence[Additions]) -> set[str]:
-        """The attributes that some rank has changed in another way, or in which two ranks have made the same key."""
+        """Returns the attributes that a rank has changed in another way, or in which two have made the same key."""
         names = {place[0] for own in by_rank for place, added in own.items() if added is None}
         for place, value in self._values().items():
             if isinstance(value, dict):

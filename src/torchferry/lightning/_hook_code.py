@@ -1,4 +1,8 @@
-"""What the methods of a module or a callback do with its attributes, as far as their bytecode tells."""
+"""What the methods of a module or a callback do with its attributes, as far as their bytecode tells.
+
+Watching the values is not enough to merge them. A number that has gone from 3 to 5 may be a total, which is summed over
+the ranks, or the latest loss, which is not. Only the code shows whether it was added to.
+"""
 
 import types
 from collections.abc import Callable
@@ -16,21 +20,22 @@ _LOADERS = {"train_dataloader", "val_dataloaders", "test_dataloaders"}
 class Usage(NamedTuple):
     """The names of attributes, by what happens to them."""
 
-    #: The steps add to them, or to their items.
+    #: The attributes that the steps add to, or to whose items they add.
     totals: frozenset[str]
-    #: The steps read them. Any other that they change is only overwritten.
+    #: The attributes that the steps read. Any other that they change is only overwritten.
     read_in_steps: frozenset[str]
-    #: The hooks at the end of an epoch use them.
+    #: The attributes that the hooks at the end of an epoch use.
     used_at_end: frozenset[str]
-    #: `on_train_epoch_end` uses them, apart from counters that no hook sets back. Those go on into the next steps.
+    #: The attributes that `on_train_epoch_end` uses. A counter that no hook resets is left out, since the next steps go
+    #: on from it.
     used_after_training: frozenset[str]
-    #: Whether those hooks expect one rank's part, as they do if they divide by its number of batches.
+    #: Whether the hooks at an epoch's end expect one rank's part, as they do if they divide by its number of batches.
     expects_one_rank: bool
 
 
 @objects.cached_by_class
 def usage_of(cls: type) -> Usage | None:
-    """None for a class of Lightning's own."""
+    """Reads the user's methods of a class. Returns None if it has none, as for a class of Lightning's own."""
     own = [base for base in reversed(cls.__mro__) if lightning.Package.named_in(objects.module_of(base)) is None]
     members = {name: each for base in own if objects.package_of(base) != "torch" for name, each in vars(base).items()}
     methods = {name: each.__code__ for name, each in members.items() if type(each) is types.FunctionType}
@@ -38,7 +43,7 @@ def usage_of(cls: type) -> Usage | None:
         return None
 
     def reached(is_start: Callable[[str], bool]) -> list[types.CodeType]:
-        """Those methods, and the others that they name."""
+        """Returns the code of the methods whose names pass `is_start`, and of all other methods that those name."""
         names = list(filter(is_start, methods))
         for name in names:
             names += sorted((code_refs.words(methods[name]) & methods.keys()) - {*names})

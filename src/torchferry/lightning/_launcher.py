@@ -24,7 +24,7 @@ Call = _fabric.FabricCall | _trainer.TrainerCall
 
 
 class Launcher:
-    """It does not derive from Lightning's spawning launcher, which may not return predictions."""
+    """Starts the ranks. It does not derive from Lightning's spawning launcher, which may not return predictions."""
 
     is_interactive_compatible = True
 
@@ -33,7 +33,7 @@ class Launcher:
         self._in_place = self._settle()
 
     def _settle(self) -> bool:
-        """Whether this process is a rank already."""
+        """Fits the strategy's cluster settings to the job, and returns whether this process is a rank already."""
         strategy, local = self._strategy, self._package.fabric["plugins.environments:LightningEnvironment"]
         environment = strategy.cluster_environment
         if here := _context.external_rank():
@@ -72,7 +72,7 @@ class Launcher:
             return call.run_in_place()
 
     def kill(self, signum: int) -> None:
-        """Lightning asks this of a rank that is told to end. The parent ends the others."""
+        """Does nothing. Lightning calls it in a rank that is told to end, but the caller ends the other ranks."""
 
     def _run_in_ranks(self, call: Call) -> list[Any]:
         strategy = self._strategy
@@ -82,13 +82,14 @@ class Launcher:
             backend = accelerator.backend(devices[0], is_shared=True)
         task = _LightningTask(call, strategy, list(map(str, devices)), rng.GlobalState.capture())
         outcomes = pool.run(task, call.roots, devices, backend, unsendable=strategy.unsendable, group_timeout=timeout)
-        outcomes[0][1].restore()  # or a second call would draw the same numbers again
+        # The caller takes rank 0's random state, or a second call would draw the same numbers again.
+        outcomes[0][1].restore()
         return [result for result, _ in outcomes]
 
 
 @contextlib.contextmanager
 def _as_rank(device: torch.device) -> Iterator[None]:
-    """Under torchrun or `srun`, the threads and `torchferry.device()` are as in a rank that we start."""
+    """Under torchrun or `srun`, sets the threads and `torchferry.device()` as they are in a rank that we start."""
     with contextlib.ExitStack() as stack:
         if here := _context.external_rank():
             stack.enter_context(settings.share_of_threads(settings.likely_sharers(here)))
@@ -101,7 +102,7 @@ def _as_rank(device: torch.device) -> Iterator[None]:
 class _LightningTask(Task):
     call: Call
     strategy: Any
-    #: By name, since a `torch.device` that names any GPU arrives as the rank's own.
+    #: The devices travel by name, since a `torch.device` that names any GPU would arrive as the rank's own.
     devices: list[str]
     random_state: rng.GlobalState
 

@@ -1,4 +1,8 @@
-"""Whether Lightning, which calls a loader's constructor again with a `DistributedSampler`, gets that loader right."""
+"""Whether Lightning, which calls a loader's constructor again with a `DistributedSampler`, gets that loader right.
+
+A subclass may not store all its arguments, so the second call may silently use a default. No reading of the class shows
+that. So Lightning rebuilds the loader, and the result is compared with the original.
+"""
 
 import contextlib
 import types
@@ -12,12 +16,12 @@ from torchferry._data import is_share, streams
 from torchferry._graph import digest, edges
 from torchferry._util import objects
 
-#: What the new sampler is meant to change, and what a loader remembers of a pass.
+#: The attributes that the new sampler is meant to change, and those in which a loader remembers a pass.
 _REPLACED = frozenset({"sampler", "batch_sampler", *dataloader.PASS_STATE})
 
 
 def sampler_of(loader: Any) -> Any:
-    """Where the indices come from. With a batch sampler of its own, a loader's `sampler` is an unused default."""
+    """Returns the sampler that the indices come from. Beside a batch sampler, `loader.sampler` is an unused default."""
     return loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
 
 
@@ -54,7 +58,8 @@ def can_be_rebuilt(loader: Any, *, like_spawn: bool) -> bool:
         if not like_spawn and type(sampler) is data.RandomSampler and sampler.generator is not None:
             return False  # the order would no longer follow that generator's seed
         return len(sampler) == len(loader.dataset) and not getattr(sampler, "replacement", False)
-    # Lightning would ignore the first two, and split one that knows its rank a second time.
+    # Lightning would ignore a sampler inside a batch sampler, and a subclass of torch's two usual samplers. It would
+    # split a sampler that knows its rank a second time.
     ignored = sampler is not loader.sampler or isinstance(sampler, (data.SequentialSampler, data.RandomSampler))
     knows_rank = any(hasattr(sampler, name) for name in ("num_replicas", "world_size", "splits_by_rank"))
     return like_spawn and not ignored and not knows_rank
@@ -66,7 +71,10 @@ def _calls_base(method: Any) -> bool:
 
 @contextlib.contextmanager
 def records_kept(loader: Any) -> Iterator[None]:
-    """Lightning writes the rank's sampler into its records of the original's arguments, which go back to the caller."""
+    """Restores Lightning's records of a loader's arguments.
+
+    It writes the rank's sampler into those, and they go back.
+    """
     records = [lightning.constructor_record(part) for part in (loader, loader.batch_sampler)]
     copies = list(map(dict, records))
     try:
@@ -88,7 +96,7 @@ def is_faithful(rebuilt: Any, loader: Any) -> bool:
 
 
 def _settings(obj: object) -> dict[str, Any]:
-    """Without the records that Lightning keeps of a constructor's arguments."""
+    """Returns the attributes that a rebuild must keep. Lightning's own records, which begin with "__", are left out."""
     ignored = _REPLACED
     if _is_torchdata(obj) and getattr(obj, "batch_sampler", None) is not None:
         ignored |= {"batch_size", "drop_last"}  # Lightning leaves these to the batch sampler that it passes

@@ -1,4 +1,9 @@
-"""Gives each rank its share of a loader: in Lightning's way where that is right, and otherwise through `shard`."""
+"""Gives each rank its share of a loader: in Lightning's way where that is right, and otherwise through `shard`.
+
+Lightning calls a loader's constructor again with a `DistributedSampler`. For a plain loader that is kept, so that
+training gives the same results as under its DDP. But it loses custom samplers and unrecorded arguments, does not split
+streams, and repeats items in evaluation. Those loaders go through `shard`.
+"""
 
 import contextlib
 import functools
@@ -27,10 +32,15 @@ from torchferry.lightning._predictions import Predictions
 
 
 def split(loader: Any, rebuild: Callable[[bool], Any], *, like_spawn: bool, whole_batches: bool = False) -> Any:
-    """This rank's share, with equal steps. `rebuild(shuffle)` is Lightning's way, which deals out single items."""
+    """Returns this rank's part of a loader, with as many steps as the other ranks have.
+
+    `rebuild(shuffle)` is Lightning's way, which deals out single items. With `like_spawn`, whatever works under
+    `ddp_spawn` keeps its results. `whole_batches` rules Lightning's way out.
+    """
     is_alone = _context.current().world_size == 1
     is_stream = not (is_alone or like_spawn or is_share(loader) or _has_indices(loader))
-    # A share keeps the ranks in step, and notices a stream that only claims to be split. But it has its own state.
+    # A stream that says it is split gets a share too, which keeps the ranks in step and notices a false claim. But not
+    # if the stream has a `state_dict`, which the share's own would hide.
     if is_stream and (not hasattr(loader, "state_dict") if is_split(loader) else is_same_in_all_ranks(loader)):
         return _share_of(loader, "pad")
     if is_split(loader) or (is_alone and not like_spawn):  # in a lone rank, a new sampler would only change the order
@@ -53,7 +63,11 @@ def split(loader: Any, rebuild: Callable[[bool], Any], *, like_spawn: bool, whol
 
 
 def is_same_in_all_ranks(stream: Any) -> bool:
-    """A stream that was written for Lightning's DDP looks at its rank, and must not be split a second time."""
+    """Whether a stream begins with the same batch in every rank. It is a collective.
+
+    A stream that was written for Lightning's DDP looks at its rank, and must not be split a second time. Only the first
+    batch can be compared, since a stream may have no end.
+    """
     if streams.is_for_one_device(stream):
         return True
     if isinstance(stream, Iterator) or LoaderCopy(stream).iterators:
@@ -95,20 +109,23 @@ def _share_of(loader: Any, uneven: Literal["pad", "exact"]) -> Any:
 
 @objects.cached_by_class
 def _stateless(cls: Any) -> type:
-    """Lightning would put a share's place in checkpoints, which then could not be resumed on other devices."""
+    """Returns a share's class without `state_dict`. A checkpoint with its place could not resume on other devices."""
     body = {"__module__": cls.__module__, "state_dict": None, "load_state_dict": None}
     return types.new_class(cls.__name__, (cls,), exec_body=lambda namespace: namespace.update(body))
 
 
 class TrainerLoaders:
-    """The loaders of one call of a Trainer. The strategy's own hook comes too late, after Lightning's rebuilding."""
+    """Splits the loaders of one call of a Trainer, and merges what the ranks compute from them.
+
+    It intercepts the Trainer's loops, since the strategy's own hook comes after Lightning has rebuilt a loader.
+    """
 
     def __init__(self, package: lightning.Package, trainer: Any, metrics: Callable[[], dict[str, Any]]) -> None:
         self._package, self._trainer, self._metrics = package, trainer, metrics
         self._outputs = _outputs.StepOutputs(trainer)
         self._collected = _collecting.Collected(trainer, metrics)
         self._originals: Any = WeakIdKeyDictionary()
-        #: False once the ranks may be reading the same items, which a sum over the ranks would count twice.
+        #: This becomes False once the ranks may be reading the same items, which a sum over them would count twice.
         self._all_are_split = True
         self.predictions = Predictions(trainer)
 
@@ -156,14 +173,17 @@ class TrainerLoaders:
         return prepared
 
     def _is_miscounted_by_items(self, loader: Any) -> bool:
-        """Lightning's sampler repeats items to give the ranks equal numbers, and makes batches of its own."""
+        """Whether to evaluate by whole batches.
+
+        Lightning's sampler repeats items, and `drop_last` would drop others.
+        """
         # Code that joins the ranks' tensors itself counts on the equal shapes that only the sampler gives.
         return isinstance(loader, data.DataLoader) and (
             loader.drop_last or not _outputs.calls_collectives(self._trainer)
         )
 
     def _prepare_to_predict(self, loader: Any, may_split: bool) -> Any:
-        """Lightning deals out single items, and what is predicted for a batch of those cannot be put back in order."""
+        """Splits by whole batches. Lightning deals out single items, whose predictions cannot be put back in order."""
         if is_share(loader):
             return self.predictions.track(shard(loader, uneven="exact"))
         batches = loader.batch_sampler if isinstance(loader, data.DataLoader) else None
@@ -180,7 +200,7 @@ class TrainerLoaders:
         return lightning.recording_indices(self._package, loader) if hasattr(batches, "__dict__") else loader
 
     def _evaluate(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A share is padded with whole batches, so that every rank makes the same collective calls."""
+        """Runs an evaluation step. A batch of padding runs too, for the collectives in it, but is then taken back."""
         if not self._is_padding():
             return self._collected.step("evaluate", step, *args, **kwargs)
         with _metrics.uncounted(self._trainer, self._metrics().values()), self._collected.uncounted():
@@ -210,13 +230,16 @@ class TrainerLoaders:
             return stock()
 
     def _predict_all(self, stock: Callable[[], Any]) -> Any:
-        """A rank that has no batch skips the loop and its hooks, and the others would wait for it."""
+        """Joins the final collectives in a rank that had no batch.
+
+        It skips the loop, and the others would wait for it.
+        """
         predictions = stock()
         if self._trainer.predict_loop.skip:
             self._end_predicting(lambda: None)
         return predictions
 
     def put_back(self) -> None:
-        """In rank 0, after the call: the caller is to have its own loaders, not this rank's shares of them."""
+        """Puts the original loaders back in rank 0 after the call, or the caller would get rank 0's shares."""
         originals = {id(prepared): original for prepared, original in self._originals.items()}
         lightning.exchange_loaders(self._trainer, lambda loader: originals.get(id(loader), loader))

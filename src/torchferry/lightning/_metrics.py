@@ -12,14 +12,17 @@ from torchferry._sending import collectives
 
 
 def can_merge(trainer: Any) -> bool:
-    """`ddp_spawn` keeps its results, and a rank that may have no batch may skip the end of the epoch."""
+    """Whether the ranks may run a collective at an epoch's end to merge their values.
+
+    They may not in place of `ddp_spawn`, whose results must stay, or if a rank without batches may skip that end.
+    """
     owners = trainer.lightning_module, trainer.datamodule
     may_skip = any(getattr(owner, "allow_zero_length_dataloader_with_multiple_devices", False) for owner in owners)
     return trainer.world_size > 1 and not may_skip and not trainer.strategy.replaces_ddp_spawn
 
 
 def merge_logged(trainer: Any, *, sums: bool) -> None:
-    """At the end of an epoch: gives every rank the value over all batches, also for what was not logged to be synced.
+    """Gives every rank each logged value over all batches of the epoch, also if it was not logged with `sync_dist`.
 
     Otherwise checkpoints are chosen by rank 0's share, and `ReduceLROnPlateau` gives each rank its own learning rate.
     It is one collective for all keys, so ranks that have logged different ones do not hang.
@@ -46,7 +49,7 @@ def merge_logged(trainer: Any, *, sums: bool) -> None:
 
 @contextlib.contextmanager
 def uncounted(trainer: Any, metrics: Iterable[Any]) -> Iterator[None]:
-    """Takes back what a step adds to the epoch's logged values and to these metrics."""
+    """Takes back what a step on padding adds to the epoch's logged values and to these metrics."""
     merged = can_merge(trainer)
 
     def counters() -> list[Any]:

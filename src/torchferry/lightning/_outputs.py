@@ -36,7 +36,7 @@ def calls_collectives(trainer: Any) -> bool:
 
 
 def _is_filled(value: Any, depth: int = 4) -> bool:
-    """Whether it is a list or a running total that has something in it."""
+    """Whether a value is a list or a running total with something in it. The depth limit affects only a warning."""
     if isinstance(value, torch.Tensor):
         return not value.is_meta and bool(value.any())
     if objects.comes_from(value, "numpy", "ndarray"):
@@ -61,19 +61,22 @@ class StepOutputs:
         self._collectives = 0
 
     def _lists(self) -> Iterator[str]:
-        """The paths of those that hold anything."""
+        """Yields the paths of the lists and totals that hold anything."""
         for path, owner in _owners(self._trainer).items() if self._is_on else ():
             for name, value in objects.attributes(owner).items():
                 if name in usage.mentioned(type(owner)) and _is_filled(value):
                     yield f"{path}.{name}"
 
     def note(self, merged: Container[str]) -> None:
-        """Before the hooks. The `merged` paths hold all ranks' batches."""
+        """Notes which lists are full before the hooks run.
+
+        The `merged` paths hold all ranks' batches, and are left out.
+        """
         self._full = [path for path in self._lists() if path not in merged]
         self._collectives = distributed.collectives_entered()
 
     def check(self, stock: Callable[[], None]) -> None:
-        """After them."""
+        """Warns of the lists that the hooks have emptied, and then goes on with Lightning's `stock` method."""
         used, self._full = sorted({*self._full} - {*self._lists()} - self._named), []
         logged = lightning.logged_over_epoch(self._trainer).values()
         is_synced = any(each.meta.sync.should and "epoch_end" in each.meta.fx for each in logged)

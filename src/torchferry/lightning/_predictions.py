@@ -43,7 +43,8 @@ class Predictions:
         return stock(loader) if found is None else found
 
     def step(self, stock: Callable[..., Any], batch: Any, *args: Any) -> Any:
-        # Of several loaders, the index comes last. The loop's own iterator may be a batch ahead.
+        # With several loaders, the loader's index is the last argument. The loop's own iterator cannot be asked, since
+        # it may be a batch ahead.
         index = args[-1] if self._loop.num_dataloaders > 1 and args else 0
         if not is_split(lightning.loaders_of(self._loop)[index]):
             self._inputs.setdefault(index, []).append(contents.digest(batch))
@@ -51,7 +52,7 @@ class Predictions:
 
     @contextlib.contextmanager
     def of_all_ranks(self) -> Iterator[None]:
-        """A collective, after which the loop holds one device's predictions and indices for a while."""
+        """While entered, the loop holds all ranks' predictions and indices. Entering it is a collective."""
         part, indices = self.part(), self._loop.epoch_batch_indices
         own = part, dataclasses.replace(part, outputs=indices if not self._loop.skip else part.outputs)
         parts, index_parts = zip(*collectives.all_gather(own, {"predictions": part.outputs}), strict=True)
@@ -72,6 +73,7 @@ class Predictions:
 
 
 def join(parts: list[RankPredictions]) -> list[list[Any]]:
+    """Returns each loader's predictions in the order of one device, given the part of each rank."""
     joined = []
     for index, inputs in enumerate(parts[0].inputs):
         by_rank = [part.outputs[index] for part in parts]

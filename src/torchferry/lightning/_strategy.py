@@ -90,7 +90,7 @@ class FerryStrategy(abc.ABC):  # noqa: B024 (`__class__` can be changed only bet
 
 
 class _Joined:
-    """What a strategy has once it knows its package."""
+    """The methods that a strategy gets once it knows which package it belongs to."""
 
     _package: Package
     _made_from: type
@@ -106,7 +106,8 @@ class _Joined:
 
 
 class _JoinedToTrainer(_Joined):
-    #: Checkpoints that rank 0 wrote as it failed. The caller's hooks run next, and may lack that state.
+    #: The checkpoints that rank 0 wrote as it failed. Lightning's hooks run next in the caller, and must not overwrite
+    #: those files, since the caller may lack some of that state.
     written_by_rank: tuple[str, ...] = ()
 
     def configure_ddp(self: Any) -> None:
@@ -155,12 +156,13 @@ def _usual_transfer(package: Package) -> object:
 
 @objects.cached_by_class
 def _joined_class(cls: type, package: Package) -> Any:
-    """`cls` with ours and the package's behind it, so that the methods of a user's subclass come first."""
+    """Returns a class that derives from `cls`, ours and the package's, so that a user's methods come first."""
     stock, ours = package["strategies:DDPStrategy"], _Joined if package.is_fabric else _JoinedToTrainer
     bases = (*(() if cls in (stock, FerryStrategy) else (cls,)), FerryStrategy, ours, stock)
     name = FerryStrategy.__name__ if cls is stock else cls.__name__
     body = {"__module__": FerryStrategy.__module__, "_package": package, "_made_from": cls}
-    if issubclass(cls, tuple(package[each] for each in _SHARDING)):  # which gets only the launcher
+    # A strategy that shards the model gets only the launcher, and none of DDP's methods.
+    if issubclass(cls, tuple(package[each] for each in _SHARDING)):
         first = {key: vars(_Joined)[key] for key in ("_configure_launcher", "__reduce_ex__")}
         bases, body = (cls, _Joined), body | first | {"shards_model": True}
     return types.new_class(name, bases, exec_body=lambda namespace: namespace.update(body))
@@ -185,7 +187,7 @@ def register(package: Package) -> None:
 
 
 def _take_over_sharding(package: Package, patch: Patch) -> None:
-    """In a notebook Lightning refuses these strategies, whose own launcher would run a script again."""
+    """Gives the sharding strategies our launcher in a notebook. Lightning refuses theirs, which runs a script again."""
 
     def joins(strategy: Any) -> bool:
         if is_needed := lightning.is_interactive(package) and not isinstance(strategy, _Joined):
@@ -198,7 +200,10 @@ def _take_over_sharding(package: Package, patch: Patch) -> None:
 
 
 def take_over_spawn(strategies: types.ModuleType, patch: Patch) -> None:
-    """For `install`. Every way to ask for `ddp_spawn` ends in this one method."""
+    """Makes `ddp_spawn` use our launcher, for `install`.
+
+    Every way to ask for it ends in the one method patched here.
+    """
     package = Package(strategies.__name__.removesuffix(".strategies"))
 
     def joins(strategy: Any) -> bool:
@@ -215,7 +220,10 @@ def take_over_spawn(strategies: types.ModuleType, patch: Patch) -> None:
 
 
 def take_over_auto(module: types.ModuleType, patch: Patch) -> None:
-    """For `install`. A notebook gets `ddp_fork` only because `ddp_spawn` cannot send what its cells define."""
+    """Makes a notebook's default `ddp_spawn`, for `install`.
+
+    Lightning forks only because it cannot send cells' code.
+    """
     lightning.rename_chosen_strategy(module, patch, {"ddp_fork": "ddp_spawn"})
 
 

@@ -28,11 +28,11 @@ class TrainerCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     callers_strategy: RemoteRef | None = None
-    #: Set in a rank.
+    #: It is set only in a rank.
     loaders: TrainerLoaders | None = None
 
     def roots(self) -> dict[str, object]:
-        """The parts of the call, under the names of the parameters of `fit` and its siblings."""
+        """Returns the parts of the call, under the names of the parameters of `fit` and its siblings."""
         given = inspect.signature(self.function).bind(*self.args, **self.kwargs).arguments
         found = {"model": self.trainer.lightning_module}
         for name, value in given.items():
@@ -47,11 +47,14 @@ class TrainerCall:
         return Scope(everything=True, framework=framework, optional=lightning.OF_ONE_RANK, compares_ranks=is_whole)
 
     def advice(self) -> report.Advice | None:
-        """A program that was written for `ddp_spawn` counts on nothing but the weights."""
+        """Returns the advice for lost changes.
+
+        A program written for `ddp_spawn` expects only weights back, so gets none.
+        """
         return None if self.trainer.strategy.replaces_ddp_spawn else report.FOR_TRAINER
 
     def _metrics(self) -> dict[str, Any]:
-        """Not those of the loops, where `self.log` keeps accumulators that are metrics too."""
+        """Finds the user's metrics. It skips the Trainer's loops, where `self.log` keeps accumulators of that class."""
         trainer = self.trainer
         owners = {"model": trainer.lightning_module, "datamodule": trainer.datamodule, "callbacks": trainer.callbacks}
         scope = dataclasses.replace(self.scope(), skipped_modules=lightning.TRAINER_MODULES)
@@ -65,7 +68,8 @@ class TrainerCall:
             try:
                 return self._result(run_in_ranks())
             finally:
-                # The `__getstate__` of the module and of the strategy leave these out.
+                # The `__getstate__` of the module and of the strategy leave out the trainer and the wrapped optimizers.
+                # Assigning the optimizers again has the strategy wrap them anew.
                 trainer.lightning_module.trainer = trainer
                 trainer.strategy.optimizers = trainer.strategy.optimizers
 
@@ -128,7 +132,10 @@ class TrainerCall:
             _forget_redirection(self.trainer.lightning_module)
 
     def _flush_and_save(self) -> None:
-        """Lightning runs its hooks for a failure in the caller, which does not have rank 0's open logs."""
+        """Closes the logs and saves a checkpoint as rank 0 fails.
+
+        Lightning would do so in the caller, which has neither.
+        """
         trainer = self.trainer
         for logger in trainer.loggers:
             with contextlib.suppress(Exception):
@@ -145,7 +152,7 @@ def _note_written(strategy: Any, path: str) -> None:
 
 
 def _forget_redirection(model: Any) -> None:
-    """To run each step through DDP, Lightning swaps `forward`, and puts it back as an attribute of the instance."""
+    """Removes the `forward` that Lightning leaves on the instance after it has swapped it to run steps through DDP."""
     forward, cls = vars(model).get("forward"), model.__class__
     if isinstance(forward, types.MethodType) and forward.__self__ is model and forward.__func__ is cls.forward:
         del vars(model)["forward"]

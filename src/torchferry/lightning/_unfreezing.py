@@ -15,12 +15,13 @@ def note_frozen(wrapper: Any) -> None:
 
 
 def follow(strategy: Any) -> None:
-    """Before a step: wraps the model again if some of it has been unfrozen."""
+    """Wraps the model in DDP again if some of it has been unfrozen. Call it before each step."""
     old = strategy.model
     frozen = vars(old).get(_FROZEN, ())
     if not any(weight.requires_grad for weight in frozen):
         return
-    # What the old wrapper covered stays covered, or parts that take turns would need a new one at every step.
+    # Weights that the old wrapper covered are unfrozen for a moment, so that the new one covers them too. Otherwise
+    # parts that are trained in turn would need a new wrapper at every step.
     uncovered = set(map(id, frozen))
     paused = [weight for weight in old.parameters() if not weight.requires_grad and id(weight) not in uncovered]
     paused = [weight for weight in paused if weight.is_floating_point() or weight.is_complex()]
