@@ -30,7 +30,7 @@ _MOST_LINES = 20
 
 @functools.cache
 def _compiled_call(name: str, exact_random: bool) -> Callable[..., Any]:
-    """The compiler keeps a few variants of each function's code and then gives up, so each class gets its own."""
+    """Returns a compiled caller for one class. The compiler gives up on code with many variants, so none is shared."""
 
     def call(usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return usual(*args, **kwargs)
@@ -40,6 +40,8 @@ def _compiled_call(name: str, exact_random: bool) -> Callable[..., Any]:
 
 
 class Automatic:
+    """The state of one `torchferry run --nprocs`. It stands aside if the script turns out to have ranks of its own."""
+
     def __init__(self, nprocs: int | None, device: str | None, *, exact_random: bool, compiles: bool) -> None:
         self._devices, self._exact_random = devices.choose(nprocs, device)[0], exact_random
         self._compiles = compiles
@@ -82,7 +84,7 @@ class Automatic:
             self._reports.append(splitting.register(module, self._beside, exact_random=self._exact_random))
 
     def _beside(self, own: torch.device) -> Devices | None:
-        """The replicas see the script's devices under the same numbers, and after them those that it has hidden."""
+        """Chooses the replicas' devices. They see the script's under the same numbers, and then those it has hidden."""
         if self._visible is None or own.type != self._devices[0].type or len(set(self._devices)) == 1:
             return splitting.beside(self._devices, own)
         variable, at_start = self._visible

@@ -18,7 +18,7 @@ from torchferry._parallel.operation import Lead
 from torchferry._parallel.replicas import Devices, Replicas
 from torchferry._parallel.report import Place, SplitReport
 
-#: How far the arguments are searched for the batch's size. That is only a hint.
+#: How far the arguments are searched for the batch's size. That size is only a hint, and decides no value.
 _DEEPEST, _WIDEST = 3, 16
 
 
@@ -27,13 +27,13 @@ class ModuleSettings:
     """How one module is shared out."""
 
     module: weakref.ref[torch.nn.Module]
-    #: Gives the devices for a module that computes on this one. None if it is of another kind than was asked for.
+    #: Gives the devices for a module that computes on a device, or None if that is of another kind than was asked for.
     devices_beside: Callable[[torch.device], Devices | None]
     exact_random: bool
     report: SplitReport
     #: The dimension of the first input that is taken for the batch, until an operator shows that it is the other.
     batch_dim: int = 0
-    #: Those of the last call, which the module keeps alive.
+    #: The replicas of the last call. This reference keeps their processes running between calls.
     replicas: Replicas | None = None
 
     @functools.cached_property
@@ -42,7 +42,10 @@ class ModuleSettings:
 
 
 class _History:
-    """The latest calls, among which a backward pass finds its own. To those without draws it looks only for hints."""
+    """The latest calls, among which a backward pass finds the one that made each node.
+
+    It needs a call without random draws only for hints, so few of those are kept.
+    """
 
     def __init__(self) -> None:
         self.recent = collections.deque[ModuleCall](maxlen=64)
@@ -65,10 +68,10 @@ class ModuleCall:
         self.whole: dict[Place, int] = {}
         self.work = self._work_before = 0
         self._has_replicas = False
-        #: The numbers of the autograd nodes that it makes.
+        #: The numbers of the autograd nodes that this call makes.
         self.nodes = range(autograd.next_node_number(), 1 << 62)
-        #: Whether the processes may draw numbers of their own. A checkpoint around the call would repeat it out of
-        #: our sight, where the same numbers could not be drawn again.
+        #: Whether each process may draw random numbers of its own. They may not under a checkpoint around the call,
+        #: which may repeat it where we cannot see that, and would then draw other numbers.
         self.may_draw_apart = torch.is_grad_enabled() and not autograd.has_saved_tensor_hooks()
         #: The rows of each such draw that a checkpoint may repeat, by a digest of the generator's state.
         self.draws: dict[int, Lead] = {}
@@ -77,7 +80,7 @@ class ModuleCall:
                 self.replicas_on(settings.replicas.device)
 
     def replicas_on(self, device: torch.device) -> Replicas | None:
-        """Starts them if need be."""
+        """Returns the replicas beside this device, started if need be, or None if it is not a chosen device."""
         found = self.settings.replicas
         if found is None or found.device != device or not found.is_usable:
             if (devices := self.settings.devices_beside(device)) is None:
@@ -94,11 +97,11 @@ class ModuleCall:
         return found
 
     def other_batch(self) -> int:
-        """The batch's size if it is the other one of the first input's first two dimensions."""
+        """Returns the batch's size in case it is the other of the first input's first two dimensions, or else 0."""
         return self.shape[1 - self.batch_dim] if len(self.shape) > 1 and self.batches[0] > 1 else 0
 
     def turn(self, *, is_certain: bool) -> None:
-        """Takes that other dimension for the batch, in later calls too."""
+        """Takes the dimension of `other_batch` for the batch, in later calls too."""
         if is_certain and not self.has_turned:
             self.batches.insert(0, self.other_batch())
             self.settings.batch_dim = self.batch_dim = 1 - self.batch_dim
@@ -137,6 +140,6 @@ def latest(among: Iterable[Replicas]) -> ModuleCall | None:
 
 
 def of_current_node(candidates: Sequence[ModuleCall]) -> ModuleCall | None:
-    """In a backward pass: the call that has made the node which is running."""
+    """Returns the call that has made the node which a backward pass is running."""
     number = autograd.current_node_number()
     return next((call for call in reversed(tuple(candidates)) if number is not None and number in call.nodes), None)

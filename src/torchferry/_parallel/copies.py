@@ -1,8 +1,9 @@
 """The replicas' copies of the caller's whole tensors, such as weights and inputs.
 
 The script may write to such a tensor at any time and in any way. So each time that an operator uses a copy, the caller
-compares a stamp of the memory (see `changes`) with the one that it had when the copy was sent. The first weight that is
-found changed in a call takes all the other changed ones with it, in buckets, which arrive while the call goes on.
+compares a stamp of the memory (see `_graph.writes`) with the one that it had when the copy was sent. The first weight
+that is found changed in a call takes all the other changed ones with it, in buckets, which arrive while the call goes
+on.
 
 Copies are kept by storage, so that `weight.t()` finds the copy of `weight`, and they go when the storage does.
 """
@@ -22,7 +23,7 @@ from torchferry._parallel import group, placement, protocol
 from torchferry._parallel.placement import Chunks, Geometry, Rows
 from torchferry._parallel.replicas import Replicas
 
-#: As DDP's. It is large enough to hide a collective's latency, and small enough to overlap with the computation.
+#: DDP's bucket size. It is large enough to hide a collective's latency, and small enough to overlap with computing.
 BUCKET_BYTES = 25 << 20
 #: The copies of one storage may add up to this many times its size. A scattered one counts as a quarter of it at least.
 _MOST_COPIES = 2
@@ -34,15 +35,15 @@ class CopyKind(NamedTuple):
     group: int
     nbytes: int
     dtype: torch.dtype
-    #: None if each needs all of it.
+    #: How the memory is cut among the replicas, or None if each needs all of it.
     chunks: Chunks | None
 
 
 class Needed(NamedTuple):
-    """What they need of a tensor of one geometry."""
+    """What the replicas need of a tensor of one geometry."""
 
     kind: CopyKind
-    #: That of the tensor within its copy, and whether the tensor has that geometry itself, but for the offset.
+    #: The tensor's geometry within its copy. `is_packed` says that the tensor itself has it, but for the offset.
     geometry: Geometry
     is_packed: bool
 
@@ -63,7 +64,7 @@ class Copy:
     def __init__(self, replicas: Replicas, source: torch.UntypedStorage, start: int, kind: CopyKind) -> None:
         self.source, self.start, self.kind = weakref.ref(source), start, kind
         self.number = replicas.number_for(self)
-        #: That of what was last sent, and whether an operator has used that.
+        #: The stamp of the memory when it was last sent, and whether an operator has used the copy since.
         self.stamp: object = None
         self.is_used = False
 
@@ -74,7 +75,7 @@ class _OfStorage(dict[tuple[int, CopyKind], Copy]):
     cost = 0
 
     def add(self, copy: Copy, size: int) -> None:
-        """Without a limit, the replicas would collect every batch that is cut from one large tensor."""
+        """Adds a copy, and drops the oldest. Or the replicas would keep every batch cut from one large tensor."""
 
         def cost_of(kind: CopyKind) -> int:
             return max(kind.nbytes, size // 4 if kind.chunks else 0)
@@ -86,7 +87,10 @@ class _OfStorage(dict[tuple[int, CopyKind], Copy]):
 
 
 class _Weights:
-    """The whole copies in the order of their first use, and whether one that has changed is to take the others."""
+    """The copies of whole tensors, in the order of their first use.
+
+    While `is_due`, the first that is found changed is sent together with all other changed ones.
+    """
 
     def __init__(self) -> None:
         self.copies = weakref.WeakKeyDictionary[Copy, None]()
@@ -94,7 +98,7 @@ class _Weights:
 
 
 def expect_changes(replicas: Replicas) -> None:
-    """A call begins, and an optimizer may have run since the last."""
+    """Notes that a call begins. An optimizer may have changed all the weights since the last."""
     replicas.state(_Weights).is_due = True
 
 
@@ -117,7 +121,7 @@ def current_copy(replicas: Replicas, tensor: torch.Tensor, needed: Needed) -> Co
 
 
 class _NotedCast(NamedTuple):
-    """A storage is a weight in another dtype, for as long as neither has changed."""
+    """Records that a storage holds a weight in another dtype. That is true while neither stamp has changed."""
 
     weight: torch.Tensor
     stamps: tuple[object, object]
@@ -132,7 +136,7 @@ class _NotedCast(NamedTuple):
 
 
 def note_cast(weight: torch.Tensor, cast: torch.Tensor) -> None:
-    """Autocast casts each weight anew in every pass. The replicas can do that too, and need no bytes for it."""
+    """Notes a weight's cast, which autocast makes in every pass. The replicas cast their own copy, so none is sent."""
     if cast.device == weight.device and cast.layout is weight.layout is torch.strided and cast.numel():
         geometry = Geometry.of(weight)
         if geometry.has_strides(cast.stride()) and geometry.nbytes == weight.nbytes and not weight.is_complex():
@@ -145,7 +149,7 @@ def is_cast(tensor: torch.Tensor) -> bool:
 
 class _StaleCopy(NamedTuple):
     copy: Copy
-    #: Its memory, as a flat tensor.
+    #: The copy's memory in the caller, as a flat tensor.
     data: torch.Tensor
     stamp: object
 
@@ -190,7 +194,7 @@ def _stale_copies(copies: list[Copy], like: torch.Tensor) -> Iterator[_StaleCopy
 
 
 def _buckets(stale: Sequence[_StaleCopy]) -> Iterator[list[_StaleCopy]]:
-    """Each has one dtype. A large tensor goes by itself, which saves a copy at both ends."""
+    """Groups the copies into buckets of one dtype. A large tensor goes by itself, which saves a copy at both ends."""
     open_buckets: dict[torch.dtype, tuple[list[_StaleCopy], int]] = {}
     for each in stale:
         _, nbytes, dtype, _ = each.copy.kind
@@ -211,14 +215,15 @@ def is_large(nbytes: int) -> bool:
 
 
 def _broadcast(replicas: Replicas, bucket: list[_StaleCopy]) -> None:
-    # The script goes on, and may write to a tensor while the collective reads. So that reads a snapshot.
+    # The script goes on, and may write to a tensor while the collective reads it. So the collective gets a snapshot.
     is_safe = len(bucket) == 1 and replicas.group.copies_at_once
     data = bucket[0].data if is_safe else torch.cat([each.data for each in bucket])
     instruction = protocol.Broadcast(
         [each.copy.number for each in bucket], [len(each.data) for each in bucket], data.dtype
     )
     for each in bucket:
-        each.copy.stamp = False  # if an interrupt comes now, it is sent again
+        # If an interrupt comes before the end, this stamp matches none, and the tensor is sent again.
+        each.copy.stamp = False
     replicas.enter(instruction, lambda: replicas.group.broadcast(data), only_sends=True)
     for copy, memory, stamp in bucket:
         writes.after_reading(memory)

@@ -30,14 +30,14 @@ from torchferry._parallel.randomness import Draw
 from torchferry._parallel.replicas import LOCK, Replicas, raise_if_aborted
 from torchferry._parallel.tensor import SplitTensor
 
-#: Sequence lengths may differ in every step.
+#: The plans are dropped at this number. Sequence lengths may differ in every step, and each needs new plans.
 _MOST_PLANS = 20_000
 _CONSTANTS = frozenset([bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format])
 _GRADIENTS = _context.process.state(Gradients)
 _CLONE = torch.ops.aten.clone.default
 #: What a mode is told of the types of operands that are all plain. Some versions of torch name `Tensor`.
 _PLAIN = ((), (torch.Tensor,))
-#: By the id of torch's object, whose own hash is written in Python.
+#: The operators are keyed by the id of torch's object, whose own hash is written in Python and so is slow.
 _OPERATORS: dict[int, Operator] = {}
 
 
@@ -50,7 +50,7 @@ def operator_of(call: Any) -> Operator:
 
 @dispatch.never_compile
 def _dispatch(source: Any, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """`source` is the `SplitMode`, or the class of the split operand where there is none."""
+    """Handles one operator. `source` is the active `SplitMode`, or else the class of the split operand."""
     kwargs = kwargs or {}
     if (operator := _OPERATORS.get(id(call))) is None:
         if not dispatch.is_overload(call):
@@ -83,7 +83,7 @@ def _dispatch(source: Any, call: Any, types: Any, args: Any = (), kwargs: Any = 
 
 
 def _accumulate_later(mode: SplitMode | None, operator: Operator, leaf: torch.Tensor, args: Any) -> bool:
-    """Autograd is setting a leaf's `.grad`, or adding to it. Returns True if that addition has been put off."""
+    """Notes that autograd sets a leaf's `.grad`, or adds to it. Returns True if the addition has been put off."""
     gradient = next((each for each in reversed(args) if type(each) is SplitTensor), None)
     if gradient is None:
         return False
@@ -149,7 +149,7 @@ def _on_split(
     replicas: Replicas | None = None,
     draw: Draw | None = None,
 ) -> Any:
-    """With `lead` and `replicas`, it splits that operand in that way, even if it is whole."""
+    """Runs an operator by its plan. With `lead` and `replicas`, it splits that operand, even if it is whole."""
     key: list[Any] = [operator, torch.get_default_dtype(), lead, *kwargs]
     operands: list[Any] = []
     found = operator.rule is not None and describe((*args, *kwargs.values()) if kwargs else args, key, operands)
@@ -220,7 +220,7 @@ def _repeat_draw(mode: SplitMode, operator: Operator, args: Any, kwargs: dict[st
 
 
 def _without_plan(mode: SplitMode | None, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """For an operator that has no plans, or has an operand whose storage has changed since the wrapper was made."""
+    """Runs an operator that has no plans, or has an operand whose storage has changed since its wrapper was made."""
     wrappers = [(name, each) for name, each in operator.tensors(args, kwargs) if type(each) is SplitTensor]
     if operator.name in ("zero_", "_foreach_zero_"):
         for _, each in wrappers:
@@ -263,7 +263,7 @@ def _on_whole(mode: SplitMode | None, operator: Operator, args: Any, kwargs: Any
 
 
 def _decomposed(mode: SplitMode | None, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """In inference mode an operator such as `linear` arrives as it is, and its parts are what has rules."""
+    """Runs a composite operator by its parts, which have the rules. In inference mode, `linear` arrives undivided."""
     first = next((each for _, each in operator.tensors(args, kwargs)), None) if operator.is_composite else None
     if first is None or (composite := operator.composite(first.device.type)) is None:
         return NotImplemented

@@ -32,14 +32,14 @@ class Gradients:
     def __init__(self) -> None:
         #: The plain leaves that may have a split gradient, by id. A checkpoint makes leaves that go again at once.
         self._leaves: dict[int, weakref.ref[torch.Tensor]] = {}
-        #: The gradients that are not being added up yet, and their size.
+        #: The gradients whose sums have not been started yet, and their total size.
         self._waiting: list[weakref.ref[SplitStorage]] = []
         self._bytes = 0
         #: What has yet to be added to a plain `.grad`, by the address of that one's storage.
         self.additions: dict[int, list[tuple[torch.Tensor, SplitTensor]]] = {}
 
     def expect(self, leaf: torch.Tensor, gradient: SplitTensor) -> None:
-        """Autograd is giving this leaf a split gradient, and has finished with the earlier ones."""
+        """Notes that autograd is giving this leaf a split gradient. The earlier leaves' sums can therefore start."""
         if type(leaf) is not SplitTensor:
             if self._bytes >= copies.BUCKET_BYTES:
                 self._start()
@@ -56,7 +56,7 @@ class Gradients:
         self.additions.setdefault(dispatch.storage_id(grad), []).append((grad, term))
 
     def add_to(self, operands: Iterable[torch.Tensor]) -> None:
-        """Before an operator uses these tensors."""
+        """Does the additions to these tensors that were put off. Call it before an operator uses them."""
         for each in operands:
             if type(each) is not SplitTensor and (key := dispatch.storage_id(each)) in self.additions:
                 _add(self.additions.pop(key))
@@ -87,7 +87,7 @@ def start_sums(storages: Iterable[SplitStorage]) -> None:
     buckets = collections.defaultdict(list)
     for each in dict.fromkeys(storages):
         if type(each.layout) is Partial and each.replicas.fate is None:
-            # A large one goes by itself, in place.
+            # A large gradient gets a collective of its own, which adds it up in place.
             buckets[each.replicas, each.local.dtype, each if copies.is_large(each.form.nbytes) else None].append(each)
     for bucket in buckets.values():
         Sum(bucket)
@@ -97,7 +97,7 @@ def complete(gradients: list[SplitTensor]) -> None:
     """Makes sums whole, with one wait. The script's losses come along, so that reading those needs no second one."""
     storages = [each._ferry_storage for each in gradients]
     for found in running():
-        # An error's traceback may hold one that the caller has failed to compute.
+        # An error's traceback may hold a storage that the caller has failed to compute, and that has no `local`.
         others = (each for each in found.numbered() if type(each) is SplitStorage and hasattr(each, "local"))
         storages += (each for each in others if each.form.nbytes <= _FEW * each.form.geometry.dtype.itemsize)
     start_sums(storages)
@@ -105,7 +105,7 @@ def complete(gradients: list[SplitTensor]) -> None:
 
 
 def plain_gradients(gradients: list[SplitTensor]) -> list[Any]:
-    """A gradient that is part of a graph keeps its place in it."""
+    """Returns a plain tensor for each gradient. One that is part of a graph keeps its place in it."""
     pairs = zip(gradients, _whole_views(gradients), strict=True)
     return [tensor.unwrapped(each) if each.requires_grad else view for each, view in pairs]
 

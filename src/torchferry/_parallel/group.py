@@ -45,14 +45,14 @@ class Group:
         return self._group.allreduce([real]) if to_all else self._group.reduce([real], dist.ReduceOptions())
 
     def scatter(self, own: torch.Tensor, table: torch.Tensor | None = None) -> Any:
-        """The caller gives a table with a row for each process."""
+        """Sends each process its row of `table`, which only the caller passes."""
         return self._group.scatter([own], [] if table is None else [list(table)], dist.ScatterOptions())
 
     def gather(self, own: torch.Tensor, table: torch.Tensor | None = None) -> Any:
         return self._group.gather([] if table is None else [list(table)], [own], dist.GatherOptions())
 
     def wait(self, work: Any, while_waiting: Callable[[], object] | None = None) -> None:
-        """Until this process's later operators can use what a collective has written."""
+        """Waits until this process's later operators can use what a collective has written."""
         # `work.is_completed` takes a lock and keeps the GIL, and gloo's thread can hold that lock and want the GIL.
         while while_waiting is not None and not self.is_native and not work.get_future().done():
             with contextlib.suppress(RuntimeError):
@@ -82,19 +82,19 @@ def backend_for(devices: Sequence[torch.device]) -> str:
 
 
 def join(rendezvous: Rendezvous, fd: int | None, rank: int, size: int, device: torch.device) -> AnyGroup:
-    """`fd` is this process's descriptor of the rendezvous's file, which shared memory takes for its data."""
+    """Joins the group. `fd` is the rendezvous's file in this process, in which shared memory keeps its data."""
     if rendezvous.backend == SHARED_MEMORY and fd is not None:
         return SharedMemoryGroup(fd, rank, size)
     return Group(rendezvous.store(fd), rank, size, device, rendezvous.backend)
 
 
 def part_sizes(nbytes: int, chunks: Chunks) -> list[int]:
-    """The bytes that each process has of a storage. A collective moves the largest of them for every process."""
+    """Returns the bytes that each process has of a storage. A collective pads all parts to the largest."""
     return [nbytes // sum(chunks.sizes) * size for size in chunks.sizes]
 
 
 def to_table(whole: torch.Tensor, chunks: Chunks, processes: int) -> torch.Tensor:
-    """A new table in which each row starts with one process's part of these bytes."""
+    """Returns a new table in which each row starts with one process's part of these bytes."""
     sizes, periods = part_sizes(len(whole), chunks), whole.view(-1, sum(chunks.sizes))
     table = whole.new_empty(processes, max(sizes))
     for row, size, part in zip(table, sizes, periods.split_with_sizes(chunks.sizes, 1), strict=False):

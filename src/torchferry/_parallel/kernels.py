@@ -19,7 +19,7 @@ HALVES = (torch.float16, torch.bfloat16)
 
 
 def unpacked(bucket: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
-    """Each gets a storage of its own. A view would keep the whole bucket, and be saved with all of it."""
+    """Copies the tensors out of a bucket. A view would keep the whole bucket alive, and be saved with all of it."""
     return aten.split_with_sizes_copy(bucket, sizes) if sizes[1:] else [bucket]
 
 
@@ -33,7 +33,7 @@ def completed_sum(total: torch.Tensor, geometry: Geometry, precision: torch.dtyp
 def adjusted(
     widens: bool, factors: Sequence[float] | None, kernel: Callable[..., Any], rank: int, *args: Any, **kwargs: Any
 ) -> Any:
-    """With `widens`, it computes in float32, as one device adds up. `factors` scale the result, by rank."""
+    """Calls a kernel and scales its result by this rank's factor. With `widens`, it computes in float32."""
     if widens:
         args = tuple(each.float() if torch.is_tensor(each) and each.dtype in HALVES else each for each in args)
     result = kernel(*args, **kwargs)
@@ -69,7 +69,7 @@ def drawn_whole(
     result = kernel(*padded, **kwargs)
     if outputs is None:
         return args[0].copy_(wholes[0][1].cut(result, rank))
-    # Copies, since a view would keep all the rows in memory.
+    # The parts are copied, since a view would keep all the rows in memory.
     parts = [outputs.cut(each, rank).clone() for each in (result if type(result) is tuple else [result])]
     return tuple(parts) if type(result) is tuple else parts[0]
 
@@ -89,7 +89,7 @@ def recurrent(at: int, state: int, kernel: Callable[..., Any], rank: int, *args:
 
 @functools.lru_cache(1)
 def _dropout_state(number: int, device: torch.device) -> torch.Tensor:
-    """A new `number` makes a new state."""
+    """Returns a replica's state for cuDNN's dropout. A new `number` makes a new state."""
     seed = int(torch.empty((), dtype=torch.int64, device=device).random_())
     return dispatch.cudnn_dropout_state(seed, device)
 
@@ -97,7 +97,7 @@ def _dropout_state(number: int, device: torch.device) -> torch.Tensor:
 def loss_terms(
     input: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, ignore_index: int
 ) -> torch.Tensor:
-    """The sum of the negative log-likelihoods, and the total weight of the targets that count."""
+    """Returns the sum of the negative log-likelihoods, and the total weight of the targets that count."""
     wide = placement.accumulating(input.dtype)
     kernel = aten.nll_loss_forward if input.dim() == 2 else aten.nll_loss2d_forward
     return torch.stack(kernel(input.to(wide), target, weight if weight is None else weight.to(wide), 2, ignore_index))
@@ -125,7 +125,7 @@ def moments(input: torch.Tensor, dims: list[int], processes: int, rank: int) -> 
 
 
 def _pooled(table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The mean and the variance of all the rows, from all the `moments`."""
+    """Returns the mean and the variance of all the rows, given the table of all processes' `moments`."""
     counts, means, variances = table.unbind(1)
     shares = counts / counts.sum(0)
     mean = (shares * means).sum(0)
@@ -135,7 +135,7 @@ def _pooled(table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def spread(
     table: torch.Tensor, shape: list[int], factor: float, is_root: bool, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """What `var_mean` or `std_mean` returns. `factor` is Bessel's correction."""
+    """Returns what `var_mean` or `std_mean` would, given the `moments`. `factor` is Bessel's correction."""
     mean, variance = _pooled(table)
     return ((variance * factor).sqrt() if is_root else variance * factor).to(dtype).view(shape), mean.to(dtype).view(
         shape
@@ -159,7 +159,7 @@ def normalized(
 def norm_gradient_terms(
     gradient: torch.Tensor, input: torch.Tensor, mean: torch.Tensor, invstd: torch.Tensor, eps: float
 ) -> torch.Tensor:
-    """The gradients of a batch normalization's weight and bias. With float32 statistics, torch adds them up in that."""
+    """Returns these rows' terms of the gradients of a batch normalization's weight and bias, in float32 at least."""
     wide = placement.accumulating(mean.dtype)
     mean, invstd, wanted = mean.to(wide), invstd.to(wide), [False, True, True]
     terms = aten.native_batch_norm_backward(
@@ -191,7 +191,7 @@ def norm_gradients(
 
 
 def own_rows_indexed(at: int, dim: int, kernel: Callable[..., Any], rank: int, *args: Any) -> Any:
-    """Indexing in which the index for the rows counts them. This process's part of that index must count its own.
+    """Indexes with `arange` over the rows. Each process replaces its part of that with an `arange` of its own.
 
     Args:
         at: The position of the argument that has the indices.

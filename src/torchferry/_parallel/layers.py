@@ -38,7 +38,8 @@ def _contraction(op: Operation, letters: Mapping[str, str], result: str) -> Reci
     letter = letters.get(name, result[len(result) - lead.dim() :])[rows.dim]
     output: Share = rows.at(result.index(letter)) if letter in result else TERM
     if "b" in result and letter != "b" and _are_split_apart(op, letters):
-        return None  # attention over a sequence that was taken for the batch: better to split along the real one
+        # This is attention over a sequence that was taken for the batch. Declining lets the split begin anew.
+        return None
 
     def wanted(name: str, operand: torch.Tensor) -> Share:
         if name in letters:
@@ -72,14 +73,14 @@ for _name, _letters, _result in (
 ):
     RULES[_name] = functools.partial(_contraction, letters=_letters, result=_result)
 
-#: They may lack the batch dimension, or have it with size 1.
+#: These arguments may lack the batch dimension, or have it with size 1.
 _MASKS = ("attn_mask", "attn_bias")
 
 
 def batched(
     op: Operation, dims: Mapping[str, int | Share], outputs: Sequence[int | Share], sizes: str = "", features: int = 0
 ) -> Recipe | None:
-    """For a kernel with a batch dimension: that of each argument that has one, and of each output.
+    """The rule of a kernel with a batch dimension. `dims` and `outputs` say where each argument and output has it.
 
     `sizes` names an argument that holds the batch's size, and `features` is how many dimensions must follow it.
     """
@@ -165,7 +166,10 @@ _LSTM |= dict.fromkeys(("hx_", "cx_", "cx_tmp", "hy_", "cy_", "grad_hy", "grad_c
 
 @rule("mkldnn_rnn_layer")
 def _lstm(op: Operation) -> Recipe | None:
-    """Hooks for saved tensors would copy the workspace, or compare its size with that of another pass."""
+    """Declines under hooks for saved tensors.
+
+    They would copy the workspace, or compare its size with another pass's.
+    """
     return None if op.context else batched(op, _LSTM, [1, 0, 0, WORKSPACE])
 
 
@@ -174,7 +178,7 @@ CONTEXTS["mkldnn_rnn_layer"] = lambda _: autograd.has_saved_tensor_hooks()
 
 @rule("mkldnn_rnn_layer_backward")
 def _lstm_backward(op: Operation) -> Recipe | None:
-    """A workspace that one device has made is of no use for some of its rows."""
+    """Declines unless the forward pass was split. A workspace for all the rows is of no use for some of them."""
     return op.workspace() and batched(op, _LSTM, [1, *[TERM] * 4, 0, 0])
 
 
@@ -183,7 +187,7 @@ def recurrent_batch_dim(given: Any) -> int:
 
 
 def _recurrent(op: Operation, outputs: Sequence[int | Share]) -> Recipe | None:
-    """Without the buffer that has all the weights, a replica's kernel makes one from the weights themselves."""
+    """Only the caller gets the buffer of all weights. A replica's kernel makes one from the weights themselves."""
     dims: dict[str, int | Share] = dict.fromkeys(("hx", "cx", "grad_hy", "grad_cy"), 1)
     dims |= dict.fromkeys(("input", "output", "grad_output"), recurrent_batch_dim(op))
     dims |= dict.fromkeys(("weight_buf", "dropout_state"), CALLERS)
@@ -194,7 +198,7 @@ def _recurrent(op: Operation, outputs: Sequence[int | Share]) -> Recipe | None:
 
 @rule("_cudnn_rnn miopen_rnn")
 def _rnn(op: Operation) -> Recipe | None:
-    """In a packed sequence, the rows are not a dimension."""
+    """Declines a packed sequence, in which the rows are not a dimension."""
     return None if op.context[0] or op["batch_sizes"] else _recurrent(op, [WORKSPACE, WORKSPACE])
 
 
@@ -205,7 +209,10 @@ def _rnn_backward(op: Operation) -> Recipe | None:
 
 
 def _hooks_and_dropout_state(given: dict[str, Any]) -> tuple[bool, int]:
-    """torch makes a new state for dropout after each `manual_seed`, and so must the replicas."""
+    """Returns whether saved tensors have hooks, and a number for the state of cuDNN's dropout.
+
+    torch makes a new state after each `manual_seed`, and a new number tells the replicas to do so too.
+    """
     state, number = given["dropout_state"], 0
     if given["dropout"] and given["train"] and state is not None and state.numel():
         number = vars(state.untyped_storage()).setdefault("_ferry_number", next(_STATE_NUMBERS))
@@ -225,4 +232,7 @@ _add_batched("_thnn_fused_gru_cell_backward", _CELL, [0, 0, 0, TERM, TERM])
 @rule("_native_multi_head_attention _transformer_encoder_layer_fwd")
 def _fused_attention(op: Operation) -> Recipe | None:
     """torch's fast path for inference. A mask of type 0 is the same for every row."""
-    return batched(op, dict.fromkeys(("query", "key", "value", "src", *["mask"] * bool(op["mask_type"])), 0), [0, 0])
+    dims = dict.fromkeys(("query", "key", "value", "src"), 0)
+    if op["mask_type"]:
+        dims["mask"] = 0
+    return batched(op, dims, [0, 0])

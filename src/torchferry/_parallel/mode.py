@@ -15,27 +15,27 @@ from torchferry._parallel.tensor import SplitTensor
 
 
 class SplitMode(dispatch.EagerMode):
-    """`dispatcher` gives it its handler."""
+    """While it is active, operators without a split operand reach `dispatcher` too, which installs its handler."""
 
     def __init__(self, call: ModuleCall | None, replicas: Sequence[Replicas] = (), *, from_split: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.call = call
         #: For a backward pass: the replicas that it may meet, and whether it has begun at a split tensor.
         self.replicas, self.from_split = replicas, from_split
-        #: What has run whole in a backward pass.
+        #: The places where work has run whole in a backward pass, with its cost.
         self.whole: dict[report.Place, int] = {}
         #: The last call that is known to have draws which a checkpoint may repeat. It stays, because the nodes of a
         #: checkpoint inside another one are made during the backward pass, and so belong to no call.
         self._drawn: ModuleCall | None = None
 
     def current_call(self) -> ModuleCall | None:
-        """In a backward pass, that is the call which has made the running node."""
+        """Returns the module's call. In a backward pass, that is the call which has made the running node."""
         return self.call or next(
             filter(None, (calls.of_current_node(calls.recent(each)) for each in self.replicas)), None
         )
 
     def repeated_draws(self) -> tuple[dict[int, Lead], Replicas | None]:
-        """In a backward pass: the draws that a checkpoint may now repeat, and the replicas that have made them."""
+        """Returns the draws that a checkpoint may now repeat in a backward pass, and the replicas that made them."""
         found = (calls.of_current_node(calls.with_draws(each)) for each in self.replicas)
         self._drawn = call = next(filter(None, found), None) or self._drawn or self.call
         return ({}, None) if call is None else (call.draws, call.settings.replicas)
@@ -44,7 +44,10 @@ class SplitMode(dispatch.EagerMode):
 def note_whole(
     mode: SplitMode | None, reason: str, operands: Iterable[torch.Tensor], replicas: Replicas | None
 ) -> None:
-    """Masks and indices do not count. Nor does what a script does with results that it does not train on."""
+    """Notes that an operator has run on whole tensors, for `NotSplitWarning`.
+
+    Masks and indices do not count. Nor does what a script does with results that it does not train on.
+    """
     counted = [each for each in operands if each.is_floating_point() or each.is_complex()]
     if not (cost := report.WHOLE_COST * sum(each.numel() for each in counted)):
         return

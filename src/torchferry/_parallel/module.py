@@ -40,8 +40,8 @@ _PARALLEL: dict[int, ModuleSettings] = {}
 
 
 class Adoption:
-    #: Set by `torchferry run`. It is told of each outermost call of a module, with the function that makes that call.
-    #: It may make the module parallel, and returns the function to call.
+    #: `torchferry run` sets this function. It gets each outermost call of a module, with the function that makes that
+    #: call. It may make the module parallel, and returns the function to call.
     adopt: Callable[[nn.Module, Callable[..., Any]], Callable[..., Any]] | None = None
 
 
@@ -78,13 +78,14 @@ def parallel(
     else:
         register(module, functools.partial(beside, chosen), exact_random=exact_random)
         warming.prepare(replica.__name__)
-        if not was_installed:  # it does not know yet that it must not serve in a parallel call
+        # Code that was compiled earlier has no guard to keep it from being used in a parallel call.
+        if not was_installed:
             compiler.forget_compiled_code()
     return module
 
 
 def beside(chosen: Sequence[torch.device], own: torch.device) -> Devices | None:
-    """The caller stays on the module's device, and the replicas take the others."""
+    """Returns the devices of all processes. The caller stays on the module's, and the replicas take the others."""
     if own.type != chosen[0].type:
         return None
     others = list(chosen)
@@ -93,7 +94,7 @@ def beside(chosen: Sequence[torch.device], own: torch.device) -> Devices | None:
 
 
 def inner(module: nn.Module) -> nn.Module:
-    """An `nn.DataParallel` is a request to share out the module in it. So is a compiled module."""
+    """Returns the module inside an `nn.DataParallel` or a compiled module, which is the one to share out."""
     wrapped = module.module if isinstance(module, nn.DataParallel) else compiler.original(module)
     return module if wrapped is None else inner(wrapped)
 
@@ -116,7 +117,8 @@ def settings_of(module: nn.Module) -> ModuleSettings | None:
 
 def _forget(key: int) -> None:
     if (settings := _PARALLEL.pop(key, None)) is not None:
-        settings.replicas = None  # they remember its calls, and the cycle would keep them until a collection
+        # The replicas remember the module's calls. That cycle would keep their processes until a garbage collection.
+        settings.replicas = None
 
 
 @functools.cache
@@ -152,7 +154,10 @@ def _call_module(forward: Callable[..., Any], module: nn.Module, args: tuple[Any
 
 
 def _owner_of(name: str, parameter: nn.Parameter) -> nn.Module | None:
-    """For a graph that has gone through a module's call. Under `torchferry run`, a stand-in for that module is made."""
+    """Returns the parallel module that has this parameter of a compiled graph.
+
+    Under `torchferry run` every module is to be parallel, so a stand-in is made if none has it.
+    """
     modules = (module for settings in list(_PARALLEL.values()) if (module := settings.module()) is not None)
     owner = next((each for each in modules if any(own is parameter for own in each.parameters())), None)
     if owner is None and _context.process.state(Adoption).adopt is not None:
@@ -175,10 +180,8 @@ def _call(forward: Callable[..., Any], settings: ModuleSettings, args: tuple[Any
     plain.watch_extensions()
     call, began = ModuleCall(settings, args, kwargs), time.perf_counter()
     try:
-        with (
-            _sharing_cores(settings.processes_on_cpu),
-            torch.jit.optimized_execution(False),
-        ):  # its fusers take addresses
+        # TorchScript's optimizer fuses operators into kernels that take the tensors' addresses.
+        with _sharing_cores(settings.processes_on_cpu), torch.jit.optimized_execution(False):
             hooks.THIS_THREAD.is_in_call = True
             result = dispatch.call_under(SplitMode(call), forward, args, kwargs)
     finally:
@@ -243,12 +246,12 @@ def _backward(run: Callable[[], Any], roots: Sequence[Any], inputs: Sequence[Any
 
 
 def _in_this_thread(found: Sequence[replicas.Replicas]) -> contextlib.AbstractContextManager[Any]:
-    """Autograd would use a thread for each device. Ctrl-C cannot end a wait there, and it numbers its nodes anew."""
+    """Keeps a backward pass in this thread. In autograd's own, Ctrl-C ends no wait, and nodes are numbered anew."""
     return torch.autograd.set_multithreading_enabled(False) if found else contextlib.nullcontext()
 
 
 def _may_be_in_a_graph(found: replicas.Replicas) -> bool:
-    """A checkpoint may have dropped every split tensor, and must still repeat its draws."""
+    """Whether a backward pass may need these replicas. A checkpoint may hold no split tensor, yet repeat its draws."""
     is_split = any(type(each) is SplitStorage and each.layout is not None for each in found.numbered())
     return is_split or bool(calls.with_draws(found))
 

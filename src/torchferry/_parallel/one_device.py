@@ -18,7 +18,7 @@ from torchferry._compat import import_hooks
 from torchferry._data import to_device
 from torchferry._devices import accelerator
 
-#: These get the true count. They check device numbers against it, or are asked for several devices by name.
+#: These packages get the true count. They check device numbers against it, or are asked for several by name.
 _COUNT_TRULY = ("torch", "torchferry", "lightning", "lightning_fabric", "pytorch_lightning")
 #: Where Lightning decides what `devices="auto"` means.
 _LIGHTNING = [
@@ -43,7 +43,7 @@ def keep_data_parallel_on_one(is_parallel: Callable[[nn.Module], bool]) -> None:
 
 
 def keep_trainers_on_one(is_wanted: Callable[[], bool]) -> None:
-    """transformers multiplies the batch and the loss by `n_gpu`, since it expects a partial loss from each GPU."""
+    """Makes `n_gpu` at most 1. transformers multiplies the batch and the loss by it, as `nn.DataParallel` needs."""
 
     def patch(name: str) -> None:
         arguments = sys.modules[name].TrainingArguments
@@ -54,7 +54,7 @@ def keep_trainers_on_one(is_wanted: Callable[[], bool]) -> None:
 
 
 def show_one_device() -> None:
-    """For `torchferry run`. The other devices stay usable by their numbers, since the model may be on any of them."""
+    """Makes a script under `torchferry run` count one device. The others stay usable, as the model may be on any."""
     owner: Any
     for owner in (torch.accelerator, accelerator.module()):
         if hasattr(owner, "device_count"):

@@ -30,7 +30,8 @@ class ShareKind(enum.Enum):
 
 
 TERM, SAME, WORKSPACE, CALLERS = ShareKind
-#: For an operand, None is all of it. For a result, None is one that does not depend on the rows: the caller's serves.
+#: For an operand, None means that each process needs all of it. For a result, None means that it does not depend on the
+#: rows, so the caller's own result is returned.
 Share = Rows | ShareKind | None
 
 
@@ -38,17 +39,17 @@ class Recipe(NamedTuple):
     """Each process runs the operator once, on its share of each operand."""
 
     processes: int
-    #: For each of `Operation.tensors`.
+    #: The share of each of `Operation.tensors` that a process needs.
     wanted: list[Share]
-    #: For each result. A single share stands for all of them.
+    #: The share of each result that a process gets. A single share stands for all results.
     outputs: Sequence[Share] | Share
-    #: Arguments that are not as given.
+    #: The arguments that are replaced, by name, such as a size that differs by process.
     changes: Mapping[str, Any]
     through: Through | None = None
-    #: Where the kernel computes in a wider dtype than one device returns: that of the results, and that of the sums.
+    #: If the kernel computes in a wider dtype than one device returns, the dtypes of its results and of its sums.
     dtype: torch.dtype | None = None
     sum_dtype: torch.dtype | None = None
-    #: `Partial.precision`, where that is not the sums' dtype.
+    #: The sums' `Partial.precision`, if that is not their dtype.
     precision: torch.dtype | None = None
     #: The rows that a workspace belongs to.
     rows: Rows | None = None
@@ -65,11 +66,12 @@ class Steps(NamedTuple):
     function: Callable[..., Any]
 
 
-#: Returns None if the operator would need other processes' rows.
+#: A rule returns None if the operator would need other processes' rows.
 Rule = Callable[["Operation"], Recipe | Steps | None]
 AnyRule = TypeVar("AnyRule", bound=Rule)
 RULES: dict[str, Rule] = {}
-#: For the few rules that depend on more than forms: a function of the arguments by name, which is called every time.
+#: A few rules depend on more than forms. Each has a function here, which gets the arguments by name at every call, and
+#: whose result is part of the plan's key.
 CONTEXTS: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
 
@@ -81,11 +83,11 @@ def rule(names: str) -> Callable[[AnyRule], AnyRule]:
     return add
 
 
-#: They return views, though their schemas do not say so.
+#: These operators return views, though their schemas do not say so.
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift")
-#: They only change a tensor's shape and strides.
+#: These operators only change a tensor's shape and strides.
 _RESTRIDING = ("t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_")
-#: What autograd calls as it sets a `.grad`, or adds to one.
+#: Autograd calls these operators as it sets a `.grad`, or adds to one.
 _ACCUMULATING = ("detach", "clone", "copy_", "add", "add_")
 
 
@@ -103,7 +105,7 @@ class Operator:
         tags = getattr(call, "tags", ())
         if name.startswith("_foreach") and self.schema.written == ["self"]:
             self.call = functools.partial(_with_new_versions, call)
-        #: Only torch's own are known to the replicas, and only of those is it known what they read.
+        #: Only torch's own operators exist in the replicas, and only of those is it known what memory they read.
         self.is_builtin = "::" not in name
         self.is_view = self.is_builtin and (self.schema.viewed in (["self"], ["input"]) or name in _UNDECLARED_VIEWS)
         self.restrides, self.accumulates = name in _RESTRIDING, name in _ACCUMULATING
@@ -123,14 +125,14 @@ class Operator:
 
     @functools.cache  # noqa: B019
     def composite(self, device_type: str) -> Callable[..., Any] | None:
-        """The code that runs it by calling other operators, if this kind of device has no kernel for it."""
+        """Returns the code that runs it through other operators, if this kind of device has no kernel for it."""
         return dispatch.composite_kernel(self._overload, device_type) if self.is_composite else None
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         return self.schema.defaults | dict(zip(self.schema.arguments, args, strict=False)) | kwargs
 
     def tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each tensor among the arguments, with the name of its argument."""
+        """Yields each tensor among the arguments, with the name of its argument."""
         for name, value in (*zip(self.schema.arguments, args, strict=False), *kwargs.items()):
             for each in value if type(value) in (list, tuple) else (value,):
                 if isinstance(each, torch.Tensor):
@@ -138,7 +140,10 @@ class Operator:
 
 
 def _with_new_versions(call: Any, tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> None:
-    """These count on the operators that they call to tell autograd of the write, and below autograd none does."""
+    """Calls an in-place `_foreach` operator, and tells autograd of the writes.
+
+    Such an operator leaves that to the operators that it calls, and below autograd none of those does it.
+    """
     call(tensors, *args, **kwargs)
     torch.autograd.graph.increment_version(tensors)
 
@@ -171,7 +176,7 @@ class Operation:
         return self._lead is not None or any(type(each) in (Rows, Private) for each in self.placements)
 
     def lead(self) -> tuple[str, torch.Tensor, Rows]:
-        """Unless one was chosen, it is the operand that is written, or else the costliest to move."""
+        """Returns the operand that leads: the chosen one, else the written one, else the costliest to move."""
         if self._lead is not None:
             name, rows = self._lead
             if self[name].shape[rows.dim] != rows.size:
@@ -183,7 +188,7 @@ class Operation:
         return max(candidates, key=lambda c: (c[0] in written, c[1].is_floating_point(), c[1].numel()))
 
     def workspace(self) -> Rows | None:
-        """The rows of the forward pass that has made a workspace among the operands."""
+        """Returns the rows of the forward pass that has made a workspace among the operands, if there is one."""
         return next((each.rows for each in self.placements if type(each) is Private), None)
 
     def recipe(
@@ -194,7 +199,7 @@ class Operation:
         changes: Mapping[str, Any] = {},
         **more: Any,
     ) -> Recipe | None:
-        """`rows` says how many processes take part. None if an operand does not have the rows that are wanted of it."""
+        """Returns a recipe for the processes that `rows` names, or None if an operand lacks the `wanted` rows."""
         shares = [wanted(name, each) for name, each in self.tensors]
         for (_, each), share in zip(self.tensors, shares, strict=True):
             if isinstance(share, Rows) and not (0 <= share.dim < each.dim() and each.shape[share.dim] == share.size):
@@ -222,7 +227,7 @@ def local_sizes(shape: Sequence[int], rows: Rows) -> ByRank:
 
 
 def broadcast_to(rows: Rows, dims: int) -> Callable[[str, torch.Tensor], Share]:
-    """What is wanted of operands that are broadcast to a tensor with these rows and this many dimensions."""
+    """Returns a `wanted` function for operands that are broadcast to a tensor with these rows and dimensions."""
 
     def wanted(name: str, operand: torch.Tensor) -> Share:
         dim = rows.dim + operand.dim() - dims

@@ -46,7 +46,7 @@ class Geometry(NamedTuple):
         return (last + 1) * self.dtype.itemsize if all(self.shape) else 0
 
     def packed(self) -> Geometry:
-        """That of a copy without gaps or overlaps, in the same order. A broadcast dimension stays one."""
+        """Returns the geometry of a copy without gaps or overlaps, in the same order. Broadcast dimensions stay so."""
         stride, step = list(self.stride), 1
         for dim in _innermost_first(self.shape, self.stride):
             if stride[dim]:
@@ -60,7 +60,7 @@ class Geometry(NamedTuple):
         return any(size > 1 and step == 0 for size, step in zip(self.shape, self.stride, strict=True))
 
     def has_strides(self, stride: Sequence[int]) -> bool:
-        """The stride of a dimension of size 1 does not count, since it moves no element."""
+        """Compares the strides. That of a dimension of size 1 does not count, since it moves no element."""
         return all(size <= 1 or a == b for size, a, b in zip(self.shape, self.stride, stride, strict=True))
 
 
@@ -69,7 +69,7 @@ def _innermost_first(shape: Sequence[int], stride: Sequence[int]) -> list[int]:
 
 
 def view_of(memory: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    """A tensor over the storage of `memory`."""
+    """Returns a tensor with this geometry over the storage of `memory`."""
     shape, stride, offset, dtype = geometry
     if memory.dtype is dtype:
         return memory.as_strided(shape, stride, offset)
@@ -77,7 +77,7 @@ def view_of(memory: torch.Tensor, geometry: Geometry) -> torch.Tensor:
 
 
 def copy_as(tensor: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    """A copy with the given geometry, which is a packed one."""
+    """Returns a copy with the given geometry, which must be a packed one."""
     copy = tensor.new_empty_strided(geometry.shape, geometry.stride, dtype=geometry.dtype)
     if not geometry.is_broadcast():
         return copy.copy_(tensor)
@@ -87,7 +87,7 @@ def copy_as(tensor: torch.Tensor, geometry: Geometry) -> torch.Tensor:
 
 
 def bytes_of(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    """A view of a tensor's memory, from its first element on."""
+    """Returns a view of `count` bytes of a tensor's memory, from its first element on."""
     return view_of(tensor, Geometry.flat(count, offset=int(tensor.storage_offset()) * tensor.itemsize))
 
 
@@ -101,7 +101,7 @@ class Rows(NamedTuple):
 
     @staticmethod
     def even(dim: int, batch: int, processes: int, *, outer: int = 1, inner: int = 1) -> Rows:
-        """A batch shared as evenly as can be, each of whose rows takes `inner` positions."""
+        """Shares out a batch as evenly as can be. Each of its rows takes `inner` positions of the dimension."""
         shares = min(batch, processes)
         return Rows(dim, tuple((batch // shares + (at < batch % shares)) * inner for at in range(shares)), outer)
 
@@ -120,12 +120,12 @@ class Rows(NamedTuple):
         return [*shape[: self.dim], self.outer * self.counts[rank], *shape[self.dim + 1 :]]
 
     def within(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
-        """A view of a process's rows, in which `outer` is a dimension of its own."""
+        """Returns a view of a process's rows, in which `outer` is a dimension of its own."""
         batches = torch.unflatten(whole, self.dim, (self.outer, sum(self.counts)))
         return batches.narrow(self.dim + 1, sum(self.counts[:rank]), self.counts[rank])
 
     def cut(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
-        """A process's rows, without gaps. Some kernels take it for granted that what torch has saved has none."""
+        """Returns a process's rows without gaps. Some kernels assume that a tensor which torch has saved has none."""
         if self.dim == 0 and self.outer == 1 and whole.is_contiguous():
             return whole.narrow(0, sum(self.counts[:rank]), self.counts[rank])
         if not whole.stride(self.dim):
@@ -168,25 +168,28 @@ class Private(NamedTuple):
         return self.rows.processes
 
 
-#: How a storage is shared out, and how a tensor is.
+#: A `Layout` says how a storage is shared out, and a `Placement` how a tensor over it is.
 Layout = Chunks | Partial | Replicated | Private
 Placement = Rows | Partial | Replicated | Private
 
 
 def accumulating(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which sums of this one are kept until they are complete."""
+    """Returns the dtype in which sums of `dtype` are kept until they are complete."""
     is_inexact = dtype.is_floating_point or dtype.is_complex
     return torch.promote_types(dtype, torch.float32) if is_inexact else torch.int64
 
 
 def chunks_for(geometry: Geometry, rows: Rows) -> Chunks | None:
-    """How to cut the storage of a packed tensor. None if the tensor is broadcast along those rows."""
+    """Returns how to cut the storage of a packed tensor, or None if the tensor is broadcast along those rows."""
     step = geometry.stride[rows.dim] * geometry.dtype.itemsize
     return Chunks(tuple(count * step for count in rows.counts)) if step else None
 
 
 def rows_of(geometry: Geometry, chunks: Chunks) -> Rows | None:
-    """The dimension along which a view crosses the chunks. None if it takes only some rows, or mixes them."""
+    """Returns where a view's rows are, given its storage's `chunks`.
+
+    Returns None if it takes only some, or mixes them.
+    """
     shape, stride, offset, dtype = geometry
     if any(size % dtype.itemsize for size in chunks.sizes) or not all(shape):
         return None
@@ -201,7 +204,7 @@ def rows_of(geometry: Geometry, chunks: Chunks) -> Rows | None:
 
 
 def local_view(geometry: Geometry, chunks: Chunks | None, rank: int, rows: Rows | None) -> Geometry:
-    """The view of a process's part of the storage that corresponds to a view of the whole storage."""
+    """Returns the view of a process's part of the storage that corresponds to a view of the whole storage."""
     shape, stride, offset, dtype = geometry
     if rows is not None:
         shape = tuple(rows.local_shape(shape, rank))
@@ -213,7 +216,7 @@ def local_view(geometry: Geometry, chunks: Chunks | None, rank: int, rows: Rows 
 
 
 def whole_geometry(part: torch.Tensor, rows: Rows) -> Geometry:
-    """What a kernel would have made of all the rows, given what it has made of some: the same order, without gaps."""
+    """Returns the geometry that a kernel would give all the rows: that of this part's order, without gaps."""
     shape = [*part.shape[: rows.dim], rows.size, *part.shape[rows.dim + 1 :]]
     order = _innermost_first(part.shape, part.stride())
     if 0 in part.stride():

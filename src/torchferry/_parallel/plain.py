@@ -31,7 +31,7 @@ _HEADER_BYTES = 16 << 20
 
 
 class _Installed:
-    #: torch removes the kernel once this is dropped.
+    #: The registration of our kernel for assignments to `.data`. torch removes the kernel once this is dropped.
     library: object = None
     #: Whether the extensions that were loaded before have been looked for.
     has_looked = False
@@ -65,7 +65,7 @@ def _plain_buffer(module: nn.Module, name: str, buffer: object) -> Any:
 
 
 def _before_fork() -> None:
-    """A loader's worker may read features that the model has computed, and cannot ask the replicas for them."""
+    """Makes all split tensors on the CPU whole. A loader's worker may read one, and cannot ask the replicas."""
     replicas.LOCK.acquire()
     for found in replicas.running():
         for each in list(found.numbered()) if found.device.type == "cpu" else ():
@@ -107,12 +107,13 @@ def watch_extensions() -> None:
     candidates = gc.get_objects() if "torch.utils.cpp_extension" in sys.modules else list(sys.modules.values())
     modules = [each for each in candidates if type(each) is types.ModuleType]
     wrapped = {key: value for each in modules for key, value in _wrap_functions(each).items()}
-    for module in modules if wrapped else ():  # those that have imported a function by its name
+    # Other modules may have imported one of those functions by its name.
+    for module in modules if wrapped else ():
         vars(module).update({name: wrapped[id(value)] for name, value in vars(module).items() if id(value) in wrapped})
 
 
 def _wrap_functions(module: types.ModuleType) -> dict[int, Callable[..., Any]]:
-    """Returns each new function by the id of the old one."""
+    """Wraps the functions of a C++ extension. Returns each new function by the id of the old one."""
     names = vars(module)
     if not isinstance(file := names.get("__file__"), str) or not file.endswith(_NATIVE):
         return {}

@@ -38,7 +38,7 @@ class Move(NamedTuple):
 
 
 def plan_for(op: Operation, replicas: Replicas) -> Move | Steps | Compute | None:
-    """None if the operator must have whole tensors."""
+    """Works out how to run an operator. Returns None if it must have whole tensors."""
     written = op.operator.schema.written
     others = [at for at, (_, each) in enumerate(op.tensors) if _group_of(each) not in (None, replicas.number)]
     if others:
@@ -53,7 +53,7 @@ def plan_for(op: Operation, replicas: Replicas) -> Move | Steps | Compute | None
 
 
 def recipe_for(op: Operation, rule: Rule | None, replicas: Replicas) -> Recipe | Steps | None:
-    """A rule may stumble over arguments that torch would refuse. Whole tensors then give torch's own error."""
+    """Asks the rule. If that fails on arguments that torch would refuse, whole tensors then give torch's own error."""
     if rule is None or op.operator.composite(replicas.device.type) is not None:
         return None
     try:
@@ -64,7 +64,7 @@ def recipe_for(op: Operation, rule: Rule | None, replicas: Replicas) -> Recipe |
 
 
 def move_for(op: Operation, recipe: Recipe) -> Move | None:
-    """None if each process has what the recipe wants, or can be sent it."""
+    """Returns what has to be moved first, or None if each process has what the recipe wants, or can be sent it."""
     move = Move([], [], recipe.processes > 1)
     for at, (found, wanted) in enumerate(zip(op.placements, recipe.wanted, strict=True)):
         has_enough = isinstance(found, Replicated) and (wanted is TERM or found.processes >= recipe.processes)
@@ -163,12 +163,13 @@ class Compute:
         return bool(self._instruction[0])
 
     def run(self, replicas: Replicas, operands: list[Any], generator: protocol.SetGenerator | None = None) -> Any:
-        """This is the hot path, where a comprehension or another call would cost as much as a small kernel."""
+        """Runs the kernel in all processes. In this hot path, a comprehension would cost as much as a small kernel."""
         stored, instruction, program = operands.copy(), self._instruction.copy(), self._program
         for at in self._split:
             memory = operands[at]._ferry_storage
             stored[at], instruction[at + 2] = memory.local, memory.number
-        held = []  # until the instruction is queued, since a copy could otherwise be freed before that
+        # The copies are held until the instruction is queued, or the replicas could be told to free one before that.
+        held = []
         for at, needed in self._whole:
             held.append(copy := copies.current_copy(replicas, operands[at], needed))
             instruction[at + 2] = copy.number
@@ -233,7 +234,7 @@ class Compute:
         return result
 
     def define(self, replicas: Replicas, outputs: list[Output], forms: list[Form], work: int) -> None:
-        """For a long kernel whose results are known. The replicas begin it at once, and the first time too."""
+        """Declares the results of a long kernel, so that the replicas begin it at once, even the first time."""
         self._step, self._forms, self._work = self._step._replace(outputs=outputs), forms, work
         self._is_long = True
         self._announce(replicas)
@@ -244,7 +245,10 @@ class Compute:
         self._instruction[0] = number
 
     def _with_two_rows(self, operands: list[Any], replicas: Replicas) -> Any:
-        """A single row hides the order of its dimension from a kernel. So this asks one that has two rows of zeros."""
+        """Returns the kernel's result for two rows of zeros, if the caller has only one row, and otherwise None.
+
+        The strides of a result with a single row do not show where the batch's dimension lies among the others.
+        """
         step, pairs = self._step, list(zip(operands, self._recipe.wanted, strict=True))
         if not any(
             isinstance(share, Rows) and share.counts[0] == 1 and not each.is_contiguous() for each, share in pairs
@@ -274,7 +278,7 @@ class Compute:
         for position, (part, like, share) in enumerate(zip(results, samples, shares, strict=False)):
             if share is None or not isinstance(part, torch.Tensor):
                 continue
-            # A kernel returns one of these in place of a result that it has not computed.
+            # A kernel returns such a placeholder in place of a result that it has not computed.
             is_placeholder = part.shape == (0,) or (position > 0 and not part.dim() and isinstance(share, Rows))
             if is_placeholder and part is not result and share is not WORKSPACE:
                 continue
@@ -317,7 +321,7 @@ def _whole_of(part: torch.Tensor, share: Share, recipe: Recipe) -> tuple[Geometr
 
 
 def _arguments(op: Operation, recipe: Recipe) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments as they are to be, with a slot in place of each tensor."""
+    """Returns the arguments with the recipe's changes, and with a slot in place of each tensor."""
     positions = iter(range(len(op.tensors)))
 
     def slotted(value: Any) -> Any:

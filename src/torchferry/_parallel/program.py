@@ -46,7 +46,7 @@ class Operand(NamedTuple):
     geometry: Geometry
     #: How the stored tensor is shared out. None if each process has all of it.
     layout: Layout | None
-    #: What the operator needs of it. None means all.
+    #: The share of the tensor that the operator needs. None means all of it.
     wanted: Placement | None
     #: Whether the stored tensor has the right geometry already.
     is_base: bool = False
@@ -60,7 +60,7 @@ class Operand(NamedTuple):
     def reader(self, rank: int, device: torch.device) -> Callable[[Any], torch.Tensor] | None:
         geometry, layout, wanted, is_base, is_retyped = self
         if isinstance(wanted, Partial) and not isinstance(layout, Partial) and rank > 0:
-            # A whole tensor in a sum is the caller's term alone.
+            # A whole tensor that is added to a partial sum must count once, so the replicas add zeros.
             return lambda _: torch.zeros(geometry.shape, dtype=geometry.dtype, device=device)
         rows = wanted if isinstance(wanted, Rows) else None
         if rows is not None and not isinstance(layout, Chunks):
@@ -82,7 +82,7 @@ class Output(NamedTuple):
     layout: Layout
 
     def stored(self, rank: int) -> Geometry | None:
-        """The geometry that a process must store it with, for views to find their elements. None for a workspace."""
+        """Returns the geometry that a process must store it with, or None for a workspace, which has no views."""
         if isinstance(self.layout, Chunks):
             rows = placement.rows_of(self.geometry, self.layout)
             return placement.local_view(self.geometry, self.layout, rank, rows)
@@ -126,7 +126,7 @@ class Program:
             self._kwargs["device"] = device
         readers = [each.reader(rank, device) for each in step.operands]
         self._readers = [(at, read) for at, read in enumerate(readers) if read is not None]
-        #: Where the operands are the first arguments, as they mostly are: those that follow them.
+        #: The arguments after the operands, if the operands come first, as they mostly do. Otherwise it is None.
         self._rest: list[Any] | None = self._args[len(readers) :]
         if any(type(each) is not OperandSlot for each in self._args[: len(readers)]) or len(self._args) < len(readers):
             self._rest = None
@@ -138,7 +138,7 @@ class Program:
         self.stride: tuple[int, ...] | None = None
 
     def run(self, stored: list[Any]) -> Any:
-        """Returns what the kernel does. It uses up the list."""
+        """Runs the kernel and returns its result. It overwrites the elements of `stored`."""
         for at, read in self._readers:
             stored[at] = read(stored[at])
         if self._rest is not None:
@@ -147,7 +147,7 @@ class Program:
         return self._kernel(*args, **{name: _filled(each, stored) for name, each in self._kwargs.items()})
 
     def to_store(self, result: Any) -> list[torch.Tensor]:
-        """A kernel may choose other strides for another number of rows. Such a result is copied."""
+        """Returns the results to store. One is copied if the kernel chose other strides for this number of rows."""
         parts = []
         for position, geometry in self._outputs:
             part = result[position] if type(result) in (tuple, list) else result

@@ -44,7 +44,7 @@ class SetGenerator(NamedTuple):
 
 
 class Put(NamedTuple):
-    """A tensor that no collective can carry, since it is empty or is on the host, beside operands on a device."""
+    """Carries a tensor that no collective can: an empty one, or one on the host beside operands on a device."""
 
     number: int
     data: bytes
@@ -103,7 +103,7 @@ class Rewind(NamedTuple):
 
 
 class Forgive(NamedTuple):
-    """The caller has raised an error itself. Those of the replicas so far would only fail the next step too."""
+    """Has the replicas forget their errors. The caller has raised its own, and theirs would fail the next step too."""
 
 
 class Confirm(NamedTuple):
@@ -117,7 +117,7 @@ class Confirmation(NamedTuple):
     """A replica has followed all instructions up to the `Confirm` with this serial."""
 
     serial: int
-    #: The first error since the last status.
+    #: The first error since the last `Confirmation`.
     error: CapturedError | None
     #: Of the tensors that were asked about, those that an error has kept it from computing.
     failed: dict[int, CapturedError]

@@ -34,7 +34,7 @@ class Draw(enum.Enum):
     WHOLE = "the caller draws, on whole tensors"
 
 
-#: These draw a fixed amount for each element. Those of the first kind read no element of their first argument.
+#: These operators draw a fixed amount for each element. The `_FILLING` ones read no element of their first argument.
 _FILLING = ("bernoulli_", "normal_", "uniform_", "exponential_", "random_", "rand_like", "randn_like", "randint_like")
 _READING = ("bernoulli", "normal", "native_dropout", "multinomial")
 
@@ -62,7 +62,7 @@ def _digest(state: bytes) -> int:
 
 
 def prepare(draw: Draw, lead: Lead, call: ModuleCall | None, replicas: Replicas) -> protocol.SetGenerator | None:
-    """What the replicas need for a draw that the caller is about to make."""
+    """Returns the instruction that the replicas need for a draw that the caller is about to make."""
     if draw is Draw.NOTHING:
         return None
     state = rng.device_state(replicas.device)
@@ -75,7 +75,7 @@ def prepare(draw: Draw, lead: Lead, call: ModuleCall | None, replicas: Replicas)
 
 
 def repeated(draws: dict[int, Lead], given: dict[str, Any], replicas: Replicas) -> Lead | None:
-    """How the draw that is about to be made was split the first time, if it is one of these."""
+    """Returns how the coming draw was split the first time, if it repeats one of these `draws`."""
     if draws_nothing(given) or given.get("generator") is not None:
         return None
     lead = draws.get(_digest(rng.device_state(replicas.device)))

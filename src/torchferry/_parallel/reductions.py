@@ -90,7 +90,7 @@ def _loss(op: Operation) -> Recipe | None:
 
 @rule(" ".join(f"{name}_backward" for name in _LOSSES))
 def _loss_backward(op: Operation) -> Recipe | None:
-    """For a mean, the kernel divides by this process's number of elements."""
+    """For a mean, the kernel divides by this process's number of elements, so its result is scaled to all of them."""
     recipe = rules.pointwise(op)
     return op.widened(recipe, _shares(op.lead()[2])) if op["reduction"] == _MEAN else recipe
 
@@ -107,7 +107,7 @@ def _nll_loss(op: Operation) -> Recipe | Steps | None:
 
 
 def _reduced_nll_loss(run: Run, self: Any, target: Any, weight: Any, reduction: int, ignore_index: int) -> Any:
-    """The mean is over the targets that count, of which a process with more padding has fewer."""
+    """Divides after adding up. The mean is over the targets that count, and a process with more padding has fewer."""
     terms = run(kernels.loss_terms, self, target, weight, ignore_index)
     return run(kernels.loss_of_terms, terms, reduction == _MEAN, self.dtype)
 
@@ -142,7 +142,8 @@ def _batch_norm_in_training(has_reserve: bool, processes: int, run: Run, **given
     table = run(kernels.moments, input, [0, *range(2, input.dim())], processes, 0)
     *results, exact = run(kernels.normalized, input, table, weight, bias, eps, dtype)
     if running_mean is not None:
-        # The caller's own copy serves, without a wait. A replica that has failed has counted no rows.
+        # The caller reads its own copy of the statistics, which needs no wait. A replica that has failed has added no
+        # rows to them.
         mean, variance = exact._ferry_storage.local if tensor.is_split(exact) else exact
         count = input.numel() // input.shape[1]
         for running, now in (running_mean, mean), (running_var, variance * (count / (count - 1))):
@@ -185,7 +186,7 @@ def _part_of_batch_norm(op: Operation) -> Recipe | None:
 
 
 def without_rows(op: Operation) -> Recipe | None:
-    """For an operator whose split operands are all partial sums, or the same in every process."""
+    """The rule of an operator whose split operands are all partial sums, or the same in every process."""
     return _linear(op) or _in_every_process(op) or _in_the_caller(op)
 
 
@@ -235,7 +236,7 @@ def _linear(op: Operation) -> Recipe | None:
 
 
 def _in_every_process(op: Operation) -> Recipe | None:
-    """Arithmetic on a loss or a mean goes on without a wait. A large whole operand is not worth sending for that."""
+    """Has every process do arithmetic on a loss or a mean, which needs no wait. It declines a large whole operand."""
     is_small = all(how or each.numel() <= 1 for (_, each), how in zip(op.tensors, op.placements, strict=True))
     is_pointwise = op.operator.rule is rules.pointwise and not op.operator.draws and not op.name.endswith("_like")
     if not (op.name in ("kernels.loss_of_terms", "kernels.spread") or (is_pointwise and is_small)):
@@ -247,7 +248,7 @@ def _in_every_process(op: Operation) -> Recipe | None:
 
 
 def _in_the_caller(op: Operation) -> Recipe | None:
-    """For the gradient of what depends on weights alone, such as a table of positions. Whole tensors need a wait.
+    """Has only the caller run an operator, as for the gradient of a table of positions. Whole tensors need a wait.
 
     The replicas compute nothing. They only keep track of whether a term has failed.
     """

@@ -48,7 +48,7 @@ class ReplicaRole(Role):
     rank: int
     size: int
     device: str
-    #: The variables that show it that device, where the caller's do not.
+    #: The environment variables that make that device visible to the replica, where the caller's do not.
     variables: dict[str, str]
     rendezvous: Rendezvous
     threads: int
@@ -210,7 +210,8 @@ class _Replica:
         self._values.arriving.update(dict.fromkeys(numbers, _Arrival(work, data, numbers, sizes)))
 
     def _broadcast(self, numbers: list[int], sizes: list[int], dtype: torch.dtype) -> None:
-        self._free(numbers)  # first, so that their memory can serve for the new values
+        # The old values are freed first, so that their memory can serve for the new ones.
+        self._free(numbers)
         data = torch.empty(sum(sizes), dtype=dtype, device=self._device)
         self._expect(self._group.broadcast(data), data, numbers, sizes)
 
@@ -245,7 +246,7 @@ class _Replica:
 
 
 def rows_to_send(stored: torch.Tensor | None, view: Operand, group: AnyGroup) -> torch.Tensor:
-    """A process's bytes for a `Gather`, padded to the largest part. Without a tensor they are only padding."""
+    """Returns a process's bytes for a `Gather`, padded to the largest part. Without a tensor they are only padding."""
     packed, rows = view.geometry.packed(), view.wanted
     assert isinstance(rows, Rows)
     chunks = placement.chunks_for(packed, rows)

@@ -62,7 +62,10 @@ class Devices(NamedTuple):
 
 
 class _Processes:
-    """What has to be closed. It is apart from `Replicas`, so that it can be once nothing refers to those."""
+    """The processes and all else that has to be closed.
+
+    They are kept apart from `Replicas`, so that a finalizer can close them once nothing refers to that object.
+    """
 
     def __init__(self) -> None:
         self.pid, self.workers = os.getpid(), list[Worker]()
@@ -76,7 +79,10 @@ class _Processes:
         return self.workers.index(worker) + 1
 
     def abort_after_a_death(self, group: Group) -> None:
-        """Runs in a thread. NCCL's kernels would wait for ever, and with them any of the script's own waits."""
+        """Runs in a thread, and aborts the group once a replica dies.
+
+        NCCL's kernels, and the script, would wait for ever.
+        """
         with self._aborting:
             multiprocessing.connection.wait([worker.sentinel for worker in self.workers])
             group.abort()
@@ -100,7 +106,7 @@ class _Processes:
 
 
 class Replicas:
-    """All modules on the same devices share one. Its processes end when no module and no split tensor needs them."""
+    """The replicas on some devices, for all modules there. They end when no module and no split tensor needs them."""
 
     _numbers_of_groups = itertools.count()
 
@@ -117,8 +123,8 @@ class Replicas:
         #: A measure of the work that has been shared out, in elements read and written.
         self.work = self._work_sent = 0
         self._next_number, self._serials = 0, itertools.count()
-        #: What has a number, and those of them that have since been dropped. The callback is native code, because
-        #: Python prints and ignores a Ctrl-C that comes during a callback of its own.
+        #: The objects that have a number, and those of them that have since been dropped. The weak references' callback
+        #: is native code, because Python prints and ignores a Ctrl-C that comes during a callback written in Python.
         self._numbered: dict[weakref.ref[Any], int] = {}
         self._dropped: list[weakref.ref[Any]] = []
         self._flags: dict[str, object] = {}
@@ -161,7 +167,8 @@ class Replicas:
             else:
                 joined.set_result(group)
 
-        # In a thread, because nothing interrupts it, and it would wait without end for a replica that has just died.
+        # The group is joined in a thread, because nothing interrupts that call, and it would wait without end for a
+        # replica that has just died.
         joined: concurrent.futures.Future[AnyGroup] = concurrent.futures.Future()
         with fork_safety.unused_in_forks(processes.resources):
             _context.start_hidden_thread(join)
@@ -176,7 +183,7 @@ class Replicas:
         return group
 
     def state(self, kind: type[T]) -> T:
-        """What another file keeps for as long as these replicas live. It declares that as a class."""
+        """Returns the one instance of `kind`, in which another file keeps state for as long as these replicas live."""
         state: T = self._states[kind] if kind in self._states else self._states.setdefault(kind, kind())
         return state
 
@@ -188,19 +195,20 @@ class Replicas:
         return self.fate is None and self._processes.pid == os.getpid()
 
     def number_for(self, owner: object) -> int:
-        """A new number. The replicas free what they keep under it once `owner` has gone."""
+        """Returns a new number. The replicas free what they keep under it once `owner` has gone."""
         self._next_number = number = self._next_number + 1
         self._numbered[weakref.ref(owner, self._dropped.append)] = number
         return number
 
     def numbered(self) -> Iterator[Any]:
-        """The owners that still exist, the newest first."""
+        """Yields the owners of numbers that still exist, the newest first."""
         return (owner for ref in reversed(list(self._numbered)) if (owner := ref()) is not None)
 
     def follow_flags(self) -> None:
         """Has the replicas take on torch's settings as they are now."""
         found = flags.capture(of_compiler=False)
-        del found["get_default_dtype"], found["get_num_threads"]  # a step has the first, and a replica its own second
+        # Each step carries its own default dtype, and each replica has its own number of threads.
+        del found["get_default_dtype"], found["get_num_threads"]
         if found != self._flags:
             self.queue.append(protocol.SetFlags(found))
             self._flags = found
@@ -211,7 +219,7 @@ class Replicas:
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        """A broken connection and a failed collective are only signs of a death, which is raised in their place."""
+        """Raises a replica's death in place of the broken connection or the failed collective that it has caused."""
         try:
             yield
         except (OSError, RuntimeError):
@@ -252,14 +260,15 @@ class Replicas:
         batch, freed, dropped = [*self.queue, *last], self.freed, self._dropped
         self.queue, self.freed, self._work_sent = [], [], self.work
         freed += [self._numbered.pop(dropped.pop()) for _ in range(len(dropped))]
-        if freed:  # last, since the instructions may still name them
+        # This comes last, since the other instructions may still name those numbers.
+        if freed:
             batch.append(protocol.Free(freed))
         data = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
         for worker in self._processes.workers:
             worker.connection.send_bytes(data)
 
     def _atomically(self, function: Callable[[], T]) -> T:
-        """For what must not stop halfway. If an error stops it all the same, the replicas are given up."""
+        """Calls a function with Ctrl-C put off. If an error stops it halfway, the replicas are given up."""
         self.check()
         with interrupts.Postponed():
             try:
@@ -272,7 +281,7 @@ class Replicas:
                     self._give_up(f"a {type(error).__name__} left them out of step with this process.")
 
     def wait(self, work: Any) -> None:
-        """Until this process's later operators can use what a collective has written."""
+        """Waits until this process's later operators can use what a collective has written."""
         self.check()
         with self._watching():
             self.group.wait(work, self.check_alive)
@@ -292,7 +301,10 @@ class Replicas:
         return new, {n: _rebuilt(error, rank) for rank, status in answers for n, error in status.failed.items()}
 
     def synchronize(self) -> None:
-        """Waits for the device. An aborted collective leaves rubbish and raises nothing, which only then shows."""
+        """Waits for the device, and raises if a replica has died.
+
+        An aborted collective leaves wrong values silently.
+        """
         if self.group.is_native:
             with self._watching():
                 accelerator.synchronize(self.device)
@@ -354,14 +366,14 @@ def running() -> list[Replicas]:
 
 
 def raise_if_aborted() -> None:
-    """A device may report an aborted collective through any later operator. The cause is then a replica's death."""
+    """Raises a replica's death, which may be the cause of an error that a device has reported in any later operator."""
     for each in running():
         if each.group.is_native:
             each.check_alive()
 
 
 def on(devices: Devices) -> Replicas:
-    """The replicas on these devices, which are started if need be."""
+    """Returns the replicas on these devices, which are started if need be."""
     known = _context.process.state(_Running)
     if (found := known.get(devices)) is None or not found.is_usable:
         known[devices] = found = Replicas(devices)

@@ -34,7 +34,7 @@ class Place(NamedTuple):
 
     @staticmethod
     def here(reason: str) -> Place:
-        """The innermost line of the user's code, unless a library's `forward` is further in."""
+        """Returns the innermost line of the user's code, unless a library's `forward` is further in."""
         frame: FrameType | None = sys._getframe(1)
         chosen = None
         while frame is not None:
@@ -62,7 +62,7 @@ class SplitReport:
     #: The calls that have shared out any work, and the time that they and their backward passes have taken.
     calls: int = 0
     seconds: float = 0.0
-    #: Why parts of it have run whole.
+    #: The reasons why parts of the module have run whole, as an ordered set.
     reasons: dict[Place | str, None] = dataclasses.field(default_factory=dict)
     #: Whether a fused kernel has drawn its dropout, which is then not one device's.
     has_fused_dropout: bool = False

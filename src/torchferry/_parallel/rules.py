@@ -27,7 +27,7 @@ from torchferry._parallel.program import ByRank
 
 
 def dims_in(value: int | Iterable[int] | None, count: int) -> set[int]:
-    """None and an empty list mean all."""
+    """Returns the dimensions that a `dim` argument names, counted from 0. None and an empty list mean all."""
     dims = [value] if isinstance(value, int) else list(value or range(count))
     return {dim % count for dim in dims}
 
@@ -43,8 +43,9 @@ def dims_in(value: int | Iterable[int] | None, count: int) -> set[int]:
     prims::fma
 """)
 def pointwise(op: Operation) -> Recipe | None:
-    """Also for every operator that torch tags as pointwise."""
-    if op.name == "clone" and (of_workspace := op.workspace()):  # a backward kernel overwrites it, so torch makes one
+    """The rule of these operators, and of every other that torch tags as pointwise."""
+    # torch clones a workspace, since the backward kernel overwrites it. Each process clones its own.
+    if op.name == "clone" and (of_workspace := op.workspace()):
         return op.recipe(of_workspace, lambda *_: WORKSPACE, WORKSPACE)
     _, lead, rows = op.lead()
     result = rows.at(rows.dim + max(each.dim() for _, each in op.tensors) - lead.dim())
@@ -53,14 +54,14 @@ def pointwise(op: Operation) -> Recipe | None:
 
 @rule("log_sigmoid_forward log_sigmoid_backward")
 def _log_sigmoid(op: Operation) -> Recipe | None:
-    """The buffer that one passes to the other is like the input on the CPU, and empty on a GPU."""
+    """The buffer that the forward kernel passes to the backward one has rows on the CPU, and is empty on a GPU."""
     rows = op.lead()[2]
     return op.recipe(rows, lambda _, each: rows if each.numel() else None, rows)
 
 
 @rule("new_empty new_zeros new_ones new_full new_empty_strided")
 def _new(op: Operation) -> Recipe | None:
-    """A constant can have any placement. One with the batch's size is likely to be filled with rows."""
+    """Splits a new tensor that has the batch's size, since it is likely to be filled with rows. Any choice is right."""
     rows = op.lead()[2]
     if list((size := op["size"])[rows.dim : rows.dim + 1]) != [rows.size]:
         return None
@@ -85,7 +86,7 @@ def _new(op: Operation) -> Recipe | None:
     linalg_vector_norm _fft_r2c _fft_c2c _fft_c2r slice_scatter prims::rev
 """)
 def along(op: Operation) -> Recipe | None:
-    """For an operator with a `dim`, which its result lacks if it also has a `keepdim` that is false."""
+    """The rule of an operator that works along a `dim` other than the rows. A false `keepdim` drops that dimension."""
     _, lead, rows = op.lead()
     dims = dims_in(op["dims"] or op["dim"], lead.dim())
     if rows.dim in dims or any(each.dim() != lead.dim() for _, each in op.tensors if not _is_skipped(op, each)):

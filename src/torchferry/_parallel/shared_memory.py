@@ -59,7 +59,7 @@ class SharedMemoryGroup:
         return _HEADER + self.used - nbytes
 
     def can_rewind(self) -> bool:
-        """In the caller, once the replicas have caught up: whether all that is in the file has been read."""
+        """Whether all that is in the file has been read. Only the caller asks, once the replicas have caught up."""
         return self.used > 0 and not self._unread
 
     def rewind(self) -> None:
@@ -106,7 +106,7 @@ class SharedMemoryGroup:
             return None
 
         def add_up() -> None:
-            """In the order of the ranks, so that every process rounds alike."""
+            """Adds the terms in the order of the ranks, so that every process rounds alike."""
             if self.rank:
                 self._read(terms, at)
             length = _PIECE // terms.itemsize

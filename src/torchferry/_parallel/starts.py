@@ -45,7 +45,7 @@ def is_weight(value: object) -> bool:
 
 
 def _factor_of(call: ModuleCall, name: str, dim: int, size: int) -> Start | None:
-    """For a dimension whose outermost factor may be the batch."""
+    """Chooses the start for a dimension whose outermost factor may be the batch."""
     batch = next((each for each in call.batches if each and size % each == 0), None)
     return None if batch is None else Start(name, dim, batch, inner=size // batch)
 
@@ -58,19 +58,19 @@ def _batch_dim(call: ModuleCall, sizes: Sequence[int]) -> int | None:
 
 
 def _among(call: ModuleCall, name: str, dim: int, sizes: Sequence[int]) -> Start | None:
-    """For a dimension that has been flattened from these sizes."""
+    """Chooses the start for a dimension that has been flattened from these sizes."""
     at = _batch_dim(call, sizes)
     return None if at is None else Start(name, dim, sizes[at], math.prod(sizes[:at]), math.prod(sizes[at + 1 :]))
 
 
 def _own_dim(call: ModuleCall, name: str, shape: Sequence[int]) -> Start | None:
-    """For an operand that may have the batch as one of its first two dimensions."""
+    """Chooses the start for an operand that may have the batch as one of its first two dimensions."""
     dim = _batch_dim(call, shape[:2]) if call.batches else 0
     return None if dim is None or not shape or shape[dim] < 2 else Start(name, dim, shape[dim])
 
 
 def likely(call: ModuleCall, shape: Sequence[int]) -> Start | None:
-    """For a tensor of which only the shape is known."""
+    """Chooses the start for a tensor of which only the shape is known."""
     start = _own_dim(call, "", shape) or (_factor_of(call, "", 0, shape[0]) if shape else None)
     return start if start and start.batch > 1 else None
 
@@ -104,7 +104,7 @@ def _batched_product(name: str) -> Starter:
 
 
 def _on_batch(*names: str, needs_weights: bool = True) -> Starter:
-    """For an operand that has the batch as a dimension of its own."""
+    """Returns a starter for an operand that has the batch as a dimension of its own."""
 
     def start(call: ModuleCall, given: dict[str, Any]) -> Start | None:
         if needs_weights and not any(map(is_weight, given.values())):
@@ -118,7 +118,7 @@ def _on_batch(*names: str, needs_weights: bool = True) -> Starter:
 
 
 def _always(name: str, dim: int = 0) -> Starter:
-    """For a kernel that says itself which dimension is the batch."""
+    """Returns a starter for a kernel that says itself which dimension is the batch."""
 
     def start(call: ModuleCall, given: dict[str, Any]) -> Start | None:
         operand = given[name]
@@ -157,7 +157,7 @@ _STARTERS: dict[str, Starter] = {
 _BY_BATCH = {"bmm": ("self", 0), "baddbmm": ("batch1", 0), "mkldnn_rnn_layer": ("input", 1)}
 _BY_BATCH |= dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), ("hx", 1))
 _BY_BATCH |= dict.fromkeys(layers.ATTENTION_KERNELS, ("query", 0))
-#: These start nothing, but `note` has a use for them.
+#: These operators start no split, but `note` takes hints from them.
 NOTED = ("view", "_unsafe_view", "_to_copy")
 
 
@@ -168,7 +168,7 @@ def may_start(operator: Operator) -> bool:
 
 
 def note(operator: Operator, call: ModuleCall, source: torch.Tensor, result: torch.Tensor) -> None:
-    """A linear layer flattens its input and autocast casts its weight, before the product that could start a split."""
+    """Notes how an input was flattened or a weight was cast. Both happen before the product that may start a split."""
     if operator.name != "_to_copy":
         call.flattened = source.shape
     elif type(source) is torch.nn.Parameter:
@@ -178,7 +178,7 @@ def note(operator: Operator, call: ModuleCall, source: torch.Tensor, result: tor
 def choose(
     operator: Operator, call: ModuleCall, args: Any, kwargs: dict[str, Any], *, is_restarting: bool
 ) -> Start | None:
-    """`is_restarting` says that the operands were split, along a dimension that this operator needs all of."""
+    """Chooses where a split begins. With `is_restarting`, this operator has just needed all rows of an earlier one."""
     if (starter := _STARTERS.get(operator.name)) is None:
         return None
     given = operator.named(args, kwargs)
@@ -194,14 +194,14 @@ def choose(
 
 
 def after_a_sum(operator: Operator, call: ModuleCall, args: Any) -> Start | None:
-    """The backward pass of a mean expands one number to the batch's shape, and would fill all rows in the caller."""
+    """Starts a split where a mean's backward pass expands one number, or the caller would fill in all the rows."""
     if operator.name not in ("div", "mul") or not torch.is_tensor(args[0]) or any(args[0].stride()):
         return None
     return _own_dim(call, "self", args[0].shape)
 
 
 def unsplit(operator: Operator, call: ModuleCall, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The operands of an operator that has no rule, if it is a layer that applies weights to a batch."""
+    """Returns the operands of an operator that has no rule, if it is a layer that applies weights to a batch."""
     operands = [each for _, each in operator.tensors(args, kwargs) if not each.is_nested]
     if autograd.is_in_backward() or not any(map(is_weight, operands)):
         return []

@@ -30,13 +30,13 @@ class Lost(NamedTuple):
 class SplitStorage:
     __slots__ = ("__weakref__", "form", "layout", "local", "number", "replicas")
 
-    #: The caller's part. Once the storage is whole, all of it.
+    #: The caller's part of the memory. Once the storage is whole, this is all of it.
     local: torch.Tensor
 
     def __init__(self, replicas: Replicas, form: Form) -> None:
-        #: None once it is whole.
+        #: How the storage is shared out. It is None once the storage is whole.
         self.layout: Layout | Sum | Lost | None = form.layout
-        #: That of the tensor which covers it.
+        #: The form of the tensor that covers the storage.
         self.form = form
         self.replicas, self.number = replicas, replicas.number_for(self)
 
@@ -49,19 +49,20 @@ class SplitStorage:
 
 
 def _confirm(storages: Sequence[SplitStorage]) -> BaseException | None:
-    """Marks those that are lost. Returns the replicas' first new error, which may be about any other tensor."""
+    """Waits for the replicas, and marks the lost storages. Returns their first new error, about whichever tensor."""
     error, failed = storages[0].replicas.confirm([each.number for each in storages])
     for each in storages:
         if each.number in failed:
             failures.add_note(failed[each.number], "This tensor is lost, since that error left some of it uncomputed.")
-            # Its frames would keep the model, in a cycle through `.grad` that the garbage collector cannot see.
+            # The traceback's frames would keep the model, in a cycle through `.grad` that the garbage collector cannot
+            # see.
             each.layout = Lost(failed[each.number].with_traceback(None))
     return error
 
 
 @dispatch.on_kernels
 def gather(storage: SplitStorage, view: Form) -> torch.Tensor:
-    """A whole copy of a view that has rows. The storage stays split."""
+    """Returns a whole copy of a view that has rows. The storage stays split."""
     replicas, packed = storage.replicas, view.geometry.packed()
     assert isinstance(view.placement, Rows)
     chunks = placement.chunks_for(packed, view.placement)
@@ -119,7 +120,7 @@ def _finish_replicating(pending: Sum) -> None:
 
 @dispatch.on_kernels
 def finish_sums(storages: Sequence[SplitStorage]) -> None:
-    """Makes those whole that are being added up, or that the caller has all of, with one wait for the device."""
+    """Makes the storages whole that are being added up, or that the caller has all of, with one wait for the device."""
     error = None
     for each in storages:
         if isinstance(each.layout, Sum) and each.layout.to_all:
@@ -158,7 +159,7 @@ def add_up(storage: SplitStorage, *, to_all: bool) -> None:
 
 
 def replace_if_lost(storage: SplitStorage, view: Form) -> None:
-    """Before a view is overwritten. If that covers the storage, nothing is lost any more, as with a zeroed `.grad`."""
+    """Gives a lost storage new memory if `view`, which is about to be overwritten, covers it, as in `grad.zero_()`."""
     if storage.is_lost() and view.geometry.is_packed() and view.geometry.nbytes == view.nbytes:
         storage.become_whole(torch.empty(view.nbytes, dtype=torch.uint8, device=view.device))
 

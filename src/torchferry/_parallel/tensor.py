@@ -45,7 +45,7 @@ class SplitTensor(torch.Tensor):
 
     @data.setter
     def data(self, new: Any) -> None:
-        """Between two split tensors of one dtype, neither has to be whole for this."""
+        """Assigns the data. Between two split tensors of one dtype, neither has to be whole for that."""
         with LOCK:
             if type(new) is SplitTensor and is_split(new) and (new.dtype, new.device) == (self.dtype, self.device):
                 point_at(self, new._ferry_storage, new._ferry_form)
@@ -107,7 +107,10 @@ def _on_memory(name: str) -> Callable[..., Any]:
 
 
 def _on_one_number(name: str) -> Callable[..., Any]:
-    """`torch.tensor([loss])` asks for the number with subclasses switched off, so no operator would get here."""
+    """Wraps a method such as `__float__`.
+
+    `torch.tensor([loss])` calls it with subclasses off, bypassing `dispatcher`.
+    """
 
     def method(self: SplitTensor) -> Any:
         if self.numel() == 1:
@@ -118,7 +121,7 @@ def _on_one_number(name: str) -> Callable[..., Any]:
 
 
 def _in_python(name: str) -> Callable[..., Any]:
-    """These call a function for each element, and torch refuses them to subclasses."""
+    """Wraps a method such as `apply_`, which calls a function for each element. torch refuses it to subclasses."""
 
     def method(self: SplitTensor, *args: Any) -> Any:
         getattr(_stand_in(self), name)(*(_stand_in(each) if type(each) is SplitTensor else each for each in args))
@@ -128,7 +131,7 @@ def _in_python(name: str) -> Callable[..., Any]:
 
 
 def _restriding(name: str) -> Callable[..., Any]:
-    """For a method such as `squeeze_`.
+    """Wraps a method such as `squeeze_`, which changes a tensor's shape in place.
 
     After a write to a subclass's view, autograd finds the view again by repeating the operators that made it. It knows
     nothing of those that were done in place, to the view or to its base, and would give a wrong gradient. So the
@@ -205,7 +208,7 @@ def placement_of(tensor: torch.Tensor) -> placement.Placement | None:
 
 @dispatch.on_kernels
 def point_at(tensor: SplitTensor, memory: SplitStorage, form: Form) -> None:
-    """Makes it another view, or a view of another storage, as `t_()` and `.data =` do."""
+    """Makes the wrapper another view, or a view of another storage, as `t_()` and `.data =` do."""
     with dispatch.inference_mode(tensor.is_inference()):
         source = wrap(memory, form)
     try:
@@ -216,7 +219,7 @@ def point_at(tensor: SplitTensor, memory: SplitStorage, form: Form) -> None:
 
 @dispatch.on_kernels
 def make_whole(tensor: SplitTensor) -> None:
-    """Gives it real memory. Its aliases find that when they are next used."""
+    """Gives the wrapper real memory. Its aliases find that memory when they are next used."""
     with LOCK:
         if (memory := tensor._ferry_storage) is not _OWN_MEMORY:
             storage.make_whole(memory)
@@ -225,7 +228,7 @@ def make_whole(tensor: SplitTensor) -> None:
 
 
 def follow(tensor: SplitTensor, plain: torch.Tensor) -> None:
-    """After an operator has written to a whole tensor's `alias`, which it may also have resized or given new memory."""
+    """Points a wrapper at its `alias` again, which an operator may have resized or given new memory."""
     if Geometry.of(tensor) != Geometry.of(plain) or not dispatch.share_storage(tensor, plain):
         dispatch.retarget(tensor, plain)
 
@@ -240,7 +243,7 @@ def expose(value: object, name: str) -> None:
 
 @dispatch.on_kernels
 def alias(tensor: SplitTensor) -> torch.Tensor:
-    """A plain tensor over its memory, outside autograd."""
+    """Makes the tensor whole, and returns a plain tensor over its memory, outside autograd."""
     make_whole(tensor)
     plain: torch.Tensor = torch.ops.aten.alias.default(tensor)
     return plain
@@ -255,7 +258,7 @@ def whole_view(tensor: SplitTensor) -> torch.Tensor:
 
 
 def read(tensor: SplitTensor) -> torch.Tensor:
-    """A plain tensor with its values, not to be written to. Rows stay split, so that later work on them does too."""
+    """Returns a plain tensor with its values, not to be written to. Rows stay split, so later work on them does too."""
     with LOCK:
         memory = tensor._ferry_storage
         if type(memory.layout) is placement.Chunks:
@@ -264,7 +267,7 @@ def read(tensor: SplitTensor) -> torch.Tensor:
 
 
 def unwrapped(value: Any) -> Any:
-    """In place of a split tensor, a plain alias of it through which gradients flow. Anything else as it is."""
+    """Returns a plain alias of a split tensor, through which gradients flow. Any other value is returned as it is."""
     if type(value) is not SplitTensor:
         return value
     make_whole(value)
@@ -275,7 +278,7 @@ def unwrapped(value: Any) -> Any:
 
 
 def _stand_in(tensor: SplitTensor) -> torch.Tensor:
-    """A plain leaf over its memory, with its attributes."""
+    """Returns a plain leaf over the tensor's memory, with its attributes."""
     plain = alias(tensor)
     vars(plain).update(vars(tensor))
     return plain.requires_grad_() if tensor.requires_grad else plain

@@ -15,7 +15,7 @@ from torchferry._parallel.tensor import SplitTensor
 
 
 def view(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Returns None if the view needs a whole tensor, or if the storage has changed since the wrapper was made."""
+    """Takes a view. Returns None if it needs a whole tensor, or the storage has changed since the wrapper was made."""
     source = args[0]
     if type(source) is not SplitTensor or kwargs:
         return None
@@ -44,7 +44,7 @@ def view(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _forms_of(operator: Operator, form: Form, args: Any) -> Form | list[Form] | None:
-    """torch itself works out the geometry. If it refuses, the whole tensor will give the error of one device."""
+    """Has torch work out the view's geometry. If it refuses, the whole tensor will give the error of one device."""
     if operator.composite(form.device.type) is not None:
         return None
     try:

@@ -17,7 +17,7 @@ from torchferry._parallel.operation import Operator
 from torchferry._parallel.placement import Geometry
 from torchferry._parallel.tensor import SplitTensor
 
-#: These read a tensor's storage beyond its own elements, or keep it, and their schemas do not say so.
+#: These operators read a tensor's storage beyond its own elements, or keep it, and their schemas do not say so.
 _ON_STORAGE = (
     "as_strided",
     "set_",
@@ -28,12 +28,12 @@ _ON_STORAGE = (
     "_nested",
     "resize",
 )
-#: These only hand a value to the script, which is no work that could have been shared out.
+#: These operators only hand a value to the script, which is no work that could have been shared out.
 _READS = ("_local_scalar_dense", "_to_copy", "equal", "is_nonzero")
 
 
 def replaced(args: Sequence[Any], kwargs: dict[str, Any], new: dict[int, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """An operator's arguments, with other values in place of the tensors that have these ids."""
+    """Returns an operator's arguments, with other values in place of the tensors that have these ids."""
 
     def replace(value: Any) -> Any:
         return (
@@ -48,7 +48,7 @@ class WholeOperands:
         self._operator, schema = operator, operator.schema
         self._wrappers = [(name, each) for name, each in operator.tensors(args, kwargs) if type(each) is SplitTensor]
         reads_nothing = operator.reads_nothing and len(self._wrappers) == 1
-        #: Those whose rows have been brought together for some work, and their replicas.
+        #: The operands whose rows have been brought together for some work, and their replicas.
         self.gathered = [each for _, each in self._wrappers if type(each._ferry_storage.layout) is placement.Chunks]
         if reads_nothing or operator.name in _READS:
             self.gathered = []
@@ -62,7 +62,7 @@ class WholeOperands:
         self.args, self.kwargs = replaced(args, kwargs, self._plain)
 
     def result_for(self, result: Any) -> Any:
-        """What the operator returns for the wrappers, given what it has returned for the plain tensors."""
+        """Returns the operator's result for the wrappers, given what it has returned for the plain tensors."""
         operator, is_list = self._operator, type(result) in (list, tuple)
         results = list(result) if is_list else [result]
         if operator.is_view and self._wrappers and operator.name not in ("detach", dispatch.PLAIN_VIEW):

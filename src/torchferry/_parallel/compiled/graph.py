@@ -14,7 +14,7 @@ from torchferry._parallel.operation import Operator
 from torchferry._parallel.placement import Geometry
 
 aten = torch.ops.aten
-#: A process can take these views of its own rows, whatever their strides are. Those of the first kind take a shape.
+#: A process can take these views of its own rows, whatever their strides are. The `RESHAPES` are given a new shape.
 RESHAPES = ("view", "_unsafe_view", "reshape", "squeeze", "expand")
 _OTHER_VIEWS = ("alias", "detach", "permute", "t", "transpose", "unsqueeze", "select", "slice", "unbind", "split")
 _INT64 = torch.iinfo(torch.int64)
@@ -46,7 +46,7 @@ class GraphNode(NamedTuple):
     operands: list[int]
     results: list[int | None]
     returns_list: bool
-    #: Whether it can be part of a segment.
+    #: Whether the node can be part of a segment.
     is_fusible: bool
 
     @property
@@ -58,7 +58,7 @@ class GraphNode(NamedTuple):
 
 
 def filled(value: Any, fill: Callable[[Any], Any]) -> Any:
-    """An argument, with `fill(each)` in place of each value in it that is not a list."""
+    """Returns an argument with `fill(each)` in place of each value in it that is not a list."""
     return [filled(each, fill) for each in value] if isinstance(value, list) else fill(value)
 
 
@@ -166,7 +166,7 @@ class Graph:
         return TensorRef(len(self.tensors) - 1)
 
     def _symbols(self) -> Iterator[tuple[Any, Callable[[Sequence[Any]], Any]]]:
-        """Each symbol, with a function that finds its value among the inputs."""
+        """Yields each symbol, with a function that finds its value among the inputs."""
         for at, each in enumerate(self.inputs):
             if type(each) is Symbolic and each.expression.is_Symbol:
                 yield each.expression, operator.itemgetter(at)
@@ -198,7 +198,7 @@ class Sizes:
         self.key = tuple(self._bound.values())
 
     def of(self, value: Any) -> Any:
-        """Anything but a `Symbolic` stays as it is."""
+        """Returns the value of a `Symbolic` in this call. Anything else is returned as it is."""
         if type(value) is not Symbolic:
             return value
         if value not in self._known:

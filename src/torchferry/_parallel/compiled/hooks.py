@@ -23,7 +23,7 @@ CallAs = Callable[[Callable[..., Any], torch.nn.Module, tuple[Any, ...], dict[st
 
 
 class _ThisThread(threading.local):
-    #: The compiler takes the modes off while it works, so they cannot tell it this.
+    #: Whether this thread is in a parallel call. The modes cannot show that, as the compiler takes them off to work.
     is_in_call = False
 
 
@@ -51,13 +51,13 @@ def install(owner_of: OwnerOf, call_as: CallAs) -> None:
 
 
 def _as_call_of(owner: torch.nn.Module, at: int, run: Any, examples: Sequence[Any], call_as: CallAs) -> Any:
-    """For a function of the script's that calls a parallel module, whose parameter is the graph's input `at`."""
+    """Runs the graph of a script's function as a call of the parallel module whose parameter is its input `at`."""
     batch = [at for at, each in enumerate(examples) if torch.is_tensor(each) and not compiler.is_of_a_module(each)]
     is_stand_in = not any(each is examples[at] for each in owner.parameters())
     kept, parameter, module = owner if is_stand_in else None, weakref.ref(examples[at]), weakref.ref(owner)
 
     def call(*args: Any) -> Any:
-        # The same graph serves the module's copies, which are plain.
+        # The same graph serves the module's copies, which are not parallel.
         if (found := kept if is_stand_in else module() if args[at] is parameter() else None) is None:
             return run(*args)
         return call_as(lambda *_: run(*args), found, tuple(args[each] for each in batch), {})
@@ -74,7 +74,7 @@ def _runner_for(source: compiler.AtenGraph) -> GraphRunner | None:
 
 @dispatch.never_compile
 def _on_whole_tensors(run: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
-    """Generated code takes addresses, also of what the operators that it calls return."""
+    """Runs a graph that is not split on whole tensors, with no mode. Its code takes the address of every tensor."""
     modes = dispatch.modes()
     mode = next((each for each in modes if isinstance(each, SplitMode)), None)
     if mode is not None and mode.call is not None:

@@ -52,9 +52,9 @@ def _shaped(geometry: Geometry, device: torch.device) -> torch.Tensor:
 
 @dataclasses.dataclass
 class Value:
-    #: All of it, for a rule to look at, and the step that computes that. None for a split value.
+    #: The whole tensor, for a rule to look at, and the step that computes it. It is None for a split value.
     whole: tuple[torch.Tensor, SegmentStep] | None = None
-    #: The same for each process's part. None if it has no rows.
+    #: The split tensor, and the step that computes each process's part. It is None if the value has no rows.
     parts: tuple[SplitTensor, SegmentStep] | None = None
     is_weight: bool = False
     #: Whether its rows are an input's, and not those of something like `arange` that has the batch's size.
@@ -83,13 +83,15 @@ class Planner:
         self._call, self.replicas = call, replicas
         self._values: dict[int, Value] = {}
         self._inputs: dict[object, SegmentStep] = {}
-        #: The existing tensors that it has looked at, and the split values that the segment makes, views apart.
+        #: The existing tensors that the planner has looked at, and the split values, other than views, that the segment
+        #: makes.
         self.seen: list[int] = []
         self.made: list[int] = []
         #: How many processes take part in the segment, and its work. None until it has a split step.
         self.processes: int | None = None
         self.work = 0
-        #: The partial sums that the next node needs complete. Otherwise it runs by itself, unless `is_full`.
+        #: The partial sums that the next node needs complete. If there are none, that node runs by itself, unless the
+        #: segment has ended only because it `is_full` of gradients.
         self.due: list[int] = []
         self.is_full = False
 
@@ -107,7 +109,7 @@ class Planner:
         return len(graph.nodes)
 
     def value(self, number: int) -> Value:
-        """That of an earlier node is worked out again."""
+        """Returns the value with this number. One from before the segment is worked out again unless it exists."""
         pending = [number]
         while number not in self._values:
             if pending[-1] in self._values:
@@ -137,7 +139,7 @@ class Planner:
         return self._with_likely_rows(value, functools.partial(self._input, number))
 
     def _input(self, *which: Any, key: object = None) -> SegmentStep:
-        """A tensor's number and what is needed of it, or a size."""
+        """Returns the step for an input of the segment. `which` is a tensor's number and its share, or else a size."""
         return self._inputs.setdefault(key or which, SegmentStep(None, list(which)))
 
     def _with_likely_rows(self, value: Value, step_for: Callable[[Rows], SegmentStep]) -> Value:
@@ -207,7 +209,7 @@ class Planner:
     def _parts_of(
         self, node: GraphNode, operands: list[Value], shown: list[Any]
     ) -> list[tuple[SplitTensor, SegmentStep]] | None:
-        """Those of each result that is used. None if the processes cannot compute them by themselves."""
+        """Returns the parts of each result that is used, or None if the processes cannot compute them by themselves."""
         remaining = iter(shown)
         args, kwargs = node.arguments(lambda each: next(remaining) if type(each) is TensorRef else self._sizes.of(each))
         if node.operator.is_view:
@@ -240,7 +242,10 @@ class Planner:
         return found
 
     def _context(self, node: GraphNode, operands: list[Value]) -> bool:
-        """For indexing: whether the index for the rows counts them. Its values are not at hand, but its maker is."""
+        """Whether a node indexes the rows with `arange`.
+
+        The index has no values yet, so the node that makes it tells.
+        """
         rows = operands[0].form.placement if operands[0].parts else None
         if "index" not in node.operator.name or node.operator.context is None or not isinstance(rows, Rows):
             return False
@@ -326,7 +331,7 @@ class Planner:
         )
 
     def _size(self, whole: Any, by_rank: Sequence[Any] = ()) -> Any:
-        """An argument, or what each process has in its place. One that may vary becomes an input."""
+        """Returns an argument, or what each process has in its place. One that may vary becomes an input."""
         own = ByRank(tuple(by_rank)) if by_rank else self._sizes.of(whole)
         if type(whole) is not Symbolic:
             return own
@@ -338,7 +343,7 @@ class Planner:
         return [SegmentStep(operator.getitem, [step, at]) for at in used] if node.returns_list else [step]
 
     def with_rows_in_use(self, numbers: Iterable[int]) -> list[int]:
-        """Those of these whole values whose rows the split values need. A guess at the others' rows may be wrong."""
+        """Returns those of these whole values whose rows the split values need. A guess at the others' may be wrong."""
         used = segments.needed_by([self._values[each].parts[1] for each in self.made])  # type: ignore[index]
         values = ((each, self._values.get(each)) for each in numbers)
         found = [each for each, value in values if value and value.whole and value.parts and value.parts[1] in used]
@@ -353,7 +358,10 @@ class Planner:
         return whole[1]
 
     def output(self, number: int, *, by_rows: bool) -> tuple[SegmentStep, Form]:
-        """A value as an output of the segment. Unless it is split or wanted `by_rows`, each process keeps it all."""
+        """Returns a value as an output of the segment.
+
+        Unless it is split or wanted `by_rows`, each process keeps it all.
+        """
         value = self.value(number)
         if value.parts and (by_rows or not value.whole):
             return value.parts[1], value.form

@@ -23,7 +23,7 @@ from torchferry._parallel.placement import Replicated
 from torchferry._parallel.replicas import LOCK, Replicas
 from torchferry._parallel.tensor import SplitTensor
 
-#: Sequence lengths may differ in every step.
+#: The stages of this many sets of sizes are kept. Sequence lengths may differ in every step.
 _MOST_SHAPES = 1 << 10
 
 
@@ -38,7 +38,7 @@ class GraphRunner:
 
     @dispatch.never_compile
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        """It empties the list, so that what a backward pass has used can be freed."""
+        """Runs the graph. It empties `inputs`, so that what a backward pass has used can be freed."""
         run = _Run(self._graph, inputs)
         inputs.clear()
         hints = run.call and (run.call.batch_dim, *run.call.batches)
@@ -78,7 +78,7 @@ class _Run:
         return self.tensors[value.number] if type(value) is TensorRef else self.sizes.of(value)
 
     def run_stage(self, branches: _Branches, start: int) -> tuple[GraphStage, _Branches]:
-        """All of it but the node that runs by itself."""
+        """Runs the next stage, except for its node that runs by itself."""
         (stage, _), tensors = (found := self._stage_among(branches, start)), self.tensors
         for plan, inputs, outputs in stage.calls:
             given = [tensors[each.number] if type(each) is TensorRef else each for each in inputs]
@@ -98,7 +98,10 @@ class _Run:
         return found
 
     def run_alone(self, node: GraphNode) -> None:
-        """In a graph's first call torch adds a mode of its own, which would take split operands past ours."""
+        """Runs a node under our mode alone.
+
+        In a graph's first call torch adds one that would take split operands past it.
+        """
         if self._mode is None or dispatch.count_modes() == 1:
             self.run_node(node)
         else:
@@ -114,7 +117,7 @@ class _Run:
         self.tensors.update((number, each) for number, each in pairs if number is not None)
 
     def write_inputs(self) -> None:
-        """The caller waits once for all the new running statistics."""
+        """Does the graph's writes to its inputs, such as new running statistics, with one wait for all of them."""
         sources = [self.tensors[node.operands[1]] for node in self._graph.writes]
         with LOCK:
             storage.finish_sums(list(dict.fromkeys(each._ferry_storage for each in sources if tensor.is_split(each))))
@@ -140,7 +143,7 @@ class _Run:
         return tuple(key)
 
     def _settled(self, number: int) -> torch.Tensor:
-        """A tensor as it is now: plain, or shared among this run's processes in the form that its wrapper has."""
+        """Returns a tensor as it is now: plain, or shared among this run's processes as its wrapper's form says."""
         found: torch.Tensor = self.tensors[number]
         if type(found) is SplitTensor:
             memory = found._ferry_storage

@@ -48,7 +48,7 @@ class Segment(NamedTuple):
 
 
 def describe(outputs: Sequence[SegmentStep], graph: Graph) -> Segment:
-    """Only the steps that the outputs need are part of it."""
+    """Describes the segment that computes `outputs`. Only the steps that those need are part of it."""
     steps = sorted(needed_by(outputs), key=lambda step: (step.function is not None, step.order))
     slots = {step: OperandSlot(at) for at, step in enumerate(steps)}
 
@@ -107,7 +107,10 @@ def function_for(description: bytes, rank: int, device: torch.device) -> Callabl
 
 
 def cut(whole: SegmentStep, rows: Rows) -> SegmentStep:
-    """Each process's rows of a tensor that they all compute. It names no size that depends on another dimension's."""
+    """Returns a step that takes each process's rows of a whole tensor.
+
+    It names no size, so it serves for any length.
+    """
     counts = [count // math.gcd(*rows.counts) for count in rows.counts]
     starts = ByRank(tuple(itertools.accumulate(counts, initial=0)))
     return SegmentStep(_own_rows, [whole, rows.dim, rows.outer, sum(counts), starts, ByRank(tuple(counts))])
@@ -118,7 +121,7 @@ def _own_rows(whole: torch.Tensor, dim: int, outer: int, total: int, start: int,
 
 
 def term(whole: SegmentStep) -> SegmentStep:
-    """A whole tensor in a sum is the caller's term alone."""
+    """Returns a step that makes a whole tensor a term of a sum. It must count once, so the replicas add zeros."""
     return SegmentStep(_own_term, [whole, RANK])
 
 

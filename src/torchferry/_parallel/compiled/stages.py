@@ -23,11 +23,11 @@ class SegmentCall(NamedTuple):
 
 
 class GraphStage(NamedTuple):
-    """Its parts happen in this order."""
+    """One stage of a graph. The runner acts on its fields in this order."""
 
     calls: list[SegmentCall]
-    #: Results that are kept until the end as `~number`, and now get their own numbers. Under those, later stages would
-    #: take them for split values, which they are not.
+    #: The results that were kept as `~number` until the end, and now get their own numbers. Under those, later stages
+    #: would have taken them for split values, which they are not.
     kept: list[int]
     views: list[GraphNode]
     #: The gradients that can be added up from now on, and the sums that every process needs now.
@@ -73,7 +73,7 @@ def plan(planner: Planner, start: int) -> GraphStage:
 
 
 def _live(planner: Planner, start: int, coming: Iterable[int], kept: Collection[int]) -> set[int]:
-    """The tensors that the nodes from `start` on need, with those that the missing ones are computed from."""
+    """Returns the tensors that the nodes from `start` on need, with those that the missing ones are computed from."""
     graph, at_hand = planner.graph, {*planner.existing, *coming}
     live = {each for node in graph.nodes[start:] for each in node.operands}
     live.update(each for each in graph.results if graph.base_of(each) not in kept)
@@ -84,7 +84,7 @@ def _live(planner: Planner, start: int, coming: Iterable[int], kept: Collection[
 
 
 def _stored(planner: Planner, number: int, coming: Collection[int]) -> int:
-    """The tensor if it is going to exist, or else the nearest one that it is a view of."""
+    """Returns the tensor's number if it is going to exist, or else that of the nearest one that it is a view of."""
     graph = planner.graph
     while number not in planner.existing and number not in coming:
         if not (node := graph.nodes[graph.makers[number]]).operator.is_view:
@@ -94,7 +94,7 @@ def _stored(planner: Planner, number: int, coming: Collection[int]) -> int:
 
 
 def _views_for(planner: Planner, needed: Iterable[int], coming: Collection[int]) -> tuple[list[int], list[GraphNode]]:
-    """For these tensors to exist: those that have yet to be computed, and the views to take after that."""
+    """Returns the tensors to compute, and the views to take after that, for the `needed` tensors to exist."""
     graph, missing, positions = planner.graph, [], set()
     for number in needed:
         if (base := _stored(planner, number, coming)) not in planner.existing and base not in coming:
