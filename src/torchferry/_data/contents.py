@@ -1,10 +1,16 @@
-"""Describes batches and datasets in a way that is equal in any process, so that the ranks can compare theirs."""
+"""Describes batches and datasets in a way that is equal in any process, so that the ranks can compare theirs.
+
+`digest` reads all of a batch, and may decide how a loader is split. `sample` and `describe` read only a few values,
+since a dataset may have millions of rows and loading them could take hours. They decide only whether the ranks report
+that their data differ. So they may miss a difference, but never change which batch a rank gets.
+"""
 
 import contextlib
 import ctypes
 import dataclasses
 import itertools
 import os
+import types
 from typing import Any
 
 import torch
@@ -13,15 +19,16 @@ from torch.utils import data
 
 from torchferry._data import streams
 from torchferry._data.layout import length
+from torchferry._graph import digest as graph_digest
 from torchferry._graph import ownership
 from torchferry._util import objects, walk
 
-#: Of a dataset, so many rows are compared. Another random split differs in nearly every one.
+#: This many rows of a dataset are compared. Another random split differs in nearly every one.
 _ROWS = 64
 
 
 def sample(obj: Any, depth: int = 4) -> Any:
-    """The first few values in a batch, in a form whose `repr` holds no address."""
+    """Returns the first few values in a batch, in a form whose `repr` holds no address."""
     if type(obj) in objects.SCALARS:
         return obj
     if hasattr(obj, "tolist"):
@@ -31,20 +38,32 @@ def sample(obj: Any, depth: int = 4) -> Any:
     return [sample(each, depth - 1) for each in itertools.islice(parts, 32)]
 
 
-def digest(batch: object) -> int:
-    """Of every number and string in it."""
+def digest(batch: object, *, as_saved: bool = False) -> int:
+    """Returns a number that changes with any of the batch's data, and is the same for equal batches in any process.
+
+    `_graph.digest` cannot take the batch as a whole. A batch may refer to its dataset, whose caches differ by rank, or
+    hold a handle that cannot be read, as PyG's hold a weak reference. Neither is the batch's data, so both are skipped.
+
+    With `as_saved`, only numbers and strings count. A share's `state_dict` holds that number, so it must never change.
+    """
     found = xxhash.xxh3_64()
 
     def parts(obj: Any) -> list[Any]:
         held = []
         if isinstance(obj, torch.Tensor):
             with contextlib.suppress(RuntimeError, TypeError):  # it is nested, or on the meta device
-                found.update(_bytes_of(obj.detach().to_dense().cpu().contiguous()))
+                values = obj.detach().to_dense().cpu().contiguous()
+                found.update(ctypes.string_at(values.data_ptr(), values.nbytes))
         elif hasattr(obj, "__array_interface__"):
             found.update(repr(obj.tolist()).encode() if getattr(obj, "dtype", None) == "O" else obj.tobytes())
-        elif not (callable(obj) or isinstance(obj, (data.Dataset, data.DataLoader, type(os)))):
+        elif callable(obj) or isinstance(obj, (data.Dataset, data.DataLoader, types.ModuleType)):
+            return []
+        else:
             held = walk.children(obj)
             found.update(repr([each if type(each) in objects.SCALARS else ... for each in held]).encode())
+        if not as_saved:  # shapes, keys, and values that are kept in C, such as dates
+            keys = list(dict.keys(obj)) if isinstance(obj, dict) else []
+            found.update(repr(graph_digest.of([obj] if graph_digest.has_native_state(type(obj)) else keys)).encode())
         return held
 
     for _ in walk.Walk({"": [batch]}, parts):
@@ -52,12 +71,8 @@ def digest(batch: object) -> int:
     return found.intdigest()
 
 
-def _bytes_of(values: torch.Tensor) -> bytes:
-    return ctypes.string_at(values.data_ptr(), values.nbytes)
-
-
 def describe(dataset: Any, depth: int = 4) -> object:
-    """Its length, and some rows of whatever it holds that is as long. It loads no item."""
+    """Returns a dataset's length, and some rows of each table in it that is as long. It loads no item."""
     if isinstance(dataset, data.IterableDataset):
         return [_portable(each) if type(each) is list else _cells(each) for each in streams.shard_names(dataset)]
     if not (size := length(dataset)) or not depth:
@@ -86,7 +101,7 @@ def describe(dataset: Any, depth: int = 4) -> object:
 
 
 def _has_rows(obj: object, size: int) -> bool:
-    """An array may be longer than its dataset, which then cuts windows from it."""
+    """Whether `obj` may be the table behind a dataset of this size. A dataset may cut windows from a longer array."""
     if type(obj) is torch.Tensor or objects.comes_from(obj, "numpy", "ndarray"):
         return (length(obj) or 0) >= size
     is_table = objects.comes_from(obj, "datasets", "Dataset")
@@ -95,7 +110,7 @@ def _has_rows(obj: object, size: int) -> bool:
 
 
 def _portable(rows: list[Any]) -> list[Any]:
-    """Each machine may keep the same files in another folder, so the folder that a column's paths share is left out."""
+    """Returns the rows as columns, without the folder that a column's paths share. It may differ by machine."""
     found = []
     for column in itertools.zip_longest(*(_cells(row) for row in rows)):
         texts = [each for each in column if isinstance(each, str)]

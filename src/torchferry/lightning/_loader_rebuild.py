@@ -1,27 +1,27 @@
-"""Whether Lightning, which calls a loader's constructor again with a `DistributedSampler`, gets that loader right."""
+"""Whether Lightning, which calls a loader's constructor again with a `DistributedSampler`, gets that loader right.
+
+A subclass may not store all its arguments, so the second call may silently use a default. No reading of the class shows
+that. So Lightning rebuilds the loader, and the result is compared with the original.
+"""
 
 import contextlib
-import functools
 import types
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils import data
 
 from torchferry._compat import dataloader, lightning
 from torchferry._data import is_share, streams
-from torchferry._util import objects, walk
+from torchferry._graph import digest, edges
+from torchferry._util import objects
 
-#: What the new sampler is meant to change, and what a loader remembers of a pass.
+#: The attributes that the new sampler is meant to change, and those in which a loader remembers a pass.
 _REPLACED = frozenset({"sampler", "batch_sampler", *dataloader.PASS_STATE})
-#: The types whose instances are compared with `==`.
-VALUES = objects.SCALARS | {torch.dtype, torch.device, torch.Size, type}
-_DEPTH = 8
 
 
 def sampler_of(loader: Any) -> Any:
-    """Where the indices come from. With a batch sampler of its own, a loader's `sampler` is an unused default."""
+    """Returns the sampler that the indices come from. Beside a batch sampler, `loader.sampler` is an unused default."""
     return loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
 
 
@@ -58,7 +58,8 @@ def can_be_rebuilt(loader: Any, *, like_spawn: bool) -> bool:
         if not like_spawn and type(sampler) is data.RandomSampler and sampler.generator is not None:
             return False  # the order would no longer follow that generator's seed
         return len(sampler) == len(loader.dataset) and not getattr(sampler, "replacement", False)
-    # Lightning would ignore the first two, and split one that knows its rank a second time.
+    # Lightning would ignore a sampler inside a batch sampler, and a subclass of torch's two usual samplers. It would
+    # split a sampler that knows its rank a second time.
     ignored = sampler is not loader.sampler or isinstance(sampler, (data.SequentialSampler, data.RandomSampler))
     knows_rank = any(hasattr(sampler, name) for name in ("num_replicas", "world_size", "splits_by_rank"))
     return like_spawn and not ignored and not knows_rank
@@ -70,7 +71,10 @@ def _calls_base(method: Any) -> bool:
 
 @contextlib.contextmanager
 def records_kept(loader: Any) -> Iterator[None]:
-    """Lightning writes the rank's sampler into its records of the original's arguments, which go back to the caller."""
+    """Restores Lightning's records of a loader's arguments.
+
+    It writes the rank's sampler into those, and they go back.
+    """
     records = [lightning.constructor_record(part) for part in (loader, loader.batch_sampler)]
     copies = list(map(dict, records))
     try:
@@ -92,7 +96,7 @@ def is_faithful(rebuilt: Any, loader: Any) -> bool:
 
 
 def _settings(obj: object) -> dict[str, Any]:
-    """Without the records that Lightning keeps of a constructor's arguments."""
+    """Returns the attributes that a rebuild must keep. Lightning's own records, which begin with "__", are left out."""
     ignored = _REPLACED
     if _is_torchdata(obj) and getattr(obj, "batch_sampler", None) is not None:
         ignored |= {"batch_size", "drop_last"}  # Lightning leaves these to the batch sampler that it passes
@@ -100,43 +104,31 @@ def _settings(obj: object) -> dict[str, Any]:
 
 
 def _have_equal_settings(rebuilt: Any, loader: Any) -> bool:
-    """Compares by value. Where it cannot tell, the answer is no, and the loader is split without its constructor."""
+    """Compares the two by value. Where it cannot tell, the answer is no, and `shard` splits the loader instead.
+
+    One digest of each loader would read the whole dataset, and would find their samplers behind a `collate_fn` that is
+    a method of the loader. So the two are walked side by side, and what both share is not entered.
+    """
+    pairs = [(_settings(rebuilt), _settings(loader))]
+    pairs.append((_settings(rebuilt.batch_sampler), _settings(loader.batch_sampler)))
     met = {(id(rebuilt), id(loader))}
-
-    def children(pair: tuple[Any, Any]) -> Iterator[tuple[Any, Any]]:
-        ours, theirs = (_parts(each) or {} for each in pair)
-        for key, one in ours.items():
-            if one is not theirs[key] and (ids := (id(one), id(theirs[key]))) not in met:
-                met.add(ids)
-                yield one, theirs[key]
-
-    batches = _settings(rebuilt.batch_sampler), _settings(loader.batch_sampler)
-    pairs = walk.Walk({"loader": (_settings(rebuilt), _settings(loader)), "batch_sampler": batches}, children)
-    return all(len(pairs.chain(number)) <= _DEPTH and _match(*pair) for number, pair in enumerate(pairs))
-
-
-def _match(one: Any, other: Any) -> bool:
-    """Whether the two are equal, if their parts are."""
-    if type(one) is not type(other):
-        return False
-    if type(one) in VALUES or isinstance(one, (set, frozenset, types.CodeType)):
-        return bool(one == other)
-    if isinstance(one, torch.Tensor):
-        return one.dtype is other.dtype and torch.equal(one, other)
-    ours, theirs = _parts(one), _parts(other)
-    return ours is not None and theirs is not None and ours.keys() == theirs.keys()
+    for one, other in pairs:
+        if one is other or (id(one), id(other)) in met:
+            continue
+        met.add((id(one), id(other)))
+        if type(one) is not type(other) or isinstance(one, (type, types.ModuleType)):
+            return False
+        (own, parts), (others_own, others_parts) = _take_apart(one), _take_apart(other)
+        if own is None or own != others_own or parts.keys() != others_parts.keys():
+            return False
+        pairs += [(part, others_parts[link]) for link, part in parts.items()]
+    return True
 
 
-def _parts(obj: Any) -> dict[Any, Any] | None:
-    if isinstance(obj, dict):
-        return obj
-    if isinstance(obj, (list, tuple)):
-        return dict(enumerate(obj))
-    if isinstance(obj, types.FunctionType):
-        cells = [cell.cell_contents for cell in obj.__closure__ or ()]
-        return dict(enumerate([obj.__code__, obj.__defaults__, obj.__kwdefaults__, *cells]))
-    if isinstance(obj, types.MethodType):
-        return dict(enumerate([obj.__func__, obj.__self__]))
-    if isinstance(obj, functools.partial):
-        return dict(enumerate([obj.func, obj.args, obj.keywords]))
-    return objects.attributes(obj) if hasattr(obj, "__dict__") and not isinstance(obj, (type, torch.Tensor)) else None
+def _take_apart(obj: Any) -> tuple[int | None, edges.Parts]:
+    """Returns a digest of what `edges` does not show of the object, and the parts that it does show."""
+    if edges.is_code(type(obj)):
+        return digest.of([getattr(obj, "__code__", None)]), edges.of(obj)
+    if isinstance(obj, (set, frozenset)) or digest.has_native_state(type(obj)):
+        return digest.of([obj]), {}
+    return digest.of(list(dict.keys(obj)) if isinstance(obj, dict) else []), edges.of(obj)
