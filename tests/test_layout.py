@@ -120,7 +120,7 @@ def test_the_source_keeps_the_rule(rule, source):
 def test_the_rule_can_be_broken(rule, tmp_path):
     (package := tmp_path / "bad").mkdir()
     (package / "a.py").write_text("from bad import b\nclass Twice: ...\nb.model._modules")
-    (package / "b.py").write_text("class Twice: ...\ndef later():\n    global count\n    import bad.a")
+    (package / "b.py").write_text("class Twice: ...\ndef later():\n    import bad.a\n['torchferry._gone'] * is_set")
     assert rule(parse(package))
 
 

@@ -52,7 +52,7 @@ _CONTENTS = ()
 
 
 class Finding(NamedTuple):
-    """One thing that a rank has changed."""
+    """Records one thing that a rank has changed."""
 
     path: str
     #: The path of the outermost module, optimizer, scheduler or parameter that it is part of.
@@ -305,7 +305,7 @@ class Guard:
 
 
 class _Identity(int):
-    """The id of a module."""
+    """Holds the id of an `nn.Module`, which counts as changed only when another takes its place."""
 
 
 def _is_plain_holder(obj: object) -> bool:

@@ -43,7 +43,7 @@ _NOT_AVERAGED = (
 
 @dataclasses.dataclass
 class OptimizerRecord:
-    """The digests here are equal in ranks that train one model."""
+    """Records what one optimizer has done in a rank. Its digests are equal in ranks that train one model."""
 
     shapes: int
     initial: int
@@ -97,7 +97,7 @@ class TrainerRun:
 
 
 class TrainingWatch:
-    """In a rank: follows the first few optimizers that step while it is entered."""
+    """Follows the first few optimizers that step in a rank while this context is entered."""
 
     def __init__(self, is_on: bool) -> None:
         self._is_on = is_on and _context.current().world_size > 1

@@ -44,7 +44,7 @@ def sample(values: Any, whole_up_to: int = _SMALL) -> object:
 
 
 def spread(elements: Iterable[Any], size: int, most: int) -> list[Any]:
-    """All of the elements, or evenly spaced ones if there are too many."""
+    """Returns all of the elements, or evenly spaced ones if there are too many."""
     step = max(1, -(-size // most))
     if isinstance(elements, (list, tuple, range)):  # going through a long one would copy all the memory that it shares
         return list(elements[::step])
@@ -70,7 +70,7 @@ def is_table(cls: type) -> bool:
 
 
 def memory_checksum(obj: Any) -> object:
-    """For what `is_memory` accepts."""
+    """Describes the content of an object whose class `is_memory` accepts."""
     if not isinstance(obj, io.IOBase):
         return zlib.crc32(obj)
     return not obj.closed and len(obj.getvalue())  # type: ignore[attr-defined]
@@ -95,7 +95,7 @@ def _text(value: Any) -> str:
 
 
 def _describe(obj: Any, reader: Reader) -> tuple[object, list[Any]]:
-    """What there is to say about the object itself, and the parts that count."""
+    """Returns what there is to say about the object itself, and the parts that count."""
     cls, kind = type(obj), reader.kind(obj)
     if kind in (Kind.TENSOR, Kind.ARRAY):
         return sample(obj), []

@@ -31,6 +31,7 @@ _TAKEOVERS = {
     "lightning.fabric.connector": "torchferry.lightning._strategy:take_over_auto",
     "pytorch_lightning.trainer.connectors.accelerator_connector": "torchferry.lightning._strategy:take_over_auto",
     "lightning_fabric.connector": "torchferry.lightning._strategy:take_over_auto",
+    "transformers.training_args": "torchferry.huggingface._arguments:take_over",
     "accelerate.launchers": "torchferry.huggingface._notebook:take_over",
 }
 

@@ -40,7 +40,7 @@ def public_names(values: Mapping[str, object]) -> list[str]:
 
 
 def computed_names(function: types.FunctionType) -> list[str]:
-    """The globals that `function` may reach through `eval`, `exec` or `globals`."""
+    """Returns the globals that `function` may reach through `eval`, `exec` or `globals`."""
     values = function.__globals__
     return public_names(values) if _DYNAMIC.intersection(global_names(function.__code__)) - values.keys() else []
 

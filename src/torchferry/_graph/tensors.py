@@ -46,7 +46,7 @@ def checksum(tensor: torch.Tensor) -> object:
 
 
 def copy_into(tensor: torch.Tensor, key: None, values: torch.Tensor) -> None:
-    """In place where it can be, so that the views that the caller holds follow."""
+    """Gives the tensor these values, in place where it can, so that the views that the caller holds follow."""
     with contextlib.suppress(RuntimeError):  # it is lazy, or expanded
         if (tensor.shape, tensor.dtype, tensor.is_meta) == (values.shape, values.dtype, False):
             is_borrowed = is_dense(tensor) and not tensor.untyped_storage().resizable()  # may be read-only

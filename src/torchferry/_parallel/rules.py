@@ -196,7 +196,7 @@ def _index(op: Operation) -> Recipe | None:
     # `selected` are the rows of what the indices select.
     if name == "self" and rows.dim not in indices:
         kept = rows.dim - sum(dim < rows.dim for dim in indices)
-        selected = rows.at(kept + count * (kept >= start))
+        selected = rows.at(kept + count if kept >= start else kept)
     elif name == "self":
         if not op.context:
             return None
@@ -208,7 +208,7 @@ def _index(op: Operation) -> Recipe | None:
     is_among_indices = start <= selected.dim < start + count
     if name != "self" and not is_among_indices:
         others = [dim for dim in range(op["self"].dim()) if dim not in indices]
-        name, rows = "self", rows.at(others[selected.dim - count * (selected.dim >= start)])
+        name, rows = "self", rows.at(others[selected.dim - count if selected.dim >= start else selected.dim])
     of_table: Share = TERM if "values" in op else None
     accumulates = op["accumulate"] or op.name.endswith("accumulate")
     if name != "self" and "values" in op and (not accumulates or op.operator.schema.written):

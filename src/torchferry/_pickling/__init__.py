@@ -4,7 +4,7 @@
       pickler  asks, for each object:                             runs the stream, whose rebuilders
         names                 can the receiver import it?         find their tensors' bytes and their
         functions, classes    if not, its code and state          descriptors in `unpack_context.current()`
-        reach, offers         which of the user's variables go with it?
+        `ProgramState`        which of the user's variables go with it?
         registry              is there an adapter for its type?
       and writes the stream, then the `arena`'s bytes, then a manifest, into a `memory_file`.
 

@@ -11,7 +11,7 @@ Regions = list[tuple[int, int]]
 
 
 class Span(NamedTuple):
-    """The memory of a block."""
+    """Locates the bytes of one block in this process's memory."""
 
     address: int
     size: int

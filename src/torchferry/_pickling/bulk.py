@@ -28,7 +28,7 @@ Layout = tuple[str, tuple[str, ...]]
 
 
 class NotPlain(Exception):
-    """The payload has to be pickled as a whole."""
+    """Is raised when data that looked plain is not, so that the payload has to be pickled as a whole."""
 
 
 class Table:
@@ -144,7 +144,7 @@ class Reference:
 
 
 class References(dict[int, Reference]):
-    """Those of one payload, by the container's id."""
+    """Holds the references to the bulk data of one payload, by the container's id."""
 
     def __init__(self, ctx: PackContext) -> None:
         super().__init__()

@@ -35,7 +35,7 @@ _INITIAL = ("__module__", "__slots__", "__doc__", "__orig_bases__", "_type_", "_
 
 
 class _SentClasses:
-    """The classes that this process has sent or received by value."""
+    """Remembers the classes that this process has sent or received by value."""
 
     def __init__(self) -> None:
         self.tokens: weakref.WeakKeyDictionary[type, Token] = weakref.WeakKeyDictionary()

@@ -59,7 +59,7 @@ def _pickles_in_python(cls: type) -> bool:
 
 
 def _handle_in(obj: Any) -> str | None:
-    """The integer attribute that its `__del__` gives back to native code."""
+    """Names the integer attribute that the object's `__del__` gives back to native code."""
     finalizer = type(obj).__del__
     used = map(finalizer.__globals__.get, code_refs.global_names(finalizer.__code__))
     files = (ownership.source_file(value) or "" for value in used)

@@ -42,7 +42,7 @@ def anonymous_file() -> int:
 
 
 def map_private(fd: int) -> memoryview:
-    """All of the file, copy-on-write."""
+    """Maps all of the file, copy-on-write."""
     if sys.platform == "linux" and (size := os.fstat(fd).st_size) >= _FEWEST_BATCHES * _BATCH:
         return pages.map_aligned(fd, 0, size, mmap.MAP_PRIVATE)
     return memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))
@@ -59,7 +59,7 @@ def write(fd: int, pieces: Iterable[Piece]) -> None:
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """Each has what lies between two multiples of `_BATCH`."""
+    """Groups the pieces, so that each batch has what lies between two multiples of `_BATCH`."""
     batch: list[Piece] = []
     for offset, piece in pieces:
         start = 0

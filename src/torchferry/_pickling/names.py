@@ -15,7 +15,7 @@ from torchferry._util import objects
 
 
 class _ImportableLibraries(dict[str, types.ModuleType]):
-    """The libraries that were found to be importable."""
+    """Remembers the libraries that were found to be importable."""
 
 
 def _can_be_found(name: str, module: types.ModuleType) -> bool:

@@ -86,7 +86,7 @@ def identity(value: T) -> T:
 
 
 def ignore(obj: object, state: object) -> None:
-    """For a state whose parts put themselves in place."""
+    """Does nothing. It is the setter of a state whose parts put themselves in place as they arrive."""
 
 
 def filled(
@@ -194,7 +194,7 @@ class PackContext:
         self._kept.append(obj)
 
     def held(self) -> list[object]:
-        """What `keep` was given, for receivers that outlive the crossing."""
+        """Returns what `keep` was given, for receivers that outlive the crossing."""
         return self._kept.copy()
 
     def descriptor(self, fd: int, *, close: bool = False) -> Call:

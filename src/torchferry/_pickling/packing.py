@@ -78,7 +78,7 @@ class _Spawning:
 
 @contextlib.contextmanager
 def reducing(ctx: PackContext) -> Iterator[None]:
-    """The surroundings in which this thread may run reducers for `ctx`."""
+    """Lets this thread run reducers for `ctx`. Those of `multiprocessing` refuse unless a process is starting."""
     previous = multiprocessing.context.get_spawning_popen()
     spawning: Any = _Spawning(ctx) if ctx.route.carries_descriptors else None
     multiprocessing.context.set_spawning_popen(spawning)
@@ -90,7 +90,7 @@ def reducing(ctx: PackContext) -> Iterator[None]:
 
 @dataclasses.dataclass
 class Attempt:
-    """What one try at pickling is told, and what it passes on to the next."""
+    """Holds what one try at pickling is told, and what it learns for the next try."""
 
     route: Route
     #: Makes what answers the pickler's questions about the user's variables, for each try anew.

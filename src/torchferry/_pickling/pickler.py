@@ -43,7 +43,7 @@ _FROM_CLOUDPICKLE = (
 
 
 def reducer_for(cls: type, route: Route) -> Reducer | None:
-    """The reducer for instances of `cls`, or None where plain pickling is right."""
+    """Returns the reducer for instances of `cls`, or None where plain pickling is right."""
     if issubclass(cls, type) and cls not in copyreg.dispatch_table:
         return registry.find(cls) or classes.reduce_class
     if found := registry.find_registered(cls) or _CODE.get(cls):

@@ -27,7 +27,7 @@ from torchferry._util.user_warnings import warn
 
 
 class SourceDevices(dict[torch.device, None]):
-    """The accelerators whose memory is in a payload, in order."""
+    """Lists the accelerators whose memory is in a payload, in order."""
 
     def __init__(self, ctx: PackContext) -> None:
         super().__init__()
@@ -85,7 +85,7 @@ def _make_storage(region: int, size: int) -> torch.UntypedStorage:
 
 @dataclasses.dataclass(eq=False)
 class _Sharing:
-    """The mark on a storage that a drop-in has shared."""
+    """Marks a storage that a drop-in has moved to shared memory."""
 
     storage: "weakref.ref[torch.UntypedStorage]"
     #: None where the storage has a descriptor of its own.

@@ -23,7 +23,7 @@ _PIECE = 1 << 26
 
 
 def _carrier() -> torch.device:
-    """Where a tensor must be for the group's backend to send it."""
+    """Returns the device on which a tensor must be for the group's backend to send it."""
     if "cpu" in dist.get_backend_config():
         return torch.device("cpu")
     device = _context.device()

@@ -113,7 +113,7 @@ def _warn_of_losses(obj: object, roots: Mapping[str, object], plan: packing.Atte
 
 
 def explain(obj: object, route: Route, roots: Mapping[str, object], how: str) -> Report:
-    """The report on what `checked.pack` would do."""
+    """Returns the report on what `checked.pack` would do."""
     return scan.explain(obj, roots, _plan(obj, route, roots, how))
 
 

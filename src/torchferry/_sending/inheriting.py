@@ -27,7 +27,7 @@ class NotSafe(Exception):
 
 
 def choose(culprits: Iterable[Culprit], route: Route) -> dict[int, object]:
-    """The objects to inherit, by id."""
+    """Returns the objects to inherit, by id. Raises `NotSafe` if forks would fight over one."""
     roots: dict[str, object] = {}
     for number, culprit in enumerate(culprits):
         name = shown_path(str(culprit.path))
@@ -44,7 +44,7 @@ def choose(culprits: Iterable[Culprit], route: Route) -> dict[int, object]:
 
 
 def _held_by(obj: Any) -> list[object]:
-    """Not a function's globals, which belong to its module."""
+    """Returns what an object holds, apart from a function's globals, which belong to its module."""
     if issubclass(type(obj), (type, types.ModuleType, types.CodeType)):
         return []
     held = [*gc.get_referents(obj), *objects.attributes(obj).values()]

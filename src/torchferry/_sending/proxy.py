@@ -50,7 +50,7 @@ def proxy(obj: T) -> T:
 
 
 class _Target:
-    """The owner's side."""
+    """Runs a proxy's calls on the real object, in the process that owns it."""
 
     def __init__(self, obj: object) -> None:
         self.obj, self.lock = obj, threading.RLock()

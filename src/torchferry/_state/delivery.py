@@ -39,7 +39,7 @@ class RootState:
 
 
 class _Delivered:
-    """What has arrived in this process."""
+    """Remembers which of the sender's variables have arrived in this process."""
 
     def __init__(self) -> None:
         #: What each variable was when the parent or the script's top level last set it.
@@ -71,7 +71,7 @@ def forget() -> None:
 
 
 def after_fork() -> None:
-    """In a worker that is a fork: its modules are the caller's already."""
+    """Notes that this worker is a fork, whose modules are the caller's already."""
     forget()
     _delivered().modules.update(sys.modules)
     for module in (sys.modules["__main__"], *ownership.user_modules().values()):
@@ -160,7 +160,7 @@ def withdraw_value(value: object) -> None:
 
 
 def withdraw_names(values: dict[str, Any], names: Collection[str]) -> None:
-    """For the globals that the parent has deleted."""
+    """Deletes the globals that the parent has deleted."""
     _withdraw({(id(values), name) for name in names} & _delivered().created.keys())
     for name in names if _context.process.is_fork_of_caller else ():
         values.pop(name, None)

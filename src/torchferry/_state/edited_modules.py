@@ -121,7 +121,7 @@ def _live_code(members: Mapping[str, object], module: str, within: str = "") -> 
 
 
 def serve(found: ChangedSources) -> None:
-    """In a worker: has modules imported from the code that the parent found."""
+    """Has this worker import modules from the code that the parent found, and not from their files."""
     records = _context.process.state(SourceRecords)
     for name in () if records.has_served or _context.process.is_fork_of_caller else found.earlier:
         sys.modules.pop(name, None)  # `warm` may have had the template import the file

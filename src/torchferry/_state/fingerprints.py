@@ -179,7 +179,7 @@ def _scalar(value: Any) -> str:
 
 
 def _whole(value: Any) -> str | None:
-    """All there is to say about a value that is not described by its parts."""
+    """Describes a value as a whole, or returns None for one that is described by its parts."""
     cls = type(value)
     if issubclass(cls, (type, types.BuiltinFunctionType)):
         return digest.name_of(value)

@@ -58,7 +58,7 @@ def _removal(labels: tuple[str, ...]) -> Edit:
 
 
 class _Described(dict[Slot, tuple[Node, Referents]]):
-    """The libraries' slots as they were last described."""
+    """Caches the description of each slot of a library, with what shows that it still holds."""
 
 
 def _describe(slot: Slot, unique: Iterable[int] = ()) -> tuple[Node, Mapping[int, object]]:
@@ -98,7 +98,7 @@ class _Inherited(dict[Slot, Evidence]):
 
 
 class Comparison:
-    """The caller's side, for one launch."""
+    """Compares the caller's libraries with those of one launch's ranks, and answers each rank with edits."""
 
     def __init__(self, ctx: PackContext) -> None:
         self._runs_script = ctx.state(Namespaces).script is not None
@@ -127,8 +127,10 @@ class Comparison:
         shared = {} if ownership.is_users(slot.module) else shared
         self.user_objects.update(shared)
         # What new ranks have, and what the running ones do.
-        digests = [agreed := self._agreed.get((slot, self._runs_script))] * self._receivers.has_new
-        digests += [self._synchronized.get(slot, [agreed])[0]] * self._receivers.has_running
+        agreed = self._agreed.get((slot, self._runs_script))
+        digests = [agreed] if self._receivers.has_new else []
+        if self._receivers.has_running:
+            digests.append(self._synchronized.get(slot, [agreed])[0])
         if slot in self._synchronized and not node.has_user_code:  # it may have held a patch that is now undone
             evidence = max(evidence, Evidence.NAMED)
         if (shared or set(digests) != {node.digest}) and (evidence > Evidence.NEARBY or node.has_user_code):
@@ -137,7 +139,7 @@ class Comparison:
         return node
 
     def commit(self, ctx: PackContext) -> None:
-        """By now the payload's own variables are known."""
+        """Settles what to compare. It must wait until the variables that the payload itself carries are known."""
         reached = ctx.state(reachable.Reach)
         rule = settings.Settings(ctx.state(Namespaces).script, starting=True)
         compared = {} if ctx.inherited else ctx.state(offers.Offers).compared  # a fork has the caller's own
@@ -276,7 +278,7 @@ def _find_user_object(key: int) -> object:
 
 
 class _Originals(dict[Slot, object]):
-    """In a rank: what each slot held before its first edit."""
+    """Remembers, in a rank, what each slot held before its first edit."""
 
 
 class _Watch:

@@ -28,7 +28,7 @@ class Script:
 
 @dataclasses.dataclass
 class ScriptDecisions:
-    """What this process has decided about its main script."""
+    """Holds what this process has decided about its main script."""
 
     #: In a worker, its parent's answer to `current`.
     inherited: tuple[Script | None, ...] = ()
@@ -43,7 +43,7 @@ def decisions() -> ScriptDecisions:
 
 
 def inherit(script: Script | None) -> None:
-    """In a new worker: takes on its parent's answer to `current`."""
+    """Has a new worker take on its parent's answer to `current`."""
     decisions().inherited = (script,)
 
 
@@ -60,7 +60,7 @@ def current(*, starting: bool) -> Script | None:
 
 
 class _FirstAnswer(list[Script | None]):
-    """It holds for as long as those workers do."""
+    """Keeps the decision with which some workers were started. It holds for as long as they live."""
 
 
 def never_run_in(receivers: destination.Destination) -> None:
@@ -81,7 +81,7 @@ def _decide(decided: ScriptDecisions, starting: bool) -> Script | None:
 
 
 def _main_frames() -> list[types.FrameType]:
-    """The main script's frames on the main thread, its top level last."""
+    """Returns the main script's frames on the main thread, its top level last."""
     main = vars(sys.modules["__main__"])
     # multiprocessing leaves a package's `__main__.py` alone too: few of them have a guard.
     if getattr(main.get("__spec__"), "name", "").rpartition(".")[2] == "__main__":

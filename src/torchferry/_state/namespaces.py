@@ -48,7 +48,7 @@ class Namespace:
 
 
 class Namespaces:
-    """Those of one crossing."""
+    """Decides, for one payload, how each module behind the sent functions comes to exist in the receiver."""
 
     def __init__(self, ctx: PackContext) -> None:
         self._ctx = ctx
@@ -73,7 +73,7 @@ class Namespaces:
         return Origin.SCRIPT if name == "__main__" and self.script else Origin.SENT
 
     def edited_modules(self) -> list[object]:
-        """The modules that a new worker must not import from their files."""
+        """Returns the modules that a new worker must not import from their files."""
         edited = self._names.edited
         if not (edited and self._ctx.route.starts):
             return []

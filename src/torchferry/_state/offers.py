@@ -53,7 +53,7 @@ class SentRoots:
 
 
 class Offers:
-    """Those of one crossing."""
+    """Collects the user's globals for one payload, and decides which of them must arrive and which may be left out."""
 
     def __init__(self, ctx: PackContext) -> None:
         self._ctx = ctx
@@ -185,7 +185,7 @@ def _is_process_bound(result: object) -> bool:
 
 
 def _fill_cache(cached: Any, entries: list[caches.Entry]) -> None:
-    """The arguments of the calls cannot be hashed until they are whole."""
+    """Fills the cache once all has arrived. The arguments of the calls cannot be hashed until they are whole."""
     unpack_context.current().afterwards.insert(0, functools.partial(caches.fill, cached, entries))
 
 

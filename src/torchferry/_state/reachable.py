@@ -42,7 +42,7 @@ class Reach:
         self.imports_by_name = False
 
     def globals_for(self, function: types.FunctionType) -> object:
-        """What arrives as the module of a function that crosses by value."""
+        """Returns what arrives as the module of a function that crosses by value."""
         space = self._spaces.of(function.__globals__)
         if space.origin is not Origin.USER or self._ctx.route is not Route.BYTES:
             return space
@@ -54,7 +54,7 @@ class Reach:
         return Call(delivery.module_or_copy, space.name, digests)
 
     def used_by(self, function: types.FunctionType) -> list[Part]:
-        """What to send with a function that crosses by value."""
+        """Returns the variables to send with a function that crosses by value."""
         is_library = self._spaces.of(function.__globals__).origin is Origin.LIBRARY
         imports = filter(self._names.importable, () if is_library else code_refs.submodules(function))
         found: list[Part] = [Call(importlib.import_module, name) for name in imports]
@@ -70,7 +70,7 @@ class Reach:
         return self._follow()
 
     def needed(self, values: dict[str, Any], used: Iterable[str], use: Use = Use.CERTAIN) -> list[Part]:
-        """What to send with code by value that uses these globals."""
+        """Returns the variables to send with code that crosses by value and uses these globals."""
         return self._read_globals(self._spaces.of(values), used, use, by_name=False) + self._follow()
 
     def reduce_module(self, module: types.ModuleType) -> Reduced:
@@ -105,7 +105,7 @@ class Reach:
         return self._offers.take_optional(all_code_is_known=all_code_is_known)
 
     def state_of(self, root: Root) -> list[Part]:
-        """All that `root` reaches."""
+        """Returns all the variables that `root` reaches."""
         by_root, self._offers.by_root = self._offers.by_root, False
         module = sys.modules[root.module]
         found = self._read_globals(self._spaces.of(vars(module)), [root.name], Use.CERTAIN, by_name=root.by_name)
@@ -147,7 +147,7 @@ class Reach:
         return found
 
     def _on_meeting(self, use: Use) -> search.Rule:
-        """The rule by which a search through data hands back the code that it meets."""
+        """Returns the rule by which a search through data hands back the code that it meets."""
         unvisited = self._unvisited
 
         def hand_back(code: object) -> tuple[()]:

@@ -57,6 +57,11 @@ def record_inputs(cls: Any) -> None:
         cls.__new__, cls.__setstate__ = staticmethod(new), set_state
 
 
+def take_over(module: Any, patch: object) -> None:
+    """An unedited script never imports `torchferry.huggingface`, which would otherwise start the recording."""
+    record_inputs(module.TrainingArguments)
+
+
 @dataclasses.dataclass
 class Derivation:
     """How `__post_init__` went in the caller."""

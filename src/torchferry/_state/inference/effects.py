@@ -91,7 +91,7 @@ def of_statements(statements: Sequence[ast.stmt], values: dict[str, Any], *, bin
 
 @functools.lru_cache(4096)
 def _nodes(definition: sources.Function) -> list[ast.AST]:
-    """With those of the functions inside it, which it is taken to call."""
+    """Returns the nodes of a definition, with those of the functions inside it, which it is taken to call."""
     return list(ast.walk(definition))
 
 
@@ -296,7 +296,7 @@ class _Body:
             member: Any = inspect.getattr_static(on.value, name, None)
             cls = on.value if issubclass(type(on.value), type) else type(on.value)
             if type(member) in (classmethod, staticmethod):
-                member, own = member.__func__, [[_Ref(cls)]] * (type(member) is classmethod)
+                member, own = member.__func__, [[_Ref(cls)]] if type(member) is classmethod else []
             else:
                 own = [] if _holder(on) is not None else [[on]]
             if member is not None and (result := self._reader.call(member, [*own, *args], kwargs)) is not None:

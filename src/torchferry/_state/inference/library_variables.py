@@ -73,7 +73,7 @@ class Slot:
 
     def __str__(self) -> str:
         path = ".".join(filter(None, (self.module, self.owner, self.name)))
-        return path.removeprefix("__main__.") + "()" * bool(self.setter)
+        return path.removeprefix("__main__.") + ("()" if self.setter else "")
 
     def holder(self) -> Any:
         module = sys.modules[self.module]
@@ -231,7 +231,7 @@ class _SetterSearch:
                 self._follow(hook, holder)
 
     def _add_owner(self, method: types.MethodType) -> None:
-        """For a function that is made as in `register = _registry.register`."""
+        """Adds the object behind a function that is made as in `register = _registry.register`."""
         module = sys.modules.get(objects.module_of(type(method.__self__)))
         for name, value in list(vars(module).items()) if _is_holder(module) else ():
             if value is method.__self__:
@@ -284,7 +284,7 @@ class _SetterSearch:
         is_setter = bool(_SETTER.match(function.__name__)) or (not depth and _only_stores(code))
         evidence = Evidence.WRITTEN if is_setter else Evidence.NAMED if depth else Evidence.NEARBY
         written = bytecode.globals_written(code) | bytecode.attributes_written(code) if is_setter else frozenset()
-        holders = [module, *(cls.__mro__ if cls else ()), *map(sys.modules.get, sorted(mentioned) * is_setter)]
+        holders = [module, *(cls.__mro__ if cls else ()), *map(sys.modules.get, sorted(mentioned) if is_setter else ())]
         for holder in holders:
             for name in sorted(mentioned.intersection(vars(holder))) if _is_holder(holder) else ():
                 member = vars(holder)[name]

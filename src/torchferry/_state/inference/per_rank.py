@@ -168,7 +168,7 @@ def _globals_read(node: ast.AST) -> set[tuple[str, str]]:
 
 
 class _Flows(dict[str, _Flow]):
-    """The flow through each of the user's modules, which is read on first use."""
+    """Holds the flow through each of the user's modules, which it reads on first use."""
 
     def asks(self, module: str, node: ast.AST) -> bool:
         raise NotImplementedError

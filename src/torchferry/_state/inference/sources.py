@@ -32,7 +32,7 @@ def text_of(file: str) -> str:
 
 
 def user_frames() -> list[types.FrameType]:
-    """The frames of the user's code in this thread and in the main one."""
+    """Returns the frames of the user's code in this thread and in the main one."""
     found = []
     for thread in {threading.get_ident(), threading.main_thread().ident}:
         frame = sys._current_frames().get(thread or 0)
@@ -44,7 +44,7 @@ def user_frames() -> list[types.FrameType]:
 
 
 def cells() -> list[str]:
-    """The names of the sources that have no file, as a notebook's cells do."""
+    """Returns the names of the sources that have no file, such as a notebook's cells."""
     return [name for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None]
 
 
@@ -84,7 +84,7 @@ def guarded(tree: ast.Module) -> list[ast.stmt]:
 
 
 def definitions(code: types.CodeType, text: str) -> list[Function]:
-    """The definition of `code` in `text`. Several lambdas can share a line."""
+    """Finds the definition of `code` in `text`. There may be several, since lambdas can share a line."""
     return _functions(text).get((code.co_name, code.co_firstlineno), [])
 
 
@@ -99,7 +99,7 @@ def _functions(text: str) -> dict[tuple[str, int], list[Function]]:
 
 @dataclasses.dataclass(frozen=True)
 class TopLevel:
-    """What importing a module does."""
+    """Describes what importing a module does."""
 
     statements: list[ast.stmt]
     #: The names, such as "LR" or "Config.lr", that are only ever bound to one literal, with its value.

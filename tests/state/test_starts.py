@@ -1,0 +1,221 @@
+"""Programs that a guess from their text would get wrong, on each way to start ranks."""
+
+import types
+import weakref
+
+import pytest
+import torch
+
+import torchferry
+import torchferry.testing
+from tests.support import output_of, run_script
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.parametrize(
+        "start", ["default", "template", pytest.param("fresh", marks=pytest.mark.slow)], indirect=True
+    ),
+    pytest.mark.usefixtures("start"),
+]
+
+
+def launch(fn, *args):
+    return torchferry.launch(fn, *args, nprocs=2, device="cpu")
+
+
+def printed(tmp_path, source):
+    return output_of(run_script(tmp_path, source, ferry=False)).splitlines()
+
+
+def test_only_what_is_computed_from_the_rank_differs_by_rank(tmp_path):
+    source = """
+        import os, random, torchferry
+        from torchferry import rank as me
+
+        LORA = {"RANK": 2}
+        SLOTS = [0 for _ in range(torchferry.world_size())]
+        SPLITS = [random.random() for _ in range(2)], [random.random() for _ in range(LORA["RANK"])]
+        ME = me()
+        SEED = 40 + int(os.environ.get("RANK", 0))
+
+        def read():
+            return SPLITS, (ME, SEED, len(SLOTS))
+
+        if __name__ == "__main__":
+            (first, one), (second, other) = torchferry.launch(read, nprocs=2, device="cpu")
+            print(first == second == SPLITS, one, other)
+    """
+    assert printed(tmp_path, source) == ["True (0, 40, 2) (1, 41, 2)"]
+
+
+def test_the_top_level_does_not_act_on_files_again(tmp_path):
+    source = """
+        import os, pathlib, shutil, torch, torchferry
+
+        shutil.rmtree("output", ignore_errors=True)
+        os.makedirs("output")
+        results = open("results.txt", "w")
+        torch.save(0, "output/step.pt")
+        with open("runs.txt", "a") as runs:
+            runs.write("run\\n")
+
+        def work():
+            return torch.load("output/step.pt"), os.path.exists("output/checkpoint")
+
+        if __name__ == "__main__":
+            print("before", file=results, flush=True)
+            torch.save(7, "output/step.pt")
+            pathlib.Path("output/checkpoint").touch()
+            print(torchferry.launch(work, nprocs=2, device="cpu"))
+            print("after", file=results, flush=True)
+    """
+    assert printed(tmp_path, source) == ["[(7, True), (7, True)]"]
+    assert [(tmp_path / name).read_text() for name in ("results.txt", "runs.txt")] == ["before\nafter\n", "run\n"]
+
+
+def test_settings_behind_a_cache_arrive_unless_they_come_from_the_rank(install):
+    config = install(
+        "cached_config",
+        """
+        import functools, os
+
+        @functools.lru_cache
+        def settings(name):
+            return {"rate": 1}
+
+        @functools.cache
+        def seed():
+            return int(os.environ.get("RANK", 0))
+        """,
+    )
+    config.settings("train")["rate"], _ = 5, config.seed()
+    assert launch(lambda: (config.settings("train")["rate"], config.seed())) == [(5, 0), (5, 1)]
+
+
+def test_a_model_comes_back_from_behind_a_cache_and_a_read_only_mapping(install):
+    zoo = install("zoo", "import functools, torch\n@functools.cache\ndef model(): return torch.nn.Linear(1, 1)")
+    models, cached = types.MappingProxyType({"main": torch.nn.Linear(1, 1)}), zoo.model()
+
+    def train(models):
+        for model in (models["main"], zoo.model()):
+            model.bias.data.fill_(3)
+
+    launch(train, models)
+    assert (models["main"].bias.item(), cached.bias.item()) == (3, 3)
+
+
+def test_running_ranks_see_another_view_and_an_attribute_that_looks_like_a_cache():
+    table = torch.arange(4.0).view(2, 2)
+
+    class Config:
+        row, options = table[0], types.SimpleNamespace(memory_sizes=[1])
+
+    read = lambda: (Config.row.tolist(), Config.options.memory_sizes)
+    with torchferry.Ranks(1, device="cpu") as ranks:
+        assert ranks.run(read) == [([0, 1], [1])]
+        Config.row, Config.options.memory_sizes = table[1], [2]
+        assert ranks.run(read) == [([2, 3], [2])]
+
+
+def test_each_item_of_a_map_starts_from_the_callers_large_array():
+    def count(_, counts):
+        counts[7] += 1
+        return int(counts[7])
+
+    with torchferry.Ranks(1, device="cpu") as ranks:
+        assert list(ranks.map(count, range(4), torch.zeros(50_000).numpy())) == [1] * 4
+
+
+@pytest.mark.filterwarnings("ignore::torchferry.WriteBackWarning")
+def test_tensors_and_file_positions_are_private(tmp_path):
+    (tmp_path / "rows").write_text("a\nb\n")
+
+    def work(tensor, file):
+        tensor += 1 + torchferry.rank()
+        line = file.readline()
+        torch.distributed.barrier()
+        return tensor.item(), line
+
+    with open(tmp_path / "rows", "rb", buffering=0) as file:
+        results = torchferry.launch(work, tensor := torch.zeros(1), file, nprocs=2, device="cpu", write_back=False)
+        assert results == [(1, b"a\n"), (2, b"a\n")] and (tensor.item(), file.tell()) == (0, 0)
+
+
+@pytest.mark.filterwarnings("ignore::torchferry.WriteBackWarning")
+def test_the_callers_clean_up_does_not_run_when_a_rank_drops_its_object(tmp_path):
+    (path := tmp_path / "cache").touch()
+    holder = types.SimpleNamespace(things=[{1}])
+    holder.reference = weakref.ref(holder.things[0], lambda _: path.unlink())
+    torchferry.launch(lambda holder: holder.things.clear(), holder, nprocs=1, device="cpu", write_back=False)
+    assert path.exists()
+
+
+def test_hydras_resolvers_and_matplotlibs_settings_arrive(tmp_path):
+    source = """
+        import hydra.core.singleton, matplotlib, torchferry
+        from omegaconf import OmegaConf
+
+        def read(config):
+            return config.rate, matplotlib.rcParams["font.size"]
+
+        if __name__ == "__main__":
+            OmegaConf.register_new_resolver("twice", lambda number: 2 * number)
+            matplotlib.rc("font", size=31)
+            print(torchferry.launch(read, OmegaConf.create({"rate": "${twice:4}"}), nprocs=1, device="cpu"))
+    """
+    assert printed(tmp_path, source) == ["[(8, 31.0)]"]
+
+
+def test_spacys_extensions_and_rdkits_properties_arrive(tmp_path):
+    source = """
+        import torchferry
+        from rdkit import Chem
+        from spacy.tokens import Doc
+        from spacy.vocab import Vocab
+
+        def read(molecule):
+            return Doc(Vocab(), ["word"])._.label, molecule.GetProp("label"), molecule.GetAtomWithIdx(0).GetProp("role")
+
+        if __name__ == "__main__":
+            Doc.set_extension("label", default="none")
+            molecule = Chem.MolFromSmiles("CO")
+            molecule.SetProp("label", "toxic")
+            molecule.GetAtomWithIdx(0).SetProp("role", "carbon")
+            print(torchferry.launch(read, molecule, nprocs=1, device="cpu"))
+    """
+    assert printed(tmp_path, source) == ["[('none', 'toxic', 'carbon')]"]
+
+
+def test_a_plugin_carries_the_state_of_its_library(tmp_path):
+    (info := tmp_path / "engine-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: engine\nVersion: 1.0\n")
+    (info / "RECORD").write_text("engine.py,,\n")
+    (info / "entry_points.txt").write_text("[torchferry.state]\nengine = engine:carry")
+    # The C library keeps this setting, where no comparison of variables can find it.
+    library = "import csv\ndef limit(*size): return csv.field_size_limit(*size)\ndef carry(): return limit, (limit(),)"
+    (tmp_path / "engine.py").write_text(library)
+    source = """
+        import engine, torchferry
+
+        if __name__ == "__main__":
+            engine.limit(77)
+            print(torchferry.launch(engine.limit, nprocs=1, device="cpu"))
+    """
+    assert printed(tmp_path, source) == ["[77]"]
+
+
+def test_ranks_are_forks_by_default_and_asking_for_gpus_does_not_change_that(start, tmp_path):
+    source = """
+        import torch, torchferry
+
+        torchferry.install()
+        torch.cuda.is_available()
+        steps = (number for number in range(3))
+        print(torchferry.explain(steps).ok, len({*torchferry.launch(id, made := [], nprocs=2), id(made)}) == 1)
+    """
+    assert printed(tmp_path, source) == [f"False {start == 'default'}"]
+
+
+def test_assert_crosses_never_forks():
+    with pytest.raises(AssertionError, match="generator"):
+        torchferry.testing.assert_crosses(number for number in range(3))
