@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.multiprocessing import reductions
 
-from torchferry._compat import diagnosis
+from torchferry._compat import diagnosis, processes
 
 
 def test_where_a_module_keeps_its_members():
@@ -34,5 +34,5 @@ def test_only_the_fork_contexts_locks_have_no_name():
 
 
 def test_where_multiprocessing_keeps_its_reducers():
-    assert diagnosis.multiprocessing_reducer(torch.Tensor) is reductions.reduce_tensor
-    assert diagnosis.multiprocessing_reducer(object) is None
+    assert processes.REDUCERS.get(torch.Tensor) is reductions.reduce_tensor
+    assert processes.REDUCERS.get(object) is None

@@ -15,12 +15,6 @@ from torchferry._compat import third_party_objects as private
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-def test_the_tables_of_a_module():
-    module = torch.nn.BatchNorm1d(1)
-    module.inner = torch.nn.ReLU()
-    assert [next(iter(vars(module)[name])) for name in private.MODULE_TABLES] == ["weight", "running_mean", "inner"]
-
-
 def test_a_wrapper_gets_a_new_reducer_with_its_hooks():
     def rejoin(_):
         def hook(calls, bucket):

@@ -11,7 +11,8 @@ from torchferry._adapters._parts import is_instance, restore
 from torchferry._adapters.per_process import per_process
 from torchferry._adapters.recording import RecordedValue, members, record_of
 from torchferry._adapters.trial import TrialPack
-from torchferry._compat import raw_memory, third_party_objects
+from torchferry._compat import raw_memory
+from torchferry._compat.diagnosis import MODULE_TABLES
 from torchferry._pickling import registry, unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled, identity
 from torchferry._util import objects
@@ -123,9 +124,7 @@ class _RebuildPlan:
         self.deleted = [name for name in made if name not in now]
         for name, value in now.items():
             # Optimizers hold these very parameters, so the new constructor's must give way to them.
-            if is_instance(value, "torch.nn", "Module", "Parameter") or (
-                name in third_party_objects.MODULE_TABLES and value
-            ):
+            if is_instance(value, "torch.nn", "Module", "Parameter") or (name in MODULE_TABLES and value):
                 self.changed[name] = value
             elif name in made and made[name].still_is(value):
                 if is_instance(value, "torch", "Tensor") or is_instance(value, "numpy", "ndarray"):

@@ -185,10 +185,8 @@ def _delete(obj: object, cls: type, call: functools.partial[Any]) -> None:
 def _reduce(obj: object, cls: type, call: functools.partial[Any]) -> Reduced:
     """`copy` calls the function that makes the empty instance. pickle knows it by its name, and writes an opcode."""
     reduced, record = call(), record_of(obj)
-    if record in (None, UNPICKLED) or getattr(make := reduced[0], "__name__", "") not in (
-        "__newobj__",
-        "__newobj_ex__",
-    ):
+    make = reduced[0]
+    if record in (None, UNPICKLED) or getattr(make, "__name__", "") not in ("__newobj__", "__newobj_ex__"):
         return reduced
     make_copy = functools.wraps(make)(lambda *arguments: _attach(make(*arguments), record))
     return make_copy, *(dict(part) if type(part) is _DictWithRecord else part for part in reduced[1:])

@@ -1,12 +1,18 @@
 """TrialPack packs, for an adapter whose answer depends on whether something else can cross."""
 
+from collections.abc import Mapping
+
 from torchferry._pickling.pack_context import PackContext, Reduced, Route
 from torchferry._state.sender import attempt
 from torchferry._util.objects import SCALARS
 
 
-def crosses(value: object, route: Route) -> bool:
-    return type(value) in SCALARS or attempt(route, is_only_a_question=True).crosses(value)
+def crosses(value: object, route: Route, substitutes: Mapping[int, Reduced] = {}) -> bool:
+    if type(value) in SCALARS:
+        return True
+    plan = attempt(route, is_only_a_question=True)
+    plan.substitutes = dict(substitutes)
+    return plan.crosses(value)
 
 
 class TrialPack:
@@ -18,11 +24,8 @@ class TrialPack:
         self.led_back = False
 
     def crosses(self, value: object) -> bool:
-        if type(value) in SCALARS:
-            return True
-        plan = attempt(self._ctx.route, is_only_a_question=True)
-        plan.substitutes = {**self._ctx.substitutes, id(self._owner): (tuple, ((self,),))}
-        return plan.crosses(value)
+        # The owner is packed as a tuple that holds this object, whose `__reduce__` then records the visit.
+        return crosses(value, self._ctx.route, {**self._ctx.substitutes, id(self._owner): (tuple, ((self,),))})
 
     def __reduce__(self) -> Reduced:
         self.led_back = True

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from torchferry._compat.diagnosis import has_hooks as has_hooks
+
 _C: Any = torch._C
 _engine_callers: Any = torch.autograd
 _current_node = _C._current_autograd_node
@@ -35,10 +37,6 @@ def accumulating_leaf() -> torch.Tensor | None:
     """The tensor whose `.grad` this thread's engine is setting or adding to at this moment."""
     node = _current_node()
     return node.variable if type(node) is _ACCUMULATE else None
-
-
-def has_hooks(leaf: torch.Tensor) -> bool:
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
 def next_node_number() -> int:

@@ -37,8 +37,7 @@ def is_importing(frame: FrameType) -> bool:
 
 
 def attributes_read(code: CodeType) -> frozenset[str]:
-    steps = (each for inner in nested_code(code) for each in dis.get_instructions(inner))
-    return frozenset(each.argval for each in steps if each.opname == "LOAD_ATTR")
+    return frozenset(each.argval for each in _all_instructions(code) if each.opname == "LOAD_ATTR")
 
 
 def attributes_added_to(code: CodeType) -> frozenset[str]:
@@ -50,7 +49,8 @@ def attributes_added_to(code: CodeType) -> frozenset[str]:
             first = None
         elif step.opname == "LOAD_ATTR":
             first = first or step.argval
-            found |= {step.argval} if _is_added_and_stored(step.argval, steps[at + 1 :]) else set()
+            if _is_added_and_stored(step.argval, steps[at + 1 :]):
+                found.add(step.argval)
         elif (step.opname == "INPLACE_ADD" or step.argrepr == "+=") and after.opname in ("STORE_ATTR", "STORE_SUBSCR"):
             found.add(after.argval if after.opname == "STORE_ATTR" else first)
     return frozenset(filter(None, found))
@@ -71,12 +71,11 @@ def _is_added_and_stored(name: str, steps: list[dis.Instruction]) -> bool:
 
 def uses_besides_zero(code: CodeType, names: Container[str]) -> bool:
     """Whether it reads one of these attributes for anything but to compare it with 0."""
-    steps = (each for inner in nested_code(code) for each in dis.get_instructions(inner))
     return any(
         load.opname == "LOAD_ATTR"
         and load.argval in names
         and not (after.opname.startswith("LOAD_") and after.argval == 0)
-        for load, after in itertools.pairwise(steps)
+        for load, after in itertools.pairwise(_all_instructions(code))
     )
 
 
@@ -87,10 +86,13 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
+def _all_instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    return (each for inner in nested_code(code) for each in dis.get_instructions(inner))
+
+
 @functools.lru_cache(1 << 16)
 def globals_read(code: CodeType) -> tuple[str, ...]:
-    instructions = (instruction for inner in nested_code(code) for instruction in dis.get_instructions(inner))
-    return tuple(dict.fromkeys(i.argval for i in instructions if i.opname in _READS))
+    return tuple(dict.fromkeys(i.argval for i in _all_instructions(code) if i.opname in _READS))
 
 
 def names_bound(code: CodeType) -> Iterator[tuple[str, int]]:
@@ -109,8 +111,7 @@ def globals_written(code: CodeType) -> frozenset[str]:
 
 @functools.lru_cache(4096)
 def attributes_written(code: CodeType) -> frozenset[str]:
-    instructions = (instruction for inner in nested_code(code) for instruction in dis.get_instructions(inner))
-    return frozenset(i.argval for i in instructions if i.opname == "STORE_ATTR")
+    return frozenset(i.argval for i in _all_instructions(code) if i.opname == "STORE_ATTR")
 
 
 def writes_closure(code: CodeType) -> bool:
@@ -121,25 +122,21 @@ def writes_closure(code: CodeType) -> bool:
 def attribute_chains(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:
     """Each dotted name that starts with a global, and whether the code assigns it."""
     chain: tuple[str, ...] = ()
-    for instruction in (each for inner in nested_code(code) for each in dis.get_instructions(inner)):
+    for instruction in _all_instructions(code):
         if chain and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
             chain += (instruction.argval,)
             yield chain, instruction.opname == "STORE_ATTR"
         elif instruction.opname != "EXTENDED_ARG":
             chain = (instruction.argval,) if instruction.opname in _READS else ()
-            yield from [(chain, False)] * bool(chain)
+            if chain:
+                yield chain, False
 
 
 def first_arguments(code: CodeType, methods: Container[str]) -> Iterator[tuple[str, object]]:
     """The calls of these methods whose first argument starts with a constant, each with that constant."""
-    for inner in nested_code(code):
-        for load, argument in itertools.pairwise(dis.get_instructions(inner)):
-            if (
-                load.opname in ("LOAD_METHOD", "LOAD_ATTR")
-                and load.argval in methods
-                and argument.opname == "LOAD_CONST"
-            ):
-                yield load.argval, argument.argval
+    for load, argument in itertools.pairwise(_all_instructions(code)):
+        if load.opname in ("LOAD_METHOD", "LOAD_ATTR") and load.argval in methods and argument.opname == "LOAD_CONST":
+            yield load.argval, argument.argval
 
 
 def may_write_globals(code: CodeType) -> bool:

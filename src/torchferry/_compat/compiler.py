@@ -116,8 +116,8 @@ def guard(condition: Callable[[], object]) -> None:
 
     def add(builder: Any, _: object) -> None:
         add_lambda_guard, text = builder.guard_manager.root.add_lambda_guard, [f"{condition.__name__}() == {now}"]
-        with_stack = "arg2" in add_lambda_guard.__doc__
-        add_lambda_guard(lambda _: condition() == now, text, *[None] * with_stack)
+        stack = [None] if "arg2" in add_lambda_guard.__doc__ else []  # newer releases take a third argument
+        add_lambda_guard(lambda _: condition() == now, text, *stack)
 
     now = condition()
     if _torch._guards.TracingContext.try_get() is not None:

@@ -1,6 +1,5 @@
 """What the diagnosis knows of the insides of torch and multiprocessing. tests/compat/test_diagnosis.py checks it."""
 
-import multiprocessing.reduction
 import sys
 from typing import Any
 
@@ -18,8 +17,3 @@ def is_fork_only(obj: Any) -> bool:
     """Whether this is a lock or a semaphore of the fork context, which has no name to open it by."""
     is_lock = issubclass(type(obj), getattr(sys.modules.get("multiprocessing.synchronize"), "SemLock", ()))
     return is_lock and obj._semlock.name is None and sys.platform != "win32"
-
-
-def multiprocessing_reducer(cls: type) -> Any:
-    """The reducer that was registered with multiprocessing for exactly this class, or None."""
-    return multiprocessing.reduction.ForkingPickler._extra_reducers.get(cls)  # type: ignore[attr-defined]

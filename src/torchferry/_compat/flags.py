@@ -71,10 +71,10 @@ def _read(name: str) -> object:
 def _overrides(config: Any) -> dict[str, object]:
     """The simple settings of the compiler that were changed. Its public way to list them copies all the others."""
     simple = (bool, int, float, str, type(None))
-    changed = {name: entry.user_override for name, entry in config._config.items()}
-    changed = {
-        name: value.get(...) if type(value) is contextvars.ContextVar else value for name, value in changed.items()
-    }
+    changed = {}
+    for name, entry in config._config.items():
+        value = entry.user_override
+        changed[name] = value.get(...) if type(value) is contextvars.ContextVar else value
     return {name: value for name, value in changed.items() if type(value) in simple}
 
 

@@ -138,9 +138,8 @@ def recording_indices(package: Package, loader: Any) -> Any:
 
 
 def writes_on_epoch(callback: Any) -> bool:
-    return (
-        any(base.__name__ == "BasePredictionWriter" for base in type(callback).__mro__) and callback.interval.on_epoch
-    )
+    is_writer = any(base.__name__ == "BasePredictionWriter" for base in type(callback).__mro__)
+    return is_writer and callback.interval.on_epoch
 
 
 def exchange_predictions(loop: Any, predictions: list[list[Any]]) -> list[list[Any]]:

@@ -16,10 +16,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torchferry._compat.python_pickling import IMMUTABLE_TYPE
+
 #: What is registered with `multiprocessing.reduction.register`, by class.
 REDUCERS: dict[type, Any] = multiprocessing.reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 LOADER_WORKER_MODULE = "torch.utils.data._utils.worker"
-_IMMUTABLE_TYPE = 1 << 8
 #: What `wrapping_subclass` and its users rely on in each class.
 _CHANNEL_MEMBERS: dict[type, tuple[str, ...]] = {
     multiprocessing.queues.Queue: ("put", "__getstate__", "__setstate__", "_feed", "_on_queue_feeder_error"),
@@ -167,7 +168,7 @@ def wrapping_subclass(base: type, wrap: Callable[[Any, bool], object], unwrap: C
     needed = [name for kind, names in _CHANNEL_MEMBERS.items() if issubclass(base, kind) for name in names]
     if missing := [name for name in needed if not hasattr(base, name)]:
         raise NotImplementedError(f"it has no {missing[0]}")
-    if base.__flags__ & _IMMUTABLE_TYPE:
+    if base.__flags__ & IMMUTABLE_TYPE:
         raise NotImplementedError("it is a native class, whose instances cannot change their class")
     methods = {"put": put, "send": send, "_on_queue_feeder_error": on_error}
     members = {name: method for name, method in methods.items() if hasattr(base, name)}

@@ -89,22 +89,20 @@ def offsets_of(dtensor: Any) -> tuple[int, ...]:
 def strip(module: Any, undo: contextlib.ExitStack) -> None:
     """Takes off one module's distributed class, hooks and marks, until `undo` is closed. Its parameters stay shards."""
     cls, values = type(module), vars(module)
-    if (
-        len(cls.__bases__) == 2
-        and is_distributed(cls.__bases__[0])
-        and cls.__name__.endswith(cls.__bases__[1].__name__)
-    ):
+    bases = cls.__bases__  # `fully_shard` gives a `Linear` the class `FSDPLinear(FSDPModule, Linear)`
+    if len(bases) == 2 and is_distributed(bases[0]) and cls.__name__.endswith(bases[1].__name__):
         if hasattr(cls, "reshard"):  # after a forward pass with no backward one, it holds temporary parameters
             module.reshard()
         undo.callback(object.__setattr__, module, "__class__", cls)
-        object.__setattr__(module, "__class__", cls.__bases__[1])
+        object.__setattr__(module, "__class__", bases[1])
     tables = [table for name, table in values.items() if name.startswith(_HOOK_TABLES) and isinstance(table, dict)]
     own = {module_of(base) for base in type(module).__mro__}  # with which a wrapper renames its `state_dict`'s keys
     hooks = {
         key for table in tables for key, hook in table.items() if is_distributed(hook) and hook.__module__ not in own
     }
     marks = set(filter(is_mark, values))
-    marks |= {"forward"} if "_original_forward" in marks else set()  # accelerate's autocast
+    if "_original_forward" in marks:  # accelerate has wrapped `forward` in an autocast
+        marks.add("forward")
     for table, keys in ((values, marks), *((table, hooks) for table in tables)):
         if keys := keys & table.keys():
             undo.callback(table.update, dict(table))

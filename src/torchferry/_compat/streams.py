@@ -37,9 +37,8 @@ def takes_or_skips(stream: Any) -> bool:
 
 def is_unseeded_shuffle(stage: Any) -> bool:
     """For a stage of a webdataset pipeline."""
-    is_shuffle = (
-        objects.package_of(stage) == "webdataset" and getattr(getattr(stage, "f", 0), "__name__", 0) == "_shuffle"
-    )
+    function = getattr(stage, "f", None)
+    is_shuffle = objects.package_of(stage) == "webdataset" and getattr(function, "__name__", None) == "_shuffle"
     return is_shuffle and len(stage.args) < 3 and stage.kw.get("seed") is None and stage.kw.get("rng") is None
 
 

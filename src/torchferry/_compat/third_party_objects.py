@@ -8,8 +8,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-#: Where a torch module keeps its parameters, its buffers and its submodules.
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 #: Where a `numpy.memmap` keeps its `mmap`.
 MEMMAP_MAPPING = "_mmap"
 #: The attributes that a copy must make for itself: those of h5py's objects, and of pyrender's `OffscreenRenderer`.

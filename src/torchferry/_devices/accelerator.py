@@ -124,9 +124,8 @@ def would_spoil_a_fork() -> bool:
     """Even asking whether CUDA is available can spoil a fork, and torch tells only the child. So this tries one."""
     if kind() is None or is_started():
         return is_started()
-    return (
-        ask_a_fork(lambda: accelerators.is_in_bad_fork(module())) > 0 and count() > 0
-    )  # a CUDA build says so without a GPU too
+    # A CUDA build of torch reports a bad fork even on a machine without a GPU.
+    return ask_a_fork(lambda: accelerators.is_in_bad_fork(module())) > 0 and count() > 0
 
 
 def current(of: str | None = None) -> torch.device:

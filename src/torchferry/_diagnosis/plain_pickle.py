@@ -14,6 +14,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+from torchferry._compat import caches, processes
 from torchferry._compat import diagnosis as compat
 from torchferry._diagnosis import causes, places, scan
 from torchferry._diagnosis.paths import Path, is_installed
@@ -29,7 +30,6 @@ from torchferry._util.objects import module_of
 
 #: What an object reduces to when none of its parts matter.
 _WHOLE = tuple, ()
-_CACHED = type(functools.cache(repr))
 _LOCK = "unsupported", "It is a lock among the threads of this process.", "make a new one"
 _FILE = "unsupported", "It is an open file.", "open it from its path"
 _THREAD = "running-thread", "It belongs to a thread of this process.", "make a new one"
@@ -93,7 +93,7 @@ def _merged(notes: list[Entry]) -> list[Entry]:
 
 def _reduce(obj: Any, ctx: PackContext) -> Reduced:
     cls = type(obj)
-    if issubclass(cls, type) or cls in (types.FunctionType, _CACHED):
+    if issubclass(cls, type) or cls in (types.FunctionType, caches.Cache):
         _check_name(obj, ctx)
         return NotImplemented
     if compat.is_fork_only(obj):
@@ -107,7 +107,7 @@ def _reduce(obj: Any, ctx: PackContext) -> Reduced:
     for library, reduce in (("torch", _reduce_torch), ("numpy", _reduce_numpy)):
         if library in sys.modules and (reduced := reduce(obj, sys.modules[library], ctx)) is not None:
             return reduced
-    theirs = compat.multiprocessing_reducer(cls)
+    theirs = processes.REDUCERS.get(cls)
     return theirs(obj) if theirs else NotImplemented
 
 
@@ -156,21 +156,16 @@ def _reduce_torch(obj: Any, torch: Any, ctx: PackContext) -> Reduced | None:
     cls = type(obj)
     if cls in (torch.Tensor, torch.nn.Parameter):
         if obj.requires_grad and not obj.is_leaf:
-            raise Refusal(
-                "unsupported", "It is part of an autograd graph, which torch refuses.", "send `.detach()` of it"
-            )
+            reason = "It is part of an autograd graph, which torch refuses."
+            raise Refusal("unsupported", reason, "send `.detach()` of it")
         has = {"`.grad`": obj.grad is not None, "hooks": compat.has_hooks(obj), "Python attributes": vars(obj)}
         for what in filter(has.get, has):
             ctx.note(obj, "left-behind", f"It arrives without its {what}.", "set them again in the worker")
         if obj.layout is not torch.strided or obj.is_nested:
             return _WHOLE
         if obj.device.type == "cpu" and obj.numel() and not obj.is_shared():
-            ctx.note(
-                obj,
-                "shared",
-                "It is moved to shared memory. Unlike after a fork, a write by one process is seen by all.",
-                "clone it in the worker before writing to it",
-            )
+            reason = "It is moved to shared memory. Unlike after a fork, a write by one process is seen by all."
+            ctx.note(obj, "shared", reason, "clone it in the worker before writing to it")
         return tuple, (obj.untyped_storage(),)
     if issubclass(cls, torch.UntypedStorage):
         return _WHOLE

@@ -93,7 +93,7 @@ class Report:
         count = sum(problem.count for problem in self.problems)
         if not count:
             return f"Everything can be {self.action}"
-        return f"{count:,} object{'s' * (count > 1)} cannot be {self.action}"
+        return f"{count:,} {'objects' if count > 1 else 'object'} cannot be {self.action}"
 
     def to_dict(self) -> dict[str, Any]:
         """Returns `ok` and all the attributes, as plain dictionaries and lists."""
@@ -186,10 +186,10 @@ def _size_heading(report: Report) -> str:
 def _as_text(report: Report, *, problems_only: bool = False) -> str:
     blocks = [report.headline, *map(_entry_text, report.problems)]
     if problems_only:
-        blocks += [printable(note.reason) for note in report.notes if note.code == NOT_INHERITED]
-    if report.notes and not problems_only:
+        return "\n\n".join(blocks + [printable(note.reason) for note in report.notes if note.code == NOT_INHERITED])
+    if report.notes:
         blocks += [f"{_NOTES}:", *map(_entry_text, report.notes)]
-    if report.sizes and not problems_only:
+    if report.sizes:
         blocks += [_size_heading(report), "\n".join(_size_lines(report.sizes, 1))]
     return "\n\n".join(blocks)
 

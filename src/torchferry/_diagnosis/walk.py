@@ -12,9 +12,11 @@ import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from torchferry._compat.python_pickling import new_object
 from torchferry._pickling import packing, pickler
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
 from torchferry._pickling.registry import type_name
+from torchferry._util.objects import cached_by_class
 from torchferry._util.walk import Walk
 
 NUMBERS = frozenset({type(None), bool, int, float})
@@ -30,7 +32,6 @@ _LONG = 256
 #: What an object, or a reference to one, adds to a pickle on average.
 _OVERHEAD = 4
 _DEFERRED = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
-_NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
 class PickleWalk(Walk):
@@ -48,7 +49,6 @@ class PickleWalk(Walk):
         self.cut_short = False
         self._override, self._protocol = override, protocol
         self._storage: Any = getattr(sys.modules.get("torch"), "UntypedStorage", None)
-        self._defers: dict[type, bool] = {}
         self._deferred: collections.deque[int] = collections.deque()
 
     def visit(self, roots: Mapping[str, object]) -> None:
@@ -85,7 +85,7 @@ class PickleWalk(Walk):
                 continue
             elif cls in NUMBERS:
                 continue
-            elif may_defer and self._is_deferred(cls):
+            elif may_defer and _is_deferred(cls):
                 self._deferred.append(number)
                 continue
             else:
@@ -104,13 +104,6 @@ class PickleWalk(Walk):
                     parents.append(number)
                     sizes.append(0)
             sizes[number] += size
-
-    def _is_deferred(self, cls: type) -> bool:
-        """Whether any other way to its parts is the better name: `model.weight`, not `optimizer.param_groups[0]...`."""
-        if cls not in self._defers:
-            optimizes = "torch.optim.optimizer.Optimizer" in map(type_name, cls.__mro__)
-            self._defers[cls] = optimizes or issubclass(cls, _DEFERRED)
-        return self._defers[cls]
 
     def _take_apart(self, number: int) -> list[Any]:
         obj, regions, notes = self.objects[number], self.ctx.arena.owners, self.ctx.notes
@@ -150,10 +143,19 @@ class PickleWalk(Walk):
         return parts
 
 
+@cached_by_class
+def _is_deferred(cls: type) -> bool:
+    """Whether instances of `cls` are entered last, so that their parts are named by any other path that reaches them.
+
+    A user knows a weight as `model.weight`, and not as `optimizer.param_groups[0]["params"][0]`.
+    """
+    return issubclass(cls, _DEFERRED) or "torch.optim.optimizer.Optimizer" in map(type_name, cls.__mro__)
+
+
 def _is_well_formed(obj: object, reduced: tuple[Any, ...]) -> bool:
     if not (2 <= len(reduced) <= 6 and callable(reduced[0]) and isinstance(reduced[1], tuple)):
         return False
-    return reduced[0] is not _NEW or (len(reduced[1]) > 0 and reduced[1][0] is obj.__class__)
+    return reduced[0] is not new_object or (len(reduced[1]) > 0 and reduced[1][0] is obj.__class__)
 
 
 class _OneObjectPickler(pickle.Pickler):

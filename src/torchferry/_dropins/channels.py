@@ -36,7 +36,7 @@ class Envelope:
 
 
 def _wrap(obj: object, is_batch: bool) -> object:
-    return obj if type(obj) in (str, bytes, int, float, bool, type(None)) else Envelope(obj, is_batch)
+    return obj if type(obj) in objects.SCALARS else Envelope(obj, is_batch)
 
 
 @objects.cached_by_class

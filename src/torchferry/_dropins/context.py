@@ -167,9 +167,8 @@ def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
             print(f"Process {sent.name}:\n{type(error).__name__}: {error}", file=sys.stderr, flush=True)
         vars(sent).clear()
 
-    role = DropInRole(
-        process.ProcessIdentity.of(child), preload=preload_for(processes.start_method_of(child, fix=False))
-    )
+    preload = preload_for(processes.start_method_of(child, fix=False))
+    role = DropInRole(process.ProcessIdentity.of(child), preload=preload)
     group = WorkerGroup(child, lambda: _roots(child), [role], on_report)
     group.serve_in_background()
     return Popen(group, group.workers[0])

@@ -7,29 +7,21 @@ from collections.abc import Iterator
 ROOT = pathlib.Path("/")
 
 
-def cpu_quotas(root: pathlib.Path = ROOT) -> list[float]:
-    """In cores."""
-    found = _limits(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",))
-    return [quota / period for quota, period in found if quota > 0]
-
-
-def memory_limits(root: pathlib.Path = ROOT) -> list[int]:
-    """In bytes."""
-    return [limit for (limit,) in _limits(root, "memory", ("memory.limit_in_bytes",), ("memory.max",))]
-
-
-def _limits(root: pathlib.Path, controller: str, v1: tuple[str, ...], v2: tuple[str, ...]) -> Iterator[list[int]]:
-    """The numbers in these files, for this process's control group and each one above it."""
+def cpu_quotas(root: pathlib.Path = ROOT) -> Iterator[float]:
+    """Yields the number of cores that this process's control group, and each group above it, may use."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for _, controllers, path in (line.split(":", 2) for line in memberships):
-        if controllers and controller not in controllers.split(","):
+        if controllers and "cpu" not in controllers.split(","):
             continue
+        # Version 1 of cgroups has a tree for each controller. Version 2 has one tree, and names no controllers.
+        tree, names = ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else ("", ["cpu.max"])
         group = pathlib.PurePosixPath(path.lstrip("/"))
         for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / (controller if controllers else "") / level
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                text = " ".join((folder / name).read_text() for name in (v1 if controllers else v2))
-                yield list(map(int, text.split()))
+            folder = root / "sys/fs/cgroup" / tree / level
+            with contextlib.suppress(OSError, ValueError):  # the file is missing, or the quota is "max"
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                if quota > 0:
+                    yield quota / period

@@ -135,8 +135,8 @@ def holding(obj: Any, elements: list[Any], cls: Any = None) -> Any:
     """A shallow copy of a container, with other elements."""
     new = blank(obj, elements, cls)
     fill(new, obj, elements)
-    for name, value in attributes(obj).items():
-        if namespace(obj) is not obj:
+    if namespace(obj) is not obj:  # with `self.__dict__ = self`, the elements are the attributes
+        for name, value in attributes(obj).items():
             put(new, name, value)
     return new
 

@@ -45,9 +45,12 @@ def warn(message: str, category: type[FerryWarning] = FerryWarning) -> None:
 
 def listed(lines: Sequence[str]) -> str:
     """The first few, each indented on a line of its own."""
-    shown = [*lines[:_LISTED], *([f"and {len(lines) - _LISTED} more"] if lines[_LISTED:] else [])]
+    shown = list(lines[:_LISTED])
+    if len(lines) > _LISTED:
+        shown.append(f"and {len(lines) - _LISTED} more")
     return "".join(f"\n  {credentials.hidden(line)}" for line in shown)
 
 
 def named_ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(map(str, ranks))}"

@@ -77,9 +77,11 @@ class Reader:
         self._barren: dict[int, object] = {}
 
     def kind(self, obj: object) -> Kind:
-        return (self._classes.get(type(obj)) or self._classify(type(obj)))[0]
+        return self._classify(type(obj))[0]
 
     def _classify(self, cls: type) -> tuple[Kind, frozenset[str]]:
+        if known := self._classes.get(cls):
+            return known
         modules = [objects.module_of(base) for base in cls.__mro__]
         of_framework = any(module.startswith(self.scope.framework) for module in modules)
         if any(module.startswith(self.scope.skipped_modules) for module in modules):
@@ -91,7 +93,7 @@ class Reader:
 
     def attributes(self, obj: object) -> dict[str, Any]:
         found = edges.attributes(obj)
-        for name in (self._classes.get(type(obj)) or self._classify(type(obj)))[1]:
+        for name in self._classify(type(obj))[1]:
             found.pop(name, None)
         return found
 
@@ -120,7 +122,7 @@ class Reader:
 
     def _leads_to_state(self, container: object) -> bool:
         def rule(cls: type) -> search.Parts | None:
-            kind = (self._classes.get(cls) or self._classify(cls))[0]
+            kind = self._classify(cls)[0]
             if kind is Kind.TENSOR:
                 return lambda tensor: [_FOUND] if is_stateful(tensor) else ()
             if kind is Kind.CODE and self.scope.follows_code:

@@ -34,9 +34,11 @@ def _children(obj: Any) -> Iterable[object]:
         return [obj.__self__]
     if cls is functools.partial:
         return [obj.func, obj.args, obj.keywords]
-    is_dataset = hasattr(cls, "__getitem__") and hasattr(cls, "__len__") and not dataclasses.is_dataclass(cls)
-    if issubclass(cls, _NOT_ENTERED) or is_dataset:
-        return [] if issubclass(cls, _NOT_ENTERED) else objects.contents(obj)
+    if issubclass(cls, _NOT_ENTERED):
+        return []
+    # Any object that can be indexed may be a dataset, so its attributes are left alone.
+    if hasattr(cls, "__getitem__") and hasattr(cls, "__len__") and not dataclasses.is_dataclass(cls):
+        return objects.contents(obj)
     return walk.children(obj)
 
 

@@ -71,9 +71,8 @@ class CallSnapshot(Snapshot):
         obj, tracking = self.objects[number], self.inventory.tracking[number]
         cls, kind = type(obj), self._reader.kind(obj)
         if tracking is Tracking.HOLDER:
-            can_change = isinstance(obj, (type, types.FunctionType)) or (
-                kind is Kind.OBJECT and not isinstance(obj, tuple)
-            )
+            is_mutable = kind is Kind.OBJECT and not isinstance(obj, tuple)
+            can_change = is_mutable or isinstance(obj, (type, types.FunctionType))
             return ObjectState(cls, self._reader.searched(obj) if can_change else {})
         if kind is Kind.OBJECT or (kind is Kind.DATASET and self._reader.scope.everything):
             return snapshot.structure(obj, self._reader.attributes(obj))
@@ -81,18 +80,13 @@ class CallSnapshot(Snapshot):
             # Who asks for a write-back has trained the weights, and sending them costs less than comparing. In place,
             # the other ranks need all of this one's values, since theirs may have differed from the start.
             is_sent = self._undoable or (obj.requires_grad and not self._reader.scope.is_default)
-            values = (
-                object()
-                if is_sent
-                else sharding.version(obj)
-                if tracking is Tracking.SAMPLES
-                else tensors.checksum(obj)
-            )
+            if is_sent:
+                values = object()  # it equals nothing that is recorded later
+            else:
+                values = sharding.version(obj) if tracking is Tracking.SAMPLES else tensors.checksum(obj)
             memory = obj.device, obj.dtype, is_dense(obj) and obj.data_ptr()
             return ObjectState(cls, dict(objects.namespace(obj)), None, values, memory)
-        if kind is Kind.ARRAY and tracking is Tracking.WHOLE and not obj.dtype.hasobject:
-            return ObjectState(cls, {}, None, snapshot.values_of(obj))
-        if kind is Kind.GENERATOR:
+        if kind is Kind.GENERATOR or (kind is Kind.ARRAY and tracking is Tracking.WHOLE and not obj.dtype.hasobject):
             return ObjectState(cls, {}, None, snapshot.values_of(obj))
         return ObjectState(cls, dict(objects.namespace(obj)) if kind is Kind.TENSOR else {})
 
@@ -122,7 +116,8 @@ class CallSnapshot(Snapshot):
                 obj = replaced[number]
                 found.append(Change(number, tensors.copy_into, value=wholes[id(obj)]))
             elif self._reader.kind(obj) is not Kind.TENSOR:
-                found += snapshot.changes_to_values(number, obj) if now.values != before.values else ()
+                if now.values != before.values:
+                    found += snapshot.changes_to_values(number, obj)
                 found += self._own_state(number)
             elif now.memory != before.memory and now.memory is not None and not self._frees(before, obj):
                 found.append(Change(number, tensors.set_data, value=obj.detach()))
@@ -143,10 +138,8 @@ class CallSnapshot(Snapshot):
         """Such a change would break the caller's model, which a write-back that nobody asked for must not do."""
         if change.how is not snapshot.set_item or not self._reader.scope.is_default:
             return False
-        if (
-            type(hook := change.value.func if type(change.value) is functools.partial else change.value)
-            is types.FunctionType
-        ):
+        hook = change.value.func if type(change.value) is functools.partial else change.value
+        if type(hook) is types.FunctionType:
             return usage.calls_collective(hook.__code__)
         old = self._before[change.number].items.get(change.key)
         return self._frees(self._before.get(self.numbers.get(id(old), -1)), change.value)
@@ -189,7 +182,7 @@ class CallSnapshot(Snapshot):
         if sharding.is_distributed(type(value)) and not links.is_stateful(value):  # a mesh, or a group
             return False
         # What a class keeps out of its pickles is usually a live handle, which must stay in its process.
-        state = _own_state(obj) if change.how is edges.assign else None
+        state = _pickled_state(obj) if change.how is edges.assign else None
         return state is None or state.get(change.key) is not None
 
     def is_plain(self, value: object) -> bool:
@@ -230,7 +223,7 @@ def _only_wraps(new: object, old: object) -> bool:
     return any(each is old for each in new.modules()) and {*map(id, new.parameters())} == {*map(id, old.parameters())}
 
 
-def _own_state(obj: Any) -> Mapping[str, object] | None:
+def _pickled_state(obj: Any) -> Mapping[str, object] | None:
     if not inspect.isfunction(getattr(type(obj), "__getstate__", None)) or isinstance(obj, torch.optim.Optimizer):
         return None
     try:

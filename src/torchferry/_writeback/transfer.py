@@ -201,7 +201,8 @@ class Sender:
         if not inventory.outline.scope.everything and any(snapshot.is_part_of_model(changes[at]) for at in failed):
             owners = placement.find(self._roots.values())
             states = [
-                obj.state_dict(**{"keep_vars": True} if isinstance(obj, torch.nn.Module) else {}) for obj in owners
+                obj.state_dict(keep_vars=True) if isinstance(obj, torch.nn.Module) else obj.state_dict()
+                for obj in owners
             ]
             return state._replace(changes=_Sequence([states], {}), left=left, is_refused=True)
         essential: dict[int, Change] = {}

@@ -58,13 +58,11 @@ def reduce_zip(archive: Any, ctx: PackContext) -> Reduced:
 @adapter("zipfile.ZipExtFile", in_forks=None)
 def reduce_zip_member(member: Any, ctx: PackContext) -> Reduced:
     if member.closed:
-        return finished_by(
-            member, state_of(member, stdlib_objects.CLOSED_ZIP_MEMBER), stdlib_objects.close_empty_member
-        )
+        state = state_of(member, stdlib_objects.CLOSED_ZIP_MEMBER)
+        return finished_by(member, state, stdlib_objects.close_empty_member)
     note(ctx, member, "reopened", _REOPENED)
-    return finished_by(
-        member, state_of(member, stdlib_objects.DECOMPRESSOR), stdlib_objects.resume_member, member.tell()
-    )
+    state = state_of(member, stdlib_objects.DECOMPRESSOR)
+    return finished_by(member, state, stdlib_objects.resume_member, member.tell())
 
 
 @adapter("zipfile._ZipWriteFile")

@@ -26,10 +26,13 @@ def _note_lock(ctx: PackContext, lock: object, held: bool, shared: str) -> None:
         _note_copy(ctx, lock, "Each process gets a lock of its own.", shared)
 
 
+def _standard_base(lock: object) -> Any:
+    return next(base for base in type(lock).__mro__ if base.__module__ in ("_thread", "threading"))
+
+
 def _is_held(lock: Any) -> bool:
-    """An `RLock` has no `locked` before Python 3.14."""
-    base: Any = next(base for base in type(lock).__mro__ if base.__module__ in ("_thread", "threading"))
-    return bool(base.__repr__(lock).startswith("<locked"))
+    """Reads the lock's `repr`, since an `RLock` has no `locked` method before Python 3.14."""
+    return bool(_standard_base(lock).__repr__(lock).startswith("<locked"))
 
 
 @adapter("_thread.lock", in_forks=_is_held)
@@ -44,9 +47,8 @@ def _make_lock() -> object:
 
 @adapter("_thread.RLock", "threading._RLock", in_forks=_is_held)
 def reduce_reentrant_lock(lock: Any, ctx: PackContext) -> Reduced:
-    base: Any = next(base for base in type(lock).__mro__ if base.__module__ in ("_thread", "threading"))
     _note_lock(ctx, lock, _is_held(lock), "RLock")
-    return with_state(lock, state_of(lock, stdlib_objects.RLOCK_INTERNALS), initialized, base)
+    return with_state(lock, state_of(lock, stdlib_objects.RLOCK_INTERNALS), initialized, _standard_base(lock))
 
 
 @adapter("threading.Condition", in_forks=None)

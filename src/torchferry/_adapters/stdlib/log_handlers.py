@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import operator
 from typing import Any
 
 from torchferry._adapters import trial
@@ -59,7 +60,7 @@ class ForwardingHandler(logging.Handler):
     def flush(self) -> None:
         # `logging` flushes every handler at exit, when the parent may have gone.
         with contextlib.suppress(ReferenceError, OSError, EOFError):
-            self.ref.post(_flush)
+            self.ref.post(operator.methodcaller("flush"))
 
     def setFormatter(self, fmt: logging.Formatter | None) -> None:
         super().setFormatter(fmt)
@@ -83,10 +84,6 @@ def _sendable(record: logging.LogRecord) -> logging.LogRecord:
 def _handle(handler: logging.Handler, record: logging.LogRecord, relayed: list[str]) -> None:
     if not any(handler in logging.getLogger(name).handlers for name in relayed):
         handler.handle(record)
-
-
-def _flush(handler: logging.Handler) -> None:
-    handler.flush()
 
 
 @adapter("logging.Handler")

@@ -12,16 +12,7 @@ import sys
 from typing import Any
 
 from torchferry._adapters import held_files
-from torchferry._adapters._parts import (
-    State,
-    do_nothing,
-    known_layout,
-    note,
-    restore,
-    state_of,
-    uninitialized,
-    with_state,
-)
+from torchferry._adapters._parts import State, do_nothing, known_layout, note, state_of, with_state
 from torchferry._adapters.stdlib.threads import START_THERE
 from torchferry._compat import multiprocessing_sync
 from torchferry._pickling import registry, unpack_context
@@ -149,8 +140,8 @@ def reduce_block(block: Any, ctx: PackContext) -> Reduced:
 def _make_block(cls: type, ref: RemoteRef, state: State) -> object:
     if ref.is_here:
         return ref.value
-    block = uninitialized(cls)
-    restore(block, state | {_ORIGINAL: ref})
+    block: object = object.__new__(cls)
+    vars(block).update(state | {_ORIGINAL: ref})
     return block
 
 

@@ -105,9 +105,8 @@ def _quoted(name: str) -> str:
 
 def _database(connection: Any, name: str, path: str) -> _SqliteDatabase | None:
     if path:
-        return _SqliteDatabase(
-            name, file_ref := held_files.by_name(path), _is_read_only(connection, name, file_ref.path)
-        )
+        file_ref = held_files.by_name(path)
+        return _SqliteDatabase(name, file_ref, _is_read_only(connection, name, file_ref.path))
     if name == "main":
         with tempfile.TemporaryDirectory() as folder:
             with contextlib.closing(sqlite3.connect(file := pathlib.Path(folder, "copy"))) as copy:

@@ -9,7 +9,6 @@ from typing import Any
 
 from torchferry._adapters._parts import check_inner, initialized, known_layout, note, state_of, with_state
 from torchferry._adapters.stdlib import files
-from torchferry._adapters.stdlib.files import is_tied_to_process
 from torchferry._compat import raw_memory
 from torchferry._pickling.pack_context import PackContext, Reduced
 from torchferry._pickling.registry import adapter
@@ -18,7 +17,7 @@ _CHUNK = 1 << 20
 _DIALECT = "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace strict"
 
 
-@adapter("_io.TextIOWrapper", in_forks=is_tied_to_process)
+@adapter("_io.TextIOWrapper", in_forks=files.is_tied_to_process)
 @known_layout()
 def reduce_text(file: Any, ctx: PackContext) -> Reduced:
     if found := files.standard_stream(file, ctx):
@@ -27,7 +26,7 @@ def reduce_text(file: Any, ctx: PackContext) -> Reduced:
     if file.closed:
         name, mode = files.name_and_mode(file)
         return with_state(file, state_of(file), files.make_closed_layer, io.TextIOWrapper, name, mode, *options)
-    buffer, cookie, unread = file.buffer, None, 0
+    buffer, cookie, unread = file.buffer, None, None
     check_inner(buffer, ctx)
     if isinstance(getattr(buffer, "raw", None), io.FileIO):
         files.note_file(ctx, file, buffer)
@@ -38,13 +37,12 @@ def reduce_text(file: Any, ctx: PackContext) -> Reduced:
             cookie = io.TextIOWrapper.tell(file)
         except OSError:  # `next` has been called on it, as a `for` loop and `csv` do
             unread = raw_memory.unread_characters(file)
-            cookie = -1
     return with_state(file, state_of(file), _make_text, buffer, options, cookie, unread)
 
 
-def _make_text(cls: type, buffer: Any, options: tuple[Any, ...], cookie: int | None, unread: int) -> object:
+def _make_text(cls: type, buffer: Any, options: tuple[Any, ...], cookie: int | None, unread: int | None) -> object:
     file: Any = initialized(cls, io.TextIOWrapper, buffer, *options)
-    if cookie == -1:
+    if unread is not None:
         _step_back(file, unread, options[2])
     elif cookie is not None:
         io.TextIOWrapper.seek(file, cookie)
@@ -53,18 +51,13 @@ def _make_text(cls: type, buffer: Any, options: tuple[Any, ...], cookie: int | N
 
 def _step_back(file: Any, unread: int, newline: str | None) -> None:
     """Moves to `unread` characters before the position of the bytes. Text has no way back, so it is read again."""
-    buffer, start = file.buffer, 0
-    end = buffer.tell()
-    if codecs.lookup(file.encoding).name in ("utf-8", "ascii", "iso8859-1") and file.errors == "strict":
-        start = buffer.seek(max(0, end - 4 * (unread + 4)))  # these can be taken up at any character
-        while start and buffer.read(1)[0] & 0xC0 == 0x80 and start < end - 4 * (unread + 3):
-            start += 1
+    buffer, end = file.buffer, file.buffer.tell()
     decoder: Any = codecs.getincrementaldecoder(file.encoding)(file.errors or "strict")
     if not newline:
         decoder = io.IncrementalNewlineDecoder(decoder, translate=newline is None)
-    buffer.seek(start)
-    decoded = sum(len(decoder.decode(buffer.read(min(_CHUNK, end - at)))) for at in range(start, end, _CHUNK))
-    io.TextIOWrapper.seek(file, start)
+    buffer.seek(0)
+    decoded = sum(len(decoder.decode(buffer.read(min(_CHUNK, end - at)))) for at in range(0, end, _CHUNK))
+    io.TextIOWrapper.seek(file, 0)
     for left in range(decoded - unread, 0, -_CHUNK):
         io.TextIOWrapper.read(file, min(left, _CHUNK))
 

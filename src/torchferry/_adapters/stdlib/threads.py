@@ -37,6 +37,7 @@ def _make_thread(cls: type, finished: bool) -> object:
     return thread
 
 
+#: True while the values of a thread-local are tried. They may lead back to it, and must not start another trial.
 _on_trial = contextvars.ContextVar("on_trial", default=False)
 
 
@@ -46,23 +47,20 @@ def reduce_local(local: Any, ctx: PackContext) -> Reduced:
 
     Code that keeps a connection for each thread makes a new one wherever it finds none.
     """
-    values = None
-    if not _on_trial.get():  # a value may lead back here
-        values = dict(local.__dict__)
-        token = _on_trial.set(True)
-        try:
-            if values and not trial.crosses(values, ctx.route):
-                reason = (
-                    f"This thread's values ({', '.join(values)}) cannot cross. It arrives as a new thread finds it."
-                )
-                ctx.note(local, "renewed", reason)
-                values = None
-        finally:
-            _on_trial.reset(token)
-    if values is not None:
+    values = None if _on_trial.get() else dict(local.__dict__)
+    if values and not contextvars.copy_context().run(_crosses_on_trial, values, ctx):
+        reason = f"This thread's values ({', '.join(values)}) cannot cross. It arrives as a new thread finds it."
+        ctx.note(local, "renewed", reason)
+        values = None
+    elif values is not None:
         ctx.note(local, "renewed", "It arrives with the values of this thread only.")
     arguments = _constructor_arguments(local)
     return filled(_make_local, (type(local), *arguments), _fill_local, (*arguments, values, attribute_state(local)[1]))
+
+
+def _crosses_on_trial(values: dict[str, object], ctx: PackContext) -> bool:
+    _on_trial.set(True)
+    return trial.crosses(values, ctx.route)
 
 
 def _constructor_arguments(local: Any) -> tuple[tuple[object, ...], dict[str, object]]:

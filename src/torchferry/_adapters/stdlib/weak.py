@@ -4,7 +4,6 @@ The target crosses with the reference. In the sender it may be alive only thanks
 arrival the reference holds it through a `_KeepAlive`, which lets go if the payload turns out to hold the target too.
 """
 
-import gc
 import types
 import weakref
 from typing import Any
@@ -20,11 +19,11 @@ from torchferry._adapters._parts import (
     with_state,
 )
 from torchferry._compat import stdlib_objects
+from torchferry._graph import search
 from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, filled
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import module_of
-from torchferry._util.walk import Walk
 
 
 class _KeepAlive:
@@ -46,15 +45,10 @@ class _KeepAlive:
 
 def _let_go(holders: list[_KeepAlive], root: object) -> None:
     """Leaves in the holders only the targets that `root` does not lead to."""
-    sought = {id(target) for holder in holders for target in holder.targets}
-    # Code leads to all that the process has imported. A target that only code holds is kept alive.
-    ends = (_KeepAlive, type, types.ModuleType, types.FunctionType)
-    for obj in Walk({"root": root}, lambda obj: () if issubclass(type(obj), ends) else gc.get_referents(obj)):
-        sought.discard(id(obj))
-        if not sought:
-            break
+    # The search does not enter code or modules, so a target that only those hold stays alive.
+    held = search.Search(lambda cls: search.nothing if cls is _KeepAlive else None).add([root]).objects
     for holder in holders:
-        holder.targets = tuple(target for target in holder.targets if id(target) in sought)
+        holder.targets = tuple(target for target in holder.targets if id(target) not in held)
     holders.clear()
 
 
@@ -135,7 +129,8 @@ def _fill_container(container: Any, contents: tuple[Any, State, list[Any]]) -> N
         vars(container)[_KEPT] = _KeepAlive(*items)
         base.update(container, items)
     else:
-        vars(container)[_KEPT] = _KeepAlive(*(pair[base is weakref.WeakValueDictionary] for pair in items))
+        targets = (value if base is weakref.WeakValueDictionary else key for key, value in items)
+        vars(container)[_KEPT] = _KeepAlive(*targets)
         for key, value in items:
             base.__setitem__(container, key, value)
 
