@@ -34,7 +34,7 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
 
 
 def uninitialized(cls: Any) -> Any:
-    """An instance on which no constructor has run."""
+    """Returns an instance on which no constructor has run, and no `__new__` that is written in Python."""
     native = cls
     while hasattr(native.__new__, "__code__"):
         native = native.__base__
@@ -42,6 +42,7 @@ def uninitialized(cls: Any) -> Any:
 
 
 def state_of(obj: object, without: Collection[str] = (), **replaced: object) -> State:
+    """Returns the object's attributes, except for those named in `without`, and with those in `replaced` set."""
     return {name: value for name, value in objects.attributes(obj).items() if name not in without} | replaced
 
 
@@ -51,12 +52,15 @@ def restore(obj: object, state: State) -> None:
 
 
 def with_state(obj: object, state: State, make: Callable[..., object] = uninitialized, *args: object) -> Reduced:
-    """Arrives as `make(type(obj), *args)`, given the attributes in `state`. So subclasses keep what they have added."""
+    """Reduces `obj` to `make(type(obj), *args)`, which then gets the attributes in `state`.
+
+    An instance of a subclass thus keeps its class, and the attributes that it has added.
+    """
     return filled(make, (type(obj), *args), restore, state)
 
 
 def finished_by(obj: object, state: State, finish: Callable[..., object], *args: object) -> Reduced:
-    """Arrives as an empty instance that is given `state`, and is then passed to `finish(instance, *args)`."""
+    """Reduces `obj` to an empty instance, which gets `state` and is then passed to `finish(instance, *args)`."""
     return filled(uninitialized, (type(obj),), _restore_and_finish, (state, finish, args))
 
 
@@ -67,7 +71,7 @@ def _restore_and_finish(obj: object, contents: tuple[State, Callable[..., object
 
 
 def initialized(cls: type, base: Any, *args: object) -> object:
-    """An instance of `cls` on which only the constructor of `base` has run."""
+    """Returns an instance of `cls` on which only the constructor of `base` has run."""
     obj = uninitialized(cls)
     base.__init__(obj, *args)
     return obj
@@ -78,13 +82,14 @@ def do_nothing(*args: object, **kwargs: object) -> None:
 
 
 def noted_parts(ctx: PackContext) -> set[int]:
-    """For `ctx.state`: the ids of the inner parts of objects that have a note, which need none of their own."""
+    """Makes the set, for `ctx.state`, of the ids of objects that get no note because their holder has one."""
     return set()
 
 
 def note(
     ctx: PackContext, obj: object, code: str, reason: str, fix: str = "", *, parts: Collection[object] = ()
 ) -> None:
+    """Notes how `obj` changes on the way, unless its holder has a note. Its own `parts` then get no notes."""
     quiet = ctx.state(noted_parts)
     if id(obj) not in quiet:
         ctx.note(obj, code, reason, fix)
@@ -92,7 +97,7 @@ def note(
 
 
 def check_inner(part: object, ctx: PackContext) -> None:
-    """Raises the refusal, if any, of the file below another, so that the blame falls on the one that the user knows."""
+    """Raises any refusal of `part`, the file below another, so that the report blames the file that the user knows."""
     if reduce := registry.find(type(part)):
         with contextlib.closing(PackContext(ctx.route)) as aside:
             reduce(part, aside)

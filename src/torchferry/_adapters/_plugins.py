@@ -25,6 +25,8 @@ GROUP, STATE_GROUP = "torchferry.adapters", "torchferry.state"
 
 @dataclasses.dataclass(frozen=True)
 class Plugin:
+    """The reducer that an entry point names. It is loaded at its first call."""
+
     entry: importlib.metadata.EntryPoint
 
     def __call__(self, obj: object, ctx: PackContext) -> Reduced:
@@ -33,7 +35,7 @@ class Plugin:
         except (Refusal, RecursionError):
             raise
         except Exception as error:
-            # Left to pickle, it might arrive as a copy of what only the plugin knows must not be copied.
+            # There is no falling back on pickle, which might copy what only the plugin knows must not be copied.
             raise Refusal(
                 "unsupported",
                 f"Its adapter, {_describe(self.entry)}, failed with {type(error).__name__}: {error}",
@@ -50,7 +52,10 @@ def _describe(entry: importlib.metadata.EntryPoint) -> str:
 
 
 def install() -> None:
-    """Runs once in a process, and in a template once for all its workers."""
+    """Registers the entry points without loading them.
+
+    It runs once in a process, or in a template for all its forks.
+    """
     entries = importlib.metadata.entry_points()
     for entry in entries.select(group=STATE_GROUP):
         library_state.HOOKS[entry.name] = functools.partial(_state_of, entry)

@@ -1,4 +1,10 @@
-"""Finds the file that an object has open, so that the receiver opens that one and not whatever now has its name."""
+"""Finds the file that an object has open, so that the receiver opens that one and not whatever now has its name.
+
+The name under which a file was opened is not enough. It may be relative to an earlier working directory, and the file
+may have been renamed, replaced or deleted since. Passing the descriptor is not enough either, since all processes would
+share one position. So the sender asks the system where the open file is now, and the receiver checks the inode of what
+it opens. On Linux, a file without a name is opened again through `/proc/self/fd`.
+"""
 
 import bisect
 import contextlib
@@ -21,14 +27,17 @@ _DELETED = " (deleted)"
 
 @dataclasses.dataclass(frozen=True)
 class FileRef:
-    """A path, and the file that it named in the sender."""
+    """A path, and the inode that it led to in the sender."""
 
     path: str
     host: str
     inode: int
 
     def checked(self) -> str:
-        """The path. Most stores would make an empty file where there is none, so ask for it just before opening."""
+        """Returns the path, or raises `OSError` if the file there is missing or is another one.
+
+        Call it just before opening the file, since most stores would make an empty one where there is none.
+        """
         inode = os.stat(self.path).st_ino
         if self.host == platform.node() and inode != self.inode:
             raise OSError(f"{self.path} was replaced by another file after it was sent.")
@@ -51,7 +60,7 @@ def changed(path: str) -> Refusal:
 
 
 def by_descriptor(fd: int, name: str) -> FileRef:
-    """The file behind `fd`, which was opened as `name`, perhaps before a `chdir` or a rename."""
+    """Returns the file behind `fd`, which was opened as `name`, perhaps before a `chdir` or a rename."""
     for path in (name, f"/proc/self/fd/{fd}"):
         with contextlib.suppress(OSError):
             if os.path.samestat(os.stat(real := os.path.realpath(path)), os.fstat(fd)):
@@ -60,7 +69,7 @@ def by_descriptor(fd: int, name: str) -> FileRef:
 
 
 def by_name(name: str) -> FileRef:
-    """The file that was opened as `name` by a library that does not show its descriptor."""
+    """Returns the file that a library has opened as `name`, for a library that does not show its descriptor."""
     if not os.path.isdir("/proc/self/fd"):
         return by_path(name)
     held = {*descriptors().values(), *(region.path for region in regions())}
@@ -75,16 +84,16 @@ def by_name(name: str) -> FileRef:
 
 
 def descriptors() -> dict[int, str]:
-    """The paths of this process's open files, on Linux."""
+    """Returns the paths of this process's open files by descriptor. It is empty except on Linux."""
     paths = {}
     for number in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
-        with contextlib.suppress(OSError):  # that of the listing itself has been closed
+        with contextlib.suppress(OSError):  # the listing's own descriptor has been closed by now
             paths[int(number)] = os.readlink(f"/proc/self/fd/{number}")
     return paths
 
 
 def path_of(fd: int, name: object = None) -> str | None:
-    """A path that leads to the file now. `name`, under which it was opened, may be relative to an earlier folder."""
+    """Returns a path that leads to the open file now, or None. `name` is the one under which it was opened."""
     status = os.fstat(fd)
     for path in _candidates(fd, name):
         with contextlib.suppress(OSError):
@@ -106,10 +115,13 @@ def _candidates(fd: int, name: object) -> Iterator[str]:
 
 
 def same_file(fd: int, flags: int, ctx: PackContext, name: object = None, *, private: bool = True) -> Call:
-    """Arrives as a descriptor opened with `flags`. Unless `private`, it may share its position with `fd`."""
+    """Returns a call that arrives as a descriptor for the same file, opened with `flags`.
+
+    Unless `private` is true, the new descriptor may share its position with `fd`.
+    """
     route, path = ctx.route, path_of(fd, name)
     can_pass = route.carries_descriptors and os.name != "nt" and (CAN_REOPEN or not private)
-    # A path costs no descriptor on the way. But a rank's temporary files lose their names when it ends.
+    # A path is preferred, since it uses up no descriptor. But a rank's temporary files lose their names when it ends.
     if can_pass and (path is None or route is Route.RESULT):
         return Call(_reopen, ctx.descriptor(fd), flags) if private else ctx.descriptor(fd)
     if path is None and not isinstance(name, int):
@@ -120,13 +132,16 @@ def same_file(fd: int, flags: int, ctx: PackContext, name: object = None, *, pri
             f"Its file has no name, so it cannot go {route.phrase}.",
             "use a file with a name, such as a `NamedTemporaryFile`",
         )
-    # Nothing holds the file open for these bytes, so its number may be given to a new one.
+    # Bytes may be loaded after the file is deleted and its inode reused, so its size and time are compared too.
     strict = route is Route.BYTES and not flags & (os.O_WRONLY | os.O_RDWR)
     return Call(_open_checked, path, flags, _identity(os.fstat(fd), strict), strict)
 
 
 def _identity(status: os.stat_result, strict: bool) -> tuple[int, ...]:
-    """Leaves out the device, whose number differs between machines that mount the same disk."""
+    """Returns what must match for a file to count as the same.
+
+    The device is left out, since its number differs between machines that mount the same disk.
+    """
     if strict and stat.S_ISREG(status.st_mode):
         return status.st_ino, status.st_size, status.st_mtime_ns
     return (status.st_ino,)
@@ -164,7 +179,7 @@ class MappedRegion(NamedTuple):
 
 
 def regions(pid: int | str = "self") -> list[MappedRegion]:
-    """The files that a process has mapped, in the order of their addresses, on Linux."""
+    """Returns the files that a process has mapped, in the order of their addresses. It is empty except on Linux."""
     try:
         with open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
             lines = re.findall(r"^(\w+)-(\w+) (\S+) (\w+) \S+ ([1-9]\d*) +(.*)$", maps.read(), re.MULTILINE)
@@ -181,6 +196,7 @@ def _own_regions(ctx: PackContext) -> list[MappedRegion]:
 
 
 def region_at(address: int, ctx: PackContext) -> MappedRegion | None:
+    """Returns the mapped file that holds `address`, or None. The mappings are read once for each payload."""
     known = ctx.state(_own_regions)
     at = bisect.bisect(known, address, key=lambda region: region.addresses.stop)
     return known[at] if at < len(known) and address in known[at].addresses else None

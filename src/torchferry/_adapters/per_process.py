@@ -48,9 +48,12 @@ def per_process(factory: Callable[[], T]) -> T:
 
 
 class _ObjectsByProcess:
+    """The factory behind a stand-in, the attributes that were assigned to it, and what has been built."""
+
     def __init__(self, factory: Callable[[], object], assigned: dict[str, object]) -> None:
         self.factory, self.assigned = factory, dict(assigned)
-        # By process id. A forked child holds on to its parent's object, whose destructor could harm the parent.
+        # The objects are kept by process id. A fork holds on to its parent's object, whose destructor could harm the
+        # parent.
         self.built: dict[int, object] = {}
         self._locks: dict[int, threading.RLock] = {}
 
@@ -73,6 +76,8 @@ class _ObjectsByProcess:
 
 
 class PerProcess:
+    """The stand-in that `per_process` returns. It passes all that is done to it on to this process's object."""
+
     __slots__ = ("__weakref__", "_ferry_objects")
     _ferry_objects: _ObjectsByProcess
 
@@ -107,7 +112,7 @@ def _passed_on(operation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name, _operation in SPECIAL.items():
-    # With these, merely printing, comparing or sorting out a model's attributes would build the object.
+    # These are not passed on, or merely printing or comparing a model's attributes would build the object.
     if _name not in ("__eq__", "__index__", "__int__", "__float__", "__str__"):
         setattr(PerProcess, _name, _passed_on(_operation))
 

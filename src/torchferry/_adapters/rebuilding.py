@@ -1,4 +1,10 @@
-"""`rebuildable`: instances that cross as the arguments of their constructor, and what has been done to them since."""
+"""`rebuildable`: instances that cross as the arguments of their constructor, and the attributes changed since.
+
+An object that wraps a native handle cannot be copied, but its constructor can make a new handle. Running only the
+constructor would lose what was assigned afterwards, and copying all attributes would overwrite the new handle with the
+sender's address. So `recording` remembers the attributes as the constructor left them, and only those that differ now
+are sent.
+"""
 
 import dataclasses
 import functools
@@ -71,7 +77,7 @@ class _RebuildReducer:
     cls: type
 
     def __reduce__(self) -> Reduced:
-        """A worker imports someone else's class afresh, and must record it too."""
+        """Makes the class rebuildable in the receiver too, which may have imported it afresh."""
         return _reducer_for, (self.cls,)
 
     def __call__(self, obj: object) -> Reduced:
@@ -95,7 +101,7 @@ class _RebuildReducer:
 
 
 def _make_recorded(base: type, make: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    """The receiver may have imported the class afresh, and must record it before the instance is made."""
+    """Calls `make` once `base` is rebuildable. The receiver may have imported that class afresh."""
     rebuildable(base)
     return make(*args, **kwargs)
 
@@ -106,6 +112,8 @@ def _reducer_for(cls: type) -> _RebuildReducer:
 
 @dataclasses.dataclass
 class _RebuildPlan:
+    """What the receiver needs to rebuild one instance: the constructor's call, and the changes since."""
+
     base: type
     maker: Any
     args: list[object]
@@ -114,12 +122,15 @@ class _RebuildPlan:
     #: Whether the arguments lead back to the object, and so are not whole until the payload is.
     in_cycle: bool = False
     changed: dict[str, object] = dataclasses.field(default_factory=dict)
-    #: Copied into the new constructor's own arrays, whose addresses it may have given to native code.
+    #: These are copied into the arrays that the constructor makes, whose addresses it may have given to native code.
     buffers: dict[str, Any] = dataclasses.field(default_factory=dict)
     deleted: list[str] = dataclasses.field(default_factory=list)
 
     def add_changes(self, now: dict[str, object], made: dict[str, RecordedValue], trial: TrialPack) -> list[str]:
-        """Returns the names of the changes that stay behind."""
+        """Compares the attributes `now` with those that the constructor `made`, and adds the differences to the plan.
+
+        Returns the names of the changed attributes that cannot be sent.
+        """
         left = []
         self.deleted = [name for name in made if name not in now]
         for name, value in now.items():
@@ -149,7 +160,10 @@ class _RebuildPlan:
 
 @dataclasses.dataclass
 class Rebuilding:
-    """Arrives as the finished plan. Making that takes the crossing, which a registered reducer does not see."""
+    """Arrives as the finished plan.
+
+    Finishing it needs the `PackContext`, which an adapter is given and a registered reducer is not.
+    """
 
     obj: object
     plan: _RebuildPlan
@@ -175,11 +189,12 @@ def reduce_rebuilding(rebuilding: Rebuilding, ctx: PackContext) -> Reduced:
 
 
 def _has_address(value: object) -> bool:
-    """Whether it is an address, or has one among its first members."""
+    """Whether `value` is an address in this process, or has one among its first members."""
     return any(map(raw_memory.may_be_address, members(value)[:64]))
 
 
 def _copy_into(obj: object, name: str, own: Any, sent: Any) -> None:
+    """Copies the array `sent` into the constructor's `own`. If that is not possible, `sent` replaces it."""
     if own is sent:
         return
     if type(own) is not type(sent) or (own.shape, own.dtype) != (sent.shape, sent.dtype):

@@ -19,19 +19,21 @@ from torchferry._adapters._parts import do_nothing
 from torchferry._pickling.pack_context import Reduced
 from torchferry._util import objects
 
-#: Marks the methods that this file has put on a class. In a pickle of version 0.1, it is an attribute too.
+#: Marks the methods that this file has put on a class. An instance in a checkpoint that version 0.1 saved has it as an
+#: attribute, and must still load.
 _MARK = "_torchferry_record"
 _CONTAINERS = (list, dict, set, bytearray)
 
 
 class RecordedValue:
-    """A value, and what it held at the time if it is a builtin container."""
+    """A value, with a shallow copy if it is a builtin container, which shows whether it was changed in place."""
 
     def __init__(self, value: object) -> None:
         self.value = value
         self.contents: Any = copy.copy(value) if isinstance(value, _CONTAINERS) else value
 
     def still_is(self, value: Any) -> bool:
+        """Whether `value` is the recorded object, with the same members as then."""
         if value is not self.value or value is self.contents:
             return value is self.value
         if isinstance(value, (set, bytearray)):
@@ -50,7 +52,9 @@ def members(value: object) -> list[object]:
 
 @dataclasses.dataclass(eq=False)
 class Record:
-    #: The class whose constructor was called, which is a base where the subclass's own is not recorded.
+    """How one instance was constructed."""
+
+    #: The class whose constructor was called. It is a base class if the subclass's own constructor is not recorded.
     maker: Any
     args: list[RecordedValue]
     kwargs: dict[str, RecordedValue]
@@ -135,6 +139,7 @@ def _wrap(cls: Any, name: str, around: Callable[[Any, Any, functools.partial[Any
 
 
 def _construct(obj: object, maker: Any, call: functools.partial[Any]) -> None:
+    """Runs a constructor, and records its arguments and the attributes that it leaves."""
     # The constructor of `object` would refuse the arguments that `__new__` took.
     run = do_nothing if getattr(maker.__init__, "__wrapped__", None) is object.__init__ else call
     running = _context.process.state(_Recordings).running
@@ -143,7 +148,9 @@ def _construct(obj: object, maker: Any, call: functools.partial[Any]) -> None:
         return
     keywords = {name: RecordedValue(value) for name, value in call.keywords.items()}
     record = Record(maker, list(map(RecordedValue, call.args)), keywords, objects.attributes(obj))
-    _make_room(obj)  # now, before the constructor can hand the dictionary to others or start a thread that writes to it
+    # This must come first, since the constructor may hand its `__dict__` to others, or start a thread that writes to
+    # it.
+    _make_room(obj)
     running.add(id(obj))
     try:
         run()
@@ -162,6 +169,7 @@ def _make_room(obj: object) -> None:
 
 
 def _attach(obj: Any, record: Record | None) -> Any:
+    """Makes `record` the record of `obj`, and returns `obj`."""
     if record is None or record is record_of(obj):
         return obj
     _make_room(obj)
@@ -183,7 +191,11 @@ def _delete(obj: object, cls: type, call: functools.partial[Any]) -> None:
 
 
 def _reduce(obj: object, cls: type, call: functools.partial[Any]) -> Reduced:
-    """`copy` calls the function that makes the empty instance. pickle knows it by its name, and writes an opcode."""
+    """Wraps `__reduce_ex__`, so that `copy` passes the record on and pickle does not save it.
+
+    `copy` calls the function that makes the empty instance, so a wrapper around that can attach the record. Pickle only
+    looks at the function's name, and writes an opcode for `__newobj__`.
+    """
     reduced, record = call(), record_of(obj)
     make = reduced[0]
     if record in (None, UNPICKLED) or getattr(make, "__name__", "") not in ("__newobj__", "__newobj_ex__"):
@@ -198,6 +210,7 @@ def _copy(obj: object, cls: type, call: functools.partial[Any]) -> object:
 
 
 def _set_state(obj: object, cls: type, call: functools.partial[Any]) -> None:
+    """Wraps `__setstate__`, so that the instance keeps its record, or is marked as coming from a pickle."""
     record = record_of(obj)  # `self.__dict__ = state` would lose it
     if call.func is do_nothing:
         objects.set_attributes(obj, *call.args)

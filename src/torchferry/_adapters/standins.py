@@ -1,4 +1,4 @@
-"""The base of objects that pass on whatever is done to them, to an object that is elsewhere or not yet built."""
+"""The special methods that a stand-in must pass on to its object, which is in another process or not yet built."""
 
 import operator
 from collections.abc import Callable
@@ -28,5 +28,5 @@ SPECIAL: dict[str, Callable[..., Any]] = {
 
 
 def is_special(name: str) -> bool:
-    """Whether `name` is one that pickle, copy and the like probe for, which must not wake the real object."""
+    """Whether `name` is a dunder. Pickle and `copy` probe for such names, which must not build or call the object."""
     return name.startswith("__") and name.endswith("__")

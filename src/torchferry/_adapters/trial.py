@@ -1,4 +1,4 @@
-"""TrialPack packs, for an adapter whose answer depends on whether something else can cross."""
+"""Packs a value on trial, for an adapter whose answer depends on whether something else can cross."""
 
 from collections.abc import Mapping
 
@@ -8,6 +8,7 @@ from torchferry._util.objects import SCALARS
 
 
 def crosses(value: object, route: Route, substitutes: Mapping[int, Reduced] = {}) -> bool:
+    """Whether `value` can be packed for `route`. `substitutes` says what to pack in place of some objects, by id."""
     if type(value) in SCALARS:
         return True
     plan = attempt(route, is_only_a_question=True)
@@ -16,7 +17,7 @@ def crosses(value: object, route: Route, substitutes: Mapping[int, Reduced] = {}
 
 
 class TrialPack:
-    """Tries the parts of `owner`, which is being reduced and so must not be entered again."""
+    """Tries whether parts of `owner` can cross. The owner is being reduced, so a trial must not enter it again."""
 
     def __init__(self, owner: object, ctx: PackContext) -> None:
         self._owner, self._ctx = owner, ctx

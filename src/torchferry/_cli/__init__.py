@@ -1,4 +1,8 @@
-"""The `torchferry` command. Each subcommand is a module with a `main`."""
+"""The `torchferry` command, for programs that the user cannot or does not want to edit.
+
+Each subcommand is a module with a `main`: `run` runs a program with torchferry installed, `check` reports on what the
+program would send to its first worker, and `doctor` tests the machine.
+"""
 
 import argparse
 import importlib
@@ -14,7 +18,7 @@ _COMMANDS = {
 
 
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """The parser of the whole command line, and that of each subcommand."""
+    """Returns the parser of the whole command line, and that of each subcommand by name."""
     parser = argparse.ArgumentParser("torchferry", description="If it runs on one device, it runs on N, unchanged.")
     parser.add_argument("--version", action="version", version=f"torchferry {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="command", dest="command")
@@ -47,5 +51,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         del options.program[0]
     if options.command != "doctor" and not options.program:
         commands[options.command].error("name a script, or a module after -m")
-    # Only the chosen command is imported: what `run` imports, the script finds already imported.
+    # Only the chosen command is imported, since the user's script would find every imported module loaded already.
     return int(importlib.import_module(f"{__name__}.{options.command}").main(options))

@@ -1,4 +1,9 @@
-"""`torchferry check`: stops a program where it would start its first process, and reports on what it would send."""
+"""`torchferry check`: stops a program where it would start its first process, and reports on what it would send.
+
+What a program sends cannot be read from its source, and running all of it would train the model. So the program runs as
+usual, with a hook on each way to start a process. The first hook that is reached makes the report, and raises
+`SystemExit`.
+"""
 
 import _thread
 import argparse
@@ -33,6 +38,8 @@ _HOW = {
 
 @dataclasses.dataclass(frozen=True)
 class FirstStart:
+    """The first start of a process that the program has tried, and the report on it."""
+
     #: The line of the user's program that led to it.
     where: str
     #: "launch", "script" where the program runs itself again, or a start method of `multiprocessing`.
@@ -41,7 +48,7 @@ class FirstStart:
 
 
 class StartInterceptor:
-    """Making one has the program end at its first start, which it records. That is never undone."""
+    """Installs the hooks that end the program at its first start, and records that start. They are never removed."""
 
     def __init__(self, *, without_torchferry: bool, unsendable: checked.Unsendable) -> None:
         self.start: FirstStart | None = None
@@ -83,7 +90,10 @@ class StartInterceptor:
         return intercepted_start
 
     def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Lightning's "ddp" and torchrun start their ranks as new programs, which would go on to train."""
+        """Stops at a subprocess that is given a rank, as Lightning's "ddp" and torchrun start.
+
+        It would go on to train.
+        """
         if event == "subprocess.Popen":
             rank = (arguments[3] or {}).get("LOCAL_RANK")
             if rank not in (None, os.environ.get("LOCAL_RANK")):
@@ -103,7 +113,11 @@ class StartInterceptor:
         raise SystemExit
 
     def _end_main_thread(self) -> None:
-        """Only a real signal ends a wait for a lock. Ctrl-C's may be ignored, or make the program save a checkpoint."""
+        """Makes the main thread raise `SystemExit`.
+
+        Only a real signal ends a wait for a lock. It is SIGURG, since a program may ignore SIGINT, or save a checkpoint
+        when it gets one.
+        """
         if sys.platform == "win32":
             _thread.interrupt_main()
         else:
@@ -166,7 +180,10 @@ def _write_text(start: FirstStart | None, ok: bool, output: TextIO) -> None:
 
 
 def _roots(target: Any, args: tuple[object, ...], kwargs: Mapping[str, object], skip: int = 0) -> dict[str, object]:
-    """Looks through the wrappers of torch and Lightning, which take the user's function and its `args`."""
+    """Returns the arguments of a process's target by name, for the paths in the report.
+
+    If the target is a wrapper of torch's or Lightning's, the names are those of the user's function inside it.
+    """
     roots = checked.argument_roots(target, args, kwargs, skip)
     inner, inner_args = roots.get("fn", roots.get("function")), roots.get("args")
     if ownership.is_users(getattr(target, "__module__", None) or "__main__"):
@@ -178,7 +195,7 @@ def _roots(target: Any, args: tuple[object, ...], kwargs: Mapping[str, object], 
     unwrapped = _roots(inner, tuple(inner_args), inner_kwargs, skip=int("i" in roots))
     rest = {name: value for name, value in roots.items() if name not in ("fn", "function", "args", "kwargs", "self")}
     if "self" in unwrapped and any(value is unwrapped["self"] for value in rest.values()):
-        del unwrapped["self"]  # `trainer` says more
+        del unwrapped["self"]  # the same object has a more telling name, such as `trainer`
     return unwrapped | {name: value for name, value in rest.items() if name not in unwrapped}
 
 

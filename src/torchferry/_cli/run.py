@@ -13,6 +13,7 @@ from typing import Any
 from torchferry._compat import cpython
 from torchferry._dropins.install import install
 
+#: The frames of these modules are cut from the program's traceback, so that it reads as under `python`.
 _RUNNERS = (__name__, "runpy", cpython.__name__)
 
 
@@ -31,11 +32,11 @@ def main(options: argparse.Namespace) -> int:
 
 
 def execute(options: argparse.Namespace) -> int:
-    """Returns the exit code, or lets the program's own `SystemExit` through."""
+    """Runs the program, and returns its exit code. The program's own `SystemExit` is let through."""
     target = options.program[0]
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
-    # Not put back afterwards, as `runpy.run_path` would: threads and exit handlers of the program still need it.
+    # `runpy.run_path` would put the old module back, but the program's threads and exit handlers still need this one.
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
     sys.argv[:] = options.program
     try:
@@ -59,6 +60,7 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _put_first(folder: str) -> None:
+    """Makes `folder` the first entry of `sys.path`, as Python does unless it was started with `-I` or `-P`."""
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = folder
 

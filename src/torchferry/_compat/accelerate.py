@@ -20,7 +20,7 @@ def states() -> Any:
 
 
 def shared_state(name: str) -> dict[str, Any]:
-    """The one `__dict__` of all instances of a state's class. Clearing it resets that state."""
+    """Returns the one `__dict__` that all instances of this state class share. Clearing it resets that state."""
     return getattr(states(), name)._shared_state  # type: ignore[no-any-return]
 
 
@@ -30,13 +30,13 @@ def is_for_cpu(state: dict[str, Any]) -> bool:
 
 
 def reset_unless_precision(precision: str) -> None:
-    """accelerate refuses to make a state whose precision is not that of the one before."""
+    """Resets the `AcceleratorState` if it has another precision, or accelerate would refuse to make a new one."""
     if shared_state("AcceleratorState").get("_mixed_precision") != precision:
         shared_state("AcceleratorState").clear()
 
 
 def accelerator_state_like(state: dict[str, Any]) -> Any:
-    """This process's `AcceleratorState`, with the precision and the compiler of one that had these attributes."""
+    """Returns this process's `AcceleratorState`, with the precision and the compiler that `state` names."""
     cls, precision = states().AcceleratorState, state.get("_mixed_precision")
     if precision is None:  # a later `TrainingArguments` has emptied it, and it waits for the next `Accelerator`
         empty = object.__new__(cls)
@@ -77,6 +77,7 @@ def redirect_launcher(module: Any, target: Callable[..., None], patch: Callable[
 
 
 def _redirected(*args: object, **kwargs: object) -> object:
+    """Only this function's code is used. It runs with the globals of accelerate's module."""
     return globals()["_torchferry_launcher"](*args, **kwargs)
 
 

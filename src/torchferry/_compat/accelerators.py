@@ -4,7 +4,10 @@ from typing import Any
 
 
 def built_for() -> str | None:
-    """Before 2.7, `current_accelerator` raises where there is none, and a CUDA build does not count without a GPU."""
+    """Returns the type of accelerator that torch is built for, whether or not the machine has one.
+
+    Before torch 2.7, `current_accelerator` raises where there is none, and does not count a CUDA build without a GPU.
+    """
     import torch
 
     is_only_cuda = torch.backends.cuda.is_built() and torch._C._get_privateuse1_backend_name() == "privateuseone"
@@ -34,14 +37,14 @@ def is_in_bad_fork(module: Any) -> bool:
 
 
 def mps_is_started() -> bool:
-    """Its module has no `is_initialized`, but makes its generator on first use."""
+    """Whether MPS has been used. Its module has no `is_initialized`, but makes its generator on first use."""
     import torch
 
     return torch.mps._default_mps_generator is not None
 
 
 def pending_seeds(module: Any) -> object:
-    """Before the accelerator starts: something that changes whenever it is seeded. None where torch does not tell."""
+    """Returns a value that changes whenever the accelerator is seeded before its start, or None if torch has none."""
     tracker = getattr(module, "_lazy_seed_tracker", None)
     return tracker and list(tracker.get_calls())
 

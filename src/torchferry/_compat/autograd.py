@@ -34,18 +34,18 @@ def is_in_backward() -> bool:
 
 
 def accumulating_leaf() -> torch.Tensor | None:
-    """The tensor whose `.grad` this thread's engine is setting or adding to at this moment."""
+    """Returns the tensor whose `.grad` this thread's engine is setting or adding to at this moment, or None."""
     node = _current_node()
     return node.variable if type(node) is _ACCUMULATE else None
 
 
 def next_node_number() -> int:
-    """Each thread numbers the nodes that it makes."""
+    """Returns the number that this thread's next autograd node will get. Each thread counts for itself."""
     return int(_C._autograd._get_sequence_nr())
 
 
 def current_node_number() -> int | None:
-    """That of the node whose backward function this thread is running."""
+    """Returns the number of the node whose backward function this thread is running, or None."""
     return None if (node := _current_node()) is None else int(node._sequence_nr())
 
 
@@ -55,14 +55,14 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def moves_saved_tensors() -> bool:
-    """Whether those hooks may be other than a checkpoint's, which only drops the tensors and computes them again."""
+    """Whether saved tensors may go to a hook other than a checkpoint's, which only drops and recomputes them."""
     return (hook := _pack_hook()) is not None and getattr(hook, "__module__", None) != "torch.utils.checkpoint"
 
 
 def _pack_hook() -> object:
     if top := getattr(_C._autograd, "_top_saved_tensors_default_hooks", None):
         return (top(False) or [None])[0]
-    try:  # an older torch tells only by refusing this
+    try:  # an older torch shows that there are hooks only by refusing to disable them
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
             return None
     except RuntimeError:

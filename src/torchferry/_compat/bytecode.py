@@ -41,7 +41,7 @@ def attributes_read(code: CodeType) -> frozenset[str]:
 
 
 def attributes_added_to(code: CodeType) -> frozenset[str]:
-    """The `x` of `self.x += 1`, of `self.x[key] += 1` and of `self.x = self.x + 1`."""
+    """Returns each name `x` for which the code has `self.x += 1`, `self.x[key] += 1` or `self.x = self.x + 1`."""
     found, first = set(), None
     steps = [each for each in dis.get_instructions(code) if not each.opname.startswith(("SWAP", "ROT_", "EXTENDED"))]
     for at, (step, after) in enumerate(itertools.pairwise(steps)):
@@ -57,7 +57,7 @@ def attributes_added_to(code: CodeType) -> frozenset[str]:
 
 
 def _is_added_and_stored(name: str, steps: list[dis.Instruction]) -> bool:
-    """Whether these only add to the value on top of the stack, and then store it in an attribute of that name."""
+    """Whether `steps` only add to the value on top of the stack, and then store it in the attribute `name`."""
     depth = 0
     for at, step in enumerate(steps):
         depth += dis.stack_effect(step.opcode, step.arg, jump=False)
@@ -70,7 +70,7 @@ def _is_added_and_stored(name: str, steps: list[dis.Instruction]) -> bool:
 
 
 def uses_besides_zero(code: CodeType, names: Container[str]) -> bool:
-    """Whether it reads one of these attributes for anything but to compare it with 0."""
+    """Whether the code reads one of these attributes for anything but to compare it with 0."""
     return any(
         load.opname == "LOAD_ATTR"
         and load.argval in names
@@ -92,11 +92,12 @@ def _all_instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 @functools.lru_cache(1 << 16)
 def globals_read(code: CodeType) -> tuple[str, ...]:
+    """Returns the global names that the code, or any code nested in it, reads or deletes."""
     return tuple(dict.fromkeys(i.argval for i in _all_instructions(code) if i.opname in _READS))
 
 
 def names_bound(code: CodeType) -> Iterator[tuple[str, int]]:
-    """The names that a module's top level assigns or deletes, each with its line."""
+    """Yields the names that a module's top level assigns or deletes, each with its line."""
     lines, line = dict(dis.findlinestarts(code)), code.co_firstlineno
     for instruction in dis.get_instructions(code):
         line = lines.get(instruction.offset) or line
@@ -120,7 +121,7 @@ def writes_closure(code: CodeType) -> bool:
 
 
 def attribute_chains(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:
-    """Each dotted name that starts with a global, and whether the code assigns it."""
+    """Yields each dotted name that starts with a global, as a tuple, and whether the code assigns it."""
     chain: tuple[str, ...] = ()
     for instruction in _all_instructions(code):
         if chain and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
@@ -133,14 +134,14 @@ def attribute_chains(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:
 
 
 def first_arguments(code: CodeType, methods: Container[str]) -> Iterator[tuple[str, object]]:
-    """The calls of these methods whose first argument starts with a constant, each with that constant."""
+    """Yields a method's name and a constant, for each call of one of `methods` whose arguments start with one."""
     for load, argument in itertools.pairwise(_all_instructions(code)):
         if load.opname in ("LOAD_METHOD", "LOAD_ATTR") and load.argval in methods and argument.opname == "LOAD_CONST":
             yield load.argval, argument.argval
 
 
 def may_write_globals(code: CodeType) -> bool:
-    """Many times quicker than `globals_written`, and never wrong when it says no."""
+    """Returns False only if a function assigns no global. It is many times quicker than `globals_written`."""
     return dis.opmap["STORE_GLOBAL"] in code.co_code[::2]
 
 
@@ -156,7 +157,7 @@ def returns_nothing(code: CodeType) -> bool:
 
 
 def outdated_cache(file: str, status: os.stat_result) -> CodeType | None:
-    """The code in a source file's `.pyc`, if this interpreter wrote that for an earlier version of the file."""
+    """Returns the code in a source file's `.pyc`, if this interpreter wrote that for an earlier version of the file."""
     try:
         data = pathlib.Path(importlib.util.cache_from_source(file)).read_bytes()
     except OSError:

@@ -34,7 +34,7 @@ class AtenGraph(NamedTuple):
     options: dict[str, Any]
 
 
-#: Gives a function of a list of inputs, or None to leave the graph to inductor.
+#: Returns a function that runs the graph on a list of inputs, or None to leave the graph to inductor.
 GraphCompiler = Callable[[AtenGraph], Callable[[list[Any]], Any] | None]
 
 
@@ -60,7 +60,7 @@ def paused(function: Callable[..., T], inner: Callable[..., Any], *args: Any) ->
 
 
 def is_compiled_already(module: torch.nn.Module, inner: Callable[..., Any]) -> bool:
-    """For what `paused` has passed on as a module's call: whether the script itself has that compiled."""
+    """Whether the user's script compiles this call of `module` itself. `inner` is the call as `paused` passes it on."""
     is_plain_call = isinstance(inner, functools.partial) and inner.func is not _resumed
     return not is_plain_call or module._compiled_call_impl is not None
 
@@ -160,13 +160,13 @@ def forget_compiled_code() -> None:
 
 
 def original(module: torch.nn.Module) -> torch.nn.Module | None:
-    """The module in what `torch.compile` has returned. None for any other."""
+    """Returns the module that `torch.compile` has wrapped, or None if `module` is no such wrapper."""
     found: torch.nn.Module | None = module._modules.get("_orig_mod")
     return found
 
 
 def outermost_module(graph: torch.fx.GraphModule) -> str | None:
-    """The name of the class of the first module whose call the compiler has gone through."""
+    """Returns the class name of the first module whose call the compiler has traced into this graph."""
     stacks = (each.meta.get("nn_module_stack") for each in graph.graph.nodes)
     return next((cls.__name__ for stack in stacks if stack for _, cls in stack.values()), None)
 
@@ -177,14 +177,14 @@ def is_of_a_module(value: torch.Tensor) -> bool:
 
 
 def operator_named(name: str) -> Any:
-    """For a name such as "prims.fma.default". Inductor has some of its own."""
+    """Returns the operator for a name such as "prims.fma.default". Inductor's own operators are included."""
     import torch._inductor.inductor_prims
 
     return functools.reduce(getattr, name.split("."), torch.ops)
 
 
 def compiled(function: Callable[..., Any], options: Mapping[str, Any], *, may_vary: bool) -> Callable[..., Any]:
-    """A function that calls only operators, compiled by inductor. It raises rather than run eagerly."""
+    """Compiles, with inductor, a function that calls only operators. The result raises rather than run eagerly."""
     from torch._inductor.compile_fx import compile_fx
 
     backend = functools.partial(compile_fx, config_patches=dict(options))
@@ -199,7 +199,10 @@ def compiled(function: Callable[..., Any], options: Mapping[str, Any], *, may_va
 
 @contextlib.contextmanager
 def _as_in_a_script() -> Iterator[None]:
-    """A replica runs below autograd and the modes, and the compiler needs them to trace."""
+    """Switches autograd's and the modes' dispatch keys on again.
+
+    A replica runs without them, but tracing needs them.
+    """
     is_below = _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
     keys = _C._ForceDispatchKeyGuard(_USUAL_KEYS, _NO_KEYS) if is_below else contextlib.nullcontext()
     with torch.no_grad(), keys, _C._DisableAutocast(), _torch._dynamo.config.patch(cache_size_limit=_MOST_VARIANTS):
@@ -207,7 +210,7 @@ def _as_in_a_script() -> Iterator[None]:
 
 
 def expression_of(value: object) -> Any:
-    """A symbolic size as a SymPy expression. None for anything else, and for a size that has turned out constant."""
+    """Returns a symbolic size as a SymPy expression, or None for a constant size and for any other value."""
     is_symbolic = isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool))
     return value.node.expr if is_symbolic and value.node.expr.free_symbols else None  # type: ignore[attr-defined]
 

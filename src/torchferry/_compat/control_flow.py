@@ -15,7 +15,7 @@ _RAISES = ("RAISE_VARARGS", "RERAISE")
 
 
 def loop_around(code: CodeType, offset: int) -> frozenset[int]:
-    """The offsets of the innermost loop that has this instruction. Empty if it is in none.
+    """Returns the offsets of the innermost loop around this instruction, or an empty set if it is in none.
 
     A branch that ends the loop's text and leaves it, as with `break`, cannot be told from what follows the loop.
     """
@@ -24,7 +24,10 @@ def loop_around(code: CodeType, offset: int) -> frozenset[int]:
 
 @functools.lru_cache(256)
 def _loops(code: CodeType) -> list[frozenset[int]]:
-    """The natural loops: a jump closes one if every way to that jump leads through its target."""
+    """Returns the offsets of each natural loop.
+
+    A jump closes one if every way to that jump leads through its target.
+    """
     successors, predecessors = _successors(code), collections.defaultdict(list)
     for offset, targets in successors.items():
         for target in targets:
@@ -43,7 +46,10 @@ def _loops(code: CodeType) -> list[frozenset[int]]:
 
 
 def _successors(code: CodeType) -> dict[int, list[int]]:
-    """It includes the inline caches after an instruction, since a frame's `f_lasti` may point to one."""
+    """Maps each offset to those that may run next.
+
+    The inline caches after an instruction are included, since a frame's `f_lasti` may point to one.
+    """
     found = {offset: [offset + 2] for offset in range(0, len(code.co_code), 2)}
     for each in (bytecode := dis.Bytecode(code)):
         if each.opname.startswith(_NEVER_FALLS_THROUGH + _RAISES):

@@ -24,7 +24,7 @@ PATHLIB_ACCESSORS = [vars(pathlib)["_NormalAccessor"]] if sys.version_info < (3,
 
 
 def open_aliases() -> list[tuple[object, str]]:
-    """The other names under which the standard library holds `open`, each with its owner."""
+    """Returns the other names under which the standard library holds `open`, each with its owner."""
     import bz2
     import tarfile
 
@@ -32,7 +32,7 @@ def open_aliases() -> list[tuple[object, str]]:
 
 
 def interpreter_flags() -> list[str]:
-    """This interpreter's `-O`, `-B`, `-X` and the like. Warning filters are left out, and sent later as they stand."""
+    """Returns this interpreter's `-O`, `-B`, `-X` and the like, but no `-W`. Warning filters are sent separately."""
     given: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return [flag for flag in given if not flag.startswith("-W")]
 
@@ -42,12 +42,12 @@ def base_executable() -> str:
 
 
 def run_as_main(module: str, *, alter_argv: bool) -> None:
-    """The function that `python -m` itself calls. The public one runs the code in a module that it then takes away."""
+    """Runs a module as `python -m` does. The public `run_module` would take `__main__` away again at the end."""
     runpy._run_module_as_main(module, alter_argv)  # type: ignore[attr-defined]
 
 
 def local_variables(frame: types.FrameType) -> dict[str, Any]:
-    """What a running function has in its variables."""
+    """Returns the variables of a running function."""
     if {"locals", "vars", "exec"}.intersection(bytecode.globals_read(frame.f_code)):
         return {}  # asking would change the dictionary that the function has got from these
     found = dict(values := frame.f_locals)
@@ -68,7 +68,7 @@ def skip_finalizers_at_exit() -> None:
 
 
 def forget_exit_handlers() -> None:
-    """Also keeps every `weakref.finalize` that exists now from ever running in this process."""
+    """Removes the exit handlers, and keeps every `weakref.finalize` that exists now from running in this process."""
     atexit._clear()
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.detach()
@@ -77,7 +77,8 @@ def forget_exit_handlers() -> None:
 
 def flush_open_files() -> None:
     """Writes out what open files still hold, as the interpreter does when it frees them."""
-    files = objects.instances(io.IOBase.__base__, gc.get_objects())  # these are few: the template's are frozen
+    # This is quick, since the template's objects are frozen and not listed.
+    files = objects.instances(io.IOBase.__base__, gc.get_objects())
     # Text goes to the layer below it, and a compressor ends its stream, before the buffers beneath are written.
     for file in sorted(files, key=_layer):
         with contextlib.suppress(Exception):
@@ -90,5 +91,5 @@ def _layer(file: object) -> int:
 
 
 def environment() -> dict[Any, Any]:
-    """A copy of `os.environ` as it is stored. Decoding it takes fifty times as long."""
+    """Returns a copy of `os.environ` as it is stored, for comparing. Decoding it would take fifty times as long."""
     return dict(getattr(os.environ, "_data", os.environ))  # a test may have put a dictionary in its place

@@ -27,7 +27,7 @@ def function_type(result: Any, arguments: tuple[Any, ...], flags: int) -> Any:
 
 
 def library_arguments(library: Any) -> tuple[str | None, dict[str, bool]]:
-    """The name and the options with which it was loaded."""
+    """Returns the name and the options with which the library was loaded."""
     return library._name and os.fspath(library._name), _error_options(library._FuncPtr._flags_)
 
 
@@ -37,7 +37,7 @@ def is_attribute_of(function: Any, library: Any) -> bool:
 
 
 def kept_by(obj: Any) -> list[Any]:
-    """All that a ctypes object keeps alive, which is whatever Python memory it may point to."""
+    """Returns all that a ctypes object keeps alive, which includes any Python memory that it may point to."""
     found: dict[int, Any] = {}
     pending = [obj]
     while pending:  # `Walk` would leave out bytes and other scalars, and a pointer may lead to one of those

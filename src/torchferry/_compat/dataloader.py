@@ -23,12 +23,12 @@ PASS_STATE = {
 
 
 def numpy_entropy(numpy_random: Any) -> dict[str, Any]:
-    """The namespace whose `randbits` seeds a numpy generator that was given no seed."""
+    """Returns the namespace whose `randbits` seeds a numpy generator that was given no seed."""
     return vars(numpy_random.bit_generator)  # type: ignore[no-any-return]
 
 
 def index_source(loader: data.DataLoader[Any]) -> str:
-    """The name of the attribute that the loader takes its indices from."""
+    """Returns the name of the attribute that the loader takes its indices from."""
     return "sampler" if loader.batch_sampler is None else "batch_sampler"
 
 
@@ -37,7 +37,7 @@ def is_loader_iterator(obj: object) -> bool:
 
 
 def sources_of(iterator: Any) -> tuple[object, object]:
-    """The dataset of a loader's iterator, and what it takes its indices from. None where its constructor has failed."""
+    """Returns the dataset and the index sampler of a loader's iterator. They are None if its constructor has failed."""
     values = objects.namespace(iterator)
     return values.get("_dataset"), values.get("_index_sampler")
 
@@ -82,7 +82,7 @@ def splits_by_rank(obj: object) -> bool:
 
 
 def stored_rank(obj: object) -> tuple[int | None, ...]:
-    """The rank and the world size that a sampler or a dataset keeps, under any of the names that libraries use."""
+    """Returns the rank and the world size that a sampler or a dataset keeps, under any name that libraries use."""
     stored = objects.attributes(obj)
     return tuple(
         next((stored[name] for name in names if isinstance(stored.get(name), int)), None)

@@ -14,6 +14,6 @@ def has_hooks(tensor: Any) -> bool:
 
 
 def is_fork_only(obj: Any) -> bool:
-    """Whether this is a lock or a semaphore of the fork context, which has no name to open it by."""
+    """Whether `obj` is a lock or a semaphore of the fork context, which has no name to open it by."""
     is_lock = issubclass(type(obj), getattr(sys.modules.get("multiprocessing.synchronize"), "SemLock", ()))
     return is_lock and obj._semlock.name is None and sys.platform != "win32"

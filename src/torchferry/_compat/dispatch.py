@@ -26,13 +26,16 @@ inference_mode: Any = _C._InferenceMode
 
 
 class EagerMode(TorchDispatchMode):
-    """A mode whose handler is not wrapped to keep the compiler out, at each operator. `never_compile` does it once."""
+    """A dispatch mode without the wrapper with which torch switches the compiler off at each operator.
+
+    That wrapper is slow. Mark the handler with `never_compile` instead, which costs nothing for each call.
+    """
 
     supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """The compiler goes on under this mode."""
+        """Tells the compiler to go on compiling under this mode."""
         return True
 
     @classmethod
@@ -73,6 +76,7 @@ def is_tracing() -> bool:
 
 @never_compile
 def without_modes(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Calls a function with all dispatch modes taken off the stack."""
     taken_off = []
     try:
         while count_modes():
@@ -98,7 +102,9 @@ def on_kernels(function: Callable[P, T]) -> Callable[P, T]:
 
 
 class Schema(NamedTuple):
-    #: Such as "add_", for any overload of `aten.add_`. Other namespaces keep theirs in front.
+    """What an operator's signature says about its arguments, by name."""
+
+    #: The name is "add_" for any overload of `aten.add_`. Outside `aten`, it begins with the namespace.
     name: str
     arguments: list[str]
     defaults: dict[str, Any]
@@ -119,7 +125,7 @@ def schema_of(operator: Any) -> Schema:
 
 
 def is_overload(operator: object) -> bool:
-    """False for a higher-order operator, such as `torch.cond`, whose arguments may be anything."""
+    """Whether it is an ordinary operator, and not a higher-order one such as `torch.cond`, which takes anything."""
     return isinstance(operator, torch._ops.OpOverload)
 
 
@@ -135,7 +141,7 @@ def is_composite(operator: Any) -> bool:
 
 
 def composite_kernel(operator: Any, device_type: str) -> Callable[..., Any] | None:
-    """That code, unless the device has a kernel of its own.
+    """Returns the native code that runs the operator by calling others, or None if the device has its own kernel.
 
     `operator.decompose` would prefer the compiler's version in Python, which can draw other random numbers.
     """
@@ -143,7 +149,7 @@ def composite_kernel(operator: Any, device_type: str) -> Callable[..., Any] | No
 
 
 def native_call(operator: Any) -> Callable[..., Any]:
-    """The operator without its frame in Python."""
+    """Returns the operator's native function, which saves a frame in Python."""
     return operator._op  # type: ignore[no-any-return]
 
 
@@ -162,7 +168,7 @@ def _guard_every_address(wrapper: torch.Tensor) -> None:
     _C._set_storage_data_ptr_access_error_msg(_C._storage_address(wrapper), _NO_ADDRESS)
 
 
-#: Native code that asks for a wrapper's address then gets an error, and not a null pointer. Only a CUDA build of torch
+#: Makes native code that asks for a wrapper's address get an error, and not a null pointer. Only a CUDA build of torch
 #: can do that for the untyped read-only address too.
 guard_address: Callable[[torch.Tensor], None] = (
     _guard_every_address if hasattr(_C, "_set_storage_data_ptr_access_error_msg") else _C._set_throw_on_mutable_data_ptr
@@ -174,7 +180,10 @@ is_unwritten: Callable[[torch.Tensor], bool] = _C._is_cow_tensor
 
 @on_kernels
 def mark_unwritten(tensor: torch.Tensor) -> bool:
-    """Returns False for a storage that torch does not own. The clone goes at once, so no write will have to copy."""
+    """Marks a storage as copy-on-write, which torch undoes at the first write. `is_unwritten` reads the mark.
+
+    The lazy clone is dropped at once, so no write has to copy. Returns False for a storage that torch does not own.
+    """
     try:
         torch._lazy_clone(tensor)
     except RuntimeError:
@@ -187,7 +196,10 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def without_memory(nbytes: int) -> torch.Tensor:
-    """Bytes on the CPU that can be viewed but not read. Unlike a meta tensor's, its views are made by native code."""
+    """Returns CPU bytes that can be viewed but not read.
+
+    Unlike a meta tensor's, their views are made by native code.
+    """
     storage = _C._construct_storage_from_data_pointer(0, torch.device("cpu"), nbytes)
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
@@ -197,7 +209,7 @@ _set_data: Any = _C.TensorBase.data.__set__
 
 
 def over_memory_of(cls: type[T], source: torch.Tensor, *, is_inference: bool) -> T:
-    """An instance of a subclass with the memory and the geometry of `source`."""
+    """Returns an instance of the subclass `cls` with the memory and the geometry of `source`."""
     with _C._InferenceMode(is_inference), _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS):
         made = _make_subclass(cls, torch.ops.aten.set_.source_Tensor(source.new_empty(0), source))
     _C._set_conj(made, source.is_conj())
@@ -218,7 +230,7 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def has_other_holders(tensor: torch.Tensor) -> bool:
-    """Whether native code refers to it, as its views do."""
+    """Whether native code refers to the tensor, as its views do."""
     return tensor._use_count() > 1  # type: ignore[attr-defined, no-any-return, unused-ignore]
 
 
@@ -228,7 +240,7 @@ def swap(one: torch.Tensor, other: torch.Tensor) -> None:
 
 
 def plain_view(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of all of a tensor, by the operator `PLAIN_VIEW`, which torch itself does not use on a subclass."""
+    """Returns a view of the whole tensor, by `PLAIN_VIEW`, an operator that torch does not use on a subclass."""
     return torch.ops.aten._reshape_alias.default(tensor, tensor.shape, tensor.stride())  # type: ignore[no-any-return]
 
 
@@ -236,7 +248,7 @@ PLAIN_VIEW = "_reshape_alias"
 
 
 def cudnn_dropout_state(seed: int, device: torch.device) -> torch.Tensor:
-    """The generators that cuDNN's recurrent layers draw from. They do not depend on the probability."""
+    """Returns the generators that cuDNN's recurrent layers draw from. They do not depend on the probability."""
     return torch.ops.aten._cudnn_init_dropout_state(0.5, True, seed, dtype=torch.uint8, device=device)  # type: ignore[no-any-return]
 
 

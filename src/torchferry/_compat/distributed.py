@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 
 def default_store() -> Any:
-    """The default process group's key-value store; None where there is no group."""
+    """Returns the default process group's key-value store, or None if there is no group that this process may use."""
     # A forked loader worker has the rank's connection, and must not speak on it.
     if dist.is_available() and dist.is_initialized() and torch.utils.data.get_worker_info() is None:
         return dist.distributed_c10d._get_default_store()
@@ -19,7 +19,10 @@ def default_store() -> Any:
 
 
 def collectives_entered() -> int:
-    """Also counts those that native code starts, as DDP does in `backward`, and that a stack would not show."""
+    """Returns how many collectives this rank has started in the default group.
+
+    It includes those that native code starts, as DDP does in `backward`, which a stack would not show.
+    """
     with contextlib.suppress(AttributeError, RuntimeError):  # no group at present, or it has just been left
         # The group answers only for the backends that torch itself has.
         for counter in (dist.group.WORLD, *default_backends()):
@@ -29,7 +32,7 @@ def collectives_entered() -> int:
 
 
 def backends(name: str, device_type: str) -> Iterator[Any]:
-    """The backends of this name, such as "gloo", that this process's groups use for a type of device."""
+    """Yields the backends of this name, such as "gloo", that this process's groups use for a type of device."""
     for group in all_groups():
         try:
             backend = group._get_backend(torch.device(device_type))
@@ -72,7 +75,10 @@ def is_joining(wrapper: Any) -> bool:
 
 @contextlib.contextmanager
 def without_collectives(wrapper: Any) -> Iterator[None]:
-    """For a forward pass that other ranks may not make. It leaves the next step as it is in those ranks."""
+    """Keeps a DDP wrapper from communicating, for a forward pass that other ranks may not make.
+
+    Afterwards the wrapper is set for the next step as it is in those ranks.
+    """
     before = wrapper.require_forward_param_sync, wrapper._join_config
     wrapper.require_forward_param_sync, wrapper._join_config = False, before[1]._replace(enable=False)
     try:
@@ -92,6 +98,8 @@ def rebuild_buckets(wrapper: Any) -> None:
 
 
 class GroupRecipe(NamedTuple):
+    """The arguments with which a process group can be made again."""
+
     ranks: list[int]
     backend: str
     timeout: datetime.timedelta | None
@@ -107,7 +115,7 @@ def recipe_of(group: Any) -> GroupRecipe:
 
 
 def make_group(name: str, recipe: GroupRecipe) -> Any:
-    """`new_group` under a chosen name, which no later group gets."""
+    """Calls `new_group`, and gives the group a chosen name, which no later group gets."""
     c10d: Any = dist.distributed_c10d
     c10d._process_group_name, usual = lambda *_, **__: name, c10d._process_group_name
     try:
@@ -119,7 +127,7 @@ def make_group(name: str, recipe: GroupRecipe) -> Any:
 
 
 def use_group(wrapper: Any, group: Any) -> None:
-    """Also makes a DDP wrapper forget a step that it has not finished."""
+    """Moves a DDP wrapper to another group, and makes it forget a step that it has not finished."""
     wrapper._update_process_group(group)
     wrapper.require_forward_param_sync = True
 

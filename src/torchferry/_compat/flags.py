@@ -15,7 +15,7 @@ SEEDING_STACK = (
     *("torch.utils.data._utils.worker", "torch._compile", "torch._dynamo.eval_frame", "torch.random"),
     *("torch.cuda.random", "torch.xpu", "torch.xpu.random", "torch.mtia"),
 )
-# In the order in which they are set: the older switches for TF32 overwrite the newer ones.
+# These flags are set in this order, since the older switches for TF32 overwrite the newer ones.
 _ATTRIBUTES = (
     "backends.cudnn.enabled",
     "backends.cudnn.benchmark",
@@ -36,6 +36,7 @@ _ATTRIBUTES = (
     "utils.deterministic.fill_uninitialized_memory",
     "distributions.Distribution._validate_args",  # the compiler switches it off
 )
+#: The flags that have a getter and a setter, by their names under `torch`.
 _FUNCTIONS = {
     "get_default_dtype": "set_default_dtype",
     "get_float32_matmul_precision": "set_float32_matmul_precision",
@@ -61,7 +62,10 @@ def _find(path: str) -> Any:
 
 
 def _read(name: str) -> object:
-    """None where this torch has no such flag, or refuses to tell because its two ways to set TF32 were mixed."""
+    """Returns a flag's value.
+
+    Returns None if this torch lacks it, or raises because its two ways to set TF32 were mixed.
+    """
     try:
         return _find(name)() if name in _FUNCTIONS else _find(name)
     except (AttributeError, RuntimeError):
@@ -69,7 +73,7 @@ def _read(name: str) -> object:
 
 
 def _overrides(config: Any) -> dict[str, object]:
-    """The simple settings of the compiler that were changed. Its public way to list them copies all the others."""
+    """Returns the compiler's simple settings that were changed. The public way to list them copies all the others."""
     simple = (bool, int, float, str, type(None))
     changed = {}
     for name, entry in config._config.items():
@@ -79,10 +83,11 @@ def _overrides(config: Any) -> dict[str, object]:
 
 
 def capture(*, of_compiler: bool = True) -> dict[str, object]:
+    """Returns the flags as plain values, for `apply` in another process. It is empty if torch is not imported."""
     if "torch" not in sys.modules:
         return {}
     found = {name: value for name in (*_FUNCTIONS, *_ATTRIBUTES) if (value := _read(name)) is not None}
-    # By name, since unpickling a dtype would import torch.
+    # The dtype is sent by name, since unpickling one would import torch.
     found["get_default_dtype"] = str(found["get_default_dtype"]).removeprefix("torch.")
     configs = [name for name in _CONFIGS if of_compiler and name in sys.modules]
     return found | {name: changed for name in configs if (changed := _overrides(sys.modules[name]))}

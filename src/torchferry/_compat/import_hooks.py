@@ -32,7 +32,10 @@ def surround(names: Collection[str], context: Callable[[], contextlib.AbstractCo
 
 
 def _once_run(name: str, action: Callable[[], None]) -> None:
-    """A module is in `sys.modules` before its code has run, and that code may be what has led here."""
+    """Calls `action` once the module's code has run to its end.
+
+    A module is in `sys.modules` before that, and its code may be what has led here.
+    """
     spec = getattr(sys.modules[name], "__spec__", None)
     if not getattr(spec, "_initializing", False):
         return action()
@@ -57,6 +60,8 @@ class Finder(importlib.abc.MetaPathFinder):
 
 @dataclasses.dataclass(eq=False)
 class _Hook(Finder):
+    """Lets the other finders find a watched module, and wraps the `exec_module` of the loader that they return."""
+
     names: Collection[str]
     action: Callable[[str], object]
     context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
@@ -68,7 +73,7 @@ class _Hook(Finder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
         if name not in self.names or self not in sys.meta_path:
             return None
-        # Only the later ones, or two hooks on one module would ask each other without end.
+        # Only later finders are asked, or two hooks on one module would ask each other without end.
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:

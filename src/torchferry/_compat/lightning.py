@@ -38,7 +38,7 @@ class Package:
 
     @classmethod
     def of(cls, obj: object) -> "Package | None":
-        """The package of the nearest base class that comes from one."""
+        """Returns the Lightning package of the object's nearest base class that comes from one, or None."""
         return next(filter(None, (cls.named_in(objects.module_of(base)) for base in type(obj).__mro__)), None)
 
     @property
@@ -50,7 +50,7 @@ class Package:
         return self == self.fabric
 
     def __getitem__(self, path: str) -> Any:
-        """What "module:name" is in this package."""
+        """Returns the object that "module:name" names in this package."""
         module, _, name = path.partition(":")
         return getattr(importlib.import_module(f"{self.name}.{module}"), name)
 
@@ -64,7 +64,10 @@ def replace(undo: contextlib.ExitStack, owner: object, name: str, value: object)
 
 
 def intercept(undo: contextlib.ExitStack, trainer: Any, **wrappers: Callable[..., Any]) -> None:
-    """Until `undo` is closed, the trainer calls these in place of its own methods, which they get as first argument."""
+    """Has the trainer call each wrapper in place of one of its methods, until `undo` is closed.
+
+    A wrapper gets the original method as its first argument. The table below names the keywords.
+    """
     loops = {"validate": trainer.validate_loop, "test": trainer.test_loop}
     evaluation = loops.get(trainer.state.fn.value, trainer.fit_loop.epoch_loop.val_loop)
     methods = {
@@ -84,7 +87,7 @@ def intercept(undo: contextlib.ExitStack, trainer: Any, **wrappers: Callable[...
 
 
 def loader_of_step(batch: object, batch_idx: int, dataloader_idx: int, *args: object, **kwargs: object) -> int:
-    """From the arguments with which a loop calls its own method for an evaluation or a prediction step."""
+    """Returns the loader's index, given the arguments of a loop's method for an evaluation or a prediction step."""
     return dataloader_idx
 
 
@@ -102,7 +105,10 @@ def loaders_of(loop: Any) -> list[Any]:
 
 
 def evaluation_position(package: Package, trainer: Any) -> tuple[Any, int]:
-    """The loader of the running evaluation step, and the step's number in it, from 1. (None, 0) if it has several."""
+    """Returns the loader of the running evaluation step, and the step's number in that loader, from 1.
+
+    Returns (None, 0) if the step combines batches of several loaders.
+    """
     loop = trainer._evaluation_loop
     combined, iterator = loop._combined_loader, loop._combined_loader._iterator
     if combined._mode != "sequential" or iterator._iterator_idx >= len(combined.flattened):
@@ -132,7 +138,7 @@ def exchange_loaders(trainer: Any, exchange: Callable[[Any], Any]) -> None:
 
 
 def recording_indices(package: Package, loader: Any) -> Any:
-    """A copy of the loader with the batch sampler that tells a prediction writer its indices."""
+    """Returns a copy of the loader, with the batch sampler that tells a prediction writer its indices."""
     wrapper = package["overrides.distributed:_IndexBatchSamplerWrapper"]
     return objects.duplicate(loader, batch_sampler=wrapper(loader.batch_sampler))
 
@@ -150,7 +156,7 @@ def exchange_predictions(loop: Any, predictions: list[list[Any]]) -> list[list[A
 
 
 def constructor_record(part: object) -> dict[str, Any]:
-    """The keyword arguments that Lightning saw a loader or a batch sampler being made with."""
+    """Returns the keyword arguments that Lightning saw a loader or a batch sampler being made with."""
     return objects.namespace(part).get("__pl_saved_kwargs", {})  # type: ignore[no-any-return]
 
 
@@ -161,7 +167,7 @@ def unwrap_ddp(strategy: Any) -> None:
 
 
 def group_settings(strategy: Any) -> tuple[str, Any]:
-    """The backend and the timeout of the process group that the strategy would make."""
+    """Returns the backend and the timeout of the process group that the strategy would make."""
     return strategy._get_process_group_backend(), strategy._timeout
 
 
@@ -178,7 +184,7 @@ def set_launcher(strategy: Any, launcher: object) -> None:
 
 
 def take_over_launcher(stock: Any, patch: Patch, ours: Callable[[Any], bool]) -> None:
-    """A strategy of this class makes its own launcher only if `ours(strategy)` has not given it one."""
+    """Has each strategy of the class `stock` call `ours(strategy)`, and make its own launcher only if that is false."""
     configure = stock._configure_launcher
     patch(stock, "_configure_launcher", lambda strategy: ours(strategy) or configure(strategy))
 
@@ -206,13 +212,13 @@ def transfer_batch(model: Any, batch: Any, device: Any, index: int, *, is_moved:
 
 
 def dump_checkpoint(trainer: Any) -> dict[str, Any]:
-    """What `save_checkpoint` would write, which would wait for the other ranks."""
+    """Returns what `save_checkpoint` would write. That method itself would wait for the other ranks."""
     return trainer._checkpoint_connector.dump_checkpoint(False)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
 def finishing_for_tuner(package: Package, trainer: Any) -> Iterator[None]:
-    """`lr_find` ends its `fit` with an exception, which Lightning handles outside of the launched function."""
+    """Ends a `fit` that `lr_find` stops with an exception. Lightning's own handler is outside the launched function."""
     try:
         yield
     except package["utilities.exceptions:_TunerExitException"]:
@@ -223,7 +229,7 @@ def finishing_for_tuner(package: Package, trainer: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_earlier_data(trainer: Any) -> Iterator[None]:
-    """Every call replaces the loaders of the one before, so they need not cross. A failure puts them back."""
+    """Takes the last call's loaders off the trainer, so that they need not cross. A failure puts them back."""
     earlier = [(loop, loop._combined_loader, loop._data_source.instance) for loop in loops_of(trainer)]
     for loop, _, _ in earlier:
         loop._combined_loader = loop._data_source.instance = None
@@ -247,24 +253,27 @@ def intercept_fabric_loaders(fabric: Any, set_up: Callable[..., Any]) -> None:
 
 
 def with_distributed_sampler(fabric: Any, loader: Any, options: dict[str, Any]) -> Any:
-    """Fabric's way to split a loader: it calls the constructor again, with a sampler that has these options."""
+    """Splits a loader as Fabric does, by calling its constructor again with a sampler that has these options."""
     sampler = fabric._get_distributed_sampler(loader, **fabric.strategy.distributed_sampler_kwargs | options)
     return (package := Package.of(fabric)) and package["utilities.data:_update_dataloader"](loader, sampler)
 
 
 def logged_over_epoch(trainer: Any) -> dict[str, Any]:
-    """The accumulators of `self.log` for the running stage, by key. Those of a torchmetrics metric sync themselves."""
+    """Returns the accumulators of `self.log` for the running stage, by key.
+
+    Those of torchmetrics' metrics are left out, since they sync themselves.
+    """
     results = (trainer._results or {}).items()
     return {key: each for key, each in results if each.is_tensor and each.meta.on_epoch and not each.has_reset}
 
 
 def set_epoch_value(accumulator: Any, value: Any) -> None:
-    """Sets only the cached answer, and not the sums, since Lightning announces the end of an epoch twice."""
+    """Sets an accumulator's cached value, and not its sums, since Lightning announces the end of an epoch twice."""
     accumulator._computed = value
 
 
 def initial_states(metric: Any) -> dict[str, Any]:
-    """The attributes in which a metric or an accumulator counts, with the values that `reset` gives them."""
+    """Returns the attributes in which a metric or an accumulator counts, with the values that `reset` gives them."""
     return dict(metric._defaults)
 
 
@@ -283,5 +292,5 @@ def keep_synced(metric: Any, updates: int) -> None:
 
 
 def tear_down(trainer: Any) -> None:
-    """What Lightning does when a run has been cut short: unwraps the model, moves it to the CPU, closes the loaders."""
+    """Cleans up after a run that was cut short: unwraps the model, moves it to the CPU, and closes the loaders."""
     trainer._teardown()

@@ -26,7 +26,7 @@ def is_database(obj: object) -> bool:
 
 
 def linked(obj: object, *kinds: str) -> list[Any]:
-    """The objects of these classes of lmdb to which `obj` points."""
+    """Returns the objects of these classes of lmdb to which `obj` points."""
     return raw_memory.fields(obj, *(getattr(sys.modules["lmdb"], kind) for kind in kinds))
 
 
@@ -36,12 +36,12 @@ def owner(obj: object, kind: str) -> Any:
 
 
 def children(env: object) -> list[Any]:
-    """The databases and transactions of `env`, which form a linked list."""
+    """Returns the databases and transactions of `env`, which form a linked list."""
     return list(Walk({"env": env}, lambda obj: linked(obj, DATABASE, "Transaction")))[1:]
 
 
 def number(database: object) -> bytes:
-    """The handle's number, which follows the pointer to its environment."""
+    """Returns the number of a database's handle, which follows the pointer to its environment."""
     after = raw_memory.structure(database).rpartition(struct.pack("P", id(owner(database, "Environment"))))[2]
     return after[: struct.calcsize("I")]
 

@@ -21,7 +21,7 @@ manager_of = operator.attrgetter("_manager")
 
 
 def name_of(lock: Any) -> str | None:
-    """The name by which another process can open the semaphore now."""
+    """Returns the name by which another process can open the semaphore now, or None if it has none."""
     native = vars(lock).get("_ferry_named", lock)._semlock
     try:
         return _SemLock._rebuild(0, native.kind, native.maxvalue, native.name).name if native.name else None
@@ -30,7 +30,7 @@ def name_of(lock: Any) -> str | None:
 
 
 def arguments_of(lock: Any) -> tuple[int, int, int]:
-    """The semaphore's kind, its present value and its highest. macOS tells only whether the value is zero."""
+    """Returns the semaphore's kind, its present value and its highest. macOS tells only whether the value is zero."""
     native = lock._semlock
     return native.kind, int(not native._is_zero()) if sys.platform == "darwin" else native._get_value(), native.maxvalue
 
@@ -50,7 +50,10 @@ def open_named(cls: type, kind: int, maxvalue: int, name: str) -> Any:
 
 
 def has_waiters(lock: Any) -> bool:
-    """musl, and glibc since 2.21, count them in the 32 bits after the value on a 64-bit little-endian machine."""
+    """Whether any thread or process is waiting on the semaphore.
+
+    musl, and glibc since 2.21, count the waiters in the 32 bits after the value, on a 64-bit little-endian machine.
+    """
     library, version = platform.libc_ver()
     is_glibc = library == "glibc" and (2, 21) <= tuple(map(int, version.split(".")[:2])) < (3,)
     is_musl = "musl" in (sysconfig.get_config_var("HOST_GNU_TYPE") or "")
@@ -60,14 +63,18 @@ def has_waiters(lock: Any) -> bool:
 
 
 def handle_field(lock: Any) -> ctypes.c_size_t:
-    """The field of the C object that holds the address of the `sem_t`."""
+    """Returns the field of the C object that holds the address of the `sem_t`, as a value that can be assigned."""
     native = lock._semlock
     offset = raw_memory.field_offset(native, ctypes.c_size_t, lambda word: word == native.handle)
     return ctypes.c_size_t.from_address(id(native) + offset)
 
 
 def give_name(lock: Any) -> str:
-    """Exchanges the handle inside the C object, because queues, values and running threads hold its bound methods."""
+    """Puts a named semaphore with the same value in the place of the lock's unnamed one, and returns the name.
+
+    It exchanges the handle inside the C object, because queues, values and running threads hold that object's bound
+    methods.
+    """
     while (name := name_of(lock)) is None:
         arguments = arguments_of(lock)
         named = make_named(multiprocessing.synchronize.SemLock, *arguments)
@@ -84,7 +91,7 @@ def is_on_shared_heap(obj: object) -> bool:
 
 
 def release_of(proxy: Any) -> Any:
-    """The `Finalize` that tells the manager when this proxy has gone, or None."""
+    """Returns the `Finalize` that tells the manager when this proxy has gone, or None."""
     return vars(proxy).get("_close")
 
 

@@ -65,5 +65,5 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def abort(group: Any, backend: Any) -> None:
-    """Ends the collectives of a backend like NCCL, which would otherwise wait for a dead peer for ever."""
+    """Ends the pending collectives of a backend such as NCCL, which would otherwise wait for a dead peer for ever."""
     (group if hasattr(group, "abort") else backend).abort()  # groups have it from torch 2.7

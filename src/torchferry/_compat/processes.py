@@ -56,7 +56,7 @@ def running_main() -> Iterator[None]:
 
 
 def identity_of(process: multiprocessing.process.BaseProcess) -> dict[str, Any]:
-    """The attributes that say which process this is, in a form that plain `pickle` takes."""
+    """Returns the attributes that say which process this is, in a form that plain `pickle` takes."""
     found = {name: vars(process)[name] for name in ("_identity", "_name", "_parent_pid", "_parent_name", "_config")}
     return found | {"_config": found["_config"] | {"authkey": bytes(process.authkey)}}
 
@@ -79,13 +79,13 @@ def bootstrap(process: Any, parent_sentinel: int) -> int:
 
 
 def after_fork() -> None:
-    """What `multiprocessing` does in its own forks: resets its queues and locks, and forgets the parent's clean-ups."""
+    """Resets queues and locks, and forgets the parent's clean-ups, as `multiprocessing` does in its own forks."""
     multiprocessing.util._finalizer_registry.clear()  # type: ignore[attr-defined]
     multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
 
 
 def forkserver_preload() -> list[str]:
-    """What was given to `set_forkserver_preload`."""
+    """Returns the modules that were given to `set_forkserver_preload`."""
     server = sys.modules.get("multiprocessing.forkserver")
     return [name for name in server._forkserver._preload_modules if name != "__main__"] if server else []
 
@@ -109,7 +109,10 @@ def is_loader_worker(process: object) -> bool:
 
 
 def place_in_loader(process: object) -> tuple[object, bool] | None:
-    """For one of several workers of a loader: an object that all of them share, and whether it starts last."""
+    """Returns an object that all workers of one loader share, and whether this worker starts last.
+
+    Returns None unless `process` is one of several workers of a loader.
+    """
     if not is_loader_worker(process):
         return None
     target, args, _ = call_of(process)
@@ -119,12 +122,16 @@ def place_in_loader(process: object) -> tuple[object, bool] | None:
 
 
 def start_method_of(process: Any, *, fix: bool = True) -> str:
-    """Asking for the default fixes it, so that `set_start_method` then raises. Without `fix` it may be "None"."""
+    """Returns the start method of `process`, which may be the default one.
+
+    Asking for the default fixes it, so that a later `set_start_method` raises. Without `fix` it stays open, and the
+    answer may be "None".
+    """
     return str(process._start_method or multiprocessing.get_start_method(allow_none=not fix))
 
 
 def windows_handle(child: Any) -> int:
-    """The handle of a `subprocess.Popen` on Windows, which can be waited for."""
+    """Returns the handle of a `subprocess.Popen` on Windows, which can be waited for."""
     return int(child._handle)
 
 
@@ -149,7 +156,7 @@ def name_temp_folders(prefix: str, base: Callable[[], str]) -> None:
 
 
 def wrapping_subclass(base: type, wrap: Callable[[Any, bool], object], unwrap: Callable[[Any], object]) -> Any:
-    """A subclass of a queue or a connection that sends `wrap(obj, is_loader_batch)` in place of each object.
+    """Returns a subclass of a queue or a connection that sends `wrap(obj, is_loader_batch)` in place of each object.
 
     A live instance of `base` can be switched to it. Raises `NotImplementedError` on a Python where that would not work.
     """
@@ -162,7 +169,7 @@ def wrapping_subclass(base: type, wrap: Callable[[Any, bool], object], unwrap: C
         super(cls, self).send(wrap(obj, False))
 
     def on_error(self: Any, error: Exception, obj: object) -> None:
-        """An executor looks at the object to learn which future has failed."""
+        """Unwraps the object, since an executor looks at it to learn which future has failed."""
         super(cls, self)._on_queue_feeder_error(error, unwrap(obj))
 
     needed = [name for kind, names in _CHANNEL_MEMBERS.items() if issubclass(base, kind) for name in names]
@@ -177,12 +184,12 @@ def wrapping_subclass(base: type, wrap: Callable[[Any, bool], object], unwrap: C
 
 
 def writer_of(queue: Any) -> Any:
-    """The connection under a `SimpleQueue`. A pool sends its tasks straight through it."""
+    """Returns the connection under a `SimpleQueue`. A pool sends its tasks straight through it."""
     return queue._writer
 
 
 def loader_failure(error: Exception) -> object:
-    """What a loader's worker sends in place of a batch, to have the loader raise `error`."""
+    """Returns what a loader's worker sends in place of a batch, to have the loader raise `error`."""
     from torch._utils import ExceptionWrapper
 
     return ExceptionWrapper((type(error), error.with_traceback(None), None), "in a DataLoader worker")

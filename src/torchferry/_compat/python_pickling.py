@@ -19,13 +19,13 @@ def is_being_imported(spec: object) -> bool:
 
 
 def virtual_subclasses(cls: type) -> list[type]:
-    """The classes that were registered with an abstract base class."""
+    """Returns the classes that were registered with an abstract base class."""
     references = abc._get_dump(cls)[0] if isinstance(cls, abc.ABCMeta) else ()  # type: ignore[attr-defined]
     return [subclass for reference in references if (subclass := reference())]
 
 
 def enum_parts(member: Any) -> tuple[Any, str, object]:
-    """The type that a member's class mixes in, and its name and value, whatever properties the class defines."""
+    """Returns the type that a member's class mixes in, and its name and value, whatever properties the class has."""
     return type(member)._member_type_, member._name_, member._value_
 
 
@@ -34,7 +34,7 @@ def name_enum_member(member: object, name: str, value: object) -> None:
 
 
 def duplicate_handle(pid: int, handle: int) -> int:
-    """On Windows: a handle of this process for what `handle` is in process `pid`."""
+    """On Windows: returns a handle of this process for what `handle` is in process `pid`."""
     api: Any = __import__("_winapi")
     source = api.OpenProcess(api.PROCESS_DUP_HANDLE, False, pid)
     try:

@@ -1,6 +1,8 @@
-"""Careful looks at this process's memory, for what CPython keeps in a C structure and shows in no other way.
+"""Reads what CPython keeps in a C structure and shows in no other way, such as the descriptor inside an `mmap`.
 
-Whatever depends on a structure's layout first checks it on an object whose values it knows, and raises `UnknownLayout`.
+Spelling out the structures would break with a new version or build, and would then read a wrong value or crash. So each
+field is first searched for in a probe object whose value is known. If it is not found in exactly one place,
+`UnknownLayout` is raised, and the object is refused.
 """
 
 import contextlib
@@ -20,17 +22,20 @@ WORD = struct.calcsize("P")
 
 
 class UnknownLayout(Exception):
-    """Its text names the software, with its version, whose C structures are not known."""
+    """A C structure is not laid out as expected. The message names the software and its version."""
 
 
 def check_python(is_as_expected: bool = True) -> None:
-    """Only in CPython is an object's id its address."""
+    """Raises `UnknownLayout` if a check has failed, or outside CPython, where an object's id is not its address."""
     if sys.implementation.name != "cpython" or not is_as_expected:
         raise UnknownLayout(f"{sys.implementation.name} {sys.version.split()[0]}")
 
 
 def read(address: int, size: int) -> bytes | None:
-    """The bytes at `address`, or None if nothing is mapped there. The kernel reads them, so it cannot crash."""
+    """Returns the bytes at `address`, or None if nothing is mapped there.
+
+    The kernel reads them, by writing them to a pipe, so a bad address cannot crash the process.
+    """
     if os.name != "posix" or not 0 < address < 1 << (8 * WORD):
         return None
     reader, writer = os.pipe()
@@ -43,29 +48,32 @@ def read(address: int, size: int) -> bytes | None:
 
 
 def may_be_address(value: object) -> bool:
-    """Whether it is an integer that points into this process's memory, which is how ctypes gives a `void *`."""
+    """Whether `value` is an integer that points into this process's memory, which is how ctypes gives a `void *`."""
     return type(value) is int and value % WORD == 0 and read(value, 1) is not None
 
 
 def is_address(value: Any) -> bool:
-    """The same, but not for a round number such as 8 MiB, which is where some builds of Python are loaded."""
+    """Like `may_be_address`, but false for a round number such as 8 MiB.
+
+    Some builds of Python are loaded at such an address, but the number is far more likely to be a size.
+    """
     is_odd = type(value) is int and value >> 22 and (value >> 40 or (value % 4096 and value % 1000))
     return bool(is_odd) and may_be_address(value)
 
 
 def structure(obj: object) -> bytes:
-    """The C structure of `obj`."""
+    """Returns the bytes of the C structure of `obj`."""
     check_python()
     return ctypes.string_at(id(obj), type(obj).__basicsize__)
 
 
 def words(obj: object) -> list[int]:
-    """The fields of the C structure of `obj`, each read as an address."""
+    """Returns the fields of the C structure of `obj`, each read as an address."""
     return [word for (word,) in struct.iter_unpack("P", structure(obj)[object.__basicsize__ :])]
 
 
 def fields(obj: object, *classes: type) -> list[Any]:
-    """The live objects of exactly these classes to which the C structure of `obj` points, in order."""
+    """Returns the live objects of exactly these classes to which the C structure of `obj` points, in order."""
     # An object begins with its count and its class. A free-threaded build has more there.
     check_python(structure(object())[WORD:] == struct.pack("P", id(object)))
     found = []
@@ -78,10 +86,7 @@ def fields(obj: object, *classes: type) -> list[Any]:
 
 
 def field_offset(probe: object, kind: Any, matches: Callable[[int], bool]) -> int:
-    """Where objects of a C type keep a field that Python does not show, found in `probe`, whose value is known.
-
-    Looking for it, rather than spelling out the struct, holds across versions and builds, and raises if it does not.
-    """
+    """Returns the offset of the one field of `probe`, of the ctypes type `kind`, whose value `matches`."""
     check_python()
     size = ctypes.sizeof(kind)
     offsets = range(object.__basicsize__, type(probe).__basicsize__ - size + 1, size)
@@ -92,7 +97,7 @@ def field_offset(probe: object, kind: Any, matches: Callable[[int], bool]) -> in
 
 @functools.cache
 def _descriptor_offset() -> int:
-    """Where an `mmap` keeps its own descriptor for the file, which no method gives."""
+    """Returns where an `mmap` keeps its own descriptor for the file, which no method gives."""
     with tempfile.TemporaryFile() as file:
         file.truncate(1)
         status = os.fstat(file.fileno())
@@ -108,13 +113,13 @@ def _descriptor_offset() -> int:
 
 
 def descriptor_of(mapping: mmap.mmap) -> int:
-    """The descriptor of the mapped file, or -1 if there is none."""
+    """Returns the descriptor of the mapped file, or -1 if there is none."""
     return -1 if os.name == "nt" else ctypes.c_int.from_address(id(mapping) + _descriptor_offset()).value
 
 
 @functools.cache
 def _text_offsets() -> tuple[int, int]:
-    """Where a text file keeps its `newline` argument, and how much of its decoded text it has handed out."""
+    """Returns where a text file keeps its `newline` argument, and the count of decoded characters that were read."""
     probe = io.TextIOWrapper(io.BytesIO(bytes(2000)), "ascii", newline="\r\n")
     probe.read(1234)
     (newline,) = (value for value in gc.get_referents(probe) if value == "\r\n")
@@ -133,13 +138,13 @@ def newline_of(file: io.TextIOWrapper) -> str | None:
 
 
 def unread_characters(file: io.TextIOWrapper) -> int:
-    """How many characters it has decoded ahead."""
+    """Returns how many characters the file has decoded, but not yet handed out."""
     used = _text_offsets()[1]
     return len(_string_at(file, used - WORD) or "") - ctypes.c_size_t.from_address(id(file) + used).value
 
 
 def detect_types_of(connection: object) -> int:
-    """sqlite3 keeps this argument in a C field. A connection made with an unlikely value shows which."""
+    """Returns the `detect_types` argument of an sqlite3 connection, which only a C field holds."""
     import sqlite3
 
     unlikely = 0x7E57AB1C
@@ -162,7 +167,7 @@ _PYBUF_FULL_RO = 0x11C
 
 
 def address_of(memory: object) -> int:
-    """The address of the first item of a buffer. (`ctypes.addressof` takes only those that are writable and dense.)"""
+    """Returns the address of a buffer's first item. `ctypes.addressof` takes only writable, contiguous buffers."""
     buffer = _PyBuffer()
     _get_buffer(memory, buffer, _PYBUF_FULL_RO)
     address: int = buffer.address
@@ -177,6 +182,6 @@ _PYBUF_WRITE = 0x200
 
 
 def memory_at(address: int, size: int) -> memoryview:
-    """A view of raw memory. (A ctypes array would make, and keep, a class for each size.)"""
+    """Returns a view of raw memory. A ctypes array would make, and keep, a class for each size."""
     view: memoryview = _from_memory(address, size, _PYBUF_WRITE)
     return view

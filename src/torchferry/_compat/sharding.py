@@ -29,20 +29,20 @@ _FLATTENED = "_fsdp_flattened"
 
 
 def wrapped_attribute(cls: type) -> str | None:
-    """Where instances of `cls` keep the module, optimizer or scheduler that they set up for one rank, if they do."""
+    """Returns the attribute that leads from a wrapper of this class to its module, optimizer or scheduler, or None."""
     bases = (base.__name__ for base in cls.__mro__ if module_of(base).startswith(("torch.", "accelerate.")))
     return next(filter(None, map(_WRAPPERS.get, bases)), None)
 
 
 def unwrapped(module: Any) -> Any:
-    """The module inside any wrappers of torch's, `torch.compile`'s included."""
+    """Returns the module inside any wrappers of torch's, including that of `torch.compile`."""
     while name := "_orig_mod" if type(module).__name__ == "OptimizedModule" else wrapped_attribute(type(module)):
         module = getattr(module, name)
     return module
 
 
 def is_per_process(cls: type) -> bool:
-    """Whether its instances belong to one process. A wrapper that only checkpoints activations does not."""
+    """Whether the instances of `cls` belong to one process. A wrapper that only checkpoints activations does not."""
     if wrapped := wrapped_attribute(cls):
         return wrapped != _WRAPPERS["ActivationWrapper"]
     return is_distributed(cls) and not issubclass(cls, torch.nn.Module)
@@ -64,7 +64,7 @@ def is_dtensor(obj: object) -> bool:
 
 
 def is_zero(obj: object) -> bool:
-    """Lightning's wrapper of one has its class too, but not its local optimizer."""
+    """Whether `obj` is a `ZeroRedundancyOptimizer`. Lightning's wrapper of one has its class too, but no `optim`."""
     is_optimizer = issubclass(type(obj), torch.optim.Optimizer) and "optim" in vars(obj)
     return is_optimizer and comes_from(obj, "torch", "ZeroRedundancyOptimizer")
 
@@ -75,12 +75,12 @@ def is_flattened(obj: object) -> bool:
 
 
 def version(tensor: torch.Tensor) -> int | None:
-    """A number that grows with each operation in place."""
+    """Returns a number that grows with each operation in place, or None for an inference tensor, which has none."""
     return None if tensor.is_inference() else tensor._version
 
 
 def offsets_of(dtensor: Any) -> tuple[int, ...]:
-    """Where this rank's shard begins in the whole tensor, as torch's checkpoints reckon it."""
+    """Returns where this rank's shard begins in the whole tensor, as torch's checkpoints compute it."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     return tuple(compute_local_shape_and_global_offset(dtensor.shape, dtensor.device_mesh, dtensor.placements)[1])
@@ -96,7 +96,8 @@ def strip(module: Any, undo: contextlib.ExitStack) -> None:
         undo.callback(object.__setattr__, module, "__class__", cls)
         object.__setattr__(module, "__class__", bases[1])
     tables = [table for name, table in values.items() if name.startswith(_HOOK_TABLES) and isinstance(table, dict)]
-    own = {module_of(base) for base in type(module).__mro__}  # with which a wrapper renames its `state_dict`'s keys
+    # Hooks from the module's own class stay, since a wrapper renames the keys of its `state_dict` with them.
+    own = {module_of(base) for base in type(module).__mro__}
     hooks = {
         key for table in tables for key, hook in table.items() if is_distributed(hook) and hook.__module__ not in own
     }
@@ -136,13 +137,16 @@ def on_replaced_by_shard(action: Callable[[object], None]) -> Iterator[None]:
 
 
 def forget(module: object) -> None:
-    """For a module that has been made plain again for good, so that `fully_shard` accepts it once more."""
+    """Removes FSDP's record of a module that has been made plain again, so that `fully_shard` accepts it once more."""
     if states := sys.modules.get("torch.distributed._composable_state"):
         states._module_state_mapping.pop(module, None)
 
 
 def unflatten(model: torch.nn.Module, optimizers: list[torch.optim.Optimizer]) -> None:
-    """A collective that ends `FullyShardedDataParallel`: rank 0's parameters and optimizer states become whole."""
+    """Undoes `FullyShardedDataParallel`, so that rank 0 has whole parameters and optimizer states.
+
+    It is a collective.
+    """
     from torch.distributed.checkpoint import state_dict
 
     # Offloading what is on the CPU already frees the memory that the result points to.
@@ -164,6 +168,6 @@ def unflatten(model: torch.nn.Module, optimizers: list[torch.optim.Optimizer]) -
 
 
 def forget_unfinished_step(module: Any) -> None:
-    """For FSDP2's outermost module, after an exception in a forward or backward pass. Older releases cannot."""
+    """Resets FSDP2's outermost module after an exception in a step. In older releases of torch this does nothing."""
     if hasattr(type(module), "reset_iter_state") and module._get_fsdp_state()._is_root:
         module.reset_iter_state()

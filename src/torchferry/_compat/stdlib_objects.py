@@ -47,32 +47,35 @@ reduce_socket = multiprocessing.reduction._reduce_socket  # type: ignore[attr-de
 
 
 def thread_pool_options(pool: Any) -> tuple[object, ...]:
-    """Its size, its initializer, the arguments of that, and whether it still takes work."""
+    """Returns a pool's size, its initializer, that initializer's arguments, and whether it still takes work."""
     return pool._processes, pool._initializer, pool._initargs, pool._state == "RUN"
 
 
 def inner_lock(primitive: Any) -> Any:
-    """The lock of a condition, or the condition of an event, a semaphore or a barrier."""
+    """Returns the lock of a condition, or the condition of an event, a semaphore or a barrier."""
     return primitive._lock if isinstance(primitive, threading.Condition) else primitive._cond  # type: ignore[attr-defined]
 
 
 def permits(semaphore: Any) -> tuple[int, int]:
-    """How many are free, and how many it is known to have had."""
+    """Returns how many permits of a semaphore are free, and how many it had at first.
+
+    Unless bounded, it counts as 1.
+    """
     return semaphore._value, getattr(semaphore, "_initial_value", 1)
 
 
 def without_waiters(condition: Any) -> dict[str, Any]:
-    """A condition's attributes for a copy, in which a waiter that came along would swallow a `notify`."""
+    """Returns a condition's attributes without its waiters. In a copy, a waiter would use up a `notify`."""
     return objects.attributes(condition) | {"_waiters": collections.deque()}
 
 
 def empty_barrier(barrier: Any) -> dict[str, Any]:
-    """A barrier's attributes for a copy at which no thread has arrived."""
+    """Returns a barrier's attributes for a copy at which no thread has arrived."""
     return objects.attributes(barrier) | {"_count": 0, "_state": barrier._state if barrier.broken else 0}
 
 
 def without_loop(primitive: Any) -> tuple[dict[str, Any], bool]:
-    """An asyncio primitive's attributes for an unlocked copy that no task waits on, and whether it is locked."""
+    """Returns an asyncio primitive's attributes for an unlocked copy with no waiters, and whether it is locked."""
     state = objects.attributes(primitive)
     state.pop("_loop", None)
     state.update({name: collections.deque() for name in ("_waiters", "_getters", "_putters") if name in state})
@@ -90,7 +93,11 @@ def close_empty_member(member: Any) -> None:
 
 
 def resume_member(member: Any, position: int) -> None:
-    """Starts it over as its own `seek` does to go backwards, which for stored members that skips."""
+    """Gives a member of a zip archive a new decompressor, and reads up to `position`.
+
+    This repeats what its own `seek` does to go backwards. That method skips the step for members that are not
+    compressed.
+    """
     member._fileobj.seek(member._orig_compress_start)
     member._running_crc, member._compress_left = member._orig_start_crc, member._orig_compress_size
     member._left, member._readbuffer, member._offset, member._eof = member._orig_file_size, b"", 0, False
@@ -125,7 +132,7 @@ def wrapper_internals(wrapper: Any) -> list[str]:
 
 
 def wrapper_arguments(wrapper: Any, *, deletes: bool) -> tuple[object, ...]:
-    """The class behind a `NamedTemporaryFile`, and the arguments that make one like it."""
+    """Returns the class behind a `NamedTemporaryFile`, and the arguments that make one like it."""
     options = ("delete", "delete_on_close") if sys.version_info >= (3, 12) else ("delete",)
     values = [deletes and getattr(wrapper._closer, name) for name in options]
     return tempfile._TemporaryFileWrapper, wrapper.file, wrapper.name, *values

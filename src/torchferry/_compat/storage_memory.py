@@ -28,12 +28,15 @@ def exchange_pointers(one: Any, other: Any) -> None:
 
 @functools.cache
 def can_swap() -> bool:
-    """False for an older torch whose structure is not the known one."""
+    """Whether `swap` works. It does not in an older torch whose C structure is not the expected one."""
     return _HAS_METHOD or is_known_layout()
 
 
 def is_known_layout() -> bool:
-    """Plain memory is its own owner. A slice has another owner, and another deleter."""
+    """Checks that the three words are a storage's data, their owner and its deleter.
+
+    A plain storage's memory is its own owner, while a slice has another owner and another deleter.
+    """
     whole = torch.UntypedStorage(128)
     part = whole[64:]
     plain, sliced = _pointers(whole)[:], _pointers(part)[:]
@@ -42,5 +45,5 @@ def is_known_layout() -> bool:
 
 
 def swap(one: Any, other: Any) -> None:
-    """For two CPU storages of one size."""
+    """Exchanges the memory of two CPU storages of the same size."""
     one._swap_data_ptr_(other) if _HAS_METHOD else exchange_pointers(one, other)

@@ -23,7 +23,7 @@ def _steps(stream: Any) -> Iterator[Any]:
 
 
 def parts_of(stream: Any) -> int:
-    """The world size that it has been split for."""
+    """Returns the world size for which a Hugging Face stream has been split, or 1."""
     return getattr(objects.namespace(stream).get("_distributed"), "world_size", 1)
 
 
@@ -36,14 +36,14 @@ def takes_or_skips(stream: Any) -> bool:
 
 
 def is_unseeded_shuffle(stage: Any) -> bool:
-    """For a stage of a webdataset pipeline."""
+    """Whether a stage of a webdataset pipeline shuffles without a seed or a generator."""
     function = getattr(stage, "f", None)
     is_shuffle = objects.package_of(stage) == "webdataset" and getattr(function, "__name__", None) == "_shuffle"
     return is_shuffle and len(stage.args) < 3 and stage.kw.get("seed") is None and stage.kw.get("rng") is None
 
 
 def sources_of(stream: Any) -> list[Any]:
-    """The lists, such as those of files, that its shards are made from."""
+    """Returns the lists, such as those of files, that a stream's shards are made from."""
     return [value for each in _steps(stream) for value in getattr(each, "kwargs", {}).values() if type(value) is list]
 
 

@@ -35,12 +35,12 @@ def join_default_group(wrapper: Any) -> None:
 
 
 def onnx_model(session: Any) -> tuple[str | None, Any]:
-    """The path or the bytes from which the session was made. The other is None."""
+    """Returns the path and the bytes from which the session was made. One of the two is None."""
     return session._model_path, session._model_bytes
 
 
 def onnx_internals(session_class: type) -> set[str]:
-    """The attributes that ONNX Runtime makes, as opposed to those that a subclass or the user has added."""
+    """Returns the attributes that ONNX Runtime makes, as opposed to those that a subclass or the user has added."""
     code = [f.__code__ for cls in session_class.__mro__ for f in vars(cls).values() if inspect.isfunction(f)]
     return {name for each in code for name in each.co_names if name.startswith("_")} - {"_enable_fallback"}
 
@@ -67,7 +67,7 @@ class NoContextYet:
 
     @staticmethod
     def delete() -> None:
-        """There is nothing to free."""
+        """Does nothing, since there is no context to free yet."""
 
 
 def is_deleted_renderer(renderer: Any) -> bool:
@@ -75,14 +75,14 @@ def is_deleted_renderer(renderer: Any) -> bool:
 
 
 def unbound_attributes(obj: Any) -> dict[str, object]:
-    """What must change for pyrender's texture or primitive to count as not uploaded, if it has been."""
+    """Returns the attributes that make a copy of pyrender's texture or primitive count as not uploaded."""
     if not obj._in_context():
         return {}
     return {"_texid": None} if "_texid" in vars(obj) else {"_vaid": None, "_buffers": []}
 
 
 def loguru_core() -> Any:
-    """The state behind `loguru.logger` and all that is bound from it."""
+    """Returns the state behind `loguru.logger` and every logger that is bound from it."""
     return importlib.import_module("loguru").logger._core
 
 
@@ -91,7 +91,7 @@ def loguru_exception(error: BaseException, traceback: object) -> Any:
 
 
 def stream_of_bar(bar: Any) -> Any:
-    """The stream that a tqdm bar was given, without the wrapper that tqdm has put around it."""
+    """Returns the stream that a tqdm bar was given, without the wrapper that tqdm has put around it."""
     return getattr(bar.fp, "_wrapped", bar.fp)
 
 
@@ -102,12 +102,12 @@ def add_event(summary_writer: Any, event: bytes) -> None:
 
 
 def mlflow_run_stack() -> Any:
-    """The list of this thread's active runs."""
+    """Returns MLflow's own list of this thread's active runs."""
     return importlib.import_module("mlflow.tracking.fluent")._active_run_stack.get()
 
 
 def attach_wandb_run(run: Any) -> None:
-    """Any use attaches the run, which also makes it `wandb.run`."""
+    """Attaches a run from another process, which also makes it `wandb.run`. Reading any property does that."""
     if not run._is_finished and run._init_pid != os.getpid():
         _ = run.id
 

@@ -21,12 +21,12 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The indices and values of a sparse tensor. Its public methods give them only once it is coalesced."""
+    """Returns the indices and values of a sparse tensor. Its public methods give them only once it is coalesced."""
     return tensor._indices(), tensor._values()
 
 
 def make_dense(cls: Any, requires_grad: bool, storage: Any, dtype: Any, conj: bool, neg: bool, *geometry: Any) -> Any:
-    """A tensor over `storage`. `geometry` is its offset, shape and strides."""
+    """Returns a tensor over `storage`. `geometry` is its offset, shape and strides."""
     tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *geometry)
     if conj or neg:
         torch._C._set_conj(tensor, conj)
@@ -41,7 +41,7 @@ def as_class(cls: type[torch.Tensor], requires_grad: bool, tensor: torch.Tensor)
 
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
-    """The dictionaries of `register_hook` and of `register_post_accumulate_grad_hook`, or None for an empty one."""
+    """Returns the hooks from `register_hook` and from `register_post_accumulate_grad_hook`, with None for no hooks."""
     return tensor._backward_hooks or None, tensor._post_accumulate_grad_hooks or None
 
 
@@ -55,7 +55,10 @@ def set_gradient_hooks(tensor: Any, hooks: Any, after_hooks: Any) -> None:
 
 
 def shared_handle(storage: Any) -> Any:
-    """A shared storage's descriptor, or its name under the "file_system" strategy. It is -1 for a private mapping."""
+    """Returns a shared storage's descriptor, or its name under the "file_system" strategy.
+
+    The descriptor is -1 for a private mapping.
+    """
     try:
         return storage._get_shared_fd()
     except RuntimeError:
@@ -63,7 +66,7 @@ def shared_handle(storage: Any) -> Any:
 
 
 def open_shared(handle: Any, size: int) -> Any:
-    """The storage for what `shared_handle` gave. A descriptor is taken over."""
+    """Returns the storage for a handle from `shared_handle`. If that is a descriptor, this closes it."""
     if isinstance(handle, tuple):
         return Storage._new_shared_filename_cpu(*handle, size)
     try:
@@ -100,12 +103,15 @@ def count_steps(optimizer: Any) -> None:
 
 
 def native_module(scripted: Any) -> Any:
-    """The C++ object behind a scripted module, which has `save_to_buffer` and `setattr`."""
+    """Returns the C++ object behind a scripted module, which has `save_to_buffer` and `setattr`."""
     return scripted._c
 
 
 def compiler_options(context: Any) -> tuple[object, bool, bool | None]:
-    """The backend, `fullgraph` and `dynamic`. Dynamo's wrappers link to the backend by a name that varies."""
+    """Returns the backend, `fullgraph` and `dynamic` with which `torch.compile` was called.
+
+    Dynamo's wrappers link to the backend by an attribute whose name differs between releases.
+    """
     backend, link = context.callback, "_torchdynamo_orig_backend"
     if not hasattr(backend, link):
         link = "_torchdynamo_orig_callable"
@@ -121,7 +127,7 @@ def make_compiler(backend: object, fullgraph: bool, dynamic: bool | None) -> Any
 
 
 def uncompiled(function: object) -> Any:
-    """The function that `torch.compile` wrapped, or None."""
+    """Returns the function that `torch.compile` has wrapped, or None."""
     return getattr(function, "_torchdynamo_orig_callable", None)
 
 

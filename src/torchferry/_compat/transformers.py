@@ -34,14 +34,14 @@ def is_built(trainer: Any) -> bool:
 
 
 def portable_state(trainer: Any) -> dict[str, Any]:
-    """The trainer's attributes, without those that it has made for this process."""
+    """Returns the trainer's attributes, without those that it has made for this process."""
     state = vars(trainer) | {"model_wrapped": trainer.model, "_memory_tracker": None}
     state |= dict.fromkeys(_prepared_loaders(trainer))
     return {name: value for name, value in state.items() if name != "_eval_dataloaders"}
 
 
 def _prepared_loaders(trainer: Any) -> list[str]:
-    """The attributes in which a subclass keeps the loaders of its last run."""
+    """Returns the names of the attributes in which a subclass keeps the loaders of its last run."""
     return [
         name for name, value in vars(trainer).items() if objects.comes_from(value, "accelerate", "DataLoaderStateMixin")
     ]
@@ -65,7 +65,7 @@ def reset_loaders(trainer: Any, batch_size: int) -> int:
 
 
 def outputs_per_example(trainer: Any) -> int:
-    """How many sequences a `Seq2SeqTrainer` generates for each example of the running evaluation."""
+    """Returns how many sequences a `Seq2SeqTrainer` generates for each example of the running evaluation."""
     given = getattr(trainer, "_gen_kwargs", {})
     configs = given.get("generation_config"), getattr(trainer.model, "generation_config", None)
     counts = given.get("num_return_sequences"), *(getattr(config, "num_return_sequences", None) for config in configs)
@@ -73,7 +73,7 @@ def outputs_per_example(trainer: Any) -> int:
 
 
 def auto_classes(modules: Mapping[str, Any]) -> AutoClasses:
-    """The marks that transformers puts on classes as it loads them with `trust_remote_code`."""
+    """Returns the marks that transformers has put on these modules' classes, as it loaded them as remote code."""
     return {
         (module_name, name): vars(value)["_auto_class"]
         for module_name, module in modules.items()
@@ -83,7 +83,7 @@ def auto_classes(modules: Mapping[str, Any]) -> AutoClasses:
 
 
 def set_auto_classes(marks: AutoClasses) -> None:
-    """Marks only classes that are imported: a worker should not run the code of a model that it was not sent."""
+    """Puts the marks on those classes that are imported. A worker must not import a model that it was not sent."""
     for (module, name), auto_class in marks.items():
         if isinstance(cls := getattr(sys.modules.get(module), name, None), type):
             cls._auto_class = auto_class  # type: ignore[attr-defined]

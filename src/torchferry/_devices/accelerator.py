@@ -28,7 +28,7 @@ _NO_ANSWER = 255
 
 
 def kind() -> str | None:
-    """The type of device that this torch is built for, whether or not the machine has one."""
+    """Returns the type of device that this torch is built for, whether or not the machine has one."""
     return accelerators.built_for() if "torch" in sys.modules else None
 
 
@@ -37,18 +37,25 @@ def is_accelerator(device: torch.device) -> bool:
 
 
 def module(of: str | None = None) -> Any:
+    """Returns the module, such as `torch.cuda`, for the type of device `of`, or by default for `kind()`."""
     name = of or kind()
     return getattr(sys.modules["torch"], name, None) if name else None
 
 
 def _call(function: str, *args: object, of: str | None = None) -> Any:
-    """None where there is no accelerator, or its module lacks the function, as MPS's does for choosing a device."""
+    """Calls a function of the accelerator's module.
+
+    Returns None if there is no accelerator, or if its module lacks the function, as that of MPS lacks `set_device`.
+    """
     found = getattr(module(of), function, None)
     return None if found is None else found(*args)
 
 
 def count(of: str | None = None) -> int:
-    """Counting may start the driver, after which no fork could use it. So until that has started, a fork counts."""
+    """Returns the number of devices.
+
+    Counting may start the driver, after which no fork could use it. So until the driver has started, a fork counts.
+    """
     if sys.platform == "linux" and kind() is not None and not is_started():
         found = _count_in_a_fork(of, getattr(module(of), "device_count", None), tuple(visibility(os.environ).items()))
         if 0 < found < _NO_ANSWER:  # a driver that is running already may show a fork no device
@@ -58,17 +65,20 @@ def count(of: str | None = None) -> int:
 
 @functools.cache
 def _count_in_a_fork(of: str | None, *_: object) -> int:
-    """The other arguments are what the answer depends on."""
+    """Counts the devices in a fork. The unused arguments are what the answer depends on, and so key the cache."""
     return ask_a_fork(lambda: int(_call("device_count", of=of) or 0))
 
 
 def can_choose(of: str) -> bool:
-    """False for a kind of which a machine has only one, which no collective library serves either."""
+    """Whether a process can choose among devices of this type.
+
+    It cannot where a machine has only one, as with MPS. No collective library serves such a type either.
+    """
     return hasattr(module(of), "set_device")
 
 
 def takes_async_copies(device: torch.device) -> bool:
-    """Whether a `non_blocking` copy to it is safe. On MPS it may read memory that has since been freed."""
+    """Whether a `non_blocking` copy to `device` is safe. On MPS it may read memory that has since been freed."""
     return is_accelerator(device) and can_choose(device.type)
 
 
@@ -81,7 +91,10 @@ def visibility(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def visible(of: str) -> tuple[str, list[str]] | None:
-    """The variable that chooses this kind's devices, and its names for those that it shows now. None for the CPU."""
+    """Returns the variable that selects devices of this type, and its entries for those that are visible now.
+
+    Returns None for the CPU, and for a type that offers no choice.
+    """
     if not can_choose(of) or of == "cpu":
         return None
     usual = "ZE_AFFINITY_MASK" if of == "xpu" else f"{of.upper()}_VISIBLE_DEVICES"
@@ -92,24 +105,25 @@ def visible(of: str) -> tuple[str, list[str]] | None:
 
 
 def provider() -> str | None:
-    """The module whose import gives torch an out-of-tree accelerator."""
+    """Returns the name of the module whose import gives torch an out-of-tree accelerator, if there is one."""
     found = getattr(getattr(module(), "device_count", None), "__module__", None)
     return found if found in sys.modules and not found.startswith(("torch.", "__main__", "__mp_main__")) else None
 
 
 def is_started() -> bool:
-    """Whether this process has used it. Asking does not start it."""
+    """Whether this process has used the accelerator. Asking does not start it."""
     return bool(accelerators.mps_is_started() if kind() == "mps" else _call("is_initialized"))
 
 
 def fork() -> int:
-    with warnings.catch_warnings():  # Python warns of any other thread
+    """Calls `os.fork`, without Python's warning that the process has other threads."""
+    with warnings.catch_warnings():  # the callers have decided that a fork is safe enough
         warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
 
 
 def ask_a_fork(question: Callable[[], int]) -> int:
-    """Returns what `question` does in a short-lived fork, from 0 to 254, or a larger number if it has failed there."""
+    """Calls `question` in a short-lived fork, and returns its answer, from 0 to 254, or 255 if it has failed."""
     if (pid := fork()) == 0:
         answer = _NO_ANSWER
         try:
@@ -121,7 +135,10 @@ def ask_a_fork(question: Callable[[], int]) -> int:
 
 
 def would_spoil_a_fork() -> bool:
-    """Even asking whether CUDA is available can spoil a fork, and torch tells only the child. So this tries one."""
+    """Whether a fork of this process would be unable to use the accelerator.
+
+    Even asking whether CUDA is available can cause that, and torch tells only the child. So this tries a fork.
+    """
     if kind() is None or is_started():
         return is_started()
     # A CUDA build of torch reports a bad fork even on a machine without a GPU.
@@ -146,7 +163,11 @@ def synchronize(device: torch.device) -> None:
 
 
 def synchronize_within(device: torch.device, seconds: float) -> bool:
-    """Whether the device has finished its work in time. Raises what it has raised, as after a device-side assert."""
+    """Waits for the device's work, and returns whether it has finished in time.
+
+    Synchronizing has no timeout, so another thread does it. An error of the device, such as a device-side assert, is
+    raised here.
+    """
     if not is_accelerator(device):
         return True
     answers: queue.SimpleQueue[RuntimeError | None] = queue.SimpleQueue()
@@ -173,7 +194,7 @@ def is_capturing() -> bool:
 
 
 def move(module: torch.nn.Module, device: torch.device) -> None:
-    """`module.to(device)`, after which its parameters are the same objects, so that optimizers stay tied to them."""
+    """Does `module.to(device)`, and keeps the parameters the same objects, so that optimizers stay tied to them."""
     import torch
 
     other = next((weight.device for weight in module.parameters() if weight.device.type != device.type), None)
@@ -187,7 +208,10 @@ def move(module: torch.nn.Module, device: torch.device) -> None:
 
 
 def backend(device: torch.device, *, is_shared: bool) -> str:
-    """The process group's backend for ranks on devices of this kind. NCCL and its like refuse two ranks on one."""
+    """Returns the backend for ranks on this type of device.
+
+    `is_shared` says that two ranks use one device, which NCCL and its like refuse.
+    """
     import torch.distributed as dist
 
     if not is_accelerator(device):
@@ -204,13 +228,17 @@ def has_native_backend(configuration: str) -> bool:
 
 
 def get_rng_state() -> torch.Tensor | None:
-    """That of the current device. None where it has not started: it then holds only the seed that it was given."""
+    """Returns the random state of the current device.
+
+    Returns None if the accelerator has not started. Its generator then holds only the seed that it was given.
+    """
     state: torch.Tensor | None = _call("get_rng_state", current()) if is_started() else None
     return state
 
 
 def set_rng_state(state: torch.Tensor) -> None:
-    _call("init")  # torch would put this off, and then run the seeds that it has put off after it
+    # Before the start, torch would queue the new state, and then overwrite it with the seeds that it has queued.
+    _call("init")
     _call("set_rng_state", state, current())
 
 

@@ -1,4 +1,4 @@
-"""Seeds, and the generators of torch, numpy and `random` behind one set of verbs.
+"""Seeds, copies and restores the generators of torch, numpy and `random`, which each have their own methods for that.
 
 Importing this does not import torch, which a worker may never need.
 """
@@ -22,13 +22,16 @@ if TYPE_CHECKING:
 
 
 def derive(*parts: object) -> int:
-    """A 63-bit number that depends on `parts` alone, in any process. Adding would make (1, 0) equal (0, 1)."""
+    """Returns a 63-bit seed that depends on `parts` alone, in any process.
+
+    It hashes them, since a sum such as `seed + rank` would be the same for (1, 0) and (0, 1).
+    """
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big") >> 1
 
 
 def numpy_random() -> Any:
-    """`numpy.random`, or None where numpy is not imported."""
-    # numpy loads its `random` on first use, which may be inside a sampler, after the seeding.
+    """Returns `numpy.random`, or None if numpy is not imported."""
+    # This makes numpy load `random` now. Otherwise it might load inside a sampler, after the seeding.
     return sys.modules["numpy"].random if sys.modules.get("numpy") else None
 
 
@@ -37,6 +40,7 @@ def is_generator(obj: object) -> bool:
 
 
 def makes_generators(cls: type) -> bool:
+    """Whether the instances of `cls` are generators of random numbers."""
     numpy, of_torch = numpy_random(), getattr(sys.modules.get("torch"), "Generator", ())
     kinds = (of_torch, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ()))
     return issubclass(cls, kinds)
@@ -56,7 +60,10 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def clone(generator: Any) -> Any:
-    """An independent generator in the same state. One that has no state gives way to one that can be seeded."""
+    """Returns an independent generator in the same state.
+
+    A `SystemRandom` has no state, so a generator that can be seeded takes its place.
+    """
     return random.Random(0) if isinstance(generator, random.SystemRandom) else copy.deepcopy(generator)
 
 
@@ -72,7 +79,7 @@ def reseed(generator: Any, seed: int) -> None:
 
 
 def peek(generator: Any) -> float:
-    """The next number that `generator` would give."""
+    """Returns the next number that `generator` would give, without advancing it."""
     import torch
 
     spare = clone(generator)
@@ -82,7 +89,7 @@ def peek(generator: Any) -> float:
 
 
 def device_state(device: "torch.device") -> bytes:
-    """The state of the default generator of this very device, which need not be the current one."""
+    """Returns the state of the default generator of `device`, which need not be the current one."""
     import torch
 
     is_cpu = device.type == "cpu"
@@ -104,7 +111,10 @@ def seed_device(device: "torch.device", seed: int) -> None:
 
 
 class _Deferred:
-    """A state that was restored before the accelerator had started. It holds until the user seeds again."""
+    """A state that was restored before the accelerator had started. Applying it would have started the driver.
+
+    `capture` returns its device state for as long as the user has not seeded again.
+    """
 
     state: "GlobalState | None" = None
     seeds: object = None
@@ -123,7 +133,7 @@ class GlobalState:
     cpu: "torch.Tensor"
     python: Any
     numpy: Any
-    #: None where the accelerator has not started. Its generators then hold only what `torch.manual_seed` gave them.
+    #: This is None if the accelerator has not started. Its generators then hold only the seed from `torch.manual_seed`.
     device: "torch.Tensor | None"
 
     @classmethod
@@ -136,7 +146,11 @@ class GlobalState:
         return cls(cpu, random.getstate(), numpy and numpy.get_state(), device)
 
     def restore(self, *, seed_device: bool = True) -> None:
-        """With `seed_device`, an accelerator that has started since gets the seed that it would have started with."""
+        """Puts the global generators in this state.
+
+        If the accelerator has started since the capture, `seed_device` gives it the seed that it would have started
+        with.
+        """
         import torch
 
         torch.set_rng_state(self.cpu)
@@ -176,10 +190,10 @@ def seed_all(seed: int) -> None:
 
 
 def seed_by_rank(rank: int) -> None:
-    """Gives this rank global generators of its own for good, as a trainer may ask. Rank 0 keeps what it has.
+    """Gives this rank global generators that differ from the other ranks', as a trainer may ask.
 
-    The seed's upper half marks it as ours. It is part of torch's random state, so a state restored from a checkpoint
-    is left alone, and one that the user has seeded again is not.
+    Rank 0 keeps its own. The upper half of the seed marks it as made here, and is saved with torch's random state. So a
+    state that was restored from a checkpoint is left alone, and one that the user has seeded again is not.
     """
     import torch
 
@@ -194,7 +208,7 @@ def seed_by_rank(rank: int) -> None:
 
 
 def seed_from_entropy() -> None:
-    """Seeds the generators that are loaded from the system. Forks of one process would all draw the same numbers."""
+    """Seeds the loaded generators from the system. Otherwise all forks of one process would draw the same numbers."""
     random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()

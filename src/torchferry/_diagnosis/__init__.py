@@ -1,11 +1,19 @@
 """Finds out why a payload cannot cross.
 
-    scan   makes a `Report` from
-      walk     which takes the payload apart as the pickler does, and goes on past each failure,
-      paths    which turns the pickler's way to an object into the expression that a user would type, and
-      causes   which says why an object fails and how to mend it.
+Pickle says "cannot pickle '_thread.lock' object". It stops at the first failure, and does not say where the object is.
+Trying each attribute in turn does not work: it blames what a `__getstate__` leaves out, and misses what a reducer adds.
+So this package follows the pickler's own way through the payload, and translates that way into the user's names
+afterwards.
 
-Only the report and the error are imported here: a payload that crosses must not pay for the rest.
+    scan          makes a `Report`, with the help of the next four
+    walk          takes the payload apart as the pickler does, and goes on past each failure
+    steps         lists the attributes, items and variables that lead from one object to another
+    paths         turns the pickler's way to an object into the expression that a user would type
+    causes        says why an object fails, and how to mend it
+    unpack_path   finds the object at fault when it is the receiver that has failed
+    plain_pickle  reports on plain `multiprocessing`, for `torchferry check --stock`
+
+Only the report and the error are imported here, so that a payload that crosses does not pay for the rest.
 """
 
 from torchferry._diagnosis.report import CrossingError, Entry, Report, Size

@@ -33,9 +33,10 @@ _CODES = {
     "torch.distributed.distributed_c10d.ProcessGroup": "process-group",
 }
 _PICKLE_METHODS = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
-#: A proxy would not cure these: it would block the one thread that serves it, or hide a mistake.
+#: No proxy is offered for these codes. It would block the one thread that serves it, or hide a mistake.
 NEVER_PROXIED = frozenset({"too-deep", "fork-only", "process-group", "needs-descriptor", "notebook-magic"})
-#: A fork does not cure a connection, a writer or a thread, which the workers would fight over.
+#: A forked worker can use objects with these codes. Connections, writers and threads are not among them, since the
+#: workers would use one at the same time.
 CURED_BY_A_FORK = frozenset(
     {"native-handle", "generator", "self-refused", "unsupported", "unsavable-script", "fork-only"}
     | {LOSES_STATE, MAY_LOSE_STATE}
@@ -48,13 +49,16 @@ _LONGEST_MESSAGE = 300
 
 @dataclasses.dataclass(frozen=True)
 class Culprit:
+    """An object that cannot cross, with the error that packing it has raised."""
+
     obj: object
     error: Exception
-    #: Its own path, or that of its nearest holder that has one.
+    #: The object's path. If no expression gives the object, this is the path of its nearest holder that has one.
     path: Path
 
     @property
     def code(self) -> str:
+        """The short name of the problem, such as "native-handle"."""
         if isinstance(self.error, Refusal):
             return self.error.code
         if code := by_class(_CODES, self.obj):
@@ -65,11 +69,12 @@ class Culprit:
 
     @property
     def is_libraries_own(self) -> bool:
-        """Whether the fault may lie in how a library builds its object, so that only the whole can be mended."""
+        """Whether the fault may lie in how a library builds its object, so that the fix must be for all of it."""
         return self.code in ("native-handle", "self-refused", "unsupported", LOSES_STATE, MAY_LOSE_STATE)
 
     @property
     def is_library_object(self) -> bool:
+        """Whether the path leads to a whole object of a library, which each worker should build for itself."""
         value = self.path.value
         has_own_fix = isinstance(self.error, Refusal) and bool(self.error.fix) and value is self.obj
         is_whole = is_third_party(value) and not (is_raw(value) or self.path.must_cross())
@@ -77,7 +82,10 @@ class Culprit:
 
     @property
     def unit(self) -> Path | None:
-        """What to leave in the parent in order to leave the culprit: for a handle, its owner."""
+        """The path of what a proxy should replace, or None if nothing can stay behind.
+
+        For a handle, it is the owner.
+        """
         if self.is_library_object:
             return self.path
         if self.code == "native-handle":
@@ -86,7 +94,7 @@ class Culprit:
 
 
 def by_class(table: Mapping[str, T], obj: object) -> T | None:
-    """What `table` has under the name of the object's class, or of its nearest base."""
+    """Returns what `table` has under the name of the object's class, or of its nearest base."""
     return next(filter(None, map(table.get, map(type_name, type(obj).__mro__))), None)
 
 
@@ -95,7 +103,7 @@ def kind_of(obj: object) -> str:
 
 
 def _failed_method(error: Exception) -> str:
-    """The method of the object's own class that raised, if one did."""
+    """Returns the name of the pickling method that has raised `error`, or "" if it was not such a method."""
     names = (frame.f_code.co_name for frame, _ in places.foreign_frames(error))
     return next((name for name in names if name in _PICKLE_METHODS), "")
 
@@ -109,6 +117,7 @@ def _has_native_state(obj: object, error: Exception) -> bool:
 
 
 def describe(culprit: Culprit, route: Route) -> Entry:
+    """Returns the entry of a report for `culprit`, with a fix that suits its holder and the route."""
     obj, path, code = culprit.obj, culprit.path, culprit.code
     reason, fix = _diagnose(culprit)
     alternative, where = "", places.of_code(obj) or (places.of_error(culprit.error) if code == "self-refused" else "")
@@ -132,7 +141,7 @@ def describe(culprit: Culprit, route: Route) -> Entry:
 
 
 def variable_of(path: Path) -> tuple[str, str]:
-    """A sentence on the function's variable that `path` leads through, and where that function is."""
+    """Returns a sentence on the function's variable that `path` leads through, and that function's file and line."""
     for link in path.upwards():
         if link.step.variable and link.parent is not None:
             name, where = getattr(link.parent.value, "__name__", ""), places.of_code(link.parent.value)
@@ -142,7 +151,7 @@ def variable_of(path: Path) -> tuple[str, str]:
 
 
 def _diagnose(culprit: Culprit) -> tuple[str, str]:
-    """The reason and the fix, as far as they follow from the object alone."""
+    """Returns the reason and the fix, as far as they follow from the object alone."""
     obj, error, code = culprit.obj, culprit.error, culprit.code
     name = type(obj).__name__
     if isinstance(error, Refusal):
@@ -178,7 +187,7 @@ def _build_in_each(path: Path) -> str:
 
 
 def _native_advice(handle: Path, owner: Path | None) -> tuple[str, str, str]:
-    """A sentence on the handle's owner, where its class is, and how to have each worker build its own."""
+    """Returns a sentence on the handle's owner, where its class is defined, and how each worker can build its own."""
     if owner is None or owner is handle:
         if is_raw(handle.value):
             return "", "", "make it in the worker, or keep it in a small class of its own with @torchferry.rebuildable"
@@ -194,7 +203,7 @@ def _native_advice(handle: Path, owner: Path | None) -> tuple[str, str, str]:
 
 
 def quoted(error: BaseException, obj: object) -> str:
-    """The error as a report quotes it, which is without the values that `obj` holds."""
+    """Returns the error's type and message for a report, without the values that `obj` holds."""
     try:
         message = str(error)
     except Exception:
@@ -203,7 +212,10 @@ def quoted(error: BaseException, obj: object) -> str:
 
 
 def without_values(message: str, obj: object) -> str:
-    """`message` on one line, with `...` for each piece of text and each number that `obj` holds."""
+    """Returns `message` on one line, with `...` for each string and number that `obj` holds.
+
+    A library's error may quote a password or a user's data, and reports end up in logs.
+    """
     spellings = {spelling for value in itertools.islice(_values(obj), _LOOKED_AT) for spelling in _spellings(value)}
     kind, colon, text = message.partition(": ")
     for spelling in sorted(spellings, key=len, reverse=True):

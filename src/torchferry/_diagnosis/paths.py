@@ -20,12 +20,12 @@ from torchferry._pickling.registry import type_name
 from torchferry._util.objects import module_of, package_of
 from torchferry._util.walk import NOWHERE, Walk
 
-#: How many objects in a row the pickler may pass that have no name.
+#: The most objects in a row on the pickler's way that may have no expression, such as states and argument tuples.
 _LOOK_AHEAD = 16
 #: How many steps to try through objects that the pickler never met, such as the originals of copies.
 _SEARCHED = 20_000
 _RAW = ("_ctypes._CData", "builtins.PyCapsule", "_cffi_backend._CDataBase")
-#: What the worker is there to run. Left in the parent, it would run in the parent and train nothing.
+#: The worker exists to run these objects. Behind a proxy they would run in the parent, and no rank would train.
 _MUST_CROSS = (
     "torch.nn.modules.module.Module",
     "torch.optim.optimizer.Optimizer",
@@ -39,11 +39,12 @@ Way = tuple[Step, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Path:
-    """The name of `step.value`: a root, or one step from another path."""
+    """The expression for `step.value`. It is a root, or one step from another path."""
 
     step: Step
     parent: "Path | None" = None
-    #: The different kinds of step taken. Siblings have the same, and so have the links of a chain.
+    #: The distinct kinds of step taken. They are equal for siblings and for the links of a chain, which a report
+    #: groups.
     shape: tuple[str, ...] = ()
 
     @classmethod
@@ -68,24 +69,27 @@ class Path:
         return "".join([*(step.before for step in steps), *(step.after for step in reversed(steps))])
 
     def must_cross(self) -> bool:
-        """Whether leaving it behind would defeat the launch. The root "self" is the object of a launched method."""
+        """Whether leaving the value in the parent would defeat the launch.
+
+        The root "self" is the object whose method is launched.
+        """
         launched = self.parent is None and self.step.after in ("self", "fn", REST)
         if launched or _is_one_of(self.value, _MUST_CROSS) or issubclass(type(self.value), _CODE):
             return True
-        # So would leaving an experiment that holds the model. A mere reference back up to the model is another matter.
+        # An object that holds a model must cross too, unless it only refers back to a model that holds it.
         held = [value for value in own_dict(self.value).values() if _is_one_of(value, _MUST_CROSS)]
         return any(all(value is not above.value for above in self.upwards()) for value in held)
 
     def whole_file(self) -> "Path":
-        """`job.log` for `job.log.buffer.raw`: to its user, the layers of an open file are one object."""
+        """Returns `job.log` for `job.log.buffer.raw`, since to its user the layers of an open file are one object."""
         return next(path for path in self.upwards() if not (path.parent and path._is_layer_of(path.parent)))
 
     def outermost(self) -> "Path":
-        """The object that a library's users know, where it keeps this one privately inside that."""
+        """Returns the library's public object, if this value is a private part of one. Otherwise returns this path."""
         return next(path for path in self.upwards() if not (path.parent and path._is_internal_to(path.parent)))
 
     def library_object(self) -> "Path":
-        """The outermost object of the library that this is a part of: `document` for `document.this.this`."""
+        """Returns the outermost object of the library that this value belongs to: `doc` for `doc.this.this`."""
         # A class without a module file, such as SWIG's pointer, is of no library that a user knows.
         is_known = is_third_party(self.value) and ownership.source_file(sys.modules.get(module_of(type(self.value))))
         found, packages = self, _packages(self.value) if is_known and not is_raw(self.value) else None
@@ -102,7 +106,7 @@ class Path:
         return found
 
     def owner(self) -> "Path | None":
-        """The nearest object, from this native handle upwards, that has methods to call. None if there is none."""
+        """Returns the nearest object, from this native handle upwards, that has methods to call, or None."""
         movable = itertools.takewhile(lambda path: not path.must_cross(), self.upwards())
         return next((path.outermost() for path in movable if _has_methods(path.value, itself=path is self)), None)
 
@@ -118,7 +122,7 @@ class Path:
 
 
 class Paths:
-    """Names the objects of any walk that have these `numbers`."""
+    """Finds the paths of the objects of `walk` that have these `numbers`."""
 
     def __init__(self, walk: Walk, numbers: Iterable[int]) -> None:
         self._walk = walk
@@ -128,11 +132,11 @@ class Paths:
                 self._on_the_way.add(id(walk.objects[number]))
                 number = walk.parents[number]
         self._named = {number: Path.root(name, walk.objects[number]) for number, name in walk.roots.items()}
-        #: By the method that found them and the id of the holder, the ways to each object.
+        #: The ways from a holder to each object, by the name of the method that found them and the holder's id.
         self._ways: dict[tuple[str, int], dict[int, list[Way]]] = {}
 
     def of(self, number: int) -> Path:
-        """The object's path. If no expression gives it, that of the nearest holder that has one."""
+        """Returns the object's path. If no expression gives it, returns that of its nearest holder that has one."""
         chain = []
         while number not in self._named:
             chain.append(number)
@@ -148,7 +152,7 @@ class Paths:
         return path
 
     def _advance(self, holder: object, numbers: list[int]) -> tuple[int, Way] | None:
-        """A way from `holder` to one of the objects ahead, and how many of them it passes by."""
+        """Returns how many of the objects `numbers` are skipped, and the steps from `holder` to the next one."""
         ahead = [self._walk.objects[number] for number in numbers]
         found = None
         for find in (self._direct_ways, self._searched_ways):
@@ -166,9 +170,11 @@ class Paths:
         return found
 
     def _direct_ways(self, holder: object) -> Iterator[Way]:
+        """Yields the single steps from `holder` to objects on the pickler's way."""
         return ((step,) for step in steps_from(holder, self._on_the_way.__contains__))
 
     def _searched_ways(self, holder: object) -> Iterator[Way]:
+        """Yields the longer ways, which lead through objects that the pickler has not met."""
         search, wanted = StepWalk(holder), self._on_the_way
         steps = ((n, to) for n, to in search.steps() if type(to.value) not in ATOMS or id(to.value) in wanted)
         for number, step in itertools.islice(steps, _SEARCHED):
@@ -189,11 +195,15 @@ def _is_one_of(obj: object, type_names: tuple[str, ...]) -> bool:
 
 
 def is_raw(obj: object) -> bool:
+    """Whether `obj` is a bare value of ctypes or cffi, or a capsule."""
     return _is_one_of(obj, _RAW)
 
 
 def _packages(obj: object) -> set[str]:
-    """Those of its class and its bases. An extension module is often named like `_lib` or `lib_pybind`."""
+    """Returns the packages of the object's class and its bases, without the standard library.
+
+    An extension module is often named like `_lib` or `lib_pybind`, and both count as `lib`.
+    """
     return {package_of(base).strip("_").partition("_")[0] for base in type(obj).__mro__} - sys.stdlib_module_names
 
 
@@ -205,6 +215,7 @@ def is_third_party(obj: object) -> bool:
 
 
 def _has_methods(obj: object, *, itself: bool) -> bool:
+    """Whether a proxy of `obj` would have anything to call. `itself` says that `obj` is the culprit, not a holder."""
     # The standard library's containers and wrappers only hold what they are given.
     bases = [base for base in type(obj).__mro__ if package_of(base) not in sys.stdlib_module_names]
     if itself and not is_raw(obj):

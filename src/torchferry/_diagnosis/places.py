@@ -1,4 +1,4 @@
-"""Files and lines, as `render.py:14`."""
+"""Names places in the source for a report, in the form `render.py:14`."""
 
 import inspect
 import os
@@ -17,6 +17,7 @@ _CODE_OF: dict[type, str] = {
 
 
 def place(file: str, line: int | None) -> str:
+    """Returns `file:line`, with the file relative to the working directory or to `site-packages`."""
     try:
         file = file.removeprefix(os.path.join(os.getcwd(), ""))
     except FileNotFoundError:  # the working directory was deleted
@@ -25,7 +26,7 @@ def place(file: str, line: int | None) -> str:
 
 
 def of_code(obj: Any) -> str:
-    """Where a class or a function is defined, or the code of a generator or a frame. Empty for all else."""
+    """Returns where a class, a function, or the code of a generator or a frame is defined. Returns "" for all else."""
     cls = type(obj)
     if issubclass(cls, type):
         return _of_class(obj)
@@ -43,11 +44,11 @@ def _of_class(cls: type) -> str:
 
 
 def foreign_frames(error: BaseException) -> list[tuple[types.FrameType, int]]:
-    """The frames of `error` that are not torchferry's, outermost first."""
+    """Returns the frames of `error` that are not torchferry's, outermost first."""
     frames = traceback.walk_tb(error.__traceback__)
     return [(frame, line) for frame, line in frames if not frame.f_code.co_filename.startswith(_OURS)]
 
 
 def of_error(error: BaseException) -> str:
-    """The outermost line that is not torchferry's: the one in `__getstate__`, not deep in what that called."""
+    """Returns the error's outermost line outside torchferry, such as a line of the user's `__getstate__`."""
     return next((place(frame.f_code.co_filename, line) for frame, line in foreign_frames(error)), "")

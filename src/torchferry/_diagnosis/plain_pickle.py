@@ -1,4 +1,4 @@
-"""What plain `multiprocessing` would refuse or silently change, under `spawn` or `forkserver`.
+"""Reports what plain `multiprocessing` would refuse or silently change, under `spawn` or `forkserver`.
 
 Every fix here works without torchferry. The walk is the same; only the way of taking objects apart differs.
 """
@@ -33,7 +33,7 @@ _WHOLE = tuple, ()
 _LOCK = "unsupported", "It is a lock among the threads of this process.", "make a new one"
 _FILE = "unsupported", "It is an open file.", "open it from its path"
 _THREAD = "running-thread", "It belongs to a thread of this process.", "make a new one"
-#: What torchferry has adapters for: the code, the reason, and what the worker should do instead.
+#: Types that only torchferry's adapters can send, each with the code, the reason, and what the worker should do.
 _FAMILIAR = {
     "_thread.lock": _LOCK,
     "_thread.RLock": _LOCK,
@@ -64,12 +64,16 @@ def explain(obj: object, roots: Mapping[str, object]) -> Report:
 
 
 def _runs_main_again() -> bool:
+    """Whether a worker of plain `multiprocessing` would run the main script again."""
     main = vars(sys.modules["__main__"])
     return "__file__" in main and getattr(main.get("__spec__"), "name", "").rpartition(".")[2] != "__main__"
 
 
 def _too_deep(walk: PickleWalk) -> list[Entry]:
-    """Has the C pickler descend the longest way of the walk. Its limit differs with the version of Python."""
+    """Returns a problem if the payload is nested too deep for pickle.
+
+    The limit differs with the version of Python, so this pickles tuples that are nested as deep as the payload.
+    """
     chain = walk.chain(len(walk.objects) - 1) if walk.objects else []
     nested: object = None
     for _ in chain:
@@ -83,7 +87,7 @@ def _too_deep(walk: PickleWalk) -> list[Entry]:
 
 
 def _merged(notes: list[Entry]) -> list[Entry]:
-    """One entry for each kind of change. Every weight of a model would otherwise have its own."""
+    """Returns one entry for each kind of change. Every weight of a model would otherwise have its own."""
     merged: dict[tuple[str, str], Entry] = {}
     for note in notes:
         first = merged.get(key := (note.code, note.reason))
@@ -92,6 +96,7 @@ def _merged(notes: list[Entry]) -> list[Entry]:
 
 
 def _reduce(obj: Any, ctx: PackContext) -> Reduced:
+    """Takes `obj` apart as plain `multiprocessing` would, but without side effects, and notes what it would lose."""
     cls = type(obj)
     if issubclass(cls, type) or cls in (types.FunctionType, caches.Cache):
         _check_name(obj, ctx)
@@ -112,7 +117,7 @@ def _reduce(obj: Any, ctx: PackContext) -> Reduced:
 
 
 def _check_name(obj: Any, ctx: PackContext) -> None:
-    """Code goes by name, so a new process must find it under that name."""
+    """Refuses a class or a function that a new process would not find by its name, which is how pickle sends it."""
     module, name = module_of(obj), obj.__qualname__
     what = "class" if isinstance(obj, type) else "function"
     move = f"define the {what} at the top level of a module"
@@ -142,6 +147,7 @@ def _check_name(obj: Any, ctx: PackContext) -> None:
 
 
 def _note_globals(code: object, ctx: PackContext) -> None:
+    """Notes each global that `code` uses, and that has another value in the worker than here."""
     ctx.state(reachable.Reach).used_inside(code, "__main__", "", Use.LIKELY)
     for entry in ctx.program.take_optional():
         for name in scan.named_values([entry]):
@@ -152,7 +158,7 @@ def _note_globals(code: object, ctx: PackContext) -> None:
 
 
 def _reduce_torch(obj: Any, torch: Any, ctx: PackContext) -> Reduced | None:
-    """torch's own reducers would move the tensors into shared memory."""
+    """Stands in for torch's own reducers, which would move the tensors into shared memory."""
     cls = type(obj)
     if cls in (torch.Tensor, torch.nn.Parameter):
         if obj.requires_grad and not obj.is_leaf:
@@ -188,12 +194,12 @@ def _reduce_numpy(obj: Any, numpy: Any, ctx: PackContext) -> Reduced | None:
     elif cls is not numpy.ndarray and getattr(obj, "__dict__", None):
         reason = "It arrives without its Python attributes."
         ctx.note(obj, "left-behind", reason, "give its class a `__reduce__` that keeps them")
-    ctx.arena.add(obj, 0, obj.nbytes)  # for its size. This arena is never written.
+    ctx.arena.add(obj, 0, obj.nbytes)  # only to count its size, since this arena is never written
     return tuple, (cls,)
 
 
 def _describe(culprit: causes.Culprit) -> Entry:
-    """The reason, and a fix that needs no torchferry."""
+    """Returns the entry for `culprit`, with a fix that needs no torchferry."""
     entry = causes.describe(culprit, Route.MESSAGE)  # a route with no proxies to offer
     obj = culprit.obj
     if isinstance(culprit.error, Refusal):
@@ -207,7 +213,7 @@ def _describe(culprit: causes.Culprit) -> Entry:
 
 
 def _lazily(path: Path, instead: str) -> str:
-    """Points at the nearest attribute on the way that belongs to a class of the user's."""
+    """Returns a fix that leaves out the nearest attribute on `path` that belongs to a class of the user's."""
     for link in path.upwards():
         if link.parent is not None and link.step.after.startswith(".") and not link.step.variable:
             cls = type(link.parent.value)

@@ -148,12 +148,12 @@ class CrossingError(pickle.PicklingError):
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that a name can neither drive a terminal nor forge a line."""
+    """Spells out control characters, so that a name can neither send commands to a terminal nor forge a line."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def shown_path(path: str) -> str:
-    """A path down a long chain, with the links counted instead of listed."""
+    """Returns `path` for display. In a very long path, a step that repeats is shown once, with a count."""
     if len(path) > _LONGEST_PATH:
         path = re.sub(r"([.\[].{1,80}?)\1{9,}", lambda run: f"({run[1]} x {len(run[0]) // len(run[1]):,})", path)
     return printable(path)
@@ -165,7 +165,7 @@ def _heading(entry: Entry) -> tuple[str, str, str]:
 
 
 def _details(entry: Entry) -> list[tuple[str, str]]:
-    """The lines under an entry's heading, each with its label."""
+    """Returns the lines under an entry's heading, each with its label."""
     where = "" if entry.where in entry.reason else entry.where
     lines = ("", entry.reason), ("see: ", where), ("fix: ", entry.fix), ("or:  ", entry.alternative)
     return [(label, printable(text)) for label, text in lines if text]
@@ -230,7 +230,7 @@ def _as_html(report: Report) -> str:
 
 
 def _as_tree(report: Report) -> Any:
-    """All of it is built from `Text`, in which brackets are never markup."""
+    """Returns the report for rich. It is built from `Text` objects, so that brackets are never read as markup."""
     from rich.console import Group
     from rich.text import Text
     from rich.tree import Tree

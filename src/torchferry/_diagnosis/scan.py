@@ -1,4 +1,4 @@
-"""Makes the report on a payload."""
+"""Makes the report on a payload: walks it, names what has failed or will change, and groups entries that are alike."""
 
 import contextlib
 import dataclasses
@@ -29,11 +29,11 @@ T = TypeVar("T")
 
 #: More objects of one shape than this become one entry.
 _LISTED = 10
-#: Faults of the locks and pipes inside a queue, for which the user has to replace the queue.
+#: These faults lie in the locks and pipes inside a queue. The report names the queue, which the user has to replace.
 _OF_THE_WHOLE = ("fork-only", "needs-descriptor")
-#: A part's size is listed if it is this share of the whole, and not tiny.
+#: A part's size is listed only if it is at least this share of the whole, and at least this many bytes.
 _SHARE, _SMALLEST = 0.05, 10_000
-#: The most objects whose sizes are listed. Every link of a long chain holds most of the rest.
+#: The most objects whose sizes are listed. Without it, every link of a long chain would count as large.
 _NAMED = 200
 _DEEPEST = 6
 ACTIONS = {
@@ -49,10 +49,12 @@ ACTIONS = {
 
 
 def trial(route: Route) -> packing.Attempt:
+    """Returns a plan for packing that only asks whether the payload can cross, and changes nothing."""
     return attempt(route, is_only_a_question=True)
 
 
 def explain(obj: object, roots: Mapping[str, object], plan: packing.Attempt | None = None) -> Report:
+    """Returns the report on `obj`, whether or not it can cross. The paths start from the names in `roots`."""
     plan = plan or trial(Route.LAUNCH)
     try:
         packing.check(obj, plan)
@@ -65,7 +67,10 @@ def explain(obj: object, roots: Mapping[str, object], plan: packing.Attempt | No
 
 
 def _with_note_on_forking(report: Report) -> Report:
-    """Whether a fork is safe depends on the moment, so the problems stay problems."""
+    """Adds a note that forked workers would inherit the culprits, where that is so.
+
+    They stay problems, since whether a fork is safe depends on the moment of the launch.
+    """
     is_ruled_out = sys.platform != "linux" or os.environ.get("TORCHFERRY_START") == "fresh" or not _context.may_fork()
     if is_ruled_out or not all(problem.code in causes.CURED_BY_A_FORK for problem in report.problems):
         return report
@@ -75,7 +80,7 @@ def _with_note_on_forking(report: Report) -> Report:
 
 
 def refusal(obj: object, roots: Mapping[str, object], plan: packing.Attempt, error: Exception) -> Report:
-    """The report on a payload whose pickling has raised `error`."""
+    """Returns the report on a payload whose pickling has raised `error`."""
     with walking(obj, roots, plan) as walk:
         found = problems(culprits(obj, plan, walk, error), lambda culprit: causes.describe(culprit, plan.route))
         return Report(found, notes(walk), sizes(walk), ACTIONS[plan.route])
@@ -85,7 +90,11 @@ def refusal(obj: object, roots: Mapping[str, object], plan: packing.Attempt, err
 def walking(
     obj: object, roots: Mapping[str, object], plan: packing.Attempt, *, optional: bool = False
 ) -> Iterator[PickleWalk]:
-    """`optional` adds the globals that are sent if they can cross. `plan` must have learnt which cannot."""
+    """Walks the payload, and yields the finished walk.
+
+    `optional` adds the globals that are sent only if they can cross. `plan` must then have packed the payload before,
+    so that it knows which of them cannot.
+    """
     with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx), gc_paused():
         walk = PickleWalk(ctx, pickler.overrider(ctx), pickler.PROTOCOL)
         walk.visit(roots)
@@ -101,12 +110,12 @@ def walking(
 
 
 def named_values(parts: Iterable[object]) -> dict[str, object]:
-    """The variables among what `Offers` has chosen to send, by name."""
+    """Returns the values of the variables among `parts`, by name."""
     return {str(part.variable): part.variable.value for part in parts if isinstance(part, offers.Assignment)}
 
 
 def culprits(obj: object, plan: packing.Attempt, walk: PickleWalk, error: Exception) -> list[Culprit]:
-    """There is at least one, since pickling has raised `error`."""
+    """Returns the objects to blame for `error`, which pickling has raised. There is always at least one."""
     failures = dict(walk.failures)
     too_deep = walk.cut_short or (isinstance(error, Refusal) and error.code == "too-deep")
     if (too_deep or not failures) and (fault := find_fault(obj, plan, walk)):
@@ -115,7 +124,7 @@ def culprits(obj: object, plan: packing.Attempt, walk: PickleWalk, error: Except
 
 
 def losses(walk: PickleWalk, *, doubtful: bool) -> list[Culprit]:
-    """The objects that can be pickled but lose state on the way, and with `doubtful` those that may."""
+    """Returns the objects that can be pickled but lose state on the way, and with `doubtful` also those that may."""
     codes = lossy.codes(doubtful=doubtful)
     found = {walk.numbers[id(n.obj)]: Refusal(n.code, n.reason, n.fix) for n in walk.ctx.notes if n.code in codes}
     return list(map(_as_its_user_knows_it, named(walk, found)))
@@ -126,6 +135,7 @@ def _as_its_user_knows_it(culprit: Culprit) -> Culprit:
 
 
 def named(walk: PickleWalk, failures: Mapping[int, Exception]) -> list[Culprit]:
+    """Returns a culprit with a path for each failure. `failures` is by the object's number in the walk."""
     paths = Paths(walk, failures)
     found = []
     for number, error in failures.items():
@@ -138,6 +148,7 @@ def named(walk: PickleWalk, failures: Mapping[int, Exception]) -> list[Culprit]:
 
 
 def problems(found: Iterable[Culprit], describe: Callable[[Culprit], Entry]) -> list[Entry]:
+    """Returns the entries for the culprits. A library's object gets one, however many of its parts fail."""
     unique: dict[object, Culprit] = {}
     for each in found:
         unique.setdefault(id(each.path.value) if each.is_library_object else (each.path, each.code), each)
@@ -145,6 +156,7 @@ def problems(found: Iterable[Culprit], describe: Callable[[Culprit], Entry]) -> 
 
 
 def notes(walk: PickleWalk) -> list[Entry]:
+    """Returns the entries for the objects that cross, but not as exact copies."""
     made = list(zip(walk.ctx.notes, walk.noted_by, strict=False))
     numbers = [walk.numbers.get(id(note.obj), noted_by) for note, noted_by in made]
     paths = Paths(walk, numbers)
@@ -164,6 +176,7 @@ def _note(both: tuple[Path, Note]) -> Entry:
 
 
 def _grouped(items: Iterable[tuple[object, T]], describe: Callable[[T], Entry]) -> list[Entry]:
+    """Describes each item, but only the first of a large group. Each item comes with the key of its group."""
     groups: dict[object, list[T]] = {}
     for shape, item in items:
         groups.setdefault(shape, []).append(item)
@@ -175,8 +188,8 @@ def _grouped(items: Iterable[tuple[object, T]], describe: Callable[[T], Entry]) 
 
 
 def sizes(walk: PickleWalk) -> list[Size]:
-    """The tree of what makes a payload large. Each object is counted once, under the shortest way to it."""
-    totals, parents = [*walk.sizes, 0], walk.parents  # the last is at NOWHERE
+    """Returns the tree of what makes a payload large. Each object is counted once, under the shortest way to it."""
+    totals, parents = [*walk.sizes, 0], walk.parents  # the extra total, at index NOWHERE, is that of the whole payload
     for number in range(len(parents) - 1, -1, -1):
         totals[parents[number]] += totals[number]
     least = max(_SMALLEST, int(totals[NOWHERE] * _SHARE))

@@ -1,4 +1,9 @@
-"""The steps that a user can type to get from one object to another. Finding them runs no code of the object's."""
+"""The steps that a user can type to get from one object to another. Finding them runs no code of the object's.
+
+`_graph.edges` also lists what an object holds, but its paths are only for reading. A report's path must be an
+expression that gives the object, so it also needs dictionary keys, set members, closure cells, and forms such as
+`vars(obj)['name']` for an attribute that a property hides.
+"""
 
 import collections
 import contextlib
@@ -19,7 +24,7 @@ from torchferry._pickling.registry import inherits
 from torchferry._util import credentials, objects
 from torchferry._util.walk import Walk
 
-#: Picks, from the ids of some objects, those that steps are wanted to. A list may have a million others.
+#: Says from an object's id whether a step to it is wanted. A list may hold a million objects that are not.
 Wanted = Callable[[int], bool]
 
 #: The shape of the step from a dictionary to one of its keys.
@@ -30,23 +35,23 @@ _FIELDS = {"args", "cell_contents", "__defaults__", "__kwdefaults__", "__self__"
 
 
 class Step(NamedTuple):
-    """The expression `before + path + after` gives `value`."""
+    """One step from an object. If `path` is that object's expression, then `before + path + after` gives `value`."""
 
     value: object
     after: str
-    #: What the step has in common with those to the object's siblings.
+    #: The step without its index or key, which is the same for the steps to the object's siblings.
     shape: str
     #: The name or key under which the pickler would usually meet the value.
     key: object = None
     before: str = ""
     #: Whether a user can assign to the expression.
     settable: bool = False
-    #: "closure" or "global", for a function's variable.
+    #: This is "closure" or "global" if the step leads to a function's variable.
     variable: str = ""
 
 
 def steps_from(obj: Any, wanted: Wanted) -> Iterator[Step]:
-    """The steps from `obj`, the most natural first."""
+    """Yields the steps from `obj` to wanted objects, the most natural first."""
     cls = type(obj)
     if cls not in (dict, list, tuple):
         found = itertools.chain(_of_module(obj), _of_function(obj), _attributes(obj), _calls(obj))
@@ -55,14 +60,14 @@ def steps_from(obj: Any, wanted: Wanted) -> Iterator[Step]:
 
 
 class StepWalk(Walk):
-    """A walk by the steps that a user can type. It offers every step, and goes on only where it is told to."""
+    """A walk by the steps that a user can type. `steps` offers every step, and `take` goes on along one."""
 
     def __init__(self, root: object) -> None:
         super().__init__({"": root}, lambda _: ())
         self._taken: dict[int, Step] = {}
 
     def steps(self) -> Iterator[tuple[int, Step]]:
-        """Each step, with the number of the object that it starts from."""
+        """Yields each step, with the number of the object that it starts from."""
         return ((number, step) for number, obj in enumerate(self.objects) for step in steps_from(obj, bool))
 
     def take(self, number: int, step: Step) -> None:
@@ -80,7 +85,7 @@ def _attribute(name: str, value: object, *, settable: bool = True) -> Step:
 
 
 def own_dict(obj: object) -> dict[Any, Any]:
-    """A copy of `vars(obj)`. Unlike `objects.namespace`, it does not run a property that is named `__dict__`."""
+    """Returns a copy of `vars(obj)`. Unlike `objects.namespace`, it does not run a property named `__dict__`."""
     for base in type(obj).__mro__:
         member = vars(base).get("__dict__")
         if type(member) in (types.GetSetDescriptorType, types.MemberDescriptorType):
@@ -124,7 +129,7 @@ def _is_user_container(cls: type) -> bool:
 
 
 def _of_module(module: Any) -> Iterator[Step]:
-    """The children, parameters and buffers of a torch module, as its `__getattr__` and `__getitem__` offer them."""
+    """Yields the steps to a torch module's children, parameters and buffers, as attributes or as items."""
     if not _is_module(module):
         return
     nn, cls = sys.modules["torch.nn"], type(module)
@@ -209,6 +214,7 @@ def _of_dict(obj: Any, wanted: Wanted) -> Iterator[Step]:
 
 
 def _listed(values: list[object], wanted: Wanted, shape: str = _ITEM) -> Iterator[Step]:
+    """Yields steps of the form `list(path)[3]`, for values that no index or key leads to."""
     return (Step(value, f")[{position}]", shape, before="list(") for position, value in _chosen(values, wanted))
 
 

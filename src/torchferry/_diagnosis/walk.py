@@ -1,4 +1,8 @@
-"""Takes a payload apart as the pickler does, but writes nothing, and goes on past each failure."""
+"""Takes a payload apart as the pickler does, but writes nothing, and goes on past each failure.
+
+The real pickler stops at the first failure. It also goes depth first, so it often reaches an object by a long way. This
+walk asks the same reducers, but goes breadth first, so that each object is met by its shortest way.
+"""
 
 import collections
 import contextlib
@@ -23,7 +27,7 @@ NUMBERS = frozenset({type(None), bool, int, float})
 #: Values that have no parts, and no identity worth following.
 ATOMS = NUMBERS | {str, bytes}
 SEQUENCES = frozenset({list, tuple, set, frozenset})
-#: The name of the record in which torchferry sends the user's objects.
+#: The root name of the payload itself, through which the walk reaches what the named roots do not hold.
 REST = "<payload>"
 
 _BUFFERS = frozenset({str, bytes, bytearray, pickle.PickleBuffer})
@@ -43,7 +47,7 @@ class PickleWalk(Walk):
         #: The bytes of each object, without those of the objects that have numbers of their own.
         self.sizes: list[int] = []
         self.failures: dict[int, Exception] = {}
-        #: For each of the notes of `ctx`, the number of the object whose reducer made it.
+        #: For each note of `ctx`, the number of the object whose reducer has made the note.
         self.noted_by: list[int] = []
         #: Whether the walk gave up on something that is nested too deep, or has no end.
         self.cut_short = False
@@ -52,6 +56,7 @@ class PickleWalk(Walk):
         self._deferred: collections.deque[int] = collections.deque()
 
     def visit(self, roots: Mapping[str, object]) -> None:
+        """Walks all that `roots` lead to, and that has not been met yet."""
         start = len(self.objects)
         self.add_roots(roots)
         self.sizes += [0] * (len(self.objects) - start)
@@ -63,6 +68,7 @@ class PickleWalk(Walk):
             self._spread(start)
 
     def _spread(self, start: int) -> None:
+        """Expands the objects from number `start` on, and then what they hold, level by level."""
         for _ in range(pickler.MAX_DEPTH):
             level = range(start, start := len(self.objects))
             if not level:
@@ -71,6 +77,7 @@ class PickleWalk(Walk):
         self.cut_short = True
 
     def _expand(self, level: Collection[int], *, may_defer: bool) -> None:
+        """Numbers the parts of each object in `level`, and counts its size."""
         objects, numbers, parents, sizes = self.objects, self.numbers, self.parents, self.sizes
         parts: Collection[Any]
         for number in level:
@@ -106,6 +113,7 @@ class PickleWalk(Walk):
             sizes[number] += size
 
     def _take_apart(self, number: int) -> list[Any]:
+        """Returns the parts of one object, and records its failure, its notes and the memory that it adds."""
         obj, regions, notes = self.objects[number], self.ctx.arena.owners, self.ctx.notes
         before = len(regions)
         try:
@@ -116,14 +124,15 @@ class PickleWalk(Walk):
             self.failures[number], parts = error, []
         if len(regions) > before:
             self.sizes[number] = sum(size for _, size in regions[before:])
-        elif self._storage and issubclass(type(obj), self._storage) and obj.device.type != "meta":  # a shared one
+        # A storage in shared memory adds nothing to the arena.
+        elif self._storage and issubclass(type(obj), self._storage) and obj.device.type != "meta":
             self.sizes[number] = obj.nbytes()
         if len(notes) > len(self.noted_by):
             self.noted_by += [number] * (len(notes) - len(self.noted_by))
         return parts
 
     def _parts(self, obj: Any) -> list[object]:
-        """What the pickler would go on to after `obj`."""
+        """Returns the objects that the pickler would go on to after `obj`."""
         reduced = self._override(obj)
         if reduced is NotImplemented:
             cls = type(obj)
@@ -173,7 +182,7 @@ def _ask_pickle(obj: object, reduced: Reduced, protocol: int) -> None:
 
 
 class _TracingPickler(pickler.DeepPickler):
-    """After a failure, `stack` holds the objects that it was inside."""
+    """A real pickler that skips the known culprits. After a failure, `stack` holds the objects that it was inside."""
 
     def __init__(self, ctx: PackContext, skipped: Collection[int]) -> None:
         super().__init__(io.BytesIO(), ctx, functools.partial(packing.reducing, ctx))
@@ -187,7 +196,7 @@ class _TracingPickler(pickler.DeepPickler):
 
 
 def find_fault(obj: object, plan: packing.Attempt, walk: PickleWalk) -> tuple[int, Exception] | None:
-    """The number of the object at fault and its error, if pickling fails even without the culprits of `walk`.
+    """Returns the number of the object at fault and its error, if pickling fails even without the walk's culprits.
 
     It watches the real pickler fail, for the faults that lie in no one object: depth, and cycles through constructors.
     """
@@ -205,6 +214,7 @@ def find_fault(obj: object, plan: packing.Attempt, walk: PickleWalk) -> tuple[in
 
 
 def _start_of_descent(known: list[object], stack: list[object], error: Refusal) -> tuple[object, Refusal]:
+    """Returns the object at which an endless or too deep descent begins, and the refusal for it."""
     # A pickler that gets out of a cycle passes an object twice at most.
     passes = collections.Counter(map(id, stack))
     if circling := [obj for obj in known if passes[id(obj)] > 2 and type(obj) not in SEQUENCES]:
@@ -213,6 +223,7 @@ def _start_of_descent(known: list[object], stack: list[object], error: Refusal) 
             "It is rebuilt from arguments that lead back to it, so pickling never ends.",
             "have `__reduce__` return the link as state, its third item, instead of as an argument",
         )
+    # The links of a long chain are of a class that makes up much of the stack.
     kinds = collections.Counter(map(type, stack))
     links = [obj for obj in known if kinds[type(obj)] > len(stack) // 100]
     return next((obj for obj in links if type(obj) not in (dict, *SEQUENCES)), (links or known)[0]), error

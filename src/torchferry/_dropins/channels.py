@@ -21,8 +21,10 @@ from torchferry._util import objects
 
 
 class Envelope:
+    """Holds a message. A channel's own pickler then calls `__reduce__`, which packs it through torchferry."""
+
     def __init__(self, content: Any, is_batch: bool) -> None:
-        #: A batch is a loader worker's (number, batch).
+        #: A batch is the pair (number, batch) that a loader's worker sends.
         self.content, self.is_batch = content, is_batch
 
     def __reduce__(self) -> Reduced:
@@ -41,7 +43,10 @@ def _wrap(obj: object, is_batch: bool) -> object:
 
 @objects.cached_by_class
 def _converted_class(base: Any) -> Any:
-    """The class that `convert` gives an instance of `base`. One with its own `put` must see the user's objects."""
+    """Returns the class that `convert` gives an instance of `base`.
+
+    A class with its own `put` or `send` is left as it is, since that method expects the user's objects.
+    """
     sender = base.put if hasattr(base, "put") else base.send
     if not sender.__module__.startswith("multiprocessing."):
         return base
@@ -96,7 +101,7 @@ def reduce_queue(queue: Any, ctx: PackContext) -> Reduced:
 @adapter("multiprocessing.connection.Connection", "multiprocessing.connection.PipeConnection")
 def reduce_connection(connection: Any, ctx: PackContext) -> Reduced:
     if ctx.route is Route.BYTES:
-        ctx.descriptor(connection.fileno())  # refuses
+        ctx.descriptor(connection.fileno())  # raises the refusal, since bytes cannot carry a descriptor
     _convert_on_commit(connection, ctx)
     reduce = next(processes.REDUCERS[cls] for cls in type(connection).__mro__ if cls in processes.REDUCERS)
     return _make_connection, reduce(connection)
@@ -112,7 +117,10 @@ def _manager_client(*args: Any, **kwargs: Any) -> Any:
 
 
 class _SerializerName(str):
-    """The name under which managers find those two. A proxy takes it along, which makes any worker import them."""
+    """The name under which managers look up the listener and the client above.
+
+    A proxy is pickled with this name. Its class makes any receiver import this module, which registers the name.
+    """
 
 
 _SERIALIZER = _SerializerName("torchferry")

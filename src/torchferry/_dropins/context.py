@@ -31,7 +31,7 @@ from torchferry._workers.worker import Role, WorkerContext
 
 @dataclasses.dataclass(frozen=True)
 class DropInRole(Role):
-    """Runs the `Process` that is the payload."""
+    """The job of a worker whose payload is a `Process`: it runs that process."""
 
     identity: process.ProcessIdentity
     #: The modules that a forkserver would have imported.
@@ -41,7 +41,7 @@ class DropInRole(Role):
         return process.tracker_descriptors()
 
     def unpack(self, worker_ctx: WorkerContext) -> Any:
-        """Returns the payload. If that will not unpack, it tells the parent and exits."""
+        """Returns the payload. If it cannot be unpacked, this tells the parent why, and exits."""
         rng.seed_from_entropy()
         state = worker_ctx.state
         for name in self.preload:
@@ -56,7 +56,7 @@ class DropInRole(Role):
     def run(self, worker_ctx: WorkerContext) -> int:
         self.identity.apply(worker_ctx)
         child = self.unpack(worker_ctx)
-        worker_ctx.link.report(None)  # the parent holds on to what it sent until now, to say where an error lies
+        worker_ctx.link.report(None)  # until this report, the parent keeps what it sent, to find the path of an error
         return processes.bootstrap(child, worker_ctx.parent.fileno())
 
 
@@ -65,7 +65,10 @@ class _StartingLoaders(weakref.WeakKeyDictionary[object, start.Siblings]):
 
 
 def _siblings_of(obj: object) -> start.Siblings:
-    """A loader starts its workers one by one, with none of the user's code in between to change the dataset."""
+    """Returns what this start shares with the other workers of the same loader, if `obj` is a loader's worker.
+
+    A loader starts its workers one by one. None of the user's code runs in between, so the dataset cannot change.
+    """
     if (place := processes.place_in_loader(obj)) is None:
         return start.Siblings()
     (loader, is_last), starting = place, _context.process.state(_StartingLoaders)
@@ -131,7 +134,7 @@ class WorkerGroup:
 
 
 class Popen:
-    """A running worker, as `multiprocessing` sees it."""
+    """A running worker, with the methods that `multiprocessing` expects of its own `Popen` classes."""
 
     def __init__(self, group: WorkerGroup, worker: Worker) -> None:
         self._group, self._worker = group, worker
@@ -175,10 +178,12 @@ def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
 
 
 def preload_for(start_method: str) -> list[str]:
+    """Returns the modules that a worker imports first, because a forkserver would have imported them."""
     return processes.forkserver_preload() if start_method == "forkserver" else []
 
 
 def _roots(child: multiprocessing.process.BaseProcess) -> dict[str, object]:
+    """Returns the objects from which the paths in an error start, by name."""
     target, args, kwargs = processes.call_of(child)
     return (checked.argument_roots(target, args, kwargs) if target else {}) | {"process": child}
 
@@ -191,7 +196,10 @@ processes.start_with(FerryProcess, start_process)
 
 
 class FerryContext(channels.ChannelFactories, multiprocessing.context.SpawnContext):
-    """Its start method is called "spawn", which tells libraries the truth: nothing of the parent is inherited."""
+    """The context that `get_context` returns.
+
+    It calls its start method "spawn", which tells libraries not to count on inheriting anything from the parent.
+    """
 
     Process = FerryProcess  # type: ignore[assignment]
 

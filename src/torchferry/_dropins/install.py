@@ -34,7 +34,7 @@ _TAKEOVERS = {
     "accelerate.launchers": "torchferry.huggingface._notebook:take_over",
 }
 
-#: With this, `torch.cuda.is_available()` does not start the driver, after which a launch could no longer fork.
+#: With this variable, `torch.cuda.is_available()` does not start the driver, which would keep launches from forking.
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _MISSING = object()
 

@@ -18,13 +18,13 @@ from torchferry._sending import checked
 from torchferry._workers import errors, process, threads
 from torchferry._workers.worker import WorkerContext
 
-_torch: Any = importlib.import_module("torch.multiprocessing.spawn")  # as an attribute, that name is the function
+_torch: Any = importlib.import_module("torch.multiprocessing.spawn")  # as an attribute, this name gives the function
 _torch_start_processes: Callable[..., ProcessContext | None] = _torch.start_processes
 
 
 @dataclasses.dataclass(frozen=True)
 class SpawnRole(context.DropInRole):
-    """Calls `fn(index, *args)`."""
+    """The job of a worker of `spawn`: it calls `fn(index, *args)`."""
 
     index: int
     threads: int
@@ -46,7 +46,7 @@ class SpawnRole(context.DropInRole):
 
 
 class SpawnedProcesses(ProcessContext):
-    """torch's own, except that tracebacks come over the connection, and not in files that others could write to."""
+    """Like torch's `ProcessContext`, but tracebacks come over the connection, not in files that others can write."""
 
     def __init__(self, children: list[Any], reports: dict[int, Any], explain: Callable[[Any], BaseException]) -> None:
         super().__init__(children, [""] * len(children))  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""The limits that a container or a batch system has put on this process."""
+"""Reads the CPU limit that a container or a batch system has put on this process, which `os.cpu_count` ignores."""
 
 import contextlib
 import pathlib

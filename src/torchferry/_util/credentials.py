@@ -18,4 +18,5 @@ _CREDENTIALS = re.compile(
 
 
 def hidden(text: str) -> str:
+    """Returns `text` with `***` in place of each credential that is recognized."""
     return _CREDENTIALS.sub("***", text)

@@ -18,12 +18,15 @@ def intercept(owner: object, name: str, handler: Callable[..., Any], undo: conte
     @undo.callback
     def restore() -> None:
         stand_in.handler = None
-        if getattr(owner, name) is stand_in:  # or a library has put its own in that place since
+        if getattr(owner, name) is stand_in:  # otherwise a library has replaced it since
             setattr(owner, name, function)
 
 
 class _Intercepted:
-    """Passes for the function, as in `os.open in os.supports_dir_fd`. A module may keep it after the block."""
+    """Takes the place of a function, and compares equal to it, so that `os.open in os.supports_dir_fd` holds.
+
+    A module that is imported during the block may keep this object. From then on it just calls the function.
+    """
 
     def __init__(self, function: Any, handler: Callable[..., Any], *, is_method: bool) -> None:
         functools.update_wrapper(self, function)
@@ -48,7 +51,10 @@ class _Intercepted:
 
 @contextlib.contextmanager
 def environment_watched(on_lookup: Callable[[str, str | None], object]) -> Iterator[None]:
-    """Calls `on_lookup` with the name and the value of each variable that is looked up by its name."""
+    """Calls `on_lookup` with the name and the value of each variable that is looked up by its name.
+
+    It changes the class of `os.environ` and not the object, since modules hold that object under their own names.
+    """
     plain: Any = type(os.environ)
     listed: dict[int, str] = {}
 
@@ -63,7 +69,7 @@ def environment_watched(on_lookup: Callable[[str, str | None], object]) -> Itera
                     on_lookup(name, value)
 
         def keys(self) -> KeysView[str]:
-            """`dict(os.environ)` looks up these very strings, which does not show that any of them matters."""
+            """Remembers these very strings, so that `dict(os.environ)` does not count as a lookup of every variable."""
             found = dict.fromkeys(self)
             listed.update((id(name), name) for name in found)
             return found.keys()

@@ -5,12 +5,13 @@ import signal
 import threading
 from typing import Any
 
-#: What `signal` wraps. The wrappers try to turn each handler into an enum, which takes ten times as long as the call.
+#: The C module behind `signal`. The public functions try to turn each handler into an enum, which takes ten times as
+#: long as the call itself.
 _native: Any = importlib.import_module("_signal")
 
 
 class Postponed:
-    """A block after which a SIGINT that came during it is handled."""
+    """A block that Ctrl-C does not interrupt. A SIGINT that comes during it is handled at its end."""
 
     def __enter__(self) -> None:
         self._came: list[Any] = []

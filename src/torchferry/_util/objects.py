@@ -1,4 +1,8 @@
-"""Look inside any object, and copy it, without running any of its class's code."""
+"""Looks inside any object, and copies it, without running any code of its class.
+
+`getattr`, `iter` and `copy.copy` call the user's methods, which may be slow, have effects, or hide what is stored.
+These functions call the methods of the built-in base class instead.
+"""
 
 import collections
 import contextlib
@@ -21,7 +25,7 @@ def cached_by_class(function: Function) -> Function:
 
 
 def module_of(code: object) -> str:
-    """That of a class or a function. A class may have none, as SWIG's do, where a static C type says "builtins"."""
+    """Returns the name of a class's or a function's module. A class without one, as SWIG makes, gets "builtins"."""
     return str(getattr(code, "__module__", "builtins"))
 
 
@@ -31,7 +35,7 @@ def package_of(code: object) -> str:
 
 @cached_by_class
 def container_of(cls: type) -> Any:
-    """The built-in container that `cls` derives from, or None."""
+    """Returns the built-in container that `cls` derives from, or None."""
     return next((base for base in _CONTAINERS if issubclass(cls, base)), None)
 
 
@@ -47,7 +51,7 @@ def _slots(cls: type) -> dict[str, Any]:
 
 
 def namespace(obj: object) -> dict[str, Any]:
-    """`vars(obj)`, past any `__getattr__`; empty where there is none."""
+    """Returns `vars(obj)` without calling any `__getattr__`, or an empty dictionary if the object has none."""
     try:
         return object.__getattribute__(obj, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
@@ -62,12 +66,12 @@ def _with_slots(obj: object, found: dict[str, Any]) -> dict[str, Any]:
 
 
 def attributes(obj: object) -> dict[str, Any]:
-    """What the instance itself stores, slots included."""
+    """Returns a new dictionary of the attributes that the instance itself stores, slots included."""
     return _with_slots(obj, dict(namespace(obj)))
 
 
 def attribute_state(obj: object) -> tuple[dict[str, Any] | None, dict[str, Any]]:
-    """The same in the form of pickle's state: the object's very `__dict__` if it has one, and its slots."""
+    """Returns the attributes in the form of pickle's state: the object's own `__dict__` or None, and its slots."""
     return namespace(obj) if type(obj).__dictoffset__ else None, _with_slots(obj, {})
 
 
@@ -81,7 +85,7 @@ def set_attributes(obj: object, state: Any) -> None:
 
 
 def put(obj: object, name: str, value: object) -> None:
-    """Set an attribute, even of a frozen dataclass or an initialised DataLoader."""
+    """Sets an attribute, even of a frozen dataclass or an initialized DataLoader."""
     if slot := _slots(type(obj)).get(name):
         slot.__set__(obj, value)
     else:
@@ -89,7 +93,7 @@ def put(obj: object, name: str, value: object) -> None:
 
 
 def elements(obj: object) -> Iterable[Any]:
-    """The elements of a container, or the values of a dictionary."""
+    """Iterates over the elements of a container, or the values of a dictionary. Other objects have none."""
     base = container_of(type(obj))
     return () if base is None else base.values(obj) if issubclass(base, dict) else base.__iter__(obj)
 
@@ -99,7 +103,7 @@ def contents(obj: object) -> list[Any]:
 
 
 def blank(obj: Any, elements: Iterable[Any] = (), cls: Any = None) -> Any:
-    """An empty object of the same class, or of the subclass `cls`. Raises TypeError where its state is in C.
+    """Returns an empty object of the same class, or of the subclass `cls`. Raises TypeError if its state is in C.
 
     A tuple or a frozenset cannot be filled later, so it takes its `elements` here.
     """
@@ -117,7 +121,7 @@ def blank(obj: Any, elements: Iterable[Any] = (), cls: Any = None) -> Any:
 
 
 def fill(new: Any, model: Any, elements: Iterable[Any]) -> None:
-    """Make `elements` the contents of a container; a dictionary takes its keys from `model`."""
+    """Makes `elements` the contents of the container `new`. A dictionary takes its keys from `model`."""
     base = container_of(type(new))
     if base in (None, tuple, frozenset):
         return
@@ -132,7 +136,7 @@ def fill(new: Any, model: Any, elements: Iterable[Any]) -> None:
 
 
 def holding(obj: Any, elements: list[Any], cls: Any = None) -> Any:
-    """A shallow copy of a container, with other elements."""
+    """Returns a shallow copy of a container, with other elements."""
     new = blank(obj, elements, cls)
     fill(new, obj, elements)
     if namespace(obj) is not obj:  # with `self.__dict__ = self`, the elements are the attributes
@@ -142,7 +146,7 @@ def holding(obj: Any, elements: list[Any], cls: Any = None) -> Any:
 
 
 def duplicate(obj: Any, **changes: object) -> Any:
-    """A shallow copy, with some attributes replaced."""
+    """Returns a shallow copy, with some attributes replaced."""
     new = holding(obj, contents(obj))
     for name, value in changes.items():
         put(new, name, value)
@@ -150,7 +154,7 @@ def duplicate(obj: Any, **changes: object) -> Any:
 
 
 def instances(cls: object, candidates: list[Any]) -> list[Any]:
-    """Those that are of this class or a subclass. It is quick enough for all of `gc.get_objects()`."""
+    """Returns the candidates that are instances of `cls`. It is quick enough for all of `gc.get_objects()`."""
     kinds = {kind for kind in set(map(type, candidates)) if cls in kind.__mro__}
     return [obj for obj in candidates if type(obj) in kinds] if kinds else []
 

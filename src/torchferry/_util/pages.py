@@ -1,11 +1,15 @@
-"""Pages of memory on Linux: takes their faults in advance, and makes them huge. Neither changes what they hold."""
+"""Speeds up the use of large memory on Linux, by taking page faults in advance and by asking for huge pages.
+
+A first write, a fork and an exit each cost time for every page, and a GiB has 262,144 ordinary pages. Nothing here
+changes what the memory holds.
+"""
 
 import ctypes
 import mmap
 import os
 import sys
 
-#: One entry of a page table maps this much. A fork, an exit and a first read each cost as much for it as for one page.
+#: The size of a huge page. A fork, an exit and a first read each cost as much for it as for one ordinary page.
 HUGE_PAGE = mmap.PAGESIZE * (mmap.PAGESIZE // 8)
 _POPULATE_WRITE, _COLLAPSE = 23, 25  # since Linux 5.14 and 6.1
 _MAP_FIXED = 0x10
@@ -14,7 +18,7 @@ _LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 
 
 def _advise(start: int, end: int, advice: int) -> bool:
-    """`mmap.madvise` would keep Python's lock, and takes no address."""
+    """Calls `madvise`, and returns whether it succeeded. `mmap.madvise` would hold the GIL, and takes no address."""
     return _LIBC is not None and _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice) == 0
 
 
@@ -29,7 +33,11 @@ def make_huge(start: int, end: int) -> bool:
 
 
 def map_aligned(fd: int, offset: int, size: int, sharing: int) -> memoryview:
-    """Maps a file at an address where it can use huge pages. Python's `mmap` reserves that, and later unmaps it."""
+    """Maps a file at an address where it can use huge pages.
+
+    Python's `mmap` cannot choose an address. So it reserves a larger range, which it also unmaps in the end, and the
+    file is mapped over a part of that range.
+    """
     assert _LIBC is not None
     room = memoryview(mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY))
     start = ctypes.addressof(ctypes.c_char.from_buffer(room))
@@ -41,7 +49,7 @@ def map_aligned(fd: int, offset: int, size: int, sharing: int) -> memoryview:
 
 
 def make_heap_huge() -> None:
-    """Does so for this process's heaps, which then make it several times quicker to fork."""
+    """Moves this process's heaps to huge pages, which makes the process several times quicker to fork."""
     with open("/proc/self/smaps", "rb") as file:
         lines = [line.split() for line in file]
     heads = (fields for fields in lines if not fields[0].endswith(b":"))

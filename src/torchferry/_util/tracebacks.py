@@ -26,7 +26,11 @@ def rebuild(frames: Frames) -> types.TracebackType | None:
 def _traceback_entry(
     file: str, line: int, function: str, module: str, inner: types.TracebackType | None
 ) -> types.TracebackType:
-    """An entry whose frame has run one expression on that line. It has no columns, so nothing is underlined amiss."""
+    """Returns one entry of a traceback, for a frame that seems to be at this line of this function.
+
+    Python cannot construct a frame, so this compiles and runs an expression that returns its own. The expression has no
+    columns, so that a printed traceback underlines nothing.
+    """
     tree = ast.parse("here(), here().f_lasti", mode="eval")
     for node in ast.walk(tree):
         vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)

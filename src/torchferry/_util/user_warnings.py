@@ -37,6 +37,7 @@ class WriteBackWarning(FerryWarning):
 
 
 def warn(message: str, category: type[FerryWarning] = FerryWarning) -> None:
+    """Gives a warning at the nearest line of the stack that is not torchferry's, with any credentials hidden."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(("torchferry.", "contextlib")):
         frame, level = frame.f_back, level + 1
@@ -44,7 +45,7 @@ def warn(message: str, category: type[FerryWarning] = FerryWarning) -> None:
 
 
 def listed(lines: Sequence[str]) -> str:
-    """The first few, each indented on a line of its own."""
+    """Returns the first few of `lines` for the end of a message, each indented on a line of its own."""
     shown = list(lines[:_LISTED])
     if len(lines) > _LISTED:
         shown.append(f"and {len(lines) - _LISTED} more")

@@ -10,7 +10,7 @@ NOWHERE = -1
 
 
 def children(obj: object) -> list[Any]:
-    """What an object stores: its elements, or a dictionary's values, and its attributes."""
+    """Returns what an object stores: its elements or a dictionary's values, and its attributes."""
     return [*objects.contents(obj), *objects.attributes(obj).values()]
 
 
@@ -22,7 +22,7 @@ class Walk:
     """
 
     def __init__(self, roots: Mapping[str, object], children: Callable[[Any], Iterable[Any]] = children) -> None:
-        #: Holding them keeps the temporary ones alive, so that no id is used twice.
+        #: The objects by number. Holding them keeps temporary ones alive, so that no id is used twice.
         self.objects: list[Any] = []
         self.numbers: dict[int, int] = {}
         self.parents: list[int] = []
@@ -52,7 +52,7 @@ class Walk:
                         self.add(child, number)
 
     def chain(self, number: int) -> list[int]:
-        """The numbers from a root down to `number`."""
+        """Returns the numbers of the objects on the way from a root down to `number`."""
         chain = []
         while number != NOWHERE:
             chain.append(number)

@@ -1,7 +1,8 @@
 """Pairs the caller's objects with their copies in a rank, so that a change to a copy can be repeated on its original.
 
-The caller sends only the links between its objects, and the rank follows the same links through what arrived. So the
-inventory adds nothing to the payload that a `__getstate__` has left out.
+Sending a list of the objects beside the arguments would pair them, but it would also send what a `__getstate__` has
+left out on purpose. So the caller sends only the links between its objects, such as attribute names and keys, and the
+rank follows the same links through what has arrived.
 """
 
 import collections
@@ -21,9 +22,14 @@ _DATA = (Kind.LOADER, Kind.DATASET)
 
 
 class Tracking(enum.IntEnum):
-    HOLDER = enum.auto()  #: It leads to a model. Only whether it holds another one afterwards counts.
+    """How closely an object is compared after the call."""
+
+    #: The object only leads to a model. The one change that comes back is that it holds another model in that place.
+    HOLDER = enum.auto()
+    #: Every change to the object comes back.
     WHOLE = enum.auto()
-    SAMPLES = enum.auto()  #: It is part of a dataset, so its values are too many to compare.
+    #: The object is part of a dataset, whose values are too many to compare. Only a tensor's version is compared.
+    SAMPLES = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +37,8 @@ class Outline:
     """What a rank needs to find the copies of an inventory's objects."""
 
     scope: Scope
-    #: Pickled, so that a report on the payload does not have to walk through them: the roots' numbers by name, and
-    #: for each object its class's name, its tracking and the numbers of its parts by link.
+    #: The roots' numbers by name, and for each object the name of its class, its tracking and the numbers of its parts.
+    #: They are pickled already, so that a report on the payload does not have to walk through them.
     links: bytes
 
 
@@ -45,15 +51,17 @@ class Inventory:
     #: In a rank, the numbers of objects that have not arrived are missing.
     objects: dict[int, Any]
     tracking: dict[int, Tracking]
-    #: The walk that has met them all, and can name them.
+    #: The walk that has met all the objects, and can print their paths.
     walk: LinkWalk
 
     @classmethod
     def take(cls, roots: Mapping[str, object], scope: Scope) -> "Inventory":
+        """In the caller: numbers the models that `roots` lead to, all that they hold, and the objects on the way."""
         reader = Reader(scope)
         search = LinkWalk(roots, reader.searched)
         stateful = list(filter(is_stateful, search))
         state, tracking = _track([*stateful, *(roots.values() if scope.everything else ())], reader)
+        # Walking the links backwards from each model finds every object that leads to one.
         holders = collections.defaultdict(list)
         for obj in search.objects:
             for part in search.parts[id(obj)].values():
@@ -61,7 +69,8 @@ class Inventory:
         leading = {id(obj) for obj in Walk(_named(stateful), lambda obj: holders[id(obj)])}
 
         def read(obj: object) -> Parts:
-            # What is never copied back keeps its identity too, in case the rank stores it in a model.
+            # Objects whose changes never come back get numbers too. A rank may store one in a model, and the caller's
+            # model must then hold the original.
             kept = {
                 link: part
                 for link, part in (search.parts[id(obj)] if id(obj) in leading else {}).items()
@@ -81,7 +90,7 @@ class Inventory:
 
     @classmethod
     def match(cls, outline: Outline, roots: Mapping[str, object]) -> "Inventory":
-        """The same inventory, of the objects that these roots lead to."""
+        """In a rank: follows the links of `outline` from the copies of the roots, and numbers what it finds."""
         reader, (of_roots, entries) = Reader(outline.scope), pickle.loads(outline.links)
         objects: dict[int, Any] = {}
         numbers: dict[int, int] = {}
@@ -105,7 +114,7 @@ class Inventory:
         return cls(outline, roots, objects, {number: Tracking(entries[number][1]) for number in objects}, walk)
 
     def tracked(self) -> set[int]:
-        """The ids of the objects whose own changes come back."""
+        """Returns the ids of the objects whose own changes come back."""
         return {id(obj) for number, obj in self.objects.items() if self.tracking[number] is not Tracking.HOLDER}
 
     def stateful(self) -> list[Any]:
@@ -113,16 +122,23 @@ class Inventory:
 
 
 def _class_name(obj: object) -> str:
-    """A module may arrive as an instance of another class, as a traced one and the layers of an fx graph do."""
+    """Returns a name that is equal for an object and its copy.
+
+    A module may arrive as an instance of another class, as a traced one and the layers of an fx graph do.
+    """
     return "Module" if issubclass(type(obj), torch.nn.Module) else type(obj).__name__
 
 
 def _named(objects: list[Any]) -> dict[str, object]:
+    """Returns the objects as roots for a walk, which needs a name for each."""
     return {str(position): obj for position, obj in enumerate(objects)}
 
 
 def _track(seeds: list[Any], reader: Reader) -> tuple[LinkWalk, dict[int, Tracking]]:
-    """All that the seeds hold. Datasets come last, so that what the seeds hold in another way is compared in full."""
+    """Walks all that `seeds` hold, and returns the walk with each object's tracking, by id.
+
+    Datasets are entered last, so that an object which the seeds also hold in another way is compared in full.
+    """
     walk = LinkWalk(_named(seeds), lambda obj: {} if reader.kind(obj) in _DATA else reader.stored(obj))
     tracking = {id(obj): Tracking.WHOLE for obj in walk}
     datasets = [obj for obj in walk.objects if reader.kind(obj) in _DATA]

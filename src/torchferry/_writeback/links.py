@@ -1,4 +1,8 @@
-"""Which of an object's parts the write-back follows, and in which of them it looks for models."""
+"""Decides which parts of an object the write-back follows, and in which parts it looks for models.
+
+Following everything would overwrite the caller's locks, files and loggers with a rank's, and would compare every sample
+of a dataset. So each class has a `Kind`, which says what can change in its instances.
+"""
 
 import dataclasses
 import enum
@@ -18,12 +22,13 @@ from torchferry._graph.edges import Parts
 from torchferry._pickling import registry
 from torchferry._util import objects
 
+#: The classes whose instances a write-back restores. `STATEFUL[1:]` are those that are not modules.
 STATEFUL = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
-#: Their identity means nothing.
+#: Instances of these types are plain values, whose identity means nothing.
 VALUES = objects.SCALARS | {torch.dtype, torch.device, torch.Size}
 #: A longer container may hold a dataset's samples, so it is searched in C before it is read in Python.
 _LONG = 256
-#: Stands for a trainable tensor in a search, which shows only classes.
+#: A search reports only classes, so it is given this module in place of a trainable tensor.
 _FOUND = torch.nn.Identity()
 
 
@@ -43,11 +48,14 @@ class Scope:
     #: Whether closures and globals are searched, and whether to warn if the ranks end with different values.
     follows_code: bool = True
     compares_ranks: bool = True
-    #: Whether the user has not asked for it. What cannot or should not come back then gets a warning, and no error.
+    #: Whether the write-back is on by default, and not because the user asked for it. What cannot or should not come
+    #: back then gets a warning instead of an error.
     is_default: bool = False
 
 
 class Kind(enum.Enum):
+    """What can change in an object. Each member's value describes such an object."""
+
     OPAQUE = "only its identity is known"
     TENSOR = "its values can change"
     ARRAY = "so can an array's"
@@ -61,6 +69,7 @@ class Kind(enum.Enum):
 
 
 def is_stateful(obj: Any) -> bool:
+    """Whether `obj` is a module, an optimizer, a scheduler, a gradient scaler or a trainable tensor."""
     cls = type(obj)
     return issubclass(cls, (*STATEFUL, torch.nn.Parameter)) or (
         issubclass(cls, torch.Tensor) and obj.requires_grad and obj.is_leaf
@@ -80,6 +89,7 @@ class Reader:
         return self._classify(type(obj))[0]
 
     def _classify(self, cls: type) -> tuple[Kind, frozenset[str]]:
+        """Returns the kind of the instances of `cls`, and the names of their attributes that are skipped."""
         if known := self._classes.get(cls):
             return known
         modules = [objects.module_of(base) for base in cls.__mro__]
@@ -98,7 +108,10 @@ class Reader:
         return found
 
     def stored(self, obj: Any, enters_long: Callable[[Any], bool] = lambda _: True) -> Parts:
-        """The parts whose changes are changes of `obj`."""
+        """Returns the parts whose changes count as changes of `obj`.
+
+        A long container's items are included only if `enters_long(container)` is true.
+        """
         kind = self.kind(obj)
         if kind is Kind.LOADER and self.scope.everything:
             return {"dataset": objects.namespace(obj).get("dataset")}
@@ -109,7 +122,10 @@ class Reader:
         return {}
 
     def searched(self, obj: Any, enters_long: Callable[[Any], bool] | None = None) -> Parts:
-        """The parts through which `obj` may lead to a model. A dataset leads to none: its modules are transforms."""
+        """Returns the parts through which `obj` may lead to a model.
+
+        A dataset leads to none, since the modules in it are transforms.
+        """
         kind = self.kind(obj)
         if kind is Kind.CODE:
             return edges.of_code(obj) if self.scope.follows_code else {}
@@ -121,6 +137,8 @@ class Reader:
         return parts
 
     def _leads_to_state(self, container: object) -> bool:
+        """Whether anything in `container` is stateful, at any depth. It runs at the speed of C."""
+
         def rule(cls: type) -> search.Parts | None:
             kind = self._classify(cls)[0]
             if kind is Kind.TENSOR:
@@ -164,12 +182,13 @@ def _kind_of(cls: type, of_framework: bool) -> Kind:
 
 
 def is_dataset(cls: type) -> bool:
-    """The tables of Hugging Face's `datasets` serve as datasets without deriving from torch's class."""
+    """Whether `cls` is a dataset of torch's, or a table of Hugging Face's `datasets`, which has another base."""
     is_table = any(objects.package_of(base) == "datasets" and hasattr(base, "with_format") for base in cls.__mro__)
     return issubclass(cls, data.Dataset) or (is_table and not issubclass(cls, dict))
 
 
 def _items(obj: Any, enters_long: Callable[[Any], bool]) -> Parts:
+    """Returns the items of a container, or nothing if they are all plain values or it is not to be entered."""
     if (base := objects.container_of(type(obj))) is not None:
         size = base.__len__(obj)
         if not size or (size > _LONG and not enters_long(obj)) or VALUES.issuperset(map(type, objects.elements(obj))):

@@ -1,4 +1,7 @@
-"""torchmetrics' metrics in a trainer's call. Each rank counts its own batches, and the caller is to get the total."""
+"""Merges torchmetrics' metrics in a trainer's call.
+
+Each rank counts its own batches, so writing back rank 0's metric would give the caller only a part of the total.
+"""
 
 import json
 import sys
@@ -14,7 +17,7 @@ from torchferry._writeback.links import Reader, Scope
 
 
 def find(roots: Mapping[str, object], scope: Scope) -> dict[str, Any]:
-    """The metrics that these objects lead to, by path."""
+    """Returns the metrics that `roots` lead to, by path."""
     if "torchmetrics" not in sys.modules:
         return {}
     walk = LinkWalk(roots, Reader(scope).searched)
@@ -22,14 +25,17 @@ def find(roots: Mapping[str, object], scope: Scope) -> dict[str, Any]:
 
 
 def count_once(metrics: Mapping[str, Any]) -> None:
-    """What a metric has counted before the call has arrived in every rank, and `compute` would add those up."""
+    """Before the call: resets the metrics in every rank but 0.
+
+    What a metric had counted in the caller has arrived in every rank, so `compute` would count it once for each.
+    """
     for metric in metrics.values() if _context.rank() else ():
         if metric.update_called and lightning.adds_up(metric):
             metric.reset()
 
 
 def merge(metrics: Mapping[str, Any]) -> None:
-    """After the call: a metric that nobody has reset would otherwise come back knowing rank 0's batches alone."""
+    """After the call: gives each metric that has not been reset the states of all ranks. It is a collective."""
     if _context.world_size() == 1:
         return
     own = {path: metric.update_count for path, metric in metrics.items() if lightning.adds_up(metric)}

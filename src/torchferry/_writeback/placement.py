@@ -1,4 +1,4 @@
-"""The modules and optimizers among a launch's arguments, and how they get onto a device."""
+"""Finds the modules and optimizers among a launch's arguments, and moves them between devices."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ _NOT_ENTERED = (
 
 
 def find(values: Iterable[object]) -> list[Any]:
-    """The outermost modules and the other stateful objects, in `values` and in the containers and objects there."""
+    """Returns the outermost modules and the other stateful objects in `values`, at any depth."""
     return [obj for obj in walk.Walk({"": list(values)}, _children) if issubclass(type(obj), STATEFUL)]
 
 
@@ -43,7 +43,7 @@ def _children(obj: Any) -> Iterable[object]:
 
 
 def tensors(stateful: Iterable[Any]) -> list[torch.Tensor]:
-    """The parameters and buffers of these objects, once each."""
+    """Returns the parameters and buffers of these objects, once each."""
     found: list[torch.Tensor] = []
     for obj in stateful:
         if isinstance(obj, Module):
@@ -56,6 +56,7 @@ def tensors(stateful: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def move(stateful: list[Any], device: torch.device) -> None:
+    """Moves the modules to `device`, and the optimizers' moments with them."""
     for module in stateful:
         # A module on the meta device has nothing to move. The function materialises it where it wants to.
         if isinstance(module, Module) and not any(tensor.is_meta for tensor in tensors([module])):
@@ -64,7 +65,7 @@ def move(stateful: list[Any], device: torch.device) -> None:
 
 
 def homes(stateful: list[Any]) -> list[tuple[Module, torch.device]]:
-    """The outermost modules that are on one device, each with that device."""
+    """Returns each outermost module whose tensors are all on one real device, with that device."""
     modules = [obj for obj in stateful if isinstance(obj, Module)]
     inner = {id(child) for module in modules for child in module.children()}
     devices = [(module, {each.device for each in tensors([module])}) for module in modules if id(module) not in inner]

@@ -1,4 +1,4 @@
-"""Sharded state: each rank sends its own part, and the receiver joins the parts into plain tensors and optimizers.
+"""Brings back sharded state. Each rank sends its own part, and the receiver joins them into plain tensors.
 
 No collective is needed. So it does not matter whether the function has destroyed its group, and no device ever has
 to hold the whole. The parts of one value are known by its path, such as `model.head.weight`.
@@ -24,27 +24,29 @@ from torchferry._util import objects
 
 
 class Key(NamedTuple):
-    """Equal for the shards of one value."""
+    """Identifies a sharded value. It is equal for that value's shards in all ranks."""
 
     path: str
     in_result: bool
-    #: How many values before it had the same path, and the ranks that it is spread over.
+    #: How many values have had this path so far, and the ranks that this one is spread over.
     repeat: int
     ranks: tuple[int, ...]
 
 
 @dataclasses.dataclass
 class TensorShard:
+    """One rank's part of a `DTensor`, and where that part lies in the whole."""
+
     key: Key
     shape: torch.Size
     is_parameter: bool
     requires_grad: bool
-    #: Equal in the ranks that hold the same shard. There are `count` different ones.
+    #: The index is equal in ranks that hold the same shard. The whole is made of `count` different shards.
     index: tuple[int, ...]
     count: int
     offsets: tuple[int, ...]
     values: torch.Tensor
-    #: What the shards that overlap must be divided by once they are added up. None where that would not give the whole.
+    #: Shards that overlap are added up, and then divided by this. It is None if a sum would not give the whole.
     divisor: int | None
 
     @classmethod
@@ -70,6 +72,7 @@ class TensorShard:
         return torch.nn.Parameter(whole, self.requires_grad) if self.is_parameter else whole
 
     def fill(self, whole: torch.Tensor, shards: list["TensorShard"]) -> bool:
+        """Writes `shards` into `whole`, and returns whether they have given every element its value."""
         filled = torch.zeros(self.shape, dtype=torch.bool, device="cpu")
         for shard in (shard for shard in shards if shard.values.numel()):
             region = tuple(slice(at, at + size) for at, size in zip(shard.offsets, shard.values.shape, strict=True))
@@ -100,14 +103,14 @@ class OptimizerShard:
 
 
 class Shards:
-    """In a rank, after the call. Until `undo` is closed, the modules that it has seen look as if never sharded."""
+    """Collects a rank's shards after the call. Until `undo` is closed, the modules look as if never sharded."""
 
     def __init__(self, undo: contextlib.ExitStack) -> None:
         self._undo = undo
         self._paths: collections.Counter[str] = collections.Counter()
-        #: What hands this rank's shards to the receiver, as it arrives.
+        #: Each of these calls hands one shard to the receiver, as it is unpacked.
         self.own: list[Call] = []
-        #: By the id of a sharded value: what arrives as the whole one.
+        #: For the id of each sharded value, the call that arrives as the whole value.
         self.wholes: dict[int, Call] = {}
         #: The paths of parameters whose shards cannot be told apart without a collective.
         self.flattened: list[str] = []
@@ -134,6 +137,7 @@ class Shards:
         return Call(_whole, shard.key)
 
     def _plain_optimizer(self, zero: Any, key: Key) -> Call:
+        """Returns a call that arrives as the optimizer inside a `ZeroRedundancyOptimizer`, with all ranks' states."""
         weights = [weight for group in zero.param_groups for weight in group["params"]]
         own = to_device([zero.optim.state.get(weight, {}) for weight in weights], "cpu")
         whole = self._send(OptimizerShard(key, zero.rank, zero.world_size, own))
@@ -142,14 +146,18 @@ class Shards:
 
 
 class Wholes:
-    """In the receiver: the sharded values of one call. Each exists once a rank mentions it, and is filled last."""
+    """Holds the sharded values of one call in the receiver.
+
+    A value is made empty when a rank first mentions it, so that others can refer to it. It is filled once all ranks
+    have sent their shards.
+    """
 
     def __init__(self) -> None:
         self.shards: dict[Key, dict[Any, tuple[int, Any]]] = collections.defaultdict(dict)
         self.values: dict[Key, Any] = {}
 
     def fill(self) -> list[Key]:
-        """Returns the values that their shards do not make whole."""
+        """Fills each value from its shards, and returns the keys of the values that stay incomplete."""
         broken = []
         for key, whole in self.values.items():
             first, *_ = shards = [shard for _, (_, shard) in sorted(self.shards.pop(key).items())]
@@ -162,13 +170,14 @@ RECEIVING: contextvars.ContextVar[Wholes] = contextvars.ContextVar("wholes")
 
 
 def _add(rank: int, shard: TensorShard | OptimizerShard) -> None:
-    """Of the ranks that hold the same shard, the lowest counts."""
+    """Runs in the receiver, and stores a shard. If several ranks hold the same shard, the lowest rank's is kept."""
     known = RECEIVING.get().shards[shard.key]
     if rank <= known.get(shard.index, (rank,))[0]:
         known[shard.index] = rank, shard
 
 
 def _whole(key: Key) -> Any:
+    """Runs in the receiver, and returns the one object for this key, which may still be empty."""
     wholes = RECEIVING.get()
     if key not in wholes.values:
         wholes.values[key] = next(iter(wholes.shards[key].values()))[1].empty()

@@ -1,4 +1,9 @@
-"""Which of a call's changes to the objects of an inventory are written back."""
+"""Finds what a call has changed in the objects of an inventory, and decides which changes are written back.
+
+`_graph.snapshot` notices every change, but some of them belong to one rank: a shard in the place of a parameter, a
+`torch.compile` wrapper, a process group, or a hook that runs a collective. They would break the caller's model, so they
+are translated or left out here.
+"""
 
 import collections
 import copy
@@ -25,7 +30,7 @@ _PLAIN = ("builtins", "collections")
 
 
 class CallSnapshot(Snapshot):
-    """Remembers the objects as they are now.
+    """Remembers the objects of an inventory as they are before a call.
 
     Args:
         undoable: Also keep copies of their values, for `undo`. That is for a call on the caller's own objects.
@@ -37,6 +42,7 @@ class CallSnapshot(Snapshot):
         #: The numbers of the objects, by id.
         self.numbers = {id(obj): number for number, obj in inventory.objects.items()}
         super().__init__(inventory.objects, copies_values=undoable)
+        #: The numbers of the dictionaries in which modules keep their submodules, parameters and buffers.
         self._tables = {
             self.numbers.get(id(record.attributes.get(name)))
             for record in self._before.values()
@@ -47,7 +53,7 @@ class CallSnapshot(Snapshot):
 
     @functools.cached_property
     def _holders(self) -> dict[int, list[int]]:
-        """For the id of each tensor, the numbers of the objects that held it as an attribute or an item."""
+        """Maps the id of each tensor to the numbers of the objects that held it as an attribute or an item."""
         found = collections.defaultdict(list)
         for number, record in self._before.items():
             for value in filter(torch.is_tensor, (*record.attributes.values(), *objects.contents(record.items))):
@@ -68,6 +74,7 @@ class CallSnapshot(Snapshot):
             items.update({name: stand_in for name, value in items.items() if value is parameter})
 
     def _record(self, number: int) -> ObjectState:
+        """Returns as much of one object's present state as its tracking and its kind call for."""
         obj, tracking = self.objects[number], self.inventory.tracking[number]
         cls, kind = type(obj), self._reader.kind(obj)
         if tracking is Tracking.HOLDER:
@@ -77,8 +84,9 @@ class CallSnapshot(Snapshot):
         if kind is Kind.OBJECT or (kind is Kind.DATASET and self._reader.scope.everything):
             return snapshot.structure(obj, self._reader.attributes(obj))
         if kind is Kind.TENSOR and has_values(obj):
-            # Who asks for a write-back has trained the weights, and sending them costs less than comparing. In place,
-            # the other ranks need all of this one's values, since theirs may have differed from the start.
+            # A user who asks for a write-back has trained the weights, so sending them costs less than comparing them.
+            # Under torchrun, the other ranks need all of this rank's values, since theirs may have differed from the
+            # start.
             is_sent = self._undoable or (obj.requires_grad and not self._reader.scope.is_default)
             if is_sent:
                 values = object()  # it equals nothing that is recorded later
@@ -104,7 +112,7 @@ class CallSnapshot(Snapshot):
             yield Change(number, snapshot.call_method, "set_extra_state", obj.get_extra_state())
 
     def changes(self, wholes: Mapping[int, object]) -> list[Change]:
-        """What has changed since. `wholes` has what is to stand for each sharded value, by id."""
+        """Returns the changes since the snapshot. `wholes` has what arrives in place of each sharded value, by id."""
         replaced = dict(self._sharded_parameters())
         found: list[Change] = []
         for number, before in self._before.items():
@@ -130,12 +138,18 @@ class CallSnapshot(Snapshot):
         return found
 
     def _frees(self, before: ObjectState | None, new: object) -> bool:
-        """A rank may move a model to the meta device when it has done with it. That must not empty the caller's."""
+        """Whether a default write-back would replace a tensor that had values with `new`, which has none.
+
+        A rank may move a model to the meta device when it has done with it. That must not empty the caller's model.
+        """
         had_values = before is not None and isinstance(before.memory, tuple) and before.memory[0].type != "meta"
         return self._reader.scope.is_default and had_values and isinstance(new, torch.Tensor) and new.is_meta
 
     def _is_for_ranks_only(self, change: Change) -> bool:
-        """Such a change would break the caller's model, which a write-back that nobody asked for must not do."""
+        """Whether the change adds a hook that runs a collective, or frees a parameter.
+
+        Either would break the caller's model, which a write-back that nobody asked for must not do.
+        """
         if change.how is not snapshot.set_item or not self._reader.scope.is_default:
             return False
         hook = change.value.func if type(change.value) is functools.partial else change.value
@@ -145,7 +159,10 @@ class CallSnapshot(Snapshot):
         return self._frees(self._before.get(self.numbers.get(id(old), -1)), change.value)
 
     def _sharded_parameters(self) -> Iterator[tuple[int, torch.Tensor]]:
-        """Sharding replaces a parameter. To the caller, whose optimizer may hold it, it is still the same one."""
+        """Yields the number of each parameter that a shard has replaced, with that shard.
+
+        The shard takes over the number, so that the caller keeps the parameter that its optimizer holds.
+        """
         seen = set()
         for table in filter(None, self._tables):
             for name, old in self._before[table].items.items():
@@ -156,6 +173,7 @@ class CallSnapshot(Snapshot):
                         yield number, new
 
     def undo(self) -> None:
+        """Puts the objects back as they were before the call. The snapshot must be `undoable`."""
         for number, before in self._before.items():
             if type(obj := self.objects[number]) is not before.cls and isinstance(obj, torch.nn.Module):
                 sharding.forget(obj)
@@ -172,6 +190,7 @@ class CallSnapshot(Snapshot):
             yield from super()._differences(number, old, new)
 
     def _is_sent(self, change: Change) -> bool:
+        """Whether the caller is to get this change."""
         obj, value = self.objects[change.number], change.value
         if (change.how is edges.assign and sharding.is_mark(change.key)) or self._is_for_ranks_only(change):
             return False
@@ -179,14 +198,15 @@ class CallSnapshot(Snapshot):
             return True
         if self.inventory.tracking[change.number] is Tracking.HOLDER:
             return not _only_wraps(value, self._before[change.number].attributes[change.key])
-        if sharding.is_distributed(type(value)) and not links.is_stateful(value):  # a mesh, or a group
+        # A device mesh or a process group belongs to the ranks.
+        if sharding.is_distributed(type(value)) and not links.is_stateful(value):
             return False
         # What a class keeps out of its pickles is usually a live handle, which must stay in its process.
         state = _pickled_state(obj) if change.how is edges.assign else None
         return state is None or state.get(change.key) is not None
 
     def is_plain(self, value: object) -> bool:
-        """Whether it is made of numbers, text, tensors and the inventory's objects, so that it is sure to cross."""
+        """Whether `value` holds only numbers, text, tensors and numbered objects, so that it is sure to cross."""
         if type(value) in links.VALUES:
             return True
 
@@ -206,7 +226,7 @@ class CallSnapshot(Snapshot):
         )
 
     def is_part_of_model(self, change: Change) -> bool:
-        """Whether a module would be another one without this change."""
+        """Whether the change is to a module's class, submodules, parameters or buffers."""
         return change.number in self._tables or (
             isinstance(change.key, str) and change.key in ("__class__", *MODULE_TABLES)
         )
@@ -217,17 +237,18 @@ def _has_extra_state(cls: type) -> bool:
 
 
 def _only_wraps(new: object, old: object) -> bool:
-    """As what `torch.compile` returns does."""
+    """Whether the module `new` contains `old` and adds no parameter, as the result of `torch.compile` does."""
     if not (isinstance(new, torch.nn.Module) and isinstance(old, torch.nn.Module)):
         return False
     return any(each is old for each in new.modules()) and {*map(id, new.parameters())} == {*map(id, old.parameters())}
 
 
 def _pickled_state(obj: Any) -> Mapping[str, object] | None:
+    """Returns the attributes that the object's own `__getstate__` keeps, or None if there is no such method to ask."""
     if not inspect.isfunction(getattr(type(obj), "__getstate__", None)) or isinstance(obj, torch.optim.Optimizer):
         return None
     try:
         state = obj.__getstate__()
-    except Exception:  # as a parametrized module's does
+    except Exception:  # a parametrized module refuses to be pickled
         return None
     return state if isinstance(state, Mapping) else {}

@@ -1,6 +1,11 @@
-"""Sends what a call has left in a rank, and applies it. Wherever it mentions a copy, the caller gets its original.
+"""Sends a rank's changes with its result, and applies them in the caller.
 
-That takes a pickler of its own within the result's, since only `persistent_id` is asked about lists and dictionaries.
+A change may mention a copy of one of the caller's objects, and the caller must get its original there. A reducer cannot
+do that, since pickle asks no reducer about lists and dictionaries. Only `persistent_id` sees every object, so the
+changes are written by a pickler of their own, inside the result's.
+
+A long run must not be lost because one attribute cannot cross. So the changes that make up the models are packed and
+unpacked ahead of the rest, and a change that fails is left out with a warning.
 """
 
 import contextlib
@@ -36,6 +41,7 @@ from torchferry._writeback.snapshot import CallSnapshot
 
 T = TypeVar("T")
 
+#: This text is sent in place of a rank's accelerator device, and arrives as the device of the caller's model.
 _HOME = "the device of the caller's model"
 _wrapped_attribute = objects.cached_by_class(compat.wrapped_attribute)
 
@@ -49,6 +55,8 @@ class _Sequence:
 
 
 class _ReferencePickler(pickler.Pickler):
+    """Writes a number for each numbered object, and for a wrapper such as DDP only what it wraps."""
+
     numbers: Mapping[int, int]
 
     def persistent_id(self, obj: Any) -> object:
@@ -59,6 +67,8 @@ class _ReferencePickler(pickler.Pickler):
         if data.DistributedSampler in cls.__mro__ or is_share(obj):
             # The next call would send it to every rank, and they would all read rank 0's share.
             raise Refusal("unsupported", "It is one rank's share of the data.", "")
+        # Pickle does not call `persistent_id` on an id itself. Inside a list, the wrapped object can still become a
+        # number.
         return (name := _wrapped_attribute(cls)) and [getattr(obj, name)]
 
 
@@ -96,13 +106,14 @@ class FinalState(NamedTuple):
     """What a rank sends ahead of its result."""
 
     shards: list[Call]
-    #: From one rank: the changes that are sure to cross or make up a model, and the others, each by its position.
+    #: Only one rank sends this. It is two dictionaries of changes by position: first those that are sure to cross or
+    #: that make up a model, and then the rest.
     changes: Any = None
     #: The paths of what could not be sent, each with the reason.
     left: tuple[str, ...] = ()
-    #: Whether a model would not be whole without those. Then `changes` has each model's `state_dict` instead.
+    #: Whether the models cannot come back whole. Then `changes` has each model's `state_dict`, or nothing.
     is_refused: bool = False
-    #: Only for a default write-back on several ranks.
+    #: The digests of the final weights. They are sent only for a default write-back on several ranks.
     digests: weights.Digests | None = None
 
 
@@ -116,13 +127,19 @@ class Withheld(NamedTuple):
 
 
 class Sender:
-    """In a rank. It is made before the call, with a snapshot if this rank may have to send its changes."""
+    """Packs a rank's changes with its result.
+
+    It is made before the call, and is given a snapshot if this rank may have to send its changes.
+    """
 
     def __init__(self, roots: Mapping[str, object], scope: Scope | None, snapshot: CallSnapshot | None = None) -> None:
         self._roots, self._scope, self._snapshot = roots, scope, snapshot
 
     def pack(self, result: object, pack: Callable[[FinalState, dict[int, Reduced]], T], *, is_source: bool) -> T:
-        """Calls `pack` with the state, and the substitutes to pack it and the result with."""
+        """Returns `pack(state, substitutes)`. The substitutes replace sharded values, in the state and in the result.
+
+        If a default write-back cannot be packed, this tries again without it, so that the result still arrives.
+        """
         try:
             with contextlib.ExitStack() as undo:
                 return pack(*self._outgoing(result, undo, is_source, None))
@@ -134,11 +151,14 @@ class Sender:
             return pack(*self._outgoing(result, undo, is_source, refusal))
 
     def releasing_sharded(self) -> contextlib.AbstractContextManager[None]:
-        """For a call on copies, whose parameters need not be put back."""
+        """Returns a block in which the snapshot lets go of each parameter that a shard replaces.
+
+        Use it only for a call on copies, whose parameters need not be put back.
+        """
         return compat.on_replaced_by_shard(self._snapshot.release) if self._snapshot else contextlib.nullcontext()
 
     def end_unfinished_step(self) -> None:
-        """After an exception in a forward or backward pass, FSDP's modules hold whole weights in place of shards."""
+        """Resets FSDP's modules, which hold whole weights in place of shards after an exception in a step."""
         for obj in self._walk():
             if issubclass(type(obj), torch.nn.Module):
                 compat.forget_unfinished_step(obj)
@@ -149,9 +169,10 @@ class Sender:
     def _outgoing(
         self, result: object, undo: contextlib.ExitStack, is_source: bool, refusal: str | None
     ) -> tuple[FinalState, dict[int, Reduced]]:
+        """Returns the state and the substitutes. `refusal` says why no model can be sent, if that is known already."""
         shards, digests = sharding.Shards(undo), None
         if self._scope is not None and refusal is None:
-            # The payload and the caller's own tensors each hold all of it.
+            # The weights need room twice: in the payload, and in the caller's own tensors.
             if self._scope.is_default and 2 * weights.size_of(self._walk()) > psutil.virtual_memory().available:
                 refusal = "The machine's free memory would not hold it."
             else:
@@ -173,11 +194,12 @@ class Sender:
     def _with_changes(
         self, state: FinalState, snapshot: CallSnapshot, shards: sharding.Shards, substitutes: dict[int, Reduced]
     ) -> FinalState:
-        """A finished run must not fail for an attribute that cannot cross, so such a one is left out."""
+        """Returns `state` with the snapshot's changes. One that cannot cross is left out, and named in `left`."""
         inventory, changes = snapshot.inventory, dict(enumerate(snapshot.changes(shards.wholes)))
         failed: dict[int, Exception] = {}
 
         def sift(positions: list[int]) -> None:
+            """Adds the changes that cannot be packed to `failed`. It halves the list, since few of them fail."""
             plan = attempt(Route.RESULT if _context.process.parent else Route.EXTERNAL_RESULT)
             plan.substitutes = substitutes
             try:
@@ -213,7 +235,7 @@ class Sender:
 
 
 class Receiver:
-    """In the caller. The ranks' states and results are unpacked inside `receiving`, and then handed to `finish`.
+    """Applies the changes in the caller. Unpack the states and results inside `receiving`, and then call `finish`.
 
     Args:
         starting: The digests of the weights that the ranks started from, if those are not the inventory's.
@@ -235,7 +257,10 @@ class Receiver:
             sharding.RECEIVING.reset(tokens[1])
 
     def finish(self, states: Sequence[FinalState], results: list[Any]) -> Withheld:
-        """The first state has the changes. The others are those of the ranks whose weights must agree with it."""
+        """Joins the shards and applies the changes, which are in the first state.
+
+        The other states come from the ranks whose weights must agree with those of the first.
+        """
         broken, withheld = self._wholes.fill(), Withheld(set(), [])
         if self._inventory is not None:
             paths = [key.path for key in broken if not key.in_result]
@@ -280,7 +305,7 @@ class Receiver:
         return Withheld(differing, [])
 
     def _compare(self, inventory: Inventory, states: Sequence[FinalState]) -> tuple[set[str], set[int]]:
-        """The paths of the models that differ by rank, and the ids of their parts."""
+        """Returns the paths of the models that differ by rank, and the ids of their parts."""
         first, *others = (state.digests or {} for state in states)
         if not weights.differing(others, first):
             return set(), set()
@@ -300,7 +325,7 @@ class Receiver:
 
 
 def is_needed(inventory: Inventory) -> bool:
-    """False for a default write-back that has no model to write to."""
+    """Returns False for a default write-back that has no model to write to. An explicit one gets a warning."""
     if inventory.stateful():
         return True
     if not inventory.outline.scope.is_default:

@@ -1,4 +1,8 @@
-"""Whether the ranks have trained one model, for which one rank's weights can stand, or a model each."""
+"""Tells whether the ranks have trained one model, or a model each.
+
+Rank 0's weights can stand for all ranks only in the first case. Comparing the weights themselves would send every
+rank's model to the caller, so each rank sends digests.
+"""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -13,12 +17,12 @@ from torchferry._writeback import placement
 from torchferry._writeback.inventory import Inventory
 from torchferry._writeback.links import STATEFUL, is_stateful
 
-#: For each parameter, a digest of its name and all its bytes, and the path of the outermost module that holds it.
+#: Maps a digest of each parameter's name and bytes to the path of the outermost module that holds it.
 Digests = dict[int, str]
 
 
 def _owners(walk: LinkWalk) -> dict[str, Any]:
-    """The outermost modules, and the parameters that are in none, by path."""
+    """Returns the outermost modules, and the parameters that are in no module, by path."""
     stateful = [obj for obj in walk if is_stateful(obj) and not issubclass(type(obj), STATEFUL[1:])]
     modules = [obj for obj in stateful if isinstance(obj, torch.nn.Module)]
     inner = {id(part) for module in modules for part in (*module.children(), *module.parameters(recurse=False))}
@@ -26,7 +30,10 @@ def _owners(walk: LinkWalk) -> dict[str, Any]:
 
 
 def digests(walk: LinkWalk) -> Digests:
-    """Buffers are left out, since each rank has normalized another last batch. So are shards, which always differ."""
+    """Returns the digests of the parameters that the walk meets.
+
+    Buffers are left out, since batch norm's differ with each rank's last batch. So are shards, which always differ.
+    """
     return {
         rng.derive(name, checksum(weight)): path
         for path, owner in _owners(walk).items()
@@ -36,12 +43,12 @@ def digests(walk: LinkWalk) -> Digests:
 
 
 def differing(others: Iterable[Digests], known: Collection[int]) -> set[str]:
-    """The paths of the models with a weight that is none of the `known` ones."""
+    """Returns the paths of the models that have a weight whose digest is not among the `known` ones."""
     return {path for each in others for digest, path in each.items() if digest not in known}
 
 
 def size_of(walk: LinkWalk) -> int:
-    """The bytes of the weights, buffers and optimizers' moments, with each sharded one counted whole."""
+    """Returns the bytes of the weights, buffers and optimizers' moments. A sharded tensor counts whole."""
     stateful = list(filter(is_stateful, walk))
     states = [state for obj in stateful if isinstance(obj, torch.optim.Optimizer) for state in obj.state.values()]
     moments = [value for state in states if isinstance(state, dict) for value in state.values()]
@@ -50,9 +57,9 @@ def size_of(walk: LinkWalk) -> int:
 
 
 def parts_of(paths: Collection[str], walk: LinkWalk, inventory: Inventory) -> set[int]:
-    """The ids of these models, of their optimizers and schedulers, and of all that those alone hold."""
+    """Returns the ids of these models, of their optimizers and schedulers, and of all that no other model holds."""
     owners, stateful = _owners(walk), inventory.stateful()
-    if not owners.keys() >= {*paths}:  # the ranks have rearranged them
+    if not owners.keys() >= {*paths}:  # the ranks have moved the models, so all objects are withheld
         return set(map(id, inventory.objects.values()))
     models = [owners.pop(path) for path in paths]
     weights = set(map(id, placement.tensors(models)))

@@ -1,5 +1,7 @@
-"""Compressed files and archives. They cross as their attributes, the file below them included, and without a second
-reading of their index. A decompressor cannot be copied, so a new one is run up to the same position.
+"""Compressed files and archives.
+
+They cross as their attributes, which include the file below them, so an archive's index is not read again. A
+decompressor cannot be copied, so a new one is run up to the same position.
 """
 
 from typing import Any
@@ -43,7 +45,7 @@ def reduce_compressed(file: Any, ctx: PackContext) -> Reduced:
 
 @adapter("_compression.DecompressReader", "compression._common._streams.DecompressReader", in_forks=None)
 def reduce_decompressor(reader: Any, ctx: PackContext) -> Reduced:
-    """The buffer above it seeks to the position."""
+    """Arrives at the start of the stream. The buffered reader above it then seeks to the right position."""
     return finished_by(reader, state_of(reader, stdlib_objects.DECOMPRESSOR), stdlib_objects.rewind)
 
 
@@ -87,7 +89,8 @@ def reduce_tar(archive: Any, ctx: PackContext) -> Reduced:
 @adapter("numpy.lib.npyio.NpzFile", "numpy.lib._npyio_impl.NpzFile", in_forks=None)
 def reduce_npz(archive: Any, ctx: PackContext) -> Reduced:
     _note_reader(ctx, archive, archive.zip, archive.fid)
-    bag = None if archive.f is None else type(archive.f)  # it takes each attribute's name for that of an array
+    # Pickle cannot copy `archive.f`, which looks up every attribute as an array.
+    bag = None if archive.f is None else type(archive.f)
     return finished_by(archive, state_of(archive, f=None), _finish_npz, bag)
 
 
@@ -98,7 +101,7 @@ def _finish_npz(archive: Any, bag: Any) -> None:
 
 @adapter("dbm.dumb._Database")
 def reduce_dumb_database(database: Any, ctx: PackContext) -> Reduced:
-    """A copy that could write would put its own, older index in place of the sender's when it is collected."""
+    """Refuses a database that can write, since a copy would save its own, older index when it is collected."""
     if stdlib_objects.is_writing_database(database):
         raise _being_written("a database")
     note(ctx, database, "reopened", "Each process reads the database by itself.")
@@ -107,7 +110,7 @@ def reduce_dumb_database(database: Any, ctx: PackContext) -> Reduced:
 
 @adapter("wave.Wave_write")
 def reduce_wave_writer(writer: Any, ctx: PackContext) -> Reduced:
-    """A copy would write its own length into the header when it is collected."""
+    """Refuses an open writer, since a copy would write its own length into the header when it is collected."""
     if stdlib_objects.file_of_sound(writer) is not None:
         raise _being_written("a sound file")
     return NotImplemented

@@ -12,7 +12,10 @@ argparse = LazyModule("argparse")
 
 @adapter("argparse.Action", "argparse._ActionsContainer", in_forks=None)
 def reduce_parser_part(part: Any, ctx: PackContext) -> Reduced:
-    """argparse knows its string `SUPPRESS` by identity. With a copy of it, `help` would turn up among the results."""
+    """Keeps `argparse.SUPPRESS` the same object, since argparse compares that string by identity.
+
+    With a copy of it, `help` would turn up among the parsed arguments.
+    """
     suppressed = [name for name, value in vars(part).items() if value is argparse.SUPPRESS]
     return filled(new_object, (type(part),), _fill, (vars(part), suppressed))
 

@@ -25,7 +25,10 @@ def foreign_address(what: str) -> Refusal:
 
 @adapter("_ctypes.PyCArrayType", "_ctypes.PyCPointerType", "_ctypes.PyCFuncPtrType", in_forks=None)
 def reduce_type(cls: Any, ctx: PackContext) -> Reduced:
-    """ctypes checks arguments against the one class that it has cached for `c_int * 3`, and a copy would not pass."""
+    """Asks ctypes in the receiver for a type such as `c_int * 3`.
+
+    ctypes checks arguments against the one class that it has cached, so a copy of the class would not pass.
+    """
     base = cls.__base__
     if base is ctypes.Array and cls is cls._type_ * cls._length_:
         return operator.mul, (cls._type_, cls._length_)
@@ -38,7 +41,7 @@ def reduce_type(cls: Any, ctx: PackContext) -> Reduced:
 
 @adapter("_ctypes.PyCStructType", "_ctypes.UnionType", "_ctypes.PyCSimpleType", in_forks=None)
 def reduce_declared_type(cls: Any, ctx: PackContext) -> Reduced:
-    """As any class, except that ctypes' metaclasses cannot be imported by name, and are found through a base."""
+    """Reduces the class like any other, but finds its metaclass through a base, since that cannot be imported."""
     ours, other = ("__ctype_le__", "__ctype_be__")[:: 1 if sys.byteorder == "little" else -1]
     if vars(cls).get(other) is cls and getattr(cls, ours) is not cls:  # by value, it would lose its byte order
         return getattr, (getattr(cls, ours), other)
@@ -110,7 +113,10 @@ class _DlInfo(ctypes.Structure):
 
 @known_layout()
 def code_at(address: int | None, kept: list[Any]) -> object:
-    """What a function pointer stands for: a Python callable, or the name of a function in a library."""
+    """Returns what a function pointer leads to: a Python callable, a function's name with its library, or None.
+
+    `kept` holds the objects that the pointer keeps alive, among which a callback or the library may be found.
+    """
     if not address:
         return None
     for thunk in kept:  # the machine code that ctypes writes for a callback

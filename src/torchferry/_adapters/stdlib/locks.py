@@ -103,7 +103,10 @@ def reduce_simple_queue(waiting: Any, ctx: PackContext) -> Reduced:
 
 
 def _peek(waiting: queue.SimpleQueue[object]) -> list[object]:
-    """The items, which its methods give only by taking them out. The collector sees them, followed by the type."""
+    """Returns the queue's items without taking them out, which none of its methods can do.
+
+    The garbage collector lists them, followed by the queue's type. Before Python 3.13 they are the end of one list.
+    """
     held, count = gc.get_referents(waiting)[:-1], queue.SimpleQueue.qsize(waiting)
     items: list[object] = held if sys.version_info >= (3, 13) else held[-1]
     return items[len(items) - count :]
@@ -116,7 +119,7 @@ def _fill_simple_queue(waiting: Any, items: list[object]) -> None:
 
 @adapter("asyncio.mixins._LoopBoundMixin")
 def reduce_asyncio_primitive(primitive: Any, ctx: PackContext) -> Reduced:
-    """asyncio's locks, events and queues bind to the loop that first waits on them, and will do so again."""
+    """Leaves out the loop of an asyncio lock, event or queue. The copy binds to the first loop that waits on it."""
     state, was_locked = stdlib_objects.without_loop(primitive)
     if was_locked:
         _note_lock(ctx, primitive, True, "Lock")

@@ -1,4 +1,8 @@
-"""`logging`. A named logger needs no adapter: it goes by name, and a worker forwards its records."""
+"""Loggers and handlers of `logging`.
+
+Copies of a handler would each truncate and rotate the same file. So a handler stays in the parent, and a worker gets
+one that forwards its records. A named logger goes by name, and `_workers.logs` forwards its records.
+"""
 
 import contextlib
 import copy
@@ -19,7 +23,7 @@ _RELAYS = "torchferry._workers.logs"
 
 @adapter("logging.Logger")
 def reduce_logger(logger: logging.Logger, ctx: PackContext) -> Reduced:
-    """One made by calling the class is not in the tree of loggers, so it takes its handlers along."""
+    """Leaves a named logger to pickle. One that was made by calling the class is copied, with its handlers."""
     if logger.manager.loggerDict.get(logger.name) is logger:
         return NotImplemented
     return with_state(logger, state_of(logger) | {stdlib_objects.LEVEL_CACHE: {}})
@@ -41,7 +45,10 @@ class ForwardingHandler(logging.Handler):
             self.handleError(record)
 
     def _relayed(self, record: logging.LogRecord) -> list[str]:
-        """The loggers whose handlers in the parent get this record anyway. The original may be one of them."""
+        """Returns the names of the loggers whose handlers in the parent get this record anyway, through a relay.
+
+        If the original handler is among those, it must not be given the record a second time.
+        """
         chain = []
         logger: Any = logging.root if record.name == "root" else logging.root.manager.loggerDict.get(record.name)
         while isinstance(logger, logging.Logger):
@@ -73,6 +80,7 @@ class ForwardingHandler(logging.Handler):
 
 
 def _sendable(record: logging.LogRecord) -> logging.LogRecord:
+    """Returns a copy of the record in which the message, the exception and whatever cannot cross are text."""
     record = copy.copy(record)
     if record.exc_info and not record.exc_text:
         record.exc_text = logging.Formatter().formatException(record.exc_info)
@@ -82,6 +90,7 @@ def _sendable(record: logging.LogRecord) -> logging.LogRecord:
 
 
 def _handle(handler: logging.Handler, record: logging.LogRecord, relayed: list[str]) -> None:
+    """Runs in the parent, and handles the record unless a relay brings it to this handler too."""
     if not any(handler in logging.getLogger(name).handlers for name in relayed):
         handler.handle(record)
 

@@ -28,7 +28,7 @@ class MapArguments:
 
 
 def _sources(ctx: PackContext) -> dict[int, MapArguments]:
-    """By the mapping's id. A dataset may hold a view for each of its samples."""
+    """Makes the cache of `source_of`, by the mapping's id. A dataset may hold a view of one for each sample."""
     return {}
 
 
@@ -78,7 +78,7 @@ def note_mapping(ctx: PackContext, obj: object, source: MapArguments) -> None:
 
 
 def _changes(mapping: mmap.mmap, source: MapArguments) -> Iterator[tuple[int, bytes]]:
-    """What has been written to a copy-on-write mapping, which its file knows nothing of."""
+    """Yields the offset and the bytes of each part of a copy-on-write mapping that differs from its file."""
     try:
         spans = list(_own_pages(raw_memory.address_of(mapping), len(mapping)))
     except OSError:  # the system does not tell, so all of it is compared
@@ -92,7 +92,11 @@ def _changes(mapping: mmap.mmap, source: MapArguments) -> Iterator[tuple[int, by
 
 
 def _own_pages(address: int, size: int) -> Iterator[tuple[int, int]]:
-    """Linux has 8 bytes for each page. The top three bits are: in memory, in swap, the file's own page."""
+    """Yields the ranges of a mapping that this process has written to, so that a large file need not be read.
+
+    `pagemap` has 8 bytes for each page. The top three bits say that it is in memory, that it is in swap, and that it is
+    the file's own page. A written page has one of the first two, and not the third.
+    """
     with open("/proc/self/pagemap", "rb") as pages:
         pages.seek(address // _PAGE * 8)
         top_bytes = pages.read(-(-size // _PAGE) * 8)[7 if sys.byteorder == "little" else 0 :: 8]

@@ -24,12 +24,15 @@ from torchferry._util.objects import module_of
 registry.defer("multiprocessing", "torchferry._dropins.channels")
 
 SHARED = "All processes use the same one."
-#: The attribute in which what has arrived refers to the original, so that it comes back as that.
+#: The attribute in which a copy refers to its original, so that sending the copy back gives the original.
 _ORIGINAL = "_ferry_ref"
 
 
 def require_start(ctx: PackContext) -> None:
-    """Elsewhere nothing would keep what is shared in being until the receiver has it."""
+    """Refuses the object at hand, except when a worker starts or returns its result.
+
+    On other routes, nothing would keep the shared resource alive until the receiver has opened it.
+    """
     if not ctx.route.carries_descriptors:
         raise Refusal(
             "needs-descriptor",
@@ -42,11 +45,12 @@ def require_start(ctx: PackContext) -> None:
 def reduce_semaphore(lock: Any, ctx: PackContext) -> Reduced:
     require_start(ctx)
     note(ctx, lock, "shared", SHARED)
-    ctx.keep(lock)  # its name goes when it does
+    ctx.keep(lock)  # its name is removed when it is collected
     if os.name == "nt":
         return NotImplemented
     ref, name = vars(lock).get(_ORIGINAL), multiprocessing_sync.name_of(lock)
-    if ctx.route is Route.RESULT and ref is None:  # its name is about to go, with the process that made it
+    # The rank is about to exit, which removes the name. So the caller gets a new lock in the same state.
+    if ctx.route is Route.RESULT and ref is None:
         return multiprocessing_sync.make_named, (type(lock), *multiprocessing_sync.arguments_of(lock))
     if name is None:
         _check_can_be_named(lock, ctx)
@@ -56,6 +60,7 @@ def reduce_semaphore(lock: Any, ctx: PackContext) -> Reduced:
 
 
 def _open_semaphore(cls: type, ref: RemoteRef, kind: int, maxvalue: int, name: str | int) -> object:
+    """Opens the semaphore by name. An integer `name` is the key of a name that was given after the packing."""
     if ref.is_here:
         return ref.value
     given = name if isinstance(name, str) else unpack_context.current().prelude[name]
@@ -92,7 +97,7 @@ def _check_can_be_named(lock: Any, ctx: PackContext) -> None:
 
 
 def _shared_by_fork(ctx: PackContext) -> dict[int, int]:
-    """The addresses of the semaphores that a parent or a descendant has too, each with the id of one such process."""
+    """Maps the address of each semaphore that a parent or a descendant also has to the id of one such process."""
     import psutil
 
     ours = _semaphore_mappings(os.getpid())
@@ -121,7 +126,7 @@ def reduce_value(value: Any, ctx: PackContext) -> Reduced:
 
 
 def reduce_shared_ctype(obj: Any, ctx: PackContext) -> Reduced | None:
-    """How a ctypes object crosses if it is a `RawValue` or a `RawArray`, else None."""
+    """Reduces a ctypes object if it is a `RawValue` or a `RawArray`, and returns None for any other."""
     if not multiprocessing_sync.is_on_shared_heap(obj):
         return None
     require_start(ctx)
@@ -131,7 +136,7 @@ def reduce_shared_ctype(obj: Any, ctx: PackContext) -> Reduced | None:
 
 @adapter("multiprocessing.heap.BufferWrapper")
 def reduce_block(block: Any, ctx: PackContext) -> Reduced:
-    """The heap hands the memory of one that is gone to the next `Value`. So it is kept, and comes back as itself."""
+    """Keeps the block alive in the sender, whose heap would otherwise hand its memory to the next `Value`."""
     require_start(ctx)
     ref = vars(block).get(_ORIGINAL) or ctx.leave(block)
     return _make_block, (type(block), ref, state_of(block, [_ORIGINAL]))
@@ -166,6 +171,7 @@ def reduce_shared_memory(memory: Any, ctx: PackContext) -> Reduced:
 
 
 def _check_outlives(manager: Any, ctx: PackContext) -> None:
+    """Refuses to return a manager, or its proxy, from the rank that has started it."""
     if ctx.route is Route.RESULT and multiprocessing_sync.started_its_server(manager):
         raise Refusal(
             "running-thread",
@@ -178,7 +184,7 @@ def _check_outlives(manager: Any, ctx: PackContext) -> None:
 def reduce_manager_proxy(proxy: Any, ctx: PackContext) -> Reduced:
     _check_outlives(multiprocessing_sync.manager_of(proxy), ctx)
     note(ctx, proxy, "shared", "Its calls go to the same manager from all processes.")
-    # The manager drops the object with its last proxy, which this may be until the receiver has made another.
+    # The manager drops the object with its last proxy. This one may be the last, until the receiver has made its own.
     ctx.keep(proxy)
     if ctx.route is Route.RESULT and (release := multiprocessing_sync.release_of(proxy)):
         ctx.on_commit(release.cancel)

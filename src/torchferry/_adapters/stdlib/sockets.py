@@ -39,7 +39,7 @@ def reduce_socket(sock: socket.socket, ctx: PackContext) -> Reduced:
 
 
 def _is_unused(sock: socket.socket) -> bool:
-    """Whether it is neither connected nor bound."""
+    """Whether the socket is neither connected nor bound."""
     try:
         sock.getpeername()
     except OSError:

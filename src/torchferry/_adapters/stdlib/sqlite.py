@@ -28,7 +28,7 @@ _PER_PROCESS = "have each process connect for itself: `torchferry.per_process(co
 
 
 def _rows(connection: Any, sql: str) -> list[tuple[Any, ...]]:
-    """Plain rows, whatever the connection's factories."""
+    """Runs `sql`, and returns plain tuples, whatever row and text factories the connection has."""
     text_factory, connection.text_factory = connection.text_factory, str
     try:
         with contextlib.closing(sqlite3.Cursor(connection)) as cursor:
@@ -88,12 +88,12 @@ def reduce_connection(connection: Any, ctx: PackContext) -> Reduced:
 
 
 def _registered(table: dict[Any, Any]) -> dict[Any, Any]:
-    """The converters or adapters that the program has added, or has put in place of sqlite3's own."""
+    """Returns the converters or adapters that the program has added, or has put in place of sqlite3's own."""
     return {key: function for key, function in table.items() if package_of(function) != "sqlite3"}
 
 
 def changes_in_memory(connection: Any) -> int:
-    """How many rows have been written through a connection whose database ends with this process."""
+    """Returns how many rows a connection has written to a database in memory, or 0 if it has a file."""
     with contextlib.suppress(sqlite3.Error):  # it is closed
         return 0 if _rows(connection, "pragma database_list")[0][2] else connection.total_changes
     return 0
@@ -104,6 +104,7 @@ def _quoted(name: str) -> str:
 
 
 def _database(connection: Any, name: str, path: str) -> _SqliteDatabase | None:
+    """Returns how to open one of the connection's databases again, or None for an empty temporary one."""
     if path:
         file_ref = held_files.by_name(path)
         return _SqliteDatabase(name, file_ref, _is_read_only(connection, name, file_ref.path))
@@ -119,7 +120,10 @@ def _database(connection: Any, name: str, path: str) -> _SqliteDatabase | None:
 
 
 def _is_read_only(connection: Any, name: str, path: str) -> bool:
-    """sqlite3 does not show how a file was opened, but the descriptors do, unless there are some of each kind."""
+    """Whether the database was opened for reading only, which sqlite3 does not show.
+
+    The modes of the open descriptors tell, if they all agree. Otherwise this tries a write, and rolls it back.
+    """
     held = [fd for fd, target in held_files.descriptors().items() if target == path]
     kinds = {not os.lstat(f"/proc/self/fd/{fd}").st_mode & stat.S_IWUSR for fd in held}
     if len(kinds) == 1:
@@ -136,7 +140,7 @@ def _is_read_only(connection: Any, name: str, path: str) -> bool:
 
 
 def _has_written(connection: Any, name: str) -> bool:
-    """Whether its transaction holds changes, which is when SQLite will not back it up."""
+    """Whether the connection's transaction holds changes. SQLite then answers a backup with "busy"."""
 
     def stop(status: int, remaining: int, total: int) -> None:
         raise StopIteration(status)
@@ -150,6 +154,7 @@ def _has_written(connection: Any, name: str) -> bool:
 
 
 def _callbacks(connection: Any) -> set[str]:
+    """Returns the names of the connection's collations, and of its functions that are not built in."""
     functions = {row[0] for row in _rows(connection, "pragma function_list") if not row[1]}
     return functions | {row[1] for row in _rows(connection, "pragma collation_list")}
 
@@ -225,10 +230,11 @@ def reduce_row(row: Any, ctx: PackContext) -> Reduced:
 
 
 def _descriptions(ctx: PackContext) -> dict[tuple[str, ...], Call]:
-    """One description for all the rows that have the same columns."""
+    """Makes the cache through which all rows that have the same columns share one cursor."""
     return {}
 
 
 def _describing(names: tuple[str, ...]) -> Any:
+    """Returns a cursor that has these columns. A `Row` can take its names only from a cursor."""
     with contextlib.closing(sqlite3.connect(":memory:")) as connection:
         return connection.execute("select " + ", ".join(f"null as {_quoted(name)}" for name in names))

@@ -50,7 +50,11 @@ def _make_text(cls: type, buffer: Any, options: tuple[Any, ...], cookie: int | N
 
 
 def _step_back(file: Any, unread: int, newline: str | None) -> None:
-    """Moves to `unread` characters before the position of the bytes. Text has no way back, so it is read again."""
+    """Moves the file to `unread` characters before the position of its buffer.
+
+    The sender had decoded that many ahead. Characters cannot be counted backwards in every encoding, so this decodes
+    the file from its start to count them, and then reads up to the right one.
+    """
     buffer, end = file.buffer, file.buffer.tell()
     decoder: Any = codecs.getincrementaldecoder(file.encoding)(file.errors or "strict")
     if not newline:
@@ -66,7 +70,7 @@ def _step_back(file: Any, unread: int, newline: str | None) -> None:
     "codecs.StreamReaderWriter", "codecs.StreamReader", "codecs.StreamWriter", "codecs.StreamRecoder", in_forks=None
 )
 def reduce_codec_stream(stream: object, ctx: PackContext) -> Reduced:
-    """What `codecs.open` returns. It refuses only because its file would, and keeps all its state in attributes."""
+    """Copies what `codecs.open` returns. It refuses to be pickled only because its file would."""
     return with_state(stream, state_of(stream))
 
 

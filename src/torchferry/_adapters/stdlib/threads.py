@@ -30,7 +30,7 @@ def reduce_thread(thread: threading.Thread, ctx: PackContext) -> Reduced:
 
 def _make_thread(cls: type, finished: bool) -> object:
     thread, like = uninitialized(cls), threading.Thread(target=do_nothing)
-    if finished:  # the one way to that state that is the same in each version of Python
+    if finished:  # really running a thread is the one way to finish it that works in every version of Python
         like.start()
         like.join()
     vars(thread).update(vars(like))
@@ -64,7 +64,10 @@ def _crosses_on_trial(values: dict[str, object], ctx: PackContext) -> bool:
 
 
 def _constructor_arguments(local: Any) -> tuple[tuple[object, ...], dict[str, object]]:
-    """What it calls `__init__` with in each new thread. The collector sees them after its type and its slots."""
+    """Returns the arguments with which a thread-local calls `__init__` in each new thread.
+
+    No attribute shows them. The garbage collector lists them after the object's type and its slots.
+    """
     held = gc.get_referents(local)
     at = max(number for number, value in enumerate(held) if type(value) is tuple)
     has_keywords = type(held[at + 1]) is dict and all(type(key) is str for key in held[at + 1])

@@ -36,11 +36,12 @@ def _make_struct(cls: Any, format: str) -> object:
 @adapter("re.Match", in_forks=None)
 def reduce_match(match: re.Match[Any], ctx: PackContext) -> Reduced:
     found = match.re, match.string, match.pos, match.endpos, match.regs
-    _match_again(*found)  # in a string that has been changed since, it is not there
+    _match_again(*found)  # raises here, in the sender, if a mutable string has changed since
     return _match_again, found
 
 
 def _match_again(pattern: re.Pattern[Any], *found: Any) -> re.Match[Any]:
+    """Searches again for the match with the same spans, since a `Match` cannot be constructed."""
     *where, spans = found
     for match in itertools.chain([pattern.fullmatch(*where)], pattern.finditer(*where)):
         if match is not None and match.regs == spans:
@@ -50,7 +51,7 @@ def _match_again(pattern: re.Pattern[Any], *found: Any) -> re.Match[Any]:
 
 @adapter("json.decoder.JSONDecoder", in_forks=None)
 def reduce_json_decoder(decoder: Any, ctx: PackContext) -> Reduced:
-    """Its scanner is compiled from its other attributes."""
+    """Leaves out the decoder's native scanner, and compiles a new one from its other attributes."""
     if type(vars(decoder).get("scan_once")) is not vars(json.scanner)["c_make_scanner"]:
         return NotImplemented
     return finished_by(decoder, state_of(decoder, ["scan_once"]), _add_scanner)
@@ -78,7 +79,7 @@ def _make_sort_key(compare: Any, *wrapped: object) -> object:
 
 @adapter("itertools.count", in_forks=None)
 def reduce_count(counter: Any, ctx: PackContext) -> Reduced:
-    """Python 3.14 no longer pickles it, and 3.12 warns of that. Its `repr` is the call that makes it."""
+    """Reads a counter's state from its `repr`. Python 3.14 no longer pickles it, and 3.12 warns of that."""
     try:
         arguments = ast.literal_eval(f"[{itertools.count.__repr__(counter).partition('(')[2][:-1]}]")
     except ValueError:  # it counts in fractions or decimals
@@ -93,7 +94,7 @@ def reduce_system_random(generator: Any, ctx: PackContext) -> Reduced:
 
 @adapter("os._Environ", "sys.version_info", "sys.flags", "sys.float_info", in_forks=None)
 def reduce_process_value(value: object, ctx: PackContext) -> Reduced:
-    """A copy of `os.environ` would set variables, but not see those that others set."""
+    """Arrives as the receiver's own object. A copy of `os.environ` would not see what other code sets."""
     module = module_of(type(value))
     name = next((name for name, held in vars(sys.modules[module]).items() if held is value), None)
     return NotImplemented if name is None else (names.load, (module, name))
@@ -101,7 +102,7 @@ def reduce_process_value(value: object, ctx: PackContext) -> Reduced:
 
 @adapter("posix.DirEntry", "nt.DirEntry", in_forks=None)
 def reduce_directory_entry(entry: Any, ctx: PackContext) -> Reduced:
-    """Only `os.scandir` makes them, so the receiver lists each folder once."""
+    """Finds the entry again in the receiver, which lists each folder once. Only `os.scandir` can make one."""
     folder = entry.path[: -len(entry.name)]
     if not folder or not os.path.lexists(entry.path):
         raise Refusal("file-changed", "Its path no longer leads to a file.", "send the path in place of the entry")
@@ -120,7 +121,7 @@ def _find_entry(folder: object, name: object) -> object:
 
 @adapter("_contextvars.ContextVar", in_forks=None)
 def reduce_context_variable(variable: contextvars.ContextVar[Any], ctx: PackContext) -> Reduced:
-    """One that a module holds must arrive as that module's, or the module's code would not see what is set in it."""
+    """Sends a variable by name if a module holds it, or that module's code would not see what is set in it."""
     known = ctx.state(names.Names)
     places = ctx.state(_module_variables).get(id(variable), [])
     place = next((place for place in places if known.by_name(variable, *place) is not None), None)
@@ -137,6 +138,7 @@ def reduce_context_variable(variable: contextvars.ContextVar[Any], ctx: PackCont
 
 
 def _module_variables(ctx: PackContext) -> dict[int, list[tuple[str, str]]]:
+    """Maps the id of each context variable among the modules' globals to the modules and names that it has."""
     found: dict[int, list[tuple[str, str]]] = {}
     for module_name, module in sys.modules.copy().items():
         if ownership.source_file(module) is not None:

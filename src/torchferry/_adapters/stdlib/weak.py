@@ -27,7 +27,7 @@ from torchferry._util.objects import module_of
 
 
 class _KeepAlive:
-    """Poses as a callback, which is the one thing that a weak reference holds strongly."""
+    """Holds targets strongly. It poses as a callback, which is the one thing that a weak reference holds strongly."""
 
     __slots__ = ("targets",)
 
@@ -76,7 +76,7 @@ def _make_reference(cls: Any, target: object) -> object:
 
 @adapter("torch.utils.weak.WeakIdRef", in_forks=None)
 def reduce_identity_reference(reference: Any, ctx: PackContext) -> Reduced:
-    """It remembers the address of its target, so its constructor must run."""
+    """Runs the reference's constructor again, since it stores the address of its target."""
     return _make_identity_reference, (type(reference), weakref.ref.__call__(reference))
 
 
@@ -85,6 +85,8 @@ def _make_identity_reference(cls: Any, target: object) -> object:
 
 
 class _Unwrap:
+    """Gets at the target of a weak proxy, which hands its target to the other operand of `+`."""
+
     def __add__(self, target: object) -> object:
         return target
 
@@ -137,7 +139,7 @@ def _fill_container(container: Any, contents: tuple[Any, State, list[Any]]) -> N
 
 @adapter("weakref.finalize", in_forks=None)
 def reduce_finalizer(finalizer: Any, ctx: PackContext) -> Reduced:
-    """One that is not in the registry is dead. Alive, it would delete the sender's files when the worker ends."""
+    """Arrives as a dead finalizer. A live one would delete the sender's files when the worker ends."""
     if finalizer.alive:
         ctx.note(finalizer, "left-behind", "The clean-up runs once, in the process that set it up.")
     return uninitialized, (type(finalizer),)
