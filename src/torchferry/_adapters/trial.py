@@ -1,16 +1,23 @@
-"""TrialPack packs, for an adapter whose answer depends on whether something else can cross."""
+"""Packs a value on trial, for an adapter whose answer depends on whether something else can cross."""
+
+from collections.abc import Mapping
 
 from torchferry._pickling.pack_context import PackContext, Reduced, Route
 from torchferry._state.sender import attempt
 from torchferry._util.objects import SCALARS
 
 
-def crosses(value: object, route: Route) -> bool:
-    return type(value) in SCALARS or attempt(route, is_only_a_question=True).crosses(value)
+def crosses(value: object, route: Route, substitutes: Mapping[int, Reduced] = {}) -> bool:
+    """Whether `value` can be packed for `route`. `substitutes` says what to pack in place of some objects, by id."""
+    if type(value) in SCALARS:
+        return True
+    plan = attempt(route, is_only_a_question=True)
+    plan.substitutes = dict(substitutes)
+    return plan.crosses(value)
 
 
 class TrialPack:
-    """Tries the parts of `owner`, which is being reduced and so must not be entered again."""
+    """Tries whether parts of `owner` can cross. The owner is being reduced, so a trial must not enter it again."""
 
     def __init__(self, owner: object, ctx: PackContext) -> None:
         self._owner, self._ctx = owner, ctx
@@ -18,11 +25,8 @@ class TrialPack:
         self.led_back = False
 
     def crosses(self, value: object) -> bool:
-        if type(value) in SCALARS:
-            return True
-        plan = attempt(self._ctx.route, is_only_a_question=True)
-        plan.substitutes = {**self._ctx.substitutes, id(self._owner): (tuple, ((self,),))}
-        return plan.crosses(value)
+        # The owner is packed as a tuple that holds this object, whose `__reduce__` then records the visit.
+        return crosses(value, self._ctx.route, {**self._ctx.substitutes, id(self._owner): (tuple, ((self,),))})
 
     def __reduce__(self) -> Reduced:
         self.led_back = True

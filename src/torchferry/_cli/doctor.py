@@ -97,10 +97,12 @@ def devices(gpus: int) -> tuple[str, str]:
         backend = accelerator.backend(accelerator.current(), is_shared=False)
         is_slow = gpus > 1 and not accelerator.has_native_backend(backend)
         listed = ", ".join(map(accelerator.name, range(gpus)))
-        return f"{gpus}: {listed} ({runtime})", "This torch has no backend for them, so ranks use gloo." * is_slow
+        return f"{gpus}: {listed} ({runtime})", "This torch has no backend for them, so ranks use gloo." if is_slow else
+        ""
     if accelerator.kind() is None:
         has_driver = shutil.which("nvidia-smi") is not None
-        return "none: this torch is built for the CPU", "There is an NVIDIA driver. Install a CUDA build." * has_driver
+        return "none: this torch is built for the CPU", "There is an NVIDIA driver. Install a CUDA build." if has_driver
+        else ""
     for variable, visible in accelerator.visibility(os.environ).items():
         return "none", f"{variable} is {visible!r}. Unset it, or name GPUs that exist."
     return "none", "If the machine has one, check the driver with nvidia-smi. In Docker, pass --gpus all."
@@ -109,10 +111,10 @@ def devices(gpus: int) -> tuple[str, str]:
 def cores(ranks: int) -> tuple[str, str]:
     usable, chosen = threads.usable_cores(), os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     each = int(chosen) if chosen.isdigit() else threads.threads_for(ranks)
-    value = f"{usable} usable of {os.cpu_count()}; {each} thread{'s' * (each != 1)} for each of {ranks} ranks"
+    value = f"{usable} usable of {os.cpu_count()}; {each} thread{'' if each == 1 else 's'} for each of {ranks} ranks"
     if chosen and each > threads.threads_for(ranks):
         return value, f"OMP_NUM_THREADS={each} has the ranks compete for cores. Unset it, and they are divided."
-    return value, "There are fewer cores than ranks, so ranks will take turns." * (usable < ranks)
+    return value, "There are fewer cores than ranks, so ranks will take turns." if usable < ranks else ""
 
 
 def descriptors() -> tuple[str, str]:
@@ -128,7 +130,7 @@ def descriptors() -> tuple[str, str]:
         f"Raise it with `ulimit -n {most}`." if most > soft else "Raise the hard limit, in Docker with --ulimit nofile."
     )
     advice = f"Each tensor that a loader's worker sends takes one while it lives. {how}"
-    return f"at most {soft:,} open", advice * (soft < _ENOUGH_DESCRIPTORS)
+    return f"at most {soft:,} open", advice if soft < _ENOUGH_DESCRIPTORS else ""
 
 
 def shared_memory(folder: str = "/dev/shm") -> tuple[str, str]:
@@ -138,7 +140,7 @@ def shared_memory(folder: str = "/dev/shm") -> tuple[str, str]:
     usage = shutil.disk_usage(folder)
     advice = "The batches of a loader's workers need it, and so may NCCL. In Docker, pass --shm-size=8g."
     value = f"{in_units(usage.free)} free of {in_units(usage.total)} in {folder}; {memory}"
-    return value, advice * (usage.free < _ENOUGH_SHARED_MEMORY)
+    return value, advice if usage.free < _ENOUGH_SHARED_MEMORY else ""
 
 
 def start_path() -> tuple[str, str]:
@@ -147,7 +149,7 @@ def start_path() -> tuple[str, str]:
             return "default: ranks are forks of the caller, or of a template once the caller has used a GPU", ""
         return "template: workers are forked from a process that has imported torch", ""
     chosen = sys.platform == "linux" and os.environ.get("TORCHFERRY_START") == "fresh"
-    return "fresh: each worker is a new interpreter", "Unset TORCHFERRY_START for faster starts." * chosen
+    return "fresh: each worker is a new interpreter", "Unset TORCHFERRY_START for faster starts." if chosen else ""
 
 
 def _device_of_two_ranks(gpus: int) -> str | None:
@@ -182,7 +184,7 @@ def training(gpus: int) -> tuple[str, str]:
     backend, *_ = launch(_step, model.to(home), None, device=home.type, write_back=True, timeout=_SECONDS)
     if model.weight.device != home or not torch.allclose(model.weight.cpu(), expected.weight, atol=1e-3):
         raise RuntimeError(f"the weights came back as {model.weight!r}, and the CPU gives {expected.weight!r}")
-    ranks, seconds = f"{gpus} rank{'s' * (gpus > 1)}", time.perf_counter() - began
+    ranks, seconds = f"{gpus} rank{'s' if gpus > 1 else ''}", time.perf_counter() - began
     return f"right, on {ranks} over {backend} and back to {home}, in {seconds:.1f} s", ""
 
 

@@ -37,6 +37,7 @@ class WriteBackWarning(FerryWarning):
 
 
 def warn(message: str, category: type[FerryWarning] = FerryWarning) -> None:
+    """Gives a warning at the nearest line of the stack that is not torchferry's, with any credentials hidden."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(("torchferry.", "contextlib")):
         frame, level = frame.f_back, level + 1
@@ -44,10 +45,13 @@ def warn(message: str, category: type[FerryWarning] = FerryWarning) -> None:
 
 
 def listed(lines: Sequence[str]) -> str:
-    """The first few, each indented on a line of its own."""
-    shown = [*lines[:_LISTED], *([f"and {len(lines) - _LISTED} more"] if lines[_LISTED:] else [])]
+    """Returns the first few of `lines` for the end of a message, each indented on a line of its own."""
+    shown = list(lines[:_LISTED])
+    if len(lines) > _LISTED:
+        shown.append(f"and {len(lines) - _LISTED} more")
     return "".join(f"\n  {credentials.hidden(line)}" for line in shown)
 
 
 def named_ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(map(str, ranks))}"

@@ -26,10 +26,13 @@ def _note_lock(ctx: PackContext, lock: object, held: bool, shared: str) -> None:
         _note_copy(ctx, lock, "Each process gets a lock of its own.", shared)
 
 
+def _standard_base(lock: object) -> Any:
+    return next(base for base in type(lock).__mro__ if base.__module__ in ("_thread", "threading"))
+
+
 def _is_held(lock: Any) -> bool:
-    """An `RLock` has no `locked` before Python 3.14."""
-    base: Any = next(base for base in type(lock).__mro__ if base.__module__ in ("_thread", "threading"))
-    return bool(base.__repr__(lock).startswith("<locked"))
+    """Reads the lock's `repr`, since an `RLock` has no `locked` method before Python 3.14."""
+    return bool(_standard_base(lock).__repr__(lock).startswith("<locked"))
 
 
 @adapter("_thread.lock", in_forks=_is_held)
@@ -44,9 +47,8 @@ def _make_lock() -> object:
 
 @adapter("_thread.RLock", "threading._RLock", in_forks=_is_held)
 def reduce_reentrant_lock(lock: Any, ctx: PackContext) -> Reduced:
-    base: Any = next(base for base in type(lock).__mro__ if base.__module__ in ("_thread", "threading"))
     _note_lock(ctx, lock, _is_held(lock), "RLock")
-    return with_state(lock, state_of(lock, stdlib_objects.RLOCK_INTERNALS), initialized, base)
+    return with_state(lock, state_of(lock, stdlib_objects.RLOCK_INTERNALS), initialized, _standard_base(lock))
 
 
 @adapter("threading.Condition", in_forks=None)
@@ -101,7 +103,10 @@ def reduce_simple_queue(waiting: Any, ctx: PackContext) -> Reduced:
 
 
 def _peek(waiting: queue.SimpleQueue[object]) -> list[object]:
-    """The items, which its methods give only by taking them out. The collector sees them, followed by the type."""
+    """Returns the queue's items without taking them out, which none of its methods can do.
+
+    The garbage collector lists them, followed by the queue's type. Before Python 3.13 they are the end of one list.
+    """
     held, count = gc.get_referents(waiting)[:-1], queue.SimpleQueue.qsize(waiting)
     items: list[object] = held if sys.version_info >= (3, 13) else held[-1]
     return items[len(items) - count :]
@@ -114,7 +119,7 @@ def _fill_simple_queue(waiting: Any, items: list[object]) -> None:
 
 @adapter("asyncio.mixins._LoopBoundMixin")
 def reduce_asyncio_primitive(primitive: Any, ctx: PackContext) -> Reduced:
-    """asyncio's locks, events and queues bind to the loop that first waits on them, and will do so again."""
+    """Leaves out the loop of an asyncio lock, event or queue. The copy binds to the first loop that waits on it."""
     state, was_locked = stdlib_objects.without_loop(primitive)
     if was_locked:
         _note_lock(ctx, primitive, True, "Lock")

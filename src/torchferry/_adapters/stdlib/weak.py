@@ -4,7 +4,6 @@ The target crosses with the reference. In the sender it may be alive only thanks
 arrival the reference holds it through a `_KeepAlive`, which lets go if the payload turns out to hold the target too.
 """
 
-import gc
 import types
 import weakref
 from typing import Any
@@ -20,15 +19,15 @@ from torchferry._adapters._parts import (
     with_state,
 )
 from torchferry._compat import stdlib_objects
+from torchferry._graph import search
 from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, filled
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import module_of
-from torchferry._util.walk import Walk
 
 
 class _KeepAlive:
-    """Poses as a callback, which is the one thing that a weak reference holds strongly."""
+    """Holds targets strongly. It poses as a callback, which is the one thing that a weak reference holds strongly."""
 
     __slots__ = ("targets",)
 
@@ -46,15 +45,10 @@ class _KeepAlive:
 
 def _let_go(holders: list[_KeepAlive], root: object) -> None:
     """Leaves in the holders only the targets that `root` does not lead to."""
-    sought = {id(target) for holder in holders for target in holder.targets}
-    # Code leads to all that the process has imported. A target that only code holds is kept alive.
-    ends = (_KeepAlive, type, types.ModuleType, types.FunctionType)
-    for obj in Walk({"root": root}, lambda obj: () if issubclass(type(obj), ends) else gc.get_referents(obj)):
-        sought.discard(id(obj))
-        if not sought:
-            break
+    # The search does not enter code or modules, so a target that only those hold stays alive.
+    held = search.Search(lambda cls: search.nothing if cls is _KeepAlive else None).add([root]).objects
     for holder in holders:
-        holder.targets = tuple(target for target in holder.targets if id(target) in sought)
+        holder.targets = tuple(target for target in holder.targets if id(target) not in held)
     holders.clear()
 
 
@@ -82,7 +76,7 @@ def _make_reference(cls: Any, target: object) -> object:
 
 @adapter("torch.utils.weak.WeakIdRef", in_forks=None)
 def reduce_identity_reference(reference: Any, ctx: PackContext) -> Reduced:
-    """It remembers the address of its target, so its constructor must run."""
+    """Runs the reference's constructor again, since it stores the address of its target."""
     return _make_identity_reference, (type(reference), weakref.ref.__call__(reference))
 
 
@@ -91,6 +85,8 @@ def _make_identity_reference(cls: Any, target: object) -> object:
 
 
 class _Unwrap:
+    """Gets at the target of a weak proxy, which hands its target to the other operand of `+`."""
+
     def __add__(self, target: object) -> object:
         return target
 
@@ -135,14 +131,15 @@ def _fill_container(container: Any, contents: tuple[Any, State, list[Any]]) -> N
         vars(container)[_KEPT] = _KeepAlive(*items)
         base.update(container, items)
     else:
-        vars(container)[_KEPT] = _KeepAlive(*(pair[base is weakref.WeakValueDictionary] for pair in items))
+        targets = (value if base is weakref.WeakValueDictionary else key for key, value in items)
+        vars(container)[_KEPT] = _KeepAlive(*targets)
         for key, value in items:
             base.__setitem__(container, key, value)
 
 
 @adapter("weakref.finalize", in_forks=None)
 def reduce_finalizer(finalizer: Any, ctx: PackContext) -> Reduced:
-    """One that is not in the registry is dead. Alive, it would delete the sender's files when the worker ends."""
+    """Arrives as a dead finalizer. A live one would delete the sender's files when the worker ends."""
     if finalizer.alive:
         ctx.note(finalizer, "left-behind", "The clean-up runs once, in the process that set it up.")
     return uninitialized, (type(finalizer),)
