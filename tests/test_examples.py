@@ -13,7 +13,7 @@ EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 TEXT = "Café “Zur Fähre” opens at six.\n" * 40
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("command", [["finetune_gpt2.py", "--steps=4"], ["translate_t5.py"]], ids=["gpt2", "t5"])
 def test_the_loss_falls_in_the_parent(command):
@@ -24,7 +24,7 @@ def test_the_loss_falls_in_the_parent(command):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_the_demo_gets_the_same_losses_both_ways():
     command = [sys.executable, "side_by_side.py", "--steps=2", "--batch-size=4"]
     done = subprocess.run(command, cwd=EXAMPLES, capture_output=True, text=True, timeout=590)

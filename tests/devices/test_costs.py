@@ -16,7 +16,7 @@ from torchferry._parallel import copies
 
 #: So that these small models have several buckets.
 BUCKET_BYTES = 1 << 17
-on_two_and_four = pytest.mark.parametrize("nprocs", [2, pytest.param(4, marks=pytest.mark.lengthy)])
+on_two_and_four = pytest.mark.parametrize("nprocs", [2, pytest.param(4, marks=pytest.mark.slow)])
 
 
 def resnet(rows):

@@ -57,7 +57,7 @@ def test_a_replica_has_its_own_device_and_draws_what_one_device_does():
         torchferry.parallel(nn.Linear(1, 1), nprocs=2, device=where())(torch.ones(2, 1))
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 @on_device
 def test_random_programs_observe_what_they_do_on_one_device():
     keeps_the_replica = torchferry.parallel(nn.Linear(1, 1).to(device()), nprocs=2, device=where())

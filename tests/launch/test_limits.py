@@ -68,7 +68,7 @@ def test_what_a_drop_in_shares_is_outside_dev_shm():
     assert "/memfd:torchferry" in mapped_from(shared)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_payload_over_4_gib():
     tensor = torch.empty((1 << 32) + 8, dtype=torch.uint8)
     tensor[-1] = 7

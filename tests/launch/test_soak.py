@@ -16,7 +16,7 @@ import torchferry
 from tests.launch import faults
 from tests.support import cross
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
 
 def step(model, number):

@@ -172,7 +172,7 @@ USES_EXTENSION = """
 
 @pytest.mark.needs("c++")
 @pytest.mark.skipif(sys.platform != "linux", reason="links as on Linux")
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_a_native_extension_reads_the_whole_tensor_whenever_it_is_imported(tmp_path):
     (tmp_path / "kernel.cpp").write_text(EXTENSION)
     includes = [*torch.utils.cpp_extension.include_paths(), sysconfig.get_path("include")]

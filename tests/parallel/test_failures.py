@@ -127,7 +127,7 @@ class Trial:
         self.check(self.gradients(self.model))
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [30, pytest.param(300, marks=pytest.mark.soak)])
 def test_no_wrong_step_follows_a_kill_at_a_random_moment(count):
     draw, trial = random.Random(0), Trial(4)
     for _ in range(count):
@@ -160,7 +160,7 @@ def interrupt_at(event):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_no_wrong_step_follows_600_interrupts_and_no_value_is_lost():
     draw, trial = random.Random(0), Trial(3)
     trial.step(), trial.step()

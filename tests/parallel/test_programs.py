@@ -7,7 +7,7 @@ from tests.parallel import programs
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(300), pytest.param(range(300, 5000), marks=pytest.mark.slow)], ids=["quick", "long"]
+    "seeds", [range(300), pytest.param(range(300, 5000), marks=pytest.mark.soak)], ids=["quick", "long"]
 )
 @pytest.mark.timeout(900)
 def test_random_programs_observe_what_they_do_on_one_device(seeds):

@@ -15,7 +15,7 @@ import torchferry
 from tests.parallel import support, test_layers
 from torchferry._parallel import operation, plans, replicas
 
-pytestmark = pytest.mark.lengthy
+pytestmark = pytest.mark.slow
 aten = torch.ops.aten
 #: Only a GPU has kernels for these. `tests/devices/test_gpu_kernels.py` runs their rules.
 NEED_A_GPU = {

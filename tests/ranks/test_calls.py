@@ -213,7 +213,7 @@ def test_ranks_end_with_their_caller(tmp_path, ending):
     assert ending != "pass" or (tmp_path / "1.log").read_text() == "whole"
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100, pytest.param(10_000, marks=pytest.mark.soak)])
 def test_memory_and_descriptors_are_flat(ranks, count):
     def usage():
         ranks.run(int)  # by now they have freed what was dropped

@@ -7,10 +7,10 @@ import pytest
 
 FIRST_LINES = [
     "from transformers import TrainingArguments",
-    pytest.param("from trl import SFTConfig, SFTTrainer", marks=pytest.mark.lengthy),
-    pytest.param("import peft, torchferry.huggingface", marks=pytest.mark.lengthy),
-    pytest.param("from accelerate import notebook_launcher", marks=pytest.mark.lengthy),
-    pytest.param("from pytorch_lightning.strategies import DDPStrategy; import lightning", marks=pytest.mark.lengthy),
+    pytest.param("from trl import SFTConfig, SFTTrainer", marks=pytest.mark.slow),
+    pytest.param("import peft, torchferry.huggingface", marks=pytest.mark.slow),
+    pytest.param("from accelerate import notebook_launcher", marks=pytest.mark.slow),
+    pytest.param("from pytorch_lightning.strategies import DDPStrategy; import lightning", marks=pytest.mark.slow),
 ]
 
 

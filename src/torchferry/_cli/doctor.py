@@ -97,12 +97,12 @@ def devices(gpus: int) -> tuple[str, str]:
         backend = accelerator.backend(accelerator.current(), is_shared=False)
         is_slow = gpus > 1 and not accelerator.has_native_backend(backend)
         listed = ", ".join(map(accelerator.name, range(gpus)))
-        return f"{gpus}: {listed} ({runtime})", "This torch has no backend for them, so ranks use gloo." if is_slow else
-        ""
+        advice = "This torch has no backend for them, so ranks use gloo." if is_slow else ""
+        return f"{gpus}: {listed} ({runtime})", advice
     if accelerator.kind() is None:
         has_driver = shutil.which("nvidia-smi") is not None
-        return "none: this torch is built for the CPU", "There is an NVIDIA driver. Install a CUDA build." if has_driver
-        else ""
+        advice = "There is an NVIDIA driver. Install a CUDA build." if has_driver else ""
+        return "none: this torch is built for the CPU", advice
     for variable, visible in accelerator.visibility(os.environ).items():
         return "none", f"{variable} is {visible!r}. Unset it, or name GPUs that exist."
     return "none", "If the machine has one, check the driver with nvidia-smi. In Docker, pass --gpus all."
