@@ -256,6 +256,56 @@ def test_timeout_shows_where_each_rank_is():
         )
 
 
+class SlowOptimizer(torch.optim.Optimizer):
+    """Adds 1 to each weight, and calls `midway` between the first weight and the second."""
+
+    def __init__(self, parameters, midway=int):
+        super().__init__(parameters, {})
+        self.midway = midway
+
+    @torch.no_grad()
+    def step(self):
+        for index, parameter in enumerate(self.param_groups[0]["params"]):
+            if index == 1:
+                self.midway()
+            parameter.add_(1)
+
+
+@pytest.mark.parametrize("cause", ["failure", "failure between two optimizers", "ctrl-c"])
+def test_a_rank_is_stopped_at_a_whole_step(cause):
+    def midway():
+        dist.barrier()
+        if cause == "ctrl-c":
+            os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(1.3)
+
+    def work(model):
+        if rank() == 1:
+            dist.barrier()
+            if cause == "ctrl-c":
+                time.sleep(600)
+            raise Trouble
+        if cause != "failure between two optimizers":
+            SlowOptimizer(model.parameters(), midway).step()
+            time.sleep(600)
+        first, second = SlowOptimizer([model.weight]), SlowOptimizer([model.bias])
+        time.sleep(1.3)  # A rank judges from this how long it may take to reach its next step.
+        first.step()
+        midway()
+        second.step()
+        first.step()
+
+    def script():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        model = nn.Linear(1, 1)
+        nn.utils.vector_to_parameters(torch.zeros(2), model.parameters())
+        with pytest.raises(KeyboardInterrupt if cause == "ctrl-c" else Trouble):
+            launch(work, model, write_back=True)
+        return model.weight.item(), model.bias.item(), launch(total)
+
+    assert as_tasks(script) == [(1, 1, [3, 3])] * 2
+
+
 def test_a_rank_that_will_not_stop_is_ended():
     def work():
         while rank() == 0:
@@ -266,7 +316,7 @@ def test_a_rank_that_will_not_stop_is_ended():
         raise Trouble
 
     def script():
-        client._GRACE = 0.3
+        client.GRACE = 0.3
         launch(work)
 
     stubborn, error = as_tasks(script, raises=True)

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import torchferry
 from tests.ranks.support import assert_as_one_process, build, interrupt_once_there_is, steps, steps_taken
 from torchferry import rank
-from torchferry._launch.local import children
+from torchferry._launch.local import processes
 
 
 def total(group=None):
@@ -106,7 +106,7 @@ def test_a_rank_that_will_not_stop_is_killed(ranks, monkeypatch):
             time.sleep(60)
         time.sleep(60 * rank())
 
-    monkeypatch.setattr(children, "PATIENCE", 0.5)
+    monkeypatch.setattr(processes, "PATIENCE", 0.5)
     handle = ranks.keep(rank)
     with pytest.raises(TimeoutError):
         ranks.run(stubborn, timeout=0.2)

@@ -3,6 +3,7 @@
 import builtins
 import collections
 import contextlib
+import dataclasses
 import functools
 import importlib
 import itertools
@@ -15,7 +16,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchferry import _context
-from torchferry._launch import events, stopping
+from torchferry._launch import protocol, stopper
+from torchferry._launch.task import InternalTask
 from torchferry._workers import output
 from torchferry._workers.link import Link
 
@@ -47,13 +49,13 @@ def _turn(is_stepping: Callable[[], bool] = bool) -> Iterator[None]:
     if turn.is_taken or not isinstance(link, Link) or os.getpid() != turn.pid:
         yield
         return
-    link.exchange(events.Paused())
+    link.exchange(protocol.Paused())
     turn.is_taken = True
     try:
         yield
     finally:
         turn.is_taken = False
-        link.report(events.Resumed(is_stepping()))
+        link.report(protocol.Resumed(is_stepping()))
 
 
 def _input(prompt: object = "", /) -> str:
@@ -61,12 +63,9 @@ def _input(prompt: object = "", /) -> str:
     assert process.parent is not None
     with _turn():
         output.flush()
-        line = (
-            None if stopping.stopper().is_stopping else process.parent.ask(process.ancestors[0], _read, (str(prompt),))
-        )
-    if line is None:
-        raise EOFError("The call is ending, so there is no more input.")
-    return str(line)
+        if stopper.here().is_stopping:
+            raise EOFError("The call is ending, so there is no more input.")
+        return str(process.parent.ask(process.ancestors[0], _read, (str(prompt),)))
 
 
 def _read(prompt: str) -> str:
@@ -108,15 +107,21 @@ def forget_failure() -> None:
     _context.process.state(_Failures).clear()
 
 
-def post_mortem(request: int) -> None:
-    """Opens the frame that raised. Above it are only the user's."""
-    if (error := _context.process.state(_Failures).get(request)) is None:
-        raise RuntimeError(FRAME_IS_GONE)
-    entry: Any = error.__traceback__
-    while entry.tb_next and entry.tb_frame.f_globals.get("__name__", "").startswith("torchferry."):
-        entry = entry.tb_next
-    (debugger := _debugger()).reset()
-    debugger.interaction(None, entry)
+@dataclasses.dataclass
+class PostMortem(InternalTask):
+    """Opens the debugger in the frame that raised. The frames of torchferry's own code above it are hidden."""
+
+    #: The number of the request that has failed.
+    request: int
+
+    def run(self) -> None:
+        if (error := _context.process.state(_Failures).get(self.request)) is None:
+            raise RuntimeError(FRAME_IS_GONE)
+        entry: Any = error.__traceback__
+        while entry.tb_next and entry.tb_frame.f_globals.get("__name__", "").startswith("torchferry."):
+            entry = entry.tb_next
+        (debugger := _debugger()).reset()
+        debugger.interaction(None, entry)
 
 
 # In the caller
@@ -146,7 +151,7 @@ class Turns:
 
     def give_up(self, rank: int, *, is_stepping: bool = False) -> None:
         if rank == self._holder:
-            self.expiry = time.monotonic() + _LONGEST_STEP * is_stepping
+            self.expiry = time.monotonic() + (_LONGEST_STEP if is_stepping else 0.0)
             self.pass_on()
 
     def forget(self, rank: int) -> None:

@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchferry._launch import events, stacks
+from torchferry._launch import protocol, stacks
 from torchferry._util import credentials
 from torchferry._util.user_warnings import named_ranks
 from torchferry._workers import handle
@@ -41,7 +41,7 @@ class RankTimeout(RankError, TimeoutError):
 RankError.__module__ = "torchferry"
 
 
-Failure = events.Failed | events.Ended
+Failure = protocol.Failed | protocol.Ended
 
 
 @dataclasses.dataclass
@@ -54,14 +54,14 @@ class Verdict:
     overdue: list[str] = dataclasses.field(default_factory=list)
     timeout: float = 0.0
     #: A rank that waits for one which has returned, and where.
-    abandoned: tuple[int, events.Stack] | None = None
+    abandoned: tuple[int, protocol.Stack] | None = None
 
     @property
     def has_failed(self) -> bool:
         return bool(self.failures or self.overdue or self.abandoned)
 
     def blame(
-        self, exception: Callable[[int, events.Failed], BaseException], hosts: Sequence[str] = ()
+        self, exception: Callable[[int, protocol.Failed], BaseException], hosts: Sequence[str] = ()
     ) -> tuple[int, BaseException]:
         """The rank at fault, and what the caller is to raise. `exception` gives the one that a rank has raised."""
         if self.overdue:
@@ -73,11 +73,11 @@ class Verdict:
             return min(self.outcomes), _left_waiting(sorted(self.outcomes), *self.abandoned)
         failure = self.failures[rank := _first_cause(self.failures)]
         error: BaseException
-        if isinstance(failure, events.Failed) and is_consequence(failure) and self.outcomes:
+        if isinstance(failure, protocol.Failed) and is_consequence(failure) and self.outcomes:
             stack = [frame[:3] for frame in failure.raised.first.frames]
             rank, error = min(self.outcomes), _left_waiting(sorted(self.outcomes), rank, stack)
         else:
-            if isinstance(failure, events.Ended):
+            if isinstance(failure, protocol.Ended):
                 error = _rank_error(rank, describe_death(rank, failure), failure.exitcode)
             elif failure.exit_code is not None:
                 where = stacks.render([frame[:3] for frame in failure.raised.frames])
@@ -93,14 +93,14 @@ class Verdict:
 
 def is_consequence(failure: Failure) -> bool:
     """Whether `failure` is only the loss of a peer. An exception that the user raised on top of that still is."""
-    return isinstance(failure, events.Failed) and bool(_LOST_PEER.search(failure.raised.first.summary[:2000]))
+    return isinstance(failure, protocol.Failed) and bool(_LOST_PEER.search(failure.raised.first.summary[:2000]))
 
 
 def _first_cause(failures: dict[int, Failure]) -> int:
     def order(rank: int) -> tuple[bool, bool, float]:
         failure = failures[rank]
         # gloo and NCCL abort when they meet a dead peer on one of their own threads.
-        aborted = isinstance(failure, events.Ended) and failure.exitcode == -signal.SIGABRT
+        aborted = isinstance(failure, protocol.Ended) and failure.exitcode == -signal.SIGABRT
         return is_consequence(failure), aborted, failure.time
 
     return min(failures, key=order)
@@ -130,7 +130,7 @@ def with_notes_of(other: BaseException, error: BaseException) -> BaseException:
     return error
 
 
-def _left_waiting(returned: list[int], rank: int, stack: events.Stack) -> RankError:
+def _left_waiting(returned: list[int], rank: int, stack: protocol.Stack) -> RankError:
     place = f"in {name}" if (name := stacks.collective(stack)) else "in a collective"
     return _rank_error(
         returned[0],
@@ -146,13 +146,13 @@ def _rank_error(rank: int, message: str, exitcode: int | None = None) -> RankErr
 
 
 def _summary(rank: int, failure: Failure) -> str:
-    if isinstance(failure, events.Ended):
+    if isinstance(failure, protocol.Ended):
         return describe_death(rank, failure).partition("\n")[0]
     return f"rank {rank} raised {failure.raised.summary}"
 
 
 def describe_death(
-    rank: int, death: events.Ended, *, who: str = "rank", when: str = " without returning a result"
+    rank: int, death: protocol.Ended, *, who: str = "rank", when: str = " without returning a result"
 ) -> str:
     if death.had_returned:
         when = " after it had returned, so what it wrote may be incomplete"

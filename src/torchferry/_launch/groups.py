@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torchferry import _context
 from torchferry._compat import distributed
 from torchferry._devices import accelerator
-from torchferry._launch import events
+from torchferry._launch import protocol
 from torchferry._workers import threads
 
 #: How long a rank that has returned keeps its connections for peers that are still reading from them.
@@ -91,9 +91,9 @@ def is_native() -> bool:
 
 
 def returned(
-    outcome: object = None, status: events.Status | None = None, standing: events.Standing | None = None
-) -> events.Returned:
-    return events.Returned(outcome, distributed.collectives_entered() if is_native() else None, status, standing)
+    outcome: object = None, status: protocol.Status | None = None, standing: protocol.Standing | None = None
+) -> protocol.Returned:
+    return protocol.Returned(outcome, distributed.collectives_entered() if is_native() else None, status, standing)
 
 
 def leave() -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from torchferry._checks import report
 from torchferry._launch import failures
-from torchferry._launch.events import Standing
+from torchferry._launch.protocol import Standing
 from torchferry._launch.task import Outcome, Packed, Task
 from torchferry._pickling.pack_context import Reduced
 from torchferry._writeback.links import Scope

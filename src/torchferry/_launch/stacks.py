@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import torch
 
 from torchferry._compat import distributed
-from torchferry._launch.events import Position, Stack
+from torchferry._launch.protocol import Position, Stack
 
 #: Asks a rank for its stacks. A process that is not listening for it yet ignores it.
 SIGNAL: int | None = getattr(signal, "SIGURG", None)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from torchferry._launch import events, failures, stacks
+from torchferry._launch import failures, protocol, stacks
 from torchferry._util.user_warnings import named_ranks
 
 #: How long ranks wait in a collective before the supervisor says where each is.
@@ -26,17 +26,17 @@ class Transport(Protocol):
     #: Whether a rank's process ends with its call. Its exit code then counts too.
     ranks_exit: bool
 
-    def poll(self, timeout: float | None) -> Iterable[tuple[int, events.Event]]:
+    def poll(self, timeout: float | None) -> Iterable[tuple[int, protocol.Event]]:
         """Waits for news, and gives it with the rank that it is about."""
 
-    def stacks(self, ranks: list[int]) -> dict[int, events.Stack]:
+    def stacks(self, ranks: list[int]) -> dict[int, protocol.Stack]:
         """Where these ranks are at this moment, as far as they answer."""
 
 
 @dataclasses.dataclass
 class _Progress:
     ready: bool = False
-    position: events.Position | None = None
+    position: protocol.Position | None = None
     #: When it last entered a collective, as far as its reports tell.
     moved: float = 0.0
     #: When it had nothing more to say.
@@ -84,11 +84,11 @@ class Supervisor:
     def _listen(self, seconds: float | None) -> None:
         for number, event in self._transport.poll(seconds and min(max(0.0, seconds), _LONGEST_POLL)):
             rank, verdict = self._ranks[number], self.verdict
-            if isinstance(event, events.Ready):
+            if isinstance(event, protocol.Ready):
                 rank.ready = True
                 if self._timeout is not None and all(other.ready for other in self._ranks):
                     self._deadline = self._clock() + self._timeout
-            elif isinstance(event, events.Position):
+            elif isinstance(event, protocol.Position):
                 before, rank.position = rank.position, event
                 is_new_call = before is not None and stacks.collective(event.stack) and event.stack != before.stack
                 if before is None or before.collectives != event.collectives or is_new_call:
@@ -97,18 +97,18 @@ class Supervisor:
                     verdict.abandoned = number, event.stack
                 self._warn_if_stuck()
             else:
-                if isinstance(event, events.Returned):
+                if isinstance(event, protocol.Returned):
                     verdict.outcomes[number], rank.collectives = event.outcome, event.collectives
-                elif isinstance(event, events.Failed):
+                elif isinstance(event, protocol.Failed):
                     verdict.failures[number] = event
                 elif event.exitcode != 0 or number not in verdict.outcomes:
                     had_returned = number in verdict.outcomes and self._transport.ranks_exit
                     verdict.failures.setdefault(number, dataclasses.replace(event, had_returned=had_returned))
-                is_waiting = isinstance(event, events.Failed) and not event.is_leaving
-                if isinstance(event, events.Ended) or is_waiting or not self._transport.ranks_exit:
+                is_waiting = isinstance(event, protocol.Failed) and not event.is_leaving
+                if isinstance(event, protocol.Ended) or is_waiting or not self._transport.ranks_exit:
                     rank.finished = time.monotonic()
 
-    def _is_abandoned(self, number: int, position: events.Position) -> bool:
+    def _is_abandoned(self, number: int, position: protocol.Position) -> bool:
         """Whether a rank has entered a collective that another, having returned, never will."""
         counts = [rank.collectives for rank in self._ranks if rank.collectives is not None]
         return number not in self.verdict.outcomes and position.collectives > min(counts, default=position.collectives)
@@ -129,7 +129,7 @@ class Supervisor:
         lines += (f"rank {number} {self._whereabouts(number)}".rstrip() for number in range(len(self._ranks)))
         print("\n".join(lines), file=sys.stderr, flush=True)
 
-    def _whereabouts(self, number: int, stack: events.Stack | None = None) -> str:
+    def _whereabouts(self, number: int, stack: protocol.Stack | None = None) -> str:
         rank = self._ranks[number]
         stack = stack or (rank.position.stack if rank.position else [])
         if number not in self.verdict.outcomes:

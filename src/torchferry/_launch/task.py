@@ -9,7 +9,7 @@ from torchferry._checks import files, mistakes, report
 from torchferry._checks.files import WrittenFile
 from torchferry._checks.lost_changes import Finding, Guard
 from torchferry._devices import accelerator
-from torchferry._launch import stopping
+from torchferry._launch import stopper
 from torchferry._launch.keep import kept
 from torchferry._pickling.pack_context import Reduced
 from torchferry._workers import late_imports
@@ -87,7 +87,7 @@ class Task(abc.ABC):
         """
         guard = self.advice and Guard(self.named_roots(), self.scope or Scope(), tracked, kept.ids_in_use())
         is_watched, imported = self.advice is not None, late_imports.watch()
-        with mistakes.TrainingWatch(is_watched) as watch, files.FileWatch(is_watched) as written, stopping.stopper():
+        with mistakes.TrainingWatch(is_watched) as watch, files.FileWatch(is_watched) as written, stopper.here():
             result = self.run()
             # Its last collective may still be waiting for a peer, which would hang if this rank left.
             accelerator.synchronize(_context.device())

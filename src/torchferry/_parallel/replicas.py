@@ -28,8 +28,9 @@ import torch
 from torchferry import _context
 from torchferry._compat import flags
 from torchferry._devices import accelerator
-from torchferry._launch import events, failures, groups
+from torchferry._launch import failures, groups
 from torchferry._launch.local.rendezvous import Rendezvous
+from torchferry._launch.protocol import Ended
 from torchferry._parallel import group as collectives
 from torchferry._parallel import protocol, replica
 from torchferry._parallel.group import PATIENCE, AnyGroup, Group
@@ -328,7 +329,7 @@ class Replicas:
             rank, code = min(ended.items(), key=lambda pair: pair[1] == replica.LEFT)
             processes.dispatcher.drain(processes.workers[rank - 1])
             last = [each for at, each in processes.messages if at == rank and isinstance(each, protocol.Leaving)]
-            death = failures.describe_death(rank, events.Ended(0.0, code or 0, []), who="replica", when="")
+            death = failures.describe_death(rank, Ended(0.0, code or 0, []), who="replica", when="")
             self._give_up(f"replica {rank} raised {last[0].error.summary}" if last else death)
         error = failures.RankError(f"{death} The weights are whole, and the next call starts new replicas.")
         error.rank, error.exitcode = rank, code

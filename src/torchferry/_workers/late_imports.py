@@ -22,12 +22,7 @@ class LateImports(dict[str, None]):
 def watch() -> Callable[[], list[str]]:
     """In a rank: returns a function that lists the trusted modules that are imported from now on."""
     count = len(sys.modules)
-
-    def imported() -> list[str]:
-        newest = zip(range(len(sys.modules) - count), reversed(sys.modules), strict=False)
-        return [name for _, name in newest if name.partition(".")[0] in _TRUSTED][::-1]
-
-    return imported
+    return lambda: [name for name in list(sys.modules)[count:] if name.partition(".")[0] in _TRUSTED]
 
 
 def remember(modules: Iterable[str]) -> None:

@@ -25,8 +25,6 @@ class CallRequest:
 class Command:
     """The base of the messages that a parent sends unasked."""
 
-    __slots__ = ()
-
 
 class Link:
     def __init__(self, connection: ipc.Connection, fork_socket: ipc.Connection | None) -> None:

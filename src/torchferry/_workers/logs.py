@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import operator
 import os
 import sys
 from typing import Any
@@ -24,27 +23,13 @@ def _has_own_handlers(logger: logging.Logger) -> bool:
     return any(type(handler) not in usual for handler in logger.handlers)
 
 
-_SETTINGS, _HANDLERS = operator.attrgetter("level", "propagate", "disabled"), operator.attrgetter("handlers")
-
-
-def _loggers() -> list[object]:
-    known = logging.root.manager.loggerDict.values()
-    return [logging.root, *(each for each in list(known) if type(each) is not logging.PlaceHolder)]
-
-
-def fingerprint() -> object:
-    loggers = _loggers()
-    counts = [list(map(len, map(part, loggers))) for part in (_HANDLERS, operator.attrgetter("filters"))]
-    return list(map(_SETTINGS, loggers)), counts, logging.root.manager.disable
-
-
 class LogSettings:
     """Making one takes a snapshot of this process's loggers."""
 
     def __init__(self) -> None:
         known = {"": logging.root} | logging.root.manager.loggerDict.copy()
         loggers = {name: logger for name, logger in known.items() if isinstance(logger, logging.Logger)}
-        self.with_handlers = {name for name, logger in loggers.items() if logger.handlers and _has_own_handlers(logger)}
+        self.with_handlers = {name for name, logger in loggers.items() if _has_own_handlers(logger)}
         if isinstance(logging.lastResort, _LogRelay):
             self.with_handlers.add("")
         self.has_filters = any(logger.filters for name, logger in loggers.items() if not name.startswith("torch."))
@@ -76,20 +61,16 @@ class LogSettings:
         for level, name in self.level_names.items():
             logging.addLevelName(level, name)
         existing = logging.root.manager.loggerDict
-        changed = logging.root.manager.disable != self.disabled_up_to
         for name, settings in self.loggers.items():
             if name in self.special and name not in existing:
                 continue
             logger = logging.getLogger(name)
-            if (logger.level, logger.propagate, logger.disabled) != settings:
-                logger.level, logger.propagate, logger.disabled = settings
-                changed = True
+            logger.level, logger.propagate, logger.disabled = settings
             if name in self.with_handlers and (replace_handlers or logger.handlers):
                 logger.handlers = [*(() if replace_handlers else logger.handlers), _LogRelay(name)]
         if self.has_filters or (not replace_handlers and self.with_handlers):
             logging.lastResort = _LogRelay(None)
-        if changed:
-            logging.disable(self.disabled_up_to)  # this also empties each logger's cache of levels
+        logging.disable(self.disabled_up_to)  # this also empties each logger's cache of levels
         if self.captures_warnings:
             logging.captureWarnings(True)
 

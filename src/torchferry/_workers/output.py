@@ -15,8 +15,11 @@ class Stream:
     def __init__(self, name: str, number: int) -> None:
         self.name, self.number, stream = name, number, getattr(sys, name)
         self.is_open = self.is_terminal = direct = False
+        #: The file behind the descriptor. When that changes, ranks that stay up must get the descriptor again.
+        self.inode = 0
         with contextlib.suppress(OSError):
             self.is_open = os.get_inheritable(number)  # otherwise it was closed, and is now some other file
+            self.inode = os.fstat(number).st_ino
         with contextlib.suppress(OSError, ValueError, AttributeError):
             direct = type(stream) is io.TextIOWrapper and stream.fileno() == number
             self.is_terminal = stream.isatty()
@@ -41,13 +44,6 @@ class Stream:
         if descriptor is not None:
             os.dup2(descriptor, self.number)
             os.close(descriptor)
-
-
-def fingerprint() -> list[object]:
-    found: list[object] = [id(sys.stdout), id(sys.stderr)]
-    with contextlib.suppress(OSError):
-        found += os.fstat(1).st_ino, os.fstat(2).st_ino
-    return found
 
 
 def flush() -> None:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchferry import _context
-from torchferry._compat import cpython, flags, processes
+from torchferry._compat import flags, processes
 from torchferry._devices import accelerator
 from torchferry._state import delivery, main_script, top_level
 from torchferry._workers import logs, output
@@ -63,22 +63,9 @@ def has_other_executable() -> bool:
     return os.fsdecode(multiprocessing.spawn.get_executable()) != sys.executable
 
 
-class _Environment:
-    #: As it was stored, and decoded.
-    last: tuple[object, dict[str, str]] = None, {}
-
-
-def _environment() -> dict[str, str]:
-    """`dict(os.environ)`, which is decoded again only after a change."""
-    known, stored = _context.process.state(_Environment), cpython.environment()
-    if (last := known.last)[0] != stored:
-        known.last = last = stored, dict(os.environ)
-    return dict(last[1])
-
-
 def environment_as_inherited() -> dict[str, str]:
     """The environment without a rank's own variables, which would make its parent's template look outdated."""
-    before = _environment() | _context.process.state(ProcessChanges).overridden
+    before = dict(os.environ) | _context.process.state(ProcessChanges).overridden
     return {name: value for name, value in before.items() if value is not None}
 
 
@@ -121,7 +108,7 @@ class ProcessState:
     """Making one takes a snapshot of this process."""
 
     def __init__(self) -> None:
-        self.environment, self.directory = _environment(), working_directory()
+        self.environment, self.directory = dict(os.environ), working_directory()
         #: Set where the worker is started with that environment, by a program that may add to it.
         self.keeps_environment = has_other_executable()
         self.path, self.argv = search_path(), list(sys.argv)
@@ -210,14 +197,6 @@ class ProcessState:
         warnings.resetwarnings()
         filters: Any = warnings.filters
         filters += [(action, text, _category(kind), *rest) for action, text, kind, *rest in self.warning_filters]
-
-
-def fingerprint() -> object:
-    """Changes when a `ProcessState` would, and is quicker to take."""
-    settings = cpython.environment(), working_directory(), flags.capture(), locale.setlocale(locale.LC_ALL)
-    program = sys.path[:], sys.argv[:], sys.getrecursionlimit(), list(vars(sys.modules["__main__"]))
-    repeated = len(_context.process.state(ProcessChanges).repeated_in_workers)
-    return settings, program, repeated, output.fingerprint(), logs.fingerprint(), warnings.filters[:]
 
 
 def _name_of(category: Any) -> Any:

@@ -52,10 +52,14 @@ def _activity() -> Iterator[tuple[str, list[bytes]]]:
                 yield task.name, re.findall(rb"(?:State|ctxt_switches):\s*(\w+)", status)
 
 
+def affinity() -> frozenset[int]:
+    """Returns the cores that this process may run on."""
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
 def usable_cores(root: pathlib.Path = cgroups.ROOT) -> int:
     """The smaller of this process's affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min([cores, *map(math.floor, cgroups.cpu_quotas(root))]))
+    return max(1, min([len(affinity()), *map(math.floor, cgroups.cpu_quotas(root))]))
 
 
 def threads_for(local_ranks: int) -> int:
@@ -108,7 +112,7 @@ def share(count: int, process: process_state.ProcessState) -> None:
     # The parent's number is the user's choice if it is not what torch starts with.
     parents = process.torch_flags.pop("get_num_threads", None)
     is_fork = _context.process.is_fork_of_caller  # then it has never had another number than the parent's
-    usual = (psutil.cpu_count(logical=False), len(os.sched_getaffinity(0))) if is_fork else (torch.get_num_threads(),)
+    usual = (psutil.cpu_count(logical=False), len(affinity())) if is_fork else (torch.get_num_threads(),)
     chosen = parents if isinstance(parents, int) and parents not in usual else None
     if chosen is None and any(name in os.environ for name in _CHOSEN_BY):
         return

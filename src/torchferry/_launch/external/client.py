@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -15,7 +16,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from torchferry._launch import devices, events, failures, groups, stacks, stopping, supervisor
+from torchferry import _context
+from torchferry._launch import devices, failures, groups, protocol, stacks, stopper, supervisor
 from torchferry._launch.external import coordinator
 from torchferry._workers import ipc, output
 
@@ -23,32 +25,32 @@ T = TypeVar("T")
 
 #: How long a failed launch waits for native code to return before it ends the process.
 GRACE = 30.0
-
-
-class _Stopped(BaseException):
-    """Unwinds the function of a launch that has failed elsewhere."""
+#: A `Stopper` knows each call by a number. Here no order can outlive its call, so one number serves for all.
+_REQUEST = 0
 
 
 class RankClient:
-    def __init__(self, connection: ipc.Connection, hello: coordinator.Hello) -> None:
+    def __init__(self, connection: ipc.Connection, hello: protocol.Hello) -> None:
         self._connection, self._rank = connection, hello.rank
-        self._thread = threading.get_ident()
+        self._thread, self._stopper = threading.get_ident(), stopper.here()
         self._sending = threading.Lock()
         self._verdict = failures.Verdict(failures={0: coordinator.death()})
         self._has_verdict, self._has_ended = threading.Event(), threading.Event()
-        self._is_running = self._can_interrupt = self._is_interrupted = False
+        self._is_running = self._is_interrupted = False
         self._raised: BaseException | None = None
         try:
             connection.send(hello)
-            self.welcome: coordinator.Welcome = connection.recv()
+            self.welcome: protocol.Welcome = connection.recv()
         except (EOFError, OSError):
             connection.close()
             raise failures.RankError(f"rank 0 gave up before all ranks had come. {coordinator.EVERY_RANK}") from None
 
     def run(self, call: Callable[[], T], *, disconnects: bool) -> list[T]:
         """What `call` returns in each rank. With `disconnects`, a peer that then waits for this rank is told."""
-        listener = threading.Thread(target=self._listen, name="torchferry client", daemon=True)
-        with self._connection, self._interruptible():
+        self._stopper.begin(_REQUEST)
+        follow = functools.partial(self._stopper.follow, self._orders(), lambda answer: None)
+        listener = threading.Thread(target=follow, name="torchferry client", daemon=True)
+        with self._connection, self._stopper.handling_signals(), self._handling_ctrl_c():
             listener.start()
             try:
                 self._attempt(call)
@@ -60,6 +62,7 @@ class RankClient:
                     same.shutdown(socket.SHUT_RDWR)
                 raise
             finally:
+                self._stopper.end()
                 self._has_ended.set()
                 listener.join()
         if self._verdict.has_failed:
@@ -71,25 +74,25 @@ class RankClient:
 
     def has_lost_rank(self) -> bool:
         """Ctrl-C ends a rank's connection too, and then that rank lives on."""
-        has_ended = any(isinstance(each, events.Ended) for each in self._verdict.failures.values())
+        has_ended = any(isinstance(each, protocol.Ended) for each in self._verdict.failures.values())
         return has_ended and not self._is_interrupted
 
     def _attempt(self, call: Callable[[], object]) -> None:
         pid = os.getpid()
-        self._send(events.Ready())
+        self._send(protocol.Ready())
         try:
             try:
                 self._is_running = True
+                self._stopper.allow_interrupts()
                 result = call()
             finally:
+                self._stopper.end()
                 self._is_running = False
-        except _Stopped:
-            return
         except BaseException as error:
             if os.getpid() != pid:  # a fork that the user's code made is leaving
                 raise
             self._raised = error
-            self._send(events.Failed.of(error))
+            self._send(protocol.Failed.of(error))
         else:
             self._send(groups.returned(result))
 
@@ -98,10 +101,11 @@ class RankClient:
             with self._sending, contextlib.suppress(OSError):  # the listener finds that the coordinator has gone
                 self._connection.send(event)
 
-    def _listen(self) -> None:
+    def _orders(self) -> Iterator[protocol.Stop]:
+        """Reports this rank's position until the verdict comes, and then yields a `Stop` if the launch has failed."""
         with contextlib.suppress(EOFError, OSError):
             while True:
-                message = self._connection.recv() if self._connection.poll(supervisor.pulse()) else coordinator.Where()
+                message = self._connection.recv() if self._connection.poll(supervisor.pulse()) else protocol.Where()
                 if isinstance(message, failures.Verdict):
                     self._verdict = message
                     break
@@ -109,49 +113,39 @@ class RankClient:
                     self._send(stacks.position(self._thread))
         self._has_verdict.set()
         if self._verdict.has_failed:
-            self._stop()
+            if self._stopper.can_signal:
+                _context.start_hidden_thread(self._exit_unless_stopped)
+            # The other ranks wait for this one for only GRACE seconds, so it must be interrupted well before that.
+            yield protocol.Stop(_REQUEST, grace=min(self._stopper.grace(), GRACE / 3))
 
-    def _stop(self) -> None:
-        """A signal ends a sleep or a loop, and a collective ends once its connections are broken."""
-        deadline = time.monotonic() + GRACE
-        while not self._has_ended.is_set():
-            if self._can_interrupt:
-                signal.pthread_kill(self._thread, stacks.SIGNAL or 0)
-            if self._is_running:
-                groups.disconnect()
-                groups.abort_in_background()
-            if not self._has_ended.wait(GRACE / 6) and self._can_interrupt and time.monotonic() > deadline:
-                traceback.print_exception(self._error())
-                print(f"torchferry: rank {self._rank} does not stop, so its process is ended.", file=sys.stderr)
-                output.flush()
-                os._exit(1)
+    def _exit_unless_stopped(self) -> None:
+        """No parent of ours can kill a rank that does not stop, so the rank ends its own process."""
+        if not self._has_ended.wait(GRACE):
+            traceback.print_exception(self._error())
+            print(f"torchferry: rank {self._rank} does not stop, so its process is ended.", file=sys.stderr)
+            output.flush()
+            os._exit(1)
 
     @contextlib.contextmanager
-    def _interruptible(self) -> Iterator[None]:
-        def interrupt(number: int, frame: types.FrameType | None) -> None:
-            if number == signal.SIGINT:
-                self._is_interrupted = True
-                stopping.stopper().raise_between_steps(KeyboardInterrupt(), frame)
-            elif self._is_running and self._has_verdict.is_set():
-                stopping.stopper().raise_between_steps(_Stopped(), frame)
+    def _handling_ctrl_c(self) -> Iterator[None]:
+        """Keeps Ctrl-C out of an optimizer step, unless the script has a handler of its own."""
 
-        if stacks.SIGNAL is None or threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        before, self._can_interrupt = signal.signal(stacks.SIGNAL, interrupt), True
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        def interrupt(number: int, frame: types.FrameType | None) -> None:
+            self._is_interrupted = True
+            self._stopper.on_ctrl_c(frame)
+
+        if self._stopper.can_signal and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, interrupt)
         try:
             yield
         finally:
             if signal.getsignal(signal.SIGINT) is interrupt:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
-            signal.signal(stacks.SIGNAL, before or signal.SIG_DFL)
 
     def _error(self) -> BaseException:
         """The same exception in every rank, so that a script which catches it stays in step."""
 
-        def exception(rank: int, failure: events.Failed) -> BaseException:
+        def exception(rank: int, failure: protocol.Failed) -> BaseException:
             return self._raised if rank == self._rank and self._raised is not None else failure.raised.rebuild()
 
         hosts = [hello.host for hello in self.welcome.hellos]

@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchferry._context import RankInfo
-from torchferry._launch import events, failures, supervisor
+from torchferry._launch import failures, protocol, supervisor
 from torchferry._launch.external import connections, rendezvous
 from torchferry._sending import signing
 from torchferry._util.user_warnings import named_ranks
@@ -33,31 +33,8 @@ _TIME_TO_ANSWER = 2.5
 EVERY_RANK = "Under torchrun or srun, every rank must make the same launches."
 
 
-@dataclasses.dataclass(frozen=True)
-class Hello:
-    rank: int
-    host: str
-    #: The same in the ranks that torchrun or `srun` counts as local to each other.
-    node: str
-    cores: frozenset[int]
-    #: What the caller wants the others to know before the call.
-    offer: Any
-
-
-@dataclasses.dataclass(frozen=True)
-class Welcome:
-    #: Keeps this launch's keys apart from those of earlier launches and restarts, which the store still holds.
-    name: str
-    hellos: list[Hello]
-
-
-@dataclasses.dataclass(frozen=True)
-class Where:
-    """Asks a rank for its `Position`."""
-
-
-def death() -> events.Ended:
-    return events.Ended(time.monotonic(), handle.UNKNOWN, [])
+def death() -> protocol.Ended:
+    return protocol.Ended(time.monotonic(), handle.UNKNOWN, [])
 
 
 def _key() -> str:
@@ -90,7 +67,7 @@ class Coordinator(threading.Thread):
         super().__init__(name="torchferry coordinator", daemon=True)
         self._size, self._timeout = here.world_size, timeout
         self._connections: dict[int, ipc.Connection] = {}
-        self._hellos: dict[int, Hello] = {}
+        self._hellos: dict[int, protocol.Hello] = {}
         if self._size > 1:
             try:
                 self._admit(store, here, patience)
@@ -126,7 +103,7 @@ class Coordinator(threading.Thread):
     def run(self) -> None:
         try:
             self._hellos[0] = self._connections[0].recv()
-            self._tell(Welcome(secrets.token_hex(8), [self._hellos[rank] for rank in range(self._size)]))
+            self._tell(protocol.Welcome(secrets.token_hex(8), [self._hellos[rank] for rank in range(self._size)]))
             verdict = supervisor.Supervisor(self, self._size, self._timeout).run()
             if verdict.has_failed:
                 verdict.outcomes = dict.fromkeys(verdict.outcomes)
@@ -134,7 +111,7 @@ class Coordinator(threading.Thread):
         finally:
             self._close()
 
-    def poll(self, timeout: float | None) -> Iterator[tuple[int, events.Event]]:
+    def poll(self, timeout: float | None) -> Iterator[tuple[int, protocol.Event]]:
         ranks = {connection: rank for rank, connection in self._connections.items() if not connection.closed}
         for rank in [ranks[connection] for connection in multiprocessing.connection.wait(ranks, timeout)]:
             try:
@@ -142,13 +119,13 @@ class Coordinator(threading.Thread):
             except (EOFError, OSError):
                 self._connections[rank].close()
                 event = death()
-            if isinstance(event, events.Failed):  # machines do not share a clock
+            if isinstance(event, protocol.Failed):  # machines do not share a clock
                 event = dataclasses.replace(event, time=time.monotonic())
             yield rank, event
 
-    def stacks(self, ranks: list[int]) -> dict[int, events.Stack]:
-        self._tell(Where())
-        found: dict[int, events.Stack] = {}
+    def stacks(self, ranks: list[int]) -> dict[int, protocol.Stack]:
+        self._tell(protocol.Where())
+        found: dict[int, protocol.Stack] = {}
         deadline = time.monotonic() + _TIME_TO_ANSWER
         while set(ranks) - found.keys() and (left := deadline - time.monotonic()) > 0:
             found |= {rank: getattr(event, "stack", []) for rank, event in self.poll(left)}

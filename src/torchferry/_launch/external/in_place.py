@@ -12,7 +12,7 @@ from torchferry._compat import sharding
 from torchferry._devices import rng
 from torchferry._graph.edges import LinkWalk
 from torchferry._graph.tensors import is_dense
-from torchferry._launch import failures, rescue, stopping
+from torchferry._launch import failures, rescue, stopper
 from torchferry._launch.external import session, trials
 from torchferry._launch.task import Observations, Outcome, Task
 from torchferry._pickling.pack_context import Reduced, Route
@@ -121,7 +121,7 @@ def _rescue(
 ) -> None:
     """Gives every rank the last whole step. If one has died, each of the others keeps its own."""
     own, rank, state = snapshot.inventory, _context.rank(), b""
-    standing = stopping.stopper().standing()
+    standing = stopper.here().standing()
     standings = joined.meet_again(standing._replace(is_sound=standing.is_sound and rescued is not None))
     source = rescue.choose_source(standings, own.outline.scope, error)
     try:

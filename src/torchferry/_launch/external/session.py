@@ -20,9 +20,10 @@ import torch.distributed as dist
 from torchferry import _context
 from torchferry._context import RankInfo
 from torchferry._devices import accelerator
-from torchferry._launch import events, failures, groups, integrations, stopping, supervisor
+from torchferry._launch import failures, groups, integrations, protocol, supervisor
 from torchferry._launch.external import client, coordinator, rendezvous, settings
 from torchferry._sending import collectives, signing
+from torchferry._workers import threads
 
 T = TypeVar("T")
 
@@ -53,7 +54,6 @@ class Session:
                 return call()
 
         groups.finish_aborts()
-        stopping.stopper().begin(0)
         try:
             results = self._client.run(work, disconnects=self._owns_group)
         except BaseException:
@@ -66,7 +66,7 @@ class Session:
             groups.leave()
         return results
 
-    def meet_again(self, own: events.Standing) -> dict[int, events.Standing]:
+    def meet_again(self, own: protocol.Standing) -> dict[int, protocol.Standing]:
         """After a failure: every rank's standing, or only this one's if some rank has died or does not stop."""
         rank, keys = _context.rank(), [f"standing/{number}" for number in range(len(self.offers))]
         with contextlib.suppress(dist.DistError):  # the store has gone with rank 0
@@ -76,7 +76,7 @@ class Session:
                 time.sleep(0.01)
             # All take the first answer, or a late rank would wait for the others in a group that they never join.
             if self._store.compare_set("have come", "", str(int(have_come))) == b"1":
-                return {number: events.Standing(*json.loads(self._store.get(key))) for number, key in enumerate(keys)}
+                return {number: protocol.Standing(*json.loads(self._store.get(key))) for number, key in enumerate(keys)}
         return {rank: own}
 
     def all_gather(self, data: bytes) -> list[memoryview]:
@@ -139,7 +139,7 @@ def _meet(
     signing.key()  # its error comes before any wait
     host, port = rendezvous.address(here)
     node = os.environ.get("GROUP_RANK" if _context.is_torchrun() else "SLURM_NODEID", "")
-    hello = coordinator.Hello(here.rank, socket.gethostname(), node, settings.cores(), offer)
+    hello = protocol.Hello(here.rank, socket.gethostname(), node, threads.affinity(), offer)
     if here.rank == 0:
         store = rendezvous.store(here, patience)
         thread = coordinator.Coordinator(store, here, patience.total_seconds(), timeout)
@@ -177,6 +177,6 @@ def _as_rank(here: RankInfo) -> Iterator[None]:
         _context.process.rank = None
 
 
-def _sharers(me: coordinator.Hello, hellos: list[coordinator.Hello]) -> int:
+def _sharers(me: protocol.Hello, hellos: list[protocol.Hello]) -> int:
     """A rank that Slurm has bound to cores of its own shares them with nobody."""
     return sum((other.host, other.node) == (me.host, me.node) and bool(other.cores & me.cores) for other in hellos)

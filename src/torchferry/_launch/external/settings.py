@@ -21,23 +21,22 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-
-
-def cores() -> frozenset[int]:
-    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def likely_sharers(here: _context.RankInfo) -> int:
     """For a rank that has not heard from the others: all of this machine's, unless Slurm has given it its own cores."""
-    return 1 if os.environ.get("SLURM_CPUS_PER_TASK") == str(len(cores())) else here.local_world_size
+    return 1 if os.environ.get("SLURM_CPUS_PER_TASK") == str(len(threads.affinity())) else here.local_world_size
 
 
 @contextlib.contextmanager
 def share_of_threads(sharers: int) -> Iterator[None]:
     """Divides this rank's cores among the `sharers` that may run on them."""
     before = torch.get_num_threads()
-    if _user_chose_threads(len(cores())):
+    if _user_chose_threads(len(threads.affinity())):
         # accelerate would choose again where it finds no variable.
         with variables({"OMP_NUM_THREADS": str(before)}):
             yield

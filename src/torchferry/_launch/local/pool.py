@@ -6,6 +6,7 @@ import errno
 import functools
 import itertools
 import os
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,10 +14,10 @@ import torch
 
 from torchferry import _context
 from torchferry._diagnosis import CrossingError
-from torchferry._launch import debugging, display, events, failures, groups, rescue, supervisor, table
+from torchferry._launch import debugging, display, failures, groups, protocol, rescue, supervisor, table
 from torchferry._launch.keep import handles
-from torchferry._launch.local import requests, starting
-from torchferry._launch.local.children import Child, Children
+from torchferry._launch.local import starting
+from torchferry._launch.local.processes import RankProcess, RankProcesses
 from torchferry._launch.local.rank_main import RankRole
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._launch.task import Task
@@ -58,11 +59,12 @@ class LocalRanks:
         self.size, self.destination = len(devices), Destination()
         #: The kept values, by the number of their handle.
         self.records: dict[int, handles.KeptRecord] = {}
-        self._children: Children | None = None
+        self._children: RankProcesses | None = None
         self._rendezvous: Rendezvous | None = None
         self._resources = contextlib.ExitStack()
         self._numbers, self._generations = itertools.count(), itertools.count(1)
-        self._fingerprint: object = None
+        #: The caller's `ProcessState` at the last call, pickled.
+        self._last_state = b""
         #: The rank that has taken the most optimizer steps in a failed call, if the ranks differ in that.
         self._furthest: int | None = None
         #: For each rank that has a task of its own: whom to tell how that has ended.
@@ -71,13 +73,13 @@ class LocalRanks:
         self._failed: tuple[int, int, int] | None = None
 
     @property
-    def children(self) -> Children:
+    def children(self) -> RankProcesses:
         if self._children is None:
-            self._children = Children(self._note_status)
+            self._children = RankProcesses(self._note_status)
             self._resources.callback(self._children.close)
         return self._children
 
-    def processes(self) -> dict[int, Child]:
+    def processes(self) -> dict[int, RankProcess]:
         return {} if self._children is None else dict(self._children.by_rank)
 
     def close(self) -> None:
@@ -107,7 +109,7 @@ class LocalRanks:
             try:
                 number = next(self._numbers)
                 self._send_to_all(
-                    payload, requests.Request(number, payload.data, is_last, task.unpacks_again, group_timeout)
+                    payload, protocol.Request(number, payload.data, is_last, task.unpacks_again, group_timeout)
                 )
                 verdict = supervisor.Supervisor(self.children, size, timeout, self.children.turns.clock).run()
             except BaseException as error:
@@ -188,11 +190,11 @@ class LocalRanks:
             raise
         return payload
 
-    def _send_to_all(self, payload: Payload, request: requests.Request) -> None:
+    def _send_to_all(self, payload: Payload, request: protocol.Request) -> None:
         children, is_last = self.children, request.is_last
         if children.is_group_broken:
             furthest = None if self.destination.has_new else self._furthest
-            request.group = requests.GroupChange(next(self._generations), bool(self.records), furthest)
+            request.group = protocol.GroupChange(next(self._generations), bool(self.records), furthest)
         children.ranks_exit, children.is_collective, children.is_group_broken = is_last, True, False
         running, descriptors, self._furthest = self.processes(), payload.descriptors, None
         children.news.clear()
@@ -203,23 +205,23 @@ class LocalRanks:
             except BaseException:
                 children.is_group_broken = True
                 raise
-        if not is_last and self._fingerprint != (fingerprint := process_state.fingerprint()):
-            self._fingerprint = fingerprint
-            if running:
-                request.state = process_state.ProcessState()
-                descriptors = [*request.state.stream_descriptors(), *descriptors]
+        if not is_last:
+            state = process_state.ProcessState()
+            before, self._last_state = self._last_state, pickle.dumps(state)
+            if running and before != self._last_state:
+                request.state, descriptors = state, [*state.stream_descriptors(), *descriptors]
         output.flush()  # so that what the caller has printed comes first
         with interrupts.Postponed():
             for number, child in running.items():
                 child.begin(request)
                 child.send(request, descriptors)
-                children.news.append((number, events.Ready()))
+                children.news.append((number, protocol.Ready()))
         held = [] if is_last else payload.ctx.held()
         for child in children.by_rank.values():
             child.held = held
         payload.sent()
 
-    def _start(self, payload: Payload, request: requests.Request) -> None:
+    def _start(self, payload: Payload, request: protocol.Request) -> None:
         if self._rendezvous is None:
             self._rendezvous = Rendezvous.open(self._backend, request.group_timeout, self._resources)
         size, depth = len(self.devices), _context.process.launch_depth + 1
@@ -237,7 +239,7 @@ class LocalRanks:
                 pipes.append(near)
             workers = start.start_workers(payload, roles, self.children.dispatcher)
             for role, worker, pipe in zip(roles, workers, pipes, strict=True):
-                self.children.by_rank[role.info.rank] = Child(worker, role.stack_file, pipe, request.number)
+                self.children.by_rank[role.info.rank] = RankProcess(worker, role.stack_file, pipe, request.number)
             near_ends.pop_all()
 
     def idle(self) -> list[int]:
@@ -246,7 +248,7 @@ class LocalRanks:
     def submit(self, rank: int, work: Payload | Task, on_end: Callable[[Any], object]) -> int:
         """Gives an idle rank a task of its own, and returns its size. `collect` tells `on_end` how it has ended."""
         child, self.children.is_collective = self.children.by_rank[rank], False
-        request = requests.Request(next(self._numbers), work if isinstance(work, Task) else work.data)
+        request = protocol.Request(next(self._numbers), work if isinstance(work, Task) else work.data)
         with interrupts.Postponed():
             child.begin(request)
             self._submitted[rank] = on_end
@@ -274,17 +276,17 @@ class LocalRanks:
         while self.children.news:
             with interrupts.Postponed():  # or the next call would wait for news that has been lost
                 rank, event = self.children.news.pop(0)
-                if rank in self._submitted and not isinstance(event, (events.Ready, events.Position)):
+                if rank in self._submitted and not isinstance(event, (protocol.Ready, protocol.Position)):
                     self._submitted.pop(rank)(event)
 
     def debug(self, rank: int, request: int) -> None:
         self.catch_up()
         if rank not in self.processes():
             raise RuntimeError(debugging.FRAME_IS_GONE)
-        ends: list[events.Event] = []
-        self.submit(rank, requests.PostMortem(request), ends.append)
+        ends: list[protocol.Event] = []
+        self.submit(rank, debugging.PostMortem(request), ends.append)
         self.catch_up()
-        if isinstance(ends[0], events.Failed):
+        if isinstance(ends[0], protocol.Failed):
             raise ends[0].raised.rebuild()
 
     def release(self, numbers: list[int]) -> None:
@@ -292,14 +294,14 @@ class LocalRanks:
             self.records.pop(number, None)
         with interrupts.Postponed():
             for child in self.processes().values():
-                child.send(requests.Release(numbers))
+                child.send(protocol.Release(numbers))
 
-    def _note_status(self, status: events.Status) -> None:
+    def _note_status(self, status: protocol.Status) -> None:
         for number in status.kept.keys() & self.records.keys():
             self.records[number].update(status.kept[number])
 
     def blame(self, verdict: failures.Verdict, sent: object = None, names: checked.Roots = dict) -> BaseException:
-        def exception(rank: int, failure: events.Failed) -> BaseException:
+        def exception(rank: int, failure: protocol.Failed) -> BaseException:
             error = failure.raised.rebuild()
             if failure.while_unpacking and isinstance(error, CrossingError) and sent is not None:
                 with self.destination.addressed() if self.processes() else contextlib.nullcontext():
@@ -307,7 +309,7 @@ class LocalRanks:
             return error
 
         rank, error = verdict.blame(exception)
-        has_frames = isinstance(verdict.failures.get(rank), events.Failed) or verdict.overdue
+        has_frames = isinstance(verdict.failures.get(rank), protocol.Failed) or verdict.overdue
         self._failed = (id(error), rank, self.processes()[rank].request) if has_frames and self.processes() else None
         if self._children is not None and self.children.is_collective:
             self._compare_steps(error)
@@ -319,14 +321,15 @@ class LocalRanks:
         return self._failed[1:] if self._failed and self._failed[0] == id(error) else None
 
     def rows(self) -> list[table.Row]:
-        pids = {number: child.worker.pid for number, child in self.processes().items() if not child.has_ended}
+        pids = {number: child.worker.pid for number, child in self.processes().items() if not child.fate}
         return [
             table.row(n, device, pids.get(n), [r.type_name for r in self.records.values() if n not in r.losses()])
             for n, device in enumerate(self.devices)
         ]
 
     def _compare_steps(self, error: BaseException) -> None:
-        steps = {number: child.status.steps for number, child in self.processes().items() if child.status}
+        reports = {number: child.report for number, child in self.processes().items() if child.report}
+        steps = {number: report.status.steps for number, report in reports.items() if report.status}
         if self.records and len(set(steps.values())) > 1:
             self._furthest = max(steps, key=steps.__getitem__)
             counts = ", ".join(f"{count} in rank {number}" for number, count in steps.items())

@@ -7,21 +7,21 @@ import dataclasses
 import faulthandler
 import gc
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import torch.distributed as dist
 
 from torchferry import _context
 from torchferry._devices import accelerator, rng
-from torchferry._launch import debugging, display, events, groups, integrations, regrouping, rescue, stacks, stopping
+from torchferry._launch import debugging, display, groups, integrations, protocol, regrouping, rescue, stacks, stopper
 from torchferry._launch.keep import kept
-from torchferry._launch.local import requests
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._launch.task import Outcome, Task
 from torchferry._pickling.pack_context import Reduced, Route
@@ -50,7 +50,7 @@ class RankRole(Role):
     stack_file: int
     orders: int
     in_notebook: bool
-    first: requests.Request
+    first: protocol.Request
 
     own_group: ClassVar[bool] = True
 
@@ -73,34 +73,35 @@ class RankRole(Role):
         if stacks.SIGNAL is not None:
             faulthandler.register(stacks.SIGNAL, stack_file)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {stacks.SIGNAL})
-        return self.identity.run(_Rank(self, worker_ctx).serve, worker_ctx)
+        with stopper.here().handling_signals():
+            return self.identity.run(_Rank(self, worker_ctx).serve, worker_ctx)
 
 
 class _Rank:
     def __init__(self, role: RankRole, worker_ctx: WorkerContext) -> None:
         self._role, self._worker_ctx, self._link = role, worker_ctx, worker_ctx.link
         self._state, self._pid = worker_ctx.state, os.getpid()
-        self._stopper, self._kept = stopping.stopper(), kept.here()
-        self._is_prepared = self._is_busy = False
+        self._stopper, self._kept = stopper.here(), kept.here()
+        self._is_prepared = self._is_busy = self._has_unpacked = False
         #: The running or failed call, if it has a write-back.
         self._unfinished: tuple[Task, Sender] | None = None
 
     def serve(self) -> None:
-        self._stopper.listen(self._worker_ctx.descriptors.pop(0), self._link.report)
-        self._link.report(events.Ready())
+        _context.start_hidden_thread(self._follow_orders, self._worker_ctx.descriptors.pop(0))
+        self._link.report(protocol.Ready())
         _context.start_hidden_thread(self._report_positions, threading.get_ident())
         command: Command = self._role.first
         descriptors = self._worker_ctx.payload
-        while not isinstance(command, requests.Exit):
-            if isinstance(command, requests.Request):
+        while not isinstance(command, protocol.Exit):
+            if isinstance(command, protocol.Request):
                 self._perform(command, descriptors)
                 if command.is_last and self._unfinished is None:
                     return
-            elif isinstance(command, requests.Rescue):
+            elif isinstance(command, protocol.Rescue):
                 self._rescue(command.is_source)
-            elif isinstance(command, requests.Release):
+            elif isinstance(command, protocol.Release):
                 self._kept.release(command.numbers)
-            elif isinstance(command, requests.Disconnect):
+            elif isinstance(command, protocol.Disconnect):
                 groups.disconnect()
             command, descriptors = self._link.next_command()
         debugging.forget_failure()
@@ -108,15 +109,15 @@ class _Rank:
         if groups.is_native() and not self._role.first.is_last:
             groups.abort()
 
-    def _perform(self, request: requests.Request, descriptors: list[int]) -> None:
+    def _perform(self, request: protocol.Request, descriptors: list[int]) -> None:
         self._stopper.begin(request.number)
-        self._is_busy, self._unfinished, progress = True, None, _Stage()
+        self._is_busy, self._has_unpacked, self._unfinished = True, False, None
         try:
-            payload = self._outcome(request, descriptors, progress)
+            payload = self._outcome(request, descriptors)
         except BaseException as error:
             if os.getpid() != self._pid:  # a fork that the user's code made is leaving
                 raise
-            self._fail(request, error, progress)
+            self._fail(request, error)
             return
         standing, self._unfinished = self._unfinished and self._stopper.standing(), None
         output.flush()
@@ -130,9 +131,9 @@ class _Rank:
             if self._link.listen(groups.LINGER) and groups.is_native() and not self._stopper.is_stopping:
                 groups.leave()
 
-    def _fail(self, request: requests.Request, error: BaseException, progress: _Stage) -> None:
+    def _fail(self, request: protocol.Request, error: BaseException) -> None:
         self._stopper.end()
-        failed = events.Failed.of(error, while_unpacking=not progress.has_unpacked)
+        failed = protocol.Failed.of(error, while_unpacking=not self._has_unpacked)
         output.flush()
         if (request.is_last and self._unfinished is None) or not self._is_prepared or _has_lost_device():
             self._link.report(dataclasses.replace(failed, is_leaving=True))
@@ -151,12 +152,12 @@ class _Rank:
             payload = rescue.pack(*self._unfinished, is_source, _pack)
         except Exception:
             traceback.print_exc()
-            self._link.report(events.Rescued(None))
+            self._link.report(protocol.Rescued(None))
         else:
             with contextlib.closing(payload):
-                self._link.exchange(events.Rescued(payload.data), payload.descriptors)
+                self._link.exchange(protocol.Rescued(payload.data), payload.descriptors)
 
-    def _outcome(self, request: requests.Request, descriptors: list[int], progress: _Stage) -> Payload:
+    def _outcome(self, request: protocol.Request, descriptors: list[int]) -> Payload:
         if isinstance(request.content, bytes):
             debugging.forget_failure()
         if not self._is_prepared:
@@ -175,7 +176,7 @@ class _Rank:
                 task, outline = (received.duplicate() if request.is_unpacked_again else received).unpack(before)
                 if request.is_unpacked_again:
                     task.payload = received.duplicate()
-        progress.has_unpacked = True
+        self._has_unpacked = True
         task.set_up()
         sender, tracked = self._track(task, outline)
         self._unfinished = outline and (task, sender)
@@ -185,10 +186,10 @@ class _Rank:
         finally:
             display.show_open_figures()
 
-    def _status(self) -> events.Status:
+    def _status(self) -> protocol.Status:
         _context.process.reset()
         self._is_busy = False
-        return events.Status(self._stopper.steps, regrouping.remember(), self._kept.finish_call())
+        return protocol.Status(self._stopper.steps, regrouping.remember(), self._kept.finish_call())
 
     def _track(self, task: Task, outline: Outline | None) -> tuple[Sender, set[int]]:
         if outline is None:
@@ -218,14 +219,14 @@ class _Rank:
         with fork_safety.joining_group():
             self._role.rendezvous.join(self._role.info, next(iter(self._worker_ctx.descriptors), None), generation)
 
-    def _join_again(self, change: requests.GroupChange) -> None:
+    def _join_again(self, change: protocol.GroupChange) -> None:
         regrouping.join_again(lambda: self._join(change.generation), has_kept=change.has_kept)
         regrouping.remember()
         self._kept.clear_stale_gradients()
         if change.furthest is not None:
             regrouping.take_state_of(change.furthest, [value for _, value in sorted(self._kept.values.items())])
 
-    def _prepare(self, change: requests.GroupChange | None) -> None:
+    def _prepare(self, change: protocol.GroupChange | None) -> None:
         def join() -> None:
             self._join(0) if change is None else self._join_again(change)
 
@@ -247,6 +248,10 @@ class _Rank:
             regrouping.remember()
         self._is_prepared = True
 
+    def _follow_orders(self, pipe: int) -> None:
+        with contextlib.suppress(EOFError, OSError):  # The caller has gone.
+            self._stopper.follow(_unpickled(pipe), self._link.report)
+
     def _report_positions(self, thread: int) -> None:
         with contextlib.suppress(OSError, KeyError):
             while True:
@@ -255,8 +260,11 @@ class _Rank:
                     self._link.report(stacks.position(thread))
 
 
-class _Stage:
-    has_unpacked = False
+def _unpickled(pipe: int) -> Iterator[protocol.Hold | protocol.Stop]:
+    # A buffered file has a lock, which this thread would hold when the rank flushes all its open files at the end.
+    with open(pipe, "rb", buffering=0, closefd=False) as file:
+        while True:
+            yield pickle.load(file)
 
 
 def _has_lost_device() -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from torchferry import _context
-from torchferry._launch import calls, stopping
+from torchferry._launch import calls, stopper
 from torchferry._launch.keep import kept
 from torchferry._launch.map import items
 from torchferry._launch.task import Outcome, Packed, Task
@@ -111,7 +111,7 @@ class ChunkTask(Task):
         self, sender: Sender, tracked: Container[int], pack: Callable[[Outcome, dict[int, Reduced]], Packed]
     ) -> Packed:
         """The ranks work apart, so there is nothing to compare or to write back."""
-        with stopping.stopper():
+        with stopper.here():
             result = self.run()
 
         def packed(sent: object) -> Packed:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, cast
 
 from torchferry._diagnosis import CrossingError
-from torchferry._launch import events, failures, stacks
+from torchferry._launch import failures, protocol, stacks
 from torchferry._launch.keep import handles
 from torchferry._launch.local.pool import LocalRanks
 from torchferry._launch.map import item_copies, progress, runner
@@ -177,10 +177,10 @@ class Mapping:
         for at in range(0, len(chunk.items), size):
             heapq.heappush(self._waiting, _Chunk(chunk.first + at, chunk.items[at : at + size]))
 
-    def _finish(self, rank: int, event: events.Returned | failures.Failure) -> None:
+    def _finish(self, rank: int, event: protocol.Returned | failures.Failure) -> None:
         chunk, child = self._running.pop(rank), self._ranks.children.by_rank[rank]
-        if not isinstance(event, events.Returned):
-            if child.has_stopped or (child.fate and self._failure[0] <= chunk.first):
+        if not isinstance(event, protocol.Returned):
+            if child.was_stopped or (child.fate and self._failure[0] <= chunk.first):
                 heapq.heappush(self._waiting, chunk)
             elif chunk.first < self._failure[0]:
                 self._fail(chunk.first, _naming(self._ranks.blame(failures.Verdict(failures={rank: event})), chunk))
@@ -193,7 +193,7 @@ class Mapping:
             return self._fail(chunk.first, _naming(error, chunk))
         self._done[chunk.first] = results, size
         rest = _Chunk(chunk.first + len(results), chunk.items[len(results) :], chunk.began)
-        if has_failed and not child.has_stopped:
+        if has_failed and not child.was_stopped:
             failed = dataclasses.replace(rest, items=rest.items[:1])
             return self._submit(rank, failed, runner.ChunkTask(self._record.number, rest.first, None))
         cost = max(

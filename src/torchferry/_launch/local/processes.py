@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import math
 import os
+import pickle
 import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchferry._launch import debugging, events, failures, groups, stacks, stopping
-from torchferry._launch.local import requests
+from torchferry._launch import debugging, failures, groups, protocol, stacks
+from torchferry._launch.protocol import RankState
 from torchferry._sending import checked
 from torchferry._util import interrupts
 from torchferry._workers import handle, ipc
@@ -23,44 +24,55 @@ PATIENCE = 5.0
 
 
 @dataclasses.dataclass(eq=False)
-class Child:
-    """One process. A rank that is started again is another."""
+class RankProcess:
+    """The caller's record of one rank's process. A rank that is started again gets a new record."""
 
     worker: handle.Worker
+    #: The file into which the rank dumps its stacks, and the pipe to its `Stopper`.
     stack_file: int
-    #: The pipe for `stopping.ORDER`s.
     orders: int
-    #: The number of its last request, and what that needs to stay alive in the caller.
+    #: The number of the rank's last request, and the caller's objects that must stay alive for it.
     request: int = 0
     held: object = None
-    is_busy: bool = True
-    is_leaving: bool = False
-    holding: events.Holding | None = None
-    has_stopped: bool = False
+    state: RankState = RankState.RUNNING
+    #: What the rank has said about its last request: its answers to `Hold` and `Stop`, and how the request ended.
+    holding: protocol.Holding | None = None
+    was_stopped: bool = False
+    report: protocol.Returned | protocol.Failed | None = None
+    #: The payload of `Returned` or `Rescued`, until it is unpacked.
     outcome: checked.Received | None = None
-    #: Whether it has returned, and when it is to let go of the ranks that have not.
-    has_returned: bool = False
+    #: When to send `Disconnect`.
     disconnect_at: float = math.inf
-    status: events.Status | None = None
-    standing: events.Standing | None = None
-    #: Why it is gone, as a sentence without its capital.
+    #: Why the rank has gone, as a sentence that starts in lower case.
     fate: str | None = None
-    has_ended: bool = False
+
+    @property
+    def is_busy(self) -> bool:
+        return self.state in (RankState.RUNNING, RankState.REPORTING)
+
+    @property
+    def has_returned(self) -> bool:
+        return isinstance(self.report, protocol.Returned)
+
+    def move_to(self, state: RankState) -> None:
+        if self.state is not RankState.ENDED:  # A rank's last messages may be read after it has been killed.
+            self.state = state
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> int:
-        with contextlib.suppress(ConnectionError):  # it has died, which `poll` will report
+        """Returns the size of the message."""
+        with contextlib.suppress(ConnectionError):  # The rank has died, which `poll` will report.
             return ipc.send(self.worker.connection, message, descriptors)
         return 0
 
-    def order(self, step: int, grace: float = 0.0) -> None:
+    def order(self, order: protocol.Hold | protocol.Stop) -> None:
         with contextlib.suppress(OSError):
-            os.write(self.orders, stopping.ORDER.pack(self.request, step, grace))
+            os.write(self.orders, pickle.dumps(order))
 
-    def begin(self, request: requests.Request) -> None:
+    def begin(self, request: protocol.Request) -> None:
         self.drop_outcome()
-        self.request, self.is_busy, self.disconnect_at = request.number, True, math.inf
-        self.has_returned = self.has_stopped = False
-        self.holding = self.status = self.standing = None
+        self.move_to(RankState.RUNNING)
+        self.request, self.disconnect_at, self.was_stopped = request.number, math.inf, False
+        self.holding = self.report = None
 
     def drop_outcome(self) -> None:
         if self.outcome is not None:
@@ -70,29 +82,32 @@ class Child:
     def release(self) -> None:
         self.drop_outcome()
         self.worker.close()
-        self.held = None
+        self.held = self.report = None
         os.close(self.stack_file)
         os.close(self.orders)
 
 
-class Children:
-    def __init__(self, on_status: Callable[[events.Status], None]) -> None:
+class RankProcesses:
+    def __init__(self, on_status: Callable[[protocol.Status], None]) -> None:
         self.dispatcher = Dispatcher(self._hear)
-        self.by_rank: dict[int, Child] = {}
-        self.turns = debugging.Turns(lambda rank: self.by_rank[rank].send("your turn"))
+        self.by_rank: dict[int, RankProcess] = {}
+        self.turns = debugging.Turns(lambda rank: self.by_rank[rank].send(protocol.Reply.YOUR_TURN))
         #: Whether the ranks end with the present call, and whether they all take part in it.
         self.ranks_exit = self.is_collective = False
         self.is_group_broken = False
-        self.news: list[tuple[int, events.Event]] = []
+        self.news: list[tuple[int, protocol.Event]] = []
         self._on_status, self._is_closing = on_status, False
 
-    def alive(self) -> dict[int, Child]:
-        return {number: child for number, child in self.by_rank.items() if not child.has_ended}
+    def in_state(self, *states: RankState) -> dict[int, RankProcess]:
+        return {number: child for number, child in self.by_rank.items() if child.state in states}
 
-    def busy(self) -> dict[int, Child]:
+    def alive(self) -> dict[int, RankProcess]:
+        return {number: child for number, child in self.by_rank.items() if child.state is not RankState.ENDED}
+
+    def busy(self) -> dict[int, RankProcess]:
         return {number: child for number, child in self.by_rank.items() if child.is_busy}
 
-    def poll(self, timeout: float | None) -> list[tuple[int, events.Event]]:
+    def poll(self, timeout: float | None) -> list[tuple[int, protocol.Event]]:
         self.serve(0 if self.news else timeout)
         news, self.news = self.news, []
         return news
@@ -108,19 +123,19 @@ class Children:
                 self._note_end(number, child)
             elif time.monotonic() >= child.disconnect_at:
                 child.disconnect_at, self.is_group_broken = math.inf, True
-                child.send(requests.Disconnect())
+                child.send(protocol.Disconnect())
         self.turns.pass_on()
 
-    def _note_end(self, number: int, child: Child) -> None:
+    def _note_end(self, number: int, child: RankProcess) -> None:
         now = time.monotonic()
         if (code := child.worker.wait(0.1)) is None:
             return
         self.dispatcher.drain(child.worker)
         is_clean = code == 0 and child.has_returned
-        ended = events.Ended(now, code, [] if is_clean else stacks.take_dump(child.stack_file))
+        ended = protocol.Ended(now, code, [] if is_clean else stacks.take_dump(child.stack_file))
         when = " without returning a result" if child.is_busy else " between two calls"
         child.fate = child.fate or failures.describe_death(number, ended, when=when)
-        child.has_ended, child.is_busy, self.is_group_broken = True, False, True
+        child.state, self.is_group_broken = RankState.ENDED, True
         self.turns.forget(number)
         self.news.append((number, ended))
 
@@ -131,40 +146,43 @@ class Children:
                 os.close(fd)
             return
         child = self.by_rank[number]
-        if isinstance(event, events.Paused):
+        if isinstance(event, protocol.Paused):
             self.turns.ask(number)
-        elif isinstance(event, events.Resumed):
+        elif isinstance(event, protocol.Resumed):
             self.turns.give_up(number, is_stepping=event.is_stepping)
-        elif isinstance(event, events.Holding):
+        elif isinstance(event, protocol.Holding):
             child.holding = event
-        elif isinstance(event, events.LeftFunction):
-            child.has_stopped = True
-        elif isinstance(event, events.Rescued):
-            child.is_busy = False
+        elif isinstance(event, protocol.LeftFunction):
+            child.move_to(RankState.REPORTING)
+            child.was_stopped = True
+        elif isinstance(event, protocol.Rescued):
+            child.move_to(RankState.IDLE)
             if event.outcome is not None:
                 child.outcome = checked.Received(event.outcome, descriptors)
-                child.send("taken")
+                child.send(protocol.Reply.TAKEN)
         else:
-            if isinstance(event, (events.Returned, events.Failed)):
+            if isinstance(event, (protocol.Returned, protocol.Failed)):
                 self._note_finish(number, event, descriptors)
             self.news.append((number, event))
 
-    def _note_finish(self, number: int, event: events.Returned | events.Failed, descriptors: list[int]) -> None:
+    def _note_finish(self, number: int, event: protocol.Returned | protocol.Failed, descriptors: list[int]) -> None:
         child = self.by_rank[number]
-        child.is_busy, child.status, child.standing = False, event.status, event.standing
+        is_leaving = event.is_leaving if isinstance(event, protocol.Failed) else self.ranks_exit
+        child.move_to(RankState.LEAVING if is_leaving else RankState.IDLE)
+        child.report = event
         self.turns.forget(number)
         if event.status is not None:
             self.is_group_broken |= not event.status.has_group
             self._on_status(event.status)
-        if isinstance(event, events.Failed):
-            child.is_leaving, self.is_group_broken = event.is_leaving, True
+        if isinstance(event, protocol.Failed):
+            self.is_group_broken = True
             return
-        child.outcome, child.has_returned = checked.Received(event.outcome, descriptors), True
+        child.outcome = checked.Received(event.outcome, descriptors)
         if self.ranks_exit:
-            child.is_leaving = True
-            child.send("taken")
-            for other in self.alive().values() if all(each.has_returned for each in self.by_rank.values()) else ():
-                other.send("all have returned")
+            child.send(protocol.Reply.TAKEN)
+            if all(other.has_returned for other in self.by_rank.values()):
+                for other in self.alive().values():
+                    other.send(protocol.Reply.ALL_RETURNED)
         elif not self.busy():
             for other in self.by_rank.values():
                 other.disconnect_at = math.inf
@@ -182,7 +200,7 @@ class Children:
         finally:
             child.drop_outcome()
 
-    def stacks(self, ranks: list[int]) -> dict[int, events.Stack]:
+    def stacks(self, ranks: list[int]) -> dict[int, protocol.Stack]:
         """Asks by signal, which also works where native code keeps the interpreter's lock."""
         if stacks.SIGNAL is None:
             return {}
@@ -203,44 +221,50 @@ class Children:
 
     def stop(self, *, at_one_step: bool) -> None:
         """Ends the present call in every rank. One that does not stop is killed, as all are at a second Ctrl-C."""
-        step, grace, why = stopping.NOW, 0.0, f"it had not stopped {PATIENCE:g} s after it was interrupted"
         if not self.busy():
             return
         self.is_group_broken = True
         try:
-            if at_one_step:
-                for child in self.busy().values():
-                    child.order(stopping.HOLD)
-                self._wait(lambda: all(child.holding for child in self.busy().values()), 1)
-                held = [child.holding for child in self.by_rank.values() if child.holding]
-                failed = [child.standing for child in self.by_rank.values() if child.standing]
-                step = max([each.steps for each in held] + [each.steps for each in failed], default=0)
-                grace = max((each.grace for each in held), default=0)
+            steps, grace = self._hold() if at_one_step else (0, 0.0)
             for child in self.busy().values():
-                child.order(step, grace)
-            self._wait(lambda: all(child.has_stopped for child in self.busy().values()), grace + PATIENCE)
-            self._kill({number: child for number, child in self.busy().items() if not child.has_stopped}, why)
-            self._wait(lambda: not self.busy(), math.inf)  # one that has returned meanwhile is packing its result
+                child.order(protocol.Stop(child.request, steps, grace))
+            self._wait(lambda: not self.in_state(RankState.RUNNING), grace + PATIENCE)
+            self._kill(self.in_state(RankState.RUNNING), f"it had not stopped {PATIENCE:g} s after it was interrupted")
+            self._wait(lambda: not self.busy(), math.inf)
         finally:
             self._kill(self.busy(), "a second interrupt came before it had stopped")
 
-    def standings(self) -> dict[int, events.Standing]:
-        """After a failed call: those of the ranks that have sent their state, or can be asked for it."""
-        can_answer = {n: c for n, c in self.by_rank.items() if c.outcome or not (c.has_ended or c.has_returned)}
-        return {number: child.standing for number, child in can_answer.items() if child.standing}
+    def _hold(self) -> tuple[int, float]:
+        """Returns the most optimizer steps that any rank has begun, and the seconds that the others need to follow."""
+        for child in self.busy().values():
+            child.order(protocol.Hold(child.request))
+        self._wait(lambda: all(child.holding for child in self.busy().values()), 1)
+        held = [child.holding for child in self.by_rank.values() if child.holding]
+        finished = [child.report.standing for child in self.by_rank.values() if child.report]
+        steps = [each.steps for each in held] + [each.steps for each in finished if each]
+        return max(steps, default=0), max((each.grace for each in held), default=0.0)
+
+    def standings(self) -> dict[int, protocol.Standing]:
+        """After a failed call, returns the standing of each rank that has sent its state or can be asked for it."""
+        return {
+            number: child.report.standing
+            for number, child in self.by_rank.items()
+            if child.report and child.report.standing
+            if child.outcome or (child.state is RankState.IDLE and not child.has_returned)
+        }
 
     def fetch_states(self, source: int) -> None:
         """Each rank that has failed and is sound gets an outcome too."""
         try:
             for number, standing in self.standings().items():
                 if standing.is_sound and not (child := self.by_rank[number]).has_returned:
-                    child.is_busy = True
-                    child.send(requests.Rescue(number == source))
+                    child.move_to(RankState.REPORTING)
+                    child.send(protocol.Rescue(number == source))
             self._wait(lambda: not self.busy(), math.inf)
         finally:
             self._kill(self.busy(), "an interrupt came before it had sent its state")
 
-    def _kill(self, children: dict[int, Child], why: str) -> None:
+    def _kill(self, children: dict[int, RankProcess], why: str) -> None:
         handle.kill_descendants(child.worker.pid for child in children.values() if child.worker.exitcode is None)
         for number, child in children.items():
             child.fate = child.fate or f"rank {number} was killed: {why}."
@@ -249,14 +273,14 @@ class Children:
         for number, child in children.items():
             code = child.worker.wait(2)
             if child.is_busy:
-                self.news.append((number, events.Ended(time.monotonic(), code or handle.UNKNOWN, [])))
-            child.has_ended, child.is_busy = True, False
+                self.news.append((number, protocol.Ended(time.monotonic(), code or handle.UNKNOWN, [])))
+            child.state = RankState.ENDED
             self.turns.forget(number)
 
     def remove_ended(self) -> None:
         """Also ends what such a rank has started, such as its loader's workers."""
-        self._wait(lambda: not any(child.is_leaving for child in self.alive().values()), _TERMINATE)
-        if gone := {number: child for number, child in self.by_rank.items() if child.has_ended or child.is_leaving}:
+        self._wait(lambda: not self.in_state(RankState.LEAVING), _TERMINATE)
+        if gone := self.in_state(RankState.LEAVING, RankState.ENDED):
             with interrupts.Postponed():
                 self._kill(gone, "it could not start")
                 for number, child in gone.items():
@@ -272,8 +296,8 @@ class Children:
             for child in self.alive().values():
                 if child.is_busy:
                     child.worker.signal(signal.SIGTERM)
-                elif not child.is_leaving:
-                    child.send(requests.Exit())
+                elif child.state is RankState.IDLE:
+                    child.send(protocol.Exit())
                     patience = _EXIT
             self._wait(lambda: not self.alive(), patience)
         finally:
