@@ -70,9 +70,11 @@ def skip_finalizers_at_exit() -> None:
 def forget_exit_handlers() -> None:
     """Removes the exit handlers, and keeps every `weakref.finalize` that exists now from running in this process."""
     atexit._clear()
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        finalizer.detach()
-    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+    # A finalizer that is not in the registry is dead. The old registry is kept, or freeing it would copy many pages.
+    finalize: Any = weakref.finalize
+    finalize._ferry_inherited = finalize._registry, vars(finalize).get("_ferry_inherited")
+    finalize._registry = {}
+    finalize._registered_with_atexit = False
 
 
 def flush_open_files() -> None:

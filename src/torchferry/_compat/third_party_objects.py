@@ -126,3 +126,8 @@ def intercept_suggestions(
 
     trial._suggest = suggest
     undo.callback(delattr, trial, "_suggest")
+
+
+def stop_openblas_threads(library: Any) -> None:
+    """Does to a loaded BLAS what OpenBLAS does before a fork. Its threads start again when they are needed."""
+    getattr(library, "blas_thread_shutdown_", int)()

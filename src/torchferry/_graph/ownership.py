@@ -9,6 +9,7 @@ import site
 import sys
 import sysconfig
 import types
+from typing import Any
 
 from torchferry import _context
 from torchferry._devices import accelerator
@@ -114,3 +115,16 @@ def user_classes() -> list[type]:
     """Every class that the user's modules have made and that still exists."""
     modules = {*MAIN_NAMES, *user_modules()}
     return [cls for cls in all_classes() if isinstance(name := vars(cls).get("__module__"), str) and name in modules]
+
+
+def named_classes() -> list[type]:
+    """Returns the user's classes that are globals of their modules, with those nested in them and their subclasses."""
+    holders: list[Any] = [sys.modules["__main__"], *user_modules().values()]
+    found: dict[int, type] = {}
+    for holder in holders:
+        below = type.__subclasses__(holder) if id(holder) in found else []
+        for each in (*vars(holder).copy().values(), *below):
+            if issubclass(type(each), type) and id(each) not in found and is_user_code(each):
+                found[id(each)] = each
+                holders.append(each)
+    return list(found.values())

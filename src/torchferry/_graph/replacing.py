@@ -48,6 +48,11 @@ def replace(holders: Collection[Any], new: Mapping[int, object], undo: contextli
             undo.callback(objects.fill, holder, dict.fromkeys(keys), values)
 
 
+def is_immutable(obj: object) -> bool:
+    """Whether `obj` has to be made anew if it holds an object that is replaced."""
+    return issubclass(type(obj), _IMMUTABLE)
+
+
 def is_stuck_in(holder: object, old: Collection[int]) -> bool:
     """Whether `holder` has one of the objects with these ids in a place that only C can change."""
     if edges.is_code(type(holder)) or issubclass(type(holder), (*_IMMUTABLE, *edges.VIEWS)):

@@ -12,12 +12,14 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from torchferry._graph import rows
 from torchferry._util import objects
 
 #: Gives the objects that a search goes on to from one object.
 Parts = Callable[[Any], Iterable[object]]
 #: Says how to read the instances of a class. None stands for all that they hold.
 Rule = Callable[[type], Parts | None]
+_LONG = {list, tuple, dict}
 
 
 def nothing(obj: object) -> tuple[()]:
@@ -27,12 +29,17 @@ def nothing(obj: object) -> tuple[()]:
 class Search:
     """Meets each object once, however often it is asked. It enters modules and code only if `rule` says how."""
 
-    def __init__(self, rule: Rule, skipped: Mapping[int, object] = {}) -> None:
-        """`skipped` has objects that are not to be met, by id."""
+    def __init__(self, rule: Rule, skipped: Mapping[int, object] = {}, *, records_rows: bool = True) -> None:
+        """`skipped` has objects that are not to be met, by id.
+
+        Without `records_rows`, `objects` may lack what is inside a long container and has no rule. That is much faster.
+        """
         #: All that has been met, by id. Scalars are left out.
         self.objects: dict[int, Any] = {}
         self._rule, self._skipped = rule, skipped
         self._parts: dict[type, Parts | None] = {}
+        self._records_rows = records_rows
+        self._summarized: list[rows.Summary] = []
 
     def levels(self, roots: Iterable[object]) -> Iterator[set[type]]:
         """Goes on from `roots`, and yields the classes of each level before it enters that level."""
@@ -45,17 +52,38 @@ class Search:
                 del new[key]
             self.objects.update(new)
             yield classes
-            self._parts.update({cls: self._rule(cls) or _usual_parts(cls) for cls in classes - self._parts.keys()})
-            level, special = list(new.values()), {cls for cls in classes if self._parts[cls]}
+            level, special = list(new.values()), set(filter(self._parts_of, classes))
+            summaries = [] if self._records_rows else self._summarize(_of_classes(level, (classes & _LONG) - special))
+            if summarized := {id(each.container) for each in summaries}:
+                level = [obj for obj in level if id(obj) not in summarized]
+                self._summarized += summaries
+                yield set().union(*(each.classes for each in summaries))
             entered = _of_classes(level, {cls for cls in special if self._parts[cls] is not nothing})
             level = gc.get_referents(*(_of_classes(level, classes - special) if special else level))
             for obj in entered:
                 level += self._parts[type(obj)](obj)  # type: ignore[misc]
+            level += (obj for each in summaries for obj in each.shared.values())
+
+    def _parts_of(self, cls: type) -> Parts | None:
+        if cls not in self._parts:
+            self._parts[cls] = self._rule(cls) or _usual_parts(cls)
+        return self._parts[cls]
+
+    def _summarize(self, containers: list[Any]) -> list[rows.Summary]:
+        """Returns a summary for each long container whose rows have nothing that the rule needs to see."""
+        long = itertools.compress(containers, map(rows.LONG.__le__, map(len, containers)))
+        found = filter(None, (rows.summary(each, lambda cls: _usual_parts(cls) is None) for each in long))
+        return [each for each in found if not any(map(self._parts_of, each.classes))]
 
     def add(self, roots: Iterable[object]) -> "Search":
         for _ in self.levels(roots):
             pass
         return self
+
+    def record_rows(self, is_wanted: Callable[[object], bool]) -> None:
+        """Records after all the rows of each long container in which a row holds a wanted object."""
+        self._records_rows = True
+        self.add(gc.get_referents(*(s.container for s in self._summarized if any(map(is_wanted, s.shared.values())))))
 
     def of_classes(self, is_wanted: Callable[[type], bool]) -> list[Any]:
         """Returns the objects that have been met and whose class is wanted."""

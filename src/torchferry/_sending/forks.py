@@ -48,12 +48,15 @@ class Reached:
         self.renewed: dict[int, object] = {}
         #: What a rank has to do once it has the object.
         self.steps: list[Call] = []
-        self.search = search.Search(functools.partial(_rule, self.code, self.renewed, self.steps, as_they_are))
+        rule = functools.partial(_rule, self.code, self.renewed, self.steps, as_they_are)
+        self.search = search.Search(rule, records_rows=False)
         #: The caller's own records of the launch. A rank empties them, or they would keep its GPU memory in use.
         self.records: list[object] = []
         self.listed: list[object] = []
         try:
             self.search.add([root])
+            if self.renewed:  # a rank has to find all their holders, and a row may be one
+                self.search.record_rows(lambda each: id(each) in self.renewed or replacing.is_immutable(each))
         except Refusal as refusal:
             raise NotSafe(f"they could not share an object: {refusal.reason.rstrip('.')}") from None
 
@@ -168,9 +171,9 @@ class _ForkAttempt(packing.Attempt):
 def pack(obj: object, reached: Reached, as_they_are: dict[int, object], records: list[object]) -> packing.Payload:
     """Raises `NotSafe` if `obj` holds what forks would fight over, such as a connection."""
     usual = sender.attempt(Route.LAUNCH)
-    for code in reached.code:
-        if isinstance(code, type) and getattr(sys.modules.get(code.__module__), code.__name__, None) is not code:
-            classes.token_of(code)  # so that its instances come back as instances of the caller's class
+    for cls in objects.instances(type, reached.code):
+        if objects.namespace(sys.modules.get(cls.__module__)).get(cls.__name__) is not cls:
+            classes.token_of(cls)  # so that its instances come back as instances of the caller's class
     while True:
         plan = _ForkAttempt(usual.route, usual.program, inline=True, reached=reached)
         ctx = plan.begin()

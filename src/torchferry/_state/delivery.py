@@ -73,7 +73,7 @@ def forget() -> None:
 def after_fork() -> None:
     """Notes that this worker is a fork, whose modules are the caller's already."""
     forget()
-    _delivered().modules.update(sys.modules)
+    _delivered().modules.update(ownership.user_modules())
     for module in (sys.modules["__main__"], *ownership.user_modules().values()):
         adopt(vars(module))
 

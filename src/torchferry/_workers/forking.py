@@ -26,9 +26,10 @@ from torchferry._compat import cpython, processes
 from torchferry._devices import accelerator
 from torchferry._graph import ownership
 from torchferry._pickling import classes, remote, unpacking
+from torchferry._pickling.pack_context import PackContext
 from torchferry._state import delivery, destination
 from torchferry._util import collection, objects
-from torchferry._workers import ipc, worker
+from torchferry._workers import ipc, threads, worker
 from torchferry._workers.handle import Worker
 
 
@@ -64,19 +65,22 @@ class _OpenFile(NamedTuple):
         return False
 
 
-def fork_all(workers: list[Worker], count: int, inherited: dict[int, object]) -> None:
+def fork_all(workers: list[Worker], count: int, ctx: PackContext) -> None:
     writers = _writers()
     _flush(writers)  # or each fork would write what they hold again
     readers = list(_readers(shared={file.fileno() for file in writers}))
-    for cls in ownership.user_classes():  # so that an instance of any of them comes back as one
+    # With a token, an instance of the class comes back as one. Listing all classes takes longer than the forks do, and
+    # is needed only for inherited objects that nobody has searched.
+    for cls in ownership.user_classes() if ctx.inherited and not ctx.inherits_all else ownership.named_classes():
         classes.token_of(cls)
+    threads.physical_cores()  # each fork would look that up
     while len(workers) < count:
         workers.append(handle := Worker())
         ends = list(map(ipc.inherited, handle.far_ends))
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             if (pid := accelerator.fork()) == 0:
-                _become_worker(inherited, readers, writers, *map(ipc.private, ends))
+                _become_worker(ctx.inherited, readers, writers, *map(ipc.private, ends))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         handle.child = ForkedChild(pid)

@@ -62,7 +62,7 @@ def start_workers(
     workers: list[Worker] = []
     try:
         if payload.is_for_forks:
-            importlib.import_module("torchferry._workers.forking").fork_all(workers, len(roles), payload.ctx.inherited)
+            importlib.import_module("torchferry._workers.forking").fork_all(workers, len(roles), payload.ctx)
         else:
             siblings.fork_from_template(workers, modules, len(roles), threads.for_worker(roles[0].thread_count()))
         while len(workers) < len(roles):

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import pathlib
@@ -15,6 +16,7 @@ from typing import Any
 import psutil
 
 from torchferry import _context
+from torchferry._compat import third_party_objects
 from torchferry._util import cgroups
 from torchferry._workers import process_state
 
@@ -55,6 +57,11 @@ def _activity() -> Iterator[tuple[str, list[bytes]]]:
 def affinity() -> frozenset[int]:
     """Returns the cores that this process may run on."""
     return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+@functools.cache
+def physical_cores() -> int | None:
+    return psutil.cpu_count(logical=False)
 
 
 def usable_cores(root: pathlib.Path = cgroups.ROOT) -> int:
@@ -112,7 +119,7 @@ def share(count: int, process: process_state.ProcessState) -> None:
     # The parent's number is the user's choice if it is not what torch starts with.
     parents = process.torch_flags.pop("get_num_threads", None)
     is_fork = _context.process.is_fork_of_caller  # then it has never had another number than the parent's
-    usual = (psutil.cpu_count(logical=False), len(affinity())) if is_fork else (torch.get_num_threads(),)
+    usual = (physical_cores(), len(affinity())) if is_fork else (torch.get_num_threads(),)
     chosen = parents if isinstance(parents, int) and parents not in usual else None
     if chosen is None and any(name in os.environ for name in _CHOSEN_BY):
         return
@@ -122,3 +129,5 @@ def share(count: int, process: process_state.ProcessState) -> None:
         process_state.override_environment({"OMP_NUM_THREADS": str(given)})  # for libraries that are yet to be loaded
         for pool in blas_pools():
             _resize(pool, given)
+            if is_fork:  # nobody has called `preset`, so OpenBLAS has just started its threads
+                third_party_objects.stop_openblas_threads(pool.dynlib)

@@ -147,7 +147,7 @@ class Reader:
                 return lambda code: edges.of_code(code).values()
             return None if kind in (Kind.OBJECT, Kind.REBUILT) else search.nothing
 
-        found = search.Search(rule, self._barren)
+        found = search.Search(rule, self._barren, records_rows=False)
         if any(issubclass(cls, STATEFUL) for classes in found.levels([container]) for cls in classes):
             return True
         self._barren.update(found.objects)

@@ -14,6 +14,7 @@ import torch
 
 from torchferry import _context
 from torchferry._diagnosis import CrossingError
+from torchferry._graph import rows
 from torchferry._launch import debugging, display, failures, groups, protocol, rescue, supervisor, table
 from torchferry._launch.keep import handles
 from torchferry._launch.local import starting
@@ -97,17 +98,17 @@ class LocalRanks:
         """Returns each rank's result, and writes back. `names` starts the path to anything that cannot be sent."""
         size = len(self.devices)
         self._get_ready()
-        inventory = None if task.scope is None else Inventory.take(task.roots(), task.scope)
-        if inventory is not None and not transfer.is_needed(inventory):
-            task.scope = inventory = None
-        sent, receiver = (task, inventory and inventory.outline), transfer.Receiver(inventory)
-        # A fork can never free the caller's own objects. Once on a GPU, they would fill it for all the later calls.
-        copies = task.unpacks_again or (not is_last and self.devices[0].type != "cpu")
-        records = [receiver, inventory] if inventory else []
-        with (
-            _descriptors_explained(size),
-            contextlib.closing(self.pack(sent, names, is_last=is_last, copies=copies, records=records)) as payload,
-        ):
+        with rows.unchanging():  # both the inventory and the packing search all that the task reaches
+            inventory = None if task.scope is None else Inventory.take(task.roots(), task.scope)
+            if inventory is not None and not transfer.is_needed(inventory):
+                task.scope = inventory = None
+            sent, receiver = (task, inventory and inventory.outline), transfer.Receiver(inventory)
+            # A fork can never free the caller's own objects. Once on a GPU, they would fill it for all later calls.
+            copies = task.unpacks_again or (not is_last and self.devices[0].type != "cpu")
+            records = [receiver, inventory] if inventory else []
+            with _descriptors_explained(size):
+                payload = self.pack(sent, names, is_last=is_last, copies=copies, records=records)
+        with _descriptors_explained(size), contextlib.closing(payload):
             arriving = functools.partial(tensors.arriving_on, tensors.home(payload.ctx, self.devices[0]))
             try:
                 number = next(self._numbers)

@@ -1,0 +1,78 @@
+"""Summarizes a long container of plain rows, such as a dataset's index, so that a search need not record each row.
+
+A search remembers the id of each object, or it would meet shared objects twice and follow cycles forever. For half a
+million rows that table takes longer than the rest of a launch. But an object with only one reference to it can be met
+only once, so it needs no entry. This reads all such objects below a container, and hands back only the shared ones.
+"""
+
+import contextlib
+import contextvars
+import gc
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torchferry._util import objects
+
+#: A shorter container is searched as usual.
+LONG = 2000
+#: So many rows are read together through all their levels, while they are in the processor's cache.
+_BATCH = 1000
+
+
+class Summary(NamedTuple):
+    container: object
+    #: The classes of the objects that only the rows lead to.
+    classes: set[type]
+    #: The objects in the rows that something else may lead to as well, or that are not to be entered, by id.
+    shared: dict[int, object]
+
+
+_KNOWN: contextvars.ContextVar[dict[int, Summary | None] | None] = contextvars.ContextVar("rows", default=None)
+
+
+@contextlib.contextmanager
+def unchanging() -> Iterator[None]:
+    """Has each container read only once, for a block in which none of the user's code changes them."""
+    token = _KNOWN.set({})
+    try:
+        yield
+    finally:
+        _KNOWN.reset(token)
+
+
+def summary(container: object, is_entered: Callable[[type], bool]) -> Summary | None:
+    """Returns None for a container that mostly holds shared objects, which a search has to record anyway."""
+    if (known := _KNOWN.get()) is None:
+        return _read(container, is_entered)
+    if id(container) not in known:
+        known[id(container)] = _read(container, is_entered)
+    return known[id(container)]
+
+
+def _read(container: Any, is_entered: Callable[[type], bool]) -> Summary | None:
+    found, owner = Summary(container, set(), {}), [[]]  # type: ignore[var-annotated]
+    alone = max(map(sys.getrefcount, gc.get_referents(owner)))  # it depends on the version of Python
+    rows = iter(container) if type(container) is not dict else itertools.chain(container, container.values())
+    while level := list(itertools.islice(rows, _BATCH)):
+        while classes := (all_classes := set(map(type, level))) - objects.SCALARS:
+            if len(classes) < len(all_classes):
+                level = list(itertools.compress(level, map(classes.__contains__, map(type, level))))
+            entered = set(filter(is_entered, classes))
+            if entered != classes or max(map(sys.getrefcount, level)) > alone:
+                is_alone = list(map(alone.__ge__, map(sys.getrefcount, level)))
+                is_own = list(map(operator.and_, is_alone, map(entered.__contains__, map(type, level))))
+                _note(found.shared, list(itertools.compress(level, map(operator.not_, is_own))))
+                level = list(itertools.compress(level, is_own))
+                entered = set(map(type, level))
+            found.classes.update(entered)
+            level = gc.get_referents(*level)
+        if len(found.shared) > 100 * _BATCH:
+            return None
+    return found
+
+
+def _note(shared: dict[int, object], met: list[object]) -> None:
+    shared.update(zip(map(id, met), met, strict=True))
