@@ -132,3 +132,17 @@ def test_a_trial_suggests_and_records_the_agreed_value():
         assert trial.suggest_categorical("optimizer", ["sgd", "adam", "lion"]) == "lion"
     assert trial.suggest_int("layers", 7, 7) == 7
     assert (trial.params, drawn) == ({"optimizer": "lion", "layers": 7}, ["optimizer"])
+
+
+def test_openblas_stops_its_threads_and_still_computes():
+    import numpy
+    import threadpoolctl
+
+    [pool, *_] = threadpoolctl.ThreadpoolController().select(internal_api="openblas").lib_controllers
+    square = numpy.ones((600, 600))
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        square @ square
+        running = len(os.listdir("/proc/self/task"))
+        third_party_objects.stop_openblas_threads(pool.dynlib)
+        assert len(os.listdir("/proc/self/task")) < running
+        assert (square @ square)[0, 0] == 600

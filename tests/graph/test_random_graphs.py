@@ -177,3 +177,21 @@ def test_two_views_of_one_storage_differ():
 def test_what_cannot_be_read_is_unknown():
     with open(__file__) as file:
         assert digest.of([[1], file]) is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_search_that_passes_over_rows_meets_the_same_classes_and_all_that_has_a_rule(seed):
+    chance, graph = random.Random(seed), Graph(seed, 5)
+    rows = [types.SimpleNamespace(number=n, tags=[str(n)]) for n in range(3000)]
+    for part in chance.sample([graph.root, rows, rows[0].tags, {1}, Slotted()], 2):
+        chance.choice(rows).tags.append((part,))
+    root = chance.choice([rows, dict(enumerate(rows)), tuple(rows)])
+    del rows, part
+
+    def meet(records_rows):
+        seen = []
+        rule = lambda cls: (lambda obj: seen.append(id(obj)) or ()) if cls in (set, torch.Tensor) else None
+        found = search.Search(rule, records_rows=records_rows)
+        return set().union(*found.levels([root])), sorted(seen)
+
+    assert meet(False) == meet(True)

@@ -1,5 +1,7 @@
 """Programs that a guess from their text would get wrong, on each way to start ranks."""
 
+import contextlib
+import sqlite3
 import types
 import weakref
 
@@ -219,3 +221,16 @@ def test_ranks_are_forks_by_default_and_asking_for_gpus_does_not_change_that(sta
 def test_assert_crosses_never_forks():
     with pytest.raises(AssertionError, match="generator"):
         torchferry.testing.assert_crosses(number for number in range(3))
+
+
+def test_a_model_and_a_connection_deep_in_a_long_list_are_found(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as connection:
+        rows = [types.SimpleNamespace(number=number) for number in range(30_000)]
+        rows[12_345].model, rows[23_456].database = {"in": [torch.nn.Linear(1, 1)]}, connection
+
+        def work(rows, connection, callers):
+            rows[12_345].model["in"][0].bias.data.fill_(3)
+            return rows[23_456].database is connection, id(connection) != callers
+
+        assert launch(work, rows, connection, id(connection)) == [(True, True)] * 2
+        assert rows[12_345].model["in"][0].bias.item() == 3
