@@ -143,6 +143,6 @@ def test_openblas_stops_its_threads_and_still_computes():
     with threadpoolctl.threadpool_limits(2, "blas"):
         square @ square
         running = len(os.listdir("/proc/self/task"))
-        third_party_objects.stop_openblas_threads(pool.dynlib)
+        private.stop_openblas_threads(pool.dynlib)
         assert len(os.listdir("/proc/self/task")) < running
         assert (square @ square)[0, 0] == 600

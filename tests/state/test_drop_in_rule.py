@@ -197,3 +197,19 @@ def test_another_librarys_cloudpickle_wrapper_is_looked_through():
     env.rows = (n for n in ())
     [problem] = torchferry.explain(CloudpickleWrapper(env), name="wrapper").problems
     assert (problem.path, problem.code) == ("wrapper.fn.rows", "generator")
+
+
+def test_a_generator_far_down_a_list_stays_the_workers_own(tmp_path):
+    source = """
+        import multiprocessing as mp, random
+        STEPS = [*range(5000), random.Random()]
+
+        def draw():
+            return STEPS[-1].random()
+
+        if __name__ == "__main__":
+            STEPS[-1] = random.Random(1)
+            with mp.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(draw) == draw())
+    """
+    assert as_under_spawn(tmp_path, source) == "False\n"

@@ -246,7 +246,8 @@ def _are_data(elements: list[Any]) -> bool:
     """Whether the elements lead to no generator, iterator, stream, sampler or loader, at any depth."""
     stateful = (data.DataLoader, data.Sampler, data.IterableDataset, AlreadySharded, Iterator)
     never_copied = (torch.Tensor, torch.nn.Module, data.Dataset)
-    levels = search.Search(lambda cls: search.nothing if issubclass(cls, never_copied) else None).levels(elements)
+    found = search.Search(lambda cls: search.nothing if issubclass(cls, never_copied) else None, records_rows=False)
+    levels = found.levels([elements])
     return not any(issubclass(cls, stateful) or rng.makes_generators(cls) for classes in levels for cls in classes)
 
 

@@ -82,9 +82,10 @@ class GeneratorFinder:
 
 
 def _search_for_generators(container: object) -> list[Any]:
-    found = search.Search(lambda cls: search.nothing if issubclass(cls, torch.Tensor) else edges.with_code(cls))
-    kinds = {cls for classes in found.levels([container]) for cls in classes if rng.makes_generators(cls)}
-    return [each for each in found.objects.values() if type(each) in kinds] if kinds else []
+    def rule(cls: type) -> search.Parts | None:
+        return search.nothing if issubclass(cls, torch.Tensor) else edges.with_code(cls)
+
+    return search.find(container, rng.makes_generators, rule)
 
 
 def _mark(rank: int) -> int:

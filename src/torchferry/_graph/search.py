@@ -91,6 +91,12 @@ class Search:
         return _of_classes(list(self.objects.values()), classes) if classes else []
 
 
+def find(root: object, is_wanted: Callable[[type], bool], rule: Rule = lambda cls: None) -> list[Any]:
+    """Returns all the instances of the wanted classes that `root` leads to. It does not go on from those."""
+    found = Search(lambda cls: nothing if is_wanted(cls) else rule(cls), records_rows=False)
+    return found.add([root]).of_classes(is_wanted)
+
+
 def _of_classes(candidates: list[Any], classes: set[type]) -> list[Any]:
     return list(itertools.compress(candidates, map(classes.__contains__, map(type, candidates)))) if classes else []
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torchferry import _context
 from torchferry._devices import rng
-from torchferry._graph import digest, ownership, variables
+from torchferry._graph import digest, ownership, search, variables
 from torchferry._graph.variables import Holder, Key
 from torchferry._pickling import unpack_context
 from torchferry._util import objects
@@ -126,7 +126,7 @@ def keep_own(owner: Any, name: str, sender: int) -> None:
     if sender in _context.process.ancestors and key not in delivered.own:
         delivered.own.add(key)
         if _context.process.is_fork_of_caller:  # or all workers would draw the same numbers
-            for generator in filter(rng.is_generator, variables.nearest(values.get(name))):
+            for generator in search.find(values.get(name), rng.makes_generators):
                 rng.reseed(generator, secrets.randbits(63))
         if key in delivered.replaced and not delivered.is_rank and delivered.inherited[key] is values.get(name):
             before = delivered.replaced[key]

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from torchferry import _context
 from torchferry._compat import bytecode
 from torchferry._devices import rng
-from torchferry._graph import digest, ownership, variables
+from torchferry._graph import digest, ownership, search, variables
 from torchferry._graph.variables import Variable
 from torchferry._state.inference import effects, sources
 from torchferry._state.inference.effects import Effects
@@ -85,7 +85,7 @@ class Settings:
         is_missing = not made.binds(variable.qualname) and not self._of_import(variable).rebinds(variable.key)
         if is_missing or made.literals.get(variable.qualname, ...) is None:
             return False  # the worker has nothing, or only a placeholder
-        return id(variable.value) in self._of_workers.changed or any(map(_advances, variables.nearest(variable.value)))
+        return id(variable.value) in self._of_workers.changed or _advances(variable.value)
 
     def was_changed(self, variable: Variable) -> bool:
         """Whether the parent has changed it since the top level made it."""
@@ -144,8 +144,11 @@ def _touches(done: Effects, variable: Variable) -> bool:
     return done.rebinds(variable.key) or (is_reached and _is_data(variable.value))
 
 
-def _advances(obj: object) -> bool:
-    """Whether using it changes it."""
-    if type(obj) is types.FunctionType:
-        return bytecode.writes_closure(obj.__code__)
-    return rng.is_generator(obj) or hasattr(type(obj), "__next__")
+def _advances(value: object) -> bool:
+    """Whether using it changes it, because it holds an iterator, a random generator or a closure that counts."""
+
+    def may_advance(cls: type) -> bool:
+        return cls is types.FunctionType or rng.makes_generators(cls) or hasattr(cls, "__next__")
+
+    found = search.find(value, may_advance)
+    return any(type(each) is not types.FunctionType or bytecode.writes_closure(each.__code__) for each in found)
