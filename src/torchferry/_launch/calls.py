@@ -21,7 +21,10 @@ from torchferry._writeback.links import Scope
 
 @dataclasses.dataclass(frozen=True)
 class Modes:
-    """What `with` blocks around the call have switched on for the calling thread."""
+    """The modes, such as `no_grad` and `autocast`, that `with` blocks around the call have switched on.
+
+    torch keeps them for each thread, so a rank would not have them unless they were sent.
+    """
 
     grad: bool
     inference: bool
@@ -48,6 +51,8 @@ class Modes:
 
 @dataclasses.dataclass
 class FunctionTask(Task):
+    """Calls `fn(*args)`, for `launch` and `Ranks.run`."""
+
     fn: Callable[..., Any]
     args: tuple[object, ...]
     #: The modules, optimizers and schedulers among the arguments.
@@ -75,6 +80,8 @@ class FunctionTask(Task):
 
 @dataclasses.dataclass
 class KeepTask(FunctionTask):
+    """Calls `fn(*args)`, and keeps the result in the rank under `number`."""
+
     number: int = 0
 
     def to_send(self, result: object) -> None:
@@ -83,7 +90,7 @@ class KeepTask(FunctionTask):
 
 @dataclasses.dataclass
 class FetchTask(InternalTask):
-    """Every rank sends its shards of the value, and one rank the rest."""
+    """Returns a kept value. Every rank sends its shards of the value, and rank `sender` sends the rest."""
 
     number: int
     sender: int

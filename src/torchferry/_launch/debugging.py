@@ -1,4 +1,9 @@
-"""`input`, `breakpoint` and `error.debug()` in a rank, which all read from the caller, one rank at a time."""
+"""Makes `input`, `breakpoint` and `error.debug()` work in a local rank.
+
+A rank has no terminal, and in a notebook there is none to give it. If all ranks read from one, each would get some of
+the lines. So a rank asks the caller for a turn, and then has the caller read each line for it. The debugger itself runs
+in the rank, where the frames are.
+"""
 
 import builtins
 import collections
@@ -21,7 +26,8 @@ from torchferry._launch.task import InternalTask
 from torchferry._workers import output
 from torchferry._workers.link import Link
 
-#: A rank that is being stepped through keeps its turn, unless a step takes longer. It may be waiting for another rank.
+#: A rank that is being stepped through keeps its turn, unless a step takes more than these seconds. The step may be
+#: waiting for another rank, which then needs the terminal.
 _LONGEST_STEP = 1.0
 FRAME_IS_GONE = (
     "The frame that failed is gone. Only the ranks of a torchferry.Ranks outlive a failure, and they hold its frames "
@@ -33,7 +39,7 @@ FRAME_IS_GONE = (
 
 
 class _Turn:
-    #: The rank's process. Its forks just read.
+    #: The id of the rank's process. A fork of the rank reads without asking for a turn.
     pid = 0
     is_taken = False
 
@@ -45,6 +51,7 @@ def install() -> None:
 
 @contextlib.contextmanager
 def _turn(is_stepping: Callable[[], bool] = bool) -> Iterator[None]:
+    """Waits until the caller gives this rank the terminal, and gives it back when the block ends."""
     turn, link = _context.process.state(_Turn), _context.process.parent
     if turn.is_taken or not isinstance(link, Link) or os.getpid() != turn.pid:
         yield
@@ -96,7 +103,7 @@ def _breakpoint(*args: Any, **kwargs: Any) -> None:
 
 
 class _Failures(dict[int, BaseException]):
-    """By the number of their request. Their frames may hold much memory, so they go at the next call."""
+    """The exceptions of failed requests, by number. Their frames may hold much memory, so the next call drops them."""
 
 
 def remember_failure(request: int, error: BaseException) -> None:
@@ -139,6 +146,7 @@ class Turns:
         self._since, self._held = 0.0, 0.0
 
     def clock(self) -> float:
+        """Returns a time that leaves out all turns, so that a call does not time out while the user is typing."""
         return (time.monotonic() if self._holder is None else self._since) - self._held
 
     def ask(self, rank: int) -> None:
@@ -167,6 +175,8 @@ class Turns:
 
 
 class _OpenFailures(weakref.WeakValueDictionary[tuple[int, int], Callable[[], None]]):
+    """The functions that open a failed frame. An error holds only a key into this, so that it can be pickled."""
+
     numbers = itertools.count()
 
 
@@ -178,7 +188,8 @@ def attach(error: BaseException, open_frame: Callable[[], None] | None = None) -
         known[key] = open_frame
     if not hasattr(type(error), "debug"):
         earlier = vars(error).get("debug")
-        if earlier is None or getattr(earlier, "func", None) is _debug:  # it may come from a nested launch
+        # An error from a nested launch has ours already, which is replaced.
+        if earlier is None or getattr(earlier, "func", None) is _debug:
             vars(error)["debug"] = functools.partial(_debug, key)
 
 

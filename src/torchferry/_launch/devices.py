@@ -1,4 +1,4 @@
-"""Which device each rank gets, and which backend joins them."""
+"""Chooses each rank's device, and the backend that joins the ranks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MAX_RANKS = 256
 
 
 def choose(nprocs: int | None, device: str | int | torch.device | None) -> tuple[list[torch.device], str]:
-    """A device for each rank, and the backend that suits them."""
+    """Returns a device for each local rank, and the backend that suits those devices."""
     _check_type(nprocs)
     if nprocs is not None and not 1 <= nprocs <= MAX_RANKS:
         raise ValueError(f"nprocs must be between 1 and {MAX_RANKS}, not {nprocs}")
@@ -24,13 +24,13 @@ def choose(nprocs: int | None, device: str | int | torch.device | None) -> tuple
 def of_node(
     here: _context.RankInfo, nprocs: int | None, device: str | int | torch.device | None
 ) -> tuple[list[torch.device], str]:
-    """The same for the ranks that torchrun or `srun` has started on this machine."""
+    """Returns a device for each rank that torchrun or `srun` has started on this machine, and their backend."""
     _check_type(nprocs)
     name = "torchrun" if _context.is_torchrun() else "srun"
     if nprocs is not None and nprocs != here.world_size:
         raise ValueError(
             f"nprocs={nprocs} contradicts {name}, which has started {here.world_size} "
-            f"rank{'s' * (here.world_size > 1)} in all. Leave nprocs out, or have {name} start {nprocs}."
+            f"rank{'s' if here.world_size > 1 else ''} in all. Leave nprocs out, or have {name} start {nprocs}."
         )
     wanted = _wanted(device)
     if wanted.index is None and 0 < _count(wanted) < here.local_world_size and _sees_only_its_own():
@@ -41,7 +41,11 @@ def of_node(
 
 
 def _sees_only_its_own() -> bool:
-    """As under `torchrun --virtual-local-rank`, a script that sets the variable by rank, or Slurm's binding."""
+    """Returns whether this rank has been given a device of its own, and sees no other.
+
+    `torchrun --virtual-local-rank` does that, as do Slurm's binding and a script that sets `CUDA_VISIBLE_DEVICES` by
+    rank. Seeing fewer devices than there are ranks is then no mistake.
+    """
     if _context.is_torchrun():
         return accelerator.visibility(os.environ) != accelerator.visibility(_context.initial_environment(os.getppid()))
     given = accelerator.visibility(_context.initial_environment(os.getpid()))
@@ -49,13 +53,14 @@ def _sees_only_its_own() -> bool:
 
 
 def _is_bound_by_slurm() -> bool:
-    """Whether Slurm shows each task only its own devices. It also counts cores among the resources of a task."""
+    """Returns whether Slurm shows each task only its own GPUs. The `TRES` variables may name only cores."""
     resources = (os.environ.get(f"SLURM_TRES_{option}", "") for option in ("BIND", "PER_TASK"))
     options = (f"SLURM_{option}" for option in ("GPUS_PER_TASK", "GPU_BIND", "NTASKS_PER_GPU"))
     return any(option in os.environ for option in options) or any("gpu" in each for each in resources)
 
 
 def advice_on(error: BaseException) -> str | None:
+    """Returns a hint for an NCCL error that Slurm's binding of GPUs may have caused."""
     if _is_bound_by_slurm() and re.search(r"NCCL error|nccl\w+Error", str(error)):
         return (
             "Slurm shows each task only its own GPU, and NCCL may then fail to reach the others. "
@@ -81,6 +86,7 @@ def _count(device: torch.device) -> int:
 
 
 def _spread(nprocs: int | None, device: torch.device) -> tuple[list[torch.device], str]:
+    """Gives each rank its own device of this kind. If `device` is the CPU or has an index, all ranks share it."""
     if not accelerator.is_accelerator(device):
         return [device] * (nprocs or _count(_wanted(None)) or 1), "gloo"
     kind, count = device.type, _count(device)

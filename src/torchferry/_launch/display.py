@@ -1,4 +1,8 @@
-"""What a rank shows besides text: IPython's displays and plots in the caller's cell, and one progress bar."""
+"""Shows a rank's IPython displays and plots in the caller's cell, and hides all but rank 0's progress bars.
+
+A rank has no connection to the notebook, so IPython's `display` would print only a `repr` there. It is replaced with a
+function that renders the object in the rank, and has the caller display the result.
+"""
 
 import builtins
 import contextlib
@@ -16,7 +20,7 @@ _FUNCTIONS, _INLINE = "IPython.core.display_functions", "matplotlib_inline.backe
 
 
 def has_cells() -> bool:
-    """Whether this process is a notebook's kernel."""
+    """Returns whether this process is a notebook's kernel."""
     return hasattr(getattr(sys.modules.get("IPython"), "get_ipython", bool)(), "kernel")
 
 
@@ -29,7 +33,7 @@ def set_up_rank(rank: int, *, in_notebook: bool) -> None:
 
 
 def show_open_figures() -> None:
-    """As a notebook does at the end of a cell."""
+    """Shows matplotlib's open figures, as a notebook does at the end of a cell."""
     if _INLINE in sys.modules and sys.modules[_INLINE].display is display:
         sys.modules[_INLINE].show()
 
@@ -40,7 +44,7 @@ class _Discarding(io.TextIOBase):
 
 
 def _hide_bars(module: str) -> None:
-    """They still count, for the code that reads them."""
+    """Has tqdm draw to nowhere. A bar that was disabled would stop counting, and some code reads the count."""
     bar = sys.modules[module].tqdm
     original = bar.__init__
 
@@ -68,7 +72,7 @@ def _formatter() -> Any:
 
 
 def display(*objects: Any, raw: bool = False, metadata: Any = None, display_id: Any = None, **options: Any) -> Any:
-    """Takes the place of IPython's. An object is rendered in the rank, where it is."""
+    """Takes the place of IPython's `display`. The object is rendered in the rank, so it need not be pickled."""
     display_id = os.urandom(16).hex() if display_id is True else display_id
     kinds = {name: options.pop(name, None) for name in ("include", "exclude")}
     for obj in objects:

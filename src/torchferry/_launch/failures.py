@@ -1,4 +1,9 @@
-"""Tells the first cause of a failed launch from its consequences, and makes the exception that the caller sees."""
+"""Tells the first cause of a failed call from its consequences, and makes the exception that the caller sees.
+
+When one rank fails, its peers fail too, with errors about a lost connection that tell the user nothing. The earliest
+failure is not always the cause, since a death is noticed late. So an error whose text names a lost peer is put behind
+all others. This choice decides only which exception is raised: the other failures are listed in a note on it.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +40,7 @@ class RankError(RuntimeError):
 
 
 class RankTimeout(RankError, TimeoutError):
-    pass
+    """A call or an item ran out of time, or some ranks never came."""
 
 
 RankError.__module__ = "torchferry"
@@ -46,14 +51,14 @@ Failure = protocol.Failed | protocol.Ended
 
 @dataclasses.dataclass
 class Verdict:
-    """How a launch has ended."""
+    """Says how a call has ended. `outcomes` and `failures` are by rank."""
 
     outcomes: dict[int, Any] = dataclasses.field(default_factory=dict)
     failures: dict[int, Failure] = dataclasses.field(default_factory=dict)
-    #: If the time is up: where each rank is.
+    #: If the time is up, a text for each rank that says where it is.
     overdue: list[str] = dataclasses.field(default_factory=list)
     timeout: float = 0.0
-    #: A rank that waits for one which has returned, and where.
+    #: The number and the stack of a rank that waits in a collective for a rank that has returned.
     abandoned: tuple[int, protocol.Stack] | None = None
 
     @property
@@ -63,7 +68,12 @@ class Verdict:
     def blame(
         self, exception: Callable[[int, protocol.Failed], BaseException], hosts: Sequence[str] = ()
     ) -> tuple[int, BaseException]:
-        """The rank at fault, and what the caller is to raise. `exception` gives the one that a rank has raised."""
+        """Returns the rank at fault, and the exception for the caller to raise.
+
+        Args:
+            exception: Returns the exception that a rank has raised, given the rank and its failure.
+            hosts: The machine of each rank, if the message is to name them.
+        """
         if self.overdue:
             names = [f"rank {n}" + (f" on {hosts[n]}" if hosts else "") for n in range(len(self.overdue))]
             where = "\n".join(f"{name} {text}".rstrip() for name, text in zip(names, self.overdue, strict=True))
@@ -92,7 +102,7 @@ class Verdict:
 
 
 def is_consequence(failure: Failure) -> bool:
-    """Whether `failure` is only the loss of a peer. An exception that the user raised on top of that still is."""
+    """Returns whether `failure` is only the loss of a peer, even if the user's code has wrapped that error."""
     return isinstance(failure, protocol.Failed) and bool(_LOST_PEER.search(failure.raised.first.summary[:2000]))
 
 
@@ -107,7 +117,7 @@ def _first_cause(failures: dict[int, Failure]) -> int:
 
 
 def annotate(error: BaseException, rank: int, failures: dict[int, Failure]) -> None:
-    """Says which rank it was, and what became of the others, and leaves the exception's own message as it is."""
+    """Adds a note that names the rank and says what became of the others. The exception's message stays as it is."""
     lines = [] if isinstance(error, RankError) and error.rank == rank else [f"Raised in rank {rank}."]
     for other, failure in sorted(failures.items()):
         if other != rank:
@@ -118,13 +128,16 @@ def annotate(error: BaseException, rank: int, failures: dict[int, Failure]) -> N
 
 
 def add_note(error: BaseException, note: str) -> None:
+    """Adds a note with any credentials hidden. It also works on Python 3.10, and on a frozen dataclass."""
     (notes := vars(error).setdefault("__notes__", [])).append(credentials.hidden(note))
     is_ours = type(error.__cause__) is RankError and str(error.__cause__) == "\n".join(notes[:-1])
-    if sys.version_info < (3, 11) and (error.__cause__ is None or is_ours):  # where a traceback does not show notes
+    # Python 3.10's tracebacks do not show notes, so there they are shown as the exception's cause.
+    if sys.version_info < (3, 11) and (error.__cause__ is None or is_ours):
         BaseException.__setattr__(error, "__cause__", RankError("\n".join(notes)))
 
 
 def with_notes_of(other: BaseException, error: BaseException) -> BaseException:
+    """Copies the notes of `other` to `error`, and returns `error`."""
     for note in vars(other).get("__notes__", ()):
         add_note(error, note)
     return error
@@ -154,6 +167,7 @@ def _summary(rank: int, failure: Failure) -> str:
 def describe_death(
     rank: int, death: protocol.Ended, *, who: str = "rank", when: str = " without returning a result"
 ) -> str:
+    """Returns a sentence that says how a process ended, followed by its stack if that is known."""
     if death.had_returned:
         when = " after it had returned, so what it wrote may be incomplete"
     if death.exitcode >= 0:

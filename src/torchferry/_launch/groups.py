@@ -1,4 +1,10 @@
-"""The default process group: joining it, and leaving it in a launch in place, where the process lives on."""
+"""Joins, breaks and leaves the default process group, in a process that is to live on afterwards.
+
+A rank that waits in a collective for a failed peer cannot be reached by a signal, and torch's usual remedy is to end
+the process. That would lose the weights. So the wait is ended from another thread. Under gloo, `disconnect` closes the
+connections. Under a *native* backend, which is an accelerator's own such as NCCL, `abort` aborts the communicators. The
+group is useless after either, and `regrouping` makes it again.
+"""
 
 from __future__ import annotations
 
@@ -21,22 +27,24 @@ from torchferry._devices import accelerator
 from torchferry._launch import protocol
 from torchferry._workers import threads
 
-#: How long a rank that has returned keeps its connections for peers that are still reading from them.
+#: The seconds that a rank which has returned keeps its connections open, for peers that are still reading from them.
 LINGER = 1.0
-#: For one collective. It is gloo's; NCCL's would be 10 minutes.
+#: The time limits for one collective. The usual one is gloo's default. NCCL's would be only 10 minutes.
 _USUAL_TIMEOUT, _ENDLESS = datetime.timedelta(minutes=30), datetime.timedelta(days=365)
 _UNUSED_TAG = 0x7F3E11
 _LONGEST_SETTLING = 0.25
-#: How long a device gets to finish its queue before the collective in it is taken to be stuck.
+#: The seconds that a device gets to finish its queue, before the collective in the queue is taken to be stuck.
 _SETTLING = 2.0
 #: torch can abort a group only if NCCL's watchdog does not end the process, which would lose the weights.
 NCCL_DEFAULTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
 
 
 class _Aborts:
+    """The aborts that run in the background, and whether one of them may have spoiled the weights."""
+
     def __init__(self) -> None:
         self.lock, self.has_spoiled = threading.Lock(), False
-        #: For each abort in the background: whether it has looked at the device, and whether it has ended.
+        #: For each abort, one event that is set once it has looked at the device, and one that is set when it ends.
         self.pending: list[tuple[threading.Event, threading.Event]] = []
 
 
@@ -54,7 +62,8 @@ def join(
             # Otherwise a barrier guesses the device, and may open a context on GPU 0.
             device_id=device if is_native and accelerator.is_accelerator(device) else None,
         )
-    sys.excepthook = hook  # each new group would put its rank before every line of a traceback once more
+    # torch wraps the hook for each new group, so a traceback's lines would get one more rank prefix each time.
+    sys.excepthook = hook
 
 
 @contextlib.contextmanager
@@ -73,30 +82,32 @@ def new_threads_wait_their_turn(backend: str) -> Iterator[None]:
 
 
 def timeout_for(seconds: float | None) -> datetime.timedelta | None:
-    """No collective must end a call before the call's own time is up."""
+    """Returns the group's time limit for a call that may take `seconds`. No collective may end the call earlier."""
     if seconds is None:
         return None
     return max(_USUAL_TIMEOUT, datetime.timedelta(seconds=min(seconds, _ENDLESS.total_seconds())))
 
 
 def extend_timeout(timeout: datetime.timedelta | None) -> None:
-    """For a library that would have made the default group with this timeout. It never shortens one."""
+    """Lengthens the group's time limit, for a library that would have made the group with `timeout`."""
     if timeout is not None and dist.is_initialized():
         distributed.extend_timeout(timeout)
 
 
 def is_native() -> bool:
-    """Whether the default group has a backend like NCCL, which only enqueues and does not notice a peer's exit."""
+    """Returns whether the default group has a backend such as NCCL, which does not notice a peer's exit."""
     return dist.is_initialized() and accelerator.has_native_backend(dist.get_backend_config())
 
 
 def returned(
     outcome: object = None, status: protocol.Status | None = None, standing: protocol.Standing | None = None
 ) -> protocol.Returned:
+    """Returns the message with which this rank says that its task has returned."""
     return protocol.Returned(outcome, distributed.collectives_entered() if is_native() else None, status, standing)
 
 
 def leave() -> None:
+    """Destroys all process groups."""
     if dist.is_initialized():
         # The last reference to a gloo backend joins its threads, which may need the GIL to free a tensor. An older
         # torch's group keeps the GIL meanwhile, and deadlocks. The backend's own Python object releases it.
@@ -107,10 +118,11 @@ def leave() -> None:
 
 @functools.cache
 def settle_at_exit() -> None:
-    """For a rank that ends through Python's own shutdown, where a thread that waits for the GIL aborts the process.
+    """Keeps gloo's threads from aborting a rank that ends through Python's own shutdown, as under torchrun.
 
-    gloo's threads need the GIL to let go of a collective's tensors, after its caller has moved on. They cannot be
-    joined: a DDP wrapper keeps them beyond `destroy_process_group`. So they get the GIL until they are idle.
+    A thread that asks for the GIL during the shutdown aborts the process. gloo's threads need the GIL to let go of a
+    collective's tensors, after its caller has moved on. They cannot be joined, because a DDP wrapper keeps them beyond
+    `destroy_process_group`. So an exit handler lets them have the GIL until they are idle.
     """
     atexit.register(threads.wait_until_idle, _LONGEST_SETTLING)
 
@@ -134,14 +146,18 @@ def abort() -> None:
     """Ends the collectives that this rank is in. It may be called from any thread."""
     disconnect()
     with _context.process.state(_Aborts).lock, contextlib.suppress(RuntimeError, ValueError, AssertionError):
-        if is_native():  # another thread may be leaving the group
+        if is_native():  # Another thread may be leaving the group, hence the errors that are ignored.
             distributed.abort_all()
 
 
 def abort_in_background() -> None:
-    """NCCL's abort may wait for that of the other ranks, which hear of a failure only once this rank has reported it.
+    """Aborts a native group in another thread, and notes whether that may have spoiled the weights.
 
-    The kernels that are queued behind an aborted collective still run, and may give an optimizer garbage.
+    NCCL's abort may wait for the other ranks to abort. They hear of the failure only once this rank has reported it, so
+    this thread must not wait.
+
+    The kernels that are queued behind an aborted collective still run, and may give an optimizer garbage. So the
+    weights count as sound only if the device has emptied its queue before the abort.
     """
 
     def settle_and_abort(device: torch.device) -> None:
@@ -160,14 +176,14 @@ def abort_in_background() -> None:
 
 
 def is_sound() -> bool:
-    """Whether this call's weights have escaped the aborts so far."""
+    """Returns whether no abort in this call can have spoiled the weights. It waits until that is known."""
     for settled, _ in (aborts := _context.process.state(_Aborts)).pending:
         settled.wait()
     return not aborts.has_spoiled
 
 
 def finish_aborts() -> None:
-    """Before a new group is made, which a late abort would end."""
+    """Waits for the aborts in the background. One that was late would end the group that is made next."""
     aborts = _context.process.state(_Aborts)
     while aborts.pending:
         aborts.pending.pop()[1].wait()

@@ -10,11 +10,13 @@ from torchferry import _context
 from torchferry._compat import import_hooks
 from torchferry._util.user_warnings import warn
 
-#: For a library's module: the module whose `set_up_rank(module, undo, in_place)` makes the library see the launch.
+#: For each module of a library, our module whose `set_up_rank(module, undo, in_place)` makes it see the launch.
 _INTEGRATIONS = dict.fromkeys(("accelerate.accelerator", "transformers.trainer"), "torchferry.huggingface._rank")
 
 
 class PendingGroup:
+    """Lets a library that needs a process group early get the launch's, so that it does not make one of its own."""
+
     #: Set while a rank runs the script's top level, before it has a group. Calling it joins the launch's group.
     join: Callable[[], object] | None = None
 

@@ -1,4 +1,4 @@
-"""`launch`."""
+"""The public `launch`, which makes a `Ranks` for a single call."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Arguments = TypeVarTuple("Arguments")
 
 
 def _explaining_keywords(launcher: Function) -> Function:
-    """Python's own error for a keyword that is meant for the launched function would not say how to pass it."""
+    """Has `launcher` explain how to pass a keyword to the launched function. Python's own error would not."""
     own = inspect.signature(launcher).parameters.keys()
 
     @functools.wraps(launcher)
@@ -89,6 +89,6 @@ def run(
     unsendable: checked.Unsendable = "error",
     timeout: float | None = None,
 ) -> list[T]:
-    """`launch`, for an integration that has its own idea of what to write back, and what to say of the rest."""
+    """Does what `launch` does, for an integration that chooses what is written back and what the warnings say."""
     with Ranks(nprocs, device=device, backend=backend, unsendable=unsendable, timeout=timeout) as ranks:
         return call_once(ranks, fn, args, scope, advice)

@@ -1,4 +1,4 @@
-"""`Ranks`."""
+"""The public `Ranks`. It checks the arguments, makes a task, and hands that to `LocalRanks` or `RanksInPlace`."""
 
 from __future__ import annotations
 
@@ -134,10 +134,11 @@ class Ranks:
         raise Refusal("unsupported", "It is a Ranks, which only the process that made it can call.", "pass its handles")
 
     def _task(self, kind: Any, fn: Any, args: tuple[object, ...], scope: Scope | None, advice: Any, *more: Any) -> Any:
-        # Looking costs time in a large payload, and there is nothing to move where the machine has only CPUs.
-        is_plain = isinstance(self._ranks, LocalRanks) and self._ranks.devices[0].type == "cpu"
-        is_plain = is_plain and (scope is None or scope.is_default) and not accelerator.is_started()
-        models = [] if is_plain else placement.find([fn, *args])
+        # The models are listed so that a rank can move them to its device. Searching a large payload for them takes
+        # time, so it is skipped if the ranks are on the CPU and no model can be anywhere else.
+        is_on_cpu = isinstance(self._ranks, LocalRanks) and self._ranks.devices[0].type == "cpu"
+        needs_no_move = is_on_cpu and (scope is None or scope.is_default) and not accelerator.is_started()
+        models = [] if needs_no_move else placement.find([fn, *args])
         seed = int(torch.randint(2**32, (), device="cpu"))
         is_own_loop = advice in (report.FOR_FUNCTION, report.DISCARDING)
         return kind(fn, args, models, calls.Modes.capture(), scope, seed, advice, is_own_loop, *more)
@@ -157,7 +158,7 @@ class Ranks:
         try:
             self._call(self._task(kind, fn, args, None, advice, number))
         except BaseException:
-            del handle  # or the traceback would hold what some ranks have kept
+            del handle  # The traceback would keep the handle alive, and with it what some ranks have kept.
             raise
         homes.update(self._ranks.processes())
         record.held = [child.held for child in homes.values()]
@@ -172,7 +173,7 @@ class Ranks:
         try:
             return self._call(calls.FetchTask(record.number, rank))[rank]
         except RuntimeError:
-            record.check()  # it may have needed the shards of a rank that has died
+            record.check()  # The value may have needed the shards of a rank that has died.
             raise
 
     def _map(self, fn: Any, given: Iterable[Any], source: Iterator[Any], args: tuple[object, ...]) -> Iterator[Any]:
@@ -213,7 +214,10 @@ class _Access:
         self._run_pending()
 
     def when_free(self, action: Callable[[], object]) -> None:
-        """For finalizers, which may run in any thread, in the middle of anything."""
+        """Runs `action` now if nobody is using the ranks, and otherwise as soon as that use ends.
+
+        This is for finalizers. One may run in any thread and in the middle of a call, so it must not wait for the lock.
+        """
         if os.getpid() == self._pid:
             self._pending.append(action)
             self._run_pending()
@@ -245,6 +249,7 @@ class _Access:
 
 
 def _losses(homes: dict[int, Any]) -> dict[int, str]:
+    """Returns why each process that kept a value has gone, by rank. The processes that live are left out."""
     return {rank: child.fate for rank, child in homes.items() if child.fate}
 
 
@@ -254,6 +259,7 @@ def _check_timeout(timeout: float | None) -> None:
 
 
 def writing_back(write_back: bool | None) -> tuple[Scope | None, report.Advice]:
+    """Returns what the `write_back` argument has written back, and what is said about the other changes."""
     if write_back is None or write_back:
         return Scope(is_default=write_back is None), report.FOR_FUNCTION
     return None, report.DISCARDING
@@ -268,5 +274,5 @@ def check_function(fn: object, name: str) -> None:
 def call_once(
     ranks: Ranks, fn: Callable[..., T], args: tuple[object, ...], scope: Scope | None, advice: report.Advice | None
 ) -> list[T]:
-    """The ranks' only call. They end with it, before its results take any of their devices' memory."""
+    """Makes the only call of `ranks`. They exit with it, so their devices' memory is free when the results arrive."""
     return ranks._call(ranks._task(calls.FunctionTask, fn, args, scope, advice), is_last=True)

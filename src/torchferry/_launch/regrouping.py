@@ -26,6 +26,8 @@ from torchferry._writeback import placement
 
 
 class KnownGroup(NamedTuple):
+    """A process group, with what is needed to make it again."""
+
     group: Any
     #: None for the default group.
     recipe: distributed.GroupRecipe | None
@@ -43,7 +45,7 @@ def describe() -> dict[str, KnownGroup]:
 
 
 def remember() -> bool:
-    """Returns whether the rank still has its default group."""
+    """Notes the present groups, for `join_again`. Returns whether the rank still has its default group."""
     if has_group := dist.is_initialized():
         known = _context.process.state(_Remembered)
         if [each.group for each in known.values()] != distributed.all_groups():
@@ -53,11 +55,12 @@ def remember() -> bool:
 
 
 def join_again(join: Callable[[], object], *, has_kept: bool) -> None:
-    """Every rank calls this, also a new one, which has yet to join any group."""
+    """Leaves the old groups and joins new ones. Every rank must call this, even a new one that has no group yet."""
     old = _context.process.state(_Remembered)
-    backends = list(distributed.backends("gloo", "cpu"))  # `groups.leave` says why these must be the last to go
+    # These must be the last references to go. `groups.leave` says why.
+    backends = list(distributed.backends("gloo", "cpu"))
     if has_kept:
-        gc.collect()  # a DDP wrapper from the failed call would still hook into the weights
+        gc.collect()  # A DDP wrapper of the failed call would otherwise keep its hooks on the weights.
     groups.abort()
     groups.finish_aborts()
     groups.leave()
@@ -71,13 +74,16 @@ def join_again(join: Callable[[], object], *, has_kept: bool) -> None:
 
 @functools.cache
 def _freeze_in_forks() -> None:
-    """A traceback's cycle may hold an old group. A loader worker that collected it would crash joining its threads."""
+    """Keeps this rank's forks, such as a loader's workers, from collecting its garbage.
+
+    A traceback's cycle may hold an old group. A fork that collected the group would crash as it joined its threads.
+    """
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=gc.freeze)
 
 
 def restore(old: dict[str, KnownGroup]) -> None:
-    """Given a new default group, makes the others. Every rank takes part in each, also where it is no member."""
+    """Makes the other groups again, given a new default group. torch needs even non-members to take part in that."""
     by_rank = collectives.all_gather_bytes(pickle.dumps({name: each.recipe for name, each in old.items()}))
     recipes = {name: each for data in by_rank for name, each in pickle.loads(data).items()}
     new = {name: recipe and distributed.make_group(name, recipe) for name, recipe in sorted(recipes.items())}
@@ -85,6 +91,7 @@ def restore(old: dict[str, KnownGroup]) -> None:
 
 
 def replace_groups(pairs: list[tuple[Any, Any]]) -> None:
+    """For each pair of an old group and a new one, has every object that holds the old one hold the new one."""
     replacements = {id(old): new for old, new in pairs}
     living = gc.get_objects()
     for wrapper in objects.instances(nn.parallel.DistributedDataParallel, living):
@@ -96,7 +103,10 @@ def replace_groups(pairs: list[tuple[Any, Any]]) -> None:
 
 
 def take_state_of(source: int, kept: Iterable[object]) -> None:
-    """For when rank `source` has taken a step that another has not: makes the kept DDP replicas equal again."""
+    """Gives the kept DDP wrappers and their optimizers the state that they have in rank `source`.
+
+    That rank has taken a step which another has not. DDP only averages gradients, so the weights would differ for good.
+    """
     stateful = placement.find(kept)
     wrappers = [
         each

@@ -1,4 +1,11 @@
-"""Listens to the ranks of a launch until it has a verdict. A transport hides who has started them."""
+"""Listens to the ranks of a call until all have returned, one has failed, or the time is up.
+
+The first failure to arrive is often not the cause. When a rank dies, its peers may report a closed connection before
+the death itself is noticed. So after a failure the supervisor listens a little longer, and `failures` picks the cause
+from all that it has heard.
+
+The supervisor does not know who has started the ranks. It hears them through a `Transport`.
+"""
 
 import dataclasses
 import sys
@@ -9,39 +16,43 @@ from typing import Protocol
 from torchferry._launch import failures, protocol, stacks
 from torchferry._util.user_warnings import named_ranks
 
-#: How long ranks wait in a collective before the supervisor says where each is.
+#: The seconds that ranks may wait in a collective before the supervisor prints where each one is.
 PATIENCE = 60.0
-#: How long the others get to notice that a rank which failed has gone, and the longest wait after any failure.
+#: The seconds that the other ranks get to notice that a failed rank has gone, and the longest wait after any failure.
 _NOTICE, _LONGEST = 0.3, 2.5
 #: The system cannot wait for longer than 24 days at once.
 _LONGEST_POLL = 86_400.0
 
 
 def pulse() -> float:
-    """The seconds between two reports of a rank's position."""
+    """Returns the seconds between two reports of a rank's position."""
     return PATIENCE / 12
 
 
 class Transport(Protocol):
+    """Connects the supervisor to the ranks. `RankProcesses` and `Coordinator` are the two kinds."""
+
     #: Whether a rank's process ends with its call. Its exit code then counts too.
     ranks_exit: bool
 
     def poll(self, timeout: float | None) -> Iterable[tuple[int, protocol.Event]]:
-        """Waits for news, and gives it with the rank that it is about."""
+        """Waits for up to `timeout` seconds, and returns each new event with the rank that it is about."""
 
     def stacks(self, ranks: list[int]) -> dict[int, protocol.Stack]:
-        """Where these ranks are at this moment, as far as they answer."""
+        """Returns where these ranks are at this moment. A rank that does not answer has no stack."""
 
 
 @dataclasses.dataclass
 class _Progress:
+    """What the supervisor has heard from one rank."""
+
     ready: bool = False
     position: protocol.Position | None = None
-    #: When it last entered a collective, as far as its reports tell.
+    #: When the rank last entered a collective, as far as its reports tell.
     moved: float = 0.0
-    #: When it had nothing more to say.
+    #: When the last event that is expected of the rank arrived.
     finished: float | None = None
-    #: Those that it had entered when it returned, under a backend like NCCL.
+    #: How many collectives the rank had entered when it returned. Only known under a backend such as NCCL.
     collectives: int | None = None
 
 
@@ -49,7 +60,7 @@ class Supervisor:
     def __init__(
         self, transport: Transport, size: int, timeout: float | None, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        """`clock` measures the time limit and how long ranks have waited. It may stand still for a debugger."""
+        """`clock` measures the time limit and the ranks' waits. It may stand still while the user is in a debugger."""
         self._transport, self._timeout, self._clock = transport, timeout, clock
         self._ranks = [_Progress() for _ in range(size)]
         self._deadline: float | None = None
@@ -76,7 +87,11 @@ class Supervisor:
         return [number for number, rank in enumerate(self._ranks) if rank.finished is None]
 
     def _end_of_failure(self, began: float) -> float:
-        """A cause may follow its consequences, and the consequences follow only once the cause has gone."""
+        """Returns when to stop listening for more failures, given that the first was heard at `began`.
+
+        That is shortly after a likely cause has finished, since its peers fail only then. While only consequences have
+        been heard, the cause may still be on its way, and the longest wait applies.
+        """
         causes = [number for number, failure in self.verdict.failures.items() if not failures.is_consequence(failure)]
         gone = [self._ranks[number].finished for number in causes] or [began for _ in self.verdict.outcomes]
         return min([began + _LONGEST, *(max(began, when) + _NOTICE for when in gone if when is not None)])
@@ -109,11 +124,12 @@ class Supervisor:
                     rank.finished = time.monotonic()
 
     def _is_abandoned(self, number: int, position: protocol.Position) -> bool:
-        """Whether a rank has entered a collective that another, having returned, never will."""
+        """Returns whether a rank has entered a collective that another rank never will, because it has returned."""
         counts = [rank.collectives for rank in self._ranks if rank.collectives is not None]
         return number not in self.verdict.outcomes and position.collectives > min(counts, default=position.collectives)
 
     def _warn_if_stuck(self) -> None:
+        """Prints once where each rank is, if some have waited for long in a call that has no time limit."""
         positions = {
             n: rank.position for n, rank in enumerate(self._ranks) if rank.position and n not in self.verdict.outcomes
         }
@@ -123,7 +139,7 @@ class Supervisor:
         if not stuck or any(self._ranks[number].moved >= self._clock() - PATIENCE for number in stuck):
             return
         if len(stuck) == len(self._ranks) and len({tuple(at.stack) for at in positions.values()}) == 1:
-            return  # one slow collective
+            return  # All ranks are in the same collective, which is only slow.
         self._has_warned = True
         lines = [f"torchferry: {named_ranks(stuck)} waited {PATIENCE:g} s in a collective, and will go on waiting."]
         lines += (f"rank {number} {self._whereabouts(number)}".rstrip() for number in range(len(self._ranks)))

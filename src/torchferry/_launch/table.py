@@ -1,4 +1,4 @@
-"""How a `Ranks` shows itself."""
+"""The table that a `Ranks` shows as its `repr`, as text or as HTML."""
 
 import contextlib
 import html

@@ -1,4 +1,8 @@
-"""What every rank does, whoever has started it."""
+"""A `Task` is one call as the ranks get it. It runs in the same way in a local rank and under torchrun.
+
+A rank calls `set_up` and then `perform`, which runs the call under the checks and packs an `Outcome`. The caller writes
+the outcomes back, and then calls `review`, which warns of what the checks have noticed.
+"""
 
 import abc
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -36,6 +40,7 @@ class Outcome(NamedTuple):
     observations: Observations | None
 
     def roots(self) -> dict[str, object]:
+        """Returns the task's objects under names that the user knows. They must be the same in the caller and ranks."""
         return {"result": self.result}
 
 
@@ -44,13 +49,13 @@ class Task(abc.ABC):
 
     #: Which of the call's changes are written back to the caller's objects, if any.
     scope: Scope | None
-    #: For a task that seeds the ranks. Ranks that are their own callers all take rank 0's.
+    #: The seed, if the task seeds the ranks. Under torchrun or `srun`, every rank takes that of rank 0.
     seed: int = 0
-    #: What to say about changes that do not come back. With None they are not looked for.
+    #: What to say about changes that do not come back. With None, the ranks do not look for such changes.
     advice: report.Advice | None = report.FOR_TRAINER
     #: Whether the training loop is the user's own, and so may have the mistakes that a framework rules out.
     is_own_loop = False
-    #: Whether it will unpack its payload again. A rank then gives it that as `payload`.
+    #: Whether the task will unpack its payload again. The rank then gives it the payload, as the attribute `payload`.
     unpacks_again = False
 
     @abc.abstractmethod
@@ -58,24 +63,25 @@ class Task(abc.ABC):
         """The objects, under the names that the user knows. The caller and the ranks must give the same names."""
 
     def named_roots(self) -> Mapping[str, object]:
-        """Those of the roots that a message may name."""
+        """Returns the roots that an error or a warning may name."""
         return self.roots()
 
     def set_up(self) -> None:  # noqa: B027
-        """Makes the changes that a rank needs and the caller must not get."""
+        """Makes the changes that a rank needs and that must not be written back, such as moving a model to a GPU."""
 
     @abc.abstractmethod
     def run(self) -> Any: ...
 
     def to_send(self, result: object) -> object:
+        """Returns what the caller is to get in place of `result`."""
         return result
 
     def sends_result(self) -> bool:
-        """If not, this rank sends only its shards of it."""
+        """Returns whether this rank sends its whole result. Otherwise it sends only its shards of the result."""
         return True
 
     def end_after_failure(self) -> None:  # noqa: B027
-        """Leaves the objects as the caller is to have them, after `run` has raised."""
+        """Puts the objects in the state that the caller is to get, after `run` has raised."""
 
     def perform(
         self, sender: Sender, tracked: Container[int], pack: Callable[[Outcome, dict[int, Reduced]], Packed]
@@ -89,7 +95,7 @@ class Task(abc.ABC):
         is_watched, imported = self.advice is not None, late_imports.watch()
         with mistakes.TrainingWatch(is_watched) as watch, files.FileWatch(is_watched) as written, stopper.here():
             result = self.run()
-            # Its last collective may still be waiting for a peer, which would hang if this rank left.
+            # On a GPU the last collective may still be waiting for a peer, which would hang if this rank left now.
             accelerator.synchronize(_context.device())
         observations = Observations(
             guard.findings(result) if guard else [], watch.record(), written.record(), imported()
@@ -107,7 +113,7 @@ class Task(abc.ABC):
         changes = [each.changes for each in by_rank]
         is_compared = self.scope is not None and self.scope.compares_ranks
         differing = report.differing(changes) if is_compared else []
-        if self.scope is not None and self.scope.is_default:  # which has compared the weights itself
+        if self.scope is not None and self.scope.is_default:  # The default write-back has compared the weights itself.
             differing = [each for each in differing if not (each.is_weights or each.is_returned or any(withheld))]
         have_diverged = any(each.is_weights for each in differing)
         if mistakes.warn_of(
@@ -115,7 +121,8 @@ class Task(abc.ABC):
         ):
             differing = [each for each in differing if not (each.is_weights or each.path == each.owner)]
         files.warn_of([each.files for each in by_rank])
-        # In place, a rank keeps all that it did, apart from what the write-back has undone and does not repeat.
+        # Under torchrun the call has changed the caller's own objects. So a change is lost only if it was undone after
+        # the call, and no write-back has repeated it.
         lost = report.lost(changes, are_tracked=in_place) if not in_place or self.scope is None else []
         if self.advice is not None:
             report.warn_of(lost, differing, withheld, changes, self.advice)

@@ -18,14 +18,16 @@ from torchferry._util import interrupts
 from torchferry._workers import errors, ipc, link
 from torchferry._workers.handle import Worker
 
-#: Called with a worker, what it reported and the descriptors that came with that.
+#: A function that is called with a worker, the message that it has sent, and the descriptors that came with that.
 Listener = Callable[[Worker, Any, list[int]], None]
 
 
 class Dispatcher:
+    """Reads the connections of a set of workers. It has no thread: nothing is read unless `serve` is called."""
+
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
-        #: Each open connection, with its worker, or None for that of a worker's fork.
+        #: Each open connection with its worker. The connection of a worker's fork has None.
         self._connections: dict[ipc.Connection, Worker | None] = {}
         #: The workers that `serve` last found to have ended.
         self.ended: list[Worker] = []
@@ -33,7 +35,7 @@ class Dispatcher:
         self._fork_sockets = [] if sys.platform == "win32" else list(ipc.pair())
 
     def fork_socket(self) -> list[int]:
-        """The end over which a worker's forks hand in connections of their own. Windows has none."""
+        """Returns the descriptor over which a worker's forks hand in connections of their own. Windows has none."""
         return [end.fileno() for end in self._fork_sockets[1:]]
 
     def connect(self, worker: Worker) -> None:
@@ -43,8 +45,11 @@ class Dispatcher:
         self._connections.pop(worker.connection, None)
 
     def serve(self, timeout: float | None, workers: Sequence[Worker] = ()) -> bool:
-        """Takes a message from each connection that has one, waiting for that or for one of `workers` to end."""
-        if self._unanswered is not None:
+        """Waits for a message or for one of `workers` to end, and takes one message from each connection that has any.
+
+        Returns whether there was a message.
+        """
+        if self._unanswered is not None:  # Ctrl-C came during a worker's call, and the worker is still waiting.
             self._reply(errors.CapturedError.capture(KeyboardInterrupt()))
         sources = [*self._connections, *self._fork_sockets[:1]]
         ready = multiprocessing.connection.wait([*sources, *(worker.sentinel for worker in workers)], timeout)
@@ -100,13 +105,15 @@ class Dispatcher:
 
 
 def _answer(request: link.CallRequest) -> object:
+    """Makes a call that a worker has asked for, or passes it up if it is meant for a process above this one."""
     parent = _context.process.parent
     try:
         if request.owner != os.getpid() and isinstance(parent, link.Link):
             return (parent.exchange if request.wants_answer else parent.report)(request)
         function, args = checked.unpack(request.body)
         result = function(*args)
-        route = Route.MESSAGE if isinstance(result, RootState) else Route.CALL  # it stands in for part of a message
+        # A `RootState` stands in for a part of a message, and is packed like one.
+        route = Route.MESSAGE if isinstance(result, RootState) else Route.CALL
         return checked.pack_bytes(result, route, lambda: {"result": result}) if request.wants_answer else None
     except Exception as error:
         if not request.wants_answer:

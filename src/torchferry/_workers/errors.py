@@ -1,4 +1,9 @@
-"""An exception on its way to another process: as its own type wherever that can be had, with its traceback."""
+"""Carries an exception to another process, as its own type wherever possible, and with its traceback.
+
+Plain pickling loses the traceback and the cause. It also fails for many exceptions: those with an attribute that cannot
+be pickled, and those whose `__init__` does not take their `args`. Such a failure must not hide the user's error. So
+there are two fallbacks: a copy that is made without `__init__`, and a `RuntimeError` with the same text.
+"""
 
 import contextlib
 import dataclasses
@@ -17,9 +22,9 @@ _LONGEST_CHAIN = 20
 
 @dataclasses.dataclass(frozen=True)
 class CapturedError:
-    #: The exception packed whole, then with only what of it can cross. The first that unpacks is used.
+    #: The exception packed whole, and then with only those parts that can be sent. The first that unpacks is used.
     candidates: list[bytes]
-    #: Its type and message, as a traceback ends.
+    #: The exception's type and message, as in the last line of a traceback.
     summary: str
     frames: tracebacks.Frames
     #: The exception before it, and whether that was given with `from`.
@@ -39,11 +44,12 @@ class CapturedError:
 
     @property
     def first(self) -> "CapturedError":
+        """The exception at the start of the chain."""
         return self if self.earlier is None else self.earlier.first
 
     def rebuild(self) -> BaseException:
         error = self._unpack()
-        # Through the base class: a frozen dataclass, for one, refuses to have attributes set.
+        # A frozen dataclass refuses to have attributes set, so this goes through the base class.
         if self.earlier is not None:
             BaseException.__setattr__(error, "__cause__" if self.is_caused else "__context__", self.earlier.rebuild())
         return error.with_traceback(tracebacks.rebuild(self.frames))
@@ -66,6 +72,8 @@ def _try_pack(value: object) -> bytes | None:
 
 
 def _stripped(error: BaseException) -> Call:
+    """Returns a recipe for a copy of `error` in which a `repr` replaces each part that cannot be sent."""
+
     def sendable(value: object) -> object:
         if type(value) in (str, int, float) or _try_pack(value) is not None:
             return value

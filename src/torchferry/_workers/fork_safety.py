@@ -1,4 +1,10 @@
-"""Whether a fork of this process is safe: whether any thread or device could be in the middle of something."""
+"""Decides whether this process may be forked.
+
+A fork has only the thread that made it. A lock that another thread held stays locked for ever, and a GPU's context or a
+process group is unusable. Refusing every process that has a second thread would refuse nearly all, since numpy and
+Jupyter start some. So the pools of OpenMP and BLAS are stopped, and threads that are known to be harmless are allowed.
+Any other thread rules a fork out.
+"""
 
 import contextlib
 import os
@@ -22,7 +28,7 @@ _HARMLESS_TO_A_LOADER = ("cuda", "pt_", "gloo", "NCCL")
 _MESSENGERS = ("ipykernel.", "IPython.", "tqdm.", "torchferry.", "multiprocessing.", "concurrent.futures.process")
 _PIN_MEMORY = "torch.utils.data."
 _OMP_PAUSE_HARD = 2
-#: How long threads that were told to stop get to do so.
+#: The seconds that threads get to end after they were told to.
 _STOPPING = 0.05
 
 
@@ -36,6 +42,7 @@ class _GroupThreads(set[int]):
 
 @contextlib.contextmanager
 def joining_group() -> Iterator[None]:
+    """Notes the threads that start in the block as the process group's."""
     before = _tasks()
     yield
     _context.process.state(_GroupThreads).update(_tasks() - before)
@@ -55,19 +62,23 @@ def _tasks() -> set[int]:
 
 
 def native_threads(*, for_loader: bool = False) -> dict[int, str]:
-    """By id, the names of the threads that Python did not start, and that are not known to be harmless."""
+    """Returns the names, by id, of the threads that Python did not start and that are not known to be harmless."""
     known = {thread.native_id for thread in threading.enumerate()} | _context.process.state(_context.HiddenThreads)
     known |= _context.process.state(_GroupThreads) if for_loader else set()
     harmless, found = (*_HARMLESS, *(_HARMLESS_TO_A_LOADER if for_loader else ())), {}
     for task in _tasks() - known:
-        with contextlib.suppress(OSError):  # it has just ended
+        with contextlib.suppress(OSError):  # The thread has just ended.
             if not (name := pathlib.Path(f"/proc/self/task/{task}/comm").read_text().strip()).startswith(harmless):
                 found[task] = name
     return found
 
 
 def obstacle(*, for_loader: bool, any_threads: bool) -> str | None:
-    """Why this process must not be forked, if it must not. It stops the pools of OpenMP and BLAS, which start again."""
+    """Returns why this process must not be forked, or None if it may be.
+
+    It stops the thread pools of OpenMP and BLAS, which start again when they are needed. With `any_threads`, the user
+    has vouched for all other threads.
+    """
     if sys.platform != "linux":
         return "that is done only on Linux"
     advice = ' If you know that the workers need no such thread, pass unsendable="fork"'
@@ -87,9 +98,10 @@ def obstacle(*, for_loader: bool, any_threads: bool) -> str | None:
 
 
 def _lasting_threads(for_loader: bool) -> list[str]:
+    """Returns the names of the native threads that are still there after they have had a moment to end."""
     lasting, deadline = _context.process.state(_LastingThreads), time.monotonic() + _STOPPING
     if (found := native_threads(for_loader=for_loader)) and lasting.isdisjoint(found):
-        accelerator.ask_a_fork(int)  # OpenBLAS stops its threads whenever the process forks
+        accelerator.ask_a_fork(int)  # OpenBLAS stops its threads whenever the process forks.
         while (found := native_threads(for_loader=for_loader)) and time.monotonic() < deadline:
             time.sleep(0.002)
         lasting.update(found)
@@ -97,12 +109,15 @@ def _lasting_threads(for_loader: bool) -> list[str]:
 
 
 def _busy_thread(for_loader: bool) -> threading.Thread | None:
+    """Returns another Python thread that is not known to be harmless, if there is one."""
+
     def is_harmless(thread: threading.Thread) -> bool:
         modules = (module_of(type(thread)), stdlib_objects.target_module(thread))
         return any(module.startswith((*_MESSENGERS, _PIN_MEMORY) if for_loader else _MESSENGERS) for module in modules)
 
     own = threading.current_thread()
-    # A pool replaces its workers from a thread of its own, which could only hang if it were refused.
+    # A pool replaces its workers from a thread of its own. The main thread does not count then, since refusing would
+    # only make the pool hang.
     others = [
         t for t in threading.enumerate() if t is not own and not (t is threading.main_thread() and is_harmless(own))
     ]

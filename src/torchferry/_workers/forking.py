@@ -1,6 +1,8 @@
-"""Starts a worker as a fork of the caller, so that it inherits objects which cannot be sent.
+"""Starts a worker as a fork of the caller, so that it inherits the user's objects and nothing need be pickled.
 
-The fork first lets go of what it must not share with the caller. From then on it is a worker like any other.
+A fork inherits too much. It would write the caller's buffered output again, move the position of the caller's open
+files, take the answers on its sockets, and run its exit and signal handlers. So the fork first lets go of all that.
+From then on it is a worker like any other. `fork_safety` says whether the caller may be forked at all.
 """
 
 import atexit
@@ -33,7 +35,7 @@ from torchferry._workers.handle import Worker
 
 
 class ForkedChild:
-    """As much of a `subprocess.Popen` as a `Worker` uses."""
+    """Has the part of `subprocess.Popen`'s interface that a `Worker` uses."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -58,17 +60,19 @@ class _OpenFile(NamedTuple):
     position: int
 
     def is_open(self) -> bool:
-        """A fork handler or another thread may have closed it, and its number may be another file's by now."""
+        """Returns whether `fd` is still this file. A fork handler or a thread may have reused the number."""
         with contextlib.suppress(OSError):
             return os.path.samestat(os.fstat(self.fd), self.file)
         return False
 
 
 def fork_all(workers: list[Worker], count: int, inherited: dict[int, object]) -> None:
+    """Adds forks of this process to `workers` until there are `count`. Each finds `inherited` as it unpacks."""
     writers = _writers()
-    _flush(writers)  # or each fork would write what they hold again
+    _flush(writers)  # Each fork would otherwise write what the buffers hold once more.
     readers = list(_readers(shared={file.fileno() for file in writers}))
-    for cls in ownership.user_classes():  # so that an instance of any of them comes back as one
+    # With a token, an instance that a worker returns arrives as one of the caller's own class.
+    for cls in ownership.user_classes():
         classes.token_of(cls)
     while len(workers) < count:
         workers.append(handle := Worker())
@@ -93,27 +97,27 @@ def _writers() -> list[Any]:
 
 
 def _is_writer(file: Any) -> bool:
-    with contextlib.suppress(Exception):  # it is closed, or is no real file
+    with contextlib.suppress(Exception):  # The file is closed, or has no descriptor.
         return bool(file.writable()) and file.fileno() > 2 and objects.module_of(type(file)) == "_io"
     return False
 
 
 def _flush(writers: list[Any]) -> None:
     for file in writers:
-        with contextlib.suppress(ValueError):  # it has been closed
+        with contextlib.suppress(ValueError):  # The file has been closed.
             file.flush()
     worker.flush_native_streams()
 
 
 def _descriptors(is_kind: Any) -> Iterator[int]:
     for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # that of the listing itself has been closed
+        with contextlib.suppress(OSError):  # The descriptor of the listing itself has been closed by now.
             if fd > 2 and is_kind(os.fstat(fd).st_mode):
                 yield fd
 
 
 def _readers(shared: set[int]) -> Iterator[_OpenFile]:
-    """The files that can be read, and their positions. These are taken now: the caller may read on after the fork."""
+    """Yields the files that can be read, with their present positions. The caller may read on after the fork."""
     for fd in _descriptors(stat.S_ISREG):
         with contextlib.suppress(OSError):
             if fd not in shared and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY:
@@ -124,7 +128,7 @@ def _become_worker(
     inherited: dict[int, object], readers: list[_OpenFile], writers: list[Any], connection: Any, parent: Any
 ) -> NoReturn:
     try:
-        gc.freeze()  # the caller's garbage is the caller's to finalize
+        gc.freeze()  # The caller's garbage is the caller's to finalize.
         _drop_handlers()
         atexit.register(_flush, writers)
         _reopen(readers)
@@ -144,7 +148,7 @@ def _become_worker(
 
 
 def _drop_handlers() -> None:
-    """The caller's would remove its temporary folders, end its runs, or save its checkpoints."""
+    """Drops the caller's exit and signal handlers, which would remove its folders, end its runs or save checkpoints."""
     cpython.forget_exit_handlers()
     processes.after_fork()
     signal.set_wakeup_fd(-1)
@@ -154,7 +158,7 @@ def _drop_handlers() -> None:
 
 
 def _reopen(readers: list[_OpenFile]) -> None:
-    """A fork shares each file's position with its parent and its siblings, so they would read each other's records."""
+    """Gives this process its own position in each file. Forks share one, and would read each other's records."""
     for fd, _, position in filter(_OpenFile.is_open, readers):
         flags = fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_DIRECT)
         own = os.open(f"/proc/self/fd/{fd}", flags)
@@ -164,7 +168,7 @@ def _reopen(readers: list[_OpenFile]) -> None:
 
 
 def _keep_private_in_forks(readers: list[_OpenFile]) -> None:
-    """This worker's own forks, such as a loader's workers, inherit the same readers."""
+    """Has this worker's own forks, such as a loader's workers, reopen the inherited files too."""
     taken = threading.local()
 
     def before() -> None:
@@ -175,7 +179,7 @@ def _keep_private_in_forks(readers: list[_OpenFile]) -> None:
 
 
 def _disconnect() -> None:
-    """Native code may hold a connection to a server. Using it must fail, rather than take the caller's answers."""
+    """Puts a dead socket in place of each connected one. Native code that used one would take the caller's answers."""
     with socket.socket(socket.AF_UNIX) as dead:
         for fd in list(_descriptors(stat.S_ISSOCK)):
             with contextlib.suppress(OSError), ipc.borrowed_socket(fd) as borrowed:

@@ -24,25 +24,29 @@ _TERMINATED = 0x10000
 
 
 class Worker:
+    """One worker, however it was started. Making one makes its connections, which the process then inherits."""
+
     def __init__(self) -> None:
         self.pid = 0
         self.exitcode: int | None = None
-        #: How the exit code is learnt: from the template, or from the system where the worker is this process's child.
+        #: The exit code comes through `status` for a fork of the template, and from `child` for a child of this
+        #: process.
         self.status: ipc.Connection | None = None
         self.child: Any = None
         self._lock = threading.Lock()
         self.connection, far_connection = ipc.pair()
-        #: Becomes readable when the worker ends. Closing it ends the worker.
+        #: The sentinel becomes readable when the worker ends. Closing it ends the worker.
         self.sentinel, far_sentinel = ipc.pair()
         self.far_ends = [far_connection, far_sentinel]
 
     def started(self, pid: int) -> None:
+        """Closes this process's copies of the worker's ends. They would hide the worker's exit."""
         self.pid = pid
         for end in self.far_ends:
             end.close()
 
     def wait(self, timeout: float | None = None) -> int | None:
-        """The exit code, negative for a signal, or None if the worker is still alive after `timeout` seconds."""
+        """Returns the exit code, negative for a signal, or None if the worker is alive after `timeout` seconds."""
         deadline = None if timeout is None else time.monotonic() + timeout
         if self.exitcode is None and (self.sentinel.closed or not ipc.is_ready(self.sentinel, timeout)):
             return self.exitcode
@@ -65,7 +69,8 @@ class Worker:
         assert self.status is not None
         if (code := _read(self.status, timeout)) is not None or _is_running(self.pid):
             return code
-        # It is dead, and the template is about to say how, unless the template is dead or stuck itself.
+        # The worker is dead, and the template is about to say how. If the template is dead or stuck itself, the worker
+        # may have sent its own code over the sentinel.
         code = _read(self.status, 2)
         if code is None:
             code = _read(self.sentinel, 0)
@@ -116,12 +121,12 @@ def kill_group(pid: int) -> None:
 
 
 def temp_base() -> str:
-    """A socket's path may have 103 bytes on macOS. The folder's and the socket's names take 40 at most."""
+    """Returns a folder for temporary sockets. macOS allows their paths 103 bytes, and our part takes up to 40."""
     usual = tempfile.gettempdir()
     return "/tmp" if os.name == "posix" and len(os.fsencode(usual)) > 63 else usual
 
 
 def remove_temp_folders(pid: int) -> None:
-    """`multiprocessing` makes a folder for its sockets, as in each loader worker. A killed process would leave it."""
+    """Removes the folders that `multiprocessing` has made for the sockets of a killed worker and of its forks."""
     for folder in pathlib.Path(temp_base()).glob(f"pymp-{pid}-*"):
         shutil.rmtree(folder, ignore_errors=True)

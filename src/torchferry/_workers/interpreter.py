@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from torchferry._compat import cpython
 from torchferry._workers import ipc, process_state
 
-# Imports make little garbage, and looking for it takes a fifth of their time. A worker switches that on again.
+# Imports make little garbage, and looking for it takes a fifth of their time. A worker switches `gc` on again.
 _PROGRAM = """\
 import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]
 from torchferry._workers import ipc; from torchferry._workers.{module} import main
@@ -20,7 +20,7 @@ main(*(ipc.adopt(int(n)) for n in sys.argv[1].split(",")))"""
 def start_python(
     module: str, ends: Sequence[ipc.Connection], environment: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
-    """Runs `module.main(*ends)` in a new Python like this one: the template, or a portable worker."""
+    """Runs `module.main(*ends)` in a new Python with this one's flags and path. That is the template or a worker."""
     handles = [end.fileno() for end in ends]
     python = os.fsdecode(multiprocessing.spawn.get_executable())
     ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))

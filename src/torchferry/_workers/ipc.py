@@ -1,4 +1,8 @@
-"""Private connections, and descriptors sent over them."""
+"""Connections between a parent and its workers, which can also carry descriptors.
+
+Each side learns of the other's death when their connection closes. A fork that held a copy of it would keep it open. So
+every connection is *private* unless `inherited` says otherwise: a fork closes it at once.
+"""
 
 import contextlib
 import errno
@@ -22,7 +26,7 @@ if sys.platform == "win32":
 #: `multiprocessing`'s connection, whose class differs by platform.
 Connection = Any
 
-_AT_ONCE = 200  # Linux takes 253 descriptors in one message
+_AT_ONCE = 200  # Linux takes at most 253 descriptors in one message.
 
 
 class _PrivateConnections(weakref.WeakSet[Any]):
@@ -35,6 +39,7 @@ def pair() -> tuple[Connection, Connection]:
 
 
 def adopt(handle: int) -> Connection:
+    """Returns a private connection for a descriptor or handle that this process has been given."""
     if sys.platform == "win32":
         return multiprocessing.connection.PipeConnection(handle)
     os.set_inheritable(handle, False)
@@ -48,6 +53,7 @@ def private(connection: Connection) -> Connection:
 
 
 def inherited(connection: Connection) -> Connection:
+    """Lets the forks of this process keep `connection` open."""
     _context.process.state(_PrivateConnections).discard(connection)
     return connection
 
@@ -62,12 +68,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def is_ready(connection: Connection, timeout: float | None = 0) -> bool:
-    """Whether it has a message or has ended. On Windows, `connection.poll` raises in the second case."""
+    """Returns whether `connection` has a message or has ended. On Windows its own `poll` raises at the end."""
     return bool(multiprocessing.connection.wait([connection], timeout))
 
 
 def has_room(connection: Connection) -> bool:
-    """Whether a small message can be sent without waiting."""
+    """Returns whether a small message can be sent without waiting."""
     with selectors.DefaultSelector() as selector:
         selector.register(connection, selectors.EVENT_WRITE)
         return bool(selector.select(0))
@@ -75,7 +81,7 @@ def has_room(connection: Connection) -> bool:
 
 def send(connection: Connection, message: object, descriptors: Sequence[int] = ()) -> int:
     """Sends a record that plain `pickle` takes, and copies of `descriptors`. Returns the record's size."""
-    if sys.platform == "win32":  # the receiver takes these copies of the handles out of the sender
+    if sys.platform == "win32":  # The receiver takes these copies of the handles out of this process.
         handles = [(os.getpid(), multiprocessing.reduction.duplicate(msvcrt.get_osfhandle(fd))) for fd in descriptors]
         connection.send_bytes(data := pickle.dumps((message, handles)))
         return len(data)
@@ -102,7 +108,7 @@ def send_descriptors(connection: Connection, descriptors: Sequence[int]) -> None
                 socket.send_fds(borrowed, [b"."], descriptors)
                 return
             except OSError as error:
-                if error.errno != errno.EMSGSIZE:  # which macOS raises for a full socket, where Linux waits
+                if error.errno != errno.EMSGSIZE:  # macOS raises this for a full socket, where Linux waits.
                     raise
             time.sleep(0.001)
 
@@ -123,10 +129,11 @@ def receive_descriptors(connection: Connection, count: int) -> list[int]:
 
 @contextlib.contextmanager
 def borrowed_socket(fd: int) -> Iterator[socket.socket]:
+    """Yields a socket object for `fd`, and leaves the descriptor open afterwards."""
     is_blocking = os.get_blocking(fd)
     borrowed = socket.socket(fileno=fd)
     try:
-        borrowed.setblocking(is_blocking)  # `socket.setdefaulttimeout` would have switched the descriptor over
+        borrowed.setblocking(is_blocking)  # After `socket.setdefaulttimeout`, making the object changes the mode.
         yield borrowed
     finally:
         borrowed.detach()

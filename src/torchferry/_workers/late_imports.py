@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from torchferry import _context
 
-#: Packages whose modules are safe to import early. What the user's own code imports late, it may have reasons to.
+#: The packages that are safe to import early. Any other may be imported late for a reason.
 _TRUSTED = frozenset(
     {
         *("torch", "torchferry", "torchmetrics", "numpy", "tensorboard", "tqdm", "rich", "fsspec", "yaml"),

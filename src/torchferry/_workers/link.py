@@ -27,9 +27,11 @@ class Command:
 
 
 class Link:
+    """Sends a worker's messages from any of its threads and forks, and sorts the parent's answers from its commands."""
+
     def __init__(self, connection: ipc.Connection, fork_socket: ipc.Connection | None) -> None:
         self._connection, self._fork_socket = connection, fork_socket
-        #: Those that came while a thread was waiting for an answer.
+        #: The commands that came while a thread was waiting for an answer.
         self._commands: collections.deque[tuple[Command, list[int]]] = collections.deque()
         self._make_locks()
         if fork_socket is not None:
@@ -41,7 +43,9 @@ class Link:
 
     def report(self, event: object, descriptors: Sequence[int] = ()) -> None:
         with self._sending:
-            if self._connection.closed:  # this is a fork of the worker, whose messages must not mix with the worker's
+            # This is a fork of the worker. It gets a connection of its own, or its messages would mix with the
+            # worker's.
+            if self._connection.closed:
                 self._connection, far = ipc.pair()
                 with far:
                     ipc.send_descriptors(self._fork_socket, [far.fileno()])
@@ -54,7 +58,7 @@ class Link:
             return self.listen(None)
 
     def listen(self, timeout: float | None) -> Any:
-        """The parent's next message other than a command, or None if there is none in time."""
+        """Returns the parent's next message that is not a command, or None if none comes in time."""
         with self._asking:
             while ipc.is_ready(self._connection, timeout):
                 if not isinstance((received := ipc.receive(self._connection))[0], Command):
@@ -67,14 +71,16 @@ class Link:
             return self._commands.popleft() if self._commands else ipc.receive(self._connection)
 
     def next_bytes(self) -> bytes:
-        """For a worker whose parent sends it only bytes, which the parent has encoded once for several workers."""
+        """Returns the next raw message, for a parent that encodes each message once for several workers."""
         return self._connection.recv_bytes()  # type: ignore[no-any-return]
 
     def tell(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> None:
-        with contextlib.suppress(ConnectionError):  # the parent has stopped listening, and is about to end this worker
+        """Has process `owner`, the parent or one above it, call `function(*args)`. It does not wait for the call."""
+        with contextlib.suppress(ConnectionError):  # The parent has stopped listening, and is about to end this worker.
             self.report(CallRequest(owner, _pack_call(function, args), wants_answer=False))
 
     def ask(self, owner: int, function: Callable[..., Any], args: tuple[object, ...]) -> Any:
+        """Has process `owner` call `function(*args)`, and returns the result or raises the exception."""
         answer = self.exchange(CallRequest(owner, _pack_call(function, args), wants_answer=True))
         if isinstance(answer, errors.CapturedError):
             raise answer.rebuild()

@@ -1,4 +1,10 @@
-"""`logging` in a worker: the parent's levels, and a relay that gets each record to the parent's handlers once."""
+"""Gets a worker's log records to the parent's handlers, once each.
+
+A worker cannot have copies of the handlers: several processes would rotate one file, and a test's capture would see
+nothing. So it takes on the parent's levels, and a `_LogRelay` sends each record to the parent. A worker that runs the
+script's top level may have made some of the same handlers and filters itself. The relay names those, and the parent
+skips them.
+"""
 
 import contextlib
 import logging
@@ -13,18 +19,18 @@ _IDENTITY, _REMEMBERED = "_ferry_identity", 256
 
 
 def _destination(handler: logging.Handler) -> str:
-    """Enough to tell that a handler in a worker writes where one in the parent does."""
+    """Returns enough to tell that a handler in a worker writes to the same place as one in the parent."""
     return str(getattr(handler, "baseFilename", type(handler).__qualname__))
 
 
 def _has_own_handlers(logger: logging.Logger) -> bool:
-    """torch's many loggers are left out: importing it gives them the same handlers in a worker."""
+    """Returns whether `logger` has handlers that need a relay. Importing torch gives a worker torch's own."""
     usual = (logging.NullHandler, logging.StreamHandler) if logger.name.startswith("torch.") else (logging.NullHandler,)
     return any(type(handler) not in usual for handler in logger.handlers)
 
 
 class LogSettings:
-    """Making one takes a snapshot of this process's loggers."""
+    """A snapshot of this process's loggers, taken when the object is made."""
 
     def __init__(self) -> None:
         known = {"": logging.root} | logging.root.manager.loggerDict.copy()
@@ -46,7 +52,7 @@ class LogSettings:
         self.captures_warnings = getattr(sys.modules["warnings"].showwarning, "__module__", None) == "logging"
 
     def update(self, earlier: "LogSettings") -> None:
-        """In a rank that has had the `earlier` ones."""
+        """Applies these settings in a rank that has had the `earlier` ones."""
         for name in earlier.with_handlers - self.with_handlers:
             logger = logging.getLogger(name)
             logger.handlers = [handler for handler in logger.handlers if not isinstance(handler, _LogRelay)]
@@ -54,9 +60,10 @@ class LogSettings:
         self.apply(replace_handlers=True)
 
     def apply(self, *, replace_handlers: bool) -> None:
-        """With `replace_handlers`, the parent's handlers are the only ones, as on one device.
+        """Applies these settings in a worker.
 
-        Without it, as in the drop-ins, the worker keeps its own and `basicConfig` still works in it.
+        With `replace_handlers`, the parent's handlers are the only ones, as on one device. Without it, as in the
+        drop-ins, the worker keeps its own handlers and `basicConfig` still works in it.
         """
         for level, name in self.level_names.items():
             logging.addLevelName(level, name)
@@ -70,7 +77,7 @@ class LogSettings:
                 logger.handlers = [*(() if replace_handlers else logger.handlers), _LogRelay(name)]
         if self.has_filters or (not replace_handlers and self.with_handlers):
             logging.lastResort = _LogRelay(None)
-        logging.disable(self.disabled_up_to)  # this also empties each logger's cache of levels
+        logging.disable(self.disabled_up_to)  # This also empties each logger's cache of levels.
         if self.captures_warnings:
             logging.captureWarnings(True)
 
@@ -126,7 +133,7 @@ def _shown(value: Any) -> Any:
         return type(value)(map(_shown, value))
     (shown := _Shown(value)).representation = repr(value)
     if hasattr(type(value), "__float__"):
-        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it has several elements
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # The value has several elements.
             shown.number = value.item() if hasattr(value, "item") else float(value)
     return shown
 
@@ -136,7 +143,7 @@ def _field(value: object) -> object:
 
 
 def _message(record: logging.LogRecord) -> dict[str, object]:
-    """The parent's filters may look at the arguments, so those stay apart wherever they give the same text."""
+    """Returns the record's `msg` and `args`. They stay apart where possible, since a filter may read them."""
     text = record.getMessage()
     with contextlib.suppress(TypeError, ValueError, KeyError, AttributeError, RecursionError):
         message, args = _shown(record.msg), _shown(record.args)
@@ -150,17 +157,20 @@ def _logger_of(record: logging.LogRecord) -> logging.Logger:
 
 
 def _name_of(record_filter: object) -> str:
-    """It is the same in a worker that has made the filter by running the same code."""
+    """Returns a name for a filter, which is the same in a worker that has made the filter by running the same code."""
     line = getattr(getattr(record_filter, "__code__", None), "co_firstlineno", None)
     return f"{getattr(record_filter, '__qualname__', type(record_filter).__qualname__)}:{line}"
 
 
 class _Filtered(dict[str, logging.LogRecord | None]):
-    """The latest records, as the filters have left them. One comes once for each logger that has handlers."""
+    """The latest records, as the filters have left them.
+
+    A record arrives once for each logger that has handlers, and a filter must see it only once.
+    """
 
 
 def _filter(record: logging.LogRecord, applied: list[str], identity: str) -> logging.LogRecord | None:
-    """Applies those of its logger's filters that the worker lacks."""
+    """In the parent: applies the logger's filters, except those that the worker has `applied` already."""
     if identity not in (known := _context.process.state(_Filtered)):
         lacking = logging.Filterer()
         lacking.filters = [each for each in _logger_of(record).filters if _name_of(each) not in applied]
@@ -172,6 +182,7 @@ def _filter(record: logging.LogRecord, applied: list[str], identity: str) -> log
 
 
 def _handle(name: str | None, fields: dict[str, object], served: list[str], applied: list[str], identity: str) -> None:
+    """In the parent: gives a record to the handlers of logger `name`, except those that the worker has `served`."""
     if (record := _filter(logging.makeLogRecord(fields), applied, identity)) is None:
         return
     if name is None:

@@ -1,4 +1,8 @@
-"""A worker's standard streams: the parent's descriptors, or a relay where the parent's streams are not those."""
+"""Sends what a worker prints to where the parent's output goes.
+
+Usually the worker writes to a copy of the parent's descriptor. That is not enough when the parent's `sys.stdout` is
+another object, as in a notebook or under pytest's capture. The worker then relays each line to the parent.
+"""
 
 import contextlib
 import io
@@ -18,7 +22,8 @@ class Stream:
         #: The file behind the descriptor. When that changes, ranks that stay up must get the descriptor again.
         self.inode = 0
         with contextlib.suppress(OSError):
-            self.is_open = os.get_inheritable(number)  # otherwise it was closed, and is now some other file
+            # If it is not inheritable, it was closed and its number has been reused.
+            self.is_open = os.get_inheritable(number)
             self.inode = os.fstat(number).st_ino
         with contextlib.suppress(OSError, ValueError, AttributeError):
             direct = type(stream) is io.TextIOWrapper and stream.fileno() == number
@@ -27,20 +32,21 @@ class Stream:
         self.relayed = stream is not None and not direct
         self.encoding = stream.encoding if direct else "utf-8"
 
-    def apply(self, descriptor: int | None = None) -> None:
-        """In the worker. `descriptor` is a copy of the parent's, if that is open."""
+    def apply(self, descriptor: int | None) -> None:
+        """In the worker: sets the stream up. `descriptor` is a copy of the parent's, or None if that is closed."""
         own = getattr(sys, self.name)
-        if isinstance(own, _StreamRelay):  # from an earlier state of the parent's
+        if isinstance(own, _StreamRelay):  # An earlier call has put this relay here.
             setattr(sys, self.name, own := own.own)
         if self.relayed:
             setattr(sys, self.name, _StreamRelay(self, own))
         elif own is not None:
-            # Whole lines, at once: ranks do not cut into each other's, and a kill loses none.
+            # Each line is written whole and at once, so ranks do not cut into each other's lines and a kill loses none.
             with contextlib.suppress(OSError):
                 own.reconfigure(
                     encoding=self.encoding, errors="backslashreplace", line_buffering=True, write_through=False
                 )
-        # Last: until now the stream takes its file to be seekable, and `reconfigure` asks for the position.
+        # This comes last. The stream may take its file to be seekable, and `reconfigure` would then ask a pipe for its
+        # position.
         if descriptor is not None:
             os.dup2(descriptor, self.number)
             os.close(descriptor)

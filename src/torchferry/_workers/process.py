@@ -14,7 +14,7 @@ from torchferry._workers.worker import WorkerContext
 
 
 def tracker_descriptors() -> list[int]:
-    """The parent's resource tracker, which removes the semaphores and shared memory that a killed worker leaves."""
+    """Returns the pipe to the parent's resource tracker, which removes the shared memory of a killed worker."""
     return [] if sys.platform == "win32" else [multiprocessing.resource_tracker.getfd()]  # type: ignore[list-item]
 
 
@@ -30,13 +30,14 @@ class ProcessIdentity:
         return cls(processes.identity_of(process), multiprocessing.get_start_method(allow_none=True))
 
     def apply(self, worker_ctx: WorkerContext) -> None:
-        """Comes before the script's top level and the unpacking, which may both make locks or reach a manager."""
+        """Takes on the identity. This must precede the user's code, which may make locks or use a manager."""
         processes.set_identity(multiprocessing.current_process(), self.attributes, whole=False)
         multiprocessing.set_start_method(self.default_start_method, force=True)
         if sys.platform != "win32":
             processes.use_resource_tracker(worker_ctx.descriptors.pop(0))
 
     def run(self, target: Callable[[], object], worker_ctx: WorkerContext) -> int:
+        """Calls `target` as `multiprocessing` would in a new process, and returns the exit code."""
         process = WorkerProcess(target=target)
         processes.set_identity(process, self.attributes, whole=True)
         return processes.bootstrap(process, worker_ctx.parent.fileno())

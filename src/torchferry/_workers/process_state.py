@@ -1,4 +1,10 @@
-"""The parent's process state at the call, which a worker takes on."""
+"""Gives a worker the state that its parent's process has at the call.
+
+A child normally inherits the environment, the directory and the limits. A fork of the template has the template's
+instead, which may be hours old, and a rank that stays up has those of its first call. No new interpreter has the
+parent's logging, warning filters or torch flags. So the parent sends a `ProcessState`. A new worker applies it with
+`enter` and `run_main`, and a running rank applies a later one with `update`.
+"""
 
 import contextlib
 import dataclasses
@@ -40,6 +46,7 @@ class ProcessChanges:
 
 
 def override_environment(variables: Mapping[str, str]) -> None:
+    """Sets variables in this rank. Later changes in the caller do not replace them."""
     for name, value in variables.items():
         _context.process.state(ProcessChanges).overridden.setdefault(name, os.environ.get(name))
         os.environ[name] = value
@@ -59,18 +66,18 @@ def search_path() -> list[str]:
 
 
 def has_other_executable() -> bool:
-    """Whether `set_executable` has named another program, such as a wrapper that sets each worker up."""
+    """Returns whether `set_executable` has named another program, such as a wrapper that sets each worker up."""
     return os.fsdecode(multiprocessing.spawn.get_executable()) != sys.executable
 
 
 def environment_as_inherited() -> dict[str, str]:
-    """The environment without a rank's own variables, which would make its parent's template look outdated."""
+    """Returns the environment without a rank's own variables, which would make the template look outdated."""
     before = dict(os.environ) | _context.process.state(ProcessChanges).overridden
     return {name: value for name, value in before.items() if value is not None}
 
 
 class _SystemSettings:
-    """What a new child would inherit, and a fork of the template has only as it was when that started."""
+    """The settings that a new child would inherit. A fork of the template has them as they were when that started."""
 
     def __init__(self) -> None:
         kinds = (resource.RLIMIT_NOFILE, resource.RLIMIT_CORE, resource.RLIMIT_AS, resource.RLIMIT_FSIZE)
@@ -79,7 +86,7 @@ class _SystemSettings:
         self.ignored = {number for number in _SIGNALS if signal.getsignal(number) is signal.SIG_IGN}
         self.blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self.umask: int | None = None
-        # `os.umask` can only tell by changing it under the other threads.
+        # `os.umask` can read the mask only by changing it, which other threads would see.
         with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
             if found := re.search(rb"Umask:\s*(\d+)", status.read()):
                 self.umask = int(found[1], 8)
@@ -94,7 +101,8 @@ class _SystemSettings:
                 resource.setrlimit(kind, limit)
         if self.umask is not None:
             os.umask(self.umask)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # discards one that was meant for the parent's group
+        # This discards a pending Ctrl-C, which was meant for the parent's group.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for number in _SIGNALS:
             if number in self.ignored:
@@ -105,11 +113,11 @@ class _SystemSettings:
 
 
 class ProcessState:
-    """Making one takes a snapshot of this process."""
+    """A snapshot of this process, taken when the object is made. It crosses by plain `pickle`."""
 
     def __init__(self) -> None:
         self.environment, self.directory = dict(os.environ), working_directory()
-        #: Set where the worker is started with that environment, by a program that may add to it.
+        #: Whether the worker keeps the environment that it starts with, since a wrapper program may have added to it.
         self.keeps_environment = has_other_executable()
         self.path, self.argv = search_path(), list(sys.argv)
         self.ancestors, self.rank = (os.getpid(), *_context.process.ancestors), _context.process.rank
@@ -121,7 +129,7 @@ class ProcessState:
         self.main: dict[str, Any] = {name: main[name] for name in ("__file__", "__package__") if name in main}
         self.names_in_main = [name for name in list(main) if isinstance(name, str)]
         self.repeated = list(_context.process.state(ProcessChanges).repeated_in_workers)
-        output.flush()  # so that what the parent printed comes first
+        output.flush()  # What the parent has printed must come before what the worker prints.
         self.streams = output.Stream("stdout", 1), output.Stream("stderr", 2)
         self.logging = logs.LogSettings()
         self.warning_filters = [(action, text, _name_of(kind), *rest) for action, text, kind, *rest in warnings.filters]
@@ -131,7 +139,7 @@ class ProcessState:
         return [stream.number for stream in self.streams if stream.is_open]
 
     def enter(self, *, own_group: bool) -> None:
-        """Takes on what the script's top level must see."""
+        """In a new worker: takes on the part of the state that the script's top level must see."""
         if self.system is not None:
             self.system.apply(own_group)
         if not self.keeps_environment:
@@ -153,16 +161,20 @@ class ProcessState:
     def _enter_folders(self) -> None:
         os.chdir(self.directory)
         sys.path[:], sys.argv[:] = self.path, self.argv
-        for entry in self.path:  # it may have come to exist, or mean another folder, since the template looked
+        # A folder may have been made, or a relative entry may mean another, since the template looked.
+        for entry in self.path:
             if sys.path_importer_cache.get(entry) is None or not os.path.isabs(entry):
                 sys.path_importer_cache.pop(entry, None)
         sys.setrecursionlimit(self.recursion_limit)
         locale.setlocale(locale.LC_ALL, self.locale)
 
     def update(self, earlier: "ProcessState", descriptors: list[int]) -> None:
-        """In a rank that stays up: takes on what the parent has changed since `earlier`. It takes its descriptors."""
+        """In a rank that stays up: takes on what the parent has changed since `earlier`, and leaves the rest alone.
+
+        The streams' descriptors are removed from the front of `descriptors`.
+        """
         for stream in self.streams:
-            stream.apply(*[descriptors.pop(0)] if stream.is_open else [])
+            stream.apply(descriptors.pop(0) if stream.is_open else None)
         own = _context.process.state(ProcessChanges).overridden
         for name, _ in self.environment.items() ^ earlier.environment.items():
             if name in self.environment and name not in own:
@@ -175,7 +187,7 @@ class ProcessState:
         for function in self.repeated[len(earlier.repeated) :]:
             function()
         delivery.withdraw_names(vars(sys.modules["__main__"]), {*earlier.names_in_main} - {*self.names_in_main})
-        self.torch_flags.pop("get_num_threads", None)  # the cores were shared out at the start
+        self.torch_flags.pop("get_num_threads", None)  # The rank keeps the share of the cores that it got at the start.
         flags.apply({name: value for name, value in self.torch_flags.items() if earlier.torch_flags.get(name) != value})
         self.logging.update(earlier.logging)
         if self.warning_filters != earlier.warning_filters:
@@ -200,6 +212,7 @@ class ProcessState:
 
 
 def _name_of(category: Any) -> Any:
+    """Returns the full name of a class of warnings. A built-in class, which every worker has, stays as it is."""
     if isinstance(category, tuple):
         return tuple(map(_name_of, category))
     module = "__main__" if category.__module__ == "__mp_main__" else category.__module__

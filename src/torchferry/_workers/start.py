@@ -1,4 +1,4 @@
-"""Starts workers, from the template or as new interpreters, and hands them their work."""
+"""Starts workers in one of the three ways, and hands them their work."""
 
 import contextlib
 import functools
@@ -14,12 +14,12 @@ from torchferry._workers.dispatcher import Dispatcher
 from torchferry._workers.handle import Worker
 from torchferry._workers.interpreter import start_python
 from torchferry._workers.process_state import ProcessState
-from torchferry._workers.template.client import TemplateClient, TemplateRequest, templates
+from torchferry._workers.template.client import TemplateClient, templates
 from torchferry._workers.worker import Role, StartMessage
 
 
 def fork_obstacle(*, for_loader: bool = False) -> checked.ForkObstacle:
-    """What `checked.pack` asks before it lets workers inherit an object."""
+    """Returns the function that `checked.pack` calls to learn why this process must not be forked, if it must not."""
 
     def find(any_threads: bool) -> str | None:
         if os.environ.get("TORCHFERRY_START") == "fresh":
@@ -30,12 +30,15 @@ def fork_obstacle(*, for_loader: bool = False) -> checked.ForkObstacle:
 
 
 class Siblings:
-    """What workers that start one after another share, if none of the user's code runs in between."""
+    """The work that is done only once for workers that start one after another, as a loader's do.
+
+    It is valid only while none of the user's code runs in between, since that could change the process or the data.
+    """
 
     def __init__(self) -> None:
-        #: Their bulk data, which is encoded once.
+        #: The workers' bulk data, which is encoded once.
         self.tables: dict[int, bulk.Table] = {}
-        #: The template that the last of them came from, and the modules that it was checked for.
+        #: The template that the last worker came from, and the modules that it was checked for.
         self._checked: tuple[TemplateClient | None, list[str]] | None = None
 
     @functools.cached_property
@@ -46,7 +49,7 @@ class Siblings:
         """Adds workers until there are `count`. It adds fewer where there is no template."""
         with (known := templates()).lock:
             is_checked = self._checked == (known.current, modules)
-            known.fork_all(workers, modules, count, TemplateRequest(None, blas), is_checked=is_checked)
+            known.fork_all(workers, modules, count, blas, is_checked=is_checked)
             self._checked = known.current, modules
 
 
@@ -72,7 +75,7 @@ def start_workers(
         streams = process.stream_descriptors()
         for worker, role in zip(workers, roles, strict=True):
             dispatcher.connect(worker)
-            with contextlib.suppress(ConnectionError):  # it has died, which whoever waits for it will report
+            with contextlib.suppress(ConnectionError):  # The worker has died. Whoever waits for it will report that.
                 descriptors = [*dispatcher.fork_socket(), *streams, *payload.descriptors, *role.descriptors()]
                 ipc.send(worker.connection, StartMessage(process, role, len(payload.descriptors)), descriptors)
     except BaseException:

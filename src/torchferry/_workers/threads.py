@@ -1,4 +1,8 @@
-"""Divides the cores among the ranks, for torch and for BLAS."""
+"""Divides the cores among the ranks, for torch and for BLAS.
+
+Each of these libraries starts a thread for every core. N ranks would start N times as many threads as there are cores,
+and those spin while they wait for each other. A number that the user has chosen is always left alone.
+"""
 
 import _thread
 import contextlib
@@ -28,25 +32,25 @@ class _ThreadPools:
     module_count: int = 0
     #: In a rank: the number of threads that `share` gave BLAS.
     given: int | None = None
-    #: In the template: the number that each library started with.
+    #: In the template: the number of threads that each library started with, by its file.
     initial: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 def wait_until_idle(seconds: float) -> None:
-    """Waits until the other threads sleep and stay asleep, or for so long. Only Linux tells, so elsewhere it waits."""
+    """Waits for up to `seconds` until all other threads stay asleep. Only Linux can tell, so elsewhere it sleeps."""
     deadline, before = time.monotonic() + seconds, None
     while time.monotonic() < deadline:
         now = dict(_activity())
         if sys.platform == "linux" and now == before and all(state == b"S" for state, *_ in now.values()):
             return
         before = now
-        time.sleep(sys.getswitchinterval() * 1.2)  # a thread that waits for Python's lock wakes within that interval
+        time.sleep(sys.getswitchinterval() * 1.2)  # A thread that waits for the GIL wakes within that interval.
 
 
 def _activity() -> Iterator[tuple[str, list[bytes]]]:
-    """Each other thread's state, and how often it has stopped running. gloo's network thread wakes to no purpose."""
+    """Yields each other thread's state and its counts of context switches. gloo's polling thread is left out."""
     for task in pathlib.Path("/proc/self/task").glob("*"):
-        with contextlib.suppress(OSError):  # it has just ended
+        with contextlib.suppress(OSError):  # The thread has just ended.
             status = (task / "status").read_bytes()
             if int(task.name) != _thread.get_native_id() and b"\tgloo_tcp_loop\n" not in status:
                 yield task.name, re.findall(rb"(?:State|ctxt_switches):\s*(\w+)", status)
@@ -58,7 +62,7 @@ def affinity() -> frozenset[int]:
 
 
 def usable_cores(root: pathlib.Path = cgroups.ROOT) -> int:
-    """The smaller of this process's affinity and its container's quota."""
+    """Returns the smaller of this process's affinity and its container's quota."""
     return max(1, min([len(affinity()), *map(math.floor, cgroups.cpu_quotas(root))]))
 
 
@@ -67,13 +71,14 @@ def threads_for(local_ranks: int) -> int:
 
 
 def find_pools() -> Any:
-    """The thread pools of the native libraries that are loaded. Looking takes milliseconds, so the template does it."""
+    """Returns threadpoolctl's controller. The search takes milliseconds, so it is repeated only after an import."""
     pools = _context.process.state(_ThreadPools)
     if pools.module_count != len(sys.modules):
         before = dict(os.environ)
         import threadpoolctl
 
-        for name in os.environ.keys() - before.keys():  # its import switches off a check of Intel's OpenMP
+        # The import sets a variable that switches off a check in Intel's OpenMP.
+        for name in os.environ.keys() - before.keys():
             del os.environ[name]
         pools.controller = threadpoolctl.ThreadpoolController()
         pools.module_count = len(sys.modules)
@@ -81,19 +86,25 @@ def find_pools() -> Any:
 
 
 def blas_pools() -> list[Any]:
-    """Those whose size the user has not chosen by their own variable."""
+    """Returns the thread pools of BLAS libraries, except those that the user has sized by the library's variable."""
     pools = (_context.process.state(_ThreadPools).controller or find_pools()).lib_controllers
     return [p for p in pools if p.user_api == "blas" and f"{p.internal_api.upper()}_NUM_THREADS" not in os.environ]
 
 
 def for_worker(count: int | None) -> int | None:
-    """BLAS's threads in a new worker: its `count` if it is a rank, or this rank's. None leaves them as they start."""
+    """Returns how many threads BLAS is to have in a new worker, or None to leave it as it starts.
+
+    A rank passes its share as `count`. Any other worker gets the number of the rank that starts it.
+    """
     given = _context.process.state(_ThreadPools).given
     return given if count is None or any(name in os.environ for name in _CHOSEN_BY) else count
 
 
 def preset(count: int | None) -> None:
-    """In the template, before a fork. If told after it, OpenBLAS starts a thread for each core, and they all spin."""
+    """In the template: sizes OpenBLAS's pool before a fork.
+
+    If it were sized after the fork, OpenBLAS would first start a thread for each core, and they would all spin.
+    """
     for pool in blas_pools():
         if pool.internal_api == "openblas" and pool.threading_layer == "pthreads":
             initial = _context.process.state(_ThreadPools).initial.setdefault(pool.filepath, pool.num_threads)
@@ -111,7 +122,8 @@ def share(count: int, process: process_state.ProcessState) -> None:
 
     # The parent's number is the user's choice if it is not what torch starts with.
     parents = process.torch_flags.pop("get_num_threads", None)
-    is_fork = _context.process.is_fork_of_caller  # then it has never had another number than the parent's
+    # A fork has the parent's number, so torch's default must be worked out.
+    is_fork = _context.process.is_fork_of_caller
     usual = (psutil.cpu_count(logical=False), len(affinity())) if is_fork else (torch.get_num_threads(),)
     chosen = parents if isinstance(parents, int) and parents not in usual else None
     if chosen is None and any(name in os.environ for name in _CHOSEN_BY):
@@ -119,6 +131,7 @@ def share(count: int, process: process_state.ProcessState) -> None:
     torch.set_num_threads(chosen or count)
     if "OMP_NUM_THREADS" not in os.environ:
         _context.process.state(_ThreadPools).given = given = chosen or count
-        process_state.override_environment({"OMP_NUM_THREADS": str(given)})  # for libraries that are yet to be loaded
+        # The variable is for libraries that are yet to be loaded.
+        process_state.override_environment({"OMP_NUM_THREADS": str(given)})
         for pool in blas_pools():
             _resize(pool, given)

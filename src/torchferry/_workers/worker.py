@@ -25,7 +25,7 @@ _LIBC = None if sys.platform == "win32" else ctypes.CDLL(None)
 
 @dataclasses.dataclass(frozen=True)
 class WorkerContext:
-    """What a role has to work with."""
+    """What a role has to work with. `parent` is the sentinel, and the two lists hold descriptors."""
 
     state: ProcessState
     link: Link
@@ -37,17 +37,18 @@ class WorkerContext:
 class Role(abc.ABC):
     """What a worker is for. It crosses by plain `pickle`, ahead of the payload."""
 
-    #: Whether the worker leads a process group, which the terminal's Ctrl-C does not reach and one signal can end.
+    #: Whether the worker leads a process group of the system's. The terminal's Ctrl-C then does not reach the worker,
+    #: and one signal ends it along with its children.
     own_group: ClassVar[bool] = False
     #: Modules for the template to import.
     imports: ClassVar[tuple[str, ...]] = ()
 
     def thread_count(self) -> int | None:
-        """The threads that it will limit itself to, if it will."""
+        """Returns the number of threads that the worker will limit itself to, or None if it will not."""
         return None
 
     def descriptors(self) -> list[int]:
-        """In the parent: what to send along as `WorkerContext.descriptors`."""
+        """In the parent: returns the descriptors that the worker gets as `WorkerContext.descriptors`."""
         return []
 
     @abc.abstractmethod
@@ -64,17 +65,18 @@ class StartMessage:
 
 
 def main(connection: ipc.Connection, parent: ipc.Connection) -> NoReturn:
+    """Receives the start message, runs its role, and exits. It never returns into the code that it was forked from."""
     code, pid = 1, os.getpid()
     if not _context.process.is_fork_of_caller:
         gc.enable()
     try:
         try:
             start, descriptors = ipc.receive(connection)
-        except (EOFError, ConnectionError):  # the parent was interrupted
+        except (EOFError, ConnectionError):  # The parent was interrupted before it sent the message.
             os._exit(code)
         try:
             code = _work(start, descriptors, connection, parent)
-        except SystemExit as stop:  # from the script's top level
+        except SystemExit as stop:  # The script's top level has called `sys.exit`.
             code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         except BaseException:
             traceback.print_exc()
@@ -82,7 +84,7 @@ def main(connection: ipc.Connection, parent: ipc.Connection) -> NoReturn:
         _finalize()
         if os.getpid() == pid:
             with contextlib.suppress(OSError):
-                ipc.send(parent, code & 0xFF)  # in case the template, which would tell, has died
+                ipc.send(parent, code & 0xFF)  # The template reports the code too, but it may have died.
     finally:
         os._exit(code)
 
@@ -94,7 +96,7 @@ def _work(start: StartMessage, descriptors: list[int], connection: ipc.Connectio
     state = start.state
     _context.process.parent = link = Link(connection, None if sys.platform == "win32" else ipc.adopt(*take(1)))
     for stream in state.streams:
-        stream.apply(*take(stream.is_open))
+        stream.apply(descriptors.pop(0) if stream.is_open else None)
     state.enter(own_group=start.role.own_group)
     # The folders of this worker and its forks are named after it, so that whoever outlives it can remove them.
     processes.name_temp_folders(f"pymp-{os.getpid()}-", handle.temp_base)
@@ -130,9 +132,13 @@ def flush_native_streams() -> None:
 
 
 def _watch_parent(sentinel: ipc.Connection, *, own_group: bool) -> None:
-    """Python's signal handlers do not run inside a collective, and Linux's parent-death signal follows a thread."""
+    """Has this worker end when its parent does.
+
+    A handler for a signal would not do: Python's handlers do not run inside a collective, and Linux's parent-death
+    signal follows the thread that started the worker, which may end long before its process.
+    """
     if own_group and sys.platform == "linux":
-        # The kernel does it, so it also works where native code keeps the interpreter's lock.
+        # The kernel sends this signal, so it also works while native code holds the GIL.
         with contextlib.suppress(OSError):
             ipc.signal_on_close(sentinel, -os.getpid(), signal.SIGKILL)
     _context.start_hidden_thread(_end_with_parent, sentinel)
@@ -140,7 +146,8 @@ def _watch_parent(sentinel: ipc.Connection, *, own_group: bool) -> None:
 
 def _end_with_parent(sentinel: ipc.Connection) -> None:
     with contextlib.suppress(EOFError, OSError):
-        ipc.is_ready(sentinel, None)  # Linux withholds the signal from a socket on which a `read` is waiting
+        # This polls, because Linux withholds the signal from a socket on which a `read` waits.
+        ipc.is_ready(sentinel, None)
     handle.kill_descendants([os.getpid()])
     handle.remove_temp_folders(os.getpid())
     handle.kill_group(os.getpid())

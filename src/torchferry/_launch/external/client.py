@@ -1,4 +1,4 @@
-"""A rank's side of the coordinator: it reports, and stops the call when the verdict is that the launch has failed."""
+"""A rank's connection to the coordinator. It reports how the call goes, and stops it if the launch has failed."""
 
 from __future__ import annotations
 
@@ -23,17 +23,20 @@ from torchferry._workers import ipc, output
 
 T = TypeVar("T")
 
-#: How long a failed launch waits for native code to return before it ends the process.
+#: The seconds that a rank gets to stop after the launch has failed. Its process is then ended.
 GRACE = 30.0
 #: A `Stopper` knows each call by a number. Here no order can outlive its call, so one number serves for all.
 _REQUEST = 0
 
 
 class RankClient:
+    """Serves one launch. Making a client says hello to the coordinator, and waits until all ranks have."""
+
     def __init__(self, connection: ipc.Connection, hello: protocol.Hello) -> None:
         self._connection, self._rank = connection, hello.rank
         self._thread, self._stopper = threading.get_ident(), stopper.here()
         self._sending = threading.Lock()
+        #: If the connection ends before a verdict comes, rank 0 has died.
         self._verdict = failures.Verdict(failures={0: coordinator.death()})
         self._has_verdict, self._has_ended = threading.Event(), threading.Event()
         self._is_running = self._is_interrupted = False
@@ -46,7 +49,11 @@ class RankClient:
             raise failures.RankError(f"rank 0 gave up before all ranks had come. {coordinator.EVERY_RANK}") from None
 
     def run(self, call: Callable[[], T], *, disconnects: bool) -> list[T]:
-        """What `call` returns in each rank. With `disconnects`, a peer that then waits for this rank is told."""
+        """Returns what `call` returns in each rank, or raises the launch's failure.
+
+        With `disconnects`, a rank that has returned soon closes gloo's connections. A peer that still waits for it in a
+        collective then raises, as it would if a local rank had exited.
+        """
         self._stopper.begin(_REQUEST)
         follow = functools.partial(self._stopper.follow, self._orders(), lambda answer: None)
         listener = threading.Thread(target=follow, name="torchferry client", daemon=True)
@@ -57,7 +64,8 @@ class RankClient:
                 if not self._has_verdict.wait(groups.LINGER) and disconnects and self._raised is None:
                     groups.disconnect()
                 self._has_verdict.wait()
-            except BaseException:  # Ctrl-C. The listener's read keeps the connection open until it is shut down.
+            # This is Ctrl-C. Closing the connection would not end the listener's read, and shutting it down does.
+            except BaseException:
                 with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as same:
                     same.shutdown(socket.SHUT_RDWR)
                 raise
@@ -69,11 +77,11 @@ class RankClient:
             try:
                 raise self._error()
             finally:
-                self._raised = None  # its traceback holds this object
+                self._raised = None  # The exception's traceback holds this object, which would make a cycle.
         return [self._verdict.outcomes[rank] for rank in sorted(self._verdict.outcomes)]
 
     def has_lost_rank(self) -> bool:
-        """Ctrl-C ends a rank's connection too, and then that rank lives on."""
+        """Returns whether some rank has died. After Ctrl-C, a closed connection does not mean that."""
         has_ended = any(isinstance(each, protocol.Ended) for each in self._verdict.failures.values())
         return has_ended and not self._is_interrupted
 
@@ -89,7 +97,7 @@ class RankClient:
                 self._stopper.end()
                 self._is_running = False
         except BaseException as error:
-            if os.getpid() != pid:  # a fork that the user's code made is leaving
+            if os.getpid() != pid:  # This is a fork that the user's code has made, and it is exiting.
                 raise
             self._raised = error
             self._send(protocol.Failed.of(error))
@@ -98,7 +106,7 @@ class RankClient:
 
     def _send(self, event: object) -> None:
         if not self._has_verdict.is_set():
-            with self._sending, contextlib.suppress(OSError):  # the listener finds that the coordinator has gone
+            with self._sending, contextlib.suppress(OSError):  # The listener will find that the coordinator has gone.
                 self._connection.send(event)
 
     def _orders(self) -> Iterator[protocol.Stop]:
@@ -143,7 +151,7 @@ class RankClient:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def _error(self) -> BaseException:
-        """The same exception in every rank, so that a script which catches it stays in step."""
+        """Returns the exception to raise. It is the same in every rank, so a script that catches it stays in step."""
 
         def exception(rank: int, failure: protocol.Failed) -> BaseException:
             return self._raised if rank == self._rank and self._raised is not None else failure.raised.rebuild()
@@ -152,7 +160,8 @@ class RankClient:
         rank, error = self._verdict.blame(exception, hosts)
         if advice := devices.advice_on(error):
             failures.add_note(error, advice)
-        if sys.version_info < (3, 11) and not self._verdict.overdue:  # where a traceback does not show notes
+        # Python 3.10's tracebacks do not show the note that names the rank.
+        if sys.version_info < (3, 11) and not self._verdict.overdue:
             print(f"torchferry: rank {rank} on {hosts[rank]} failed.", file=sys.stderr)
         _tell_torchrun(error, f"Rank {rank} on {hosts[rank]} failed", is_cause=rank == self._rank)
         return error
@@ -161,7 +170,7 @@ class RankClient:
 def _tell_torchrun(error: BaseException, headline: str, *, is_cause: bool) -> None:
     """Writes the file that torchrun's summary is made from."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        # The root cause is taken to be the failure with the earliest stamp, and stamps are whole seconds.
+        # torchrun takes the failure with the earliest stamp to be the root cause, and stamps are whole seconds.
         details = {
             "py_callstack": f"{headline}:\n{''.join(traceback.format_exception(error))}",
             "timestamp": str(int(time.time()) + (0 if is_cause else 2)),
@@ -170,10 +179,10 @@ def _tell_torchrun(error: BaseException, headline: str, *, is_cause: bool) -> No
         with contextlib.suppress(OSError):
             with open(f"{path}.new", "w") as file:
                 json.dump({"message": {"message": message, "extraInfo": details}}, file)
-            os.replace(file.name, path)  # torchrun may kill this rank at any moment, and cannot read half a file
+            os.replace(file.name, path)  # torchrun may kill this rank at any moment, and cannot read half a file.
 
 
 def forget_failure() -> None:
-    """A script that launches again has dealt with the last failure, which must not be blamed for its end."""
+    """Removes torchrun's error file. A script that launches again has dealt with the failure that it describes."""
     with contextlib.suppress(KeyError, OSError):
         os.remove(os.environ["TORCHELASTIC_ERROR_FILE"])

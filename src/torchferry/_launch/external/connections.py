@@ -1,6 +1,9 @@
-"""The connection between the coordinator and a rank. Both ends prove that they have the key, and sign all they send.
+"""The connection between the coordinator and a rank.
 
-rank -- greeting, nonce --> coordinator -- nonce --> rank -- proof --> coordinator -- proof or refusal --> rank
+Anyone on the network can reach the coordinator's port, and unpickling what they send would run their code. So both ends
+first prove that they have the job's key, and then sign every message.
+
+    rank -- greeting, nonce --> coordinator -- nonce --> rank -- proof --> coordinator -- proof or refusal --> rank
 """
 
 import hmac
@@ -55,7 +58,7 @@ def _read(peer: socket.socket) -> bytes:
 
 
 def admit(peer: socket.socket) -> SignedConnection:
-    """Raises `SignatureError` for a rank that has another key, and `OSError` for a peer that is no rank."""
+    """The coordinator's side of the greeting. Raises `SignatureError` for another key, and `OSError` for a stranger."""
     peer.settimeout(PATIENCE)
     if _read(peer) != _GREETING:
         raise ConnectionError("The peer is not a rank.")
@@ -69,7 +72,7 @@ def admit(peer: socket.socket) -> SignedConnection:
 
 
 def greet(coordinator: socket.socket) -> SignedConnection:
-    """The rank's side of `admit`, with the same exceptions."""
+    """The rank's side of the greeting. It raises the same exceptions as `admit`."""
     coordinator.sendall(_GREETING + (own := os.urandom(signing.SIZE)))
     nonces = own + _read(coordinator)
     coordinator.sendall(signing.signature(b"rank " + nonces))

@@ -1,9 +1,8 @@
-"""A thread in rank 0 that runs the supervisor in here of a parent, and gives every rank the same verdict.
+"""Under torchrun the ranks have no parent of ours, so a thread in rank 0 supervises them.
 
-    rank -- Hello --> coordinator -- Welcome --> rank -- events --> coordinator -- Verdict --> rank
-
-The connections are not the process group's, which the function may have broken, destroyed or left in mid-collective.
-One that closes tells which rank has died.
+The thread gives every rank the same verdict. It cannot use the process group for that, since the function may have
+broken the group, destroyed it, or left it in the middle of a collective. So each rank has a TCP connection of its own
+to the thread. When one of those closes, it also tells which rank has died. `protocol` lists the messages.
 """
 
 from __future__ import annotations
@@ -34,6 +33,7 @@ EVERY_RANK = "Under torchrun or srun, every rank must make the same launches."
 
 
 def death() -> protocol.Ended:
+    """Returns the event for a rank whose connection has closed. Its exit code cannot be known."""
     return protocol.Ended(time.monotonic(), handle.UNKNOWN, [])
 
 
@@ -42,7 +42,7 @@ def _key() -> str:
 
 
 def reach(store: Any, here: RankInfo, patience: float) -> ipc.Connection:
-    """A connection to the coordinator. Until rank 0 is here, the store has no address or a dead one."""
+    """Connects to the coordinator. It keeps trying, since the store has no port or an old one until rank 0 comes."""
     host, began, pause = rendezvous.loopback(here) or rendezvous.address(here)[0], time.monotonic(), 0.001
     while time.monotonic() < began + patience:
         if store.check([_key()]) and (posted := store.get(_key())).isdigit():
@@ -58,7 +58,7 @@ def reach(store: Any, here: RankInfo, patience: float) -> ipc.Connection:
 
 
 class Coordinator(threading.Thread):
-    """It is also the supervisor's transport."""
+    """The thread that runs the supervisor. It is also the supervisor's `Transport`."""
 
     ranks_exit = False
 
@@ -119,7 +119,7 @@ class Coordinator(threading.Thread):
             except (EOFError, OSError):
                 self._connections[rank].close()
                 event = death()
-            if isinstance(event, protocol.Failed):  # machines do not share a clock
+            if isinstance(event, protocol.Failed):  # Machines do not share a clock.
                 event = dataclasses.replace(event, time=time.monotonic())
             yield rank, event
 
@@ -135,9 +135,11 @@ class Coordinator(threading.Thread):
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         # Rank 0 comes last: once it has the verdict it may exit, and this thread with it.
         for rank in sorted(self._connections, reverse=True):
-            with contextlib.suppress(OSError):  # `poll` finds that it has died
-                connection = self._connections[rank]
-                connection.send_pickled(data) if rank else connection.send_bytes(data)
+            with contextlib.suppress(OSError):  # `poll` will find that the rank has died.
+                if rank == 0:  # Its connection stays within this process, and is not signed.
+                    self._connections[0].send_bytes(data)
+                else:
+                    self._connections[rank].send_pickled(data)
 
     def _close(self) -> None:
         for connection in self._connections.values():

@@ -1,4 +1,10 @@
-"""Gives a task that runs in place what a local one gets from copying: an even start, and a caller untouched."""
+"""Runs a task on the caller's own objects, and leaves those as a local launch would.
+
+A local rank works on copies. So all ranks start alike, and the caller's objects change only through the write-back.
+Here nothing is copied, and each rank has built its own model from its own random state. So the ranks first take rank
+0's seed and weights. After the call a snapshot undoes its changes, such as a move to the GPU or sharding, and the usual
+write-back then applies rank 0's state in every rank.
+"""
 
 import datetime
 import pickle
@@ -24,12 +30,14 @@ from torchferry._writeback.snapshot import CallSnapshot
 
 
 class _Offer(NamedTuple):
+    """What a rank tells the others before the call."""
+
     seed: int
-    #: Equal in ranks whose modules have the same shapes.
+    #: A hash that is equal in ranks whose modules have the same shapes.
     shapes: int
-    #: Those of rank 0's outline, if there is to be a write-back.
+    #: From rank 0, if there is to be a write-back: the links of its outline, by which the others number their objects.
     links: bytes
-    #: Those of rank 0's weights, for a default write-back.
+    #: From rank 0, for a default write-back: the digests of its weights before the call.
     digests: weights.Digests | None
     trials: list[trials.TrialOffer]
 
@@ -48,7 +56,8 @@ def run(
     own = Inventory.take(roots, task.scope or Scope(follows_code=False))
     if task.scope is not None and not transfer.is_needed(own):
         task.scope = None
-    stateful = sorted(own.stateful(), key=own.walk.path)  # a set of modules has another order in each process
+    # They are sorted because a set of modules has another order in each process.
+    stateful = sorted(own.stateful(), key=own.walk.path)
     tensors = list(filter(is_dense, placement.tensors(stateful)))
     # What the script has sharded itself has no whole to return to, so each rank keeps what it has done to its part.
     if keeps_changes := task.scope is not None and any(map(sharding.is_dtensor, placement.tensors(stateful))):
@@ -77,7 +86,8 @@ def run(
         def call() -> tuple[bool, bytes, Observations | None]:
             nonlocal has_begun
             task.set_up()
-            # Each rank has built its own modules, from its own random state. Different shapes are on purpose.
+            # Each rank has built its modules from its own random state. Modules of different shapes are meant to
+            # differ.
             for tensor in tensors if are_alike else ():
                 collectives.broadcast(tensor, 0)
             has_begun = True

@@ -31,11 +31,13 @@ _ITEMS_AT_ONCE = 256
 
 
 class RanksInPlace:
+    """Has the methods of `LocalRanks` that `Ranks` uses. Every rank must make the same calls on it."""
+
     def __init__(self, here: _context.RankInfo, devices: Sequence[torch.device], backend: str) -> None:
         self._here, self._device, self._backend = here, devices[here.local_rank], backend
         self.size, self.destination = here.world_size, Destination()
         self.records: dict[int, handles.KeptRecord] = {}
-        #: Those of the last call, which kept values may hold. Each call has new ones.
+        #: The process groups of the last call, which kept values may hold. Each call makes new ones.
         self._groups: dict[str, regrouping.KnownGroup] = {}
 
     def call(
@@ -58,6 +60,7 @@ class RanksInPlace:
                 self.records[number].type_name = description.type_name
 
     def _run(self, task: Task, run: Callable[[], object]) -> object:
+        """Runs a task of ranks that keep values, which must first be given this call's process groups."""
         if self._groups and all(each.group is not dist.group.WORLD for each in self._groups.values()):
             regrouping.restore(self._groups)
         try:
@@ -68,7 +71,7 @@ class RanksInPlace:
 
     @contextlib.contextmanager
     def _handles_replaced(self, task: Task) -> Iterator[None]:
-        """Nothing is pickled, so each handle gives way to its value where it is, until the call ends."""
+        """Puts each handle's value in the handle's place until the block ends. Locally, pickling does that."""
         reached = search.Search(edges.with_code).add([vars(task)] if self.records else []).objects.values()
         values: dict[int, object] = {}
         for obj in reached:
@@ -81,7 +84,7 @@ class RanksInPlace:
             yield
 
     def map(self, run: Callable[..., Any], fn: Any, source: Iterator[Any], args: tuple[object, ...]) -> Iterator[Any]:
-        """The ranks take turns, since each reads all the items and gets all the results."""
+        """Yields the results. Every rank reads all items, runs every n-th one, and gets all results, block by block."""
         for first in itertools.count(0, step := _ITEMS_AT_ONCE * self.size):
             block, failure = self._read(itertools.islice(source, step))
             by_rank = run(_map_block, fn, args, first, block.copy, write_back=False) if block else []
@@ -98,7 +101,7 @@ class RanksInPlace:
                 return
 
     def _read(self, source: Iterator[Any]) -> tuple[list[Any], Exception | None]:
-        """Each of this rank's items as it is when it is read, and what the source has raised after them."""
+        """Returns copies of this rank's items, with None for the others', and what the source raised after them."""
         block = []
         try:
             for at, item in enumerate(source):
@@ -139,7 +142,10 @@ def _own_copy(item: Any) -> Any:
 
 
 def _map_block(fn: Any, args: tuple[object, ...], first: int, block: Callable[[], list[Any]]) -> list[Any]:
-    """The results of this rank's items, up to the first that fails."""
+    """Returns the results of this rank's items, up to the first that fails.
+
+    The items come through the function `block`, so that the search for models among the arguments skips them.
+    """
     loop, results = items.ItemLoop(fn, args, torch.initial_seed(), None), []
     try:
         for index, item in itertools.islice(enumerate(block(), first), _context.rank(), None, _context.world_size()):
@@ -151,5 +157,5 @@ def _map_block(fn: Any, args: tuple[object, ...], first: int, block: Callable[[]
             except Exception as error:
                 return [*results, _FailedItem(CapturedError.capture(error), reprlib.repr(item))]
     finally:
-        loop.restore()  # these are the caller's own objects
+        loop.restore()  # `fn` and `args` are the caller's own objects.
     return results

@@ -24,7 +24,7 @@ _PORTS = range(20000, 29400)
 
 
 def address(here: RankInfo) -> tuple[str, int]:
-    """`MASTER_ADDR` and `MASTER_PORT` where they are set, else what every task of this step works out alike."""
+    """Returns the store's host and port: `MASTER_ADDR` and `MASTER_PORT`, or values that all tasks derive alike."""
     variables = os.environ
     host, port = variables.get("MASTER_ADDR"), variables.get("MASTER_PORT")
     if not host:
@@ -33,7 +33,7 @@ def address(here: RankInfo) -> tuple[str, int]:
             raise RuntimeError("The ranks cannot find each other. Set MASTER_ADDR to the machine of rank 0.")
         host = "127.0.0.1" if _is_one_machine(here) else first_host(nodes or "")
     elif _is_one_machine(here) and not _has_agent_store() and not _is_loopback(host):
-        host = "127.0.0.1"  # a batch script usually names the machine, whose store would be open to the network
+        host = "127.0.0.1"  # A batch script usually names the machine, which would open the store to the network.
     if not port:
         reserved = re.match(r"\d+", variables.get("SLURM_STEP_RESV_PORTS", ""))
         return host, int(reserved[0]) if reserved else _PORTS[zlib.crc32(job().encode()) % len(_PORTS)]
@@ -43,14 +43,14 @@ def address(here: RankInfo) -> tuple[str, int]:
 
 
 def job() -> str:
-    """The same in all ranks, and different in another job that happens on their port."""
+    """Returns a name that is the same in all ranks, and differs in another job that happens to use their port."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return "torchrun"
     return f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
 
 
 def first_host(nodes: str) -> str:
-    """The first name in a list such as `rack[2-3]-gpu[07,09-12],login1`."""
+    """Returns the first name in a list of Slurm's, such as `rack[2-3]-gpu[07,09-12],login1`."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]
 
 
@@ -59,7 +59,7 @@ def _is_one_machine(here: RankInfo) -> bool:
 
 
 def loopback(here: RankInfo) -> str | None:
-    """The loopback address on which the ranks can reach each other, if they need no other."""
+    """Returns the loopback address on which the ranks can reach each other, or None if they need the network."""
     if _is_loopback(host := address(here)[0]) and host != "localhost":
         return host
     return "127.0.0.1" if host == "localhost" or _is_one_machine(here) else None
@@ -68,7 +68,7 @@ def loopback(here: RankInfo) -> str | None:
 def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
-    except ValueError:  # a name is not looked up: Debian gives a machine's own name a loopback address
+    except ValueError:  # A name is not looked up, because Debian gives a machine's own name a loopback address.
         return host == "localhost"
 
 
@@ -77,24 +77,25 @@ def _has_agent_store() -> bool:
 
 
 def listen(host: str | None, port: int, backlog: int) -> socket.socket:
-    """A listener on `host`, or on every interface."""
+    """Returns a socket that listens on `host`, or with None on every interface."""
     everywhere = host is None and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if everywhere or ":" in (host or "") else socket.AF_INET
     return socket.create_server((host or "", port), family=family, backlog=backlog, dualstack_ipv6=everywhere)
 
 
 def store(here: RankInfo, timeout: datetime.timedelta) -> Any:
-    """The store of a group that the script has made itself, which holds the port, or else one at `address`."""
+    """Returns the store at `address`. If the script has made a group, that group's store has the port and is used."""
     hosts = here.rank == 0 and not _has_agent_store()
     if (kept := _context.process.state(_Kept)).store is None:
         kept.store = distributed.default_store() or (_serve if hosts else _connect)(here, timeout)
         if "MASTER_ADDR" in os.environ and not dist.is_initialized():
-            os.environ["MASTER_ADDR"] = address(here)[0]  # a group that the script makes later shares this server
+            os.environ["MASTER_ADDR"] = address(here)[0]  # A group that the script makes later then shares this server.
     return kept.store
 
 
 class _Kept:
-    #: For good: a rank that is early for the next launch would reach a server that is about to close.
+    #: The store is never closed. A rank that is early for the next launch would otherwise reach a server that is
+    #: closing.
     store: Any = None
 
 
@@ -116,5 +117,5 @@ def _serve(here: RankInfo, timeout: datetime.timedelta) -> Any:
         raise OSError(
             error.errno, f"Port {port} on {socket.gethostname()} is in use. Set MASTER_PORT to a free one."
         ) from None
-    libuv = torch.__version__ >= "2.8"  # before that, only the older server takes over a listener
+    libuv = torch.__version__ >= "2.8"  # Before 2.8, only the older server can take over a listener.
     return _tcp_store(host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach(), use_libuv=libuv)

@@ -34,18 +34,18 @@ _TIME_TO_COME = datetime.timedelta(minutes=30)
 class Session:
     """The ranks of one launch, once all have come."""
 
-    #: What each rank offered.
+    #: The `offer` that each rank has passed to `join`.
     offers: list[Any]
     classes: collectives.CommonClasses
     _client: client.RankClient
-    #: The keys of this launch alone.
+    #: The part of the store that belongs to this launch.
     _store: Any
     _join_group: Callable[[str], None]
     #: False where the script has made a group itself, which is then used and left as it is.
     _owns_group: bool
 
     def run(self, call: Callable[[], T]) -> list[T]:
-        """What `call()` returns in each rank. Where one fails, every rank raises its exception."""
+        """Returns what `call()` returns in each rank. If one rank fails, every rank raises its exception."""
 
         def work() -> T:
             if self._owns_group:
@@ -58,7 +58,7 @@ class Session:
             results = self._client.run(work, disconnects=self._owns_group)
         except BaseException:
             groups.abort_in_background()
-            groups.is_sound()  # which waits until that has looked at the device
+            groups.is_sound()  # This waits until the background thread has looked at the device.
             groups.abort()
             groups.leave()
             raise
@@ -67,25 +67,26 @@ class Session:
         return results
 
     def meet_again(self, own: protocol.Standing) -> dict[int, protocol.Standing]:
-        """After a failure: every rank's standing, or only this one's if some rank has died or does not stop."""
+        """After a failure, returns every rank's standing, or only this rank's if another has died or does not stop."""
         rank, keys = _context.rank(), [f"standing/{number}" for number in range(len(self.offers))]
-        with contextlib.suppress(dist.DistError):  # the store has gone with rank 0
+        with contextlib.suppress(dist.DistError):  # The store may have gone with rank 0.
             self._store.set(keys[rank], json.dumps(own))
             deadline = time.monotonic() + (0 if self._client.has_lost_rank() else client.GRACE)
             while not (have_come := self._store.check(keys)) and time.monotonic() < deadline:
                 time.sleep(0.01)
-            # All take the first answer, or a late rank would wait for the others in a group that they never join.
+            # All ranks take the first rank's answer. A late one would otherwise wait in a group that the others never
+            # join.
             if self._store.compare_set("have come", "", str(int(have_come))) == b"1":
                 return {number: protocol.Standing(*json.loads(self._store.get(key))) for number, key in enumerate(keys)}
         return {rank: own}
 
     def all_gather(self, data: bytes) -> list[memoryview]:
-        """Every rank's bytes, after `run`. They go over a group: the coordinator would send them once for each rank."""
+        """Returns every rank's `data`, after `run`. It uses a group, since the coordinator would be a bottleneck."""
         if is_new := not dist.is_initialized():
             self._join_group("afterwards")
         try:
             received = collectives.all_gather_bytes(data)
-            dist.barrier()  # a rank that left early would close connections that others still read from
+            dist.barrier()  # A rank that left early would close connections that others still read from.
             return received
         finally:
             if is_new:
@@ -128,7 +129,7 @@ def join(
             # The store may be in rank 0. If that died in its call now, gloo would leave the others waiting for good.
             own.add("joined", 1)
             while here.rank == 0 and own.add("joined", 0) < here.world_size:
-                time.sleep(0.001)  # a signal ends this, and not the store's own wait
+                time.sleep(0.001)  # A signal can end this loop. It could not end the store's own `wait`.
 
         yield Session([hello.offer[1] for hello in hellos], classes, me, store, join_group, not dist.is_initialized())
 
@@ -136,7 +137,8 @@ def join(
 def _meet(
     here: RankInfo, offer: object, timeout: float | None, patience: datetime.timedelta, stack: contextlib.ExitStack
 ) -> tuple[Any, client.RankClient]:
-    signing.key()  # its error comes before any wait
+    """Returns the store and this rank's client, once all ranks have come. Rank 0 starts the coordinator."""
+    signing.key()  # If the key cannot be had, the error comes now and not after a long wait.
     host, port = rendezvous.address(here)
     node = os.environ.get("GROUP_RANK" if _context.is_torchrun() else "SLURM_NODEID", "")
     hello = protocol.Hello(here.rank, socket.gethostname(), node, threads.affinity(), offer)
@@ -166,7 +168,8 @@ def _as_rank(here: RankInfo) -> Iterator[None]:
     values |= {name: os.environ.get(name, value) for name, value in groups.NCCL_DEFAULTS.items()}
     if rendezvous.loopback(here) and sys.platform == "linux":
         values |= {name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
-    accelerator.choose(torch.device(here.device or "cpu"))  # for good: going back would open a context on GPU 0
+    # This is never undone, because going back would open a context on GPU 0.
+    accelerator.choose(torch.device(here.device or "cpu"))
     _context.process.rank = here
     _context.process.launch_depth += 1
     try:
@@ -178,5 +181,5 @@ def _as_rank(here: RankInfo) -> Iterator[None]:
 
 
 def _sharers(me: protocol.Hello, hellos: list[protocol.Hello]) -> int:
-    """A rank that Slurm has bound to cores of its own shares them with nobody."""
+    """Returns how many ranks may run on this rank's cores. Slurm may have bound it to cores of its own."""
     return sum((other.host, other.node) == (me.host, me.node) and bool(other.cores & me.cores) for other in hellos)

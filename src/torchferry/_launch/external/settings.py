@@ -28,7 +28,10 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def likely_sharers(here: _context.RankInfo) -> int:
-    """For a rank that has not heard from the others: all of this machine's, unless Slurm has given it its own cores."""
+    """Guesses how many ranks share this rank's cores, before it has heard from them.
+
+    That is all the ranks on this machine, unless Slurm has given this one cores of its own.
+    """
     return 1 if os.environ.get("SLURM_CPUS_PER_TASK") == str(len(threads.affinity())) else here.local_world_size
 
 
@@ -56,6 +59,7 @@ def share_of_threads(sharers: int) -> Iterator[None]:
 
 
 def _user_chose_threads(cores: int) -> bool:
+    """Returns whether torch's number of threads is the user's choice, and not torch's or torchrun's default."""
     if "MKL_NUM_THREADS" in os.environ:
         return True
     if "OMP_NUM_THREADS" not in os.environ:

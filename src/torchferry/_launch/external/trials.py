@@ -1,4 +1,8 @@
-"""optuna under torchrun or `srun`. Each process has a study of its own, and the ranks must train with one trial."""
+"""Has the ranks of torchrun or `srun` train with one optuna trial.
+
+Each process runs the whole script, and so has a study and a trial of its own. Left alone, each would draw other
+hyperparameters for the same model, and one might prune while the others wait for it in a collective.
+"""
 
 import contextlib
 import functools
@@ -23,6 +27,7 @@ _WAIT_FOR_FIRST = 10.0
 
 
 def running() -> list[Any]:
+    """Returns this process's running trials, oldest first."""
     if (module := sys.modules.get("optuna.trial")) is None:
         return []
     found = objects.instances(module.Trial, gc.get_objects())
@@ -36,14 +41,14 @@ def offer(trial: Any) -> TrialOffer:
 
 
 def check(by_rank: list[list[TrialOffer]]) -> None:
+    """Raises if the ranks' trials have already suggested different values."""
     for offers in zip(*by_rank, strict=False):
-        if name := next(
-            (n for n, value in offers[0].items() if any(value != each.get(n, value) for each in offers)), 0
-        ):
-            raise ValueError(
-                f"optuna has suggested another {name!r} in each process, and the ranks must train with one. Ask for "
-                "it inside the launched function, or give the sampler a seed, as in TPESampler(seed=0)."
-            )
+        for name, value in offers[0].items():
+            if any(value != each.get(name, value) for each in offers):
+                raise ValueError(
+                    f"optuna has suggested another {name!r} in each process, and the ranks must train with one. Ask "
+                    "for it inside the launched function, or give the sampler a seed, as in TPESampler(seed=0)."
+                )
 
 
 @contextlib.contextmanager
@@ -63,6 +68,7 @@ def _should_prune(store: Any, ask: Callable[[], bool], questions: Iterator[int])
 
 
 def _agreed(store: Any, key: str, answer: Callable[[], float]) -> float:
+    """Returns the one answer for `key`. The first rank to ask gives it, and the others let rank 0 go first."""
     if _context.rank() != 0:
         poll(lambda: store.check([key]), _WAIT_FOR_FIRST)
     if store.add(f"{key}/asked", 1) == 1:

@@ -1,4 +1,4 @@
-"""In the caller: `Handle`, and how one crosses to the ranks that keep its value."""
+"""The caller's side of a kept value: `Handle`, and how a handle is pickled for the ranks that keep its value."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ class Handle(Generic[T]):
     """
 
     __module__ = "torchferry"
-    __slots__ = ("__weakref__",)  # its record is elsewhere, so that no search for models goes through it
+    # A handle's record is in `_Records`, so that a search for models does not go through it.
+    __slots__ = ("__weakref__",)
 
     def fetch(self, rank: int = 0) -> T:
         """Returns a copy of one rank's value. Sharded tensors and optimizers arrive whole.
@@ -44,7 +45,7 @@ class Handle(Generic[T]):
 
     def __repr__(self) -> str:
         record = record_of(self)
-        return f"<torchferry.Handle {record.number}: {record.type_name}{', lost' * bool(record.losses())}>"
+        return f"<torchferry.Handle {record.number}: {record.type_name}{', lost' if record.losses() else ''}>"
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -64,13 +65,13 @@ class Handle(Generic[T]):
 
 @dataclasses.dataclass(eq=False)
 class KeptRecord:
-    """The caller's side of a kept value."""
+    """What the caller knows of a kept value."""
 
     number: int
     destination: destination.Destination
-    #: Why each rank that no longer has the value has lost it.
+    #: Returns why each rank that no longer has the value has lost it.
     losses: Callable[[], Mapping[int, str]]
-    #: What the value may depend on in the caller, such as a temporary file or the target of a proxy.
+    #: The caller's objects that the value may depend on, such as a temporary file or the target of a proxy.
     held: object = None
     type_name: str = "value"
     #: Each of the user's classes in the value, as it was when a rank first named it.
@@ -86,12 +87,14 @@ class KeptRecord:
                 self.classes[key] = cls
 
     def check(self, rank: int | None = None) -> None:
+        """Raises `RankError` if `rank`, or by default any rank, has lost the value."""
         if lost := [number for number in self.losses() if rank in (None, number)]:
             error = RankError(f"The kept {self.type_name} is lost, because {self.losses()[lost[0]]}")
             error.rank = lost[0]
             raise error
 
     def warn_of_earlier_classes(self) -> None:
+        """Warns once of each class in the value that the user has defined again with other methods."""
         for (module, name, token), cls in self.classes.items():
             now = _class_named(module, name)
             is_followed = token is None and reloading.has_autoreload()
@@ -118,7 +121,7 @@ def _code(cls: type) -> dict[str, object]:
 
 
 class _Records(weakref.WeakKeyDictionary[Handle[Any], tuple[KeptRecord, Callable[[int], Any]]]):
-    pass
+    """The record of each handle, and the function that fetches its value from a rank."""
 
 
 def make(record: KeptRecord, fetch: Callable[[int], Any]) -> Handle[Any]:
@@ -132,12 +135,14 @@ def record_of(handle: Handle[Any]) -> KeptRecord:
 
 
 class _Used(list[KeptRecord]):
+    """The records of the handles that are in one payload."""
+
     def __init__(self, ctx: PackContext) -> None:
         super().__init__()
 
 
 def check_used(ctx: PackContext) -> None:
-    """Before a payload is sent: raises if it needs a value that is lost."""
+    """Raises if a payload that is about to be sent needs a value that is lost."""
     for record in ctx.state(_Used):
         record.check()
         record.warn_of_earlier_classes()
@@ -145,6 +150,7 @@ def check_used(ctx: PackContext) -> None:
 
 @adapter("torchferry.Handle", always=True)
 def reduce_handle(handle: Handle[Any], ctx: PackContext) -> Reduced:
+    """Pickles a handle as a look-up in the rank, along with the present state of the code that its value uses."""
     record = record_of(handle)
     if ctx.route is not Route.LAUNCH or destination.current() is not record.destination:
         reason = "It is a handle, which stands for its value only in the calls of the Ranks that keeps it."

@@ -19,7 +19,7 @@ from torchferry._writeback import placement
 
 
 class Description(NamedTuple):
-    """What the caller knows of a kept value."""
+    """What a rank tells the caller about a kept value."""
 
     type_name: str
     #: The module and the qualified name of each class, with its token if it came by value.
@@ -30,9 +30,9 @@ class Description(NamedTuple):
 
 class KeptValues:
     def __init__(self) -> None:
-        #: By the number of their handle.
+        #: The values, by the number of their handle.
         self.values: dict[int, Any] = {}
-        #: Those that the present call was given, or has made.
+        #: The numbers of the values that the present call was given or has made, and of those in a failed call.
         self.used: set[int] = set()
         self.in_failed_call: set[int] = set()
         self._descriptions: dict[int, Description] = {}
@@ -54,7 +54,7 @@ class KeptValues:
             gc.collect()
 
     def clear_stale_gradients(self) -> None:
-        """A failed call leaves them at another stage in each rank, and the next backward pass would add to them."""
+        """Clears a failed call's gradients. They differ by rank, and the next pass would add to them."""
         values = [self.values[number] for number in self.in_failed_call & self.values.keys()]
         self.in_failed_call.clear()
         for tensor in placement.tensors(placement.find(values)):
@@ -77,6 +77,7 @@ class KeptValues:
         delivery.withdraw_data(set().union(*self._globals.values()))
 
     def _describe(self, number: int, before: Description | None) -> Description:
+        """Searches a value for the user's classes and functions, and for the globals that those read."""
         value, keys = self.values[number], self._globals.setdefault(number, set())
         found, names = (set(before.classes), set(before.globals)) if before else (set(), set())
 
@@ -110,11 +111,12 @@ def here() -> KeptValues:
 
 
 def find(number: int) -> Any:
-    """What a handle arrives as."""
+    """Returns this rank's value for the handle `number`. A handle is unpickled by a call of this function."""
     here().used.add(number)
     return here().values[number]
 
 
 def ids_in_use() -> set[int]:
+    """Returns the ids of the kept values that the present call uses. Changes to these are meant to stay."""
     kept = here()
     return {id(kept.values[number]) for number in kept.used if number in kept.values}

@@ -1,4 +1,10 @@
-"""A rank for each device, as workers of this process. `Ranks`, `launch` and the integrations are built on this."""
+"""Makes calls in ranks that this process starts. `Ranks`, `launch` and the Lightning integration are built on this.
+
+`LocalRanks.call` is the path of one call. It lists the objects that are to be written back, packs the task once, starts
+any rank that is missing, and sends the request. It then supervises the ranks, and writes their changes back.
+
+`submit` and `collect` give a single rank a task of its own, for `map` and for `error.debug()`.
+"""
 
 import contextlib
 import datetime
@@ -45,13 +51,13 @@ def run(
     unsendable: checked.Unsendable = "error",
     group_timeout: datetime.timedelta | None = None,
 ) -> list[Any]:
-    """One call in new ranks, which do not outlive it."""
+    """Makes one call in new ranks, which exit with it, and returns each rank's result."""
     with contextlib.closing(LocalRanks(devices, backend, unsendable)) as ranks:
         return ranks.call(task, names, group_timeout=group_timeout, is_last=True)
 
 
 class LocalRanks:
-    """The processes start with the first call, so that what cannot be sent is named before any exists."""
+    """One rank for each device. They start with the first call, so what cannot be sent is named before any exists."""
 
     def __init__(self, devices: Sequence[torch.device], backend: str, unsendable: checked.Unsendable) -> None:
         groups.check_backend(backend)
@@ -67,7 +73,7 @@ class LocalRanks:
         self._last_state = b""
         #: The rank that has taken the most optimizer steps in a failed call, if the ranks differ in that.
         self._furthest: int | None = None
-        #: For each rank that has a task of its own: whom to tell how that has ended.
+        #: For each rank that has been given a task by `submit`, the function to call when that task ends.
         self._submitted: dict[int, Callable[[Any], object]] = {}
         #: The id of the last error, the rank that holds its frames, and the number of that request.
         self._failed: tuple[int, int, int] | None = None
@@ -121,18 +127,19 @@ class LocalRanks:
                     self._rescue(task.scope, receiver, arriving, error)
                 raise
             if not verdict.has_failed:
-                # If they were to end, they have by now, and their devices' memory is free for their results.
+                # After a last call the ranks have exited by now, so their devices have room for the results.
                 with receiver.receiving(), arriving():
                     states, results, observations = zip(*map(self.children.unpack, range(size)), strict=True)
                 withheld = receiver.finish(states, list(results))
             else:
                 if task.scope or not is_last:
                     self.children.stop(at_one_step=task.scope is not None)
-                notes = Exception()
+                notes = Exception()  # It collects the notes for the real error, which is made later.
                 if task.scope and not any(getattr(each, "while_unpacking", 0) for each in verdict.failures.values()):
                     self._rescue(task.scope, receiver, arriving, notes)
                 if is_last:
-                    self.close()  # while the payload still answers for what stayed here
+                    # End the ranks first. Until they exit they may call proxied objects, which the payload keeps alive.
+                    self.close()
         if verdict.has_failed:
             raise failures.with_notes_of(notes, self.blame(verdict, sent, names))
         late_imports.remember(observations[0].imported)
@@ -191,6 +198,7 @@ class LocalRanks:
         return payload
 
     def _send_to_all(self, payload: Payload, request: protocol.Request) -> None:
+        """Sends `request` to the running ranks, and starts the missing ranks with it."""
         children, is_last = self.children, request.is_last
         if children.is_group_broken:
             furthest = None if self.destination.has_new else self._furthest
@@ -210,7 +218,7 @@ class LocalRanks:
             before, self._last_state = self._last_state, pickle.dumps(state)
             if running and before != self._last_state:
                 request.state, descriptors = state, [*state.stream_descriptors(), *descriptors]
-        output.flush()  # so that what the caller has printed comes first
+        output.flush()  # What the caller has printed must come before what the ranks print.
         with interrupts.Postponed():
             for number, child in running.items():
                 child.begin(request)
@@ -222,6 +230,7 @@ class LocalRanks:
         payload.sent()
 
     def _start(self, payload: Payload, request: protocol.Request) -> None:
+        """Starts a process for each rank that has none, with `request` as its first."""
         if self._rendezvous is None:
             self._rendezvous = Rendezvous.open(self._backend, request.group_timeout, self._resources)
         size, depth = len(self.devices), _context.process.launch_depth + 1
@@ -246,7 +255,7 @@ class LocalRanks:
         return [number for number in self.children.alive() if number not in self._submitted]
 
     def submit(self, rank: int, work: Payload | Task, on_end: Callable[[Any], object]) -> int:
-        """Gives an idle rank a task of its own, and returns its size. `collect` tells `on_end` how it has ended."""
+        """Gives an idle rank its own task, and returns its size. `collect` calls `on_end` with its last event."""
         child, self.children.is_collective = self.children.by_rank[rank], False
         request = protocol.Request(next(self._numbers), work if isinstance(work, Task) else work.data)
         with interrupts.Postponed():
@@ -274,12 +283,13 @@ class LocalRanks:
 
     def _pass_on_news(self) -> None:
         while self.children.news:
-            with interrupts.Postponed():  # or the next call would wait for news that has been lost
+            with interrupts.Postponed():  # Ctrl-C in here would lose an event, for which the next call would wait.
                 rank, event = self.children.news.pop(0)
                 if rank in self._submitted and not isinstance(event, (protocol.Ready, protocol.Position)):
                     self._submitted.pop(rank)(event)
 
     def debug(self, rank: int, request: int) -> None:
+        """Opens the debugger in the frame where `request` has failed, and returns when the user leaves it."""
         self.catch_up()
         if rank not in self.processes():
             raise RuntimeError(debugging.FRAME_IS_GONE)
@@ -301,6 +311,8 @@ class LocalRanks:
             self.records[number].update(status.kept[number])
 
     def blame(self, verdict: failures.Verdict, sent: object = None, names: checked.Roots = dict) -> BaseException:
+        """Returns the exception for a failed call. `sent` is searched for the object at fault if unpacking failed."""
+
         def exception(rank: int, failure: protocol.Failed) -> BaseException:
             error = failure.raised.rebuild()
             if failure.while_unpacking and isinstance(error, CrossingError) and sent is not None:
@@ -317,7 +329,7 @@ class LocalRanks:
         return error
 
     def place_of(self, error: BaseException) -> tuple[int, int] | None:
-        """The rank that holds the frames of an error, and the number of the request that raised it."""
+        """Returns the rank that holds the frames of `error`, and the number of the request that raised it."""
         return self._failed[1:] if self._failed and self._failed[0] == id(error) else None
 
     def rows(self) -> list[table.Row]:
@@ -328,6 +340,7 @@ class LocalRanks:
         ]
 
     def _compare_steps(self, error: BaseException) -> None:
+        """If the ranks stopped at different steps, says so on `error`, and has the next call make them equal."""
         reports = {number: child.report for number, child in self.processes().items() if child.report}
         steps = {number: report.status.steps for number, report in reports.items() if report.status}
         if self.records and len(set(steps.values())) > 1:
@@ -346,6 +359,7 @@ def _already_running(any_threads: bool) -> str:
 
 @contextlib.contextmanager
 def _descriptors_explained(size: int) -> Iterator[None]:
+    """Replaces the system's bare "Too many open files" with an error that says what to do."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,8 @@
-"""The supervisor's transport to ranks that are this process's workers: it hears them, stops them and ends them."""
+"""The caller's side of `protocol`: hears the local ranks, stops their calls, and ends their processes.
+
+Every wait in here also reads the ranks' messages. A rank may be printing through the caller, or calling an object that
+stayed in the caller. It would never finish if the caller only waited for its process.
+"""
 
 import contextlib
 import dataclasses
@@ -17,9 +21,9 @@ from torchferry._util import interrupts
 from torchferry._workers import handle, ipc
 from torchferry._workers.dispatcher import Dispatcher
 
-#: How long SIGTERM gets to work, and how long an idle rank gets to write out its files as it exits.
+#: The seconds that SIGTERM gets to work, and that an idle rank gets to write out its files as it exits.
 _TERMINATE, _EXIT = 1.5, 10.0
-#: How long a rank gets to leave the user's code once it has been interrupted. It is then killed.
+#: The seconds that a rank gets to leave the user's code once it has been interrupted. It is then killed.
 PATIENCE = 5.0
 
 
@@ -88,13 +92,17 @@ class RankProcess:
 
 
 class RankProcesses:
+    """The processes of all local ranks. This is the supervisor's `Transport` to them."""
+
     def __init__(self, on_status: Callable[[protocol.Status], None]) -> None:
         self.dispatcher = Dispatcher(self._hear)
         self.by_rank: dict[int, RankProcess] = {}
         self.turns = debugging.Turns(lambda rank: self.by_rank[rank].send(protocol.Reply.YOUR_TURN))
-        #: Whether the ranks end with the present call, and whether they all take part in it.
+        #: Whether the ranks exit with the present call, and whether that is one call in all of them, unlike a `map`.
         self.ranks_exit = self.is_collective = False
+        #: Whether the ranks must make their process groups again before the next call.
         self.is_group_broken = False
+        #: The events that have been heard, and that `poll` has yet to return.
         self.news: list[tuple[int, protocol.Event]] = []
         self._on_status, self._is_closing = on_status, False
 
@@ -113,6 +121,7 @@ class RankProcesses:
         return news
 
     def serve(self, timeout: float | None) -> None:
+        """Waits for up to `timeout` seconds, and handles the messages, exits and timers that are due."""
         alive = self.alive()
         due = min([self.turns.expiry, *(child.disconnect_at for child in alive.values())])
         if due < math.inf:
@@ -190,6 +199,7 @@ class RankProcesses:
             child.disconnect_at = time.monotonic() + groups.LINGER
 
     def unpack(self, number: int) -> Any:
+        """Returns the `Outcome` that a rank has sent. It can be taken only once."""
         child = self.by_rank[number]
         assert child.outcome is not None
         try:
@@ -201,7 +211,7 @@ class RankProcesses:
             child.drop_outcome()
 
     def stacks(self, ranks: list[int]) -> dict[int, protocol.Stack]:
-        """Asks by signal, which also works where native code keeps the interpreter's lock."""
+        """Asks the ranks for their stacks by signal. That also works while native code holds the GIL."""
         if stacks.SIGNAL is None:
             return {}
         files = {number: self.by_rank[number].stack_file for number in ranks}
@@ -220,7 +230,7 @@ class RankProcesses:
             self.serve(min(left, 60))
 
     def stop(self, *, at_one_step: bool) -> None:
-        """Ends the present call in every rank. One that does not stop is killed, as all are at a second Ctrl-C."""
+        """Ends the present call in every rank. A rank that does not stop is killed, as all are at a second Ctrl-C."""
         if not self.busy():
             return
         self.is_group_broken = True
@@ -254,7 +264,7 @@ class RankProcesses:
         }
 
     def fetch_states(self, source: int) -> None:
-        """Each rank that has failed and is sound gets an outcome too."""
+        """Has each rank that has failed and is sound send its state, which becomes that rank's `outcome`."""
         try:
             for number, standing in self.standings().items():
                 if standing.is_sound and not (child := self.by_rank[number]).has_returned:
@@ -278,7 +288,7 @@ class RankProcesses:
             self.turns.forget(number)
 
     def remove_ended(self) -> None:
-        """Also ends what such a rank has started, such as its loader's workers."""
+        """Forgets the ranks that have exited, and kills what they have started, such as a loader's workers."""
         self._wait(lambda: not self.in_state(RankState.LEAVING), _TERMINATE)
         if gone := self.in_state(RankState.LEAVING, RankState.ENDED):
             with interrupts.Postponed():
@@ -290,7 +300,7 @@ class RankProcesses:
                 self.news.clear()
 
     def close(self) -> None:
-        """Asks, waits for one deadline, and kills. A rank that has raised is already writing out its files."""
+        """Asks all ranks to exit, waits for one shared deadline, and kills those that are left."""
         self._is_closing, patience = True, _TERMINATE
         try:
             for child in self.alive().values():
@@ -309,4 +319,4 @@ class RankProcesses:
                 for child in self.by_rank.values():
                     child.release()
                 self.by_rank.clear()
-                self.news.clear()  # the dispatcher makes a cycle with this object, which would keep them
+                self.news.clear()  # This object is in a cycle with the dispatcher, and would keep the events alive.

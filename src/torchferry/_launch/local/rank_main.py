@@ -1,4 +1,9 @@
-"""A rank, in its own process: it performs one request after another, until the last."""
+"""A local rank's side of `protocol`: it performs one request after another, until the last.
+
+The first request also sets the process up, in an order that matters. `_settle` sets the rank's variables, threads and
+device, before any of the user's code can read them. `_prepare` then runs the script's top level, unless the rank is a
+fork of the caller, and joins the process group. Only then are the user's objects unpacked.
+"""
 
 from __future__ import annotations
 
@@ -39,14 +44,16 @@ from torchferry._writeback.transfer import Sender
 
 @dataclasses.dataclass(frozen=True)
 class RankRole(Role):
+    """What a new worker needs in order to become a rank."""
+
     identity: process.ProcessIdentity
     info: _context.RankInfo
     rendezvous: Rendezvous
     threads: int
     depth: int
-    #: The seconds between two reports of its position.
+    #: The seconds between two reports of the rank's position.
     pulse: float
-    #: The file into which it dumps its stacks, on request and on a crash, and the pipe that orders it to stop.
+    #: The file into which the rank dumps its stacks, on request and on a crash, and the pipe to its `Stopper`.
     stack_file: int
     orders: int
     in_notebook: bool
@@ -83,7 +90,7 @@ class _Rank:
         self._state, self._pid = worker_ctx.state, os.getpid()
         self._stopper, self._kept = stopper.here(), kept.here()
         self._is_prepared = self._is_busy = self._has_unpacked = False
-        #: The running or failed call, if it has a write-back.
+        #: The running or failed call, if it has a write-back. A `Rescue` packs its state.
         self._unfinished: tuple[Task, Sender] | None = None
 
     def serve(self) -> None:
@@ -115,7 +122,7 @@ class _Rank:
         try:
             payload = self._outcome(request, descriptors)
         except BaseException as error:
-            if os.getpid() != self._pid:  # a fork that the user's code made is leaving
+            if os.getpid() != self._pid:  # This is a fork that the user's code has made, and it is exiting.
                 raise
             self._fail(request, error)
             return
@@ -127,11 +134,13 @@ class _Rank:
                 return
             # On Windows, the parent takes the descriptors out of this process.
             self._link.exchange(groups.returned(payload.data, None, standing), payload.descriptors)
-            # A peer that waits for this rank in a collective finds the connection closed when the time is up.
+            # If not all ranks return in time, this one exits anyway. A peer that waits for it in a collective then
+            # finds the connection closed.
             if self._link.listen(groups.LINGER) and groups.is_native() and not self._stopper.is_stopping:
                 groups.leave()
 
     def _fail(self, request: protocol.Request, error: BaseException) -> None:
+        """Reports a failed request. The rank exits unless it can still serve another call or a `Rescue`."""
         self._stopper.end()
         failed = protocol.Failed.of(error, while_unpacking=not self._has_unpacked)
         output.flush()
@@ -141,7 +150,7 @@ class _Rank:
         debugging.remember_failure(request.number, error)
         regrouping.remember()
         self._kept.in_failed_call |= self._kept.used
-        groups.disconnect()  # as its exit would, so that nobody waits for this rank
+        groups.disconnect()  # A peer that waits for this rank in a collective now raises, as if this rank had exited.
         groups.abort_in_background()
         standing = self._unfinished and self._stopper.standing()
         self._link.report(dataclasses.replace(failed, status=self._status(), standing=standing))
@@ -158,7 +167,8 @@ class _Rank:
                 self._link.exchange(protocol.Rescued(payload.data), payload.descriptors)
 
     def _outcome(self, request: protocol.Request, descriptors: list[int]) -> Payload:
-        if isinstance(request.content, bytes):
+        """Unpacks and performs the request's task, and returns its packed `Outcome`."""
+        if isinstance(request.content, bytes):  # A `PostMortem` is not packed, and needs the last failure.
             debugging.forget_failure()
         if not self._is_prepared:
             self._settle(self._state)
@@ -187,15 +197,18 @@ class _Rank:
             display.show_open_figures()
 
     def _status(self) -> protocol.Status:
+        """Frees what only the finished call needed, and returns what the caller must know for the next."""
         _context.process.reset()
         self._is_busy = False
         return protocol.Status(self._stopper.steps, regrouping.remember(), self._kept.finish_call())
 
     def _track(self, task: Task, outline: Outline | None) -> tuple[Sender, set[int]]:
+        """Finds this rank's copies of the objects that are written back. Returns their `Sender` and their ids."""
         if outline is None:
             return Sender({}, None), set()
         inventory = Inventory.match(outline, roots := task.roots())
-        # After a failure, another rank than the first may be the one that has the last whole step.
+        # Every rank takes a snapshot, since after a failure any may have the last whole step. Only a trainer's state
+        # always comes from rank 0.
         snapshot = None if outline.scope.everything and self._role.info.rank else CallSnapshot(inventory)
         return Sender(roots, outline.scope, snapshot), inventory.tracked()
 
@@ -203,7 +216,7 @@ class _Rank:
         role = self._role
         _context.process.rank = role.info
         for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
-            del os.environ[name]  # they are about the parent's group
+            del os.environ[name]  # These describe the group of a parent that torchrun has started.
         process_state.override_environment(role.info.variables() | role.rendezvous.variables())
         process_state.override_environment(
             {name: os.environ.get(name, value) for name, value in groups.NCCL_DEFAULTS.items()}
@@ -228,18 +241,21 @@ class _Rank:
 
     def _prepare(self, change: protocol.GroupChange | None) -> None:
         def join() -> None:
-            self._join(0) if change is None else self._join_again(change)
+            if change is None:
+                self._join(0)
+            else:
+                self._join_again(change)
 
-        # A value that the top level draws and the ranks keep is then at least the same in all of them.
+        # All ranks get one seed, so a random value that the script's top level draws is the same in all of them.
         rng.seed_in_use(rng.derive(self._role.rendezvous.key) % 2**32)
-        if _context.process.is_fork_of_caller:  # its libraries and objects are set up for one process
+        if _context.process.is_fork_of_caller:  # The caller's libraries and objects are set up for one process.
             join()
             with gc_paused():
-                gc.unfreeze()
+                gc.unfreeze()  # The integrations search for their objects, and `gc` does not list frozen ones.
                 integrations.become_rank(in_place=True)
                 gc.freeze()
         else:
-            integrations.become_rank()  # for as long as the process lives
+            integrations.become_rank()  # This is never undone, since the process is a rank for life.
         with integrations.before_group(join):
             self._state.run_main(is_rank=True)
         if not dist.is_initialized():
@@ -268,11 +284,11 @@ def _unpickled(pipe: int) -> Iterator[protocol.Hold | protocol.Stop]:
 
 
 def _has_lost_device() -> bool:
-    """After a device-side assert, every later kernel of this process would fail."""
+    """Returns whether the device is unusable. After a device-side assert, every later kernel of the process fails."""
     try:
         accelerator.synchronize_within(_context.device(), 0.1)
     except RuntimeError:
-        return groups.is_sound()  # otherwise it may be an aborted collective that has raised
+        return groups.is_sound()  # If the group was aborted, the error may come from that and not the device.
     return False
 
 

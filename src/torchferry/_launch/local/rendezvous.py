@@ -29,10 +29,10 @@ _LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 class Rendezvous:
     backend: str
     timeout: datetime.timedelta | None
-    #: The store's file: by path, or where that is None, by a descriptor.
+    #: The store's file. On Linux it has no path, and each rank gets a descriptor of it.
     path: str | None
     fd: int | None
-    #: Kept free for code that makes a group of its own from `MASTER_PORT`. Nothing listens on it.
+    #: This port is kept free for code that makes a group of its own from `MASTER_PORT`. Nothing listens on it.
     port: int
     #: Signs the pickles that the ranks send each other, since another user of the machine can reach gloo's sockets.
     key: bytes = dataclasses.field(default_factory=lambda: os.urandom(32), repr=False)
@@ -55,13 +55,13 @@ class Rendezvous:
         return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.port), **interfaces}
 
     def store(self, fd: int | None) -> Any:
-        """`fd` is this process's own descriptor of the file."""
+        """Opens the store. `fd` is this process's own descriptor of the file."""
         store = dist.FileStore(self.path or f"/proc/self/fd/{fd}", -1)
-        # NCCL's watchdog uses its store, and must not have to wait for Python's lock.
+        # NCCL's watchdog thread uses the store, and must not have to wait for the GIL.
         return EagerStore(store) if self.backend == "gloo" else store
 
     def join(self, here: RankInfo, fd: int | None, generation: int) -> None:
-        """Each generation of the group has keys of its own."""
+        """Joins the default group. Each `generation` has its own keys, since the store still has old addresses."""
         store = dist.PrefixStore(str(generation), self.store(fd)) if generation else self.store(fd)
         device = torch.device(here.device or "cpu")
         groups.join(store, here.rank, here.world_size, device, self.backend, self.timeout)

@@ -11,12 +11,12 @@ import torch.distributed as dist
 
 from torchferry import _context
 
-#: For so many seconds it asks again at short intervals. After that, `FileStore`'s own are short enough.
+#: For this many seconds a wait polls at short intervals. After that, 10 ms more no longer matter.
 _EAGER = 0.05
 
 
 class _Stores(list[dist.Store]):
-    """torch holds only the native half of a store that is written in Python."""
+    """Keeps each `EagerStore` alive. torch holds only the native half of a store that is written in Python."""
 
 
 def _delegate(name: str) -> Any:

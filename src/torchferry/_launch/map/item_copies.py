@@ -1,4 +1,8 @@
-"""Takes an item of a `map` as it is at this moment. Its source may refill it, and other items may share its parts."""
+"""Copies an item of a `map` at the moment that it is read.
+
+Items wait in a chunk before they are sent. By then the source may have refilled the same buffer for a later item. Items
+that share a part would also share it in the rank, where one could change it for the next.
+"""
 
 import copy
 import enum
@@ -22,7 +26,7 @@ class NotCopied(Exception):
 
 
 def private_copy(item: Any) -> Any:
-    """What arrives in a rank as a copy of `item` that shares nothing."""
+    """Returns an object that arrives in a rank as a copy of `item` which shares nothing. It may raise `NotCopied`."""
     if (plain := pickler.dumps_plain(item)) is not None:
         return pickler.Pickled(plain)
     memo: dict[int, Any] = {}
@@ -48,6 +52,7 @@ def private_copy(item: Any) -> Any:
 
 
 def _is_private_memory(obj: Any) -> bool:
+    """Returns whether `obj` is a plain tensor or array. One in shared or mapped memory must stay shared."""
     if type(obj) is torch.Tensor:
         is_plain = is_dense(obj) and not (obj.requires_grad or objects.namespace(obj))
         is_own = is_plain and (not obj.is_cpu or (obj.untyped_storage().resizable() and not obj.is_shared()))
@@ -56,9 +61,9 @@ def _is_private_memory(obj: Any) -> bool:
     if not is_array or obj.dtype.hasobject:
         return False
     is_own = obj.base is None or (type(obj.base) is type(obj) and obj.base.base is None)
-    return is_own or not mapped_arrays.is_shared(obj)  # which takes far longer to find out
+    return is_own or not mapped_arrays.is_shared(obj)  # `is_shared` is slow, so it is asked last.
 
 
 def shown(taken: Any) -> Any:
-    """The item for which `private_copy` has returned this."""
+    """Returns the item itself, given what `private_copy` has returned for it."""
     return pickle.loads(taken.data) if type(taken) is pickler.Pickled else taken

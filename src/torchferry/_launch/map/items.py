@@ -29,7 +29,11 @@ _NOTICEABLE = 5.0
 
 
 class ItemLoop:
-    """Runs `fn(item, *args)`. Without `load`, which makes `fn` and `args` anew, it keeps a copy of their values."""
+    """Runs `fn(item, *args)` for one item after another, each from the same `fn` and `args`.
+
+    `load` unpacks `fn` and `args` anew, for when an item has changed the values in a tensor or an array. Without
+    `load`, the snapshot keeps a copy of those values, which doubles their memory.
+    """
 
     def __init__(self, fn: Any, args: tuple[object, ...], seed: int, load: Callable[[], Call] | None) -> None:
         self._seed, self._load, self._kept = seed, load, dict.fromkeys(kept.ids_in_use())
@@ -45,11 +49,12 @@ class ItemLoop:
         self._snapshot = RepeatedSnapshot(changeable, copies_values=self._load is None)
 
     def run(self, index: int, item: object) -> tuple[Any, bool]:
-        """Returns the item's result, and whether the next item leaves it alone. If not, it must be packed first."""
+        """Returns the item's result, and whether it is safe from later items. An unsafe one must be packed now."""
         began = time.perf_counter()
         if self._call is None or (not self.restore() and self._load is not None):
             assert self._load is not None
-            self._call, self._snapshot = None, RepeatedSnapshot({}, copies_values=False)  # frees the changed tensors
+            # This frees the changed tensors before the new ones are loaded.
+            self._call, self._snapshot = None, RepeatedSnapshot({}, copies_values=False)
             self._take(*self._load())
         assert self._call is not None
         rng.seed_in_use(rng.derive(self._seed, index) % 2**32)
@@ -64,13 +69,14 @@ class ItemLoop:
             return result, False
 
     def _is_exposed(self, result: object) -> bool:
-        """Whether a later item may change `result`. It may be a view of an argument, or a kept buffer."""
+        """Returns whether a later item may change `result`, which may be a view of an argument or a kept buffer."""
         if self._kept or self._load is None:
             return True
         inside = search.Search(_data).add([result]).objects
         return not self._snapshot.objects.keys().isdisjoint(inside) or any(map(_is_view, inside.values()))
 
     def restore(self) -> bool:
+        """Undoes what the last item has changed. Returns whether the snapshot could undo all of it."""
         with torch.inference_mode(False):
             return self._snapshot.restore()
 
@@ -94,9 +100,10 @@ def _parts(cls: type) -> search.Parts | None:
 
 @objects.cached_by_class
 def _is_of_process(cls: type) -> bool:
-    """Whether it is a handle, such as a pool or a logger, whose Python half must stay in step with the rest of it.
+    """Returns whether the snapshot must leave the instances of `cls` alone.
 
-    Arrow's objects never change, and may map more than memory holds.
+    That is so for a handle, such as a pool or a logger. Restoring its attributes would put them out of step with its
+    threads and files. It is also so for Arrow's objects, which never change and may map more than memory holds.
     """
     if issubclass(cls, (*STATEFUL, torch.Tensor, *edges.VIEWS)) or objects.container_of(cls):
         return False
@@ -114,5 +121,5 @@ def _can_change(obj: Any) -> bool:
 
 
 def _is_view(obj: Any) -> bool:
-    """Whether it may share memory with an argument. A tensor does not tell, since `detach` leaves no trace."""
+    """Returns whether `obj` may share memory with an argument. Any tensor may, since `detach` leaves no trace."""
     return issubclass(type(obj), (torch.Tensor, memoryview)) or (hasattr(type(obj), "base") and obj.base is not None)

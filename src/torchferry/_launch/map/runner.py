@@ -28,35 +28,34 @@ _LONGEST_CHUNK = 0.1
 
 @dataclasses.dataclass
 class MapTask(calls.KeepTask):
-    unpacks_again = True
+    """Leaves a `Mapper` for the function and its arguments in each rank."""
 
-    @property
-    def has_inherited(self) -> bool:
-        return bool(_context.process.state(unpacking.InheritedObjects))
+    unpacks_again = True
 
     def run(self) -> Mapper:
         return Mapper(self, vars(self).pop("payload"))
 
 
 class ChunkResult(NamedTuple):
-    #: For the first few items, or all.
+    #: The results of the chunk's first items. The caller sends the rest of the chunk again.
     results: list[Any]
     seconds: float
-    #: Whether the item after those has raised. The rank raises that again when it is asked to.
+    #: Whether the next item has raised. The caller then asks the rank to raise that exception again.
     has_failed: bool
 
 
 class Mapper:
     """What a rank keeps for one `map`."""
 
-    #: A collection after each `map` would take longer than a small one.
+    #: `KeptValues.release` skips its garbage collection for this value. That would take longer than a small `map`.
     is_freed_at_once = True
 
     def __init__(self, task: MapTask, received: checked.Received) -> None:
         self._received, self._modes = received, task.modes
         self.error: BaseException | None = None
         # What a fork has inherited is not in the payload, so only a copy can give it its values again.
-        load = None if task.has_inherited else functools.partial(_load_again, received)
+        has_inherited = bool(_context.process.state(unpacking.InheritedObjects))
+        load = None if has_inherited else functools.partial(_load_again, received)
         self._items = items.ItemLoop(task.fn, task.args, task.seed, load)
 
     def run(self, first: int, chunk: list[Any]) -> ChunkResult:
@@ -87,6 +86,8 @@ def _load_again(received: checked.Received) -> tuple[Any, tuple[object, ...]]:
 
 @dataclasses.dataclass
 class ChunkTask(Task):
+    """Runs a chunk of items, the first of which has the index `first`, in the `Mapper` that is kept as `number`."""
+
     number: int
     first: int
     #: None asks for the exception that ended the last chunk.
@@ -110,7 +111,7 @@ class ChunkTask(Task):
     def perform(
         self, sender: Sender, tracked: Container[int], pack: Callable[[Outcome, dict[int, Reduced]], Packed]
     ) -> Packed:
-        """The ranks work apart, so there is nothing to compare or to write back."""
+        """Runs the chunk without the usual checks. The ranks work apart, so nothing is compared or written back."""
         with stopper.here():
             result = self.run()
 
@@ -121,7 +122,8 @@ class ChunkTask(Task):
             return packed(pickler.Pickled(plain))
         with contextlib.suppress(Exception):
             return packed(tuple(result))
-        for count, each in enumerate(result.results):  # those before the one that cannot be sent are still delivered
+        # A result cannot be sent. The results before it are still delivered.
+        for count, each in enumerate(result.results):
             try:
                 cast(Any, packed(each)).close()
             except Exception as error:

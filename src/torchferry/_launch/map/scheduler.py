@@ -24,7 +24,8 @@ from torchferry._util import interrupts
 from torchferry._util.objects import SCALARS
 from torchferry._writeback import placement
 
-#: What a chunk should take, so that its round trip does not count.
+#: A chunk should be large enough that its round trip does not count. These are the seconds that it should take, its
+#: limits in bytes and in items, and the factor by which it may exceed the last chunk.
 _CHUNK_SECONDS, _CHUNK_BYTES, _CHUNK_ITEMS, _GROWTH = 0.02, 4 << 20, 16_384, 16
 #: How far the ranks may run ahead of an item that is slow: in chunks for each rank, and in bytes of results.
 _CHUNKS_AHEAD, _BYTES_AHEAD = 256, 256 << 20
@@ -34,23 +35,27 @@ _OF_SCALARS = type(iter(range(0))), type(iter(""))
 
 @dataclasses.dataclass(order=True)
 class _Chunk:
+    """Items that go to one rank together. `first` is the index of the first one."""
+
     first: int
     items: list[Any] = dataclasses.field(compare=False)
     began: float = 0.0
     size: int = 0
-    #: Whether its one item is the caller's own object, which has to be sent before any of the user's code runs.
+    #: Whether the chunk's one item could not be copied. It must then be sent before the user's code can change it.
     is_live: bool = False
 
 
 class Mapping:
+    """One `map` in progress. A chunk moves from `_waiting` to `_running`, and its results to `_done`."""
+
     def __init__(self, ranks: LocalRanks, mapper: handles.Handle[Any], source: Iterator[Any], timeout: float | None):
         self._ranks, self._mapper, self._source, self._timeout = ranks, mapper, source, timeout
         self._record = handles.record_of(mapper)
         self._waiting: list[_Chunk] = []
         self._running: dict[int, _Chunk] = {}
-        #: The results and their size, by the index of the first.
+        #: The results of each finished chunk and their size in bytes, by the index of the chunk's first item.
         self._done: dict[int, tuple[list[Any], int]] = {}
-        #: The earliest item that has failed. The results before it are still delivered.
+        #: The index and the error of the earliest item that has failed. The results before it are still delivered.
         self._failure: tuple[float, BaseException | None] = math.inf, None
         self._taken, self._has_all, self._chunk_items, self._reading_time = 0, False, 1, 0.0
         self._live: list[Any] = []
@@ -61,6 +66,7 @@ class Mapping:
         exclusive: contextlib.AbstractContextManager[None],
         when_free: Callable[[Callable[[], object]], None],
     ) -> Iterator[Any]:
+        """Yields lists of results, in order. The ranks' lock, `exclusive`, is never held across a `yield`."""
         bar, index = progress.ProgressBar(len(given) if isinstance(given, Sized) and _has_length(given) else None), 0
         try:
             while not (self._has_all and index == self._taken) or self._failure[1]:
@@ -85,7 +91,7 @@ class Mapping:
             del self._mapper
 
     def _read(self) -> None:
-        """Outside the lock, since the items may come from another call on the same ranks."""
+        """Takes more chunks from the source. The lock must be free, since the source may call the same ranks."""
         while len(self._waiting) + len(self._running) < self._ranks.size and not self._has_all and self._has_room():
             chunk, began = _Chunk(self._taken, []), time.monotonic()
             try:
@@ -102,7 +108,7 @@ class Mapping:
                 heapq.heappush(self._waiting, _Chunk(self._taken, [self._live.pop()], is_live=True))
                 self._taken += 1
                 return
-            if self._reading_time > _CHUNK_SECONDS:  # a rank should not wait for the next
+            if self._reading_time > _CHUNK_SECONDS:  # The source is slow, so this chunk is sent before another is read.
                 return
 
     def _take(self, source: Iterator[Any], taken: list[Any]) -> None:
@@ -119,6 +125,7 @@ class Mapping:
         return not (is_ahead or sum(size for _, size in self._done.values()) > _BYTES_AHEAD or self._failure[1])
 
     def _work(self, *, wait: bool) -> None:
+        """Gives each idle rank a chunk, and takes in the chunks that have ended. With `wait`, it may wait for one."""
         ranks = self._ranks
         self._waiting = sorted(chunk for chunk in self._waiting if chunk.first < self._failure[0])
         if self._waiting and self._record.losses():
@@ -135,6 +142,7 @@ class Mapping:
             ranks.collect(0 if is_short or not wait else self._time_left())
 
     def _time_left(self) -> float:
+        """Returns the seconds to wait for the ranks. If an item's time is up, it fails the item and stops them."""
         clock = self._ranks.children.turns.clock
         if self._timeout is None or not self._running:
             return 1.0
@@ -150,6 +158,7 @@ class Mapping:
         return 0.0
 
     def _send(self, rank: int, chunk: _Chunk) -> None:
+        """Sends a chunk. One that cannot be packed is halved until the item at fault is alone, and can be named."""
         task = runner.ChunkTask(self._record.number, chunk.first, chunk.items)
         if (plain := pickler.dumps_plain(chunk.items)) is not None:
             task.items = cast(Any, pickler.Pickled(plain))
@@ -168,7 +177,7 @@ class Mapping:
             self._submit(rank, chunk, payload)
 
     def _submit(self, rank: int, chunk: _Chunk, work: Any) -> None:
-        with interrupts.Postponed():  # or the rank would have a chunk that nobody here knows of
+        with interrupts.Postponed():  # Ctrl-C in here would leave a rank with a chunk that is not in `_running`.
             chunk.began, self._running[rank] = self._ranks.children.turns.clock(), chunk
             chunk.size = self._ranks.submit(rank, work, functools.partial(self._finish, rank))
 
@@ -178,6 +187,7 @@ class Mapping:
             heapq.heappush(self._waiting, _Chunk(chunk.first + at, chunk.items[at : at + size]))
 
     def _finish(self, rank: int, event: protocol.Returned | failures.Failure) -> None:
+        """Takes in the end of a rank's chunk, and chooses the size of the next chunks from what this one has cost."""
         chunk, child = self._running.pop(rank), self._ranks.children.by_rank[rank]
         if not isinstance(event, protocol.Returned):
             if child.was_stopped or (child.fate and self._failure[0] <= chunk.first):
@@ -216,12 +226,13 @@ class Mapping:
 
 
 def _has_length(given: Sized) -> bool:
-    with contextlib.suppress(TypeError):  # a loader over a stream
+    with contextlib.suppress(TypeError):  # A loader over a stream has a `__len__` that raises.
         return len(given) >= 0
     return False
 
 
 def _naming(error: BaseException, chunk: _Chunk) -> BaseException:
+    """Adds a note to `error` that says which item it was for, and returns it."""
     if len(chunk.items) == 1:
         item = item_copies.shown(chunk.items[0])
         failures.add_note(error, f"It was for item {chunk.first} of the map: {_SHORT.repr(item)}")

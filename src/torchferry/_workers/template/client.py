@@ -30,15 +30,15 @@ _STUCK_AFTER = 30.0
 
 
 def _inherited_settings() -> object:
-    """What a process takes from its parent as it starts, and libraries size themselves by."""
+    """Returns the settings that a process gets from its parent as it starts, and that a fork cannot be given later."""
     return cpython.interpreter_flags(), os.sched_getaffinity(0), os.getuid(), os.getgid(), os.getsid(0)
 
 
 @dataclasses.dataclass(frozen=True)
 class TemplateRequest:
-    """It asks for a worker if it comes with that worker's connections, and otherwise only for the imports."""
+    """Asks for a worker if it comes with that worker's connections, and otherwise only for the imports."""
 
-    #: None if they have just been checked.
+    #: The imports that are needed, or None if the template has just been checked for them.
     imports: ImportRequest | None
     blas_threads: int | None = None
 
@@ -49,15 +49,15 @@ class TemplateClient:
 
     pid: int
     requests: ipc.Connection
-    #: Set in the process that started it.
+    #: These two are set only in the process that has started the template.
     child: subprocess.Popen[bytes] | None = None
     sentinel: ipc.Connection = None
     settings: object = dataclasses.field(default_factory=_inherited_settings)
-    #: That of the last request for imports alone.
+    #: The environment that `ask_to_import` last sent.
     environment: dict[str, str] | None = None
 
     def outdated(self) -> TemplateOutdated | None:
-        """The template speaks unasked only to refuse a request for imports."""
+        """Returns why this template must be replaced, if that is known. A message that waits is always a refusal."""
         try:
             if ipc.is_ready(self.requests):
                 return cast(TemplateOutdated, ipc.receive(self.requests)[0])
@@ -68,13 +68,14 @@ class TemplateClient:
         return None
 
     def ask_to_import(self, request: ImportRequest) -> None:
-        """Does not wait, even for a template that has yet to read many such requests."""
+        """Sends a request for imports without waiting. It is dropped if the template is too far behind to take it."""
         self.environment = request.environment
-        with contextlib.suppress(OSError):  # the next request for a worker finds out
+        with contextlib.suppress(OSError):  # The next request for a worker will find that the template has died.
             if ipc.has_room(self.requests):
                 ipc.send(self.requests, TemplateRequest(request))
 
     def fork(self, worker: Worker, request: TemplateRequest) -> TemplateOutdated | None:
+        """Has the template start `worker`. Returns why the template must be replaced, if it has not done so."""
         worker.status, far_status = ipc.pair()
         try:
             with far_status:
@@ -92,6 +93,7 @@ class TemplateClient:
         return None
 
     def _await(self, status: ipc.Connection) -> None:
+        """Waits for the template's answer. Imports may take any time, so it is killed only if it is stopped or idle."""
         used, since = None, time.monotonic()
         while not status.poll(0.5):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -102,7 +104,7 @@ class TemplateClient:
                     process.kill()
 
     def has_ended(self) -> bool:
-        """Releases a template that was retired, by closing `requests`, once its last worker has gone."""
+        """Returns whether a retired template has exited, which it does after its last worker, and releases it if so."""
         if self.child is not None and self.child.poll() is not None:
             self.sentinel.close()
         return self.child is None or self.sentinel.closed
@@ -121,7 +123,7 @@ class Templates:
         self.fork_unsafe = set(imports.FORK_UNSAFE)
 
     def get(self) -> TemplateClient:
-        """The current template, which is started or replaced if need be."""
+        """Returns the current template, which is started or replaced if need be."""
         if self.current is not None and (outdated := self.current.outdated()):
             self.replace(outdated)
         self.retired = [old for old in self.retired if not old.has_ended()]
@@ -141,12 +143,14 @@ class Templates:
         self.retire()
 
     def retire(self) -> None:
+        """Stops using the current template. It lives on until its workers have ended, since it reports their exits."""
         if self.current is not None:
             self.current.requests.close()
             self.retired.append(self.current)
             self.current = None
 
     def request(self, libraries: Iterable[str] = ()) -> ImportRequest:
+        """Returns a request for `libraries` and all earlier ones, in this process's present surroundings."""
         wanted = [*(imports.TORCH if "torch" in sys.modules else ()), *self.wanted, *libraries]
         wanted = [name for name in wanted if name.partition(".")[0] not in self.fork_unsafe]
         # The template also serves workers whose parents have not given torch that accelerator.
@@ -163,7 +167,7 @@ class Templates:
         return ImportRequest(wanted, *surroundings, files)
 
     def fork_all(
-        self, workers: list[Worker], modules: list[str], count: int, kind: TemplateRequest, *, is_checked: bool = False
+        self, workers: list[Worker], modules: list[str], count: int, blas: int | None, *, is_checked: bool
     ) -> None:
         """Adds workers from the template, which is replaced as need be. It gives up on one that keeps dying.
 
@@ -175,11 +179,12 @@ class Templates:
             template = self.get()
             request = None if template is checked else self.request(imports.libraries(modules))
             workers.append(worker := Worker())
-            if (outdated := template.fork(worker, dataclasses.replace(kind, imports=request))) is None:
+            if (outdated := template.fork(worker, TemplateRequest(request, blas))) is None:
                 checked = template
                 continue
             workers.pop().close()
-            failures += outdated.unsafe_package is None
+            if outdated.unsafe_package is None:  # The next template leaves an unsafe package out, which is progress.
+                failures += 1
             self.replace(outdated)
 
 
@@ -189,7 +194,7 @@ def templates() -> Templates:
 
 @atexit.register
 def _disown_templates() -> None:
-    """They end with their parent. `subprocess` would warn that they have not been waited for."""
+    """Keeps `subprocess` from warning that the templates have not been waited for. They end with this process."""
     for template in filter(None, (templates().current, *templates().retired)):
         if template.child is not None:
             template.child.returncode = 0
@@ -206,7 +211,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def start_path() -> str:
-    """How workers start here: "template" or "fresh"."""
+    """Returns how workers start if they are not forks of this process: "template" or "fresh"."""
     chosen = os.environ.get("TORCHFERRY_START") or "template"
     if chosen not in ("template", "fresh"):
         raise ValueError(f"TORCHFERRY_START must be 'template' or 'fresh', not {chosen!r}")

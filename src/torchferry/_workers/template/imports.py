@@ -34,20 +34,21 @@ TORCH = (
     *(f"torchferry._launch.{name}" for name in ("local.rank_main", "calls")),
     *("torchferry._dropins.spawn", "torchferry._dropins.install"),
 )
-#: The modules whose frames lie under a loader's worker.
+#: The modules on the stack of a loader's worker. Their sources are read here, so that no worker has to read them.
 _WORKERS_STACK = (
     *(f"torchferry.{name}" for name in ("_workers.template.spares", "_workers.worker", "_dropins.context")),
     *("torchferry._compat.processes", "multiprocessing.process"),
 )
 #: Packages left to the workers, since they start runtimes that do not survive a fork.
 FORK_UNSAFE = ("bitsandbytes", "cupy", "deepspeed", "horovod", "jax", "jaxlib", "mpi4py", "tensorflow")
-# What native libraries and the interpreter read as they load. What Python code asks for is seen as it happens.
+# The variables that native libraries and the interpreter read as they load. Those reads cannot be observed, as Python
+# code's are.
 _READ_NATIVELY = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|BLIS|NPY|TORCH|PYTORCH|ATEN|C10|DNNL|ONEDNN|CUDA|CUBLAS|CUDNN|HIP|HSA|HDF5|OPENCV|ARROW"
     r"|FSSPEC|MALLOC|GLIBC|LD|LC)_.*|PYTHON.*|.*_NUM_THREADS|LANG|TZ|TMPDIR"
 )
 _RANK = per_rank.VARIABLES | {"MASTER_ADDR", "MASTER_PORT"}
-# Libraries ask whether it is set. Its value changes with each test, and each would wait for a new template.
+# Libraries only ask whether this is set. Its value changes with each test, and each would wait for a new template.
 _ONLY_LOOKED_FOR = frozenset({"PYTEST_CURRENT_TEST"})
 # These read the rank as they are imported, and either keep nothing of it or are put right by `update_cached_ranks`.
 _MAY_READ_THE_RANK = frozenset({"torch", "lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"})
@@ -65,7 +66,7 @@ class ImportRequest:
     path: list[str]
     directory: str
     argv: list[str]
-    #: The files that the parent has under the names of these modules.
+    #: The file that each package comes from in the parent, by the package's name.
     files: dict[str, str | None]
 
 
@@ -106,7 +107,7 @@ class TemplateImports:
         self._read_the_rank = False
 
     def mismatch(self, request: ImportRequest) -> str | None:
-        """Why importing afresh, as `request` describes it, would not give what is loaded here."""
+        """Returns why a new interpreter in the surroundings of `request` would import something else, if it would."""
         native = _read_natively(request.environment)
         for name in {*native, *self._native, *self._variables} - _ONLY_LOOKED_FOR:
             if request.environment.get(name) not in self._variables.get(name, {self._native.get(name)}):
@@ -122,10 +123,11 @@ class TemplateImports:
         return [name for name in request.modules if name not in self._tried and name not in sys.modules]
 
     def load(self, request: ImportRequest) -> None:
+        """Imports the missing modules, and records the variables that they read. It may set `unsafe`."""
         new = self.missing(request)
         self._tried.update(new)
         sys.path[:], sys.argv[:] = request.path, request.argv
-        with contextlib.suppress(OSError):  # it has just been removed, as each worker will find
+        with contextlib.suppress(OSError):  # The directory has just been removed, as each worker will find.
             os.chdir(request.directory)
         importlib.invalidate_caches()
         for name in {*os.environ, *request.environment} - self._variables.keys():
@@ -140,7 +142,8 @@ class TemplateImports:
             with intercepting.environment_watched(self._record_lookup):
                 for name in new:
                     if name.partition(".")[0] == package:
-                        with contextlib.suppress(Exception, SystemExit):  # a worker that needs it will say why it fails
+                        # A worker that needs it will say why it fails.
+                        with contextlib.suppress(Exception, SystemExit):
                             importlib.import_module(name)
             for name in {name for name, _ in before.items() ^ os.environ.items()}:
                 self._variables.setdefault(name, {before.get(name)}).add(os.environ.get(name))
@@ -153,6 +156,7 @@ class TemplateImports:
         gc.freeze()
 
     def _record_lookup(self, name: str, value: str | None) -> None:
+        """Notes that an import has read a variable. A library that has read the rank would keep it in every worker."""
         if name not in _RANK:
             self._variables.setdefault(name, {value})
             return
@@ -173,17 +177,18 @@ def _fill_caches(request: ImportRequest) -> None:
     for name in (*_WORKERS_STACK, *flags.SEEDING_STACK):
         if name in sys.modules and (source := ownership.source_file(sys.modules[name])):
             linecache.getlines(source)
-    importlib.machinery.PathFinder.find_spec("no such module")  # lists each folder of the path
-    pickle.loads(pickle.dumps([(text, module) for _, text, _, module, _ in warnings.filters]))  # compiles the patterns
+    importlib.machinery.PathFinder.find_spec("no such module")  # This caches the listing of each folder on the path.
+    # This caches the compiled patterns of the warning filters.
+    pickle.loads(pickle.dumps([(text, module) for _, text, _, module, _ in warnings.filters]))
 
 
 def _can_fork() -> bool:
-    accelerator.ask_a_fork(int)  # OpenBLAS stops its threads whenever the process forks
+    accelerator.ask_a_fork(int)  # OpenBLAS stops its threads whenever the process forks.
     return threading.active_count() == 1 and not accelerator.would_spoil_a_fork() and not fork_safety.native_threads()
 
 
 def libraries(modules: Iterable[str]) -> list[str]:
-    """In the parent: the libraries among `modules`, and those that the user's own modules among them refer to."""
+    """In the parent: returns the libraries among `modules`, and those that the user's modules among them refer to."""
     found: list[str] = []
     waiting, seen = list(modules), set()
     while waiting:
@@ -201,7 +206,7 @@ def libraries(modules: Iterable[str]) -> list[str]:
 
 
 def _imports(module: types.ModuleType, name: str) -> bool:
-    """A package has all its loaded submodules as attributes, whoever imported them."""
+    """Returns whether `module` may import `name`. A package has every loaded submodule, whoever has imported it."""
     package, _, child = name.rpartition(".")
     file = ownership.source_file(module)
     return package != module.__name__ or file is None or child.encode() in _source(file)

@@ -18,7 +18,8 @@ from torchferry._workers.template import imports, spares
 from torchferry._workers.template.client import TemplateClient, TemplateRequest, templates
 from torchferry._workers.template.imports import ImportRequest, TemplateOutdated
 
-#: Moving the heap to huge pages takes a few launches' time, so it waits for so many new modules.
+#: A heap in huge pages is quicker to fork. Moving it there takes as long as a few launches, so that is done only after
+#: this many new modules.
 _MODULES_WORTH_MOVING = 200
 #: How many spares there are before anyone has asked for a worker.
 _FIRST_SPARES = 2
@@ -31,11 +32,11 @@ def main(requests: ipc.Connection, parent: ipc.Connection) -> NoReturn:
 
 class TemplateServer:
     def __init__(self, client: ipc.Connection, parent: ipc.Connection) -> None:
-        #: The parent, and each worker, which may want workers of its own.
+        #: The connections to the parent and to each worker, which may want workers of its own.
         self._clients = [client]
-        #: For each worker, where to report its end, and its threads for BLAS.
+        #: For each worker's id, the connection on which to report its exit, and its threads for BLAS.
         self._workers: dict[int, tuple[ipc.Connection, int | None]] = {}
-        self._spares = spares.Spares(self._run_fork, spares.MOST)
+        self._spares = spares.Spares(self._run_fork)
         self._imports, self._parent, self._pid = imports.TemplateImports(), parent, os.getpid()
         self._is_importing, self._modules_in_huge_pages = False, 0
         self._woken, self._waker = ipc.pair()
@@ -44,8 +45,8 @@ class TemplateServer:
         os.set_blocking(self._waker.fileno(), False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         with contextlib.suppress(FileNotFoundError):
-            tempfile.gettempdir()  # both handlers call it, and the first call takes a lock that is not reentrant
-        # Signals, so that neither a worker's end nor the parent's has to wait for an import.
+            tempfile.gettempdir()  # Both handlers call this, and the first call takes a lock that is not reentrant.
+        # With signals, neither a worker's exit nor the parent's has to wait for an import to finish.
         signal.signal(signal.SIGCHLD, lambda *_: self._reap() if self._is_importing else None)
         signal.signal(signal.SIGIO, lambda *_: self._end())
         ipc.signal_on_close(self._parent, os.getpid(), signal.SIGIO)
@@ -68,15 +69,16 @@ class TemplateServer:
         if self._imports.unsafe is not None:
             self._spares.due.clear()
             return
-        # A worker or a spare would keep the pages that the heap has left.
+        # The heap moves only while there is no worker or spare, which would keep the old pages in memory.
         if len(sys.modules) > self._modules_in_huge_pages + _MODULES_WORTH_MOVING and not self._workers:
             self._modules_in_huge_pages = len(sys.modules)
             self._spares.renew()
-            with contextlib.suppress(OSError):  # a sandbox may not list the mappings
+            with contextlib.suppress(OSError):  # A sandbox may not list the mappings.
                 pages.make_heap_huge()
         self._spares.fork_next()
 
     def _answer(self, client: ipc.Connection) -> None:
+        """Serves one request. It comes with the status pipe and the worker's two connections if it is for a worker."""
         request: TemplateRequest
         try:
             request, descriptors = ipc.receive(client)
@@ -96,6 +98,7 @@ class TemplateServer:
             end.close()
 
     def _prepare(self, request: ImportRequest | None) -> TemplateOutdated | None:
+        """Makes the imports that `request` needs. Returns why this template cannot serve it, if it cannot."""
         if request is not None and self._imports.unsafe is None:
             if reason := self._imports.mismatch(request):
                 return TemplateOutdated(reason)
@@ -115,7 +118,7 @@ class TemplateServer:
         _send_status(status, spare.pid)
         self._workers[spare.pid] = status, request.blas_threads
         self._clients.append(spare.connection)
-        with contextlib.suppress(OSError):  # it has died, which `_reap` reports
+        with contextlib.suppress(OSError):  # The spare has died, which `_reap` will report.
             ipc.send(spare.connection, None, [end.fileno() for end in ends])
         return True
 
@@ -125,12 +128,13 @@ class TemplateServer:
             signal.signal(number, signal.SIG_DFL)
         # What the imports made and clean up at exit, such as a temporary folder, is in use by other workers too.
         cpython.skip_finalizers_at_exit()
-        templates().current = TemplateClient(self._pid, requests)  # it forks this worker's workers too
+        templates().current = TemplateClient(self._pid, requests)  # The same template forks this worker's own workers.
         worker.main(*map(ipc.adopt, spares.wait_for_work(requests)[1]))
 
     def _reap(self) -> None:
         for pid in list(self._workers):
-            with contextlib.suppress(ChildProcessError):  # this also runs as a signal handler, within itself
+            # This method is also a signal handler, and may run inside itself.
+            with contextlib.suppress(ChildProcessError):
                 ended, code = os.waitpid(pid, os.WNOHANG)
                 if ended:
                     if code != 0:
@@ -141,6 +145,7 @@ class TemplateServer:
                     self._spares.order(blas_threads)
 
     def _end(self) -> NoReturn:
+        """Kills all that this template has started, and exits."""
         signal.signal(signal.SIGIO, signal.SIG_IGN)
         children = [*self._workers, *self._spares.pids]
         handle.kill_descendants([os.getpid()] if children else [])
@@ -154,5 +159,5 @@ class TemplateServer:
 
 
 def _send_status(status: ipc.Connection, message: object) -> None:
-    with contextlib.suppress(OSError):  # whoever asked has been interrupted, or has gone
+    with contextlib.suppress(OSError):  # The process that asked has been interrupted, or has gone.
         ipc.send(status, message)

@@ -23,7 +23,7 @@ class SourceWatch:
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
         fd = self._libc.inotify_init1(os.O_NONBLOCK)
-        #: A fork closes it, and from then on asks about every file.
+        #: A fork closes this descriptor, and from then on asks about every file.
         self._events = ipc.adopt(fd) if fd >= 0 else None
         self._watched, self._polled = _Stamps(), _Stamps()
         self._has_events = False
@@ -32,7 +32,8 @@ class SourceWatch:
         files: dict[bytes, bool] = {}
         for name, module in sys.modules.copy().items():
             if source := ownership.source_file(module):
-                # inotify misses what another machine does to a network folder. An upgrade there replaces these too.
+                # inotify misses what another machine does to a network folder. So each package's top-level file is
+                # always asked about. An upgrade of the package replaces that file too.
                 files[os.fsencode(source)] = "." not in name and name not in sys.stdlib_module_names
         new = files.keys() - {*self._watched, *self._polled}
         folders = {each for each in set(map(os.path.dirname, new)) if self._watch(each)}
@@ -44,7 +45,7 @@ class SourceWatch:
         return -1 if self._events is None or self._events.closed else int(self._events.fileno())
 
     def _watch(self, folder: bytes) -> bool:
-        """False where the user has run out of inotify's instances or watches."""
+        """Watches a folder. Returns False if the user has run out of inotify's instances or watches."""
         return bool(self._libc.inotify_add_watch(self._descriptor(), folder, _CHANGES) >= 0)
 
     def changed_file(self) -> str | None:
@@ -58,7 +59,7 @@ class SourceWatch:
 
 
 class _Stamps:
-    """Files as they were, in two buffers: after a fork, each object that is touched costs a page fault."""
+    """The names, times and sizes of files. Two buffers hold them, since objects cost page faults after a fork."""
 
     def __init__(self) -> None:
         self._files, self._stamps = bytearray(), array.array("q")

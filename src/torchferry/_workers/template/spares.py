@@ -1,7 +1,8 @@
-"""In the template: its forks that are no workers yet.
+"""In the template: forks that are made before anyone asks for them.
 
-While nobody asks for anything, the template forks a *spare* for each worker that has ended. A spare waits, and becomes
-the next worker that is asked for. It ends when the template closes their connection, or ends itself.
+Forking a process that has imported torch takes milliseconds. So while the template is idle, it forks a *spare* for each
+worker that has ended. A spare waits, and becomes the next worker that is asked for. It ends when the template closes
+their connection or exits.
 """
 
 import contextlib
@@ -20,36 +21,40 @@ MOST = 8
 @dataclasses.dataclass(frozen=True)
 class Spare:
     pid: int
-    #: It is told over this what to become, and then uses it to ask for workers of its own.
+    #: The spare is told over this connection what to become. It then uses it to ask for workers of its own.
     connection: ipc.Connection
-    #: BLAS has to be told before the fork.
+    #: The size of BLAS's pool, which `threads.preset` must set before the fork.
     blas_threads: int | None
 
 
 class Spares:
-    def __init__(self, run: Callable[[ipc.Connection], NoReturn], most: int) -> None:
+    def __init__(self, run: Callable[[ipc.Connection], NoReturn]) -> None:
         """Each new fork calls `run` with its end of the connection."""
-        self._run, self._most = run, most
+        self._run = run
         self._waiting: list[Spare] = []
-        #: The threads for BLAS in each that is yet to be forked.
+        #: The `blas_threads` of each spare that is yet to be forked.
         self.due: list[int | None] = []
-        #: Also those that were dropped, until they have been waited for.
+        #: The ids of the spares, including those that were dropped and have yet to be waited for.
         self.pids: set[int] = set()
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self.due)
 
     def order(self, blas_threads: int | None) -> None:
-        if len(self) < self._most:
+        if len(self) < MOST:
             self.due.append(blas_threads)
 
     def fork_next(self) -> None:
-        with contextlib.suppress(OSError):  # the request for a worker will say why
+        with contextlib.suppress(OSError):  # The next request for a worker will say why the fork fails.
             self._waiting.append(self._fork(self.due.pop()))
 
     def take(self, blas_threads: int | None) -> Spare:
-        """Forks one if none fits. That takes the place of another, since it is replaced too when it ends."""
-        self._drop(lambda spare: ipc.is_ready(spare.connection))  # it has been killed
+        """Returns a spare with this many threads, and forks one if none fits.
+
+        A spare that does not fit is then dropped. Each worker is replaced with a spare, so their number would grow.
+        """
+        # A spare whose connection is readable has been killed.
+        self._drop(lambda spare: ipc.is_ready(spare.connection))
         if spare := next((each for each in self._waiting if each.blas_threads == blas_threads), None):
             self._waiting.remove(spare)
         elif self.due:
@@ -61,7 +66,7 @@ class Spares:
         return spare
 
     def renew(self) -> None:
-        """For a template that is about to import more, or to move its heap."""
+        """Drops the spares and orders new ones, because the template is about to import more or to move its heap."""
         self.due += (spare.blas_threads for spare in self._waiting)
         self._drop(lambda _: True)
 
@@ -89,7 +94,7 @@ class Spares:
 
 
 def wait_for_work(connection: ipc.Connection) -> tuple[Any, list[int]]:
-    """In a spare."""
+    """In a spare: waits until the template sends a worker's connections, and returns that message."""
     usual = _rename(NAME.encode())
     work = ipc.receive(connection)
     _rename(usual)
@@ -97,8 +102,8 @@ def wait_for_work(connection: ipc.Connection) -> tuple[Any, list[int]]:
 
 
 def _rename(name: bytes) -> bytes:
-    """Returns the name that this process had."""
-    with contextlib.suppress(OSError), open("/proc/self/comm", "r+b", buffering=0) as file:  # a sandbox may refuse
+    """Sets the name that `ps` shows for this process, and returns the name that it had."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "r+b", buffering=0) as file:  # A sandbox may refuse.
         before = file.read().rstrip(b"\n")
         file.write(name)
         return before

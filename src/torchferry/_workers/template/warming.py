@@ -48,7 +48,8 @@ def warm(*modules: str) -> None:
 
 def prepare(*modules: str) -> None:
     """Has a new template, or any if `modules` are given, start importing, so that it does so while the caller packs."""
-    process_state.working_directory()  # a template that started without one would fail in torch's import
+    # This raises if the directory is gone. The template would fail in torch's import.
+    process_state.working_directory()
     with (known := templates()).lock:
         before = known.current
         known.wanted.update(dict.fromkeys(modules))
@@ -57,9 +58,9 @@ def prepare(*modules: str) -> None:
 
 
 def _import_ahead(libraries: list[str], patience: float) -> None:
-    """For a guess at what workers will need. A template that replaces this one is not held to it.
+    """Has the template import libraries that workers will probably need. A later template need not import them.
 
-    If the environment has changed, it waits `patience` seconds for a refusal, so as to replace the template at once.
+    If the environment has changed, this waits `patience` seconds for a refusal, so as to replace the template at once.
     """
     # An import hook holds Python's import lock, for which a thread that is starting workers may be waiting.
     if start_path() == "template" and (known := templates()).lock.acquire(blocking=False):
@@ -74,13 +75,13 @@ def _import_ahead(libraries: list[str], patience: float) -> None:
 
 
 def follow_program() -> Callable[[], object]:
-    """Warms the template from the program's import of torch on. Returns how to stop."""
+    """Has the template import what the script imports, once that includes torch. Returns a function that stops it."""
     if not _is_wanted():
         return bool
     if "__file__" not in vars(sys.modules["__main__"]) and "IPython" in sys.modules:
         after_cell()
         return bool
-    ownership.is_installed(__file__)  # the first call imports, which the follower must not do
+    ownership.is_installed(__file__)  # The first call imports modules, which must not happen inside the follower.
     sys.meta_path.insert(0, follower := _ImportFollower())
     if "torch" in sys.modules:
         follower.expect(imports.libraries(["__main__"]))
@@ -88,32 +89,35 @@ def follow_program() -> Callable[[], object]:
 
 
 def after_cell() -> None:
-    """A notebook's workers import only what they are sent. So this guesses at the libraries that have models."""
+    """After a notebook's cell, has the template import the libraries that define models.
+
+    A notebook's workers import only what they are sent, so importing all of the notebook's libraries would be a waste.
+    """
     if _is_wanted() and (modules := sys.modules.get("torch.nn")):
         with_models = {package_of(cls) for cls in modules.Module.__subclasses__()}
         _warm((name for name in imports.libraries(["__main__"]) if name.partition(".")[0] in with_models), 0.1)
 
 
 def _is_wanted() -> bool:
-    """A worker has its parent's template, and a rank of torchrun runs its launches in place."""
+    """Returns whether to warm a template. A worker has its parent's, and a rank of torchrun launches in place."""
     is_caller = _context.process.parent is None and _context.external_rank() is None
     return is_caller and os.environ.get("TORCHFERRY_WARM") != "0"
 
 
 def _warm(modules: Iterable[str], patience: float = 0.0) -> None:
-    with contextlib.suppress(OSError, ValueError):  # a program that does start workers is told then
+    with contextlib.suppress(OSError, ValueError):  # A program that does start workers gets the error then.
         _import_ahead([*imports.TORCH, *modules], patience)
 
 
 class _ImportFollower(import_hooks.Finder):
-    """Finds nothing. It passes on the libraries that the script's top level imports, as each worker will again."""
+    """An import hook that finds nothing. It tells the template of each library that the script's top level imports."""
 
     def __init__(self) -> None:
         self._modules: dict[str, None] = {}
         self._pid, self._has_begun = os.getpid(), False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
-        if "__main__" not in sys.modules:  # `runpy` is looking for it in a folder
+        if "__main__" not in sys.modules:  # `runpy` is still looking for `__main__` in a folder.
             return None
         if name == "torch" and _is_in_import_statement(sys._getframe(1)):
             self.expect([], begin=True)
@@ -131,19 +135,19 @@ class _ImportFollower(import_hooks.Finder):
 
 
 def _is_in_import_statement(frame: FrameType | None) -> bool:
-    """A library may only be asking whether torch is installed."""
+    """Returns whether an import statement is running. A library may only be asking whether torch is installed."""
     while frame is not None and frame.f_code.co_filename.startswith("<frozen importlib._"):
         frame = frame.f_back
     return frame is not None and bytecode.is_importing(frame)
 
 
 def _is_at_top_level(frame: FrameType | None) -> bool:
-    """Whether only import statements lead from the script to this import. A function may import late for a reason."""
+    """Returns whether only import statements lead from the script to here. A function may import late for a reason."""
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     if frame is None or not ownership.is_users(str(frame.f_globals.get("__name__"))):
         return False
-    # Under `torchferry run`, the outermost one is that of another `__main__`.
+    # Under `torchferry run`, the outermost frame belongs to another `__main__`, which is left out.
     script = vars(sys.modules["__main__"])
     frames = (f for f in sources.user_frames() if f.f_globals is script or f.f_globals.get("__name__") != "__main__")
     return all(each.f_code.co_name == "<module>" and bytecode.is_importing(each) for each in frames)
