@@ -31,7 +31,7 @@ Bad moments
 -----------
 The handler does nothing, and waits for the next signal, while the main thread is
 
-- outside the user's function. It may be packing the state that is to be saved.
+- outside the call. A local rank may be packing the state that is to be saved.
 - in an optimizer's `step`.
 - sending or receiving a message, as for `print`. Half a message would make the connection useless.
 - in this module, where it may hold the lock.
@@ -147,10 +147,13 @@ class Stopper:
         before, after = self._before_step, self._after_step
         self._hooks = register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)
         self._first_collective, self._last_step = distributed.collectives_entered(), time.monotonic()
+        # Under torchrun, interrupts are allowed before the block and after it, since nobody could kill a rank there.
+        self._ends_with_block = not self._is_running
         self.allow_interrupts()
 
     def __exit__(self, *_: object) -> None:
-        self.end()
+        if self._ends_with_block:
+            self.end()
         self._collectives = distributed.collectives_entered() - self._first_collective
         for hook in self._hooks:
             hook.remove()
