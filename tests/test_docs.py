@@ -3,6 +3,7 @@
 The `python` blocks of one page run in order in one namespace, as the cells of a notebook do, in an empty folder.
 An `output` block shows what the block before it prints, with `...` for any text.
 A warning of torchferry's is an error, unless the block catches it.
+The pages run on each way to start ranks. The portable start leaves out the blocks that insist on a fork.
 A block that cannot run has the comment `<!-- not run: the reason -->` above it.
 """
 
@@ -63,7 +64,7 @@ def run_page(page, text, folder, start):
     os.environ.update(STARTS[start])
     sys.modules["__main__"] = main = types.ModuleType("__main__")
     for example in examples(text):
-        if not example.runs:
+        if not example.runs or (start == "fresh" and 'unsendable="fork"' in example.code):
             continue
         name, printed = f"<{page}, from line {example.line}>", io.StringIO()
         linecache.cache[name] = len(example.code), None, example.code.splitlines(keepends=True), name

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import inspect
 import io
-import os
 import pathlib
 import runpy
 import subprocess
@@ -91,8 +90,3 @@ def flush_open_files() -> None:
 
 def _layer(file: object) -> int:
     return 0 if isinstance(file, io.TextIOBase) else 2 if objects.module_of(type(file)) == "_io" else 1
-
-
-def environment() -> dict[Any, Any]:
-    """Returns a copy of `os.environ` as it is stored, for comparing. Decoding it would take fifty times as long."""
-    return dict(getattr(os.environ, "_data", os.environ))  # a test may have put a dictionary in its place
