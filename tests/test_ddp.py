@@ -182,3 +182,10 @@ def test_a_rank_that_cannot_get_rank_0s_buffers_says_so():
 
     with pytest.raises(torchferry.FerryWarning, match="Rank 1 evaluates with its own buffers"):
         run(step)
+
+
+def test_a_compiled_model_can_be_wrapped():
+    def step(model):
+        return torchferry.ddp(torch.compile(model, backend="eager"))(torch.ones(1, 2)).shape
+
+    assert torchferry.launch(step, torch.nn.Linear(2, 3), nprocs=2, device="cpu") == [(1, 3)] * 2

@@ -132,7 +132,8 @@ class DistributedDataParallel(_TorchWrapper):  # type: ignore[misc]
         return len(self.module)
 
     def __bool__(self) -> bool:
-        return bool(self.module)
+        """Python would otherwise ask `__len__`, which most modules lack."""
+        return True
 
     def __reduce_ex__(self, protocol: object) -> Reduced:
         """Pickles only the module, so that a copy, a checkpoint or a result is what it would be in one process."""

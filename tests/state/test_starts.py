@@ -1,8 +1,10 @@
 """Programs that a guess from their text would get wrong, on each way to start ranks."""
 
+import concurrent.futures
 import contextlib
 import sqlite3
 import types
+import warnings
 import weakref
 
 import pytest
@@ -40,14 +42,21 @@ def test_only_what_is_computed_from_the_rank_differs_by_rank(tmp_path):
         ME = me()
         SEED = 40 + int(os.environ.get("RANK", 0))
 
+        def set_up():
+            global OFFSET, ORDER
+            OFFSET = 10 * me()
+            ORDER = random.random()
+
+        set_up()
+
         def read():
-            return SPLITS, (ME, SEED, len(SLOTS))
+            return (SPLITS, ORDER), (ME, SEED, len(SLOTS), OFFSET)
 
         if __name__ == "__main__":
             (first, one), (second, other) = torchferry.launch(read, nprocs=2, device="cpu")
-            print(first == second == SPLITS, one, other)
+            print(first == second == (SPLITS, ORDER), one, other)
     """
-    assert printed(tmp_path, source) == ["True (0, 40, 2) (1, 41, 2)"]
+    assert printed(tmp_path, source) == ["True (0, 40, 2, 0) (1, 41, 2, 10)"]
 
 
 def test_the_top_level_does_not_act_on_files_again(tmp_path):
@@ -234,3 +243,83 @@ def test_a_model_and_a_connection_deep_in_a_long_list_are_found(tmp_path):
 
         assert launch(work, rows, connection, id(connection)) == [(True, True)] * 2
         assert rows[12_345].model["in"][0].bias.item() == 3
+
+
+def test_the_top_level_spoils_no_compressed_or_mapped_file(tmp_path):
+    source = """
+        import gzip, numpy, torchferry
+
+        log = gzip.open("g.gz", "wt")
+        log.write("top ")
+        features = numpy.lib.format.open_memmap("features.npy", mode="w+", shape=(2,), dtype=int)
+        features[:] = 0
+
+        if __name__ == "__main__":
+            features[:] = 5
+            print(torchferry.launch(lambda: features.tolist(), nprocs=1, device="cpu"), numpy.load("features.npy"))
+            log.write("end")
+            log.close()
+            print(gzip.open("g.gz", "rt").read())
+    """
+    assert printed(tmp_path, source) == ["[[5, 5]] [5 5]", "top end"]
+
+
+def test_running_ranks_leave_the_blocks_that_their_first_call_was_in(tmp_path):
+    source = """
+        import numpy, torch, torchferry, unittest.mock
+        import torch.nn.functional as F
+
+        def read():
+            product = torch.ones(1, 1) @ torch.ones(1, 1)
+            return product.dtype, product.is_inference(), F.relu(-product).item(), str(numpy.array([1 / 3]))
+
+        if __name__ == "__main__":
+            patch = unittest.mock.patch.object(F, "relu", lambda values: values)
+            for block in torch.autocast("cpu"), torch.inference_mode(), patch, numpy.printoptions(precision=2):
+                with torchferry.Ranks(1, device="cpu") as ranks:
+                    with block:
+                        assert ranks.run(read) == [read()]
+                    print(ranks.run(read) == [read()])
+    """
+    assert printed(tmp_path, source) == ["True"] * 4
+
+
+def test_a_logger_that_a_rank_keeps_in_a_global_is_finalized(tmp_path):
+    source = """
+        import torchferry
+
+        class Log:
+            def __del__(self):
+                print("finalized")
+
+        def work():
+            global LOG
+            LOG = Log()
+
+        if __name__ == "__main__":
+            torchferry.launch(work, nprocs=1, device="cpu")
+    """
+    assert printed(tmp_path, source) == ["finalized"]
+
+
+def test_a_rank_ends_although_it_has_left_an_executor_running():
+    with concurrent.futures.ProcessPoolExecutor(1) as pool:
+        assert torchferry.launch(lambda pool: pool.submit(abs, -2).result(), pool, nprocs=1, timeout=60) == [2]
+
+
+def test_a_loader_whose_persistent_workers_have_run_and_the_batches_that_they_sent():
+    loader = torch.utils.data.DataLoader(torch.ones(2), 2, num_workers=1, persistent_workers=True)
+    batches = list(loader)
+
+    def work(loader, batch):
+        batch *= 2
+        torch.distributed.barrier()
+        return [each.tolist() for each in (batch, *loader)]
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torchferry.WriteBackWarning)
+        results = torchferry.launch(work, loader, batches[0], nprocs=2, device="cpu", write_back=False)
+    assert results == [[[2, 2], [1, 1]]] * 2
+    assert [each.tolist() for each in (*batches, *loader)] == [[1, 1]] * 2
+    with pytest.raises(torchferry.CrossingError):
+        launch(next, iter(loader))

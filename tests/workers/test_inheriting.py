@@ -242,3 +242,12 @@ def test_explain_says_that_a_fork_may_be_used():
         ("job.rows", "generator"),
         ("job.rows", "inherited"),
     ]
+
+
+@alone
+def test_each_fork_has_its_own_position_in_a_folder(tmp_path):
+    for number in range(50):
+        (tmp_path / str(number)).touch()
+    with os.scandir(tmp_path) as entries:
+        names = (entry.name for entry in entries)
+        assert launch(lambda names: len(list(names)), names) == [50, 50] and len(list(names)) == 50

@@ -88,3 +88,14 @@ def stored_rank(obj: object) -> tuple[int | None, ...]:
         next((stored[name] for name in names if isinstance(stored.get(name), int)), None)
         for names in (("rank", "_rank"), ("num_replicas", "world_size", "_world_size"))
     )
+
+
+def has_persistent_workers(loader: object) -> bool:
+    """Whether its persistent workers have been started. torchdata's iterator also holds a state to resume from."""
+    values = vars(loader)
+    return bool(values.get("persistent_workers")) and values.get("_iterator") is not None and not is_torchdata(loader)
+
+
+def without_workers(loader: object) -> dict[str, Any]:
+    """Returns the loader's attributes as they were before its first epoch."""
+    return vars(loader) | {"_iterator": None}

@@ -13,6 +13,7 @@ import os
 import shutil
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -82,6 +83,14 @@ def after_fork() -> None:
     """Resets queues and locks, and forgets the parent's clean-ups, as `multiprocessing` does in its own forks."""
     multiprocessing.util._finalizer_registry.clear()  # type: ignore[attr-defined]
     multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
+    if executors := sys.modules.get("concurrent.futures.process"):
+        executors._threads_wakeups = weakref.WeakKeyDictionary()  # type: ignore[attr-defined]
+
+
+def end_executors() -> None:
+    """Ends each `ProcessPoolExecutor`. A child of `multiprocessing` would wait for their workers first, and hang."""
+    if executors := sys.modules.get("concurrent.futures.process"):
+        executors._python_exit()
 
 
 def forkserver_preload() -> list[str]:

@@ -1,7 +1,9 @@
 """What the pickler knows of torch's insides. tests/compat/test_torch_pickling.py checks it."""
 
+import contextlib
 import functools
 import os
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -63,6 +65,14 @@ def shared_handle(storage: Any) -> Any:
         return storage._get_shared_fd()
     except RuntimeError:
         return storage._share_filename_cpu_()[:2]
+
+
+def maker_of_shared(storage: Any) -> int | None:
+    """Returns the id of the process that has put the storage in shared memory. Only Linux tells, by the file's name."""
+    with contextlib.suppress(RuntimeError, OSError):  # It has no descriptor, or there is no /proc.
+        found = re.match(r"/dev/shm/torch_(\d+)_", os.readlink(f"/proc/self/fd/{storage._get_shared_fd()}"))
+        return int(found[1]) if found else None
+    return None
 
 
 def open_shared(handle: Any, size: int) -> Any:

@@ -1,4 +1,4 @@
-"""Modules and optimizers, and what TorchScript and `torch.compile` make, where torch's own pickle loses or refuses.
+"""Modules, optimizers, loaders, and what TorchScript and `torch.compile` make, where torch's pickle loses or refuses.
 
 Compiled code is compiled again on first use.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchferry._compat import torch_pickling
+from torchferry._compat import dataloader, torch_pickling
 from torchferry._compat.python_pickling import new_object
 from torchferry._devices import accelerator
 from torchferry._graph import code_refs
@@ -17,6 +17,7 @@ from torchferry._pickling import lossy, names, unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled
 from torchferry._pickling.registry import WRAPPERS, adapter, inherits
 from torchferry._pickling.tensors import reserve_hook_ids
+from torchferry._util.objects import set_attributes
 
 
 @adapter("torch.nn.modules.module.Module", always=True, in_forks=None)
@@ -55,6 +56,14 @@ def _fill_optimizer(optimizer: Any, both: tuple[dict[str, object], bool]) -> Non
         vars(optimizer).update(state)
     if scheduled:
         torch_pickling.count_steps(optimizer)
+
+
+@adapter("torch.utils.data.dataloader.DataLoader", in_forks=dataloader.has_persistent_workers)
+def reduce_loader(loader: object, ctx: PackContext) -> Reduced:
+    if not dataloader.has_persistent_workers(loader):
+        return NotImplemented
+    ctx.note(loader, "renewed", "Its persistent workers stay behind, and the receiver starts its own.")
+    return filled(new_object, (type(loader),), set_attributes, dataloader.without_workers(loader))
 
 
 def _archive(scripted: Any) -> bytes:

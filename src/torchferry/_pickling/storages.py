@@ -85,7 +85,7 @@ def _make_storage(region: int, size: int) -> torch.UntypedStorage:
 
 @dataclasses.dataclass(eq=False)
 class _Sharing:
-    """Marks a storage that a drop-in has moved to shared memory."""
+    """Marks a storage that a drop-in or a loader's worker has moved to shared memory."""
 
     storage: "weakref.ref[torch.UntypedStorage]"
     #: None where the storage has a descriptor of its own.
@@ -110,9 +110,17 @@ def _mark(storage: torch.UntypedStorage, pool: Any = None, offset: int = 0, aske
 
 def _mark_of(storage: torch.UntypedStorage) -> _Sharing | None:
     mark: _Sharing | None = vars(storage).get("ferry_sharing")
+    if mark is None and _is_from_a_worker(storage):
+        return _mark_of(_mark(storage))
     if mark and mark.pool is not None and storage.data_ptr() != mark.pool.data_ptr() + mark.offset:
         mark.pool, mark.offset = None, 0  # torch's own reducer has moved it out, after `uninstall`
     return mark
+
+
+def _is_from_a_worker(storage: torch.UntypedStorage) -> bool:
+    """A loader's worker sends each batch in shared memory, which the user has not asked for and does not know of."""
+    maker = torch_pickling.maker_of_shared(storage) if storage.device.type == "cpu" and storage.is_shared() else None
+    return maker is not None and maker not in (os.getpid(), *_context.process.ancestors)
 
 
 def is_shared_by_a_drop_in(tensor: torch.Tensor) -> bool:

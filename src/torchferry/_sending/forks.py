@@ -194,7 +194,8 @@ def pack(obj: object, reached: Reached, as_they_are: dict[int, object], records:
             raise
         except Exception as error:
             ctx.close()
-            if not (failed := {key: each for key, each in reached.renewed.items() if not _can_be_renewed(each, plan)}):
+            tried = reached.renewed.copy()  # A trial may find more.
+            if not (failed := {key: each for key, each in tried.items() if not _can_be_renewed(each, plan)}):
                 raise NotSafe(f"an object could not be renewed for them: {error}") from None
         as_they_are.update(failed)
         reached = Reached(obj, as_they_are)

@@ -6,6 +6,7 @@ Only the culprits are inherited, with all that they hold. The rest of the payloa
 import contextlib
 import gc
 import io
+import multiprocessing.process
 import os
 import stat
 import subprocess
@@ -14,6 +15,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from torchferry._compat import multiprocessing_sync
 from torchferry._diagnosis.causes import CURED_BY_A_FORK, Culprit
 from torchferry._diagnosis.report import shown_path
 from torchferry._graph import variables
@@ -59,6 +61,8 @@ def _cannot_be_shared(obj: Any, route: Route) -> str | None:
     cls = type(obj)
     if issubclass(cls, subprocess.Popen) and obj.returncode is None:
         return "a running subprocess"
+    if issubclass(cls, multiprocessing.process.BaseProcess) and multiprocessing_sync.has_started(obj):
+        return "a worker of the caller's, which answers only to the caller"
     if route is Route.LAUNCH and issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
         from torchferry._pickling import storages
 

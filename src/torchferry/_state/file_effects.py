@@ -50,8 +50,10 @@ class FileGuard:
         self._frames = frames
         #: The paths that the top level has made, each with its module and its line.
         self._made: dict[str, tuple[str, int]] = {}
-        #: The files that were opened on a scratch file, each with the real path.
+        #: The text files that were opened on a scratch file, each with the real path.
         self._diverted: list[tuple[weakref.ref[Any], str]] = []
+        #: For each real path, the scratch file that last took its place.
+        self._scratches: dict[str | None, str] = {}
         self._is_busy = False
 
     def hold(self, undo: contextlib.ExitStack) -> None:
@@ -104,14 +106,20 @@ class FileGuard:
     def _scratch(self, path: str | None) -> str:
         self._undo.callback(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
         self._made[folder] = "", 0
-        return os.path.join(folder, os.path.basename(path or ""))
+        self._scratches[path] = os.path.join(folder, os.path.basename(path or ""))
+        return self._scratches[path]
 
     def _open(self, function: Function, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if not (set(mode) & set("wax") and self._is_protected(path := _resolve(file))):
+        path = _resolve(file)
+        if "r" in mode and "+" in mode and path in self._scratches:  # NumPy makes a file, and opens it again to map it.
+            return function(self._scratches[path], mode, *args, **kwargs)
+        if not (set(mode) & set("wax") and self._is_protected(path)):
             self._is_busy = False  # an opener may make a temporary file
             return function(file, mode, *args, **kwargs)
         kwargs["opener"] = lambda _, flags: os.open(self._scratch(path), flags)
-        self._diverted.append((weakref.ref(opened := function(file, mode, *args, **kwargs)), str(path)))
+        opened = function(file, mode, *args, **kwargs)
+        if "b" not in mode:  # The rest of a binary stream, such as gzip's, would corrupt the caller's file.
+            self._diverted.append((weakref.ref(opened), str(path)))
         return opened
 
     def _open_descriptor(self, function: Function, /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:

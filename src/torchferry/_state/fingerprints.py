@@ -130,7 +130,11 @@ class Fingerprinter:
             yield from ((str(at), self.describe(part)) for at, part in enumerate(code_refs.code_inside(value)))
             return
         if cls is contextvars.ContextVar:
-            yield CONTENT, self.describe(value.get(None))
+            try:
+                content = value.get()
+            except LookupError:  # It has no default, and has not been set.
+                content = None
+            yield CONTENT, self.describe(content)
             return
         base = objects.container_of(cls)
         if base is not None and issubclass(base, dict):

@@ -192,6 +192,17 @@ class Comparison:
             )
 
 
+def first_patch() -> str | None:
+    """Names a library's variable that holds the user's code, or a function that the program has put there."""
+    for slot, evidence in library_variables.find().slots.items():
+        node = _describe(slot)[0]
+        if not ownership.is_users(slot.module) and (
+            node.has_user_code or (evidence is Evidence.WRITTEN and callable(node.value))
+        ):
+            return str(slot)
+    return None
+
+
 def note_forks(receivers: destination.Destination) -> None:
     """Records the libraries' state as ranks that stay up have inherited it, so that later calls send what changes."""
     receivers.has_forks = True

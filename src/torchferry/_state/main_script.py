@@ -24,6 +24,8 @@ class Script:
     top_level: frozenset[str]
     #: The names that the guarded block or a function may have bound to another object than the top level does.
     rebound: frozenset[str]
+    #: Those of them that a statement outside any function binds.
+    rebound_by_script: frozenset[str]
 
 
 @dataclasses.dataclass
@@ -119,6 +121,6 @@ def _read(code: types.CodeType, line: int) -> Script | None:
             values = objects.namespace(sys.modules.get(node.module or ""))
             top_level.update(values.get("__all__") or (name for name in values if not name.startswith("_")))
     rebound = {name for name, at in stores if at in guarded or at > line}
-    rebound.update(name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names)
+    declared = {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
     sources.text_of(code.co_filename)  # keeps the text, in case the file is edited later
-    return Script(marshal.dumps(code), frozenset(top_level), frozenset(rebound))
+    return Script(marshal.dumps(code), frozenset(top_level), frozenset(rebound | declared), frozenset(rebound))

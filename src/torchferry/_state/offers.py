@@ -21,7 +21,7 @@ from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route,
 from torchferry._state import delivery
 from torchferry._state.delivery import Root
 from torchferry._state.inference import per_rank, settings
-from torchferry._state.namespaces import Namespaces
+from torchferry._state.namespaces import Namespace, Namespaces
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +124,9 @@ class Offers:
         if (place := self.of_libraries.get(id(variable.value))) is not None:
             return Assignment(variable, Call(_deliver_from_library, owner, variable.name, *place))
         sender = os.getpid() if sender is None else sender
-        is_doubtful = self.everything and sender != 0 and per_rank.can_stay(variable.value)
+        # A function that the top level has called may have made a global that the top level itself does not bind.
+        is_made_there = sender != 0 or (isinstance(owner, Namespace) and owner.is_made_there)
+        is_doubtful = self.everything and is_made_there and per_rank.can_stay(variable.value)
         deliver = _deliver_unless_per_rank if is_doubtful else delivery.deliver
         return Assignment(variable, Call(deliver, owner, variable.name, variable.value, sender, once))
 

@@ -48,12 +48,12 @@ def repeating() -> Iterator[None]:
         yield
 
 
-def _frames() -> list[types.FrameType]:
+def _frames(*, with_functions: bool = False) -> list[types.FrameType]:
     """Returns the class bodies and the top level that this thread is in, or nothing while it imports a library."""
     found, frame = [], inspect.currentframe()
     while frame is not None:
         is_users = ownership.is_users(name := str(frame.f_globals.get("__name__")))
-        if is_users and not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        if is_users and (with_functions or not frame.f_code.co_flags & inspect.CO_OPTIMIZED):
             found.append(frame)
         if frame.f_code.co_name == "<module>" and frame.f_code.co_filename == frame.f_globals.get("__file__"):
             return found if name in ownership.MAIN_NAMES or name in _context.process.state(_Repeated).modules else []
@@ -63,9 +63,9 @@ def _frames() -> list[types.FrameType]:
 
 def _on_lookup(name: str, value: str | None) -> None:
     if name in per_rank.VARIABLES:
-        per_rank.note_question(_frames())
+        per_rank.note_question(_frames(with_functions=True))
 
 
 def _asking(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-    per_rank.note_question(_frames())
+    per_rank.note_question(_frames(with_functions=True))
     return function(*args, **kwargs)

@@ -122,7 +122,7 @@ def _descriptors(is_kind: Any) -> Iterator[int]:
 
 def _readers(shared: set[int]) -> Iterator[_OpenFile]:
     """Yields the files that can be read, with their present positions. The caller may read on after the fork."""
-    for fd in _descriptors(stat.S_ISREG):
+    for fd in _descriptors(lambda mode: stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
         with contextlib.suppress(OSError):
             if fd not in shared and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY:
                 yield _OpenFile(fd, os.fstat(fd), os.lseek(fd, 0, os.SEEK_CUR))

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import traceback
-from typing import ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from torchferry import _context
 from torchferry._compat import cpython, processes
@@ -112,20 +112,26 @@ def _finalize() -> None:
     That is what matters of Python's shutdown. The rest, taking torch apart, costs several times a whole launch.
     """
     cpython.run_exit_handlers()
+    modules = (sys.modules["__main__"], *ownership.user_modules().values())
+    # The globals that a fork has inherited are the caller's to finalize.
+    is_fork = _context.process.is_fork_of_caller
+    owned = [(values, _own_names(values) if is_fork else list(values)) for values in map(vars, modules)]
     delivery.forget()
     gc.collect()
     # Daemon threads, which a real shutdown freezes, are about to lose some of their globals.
     threading.excepthook = lambda _: None
-    modules = (sys.modules["__main__"], *ownership.user_modules().values())
-    # A fork's globals are the caller's to finalize.
-    for module in () if _context.process.is_fork_of_caller else modules:
-        kinds = {name: type(value) for name, value in list(vars(module).items())}
+    for values, names in owned:
+        kinds = {name: type(values.get(name)) for name in names}
         # All other globals stay, for these finalizers to use.
         for name in reversed([name for name, cls in kinds.items() if hasattr(cls, "__del__") or hasattr(cls, "close")]):
-            vars(module).pop(name, None)
+            values.pop(name, None)
     cpython.flush_open_files()
     output.flush()
     flush_native_streams()
+
+
+def _own_names(values: dict[str, Any]) -> list[str]:
+    return [name for name in list(values) if not delivery.is_inherited(values, name)]
 
 
 def flush_native_streams() -> None:

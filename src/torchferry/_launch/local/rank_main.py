@@ -24,6 +24,7 @@ from typing import ClassVar
 import torch.distributed as dist
 
 from torchferry import _context
+from torchferry._compat import processes
 from torchferry._devices import accelerator, rng
 from torchferry._launch import debugging, display, groups, integrations, protocol, regrouping, rescue, stacks, stopper
 from torchferry._launch.keep import kept
@@ -80,8 +81,15 @@ class RankRole(Role):
         if stacks.SIGNAL is not None:
             faulthandler.register(stacks.SIGNAL, stack_file)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {stacks.SIGNAL})
+
+        def serve() -> None:
+            try:
+                _Rank(self, worker_ctx).serve()
+            finally:
+                processes.end_executors()
+
         with stopper.here().handling_signals():
-            return self.identity.run(_Rank(self, worker_ctx).serve, worker_ctx)
+            return self.identity.run(serve, worker_ctx)
 
 
 class _Rank:

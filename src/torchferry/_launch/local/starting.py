@@ -9,7 +9,8 @@ from collections.abc import Callable
 import torch
 
 from torchferry import _context
-from torchferry._compat import flags
+from torchferry._compat import dispatch, flags
+from torchferry._launch import calls
 from torchferry._pickling.pack_context import Route
 from torchferry._pickling.packing import Payload
 from torchferry._sending import checked, forks
@@ -60,6 +61,8 @@ def _pack_for_forks(
     if unsendable != "fork" and not _context.may_fork():
         raise NotSafe("TORCHFERRY_FORK is set to 0")
     _check_process(unsendable)
+    if destination.current() is not None and unsendable != "fork":
+        _check_lasting()
     checked.announce(sent, Route.LAUNCH, names, unsendable)
     main_script.current(starting=True)
     with gc_paused():
@@ -76,6 +79,15 @@ def _pack_for_forks(
 def _check_process(unsendable: checked.Unsendable) -> None:
     if reason := start.fork_obstacle()(unsendable == "fork"):
         raise NotSafe(reason)
+
+
+def _check_lasting() -> None:
+    """Forks never leave the `with` blocks that the caller is in, so ranks that stay up would keep their effects."""
+    modes = calls.Modes.capture()
+    if not modes.grad or modes.inference or modes.autocast or modes.default_device.type != "cpu" or dispatch.modes():
+        raise NotSafe("they would stay in the present mode, such as `autocast`, for all later calls")
+    if name := libraries.first_patch():
+        raise NotSafe(f"they would keep the patch of `{name}` after the caller has undone it")
 
 
 def _import_ahead(reached: forks.Reached) -> bool:

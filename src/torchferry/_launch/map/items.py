@@ -105,7 +105,8 @@ def _is_of_process(cls: type) -> bool:
     That is so for a handle, such as a pool or a logger. Restoring its attributes would put them out of step with its
     threads and files. It is also so for Arrow's objects, which never change and may map more than memory holds.
     """
-    if issubclass(cls, (*STATEFUL, torch.Tensor, *edges.VIEWS)) or objects.container_of(cls):
+    is_data = issubclass(cls, (*STATEFUL, torch.Tensor, torch.utils.data.DataLoader, *edges.VIEWS))
+    if is_data or objects.container_of(cls):
         return False
     adapter = registry.find_adapter(cls)
     is_renewed = registry.find_registered(cls) or (adapter is not None and adapter.in_forks is not None)

@@ -14,6 +14,7 @@ import collections
 import contextlib
 import functools
 import importlib.util
+import inspect
 import logging
 import re
 import sys
@@ -53,11 +54,12 @@ class _Flow:
     """Follows the rank through one module's top level.
 
     Args:
-        asks: Tells whether a piece of the source itself asks for the rank.
+        asks: Tells whether a piece of the source itself asks for the rank. Its second argument says that the
+            piece is inside a function which the top level has called.
         of_module: Gives the same for another module.
     """
 
-    def __init__(self, module: str, asks: Callable[[ast.AST], bool], of_module: Callable[[str], "_Flow"]) -> None:
+    def __init__(self, module: str, asks: Callable[[ast.AST, bool], bool], of_module: Callable[[str], "_Flow"]) -> None:
         #: Such as "SEED", "Config.seed" and "train.__defaults__".
         self.derived: set[str] = set()
         #: The lines of the statements that depend on the rank.
@@ -67,6 +69,8 @@ class _Flow:
         self._definitions: dict[str, ast.AST] = {}
         #: The module and the name that each imported name comes from.
         self._imported: dict[str, tuple[str, str]] = {}
+        self._entered: set[tuple[str, str]] = set()
+        self._is_inside = False
 
     def read(self) -> None:
         self._read(sources.top_level(sources.text_of(str(self._values.get("__file__")))).statements, "", True)
@@ -87,7 +91,7 @@ class _Flow:
             module = self._values.get(name)
             if type(module) is types.ModuleType and self._of_module(module.__name__).carries(attribute, seen):
                 return True
-        return self._asks(node)
+        return self._asks(node, self._is_inside)
 
     def _read(self, statements: Iterable[ast.stmt], prefix: str, is_certain: bool) -> None:
         """`is_certain` says that the statements have run, so that what they assign no longer has its earlier value."""
@@ -101,10 +105,21 @@ class _Flow:
                 self.lines.update(range(node.lineno, (node.end_lineno or 0) + 1))
                 self.derived.update(prefix + name for name in sources.names_bound([node]))
                 self.derived.update(self._changed_in_place(node))
+                self._read_calls(parts)
             else:
                 if is_certain:
                     self.derived -= {prefix + name for name in sources.names_bound(parts)} - _added_to(node)
                 self._read(_inner_statements(node), prefix, is_certain and isinstance(node, ast.With))
+
+    def _read_calls(self, parts: Iterable[ast.AST]) -> None:
+        """Follows the rank into the functions that a statement names, for the globals that they assign."""
+        for name, _ in {each for part in parts for each in _globals_read(part)} - self._entered:
+            self._entered.add((name, _))
+            if isinstance(function := self._definitions.get(name), ast.FunctionDef):
+                declared = {each for node in ast.walk(function) if isinstance(node, ast.Global) for each in node.names}
+                before, is_inside, self._is_inside = self.derived.copy(), self._is_inside, True
+                self._read(function.body if declared else (), "", False)
+                self.derived, self._is_inside = before | (self.derived & declared), is_inside
 
     def _import(self, node: ast.ImportFrom) -> None:
         with contextlib.suppress(ImportError):
@@ -170,7 +185,7 @@ def _globals_read(node: ast.AST) -> set[tuple[str, str]]:
 class _Flows(dict[str, _Flow]):
     """Holds the flow through each of the user's modules, which it reads on first use."""
 
-    def asks(self, module: str, node: ast.AST) -> bool:
+    def asks(self, module: str, node: ast.AST, is_inside: bool) -> bool:
         raise NotImplementedError
 
     def __missing__(self, module: str) -> _Flow:
@@ -188,17 +203,21 @@ class _Observed(_Flows):
     def __init__(self) -> None:
         #: By module, the lines of the top level that have asked.
         self.asking: dict[str, set[int]] = collections.defaultdict(set)
+        #: The same for the lines of the functions that a top level has called.
+        self.asking_inside: dict[str, set[int]] = collections.defaultdict(set)
 
-    def asks(self, module: str, node: ast.AST) -> bool:
+    def asks(self, module: str, node: ast.AST, is_inside: bool) -> bool:
         parts = [each for each in ast.walk(node) if isinstance(each, ast.expr)] if module in self.asking else []
-        return any(each.lineno in self.asking[module] for each in parts)
+        lines = self.asking_inside if is_inside else self.asking
+        return any(each.lineno in lines[module] for each in parts)
 
 
 def note_question(frames: Iterable[types.FrameType]) -> None:
-    """Records that these frames, of a top level and of the class bodies in it, are asking for the rank."""
+    """Records that these frames, of a top level and of the user's code that it has called, are asking for the rank."""
     (observed := _context.process.state(_Observed)).clear()
     for frame in frames:
-        observed.asking[variables.Variable(frame.f_globals, "", None).module].add(frame.f_lineno)
+        lines = observed.asking_inside if frame.f_code.co_flags & inspect.CO_OPTIMIZED else observed.asking
+        lines[variables.Variable(frame.f_globals, "", None).module].add(frame.f_lineno)
 
 
 def depends_on_rank(module: str, line: int) -> bool:
@@ -220,7 +239,7 @@ def is_own(module: str, qualname: str) -> bool:
 
 def _is_left_to_ranks(module: str, qualname: str) -> bool:
     script, (owner, _, name) = main_script.current(starting=False), qualname.rpartition(".")
-    if module == "__main__" and (script is None or qualname in script.rebound):
+    if module == "__main__" and (script is None or qualname in script.rebound_by_script):
         return False
     try:
         holder = names.load(module, owner) if owner else vars(sys.modules[module])
@@ -238,7 +257,7 @@ class _Suspected(_Flows):
     #: How many modules were loaded when the libraries were last looked at, and the variable that was found there.
     in_libraries: tuple[int, str | None] = 0, None
 
-    def asks(self, module: str, node: ast.AST) -> bool:
+    def asks(self, module: str, node: ast.AST, is_inside: bool) -> bool:
         values = objects.namespace(sys.modules.get(module))
         return any(_looks_like_asking(each, values) for each in _candidates(node))
 
