@@ -137,7 +137,6 @@ def test_each_item_of_a_map_starts_from_the_callers_large_array():
         assert list(ranks.map(count, range(4), torch.zeros(50_000).numpy())) == [1] * 4
 
 
-@pytest.mark.filterwarnings("ignore::torchferry.WriteBackWarning")
 def test_tensors_and_file_positions_are_private(tmp_path):
     (tmp_path / "rows").write_text("a\nb\n")
 
@@ -147,17 +146,17 @@ def test_tensors_and_file_positions_are_private(tmp_path):
         torch.distributed.barrier()
         return tensor.item(), line
 
-    with open(tmp_path / "rows", "rb", buffering=0) as file:
+    with open(tmp_path / "rows", "rb", buffering=0) as file, pytest.warns(torchferry.WriteBackWarning):
         results = torchferry.launch(work, tensor := torch.zeros(1), file, nprocs=2, device="cpu", write_back=False)
         assert results == [(1, b"a\n"), (2, b"a\n")] and (tensor.item(), file.tell()) == (0, 0)
 
 
-@pytest.mark.filterwarnings("ignore::torchferry.WriteBackWarning")
 def test_the_callers_clean_up_does_not_run_when_a_rank_drops_its_object(tmp_path):
     (path := tmp_path / "cache").touch()
     holder = types.SimpleNamespace(things=[{1}])
     holder.reference = weakref.ref(holder.things[0], lambda _: path.unlink())
-    torchferry.launch(lambda holder: holder.things.clear(), holder, nprocs=1, device="cpu", write_back=False)
+    with pytest.warns(torchferry.WriteBackWarning):
+        torchferry.launch(lambda holder: holder.things.clear(), holder, nprocs=1, device="cpu", write_back=False)
     assert path.exists()
 
 

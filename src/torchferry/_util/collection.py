@@ -48,8 +48,10 @@ def keep_listed(inherited: Iterable[object]) -> None:
 
 def living() -> list[Any]:
     """Returns the objects that this process has made, and the inherited ones that were given to `keep_listed`."""
-    listed = (each() for each in _inherited.listed if _inherited.are_hidden)
-    return [*gc.get_objects(), *(each for each in listed if each is not None)]
+    found = gc.get_objects()  # A list that existed before this call would be in it, and so would keep everything alive.
+    if _inherited.are_hidden:
+        found += (obj for each in _inherited.listed if (obj := each()) is not None)
+    return found
 
 
 def reveal_inherited() -> None:
