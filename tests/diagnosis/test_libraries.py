@@ -103,9 +103,14 @@ class OpensItsFile(Engine):
 
 
 @pytest.mark.needs("compiler")
-def test_a_class_that_may_lose_its_handle_is_whole_in_a_fork_and_else_named_in_a_warning(monkeypatch):
+@alone
+def test_a_class_that_may_lose_its_handle_is_whole_in_a_fork():
     assert cross(StartsAgain(5), lambda engine: engine.gain) == 5
-    monkeypatch.setenv("TORCHFERRY_FORK", "0")
+
+
+@pytest.mark.needs("compiler")
+@pytest.mark.usefixtures("without_forks")
+def test_a_class_that_may_lose_its_handle_is_named_in_a_warning():
     with pytest.warns(UserWarning, match="`engine` may not arrive whole. Its own pickling leaves out `handle`"):
         assert cross(StartsAgain(5), lambda engine: engine.gain) == 2
     assert [note.code for note in torchferry.explain(StartsAgain(5)).notes] == ["may-lose-state"]
