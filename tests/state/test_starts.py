@@ -137,6 +137,16 @@ def test_each_item_of_a_map_starts_from_the_callers_large_array():
         assert list(ranks.map(count, range(4), torch.zeros(50_000).numpy())) == [1] * 4
 
 
+def test_the_items_of_a_map_that_starts_the_ranks_are_sent(tmp_path):
+    source = """
+        import torch, torchferry
+
+        with torchferry.Ranks(2, device="cpu") as ranks:
+            print(list(ranks.map(int, (torch.tensor(number) for number in range(3)))))
+    """
+    assert printed(tmp_path, source) == ["[0, 1, 2]"]
+
+
 def test_tensors_and_file_positions_are_private(tmp_path):
     (tmp_path / "rows").write_text("a\nb\n")
 

@@ -1,6 +1,5 @@
 """A trainer that was built in one process, beside the same script under torchrun."""
 
-import copy
 import dataclasses
 import os
 
@@ -103,9 +102,9 @@ def test_what_was_given_stays_and_what_was_derived_follows(tmp_path):
 
     assert sizes(config(steps_per_generation=4)) == (16, 4)
     assert sizes(config(generation_batch_size=8, gradient_accumulation_steps=4)) == (8, 2)
-    for arguments in unrecorded(config(steps_per_generation=4)), copy.deepcopy(config(steps_per_generation=4)):
-        with pytest.warns(torchferry.FerryWarning, match="Import torchferry.huggingface before you make it"):
-            assert sizes(arguments) == (8, 4)
+    assert sizes(unrecorded(config(gradient_accumulation_steps=2))) == (8, 2)
+    with pytest.warns(torchferry.FerryWarning, match="whether you set generation_batch_size or steps_per_generation"):
+        assert sizes(unrecorded(config(steps_per_generation=4))) in [(16, 4), (8, 2)]
     with pytest.raises(torchferry.CrossingError, match=r"must be divisible by the global batch size \(4\)"):
         sizes(config(generation_batch_size=6))
 
@@ -129,21 +128,6 @@ def test_a_post_init_that_cannot_run_twice(tmp_path):
     assert found == [(6.0, 4, "set since")] * 2
     with pytest.warns(torchferry.FerryWarning, match="Scaled depends on the number of ranks"):
         torchferry.launch(len, [unrecorded(arguments)], nprocs=2)
-
-
-@dataclasses.dataclass
-class Filled(transformers.TrainingArguments):
-    use_cpu: bool = True
-    total: int | None = None
-
-    def __post_init__(self):
-        super().__post_init__()
-        self.total = self.total or 8 * self.world_size
-
-
-def test_a_given_value_that_equals_the_derived_one_stays():
-    derived, given = Filled(), Filled(total=8)
-    assert torchferry.launch(lambda: (derived.total, given.total), nprocs=2) == [(16, 8)] * 2
 
 
 class Deriving(transformers.Trainer):

@@ -8,14 +8,19 @@ object still has the caller's value, it gets the rank's.
 import contextlib
 import copy
 import dataclasses
+import itertools
 import logging
+import re
+import sys
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from torchferry import _context
-from torchferry._compat import transformers
+from torchferry._compat import bytecode, transformers
 from torchferry._graph import code_refs, digest
+from torchferry._state.inference import sources
 from torchferry._util import objects
 from torchferry._util.user_warnings import warn
 
@@ -25,6 +30,8 @@ RANK_WORDS = frozenset(
     | {"is_main_process", "is_local_main_process", "is_world_process_zero", "is_local_process_zero", "should_save"}
     | {"parallel_mode", "device_specific", "RANK", "LOCAL_RANK", "WORLD_SIZE"}
 )
+#: Without a record, every choice among so many fields is tried.
+_MOST_FIELDS = 7
 _ABSENT: Any = object()
 
 
@@ -41,20 +48,15 @@ def record_inputs(cls: Any) -> None:
 
     def new(subclass: Any, /, *args: object, **kwargs: object) -> object:
         arguments, records = object.__new__(subclass), _context.process.state(_Constructions)
-        if _own_post_inits(subclass):
+        if (args or kwargs) and _own_post_inits(subclass):  # `copy` and `pickle` pass nothing
             names = (field.name for field in dataclasses.fields(subclass) if field.init and not field.kw_only)
             records[id(arguments)] = _copied(dict(zip(names, args, strict=False)) | kwargs)
             weakref.finalize(arguments, records.pop, id(arguments), None)
         return arguments
 
-    def set_state(arguments: object, state: Any) -> None:
-        """`copy` and `pickle` pass nothing to `__new__`, which must not be taken for a call with all the defaults."""
-        _context.process.state(_Constructions).pop(id(arguments), None)
-        objects.set_attributes(arguments, state)
-
     if "__new__" not in vars(cls):
         new.__wrapped__ = cls.__init__  # type: ignore[attr-defined]
-        cls.__new__, cls.__setstate__ = staticmethod(new), set_state
+        cls.__new__ = staticmethod(new)
 
 
 def take_over(module: Any, patch: object) -> None:
@@ -69,35 +71,29 @@ class Derivation:
     inputs: dict[str, Any]
     #: The digest of each attribute that `__post_init__` made of those inputs.
     outputs: dict[str, int | None]
-    #: The attributes that the user has changed since, or that `__post_init__` does not make the same each time.
+    #: The attributes that the user has changed since, or that it does not make the same each time.
     kept: set[str]
 
     @classmethod
     def of(cls, arguments: Any) -> "Derivation | None":
         if not (post_inits := _own_post_inits(type(arguments))):
             return None
+        dependent = [code for code in post_inits if RANK_WORDS & code_refs.words(code)]
+        written = set().union(*map(bytecode.attributes_written, dependent))
+        now = _digests(arguments)
         given = _context.process.state(_Constructions).get(id(arguments))
-        # Without a record, the fields' present values stand in. That is right unless `__post_init__` has filled one in.
-        fields = {field.name for field in dataclasses.fields(arguments)} & vars(arguments).keys()
-        inputs = {name: vars(arguments)[name] for name in fields} if given is None else _defaults(arguments) | given
-        found = _attempt(arguments, inputs)
-        if (found is None or given is None) and any(RANK_WORDS & code_refs.words(code) for code in post_inits):
-            cause = "its __post_init__ cannot be run again"
-            fix = "Make it inside a function for torchferry.launch."
-            if given is None:
-                cause = "torchferry has not seen what its constructor was given"
-                fix = "Import torchferry.huggingface before you make it, and do not make it as a copy."
+        found = _attempt(arguments, _defaults(arguments) | given, now) if given else None
+        found = found or _search(arguments, written, now)
+        if found is None and dependent:
             warn(
-                f"This {type(arguments).__name__} depends on the number of ranks, and {cause}, so it may keep the "
-                f"values for one process. {fix}"
+                f"This {type(arguments).__name__} depends on the number of ranks, and its __post_init__ cannot be "
+                "run again, so it keeps the values for one process. Import torchferry.huggingface before you make "
+                "it, or make it inside a function for torchferry.launch."
             )
         return found
 
     def repeat(self, arguments: Any) -> None:
-        """Gives `arguments` this rank's values, once it has the rank's device and group.
-
-        It raises as the constructor would.
-        """
+        """In a rank, whose device and process group `arguments` has. Raises what the constructor would."""
         again = _run(arguments, self.inputs, quiet=arguments.process_index > 0)
         changed = {name for name, digest in _digests(again).items() if digest != self.outputs.get(name)} - self.kept
         vars(arguments).update({name: vars(again)[name] for name in changed})
@@ -130,8 +126,7 @@ def _digests(arguments: Any) -> dict[str, int | None]:
 def _run(arguments: Any, inputs: dict[str, Any], *, quiet: bool) -> Any:
     spare = objects.blank(arguments)
     devices = {name: value for name, value in vars(arguments).items() if name in transformers.DEVICE_ATTRIBUTES}
-    # With the real object's devices, `__post_init__` does not set accelerate up anew.
-    vars(spare).update(_copied(inputs) | devices)
+    vars(spare).update(_copied(inputs) | devices)  # or it would set accelerate up anew
     with warnings.catch_warnings(), contextlib.ExitStack() as undo:
         warnings.simplefilter("ignore")  # the caller has had them
         if quiet:
@@ -141,11 +136,42 @@ def _run(arguments: Any, inputs: dict[str, Any], *, quiet: bool) -> Any:
     return spare
 
 
-def _attempt(arguments: Any, inputs: dict[str, Any]) -> Derivation | None:
-    """Runs `__post_init__` on a spare object with these inputs. Returns None if that raises."""
-    now = _digests(arguments)
+def _attempt(arguments: Any, inputs: dict[str, Any], now: dict[str, int | None]) -> Derivation | None:
     try:
         outputs = _digests(_run(arguments, inputs, quiet=True))
     except Exception:
         return None
     return Derivation(inputs, outputs, {name for name, digest in now.items() if outputs.get(name, _ABSENT) != digest})
+
+
+def _search(arguments: Any, written: set[str], now: dict[str, int | None]) -> Derivation | None:
+    """Finds the fewest inputs that explain the values of an object that was made before torchferry could record it.
+
+    Taking its present values for the inputs does not work: trl's GRPO would then train on half of the prompts.
+    """
+    defaults, values = _defaults(arguments), vars(arguments)
+    fields = {field.name: values[field.name] for field in dataclasses.fields(arguments) if field.name in values}
+    doubtful = [name for name in sorted(written & defaults.keys()) if digest.of(defaults[name]) != now[name]]
+
+    def attempts(count: int) -> Iterator[tuple[tuple[str, ...], Derivation]]:
+        for given in itertools.combinations(doubtful[:_MOST_FIELDS], count):
+            unset = {name: defaults[name] for name in doubtful[:_MOST_FIELDS] if name not in given}
+            if (found := _attempt(arguments, fields | unset, now)) and not found.kept & written:
+                yield given, found
+
+    best = next(filter(None, (dict(attempts(count)) for count in range(len(doubtful) + 1))), {})
+    named = [given for given in best if all(map(_is_in_program, given))]
+    if len(best) > 1 and len(named) != 1:
+        choices = " or ".join(sorted(set().union(*best) - set(doubtful).intersection(*best)))
+        warn(
+            f"This {type(arguments).__name__} does not show whether you set {choices}, which matters on several "
+            "ranks. Import torchferry.huggingface before you make it."
+        )
+    return best[(named or list(best))[0]] if best else None
+
+
+def _is_in_program(name: str) -> bool:
+    files = [*(frame.f_code.co_filename for frame in sources.user_frames()), *sources.cells()]
+    return any(re.search(rf"""\b{name}["']?\s*[=:][^=]""", text) for text in map(sources.text_of, files)) or any(
+        argument.startswith(f"--{name}") for argument in sys.argv
+    )

@@ -194,11 +194,12 @@ class LocalRanks:
         copies: bool = False,
         records: Sequence[object] = (),
     ) -> Payload:
-        obstacle = _already_running if self.destination.has_running else start.fork_obstacle()
+        is_running = bool(self.processes())  # `map` packs its items once its first call has started the ranks.
+        obstacle = _already_running if is_running else start.fork_obstacle()
         options: Any = {"unsendable": self._unsendable, "fork_obstacle": obstacle, "inline": True}
         pickled = functools.partial(checked.pack, sent, Route.LAUNCH, names, **options)
         with contextlib.nullcontext() if is_last else self.destination.addressed():
-            if self.destination.has_running:
+            if is_running:
                 payload = pickled()
             else:
                 payload = starting.pack(sent, names, self._unsendable, pickled, copies=copies, records=list(records))
