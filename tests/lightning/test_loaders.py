@@ -27,6 +27,8 @@ import torchferry
 from tests.lightning.parts import Line, everyones, rows, trainer
 from torchferry._data import is_share
 
+pytestmark = pytest.mark.slow
+
 ITEMS = list(range(8))
 
 

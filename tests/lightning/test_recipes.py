@@ -20,6 +20,8 @@ from tests.lightning.parts import Line, rows, trainer
 from tests.lightning.test_loaders import Required
 from tests.support import alone
 
+pytestmark = pytest.mark.slow
+
 
 class Points(L.LightningDataModule):
     def __init__(self, batch_size, **options):
