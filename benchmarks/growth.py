@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+import unittest.mock
 
 import torch
 
@@ -62,9 +63,12 @@ def by_ranks():
     added = mebibytes(read_tensors, tensors(128, GIB // 128), 8) - mebibytes(len, [], 8)
     yield "Memory that 8 ranks add by reading 1 GiB, against that", added, GIB / MIB, "MiB", 1.2
     payload = tensors(10_000, GIB // 10_000)
-    turns = [[parents_seconds(payload, nprocs) for nprocs in (8, 1)] for _ in range(5)]
-    many, one = map(statistics.median, zip(*turns, strict=True))
-    yield "The parent's processor time for 8 ranks, against 1", many, one, "s", 1.25
+    titles = {"1": "The parent's processor time for 8 ranks, against 1", "0": "The same with the template"}
+    for may_fork, title in titles.items():
+        with unittest.mock.patch.dict(os.environ, TORCHFERRY_FORK=may_fork):
+            turns = [[parents_seconds(payload, nprocs) for nprocs in (8, 1)] for _ in range(5)]
+        many, one = map(statistics.median, zip(*turns, strict=True))
+        yield title, many, one, "s", 1.25
 
 
 def parents_seconds(payload, nprocs):

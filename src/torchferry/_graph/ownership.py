@@ -39,12 +39,12 @@ def is_library(module: object) -> bool:
     return file is None or is_installed(file) or objects.namespace(module).get("__name__") == accelerator.provider()
 
 
+@functools.cache
 def is_installed(file: str) -> bool:
     is_in_usual_place = file.startswith(_library_folders()) or f"{os.sep}site-packages{os.sep}" in file
     return is_in_usual_place or _is_installed_elsewhere(file)
 
 
-@functools.cache
 def _is_installed_elsewhere(file: str) -> bool:
     """Whether an installer has recorded the file in a folder above it, as `pip install --target` does."""
     path = pathlib.PurePath(file)

@@ -17,6 +17,8 @@ from torchferry import _context
 _SIMPLE = (str, int, float, bool, type(None))
 _IDENTITY, _REMEMBERED = "_ferry_identity", 256
 
+_UNNAMED_LEVELS = [(level, f"Level {level}") for level in range(101)]
+
 
 def _destination(handler: logging.Handler) -> str:
     """Returns enough to tell that a handler in a worker writes to the same place as one in the parent."""
@@ -25,8 +27,8 @@ def _destination(handler: logging.Handler) -> str:
 
 def _has_own_handlers(logger: logging.Logger) -> bool:
     """Returns whether `logger` has handlers that need a relay. Importing torch gives a worker torch's own."""
-    usual = (logging.NullHandler, logging.StreamHandler) if logger.name.startswith("torch.") else (logging.NullHandler,)
-    return any(type(handler) not in usual for handler in logger.handlers)
+    usual = {logging.NullHandler, logging.StreamHandler} if logger.name.startswith("torch.") else {logging.NullHandler}
+    return not usual.issuperset(map(type, logger.handlers))
 
 
 class LogSettings:
@@ -35,10 +37,10 @@ class LogSettings:
     def __init__(self) -> None:
         known = {"": logging.root} | logging.root.manager.loggerDict.copy()
         loggers = {name: logger for name, logger in known.items() if isinstance(logger, logging.Logger)}
-        self.with_handlers = {name for name, logger in loggers.items() if _has_own_handlers(logger)}
+        self.with_handlers = {name for name, logger in loggers.items() if logger.handlers and _has_own_handlers(logger)}
         if isinstance(logging.lastResort, _LogRelay):
             self.with_handlers.add("")
-        self.has_filters = any(logger.filters for name, logger in loggers.items() if not name.startswith("torch."))
+        self.has_filters = any(not name.startswith("torch.") for name, logger in loggers.items() if logger.filters)
         settings = {name: (logger.level, logger.propagate, logger.disabled) for name, logger in loggers.items()}
         always = {"", *self.with_handlers}
         #: The level, `propagate` and `disabled` of each logger that is not as a new one would be, or has handlers.
@@ -48,7 +50,9 @@ class LogSettings:
         #: Loggers of a library's own class, which a worker must leave to that library to make.
         self.special = {name for name in self.loggers if name and type(loggers[name]) is not logging.Logger}
         self.disabled_up_to = logging.root.manager.disable
-        self.level_names = {n: name for n in range(101) if (name := logging.getLevelName(n)) != f"Level {n}"}
+        self.level_names = {
+            level: name for level, unnamed in _UNNAMED_LEVELS if (name := logging.getLevelName(level)) != unnamed
+        }
         self.captures_warnings = getattr(sys.modules["warnings"].showwarning, "__module__", None) == "logging"
 
     def update(self, earlier: "LogSettings") -> None:
