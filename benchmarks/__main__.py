@@ -86,9 +86,10 @@ def launch_tables(names, rounds, *, plot):
         for peer, limit in work.peers.items()
     ]
     modules = [importlib.import_module(f"benchmarks.{name}") for name in OTHERS if name in names]
-    if plot:
+    others = [row for module in modules for row in module.measure()]
+    if plot:  # last, since every call to ranks would carry matplotlib's settings
         report.plot(PAGE.with_suffix(".svg"), [(work.title, times) for work, times in timed])
-    return report.tables(rows, [row for module in modules for row in module.measure()])
+    return report.tables(rows, others)
 
 
 def main():

@@ -77,7 +77,13 @@ def _set_spacy(module: str, state: tuple[dict[str, object], ...]) -> None:
 def _of_matplotlib() -> Any:
     """The backend is left out: the caller's may need its screen or its notebook."""
     settings = {name: value for name, value in dict.items(sys.modules["matplotlib"].rcParams) if name != "backend"}
-    return _call, ("matplotlib", "rcParams.update", settings)
+    return _set_matplotlib, (settings,)
+
+
+def _set_matplotlib(settings: dict[str, object]) -> None:
+    """Sets only those that differ. matplotlib validates each one, which would take a millisecond in every call."""
+    own = importlib.import_module("matplotlib").rcParams
+    own.update({name: value for name, value in settings.items() if dict.get(own, name) != value})
 
 
 def _of_csv() -> Any:

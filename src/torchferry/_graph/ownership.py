@@ -97,6 +97,8 @@ def user_modules() -> dict[str, types.ModuleType]:
     new = list(itertools.islice(reversed(sys.modules.items()), max(0, total - count) + 1))
     if new[-1][1] is not newest:  # some were removed, or moved
         new, known = list(reversed(sys.modules.copy().items())), {}
+    elif total == count and all(sys.modules.get(name) is module for name, module in known.items()):
+        return known.copy()
     candidates = {name: sys.modules.get(name) for name in known} | dict(reversed(new))
     found = {name: m for name, m in candidates.items() if m is not None and not (name in MAIN_NAMES or is_library(m))}
     last.found = total, new[0][1], found
