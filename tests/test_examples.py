@@ -31,7 +31,7 @@ def test_the_demo_gets_the_same_losses_both_ways():
     assert done.returncode == 0, done.stderr
     losses = [tuple(map(float, pair)) for pair in re.findall(r"^ +\d+ +([\d.]+) +([\d.]+) ", done.stdout, re.MULTILINE)]
     assert len(losses) == 2 and all(alone == pytest.approx(split, abs=1e-3) for alone, split in losses)
-    assert "split: GPT2LMHeadModel, 2 calls" in done.stderr
+    assert "split: model, 2 calls" in done.stderr
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +65,12 @@ def test_the_demo_says_what_is_wrong_with_a_file(read_passages, tmp_path, conten
         (tmp_path / "text").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         read_passages(tmp_path / "text", "utf-8-sig", steps=9)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.slow
+def test_check_passes_the_demo():
+    run = ["-m", "torchferry", "run", "--nprocs=2", "--device=cpu", "--check"]
+    command = [sys.executable, *run, "one_device.py", "--steps=1", "--batch-size=2"]
+    done = subprocess.run(command, cwd=EXAMPLES, capture_output=True, text=True, timeout=590)
+    assert done.returncode == 0 and "and all agree" in done.stderr, done.stderr

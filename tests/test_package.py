@@ -8,9 +8,9 @@ import torchferry
 from tests import leaks
 
 PUBLIC = """
-    CrossingError Entry FerryWarning Handle NotSplitWarning RankError Ranks Refusal Report Size WriteBackWarning
-    __version__ ddp device dumps explain gather get_context install launch loads local_rank parallel per_process proxy
-    rank rebuildable register shard spawn to_device uninstall warm world_size
+    CrossingError Entry FerryWarning Handle NotSplitWarning RankError Ranks Refusal Report Size Summary
+    WriteBackWarning __version__ ddp device dumps explain gather get_context install launch loads local_rank parallel
+    per_process proxy rank rebuildable register rowwise shard spawn summary to_device uninstall warm world_size
 """
 
 

@@ -27,6 +27,8 @@ SIGNATURES = """
     torchferry.Report.to_dict(self)
     torchferry.Report.to_json(self)
     torchferry.Size(path, kind, bytes, parts=<factory>)
+    torchferry.Summary(processes, shared, seconds, models, whole, notes)
+    torchferry.Summary.to_json(self)
     torchferry.ddp(module, **options)
     torchferry.device()
     torchferry.dumps(obj)
@@ -43,8 +45,10 @@ SIGNATURES = """
     torchferry.rank()
     torchferry.rebuildable(cls)
     torchferry.register(cls, reducer)
+    torchferry.rowwise(function=None, /, *, shared=())
     torchferry.shard(loader, *, rank=None, world_size=None, seed=None, uneven=None)
     torchferry.spawn(fn, args=(), nprocs=1, join=True, daemon=False, start_method='spawn')
+    torchferry.summary(*, reset=False)
     torchferry.to_device(batch, device=None, *, non_blocking=False)
     torchferry.uninstall()
     torchferry.warm(*modules)
@@ -76,6 +80,8 @@ FLAGS = {
         "--nprocs": (None, None),
         "--device": (None, None),
         "--compile": (False, None),
+        "--check": (False, None),
+        "--report": (None, None),
         "--no-exact-random": (True, None),
         "--unsendable": _UNSENDABLE,
         **_PROGRAM,

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from torchferry._launch.keep.handles import Handle
     from torchferry._launch.launch import launch
     from torchferry._launch.ranks import Ranks
+    from torchferry._parallel.functions.rowwise import rowwise
     from torchferry._parallel.module import parallel
+    from torchferry._parallel.summaries import Summary, summary
     from torchferry._pickling.pack_context import Refusal
     from torchferry._pickling.registry import register
     from torchferry._sending.dumps import dumps, loads
@@ -45,6 +47,8 @@ _MODULES = {
     "_launch.ranks": ("Ranks",),
     "_context": ("device", "local_rank", "rank", "world_size"),
     "_parallel.module": ("parallel",),
+    "_parallel.functions.rowwise": ("rowwise",),
+    "_parallel.summaries": ("Summary", "summary"),
     "_pickling.pack_context": ("Refusal",),
     "_pickling.registry": ("register",),
     "_util.user_warnings": ("FerryWarning", "NotSplitWarning", "WriteBackWarning"),
@@ -64,6 +68,7 @@ __all__ = [
     "Refusal",
     "Report",
     "Size",
+    "Summary",
     "WriteBackWarning",
     "__version__",
     "ddp",
@@ -82,8 +87,10 @@ __all__ = [
     "rank",
     "rebuildable",
     "register",
+    "rowwise",
     "shard",
     "spawn",
+    "summary",
     "to_device",
     "uninstall",
     "warm",

@@ -62,7 +62,7 @@ MUTATIONS = {
     "layers_give_the_numbers": ("_graph/writes.py", "if not dispatch.is_unwritten(tensor) or", "if"),
     "replica_has_its_own_device": ("_parallel/program.py", 'self._kwargs["device"] = device', "pass"),
     "outlives_a_replica": ("_parallel/replicas.py", "            group.abort()", "            pass"),
-    "ctrl_c_ends_a_backward": ("_parallel/module.py", "multithreading_enabled(False)", "multithreading_enabled(True)"),
+    "ctrl_c_ends_a_backward": ("_parallel/passes.py", "multithreading_enabled(False)", "multithreading_enabled(True)"),
     "resnet_keeps/sums without a wait": (
         "_parallel/storage.py",
         "_finish_replicating(Sum([storage], to_all=to_all))",

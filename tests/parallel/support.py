@@ -1,14 +1,24 @@
 """Runs the same loop on a model and on a parallel copy of it, and compares all that the loop can see."""
 
 import copy
+import pathlib
+import sys
 import warnings
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchferry
-from torchferry._parallel import module, tensor
+from torchferry._parallel import registry, tensor
+
+#: `scripts/environment` puts packages here that other libraries must not find. A test adds it to a worker's path.
+APART = pathlib.Path(sys.prefix, "apart")
+
+
+def kept_apart(package):
+    return pytest.mark.skipif(not (APART / package).exists(), reason=f"scripts/environment has not installed {package}")
 
 
 class Net(nn.Module):
@@ -30,11 +40,11 @@ def on_two(model, **options):
 
 def split_calls(model):
     """How many calls have shared out any work."""
-    return module.settings_of(model).report.calls
+    return registry.settings_of(model).report.calls
 
 
 def replicas_of(model):
-    return module.settings_of(model).replicas
+    return registry.settings_of(model).replicas
 
 
 def own_rows(split):
@@ -83,3 +93,47 @@ def assert_splits(model, *batches, **options):
     together, warned = compare(model, *batches, **options)
     assert not warned and split_calls(together), warned
     return together
+
+
+def multiplications(function, *args):
+    """The result, and the multiplications that this process has done for it, by torch's profiler."""
+
+    def own(event):  # a split operator's event has the whole batch's shapes, and the real one is inside it
+        return sum(map(own, event.cpu_children)) or (event.flops if event.name.endswith("mm") else 0)
+
+    def of_convolutions(event):
+        if (inner := sum(map(of_convolutions, event.cpu_children))) or event.name != "aten::convolution":
+            return inner
+        rows, weight = (torch.Size(each) for each in event.input_shapes[:2])
+        return 2 * rows.numel() // rows[1] * weight.numel()
+
+    with torch.profiler.profile(with_flops=True, record_shapes=True) as profile:
+        result = function(*args)
+    return result, sum(own(each) + of_convolutions(each) for each in profile.events() if each.cpu_parent is None)
+
+
+def assert_shared_out(make, loop, *, nprocs=2, least=0.8, tolerance=1e-7, warnings_about=()):
+    """`loop(model)` gives one device's results, and the replicas do at least `least` of their part of the products."""
+    outcomes = []
+    for count in (1, nprocs):
+        torch.manual_seed(0)
+        model = torchferry.parallel(make(), nprocs=count, device="cpu")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", torchferry.FerryWarning)
+            outcomes.append((*multiplications(loop, model), torch.rand(1)))
+    (expected, whole, draw), (actual, own, own_draw) = outcomes
+    torch.testing.assert_close((actual, own_draw), (expected, draw), rtol=tolerance, atol=tolerance)
+    warned = [str(each.message) for each in caught if issubclass(each.category, torchferry.FerryWarning)]
+    assert all(any(word in each for word in warnings_about) for each in warned), warned
+    assert least <= (1 - own / whole) / (1 - 1 / nprocs) <= 1.1, (own, whole)
+
+
+def steps(model, loss_of, count=2):
+    """The losses of a few steps, and the state after them."""
+    optimizer, losses = torch.optim.SGD(model.train().parameters(), lr=0.01), []
+    for _ in range(count):
+        optimizer.zero_grad()
+        (loss := loss_of(model)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses, model.state_dict()

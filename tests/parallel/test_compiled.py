@@ -229,7 +229,7 @@ SCRIPT = """
 def test_run_compiles_a_script_with_the_same_numbers(tmp_path):
     plain = output_of(run(tmp_path, script=SCRIPT))
     done = run(tmp_path, "--compile", "--nprocs", "2", "--device", "cpu", script=SCRIPT)
-    assert output_of(done) == plain.replace("True", "False") != plain and "split: Sequential, 3 calls" in done.stderr
+    assert output_of(done) == plain.replace("True", "False") != plain and "split: model, 3 calls" in done.stderr
     assert output_of(run(tmp_path, "--compile", script=SCRIPT)) == output_of(done)
 
 
@@ -240,3 +240,5 @@ def test_run_finds_the_model_in_a_function_that_the_script_compiles(tmp_path):
     script = script.replace("    optimizer =", "    step = torch.compile(lambda x: model(x))\n    optimizer =")
     done = run(tmp_path, "--nprocs", "2", "--device", "cpu", script=script)
     assert output_of(done).endswith("False\n") and "split: Sequential, 3 calls" in done.stderr
+    done = run(tmp_path, "--nprocs", "2", "--device", "cpu", script=script, split="auto")
+    assert output_of(done) and "is too small to gain" in done.stderr and "split:" not in done.stderr

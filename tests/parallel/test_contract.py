@@ -212,7 +212,7 @@ def test_a_generator_of_the_scripts_own_gives_one_devices_numbers():
     [
         (lambda h: h - h.median(0).values, "`median` needs all the rows at once"),
         (lambda h: h[:1] + h, "`slice` needs all the rows at once"),
-        (lambda h: h.renorm(2, 1, 1), "torchferry has no rule to split `renorm`"),
+        (lambda h: h + h.histc(4), "torchferry has no rule to split `histc`"),
         (lambda h: h + h.detach().numpy().sum().item(), "`numpy` needs the whole tensor in one device's memory"),
     ],
     ids=["mixes", "takes a row", "no rule", "numpy"],
@@ -220,8 +220,9 @@ def test_a_generator_of_the_scripts_own_gives_one_devices_numbers():
 def test_what_needs_all_the_rows_gets_them_with_one_warning_and_work_is_split_again(function, reason):
     model, [warning] = compare(net(lambda self, x: self.lin(function(self.lin(x)))), *[[ROWS]] * 3)
     assert re.fullmatch(
-        rf"Some of the work of `Net` .*because {reason}, at test_contract.py:\d+: \(lambda h: .*", warning
+        rf"Some of the work of `Net` .*because {reason}, at test_contract.py:\d+: \(lambda h: .*", warning, re.S
     )
+    assert ("@torchferry.rowwise" in warning) == ("numpy" in reason)
     assert own_rows(model(ROWS)) == (3, 4)
 
 
@@ -276,13 +277,11 @@ def test_whatever_records_operators_sees_all_of_them():
     with FlopCounterMode(display=False) as counter:
         model(ROWS)
     assert counter.get_total_flops() == 2 * 6 * 4 * 4
-    for recorded in (
-        torch.jit.trace(model, ROWS, check_trace=False),
-        torch.fx.symbolic_trace(model),
-        torch.export.export(model, (ROWS,)).module(),
-    ):
-        torch.testing.assert_close(recorded(ROWS), F.linear(ROWS, model.weight, model.bias))
+    recordings = [torch.jit.trace(model, ROWS, check_trace=False), torch.fx.symbolic_trace(model)]
+    recordings.append(torch.export.export(model, (ROWS,)).module())
     assert split_calls(model) == 0
+    for recorded in recordings:
+        torch.testing.assert_close(recorded(ROWS), F.linear(ROWS, model.weight.detach(), model.bias.detach()))
 
 
 def test_compiled_code_and_scripted_code_take_split_tensors():

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchferry
-from tests.parallel import support, test_layers
+from tests.parallel import support, test_architectures, test_indexing, test_layers
 from torchferry._parallel import operation, plans, replicas
 
 pytestmark = pytest.mark.slow
@@ -161,7 +161,7 @@ def note_rules(rules_run):
     for found in replicas.running():
         for (operator, *_), plan in found.plans.items():
             if isinstance(plan, operation.Steps) or (isinstance(plan, plans.Compute) and plan.has_run):
-                rules_run.add(operator.name if operator.name in operation.RULES else "pointwise")
+                rules_run.add(operator.rule_name)
         found.plans.clear()
 
 
@@ -183,6 +183,11 @@ def test_samples_give_one_devices_results(samples, rules_run):
 def test_every_rule_has_run_or_needs_a_gpu(rules_run):
     for name in test_layers.CASES:
         test_layers.test_layers(name)
+    for name in test_indexing.BY_INDEX:
+        test_indexing.test_indices(name, 2)
+    test_indexing.test_masks("masked_scatter", 2)
+    test_indexing.test_batches_of_unequal_sizes_are_shared_out_anew()
+    test_architectures.check("grouped_experts")
     note_rules(rules_run)
     missing = set(operation.RULES) - rules_run
     assert missing == NEED_A_GPU | COMPILED, " ".join(sorted(missing ^ (NEED_A_GPU | COMPILED)))

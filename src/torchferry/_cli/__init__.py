@@ -31,6 +31,9 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     run.add_argument("--compile", action="store_true", help="apply torch.compile to each model that the script calls")
     text = "with --nprocs or --compile: draw dropout in a faster way, whose numbers are not those of plain python"
     run.add_argument("--no-exact-random", dest="exact_random", action="store_false", help=text)
+    text = "with --nprocs: also compute the first steps' split operators on one device, and fail if one differs"
+    run.add_argument("--check", action="store_true", help=text)
+    run.add_argument("--report", metavar="FILE", help="with --nprocs: write the summary to this file, as JSON")
     doctor.add_argument("--json", action="store_true", help="print JSON")
     check.add_argument("--json", action="store_true", help="print JSON, and send the script's own output to stderr")
     mode = check.add_mutually_exclusive_group()
@@ -51,5 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         del options.program[0]
     if options.command != "doctor" and not options.program:
         commands[options.command].error("name a script, or a module after -m")
+    if options.command == "run" and (options.check or options.report) and not (options.nprocs or options.device):
+        commands["run"].error("--check and --report need --nprocs")
     # Only the chosen command is imported, since the user's script would find every imported module loaded already.
     return int(importlib.import_module(f"{__name__}.{options.command}").main(options))

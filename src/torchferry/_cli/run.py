@@ -10,6 +10,7 @@ import sys
 import types
 from typing import Any
 
+from torchferry import _context
 from torchferry._compat import cpython
 from torchferry._dropins.install import install
 
@@ -19,16 +20,25 @@ _RUNNERS = (__name__, "runpy", cpython.__name__)
 
 def main(options: argparse.Namespace) -> int:
     install(unsendable=options.unsendable)
-    if options.nprocs is not None or options.device is not None or options.compile:
-        from torchferry._parallel.automatic import Automatic
+    if options.nprocs is None and options.device is None and not options.compile:
+        return execute(options)
+    from torchferry._parallel.automatic import Automatic
+    from torchferry._parallel.checking import Checker
 
-        try:
-            nprocs = 1 if options.nprocs is None and options.device is None else options.nprocs
-            Automatic(nprocs, options.device, exact_random=options.exact_random, compiles=options.compile).install()
-        except (ValueError, RuntimeError) as error:
-            print(f"torchferry: {error}", file=sys.stderr)
-            return 2
-    return execute(options)
+    (checker := _context.process.state(Checker)).is_wanted = options.check
+    try:
+        nprocs = 1 if options.nprocs is None and options.device is None else options.nprocs
+        Automatic(
+            nprocs, options.device, exact_random=options.exact_random, compiles=options.compile, report=options.report
+        ).install()
+    except (OSError, ValueError, RuntimeError) as error:
+        print(f"torchferry: {error}", file=sys.stderr)
+        return 2
+    try:
+        return execute(options)
+    finally:
+        if checker.has_failed:  # The script may have caught the first exit.
+            sys.exit(1)
 
 
 def execute(options: argparse.Namespace) -> int:

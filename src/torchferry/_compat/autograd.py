@@ -1,5 +1,6 @@
 """The insides of autograd's engine, as `parallel` needs them."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -49,9 +50,30 @@ def current_node_number() -> int | None:
     return None if (node := _current_node()) is None else int(node._sequence_nr())
 
 
+def current_node_name() -> str | None:
+    return None if (node := _current_node()) is None else str(node.name())
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass was asked to retain its graph."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Returns a number that grows whenever one of torch's operators writes to the tensor."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether a checkpoint, `save_on_cpu` or the like is handed what operators save for the backward pass."""
     return _pack_hook() is not None
+
+
+def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which operators keep what they save themselves."""
+    if not has_saved_tensor_hooks():
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda each: each)
 
 
 def moves_saved_tensors() -> bool:

@@ -161,8 +161,14 @@ def forget_compiled_code() -> None:
 
 def original(module: torch.nn.Module) -> torch.nn.Module | None:
     """Returns the module that `torch.compile` has wrapped, or None if `module` is no such wrapper."""
-    found: torch.nn.Module | None = module._modules.get("_orig_mod")
-    return found
+    # The table of a TorchScript module is no dictionary, and has no `get`.
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
+
+
+@skip_frame
+def is_empty(module: torch.nn.Module) -> bool:
+    """Whether a module has neither parameters nor submodules, as a loss has. `parameters()` takes ten times as long."""
+    return not (module._parameters or module._modules)
 
 
 def outermost_module(graph: torch.fx.GraphModule) -> str | None:

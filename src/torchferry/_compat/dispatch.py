@@ -7,7 +7,10 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 import torch.utils.dlpack
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -74,6 +77,18 @@ def is_tracing() -> bool:
     return _C._get_tracing_state() is not None
 
 
+#: Whether a transform such as `vmap` or `torch.func.grad` is running.
+is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
+
+
+def as_in_a_new_thread() -> Any:
+    """Returns a context in which operators are dispatched as in a script's top level, also inside `on_kernels`."""
+    keys, none = _C.DispatchKey, _C.DispatchKeySet(_C.DispatchKey.Undefined)
+    autocast = (key for name, key in keys.__members__.items() if name.startswith("Autocast"))
+    included = _C.DispatchKeySet(keys.BackendSelect) | _C.DispatchKeySet(keys.ADInplaceOrView)
+    return _C._ForceDispatchKeyGuard(included, functools.reduce(type(none).add, autocast, none))
+
+
 @never_compile
 def without_modes(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Calls a function with all dispatch modes taken off the stack."""
@@ -121,6 +136,24 @@ def schema_of(operator: Any) -> Schema:
         {each.name: each.default_value for each in schema.arguments},
         [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write],
         [each.name for each in schema.arguments if each.alias_info and not each.alias_info.is_write],
+    )
+
+
+def functional_form(operator: Any) -> Any:
+    """Returns the operator that returns what an `out=` or in-place one writes, or that views what a `_copy` copies."""
+    schema, name = operator._schema, schema_of(operator).name
+    if torch.Tag.view_copy in operator.tags and not schema.is_mutable:
+        name = name.removesuffix("_copy")
+    elif not schema.is_mutable:
+        return None
+
+    def inputs(of: Any) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in of.arguments if not each.is_out]
+
+    packet: Any = getattr(torch.ops.aten, name.removesuffix("_"), None)
+    others = (getattr(packet, each) for each in (packet.overloads() if packet else ()))
+    return next(
+        (each for each in others if not each._schema.is_mutable and inputs(each._schema) == inputs(schema)), None
     )
 
 

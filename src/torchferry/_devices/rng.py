@@ -145,6 +145,16 @@ class GlobalState:
             device = _context.process.state(_Deferred).device_state(cpu)
         return cls(cpu, random.getstate(), numpy and numpy.get_state(), device)
 
+    def differences(self, other: "GlobalState") -> set[str]:
+        """Returns the names of the generators whose states differ."""
+
+        def values(state: Any) -> Any:
+            if isinstance(state, tuple):  # NumPy's has an array
+                return [each.tobytes() if hasattr(each, "tobytes") else each for each in state]
+            return state if state is None else ctypes.string_at(state.data_ptr(), len(state))
+
+        return {name for name, state in vars(self).items() if values(state) != values(vars(other)[name])}
+
     def restore(self, *, seed_device: bool = True) -> None:
         """Puts the global generators in this state.
 

@@ -22,7 +22,7 @@ LONG = 2000
 _BATCH = 1000
 
 
-class Summary(NamedTuple):
+class RowSummary(NamedTuple):
     container: object
     #: The classes of the objects that only the rows lead to.
     classes: set[type]
@@ -30,7 +30,7 @@ class Summary(NamedTuple):
     shared: dict[int, object]
 
 
-_KNOWN: contextvars.ContextVar[dict[int, Summary | None] | None] = contextvars.ContextVar("rows", default=None)
+_KNOWN: contextvars.ContextVar[dict[int, RowSummary | None] | None] = contextvars.ContextVar("rows", default=None)
 
 
 @contextlib.contextmanager
@@ -43,7 +43,7 @@ def unchanging() -> Iterator[None]:
         _KNOWN.reset(token)
 
 
-def summary(container: object, is_entered: Callable[[type], bool]) -> Summary | None:
+def summary(container: object, is_entered: Callable[[type], bool]) -> RowSummary | None:
     """Returns None for a container that mostly holds shared objects, which a search has to record anyway."""
     if (known := _KNOWN.get()) is None:
         return _read(container, is_entered)
@@ -52,8 +52,8 @@ def summary(container: object, is_entered: Callable[[type], bool]) -> Summary | 
     return known[id(container)]
 
 
-def _read(container: Any, is_entered: Callable[[type], bool]) -> Summary | None:
-    found, owner = Summary(container, set(), {}), [[]]  # type: ignore[var-annotated]
+def _read(container: Any, is_entered: Callable[[type], bool]) -> RowSummary | None:
+    found, owner = RowSummary(container, set(), {}), [[]]  # type: ignore[var-annotated]
     alone = max(map(sys.getrefcount, gc.get_referents(owner)))  # it depends on the version of Python
     rows = iter(container) if type(container) is not dict else itertools.chain(container, container.values())
     while level := list(itertools.islice(rows, _BATCH)):

@@ -39,7 +39,7 @@ class Search:
         self._rule, self._skipped = rule, skipped
         self._parts: dict[type, Parts | None] = {}
         self._records_rows = records_rows
-        self._summarized: list[rows.Summary] = []
+        self._summarized: list[rows.RowSummary] = []
 
     def levels(self, roots: Iterable[object]) -> Iterator[set[type]]:
         """Goes on from `roots`, and yields the classes of each level before it enters that level."""
@@ -69,7 +69,7 @@ class Search:
             self._parts[cls] = self._rule(cls) or _usual_parts(cls)
         return self._parts[cls]
 
-    def _summarize(self, containers: list[Any]) -> list[rows.Summary]:
+    def _summarize(self, containers: list[Any]) -> list[rows.RowSummary]:
         """Returns a summary for each long container whose rows have nothing that the rule needs to see."""
         long = itertools.compress(containers, map(rows.LONG.__le__, map(len, containers)))
         found = filter(None, (rows.summary(each, lambda cls: _usual_parts(cls) is None) for each in long))

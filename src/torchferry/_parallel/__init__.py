@@ -27,12 +27,17 @@ These words are used throughout:
 The files, from the script down to the replicas:
 
     module, automatic   `parallel` and `torchferry run --nprocs`; `one_device` and `plain` have their patches to torch
-    calls, mode         one call of a module, and the dispatch mode that it runs under; `report` has the warnings
+    registry, direct    which modules are parallel, and the layers that a script applies outside their calls
+    passes, costs       what happens around a call and a backward pass, and the estimate of whether splitting pays
+    calls, mode         one call of a module, and the dispatch mode that it runs under
+    report, summaries   the warnings, and the summary that is made from them and from `totals`; `checking` is `--check`
     dispatcher          where each operator goes; `starts` begins a split, and `views` and `whole` serve the rest
-    rules, layers       how each operator is split, in the terms of `operation`; see `reductions` and `randomness` too
+    rules, layers       how each operator is split, in the terms of `operation`; so are `indexing` and `reductions`
+    variants            the `out=`, in-place and `_copy` forms of those operators; `randomness` has the ones that draw
     plans, program      what is worked out once for an operator, and what each process then runs; see also `kernels`
     tensor, storage     the wrapper, and the memory behind it; `placement` says who holds which elements
     copies, gradients   the weights on their way to the replicas, and their gradients on the way back
     replicas, replica   the two ends of `protocol`; `group` has the collectives, and `shared_memory` those of the CPU
+    functions           `rowwise`, by which each process calls a function of the user's on its own rows
     compiled            the same rules for the graphs of `torch.compile`
 """

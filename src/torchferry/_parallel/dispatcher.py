@@ -14,6 +14,7 @@ This is the hot path. A plan is looked up by the operator and the forms of its a
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -21,10 +22,25 @@ import torch
 from torchferry import _context
 from torchferry._compat import autograd, dispatch
 from torchferry._launch import failures
-from torchferry._parallel import calls, placement, plans, randomness, report, starts, storage, tensor, views, whole
+from torchferry._parallel import (  # noqa: F401
+    calls,
+    checking,
+    costs,
+    indexing,
+    placement,
+    plans,
+    randomness,
+    report,
+    starts,
+    storage,
+    tensor,
+    variants,
+    views,
+    whole,
+)
 from torchferry._parallel.gradients import Gradients
-from torchferry._parallel.mode import SplitMode, note_whole
-from torchferry._parallel.operation import Lead, Operation, Operator, Steps
+from torchferry._parallel.mode import MeasuringMode, SplitMode, note_whole
+from torchferry._parallel.operation import Lead, Operation, Operator, Run, Steps
 from torchferry._parallel.plans import Compute, Move
 from torchferry._parallel.randomness import Draw
 from torchferry._parallel.replicas import LOCK, Replicas, raise_if_aborted
@@ -34,6 +50,7 @@ from torchferry._parallel.tensor import SplitTensor
 _MOST_PLANS = 20_000
 _CONSTANTS = frozenset([bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format])
 _GRADIENTS = _context.process.state(Gradients)
+_CHECKER = _context.process.state(checking.Checker)
 _CLONE = torch.ops.aten.clone.default
 #: What a mode is told of the types of operands that are all plain. Some versions of torch name `Tensor`.
 _PLAIN = ((), (torch.Tensor,))
@@ -44,7 +61,7 @@ _OPERATORS: dict[int, Operator] = {}
 def operator_of(call: Any) -> Operator:
     if (operator := _OPERATORS.get(id(call))) is None:
         _OPERATORS[id(call)] = operator = Operator(call)
-        operator.may_start = starts.may_start(operator)
+        operator.may_start, operator.is_heavy = starts.may_start(operator), operator.name in starts.HEAVY
     return operator
 
 
@@ -82,6 +99,28 @@ def _dispatch(source: Any, call: Any, types: Any, args: Any = (), kwargs: Any = 
         raise
 
 
+@dispatch.never_compile
+def _measure(mode: MeasuringMode, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Adds an operator to its call's cost, and then handles it."""
+    assert mode.call is not None and mode.call.cost is not None
+    cost = mode.call.cost
+    cost.operators += 1
+    if not dispatch.is_overload(call) or (operator := operator_of(call)).has_views:
+        return _dispatch(mode, call, types, args, kwargs)
+    operands = [each for _, each in operator.tensors(args, kwargs or {}) if not each.is_nested]
+    weights = {id(each): each for each in operands if starts.is_weight(each)}
+    trained = (each for each in weights.values() if each.requires_grad and mode.call.is_training)
+    cost.weights.update((dispatch.storage_id(each), each.numel()) for each in trained)
+    if len(weights) == len(operands):
+        return _dispatch(mode, call, types, args, kwargs)
+    # Every process reads all of a weight, so sharing out saves none of that.
+    cost.work += costs.work_of(operator.name, [each.shape for each in operands])
+    cost.work -= sum(each.numel() for each in operands[operator.name in costs.LOOKUPS :] if id(each) in weights)
+    result = _dispatch(mode, call, types, args, kwargs)
+    cost.work += result.numel() if isinstance(result, torch.Tensor) else 0
+    return result
+
+
 def _accumulate_later(mode: SplitMode | None, operator: Operator, leaf: torch.Tensor, args: Any) -> bool:
     """Notes that autograd sets a leaf's `.grad`, or adds to it. Returns True if the addition has been put off."""
     gradient = next((each for each in reversed(args) if type(each) is SplitTensor), None)
@@ -98,6 +137,7 @@ def _accumulate_later(mode: SplitMode | None, operator: Operator, leaf: torch.Te
 def install() -> None:
     """Makes `_dispatch` the handler itself. One that called it would cost another frame for every operator."""
     SplitMode.__torch_dispatch__ = _dispatch  # type: ignore[method-assign]
+    MeasuringMode.__torch_dispatch__ = _measure  # type: ignore[assignment, method-assign]
     SplitTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]
 
 
@@ -105,14 +145,14 @@ def describe(values: Any, key: list[Any], operands: list[Any]) -> Any:
     """Adds all that a rule may look at to `key`, and the tensors to `operands`.
 
     Returns the replicas of the last split tensor, or None if there is none. Returns False if a split tensor's storage
-    has changed since it was made, or a value is of a kind that no plan takes.
+    has changed since it was made, if it is a single row, or if a value is of a kind that no plan takes.
     """
     replicas = None
     for value in values:
         cls = type(value)
         if cls is SplitTensor:
             form, memory = value._ferry_form, value._ferry_storage
-            if form.layout is not memory.layout:
+            if form.layout is not memory.layout or form.placement is None:
                 return False
             replicas = memory.replicas
             key.append(form)
@@ -170,7 +210,12 @@ def _on_split(
         op = Operation(operator, args, kwargs, lead, draw, context)
         plan = replicas.plans[tuple(key)] = plans.plan_for(op, replicas)
     kind = type(plan)
+    if _CHECKER.is_on and kind in (Compute, Steps):
+        again = functools.partial(_on_split, mode, operator, args, kwargs, lead, replicas if lead else None, draw)
+        return _CHECKER.run(operator, args, kwargs, draw, again)
     if kind is Compute:
+        if plan.is_in_caller and (result := _in_caller(mode, operator, args, kwargs, lead, replicas)) is not None:
+            return result
         try:
             return plan.run(replicas, operands, draw and randomness.prepare(draw, plan.lead, call, replicas))
         except plans.Declined:
@@ -180,16 +225,37 @@ def _on_split(
             storage.add_up(operands[at]._ferry_storage, to_all=plan.to_all)
         for each in operands:
             tensor.note_replication(each)
-        args, kwargs = whole.replaced(
-            args, kwargs, {id(operands[at]): tensor.read(operands[at]) for at in plan.gathered}
-        )
+        moved = {id(operands[at]): _gathered(operands[at], to_all=plan.to_all) for at in plan.gathered}
+        args, kwargs = whole.replaced(args, kwargs, moved)
         return _on_split(mode, operator, args, kwargs, lead, replicas if lead else None, draw if lead else None)
     elif kind is Steps:
         given = operator.named(args, kwargs)
         if lead is not None:
             given[lead.name] = _split_copy(given[lead.name], lead, replicas)
-        return plan.function(lambda kernel, *args: _on_split(mode, operator_of(kernel), args, {}), **given)
+        return plan.function(_run_for(mode, replicas), **given)
     return _on_whole(mode, operator, args, kwargs, may_start=lead is None)
+
+
+def _run_for(mode: SplitMode | None, replicas: Replicas | None) -> Run:
+    def run(kernel: Any, *args: Any, lead: Lead | None = None, **kwargs: Any) -> Any:
+        return _on_split(mode, operator_of(kernel), args, kwargs, lead, replicas if lead else None)
+
+    return run
+
+
+def _gathered(operand: SplitTensor, *, to_all: bool) -> torch.Tensor:
+    has_rows = type(operand._ferry_form.placement) is placement.Rows
+    return tensor.replicated(operand) if to_all and has_rows else tensor.read(operand)
+
+
+def _in_caller(
+    mode: SplitMode | None, operator: Operator, args: Any, kwargs: Any, lead: Lead | None, replicas: Replicas
+) -> Any:
+    """Splits a layer whose input is a sum over rows, such as pooled features. Returns None if there is no start."""
+    if not operator.is_heavy or lead is not None or mode is None or mode.call is None or autograd.is_in_backward():
+        return None
+    start = starts.choose(operator, mode.call, args, kwargs, is_restarting=False)
+    return start and _on_split(mode, operator, args, kwargs, start.lead(replicas.size), replicas)
 
 
 def _split_copy(operand: torch.Tensor, lead: Lead, replicas: Replicas) -> Any:
@@ -222,6 +288,11 @@ def _repeat_draw(mode: SplitMode, operator: Operator, args: Any, kwargs: dict[st
 def _without_plan(mode: SplitMode | None, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs an operator that has no plans, or has an operand whose storage has changed since its wrapper was made."""
     wrappers = [(name, each) for name, each in operator.tensors(args, kwargs) if type(each) is SplitTensor]
+    for _, each in wrappers:
+        if tensor.is_one_row(each):  # `unread_view` has put this off
+            memory = each._ferry_storage
+            note_whole(mode, report.NEEDS_ROWS.format("select"), [tensor.wrap(memory, memory.form)], memory.replicas)
+            tensor.make_whole(each)
     if operator.name in ("zero_", "_foreach_zero_"):
         for _, each in wrappers:
             storage.replace_if_lost(each._ferry_storage, each._ferry_form)
@@ -243,9 +314,16 @@ def _without_plan(mode: SplitMode | None, operator: Operator, args: Any, kwargs:
 def _on_whole(mode: SplitMode | None, operator: Operator, args: Any, kwargs: Any, *, may_start: bool = True) -> Any:
     if (result := _decomposed(mode, operator, args, kwargs)) is not NotImplemented:
         return result
+    plain = operator_of(operator.functional() or operator.overload) if operator.overload else operator
+    if may_start and operator.rule is None and plain is not operator:
+        result = variants.through_plain_form(operator, plain, args, kwargs, _run_for(mode, None))
+        if result is not NotImplemented:
+            return result
     if mode is not None and mode.call is not None and operator.name in ("unbind", "select"):
         mode.call.has_unbound |= type(args[0]._ferry_storage.layout) is placement.Chunks
-    reason = (report.NEEDS_ROWS if operator.has_plans else report.HAS_NO_RULE).format(operator.name)
+    if (result := views.unread_view(operator, args, kwargs)) is not None:
+        return result
+    reason = (report.NEEDS_ROWS if plain.has_plans else report.HAS_NO_RULE).format(operator.name)
     has_rows = any(type(tensor.placement_of(each)) is placement.Rows for _, each in operator.tensors(args, kwargs))
     try:
         operands = whole.WholeOperands(operator, args, kwargs)
@@ -286,13 +364,15 @@ def _on_plain(
     if (call := mode.current_call()) is not None:
         start = starts.choose(operator, call, args, kwargs, is_restarting=is_restarting)
         if not operator.has_plans and not is_restarting:
-            note_whole(
-                mode, report.HAS_NO_RULE.format(operator.name), starts.unsplit(operator, call, args, kwargs), None
-            )
+            unsplit = starts.unsplit(operator, call, args, kwargs)
+            note_whole(mode, report.HAS_NO_RULE.format(operator.name), unsplit, None)
     elif mode.from_split and (call := calls.latest(mode.replicas)) is not None:
         start = starts.after_a_sum(operator, call, args)
     if call is not None and start is not None:
         with LOCK:
-            if (replicas := call.replicas_on(operator.named(args, kwargs)[start.name].device)) is not None:
+            if (replicas := call.replicas_for_a_start(operator.named(args, kwargs)[start.name].device)) is not None:
                 return _on_split(mode, operator, args, kwargs, start.lead(replicas.size), replicas)
+    if call is not None and operator.is_heavy and call.cost is None:
+        shapes = [each.shape for _, each in operator.tensors(args, kwargs) if not each.is_nested]
+        call.settings.report.add_whole(report.HAS_NO_BATCH.format(operator.name), costs.work_of(operator.name, shapes))
     return operator.call(*args, **kwargs)

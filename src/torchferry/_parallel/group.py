@@ -1,4 +1,4 @@
-"""The private process group, and the four collectives that carry all tensor data."""
+"""The private process group, and the collectives that carry all tensor data."""
 
 from __future__ import annotations
 
@@ -50,6 +50,9 @@ class Group:
 
     def gather(self, own: torch.Tensor, table: torch.Tensor | None = None) -> Any:
         return self._group.gather([] if table is None else [list(table)], [own], dist.GatherOptions())
+
+    def all_gather(self, own: torch.Tensor, table: torch.Tensor) -> Any:
+        return self._group.allgather([list(table)], [own])
 
     def wait(self, work: Any, while_waiting: Callable[[], object] | None = None) -> None:
         """Waits until this process's later operators can use what a collective has written."""

@@ -108,6 +108,19 @@ def loss_of_terms(terms: torch.Tensor, is_mean: bool, dtype: torch.dtype) -> tup
     return (total / weight if is_mean else total).to(dtype, copy=True), weight.to(dtype, copy=True)
 
 
+def reduced(
+    input: torch.Tensor, name: str, dims: list[int], keepdim: bool, order: float | None, dtype: torch.dtype | None
+) -> Any:
+    """Calls the reduction of this name."""
+    if name == "linalg_vector_norm":
+        return torch.linalg.vector_norm(input, order, dims, keepdim, dtype=dtype)
+    if name != "prod":
+        return getattr(torch, name)(input, dims, keepdim)
+    for dim in reversed(dims):  # it takes only one at a time
+        input = input.prod(dim, keepdim, dtype=dtype)
+    return input
+
+
 def moments(input: torch.Tensor, dims: list[int], processes: int, rank: int) -> torch.Tensor:
     """A table of each process's count, means and variances over `dims`, in which only this process's row is filled.
 
@@ -190,12 +203,91 @@ def norm_gradients(
     return for_input, for_weight.to(dtype, copy=True), for_bias.to(dtype, copy=True)
 
 
+def joined(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
+    """Like `cat`, but every process runs it on whole operands."""
+    return torch.cat(tensors, dim)
+
+
+def own_groups(rows: Rows, kernel: Callable[..., Any], rank: int, one: Any, other: Any, ends: Any, *args: Any) -> Any:
+    """Calls a grouped product, with the end of each group counted within this process's rows."""
+    return kernel(one, other, (ends - sum(rows.counts[:rank])).clamp(0, rows.counts[rank]), *args)
+
+
+# Indexing. An operator takes either `(self, dim, index, ...)` or `(self, indices, ...)`, with a list for `indices`.
+
+
+def _index_of(args: Sequence[Any], at: int, dim: int) -> torch.Tensor:
+    index: torch.Tensor = args[at][dim] if type(args[at]) is list else args[at]
+    return index
+
+
+def _with_index(args: Sequence[Any], at: int, dim: int, index: torch.Tensor) -> list[Any]:
+    new = [*args[at][:dim], index, *args[at][dim + 1 :]] if type(args[at]) is list else index
+    return [*args[:at], new, *args[at + 1 :]]
+
+
 def own_rows_indexed(at: int, dim: int, kernel: Callable[..., Any], rank: int, *args: Any) -> Any:
     """Indexes with `arange` over the rows. Each process replaces its part of that with an `arange` of its own.
 
     Args:
         at: The position of the argument that has the indices.
     """
-    numbers = (indices := list(args[at]))[dim]
-    indices[dim] = torch.arange(numbers.numel(), dtype=numbers.dtype, device=numbers.device).view(numbers.shape)
-    return kernel(*args[:at], indices, *args[at + 1 :])
+    numbers = _index_of(args, at, dim)
+    own = torch.arange(numbers.numel(), dtype=numbers.dtype, device=numbers.device).view(numbers.shape)
+    return kernel(*_with_index(args, at, dim, own))
+
+
+def own_indices(at: int, rows: Rows, kernel: Callable[..., Any], rank: int, *args: Any, **kwargs: Any) -> Any:
+    """Indexes with numbers that all name this process's rows, and so counts them from its first."""
+    return kernel(*_with_index(args, at, rows.dim, _index_of(args, at, rows.dim) - sum(rows.counts[:rank])), **kwargs)
+
+
+def _held(index: torch.Tensor, rows: Rows, rank: int, *, wraps: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the indices counted from this process's first row, and which of them are its to use.
+
+    One that is out of range is every process's, and stays out of range, so that the kernel raises as on one device.
+    """
+    index = torch.where(index < 0, index + rows.size, index) if wraps else index
+    own, is_wrong = index - sum(rows.counts[:rank]), (index < 0) | (index >= rows.size)
+    return own.masked_fill(is_wrong, rows.size + 1), ((own >= 0) & (own < rows.counts[rank])) | is_wrong
+
+
+def selected(input: torch.Tensor, index: torch.Tensor, dim: int, wraps: bool) -> Any:
+    """Selects along `dim`. With `wraps` that is done as by `input[index]`, which takes negative numbers too."""
+    return aten.index(input, [*[None] * dim, index]) if wraps else input.index_select(dim, index)
+
+
+def selected_if_held(rows: Rows, kernel: object, rank: int, input: Any, index: Any, dim: int, wraps: bool) -> Any:
+    """Returns this process's term of `selected`, in which the other processes' rows are zeros."""
+    own, is_held = _held(index.to(input.device), rows, rank, wraps=wraps)
+    others = ~is_held.view(-1, *[1] * (input.dim() - dim - 1))
+    return selected(input, own.where(is_held, 0), dim, wraps).masked_fill_(others, -0.0)  # adding -0 changes no number
+
+
+def added_if_held(at: int, rows: Rows, kernel: Callable[..., Any], rank: int, *args: Any, **kwargs: Any) -> Any:
+    """Adds the values that are for this process's rows, and zeros in place of the others. The index is one vector."""
+    own, is_held = _held(_index_of(args, at, rows.dim), rows, rank, wraps=type(args[at]) is list)
+    changed, values = _with_index(args, at, rows.dim, own.where(is_held, 0)), args[at + 1]
+    is_held = is_held.to(args[0].device).view(-1, *[1] * (args[0].dim() - rows.dim - 1))
+    changed[at + 1] = torch.where(is_held, values, torch.zeros((), dtype=values.dtype))
+    return kernel(*changed, **kwargs)
+
+
+def written_if_held(at: int, rows: Rows, kernel: Callable[..., Any], rank: int, *args: Any) -> Any:
+    """Writes the values that are for this process's rows.
+
+    The others go to a spare row, since leaving them out would be a wait for the device.
+    """
+    own, is_held = _held(_index_of(args, at, rows.dim), rows, rank, wraps=type(args[at]) is list)
+    target, count = args[0], rows.counts[rank]
+    padded = torch.cat([target, target.narrow(rows.dim, 0, 1)], rows.dim)
+    result = kernel(padded, *_with_index(args, at, rows.dim, own.where(is_held, count))[1:])
+    return (target if result is padded else torch.empty_like(target)).copy_(result.narrow(rows.dim, 0, count))
+
+
+def extremes(source: torch.Tensor, index: torch.Tensor, dim: int, shape: list[int], reduce: str) -> torch.Tensor:
+    """Scatters with "amax" or "amin" into a new table. Its second half is finite wherever a value has arrived."""
+    table = source.new_full([1, 2, *shape], -torch.inf if reduce == "amax" else torch.inf)
+    table[0, 0].scatter_reduce_(dim, index, source, reduce)
+    table[0, 1].scatter_(dim, index, 0)
+    return table

@@ -73,6 +73,62 @@ for _name, _letters, _result in (
 ):
     RULES[_name] = functools.partial(_contraction, letters=_letters, result=_result)
 
+
+@rule("_grouped_mm")
+def _grouped_product(op: Operation) -> Recipe | None:
+    """Applies each expert's matrix to its own stretch of the rows, or computes the gradients of those matrices."""
+    name, _, rows = op.lead()
+    if op["offs"] is None or op["bias"] is not None or op["self"].dim() != 2 or rows.outer > 1:
+        return None
+    is_gradient = op["mat2"].dim() == 2
+    dims = {"self": 1, "mat2": 0} if is_gradient else {"self": 0}
+    if dims.get(name) != rows.dim:
+        return None
+    return op.recipe(
+        rows,
+        lambda name, _: rows.at(dims[name]) if name in dims else None,
+        TERM if is_gradient else rows,
+        through=functools.partial(kernels.own_groups, rows),
+    )
+
+
+#: These decompositions are not unique. An accelerator picks its algorithm, and so their signs, by the batch's size.
+_NOT_UNIQUE = ("svd", "eig", "qr", "ldl")
+_VECTORS = ("pivots", "LU_pivots", "tau", "input2")
+
+
+@rule("matrices cholesky cholesky_inverse cholesky_solve triangular_solve geqrf ormqr lu_unpack")
+def _matrices(op: Operation) -> Recipe | None:
+    """The rule of these operators, and of all in `linalg` that work on each matrix of a batch."""
+    _, lead, rows = op.lead()
+    first = op.tensors[0][1]
+    # What `lstsq` returns depends on all the matrices. The error of a check names a matrix by its place in the batch.
+    if op.name in ("linalg_lstsq", "_linalg_check_errors") or op["check_errors"] or rows.dim >= first.dim() - 2:
+        return None
+    if not lead.is_cpu and any(word in op.name for word in _NOT_UNIQUE):
+        return None
+    for name, each in op.tensors:
+        is_vector = name in _VECTORS and op.name != "cholesky_solve"
+        is_vector |= op.name == "_linalg_solve_ex" and each.shape == first.shape[:-1]
+        if each.dim() and each.shape[: -1 if is_vector else -2] != first.shape[:-2]:
+            return None
+    return op.recipe(rows, lambda _, each: rows if each.dim() else None, rows)
+
+
+@rule("_cdist_forward _euclidean_dist _cdist_backward")
+def _distances(op: Operation) -> Recipe | None:
+    """The rows are those of the first set of points, or a batch of sets."""
+    name, lead, rows = op.lead()
+    one, other = op["x1"], op["x2"]
+    if one.shape[:-2] != other.shape[:-2] or rows.dim == lead.dim() - 1 or lead.dim() != one.dim():
+        return None
+    if rows.dim < one.dim() - 2:
+        return op.recipe(rows, lambda *_: rows, rows)
+    # By default the kernel picks its formula by the number of points, and the two differ by more than rounding.
+    may_differ = op["p"] == 2 and op.name == "_cdist_forward" and not op["compute_mode"] and one.shape[-2] > 25
+    return None if name == "x2" or may_differ else op.recipe(rows, lambda own, _: None if own == "x2" else rows, rows)
+
+
 #: These arguments may lack the batch dimension, or have it with size 1.
 _MASKS = ("attn_mask", "attn_bias")
 
@@ -122,6 +178,10 @@ _add_batched("pixel_shuffle pixel_unshuffle channel_shuffle im2col", "self", [0]
 _add_batched("prims::_low_memory_max_pool_with_offsets", "self", [0, 0], features=3)
 _add_batched("prims::_low_memory_max_pool_offsets_to_indices", "self", [0], features=3)
 _add_batched("col2im", "self", [0], features=2)
+_add_batched("max_unpool2d", "self indices", [0], features=2)
+_add_batched("max_unpool3d", "self indices", [0], features=3)
+for _name in ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
+    _add_batched(f"{_name} {_name}_backward", "self grad_output", [0], "input_size", 2)
 for _count, _kinds in enumerate(("linear nearest", "bilinear bicubic nearest", "trilinear nearest"), 1):
     _spatial = ["reflection_pad{}d", "replication_pad{}d", "_upsample_nearest_exact{}d"]
     _spatial += (f"upsample_{kind}{{}}d" for kind in _kinds.split())

@@ -41,6 +41,16 @@ class SplitMode(dispatch.EagerMode):
         return ({}, None) if call is None else (call.draws, call.settings.replicas)
 
 
+class MeasuringMode(SplitMode):
+    """The mode of a call whose cost is being added up, to learn whether such calls are worth splitting."""
+
+
+def current() -> SplitMode | None:
+    """Returns this thread's mode, unless another mode is recording its operators."""
+    modes = dispatch.modes()
+    return modes[0] if len(modes) == 1 and isinstance(modes[0], SplitMode) else None
+
+
 def note_whole(
     mode: SplitMode | None, reason: str, operands: Iterable[torch.Tensor], replicas: Replicas | None
 ) -> None:
@@ -49,16 +59,16 @@ def note_whole(
     Masks and indices do not count. Nor does what a script does with results that it does not train on.
     """
     counted = [each for each in operands if each.is_floating_point() or each.is_complex()]
-    if not (cost := report.WHOLE_COST * sum(each.numel() for each in counted)):
+    if not (elements := sum(each.numel() for each in counted)):
         return
     if mode is not None:
         places = mode.whole if mode.call is None or autograd.is_in_backward() else mode.call.whole
         place = report.Place.here(reason)
-        places[place] = places.get(place, 0) + cost
+        places[place] = places.get(place, 0) + elements
         return
     is_trained_on = torch.is_grad_enabled() and any(each.requires_grad for each in counted)
     if is_trained_on and replicas and (latest := calls.latest([replicas])):
-        latest.settings.report.note_whole({report.Place.here(reason): cost}, latest.work)
+        latest.settings.report.note_whole({report.Place.here(reason): elements}, latest.work)
 
 
 def _note_address(name: str, operand: SplitTensor) -> None:

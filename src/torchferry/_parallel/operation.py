@@ -55,17 +55,20 @@ class Recipe(NamedTuple):
     rows: Rows | None = None
     #: The results from this position on are returned as one list.
     listed_from: int | None = None
+    #: Whether the last of `outputs` stands for all further results. Each of those must then be a tensor of that share.
+    repeats_last: bool = False
 
 
 class Steps(NamedTuple):
     """The operator takes several others, with a collective between them: `function(run, **arguments)`.
 
-    `run(operator, *args)` dispatches an operator, or a function of `kernels`.
+    `run(operator, *args)` dispatches an operator, or a function of `kernels`. With `lead=`, it splits that operand.
     """
 
     function: Callable[..., Any]
 
 
+Run = Callable[..., Any]
 #: A rule returns None if the operator would need other processes' rows.
 Rule = Callable[["Operation"], Recipe | Steps | None]
 AnyRule = TypeVar("AnyRule", bound=Rule)
@@ -95,8 +98,8 @@ class Operator:
     """What is known of one of torch's operators, or of a function of `kernels`, whatever its arguments."""
 
     def __init__(self, call: Any) -> None:
-        self.call, self._overload = call, None if inspect.isfunction(call) else call
-        if self._overload is None:
+        self.call, self.overload = call, None if inspect.isfunction(call) else call
+        if self.overload is None:
             arguments = list(inspect.signature(call).parameters)
             self.schema, self.kernel = dispatch.Schema(f"kernels.{call.__name__}", arguments, {}, [], []), call
         else:
@@ -114,19 +117,29 @@ class Operator:
         self.draws = torch.Tag.nondeterministic_seeded in tags and "backward" not in name
         self.has_dynamic_shape = torch.Tag.dynamic_output_shape in tags
         is_pointwise = torch.Tag.pointwise in tags and torch.Tag.data_dependent_output not in tags
-        found = RULES.get(name) or (RULES["pointwise"] if is_pointwise else None)
+        is_on_matrices = name.lstrip("_").startswith("linalg_") and "dim" not in self.schema.arguments
+        kind = "pointwise" if is_pointwise else "matrices" if is_on_matrices else None
+        #: The key of its rule in `RULES`. That is its own name, or else its kind.
+        self.rule_name = name if name in RULES or kind is None else kind
+        found = RULES.get(self.rule_name)
         self.rule = found if self.is_builtin and self.schema.written in ([], ["self"]) else None
         self.has_views = self.is_view or self.restrides
         self.has_plans = self.rule is not None or self.has_views
         self.context = CONTEXTS.get(name)
-        self.is_composite = self._overload is not None and dispatch.is_composite(call)
-        #: Whether a call without a split operand is worth a look. `dispatcher` sets it.
-        self.may_start = False
+        self.is_composite = self.overload is not None and dispatch.is_composite(call)
+        #: Whether a call without a split operand is worth a look, and whether it is a layer that is worth splitting.
+        #: `dispatcher` sets both.
+        self.may_start = self.is_heavy = False
 
     @functools.cache  # noqa: B019
     def composite(self, device_type: str) -> Callable[..., Any] | None:
         """Returns the code that runs it through other operators, if this kind of device has no kernel for it."""
-        return dispatch.composite_kernel(self._overload, device_type) if self.is_composite else None
+        return dispatch.composite_kernel(self.overload, device_type) if self.is_composite else None
+
+    @functools.cache  # noqa: B019
+    def functional(self) -> Any:
+        """Returns the operator of which this is the `out=`, in-place or `_copy` form, or None."""
+        return dispatch.functional_form(self.overload) if self.overload is not None and self.is_builtin else None
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         return self.schema.defaults | dict(zip(self.schema.arguments, args, strict=False)) | kwargs

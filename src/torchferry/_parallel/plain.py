@@ -37,6 +37,10 @@ class _Installed:
     has_looked = False
 
 
+class ExtensionParts(dict[int, tuple[object, types.ModuleType, str | None]]):
+    """The C++ extensions and their functions, by id: the object, its module, and a function's name there."""
+
+
 def install() -> None:
     kinds = ["cpu", *filter(None, [accelerator.kind()])]
     _context.process.state(_Installed).library = dispatch.before_data_assignment(_as_plain, kinds)
@@ -121,6 +125,8 @@ def _wrap_functions(module: types.ModuleType) -> dict[int, Callable[..., Any]]:
     if not functions or not _takes_tensors(str(names.get("__name__")), file):
         return {}
     names.update({name: _with_whole_arguments(function) for name, function in functions.items()})
+    parts = [(module, None), *((each, name) for name in functions for each in (functions[name], names[name]))]
+    _context.process.state(ExtensionParts).update({id(each): (each, module, name) for each, name in parts})
     return {id(function): names[name] for name, function in functions.items()}
 
 

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
 
+from torchferry import _context
 from torchferry._graph import writes
-from torchferry._parallel import copies, placement, protocol, randomness, reductions, tensor
+from torchferry._parallel import copies, costs, placement, protocol, randomness, reductions, tensor
 from torchferry._parallel.operation import CALLERS, SAME, TERM, WORKSPACE, Lead, Operation, Recipe, Rule, Share, Steps
 from torchferry._parallel.placement import Form, Geometry, Layout, Partial, Placement, Private, Replicated, Rows
 from torchferry._parallel.program import ByRank, KernelCall, Operand, OperandSlot, Output, Program, portable
 from torchferry._parallel.replicas import Replicas
 from torchferry._parallel.storage import Lost, SplitStorage
 from torchferry._parallel.tensor import SplitTensor
+from torchferry._parallel.totals import Totals
 
+_TOTALS = _context.process.state(Totals)
 _INTERRUPTED = Lost(
     RuntimeError("This tensor is lost. An interrupt came while only some of its rows had been changed.")
 )
-#: A multiplication in a matrix product costs about this much of what reading an element does.
-_PRODUCT_COST = 1 / 64
 
 
 class Declined(Exception):
@@ -33,7 +35,7 @@ class Move(NamedTuple):
 
     summed: list[int]
     gathered: list[int]
-    #: Whether every process needs the sums, or only the caller.
+    #: Whether every process needs them, or only the caller.
     to_all: bool = True
 
 
@@ -42,9 +44,10 @@ def plan_for(op: Operation, replicas: Replicas) -> Move | Steps | Compute | None
     written = op.operator.schema.written
     others = [at for at, (_, each) in enumerate(op.tensors) if _group_of(each) not in (None, replicas.number)]
     if others:
-        return None if written else Move([], others)
+        return None if written else Move([], others, to_all=False)
     if not isinstance(recipe := recipe_for(op, op.operator.rule, replicas), Recipe):
         return recipe
+    assert recipe.processes <= replicas.size, "Some rows would be left out."
     for (name, _), found, wanted in zip(op.tensors, op.placements, recipe.wanted, strict=True):
         is_own = _is_as_wanted(found, wanted, recipe.processes)
         if name in written and not is_own and not (isinstance(found, Partial) and wanted is None):
@@ -152,6 +155,8 @@ class Compute:
         )
         self._program = Program(self._step._replace(operands=own), 0, replicas.device)
         self._work, self._is_long = work_of(op), False
+        #: Whether the replicas only keep track of it, since none of its operands has rows.
+        self.is_in_caller = recipe.processes == 1
         self._written, self._marks = written, replicas.device.type != "cpu"
         #: These are known after the first run: its instruction, the forms of its outputs, and its empty results.
         self._instruction = [protocol.NOTHING] * (2 + len(theirs))
@@ -188,10 +193,14 @@ class Compute:
             if generator is not None:
                 replicas.queue.append(generator)
             replicas.submit(instruction, self._work)
+            if not self.is_in_caller:
+                _TOTALS.shared_work += self._work
             if self._is_long:
                 replicas.flush()
             if not is_first:
+                began = perf_counter()
                 result = program.run(stored)
+                _TOTALS.computing += perf_counter() - began
         except Exception as error:
             if type(error) is not Declined:
                 replicas.queue.append(protocol.Forgive())
@@ -222,7 +231,8 @@ class Compute:
 
     def _run_first(self, replicas: Replicas, stored: list[Any], operands: list[Any]) -> Any:
         try:
-            result = self._program.run(stored.copy())
+            with _TOTALS.timing("computing"):
+                result = self._program.run(stored.copy())
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # whole tensors give the error of one device, with its sizes
@@ -255,7 +265,7 @@ class Compute:
         ):
             return None
         has_sizes = any(type(each) is ByRank for each in (*step.args, *step.kwargs.values()))
-        if has_sizes or self._draws or WORKSPACE in self._recipe.wanted:
+        if has_sizes or self._draws or self._recipe.repeats_last or WORKSPACE in self._recipe.wanted:
             return None
         samples = []
         for each, share in pairs:
@@ -275,6 +285,7 @@ class Compute:
         results = list(result) if type(result) in (tuple, list) else [result]
         samples = list(sample) if type(sample) in (tuple, list) else [sample]
         shares: Any = recipe.outputs if type(recipe.outputs) is list else [recipe.outputs] * len(results)
+        shares = [*shares, *shares[-1:] * len(results)] if recipe.repeats_last else shares
         for position, (part, like, share) in enumerate(zip(results, samples, shares, strict=False)):
             if share is None or not isinstance(part, torch.Tensor):
                 continue
@@ -336,10 +347,4 @@ def _arguments(op: Operation, recipe: Recipe) -> tuple[list[Any], dict[str, Any]
 
 
 def work_of(op: Operation) -> int:
-    work = sum(each.numel() for _, each in op.tensors)
-    if op.name.endswith("mm"):
-        *_, (_, one), (_, other) = op.tensors
-        return work + int(one.numel() * other.shape[-1] * _PRODUCT_COST)
-    if op.name.startswith("convolution") and op["input"].numel():
-        return work + int(op["input"].numel() // op["input"].shape[1] * op["weight"].numel() * _PRODUCT_COST)
-    return work
+    return costs.work_of(op.name, [each.shape for _, each in op.tensors])

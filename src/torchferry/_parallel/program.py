@@ -153,6 +153,8 @@ class Program:
             part = result[position] if type(result) in (tuple, list) else result
             if geometry is None:
                 parts.append(part)
+            elif part.shape != geometry.shape:
+                raise RuntimeError(f"A process's result has the shape {tuple(part.shape)}, and not {geometry.shape}.")
             elif part.dtype is not geometry.dtype or part.storage_offset():
                 parts.append(placement.copy_as(part, geometry))
             elif (stride := part.stride()) == geometry.stride or geometry.has_strides(stride):

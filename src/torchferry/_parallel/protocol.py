@@ -82,6 +82,14 @@ class Gather(NamedTuple):
     view: Operand
 
 
+class AllGather(NamedTuple):
+    """Each process packs its rows of a view of `source`, and stores all processes' rows under `number`."""
+
+    number: int
+    source: int
+    view: Operand
+
+
 class Reduce(NamedTuple):
     """Adds up partial sums of one dtype in the caller. The replicas' terms are then used up."""
 

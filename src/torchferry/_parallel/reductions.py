@@ -6,18 +6,16 @@ applied to it. So a weight's gradient travels once, however many operators lie b
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torchferry._parallel import kernels, placement, rules, tensor
-from torchferry._parallel.operation import SAME, TERM, Operation, Recipe, Share, Steps, rule
+from torchferry._parallel.operation import SAME, TERM, Operation, Recipe, Run, Share, Steps, rule
 from torchferry._parallel.placement import Partial, Replicated, Rows
 from torchferry._parallel.program import ByRank, OwnRank
 
 aten = torch.ops.aten
-Run = Callable[..., Any]
 _NONE, _MEAN, _SUM = range(3)
 
 
@@ -25,14 +23,14 @@ def _shares(rows: Rows) -> tuple[float, ...]:
     return tuple(count / sum(rows.counts) for count in rows.counts)
 
 
-@rule("sum mean")
+@rule("sum mean nansum count_nonzero")
 def _sum(op: Operation) -> Recipe | None:
     if (recipe := rules.along(op)) is not None:
         return recipe
     _, lead, rows = op.lead()
     if (recipe := op.recipe(rows, lambda *_: rows, TERM)) is None:
         return None
-    if (dtype := op["dtype"] or lead.dtype) in kernels.HALVES:
+    if (dtype := op["dtype"] or lead.dtype) in kernels.HALVES and "dtype" in op:
         recipe = recipe._replace(changes={"dtype": torch.float32}, sum_dtype=dtype)
     if op.name == "mean":
         return recipe._replace(through=functools.partial(kernels.adjusted, False, _shares(rows)))
@@ -54,6 +52,33 @@ def _any(op: Operation) -> Recipe | Steps | None:
 def _all(run: Run, self: torch.Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     dims = sorted(rules.dims_in(dim, self.dim()))
     return run(aten.logical_not.default, run(aten.any.dims, run(aten.logical_not.default, self), dims, keepdim))
+
+
+@rule("amax amin max min prod logsumexp linalg_vector_norm")
+def _in_two_stages(op: Operation) -> Recipe | Steps | None:
+    """The rule of a reduction that gives the right result when it is applied again, to the processes' results."""
+    if "other" in op:
+        return rules.pointwise(op)
+    _, lead, rows = op.lead()
+    if (recipe := rules.along(op)) is not None or (op.name in ("max", "min") and "dim" in op) or op["ord"] == 0:
+        return recipe
+    if op.name == "prod" and (op["dtype"] or lead.dtype) in kernels.HALVES:  # a part could overflow by itself
+        return None
+    dims = sorted(rules.dims_in(op["dim"], lead.dim()))
+    name, order, keepdim = {"max": "amax", "min": "amin"}.get(op.name, op.name), op["ord"], bool(op["keepdim"])
+
+    def reduce(run: Run, self: torch.Tensor, dtype: torch.dtype | None = None, **_: Any) -> Any:
+        parts = run(kernels.reduced, self, name, dims, True, order, dtype)
+        return run(kernels.reduced, tensor.replicated(parts), name, dims, keepdim, order, None)
+
+    is_repeated = op["dim"] is not None and not isinstance(op["dim"], int) and 0 < len(dims) < len(op["dim"])
+    return Steps(reduce) if rows.dim in dims and not is_repeated else None
+
+
+@rule("kernels.reduced")
+def _reduced_apart(op: Operation) -> Recipe | None:
+    rows = op.lead()[2]
+    return op.recipe(rows, lambda *_: rows, Rows(rows.dim, (1,) * rows.processes))
 
 
 @rule("var std var_mean std_mean")
@@ -235,11 +260,14 @@ def _linear(op: Operation) -> Recipe | None:
     return op.recipe(partial, lambda *_: TERM, TERM, changes, sum_dtype=dtype, precision=precision)
 
 
+_IN_EVERY_PROCESS = ("kernels.loss_of_terms", "kernels.spread", "kernels.reduced", "kernels.joined")
+
+
 def _in_every_process(op: Operation) -> Recipe | None:
     """Has every process do arithmetic on a loss or a mean, which needs no wait. It declines a large whole operand."""
     is_small = all(how or each.numel() <= 1 for (_, each), how in zip(op.tensors, op.placements, strict=True))
     is_pointwise = op.operator.rule is rules.pointwise and not op.operator.draws and not op.name.endswith("_like")
-    if not (op.name in ("kernels.loss_of_terms", "kernels.spread") or (is_pointwise and is_small)):
+    if not (op.name in _IN_EVERY_PROCESS or (is_pointwise and is_small)):
         return None
     counts = {each.processes for each in op.placements if isinstance(each, Replicated)}
     if len(counts) > 1 or len({each.precision for each in op.placements if isinstance(each, Partial)}) > 1:
@@ -256,4 +284,4 @@ def _in_the_caller(op: Operation) -> Recipe | None:
     return op.recipe(1, lambda *_: None, SAME) if is_fixed and not op.operator.schema.written else None
 
 
-rule("kernels.loss_of_terms kernels.spread _weight_norm_interface_backward")(lambda _: None)
+rule("kernels.loss_of_terms kernels.spread kernels.joined _weight_norm_interface_backward")(lambda _: None)

@@ -22,7 +22,7 @@ from torchferry._compat import dispatch, flags
 from torchferry._devices import accelerator, rng
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._parallel import kernels, placement, protocol
-from torchferry._parallel.group import AnyGroup, join, part_sizes
+from torchferry._parallel.group import AnyGroup, from_table, join, part_sizes
 from torchferry._parallel.placement import Chunks, Geometry, Rows
 from torchferry._parallel.program import KernelCall, Operand, Program
 from torchferry._parallel.shared_memory import SharedMemoryGroup
@@ -138,6 +138,7 @@ class _Replica:
             protocol.Broadcast: self._broadcast,
             protocol.Scatter: self._scatter,
             protocol.Gather: self._gather,
+            protocol.AllGather: self._all_gather,
             protocol.Reduce: self._reduce,
             protocol.AllReduce: self._all_reduce,
             protocol.Forgive: self._forgive,
@@ -225,6 +226,13 @@ class _Replica:
         own = rows_to_send(stored if torch.is_tensor(stored) else None, view, self._group)
         self._group.wait(self._group.gather(own))
 
+    def _all_gather(self, number: int, source: int, view: Operand) -> None:
+        stored = self._values[source]
+        own = rows_to_send(stored if torch.is_tensor(stored) else None, view, self._group)
+        table = own.new_empty(self._group.size, len(own))
+        self._group.wait(self._group.all_gather(own, table))
+        self._values[number] = stored if type(stored) is _Failure else rows_received(table, view)
+
     def _terms(self, number: int, size: int, dtype: torch.dtype) -> torch.Tensor:
         if torch.is_tensor(stored := self._values[number]):
             return stored.as_strided((size,), (1,))
@@ -245,15 +253,30 @@ class _Replica:
             self._values[number] = kernels.completed_sum(terms, geometry, precision)
 
 
-def rows_to_send(stored: torch.Tensor | None, view: Operand, group: AnyGroup) -> torch.Tensor:
-    """Returns a process's bytes for a `Gather`, padded to the largest part. Without a tensor they are only padding."""
+def _packed(view: Operand) -> tuple[Geometry, Rows, Chunks]:
+    """Returns the layout in which a view's rows travel."""
     packed, rows = view.geometry.packed(), view.wanted
     assert isinstance(rows, Rows)
     chunks = placement.chunks_for(packed, rows)
     assert chunks is not None
+    return packed, rows, chunks
+
+
+def rows_received(table: torch.Tensor, view: Operand) -> torch.Tensor:
+    """Returns the whole tensor, given a table of what `rows_to_send` has returned in each process."""
+    packed, _, chunks = _packed(view)
+    return placement.view_of(from_table(table, packed.nbytes, chunks), packed)
+
+
+def rows_to_send(stored: torch.Tensor | None, view: Operand, group: AnyGroup) -> torch.Tensor:
+    """Returns a process's bytes for a gather, padded to the largest part.
+
+    Without a tensor they are zeros. Other processes may compute with them, and a stray index would crash a device.
+    """
+    packed, rows, chunks = _packed(view)
     sizes = part_sizes(packed.nbytes, chunks)
     if stored is None:
-        return torch.empty(max(sizes), dtype=torch.uint8, device=group.device)
+        return torch.zeros(max(sizes), dtype=torch.uint8, device=group.device)
     read, own = view.reader(group.rank, group.device), placement.local_view(packed, chunks, group.rank, rows)
     part = stored if read is None else read(stored)
     data = placement.bytes_of(part if own.has_strides(part.stride()) else placement.copy_as(part, own), own.nbytes)

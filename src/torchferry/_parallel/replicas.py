@@ -35,6 +35,7 @@ from torchferry._parallel import group as collectives
 from torchferry._parallel import protocol, replica
 from torchferry._parallel.group import PATIENCE, AnyGroup, Group
 from torchferry._parallel.shared_memory import SharedMemoryGroup
+from torchferry._parallel.totals import Totals
 from torchferry._pickling import packing
 from torchferry._pickling.pack_context import PackContext, Route
 from torchferry._state import main_script
@@ -135,8 +136,10 @@ class Replicas:
         self._processes = _Processes()
         self._close = weakref.finalize(self, self._processes.close)
         self._close.atexit = False  # an exit handler may still read a split tensor, and replicas end with their caller
+        self._totals = _context.process.state(Totals)
         try:
-            self.group = self._start(devices)
+            with self._totals.timing("starting"):
+                self.group = self._start(devices)
         except BaseException:
             self._close()
             raise
@@ -232,6 +235,7 @@ class Replicas:
         """Queues an operator that the caller is about to run. The replicas must not start much later than it does."""
         self.queue.append(instruction)
         self.work += work
+        self._totals.operators += 1
         if self.work - self._work_sent >= _WORK_AT_ONCE or len(self.queue) > _INSTRUCTIONS_AT_ONCE:
             self.flush()
 
@@ -271,7 +275,7 @@ class Replicas:
     def _atomically(self, function: Callable[[], T]) -> T:
         """Calls a function with Ctrl-C put off. If an error stops it halfway, the replicas are given up."""
         self.check()
-        with interrupts.Postponed():
+        with interrupts.Postponed(), self._totals.timing("communicating"):
             try:
                 return function()
             except BaseException as error:
@@ -284,7 +288,7 @@ class Replicas:
     def wait(self, work: Any) -> None:
         """Waits until this process's later operators can use what a collective has written."""
         self.check()
-        with self._watching():
+        with self._watching(), self._totals.timing("communicating"):
             self.group.wait(work, self.check_alive)
 
     def confirm(self, numbers: Sequence[int]) -> tuple[BaseException | None, dict[int, BaseException]]:
@@ -294,9 +298,8 @@ class Replicas:
         """
         self.queue.append(protocol.Confirm(serial := next(self._serials), list(numbers)))
         self.flush()
-        answers = self._hear_all(
-            lambda message: isinstance(message, protocol.Confirmation) and message.serial == serial
-        )
+        with self._totals.timing("communicating"):
+            answers = self._hear_all(lambda each: isinstance(each, protocol.Confirmation) and each.serial == serial)
         self._has_caught_up = True
         new = next((_rebuilt(status.error, rank) for rank, status in answers if status.error), None)
         return new, {n: _rebuilt(error, rank) for rank, status in answers for n, error in status.failed.items()}
@@ -307,7 +310,7 @@ class Replicas:
         An aborted collective leaves wrong values silently.
         """
         if self.group.is_native:
-            with self._watching():
+            with self._watching(), self._totals.timing("computing"):
                 accelerator.synchronize(self.device)
             self._listen(0)
 
@@ -359,11 +362,19 @@ def _rebuilt(error: CapturedError, rank: int) -> BaseException:
 
 
 class _Running(weakref.WeakValueDictionary[Devices, Replicas]):
-    pass
+    have_started = False
+
+
+_RUNNING = _context.process.state(_Running)
+
+
+def have_started() -> bool:
+    """Whether this process has ever had replicas."""
+    return _RUNNING.have_started
 
 
 def running() -> list[Replicas]:
-    return [each for each in _context.process.state(_Running).values() if each.is_usable]
+    return [each for each in _RUNNING.values() if each.is_usable]
 
 
 def raise_if_aborted() -> None:
@@ -375,7 +386,7 @@ def raise_if_aborted() -> None:
 
 def on(devices: Devices) -> Replicas:
     """Returns the replicas on these devices, which are started if need be."""
-    known = _context.process.state(_Running)
-    if (found := known.get(devices)) is None or not found.is_usable:
-        known[devices] = found = Replicas(devices)
+    if (found := _RUNNING.get(devices)) is None or not found.is_usable:
+        _RUNNING.have_started = True
+        _RUNNING[devices] = found = Replicas(devices)
     return found

@@ -1,7 +1,7 @@
 """The operators that treat each row by itself, and where the rows are in their results.
 
-`layers` has more of them, and `reductions` has those that sum over rows. An operator that has no rule, or whose rule
-declines, is given whole tensors. Views need no rule: see `placement`.
+`layers` and `indexing` have more of them, and `reductions` has those that sum over rows. An operator that has no rule,
+or whose rule declines, is given whole tensors. Views need no rule: see `placement`.
 """
 
 import functools
@@ -12,12 +12,14 @@ import torch
 
 from torchferry._parallel import kernels, placement, tensor
 from torchferry._parallel.operation import (
-    CONTEXTS,
     TERM,
     WORKSPACE,
+    Lead,
     Operation,
     Recipe,
+    Run,
     Share,
+    Steps,
     broadcast_to,
     local_sizes,
     rule,
@@ -61,9 +63,14 @@ def _log_sigmoid(op: Operation) -> Recipe | None:
 
 @rule("new_empty new_zeros new_ones new_full new_empty_strided")
 def _new(op: Operation) -> Recipe | None:
-    """Splits a new tensor that has the batch's size, since it is likely to be filled with rows. Any choice is right."""
-    rows = op.lead()[2]
-    if list((size := op["size"])[rows.dim : rows.dim + 1]) != [rows.size]:
+    """Splits a new tensor that has the batch's size, since it is likely to be filled with rows. Any choice is right.
+
+    For `new_zeros`, `indexing` may name other rows in the context.
+    """
+    rows = own = op.lead()[2]
+    if list((size := op["size"])[rows.dim : rows.dim + 1]) != [rows.size] and not (rows := op.context):
+        return None
+    if rows.processes != own.processes:
         return None
     changes = {"size": local_sizes(size, rows)}
     if "stride" in op:
@@ -73,7 +80,7 @@ def _new(op: Operation) -> Recipe | None:
         chunks = placement.chunks_for(whole, rows)
         parts = (placement.local_view(whole, chunks, rank, rows) for rank in range(rows.processes))
         changes["stride"] = ByRank(tuple(part.stride for part in parts))
-    return op.recipe(rows, lambda *_: rows, rows, changes)
+    return op.recipe(rows, lambda *_: own, rows, changes)
 
 
 # Along other dimensions
@@ -81,9 +88,8 @@ def _new(op: Operation) -> Recipe | None:
 
 @rule("""
     _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumprod cummax cummin
-    logcumsumexp sort topk flip roll glu glu_backward gather scatter scatter_ scatter_add scatter_add_ scatter_reduce
-    scatter_reduce_ cat amax amin max min argmax argmin logsumexp prod median kthvalue norm
-    linalg_vector_norm _fft_r2c _fft_c2c _fft_c2r slice_scatter prims::rev
+    logcumsumexp sort topk flip roll rot90 glu glu_backward scatter scatter_ argmax argmin aminmax median nanmedian mode
+    kthvalue norm linalg_cross _fft_r2c _fft_c2c _fft_c2r slice_scatter prims::rev
 """)
 def along(op: Operation) -> Recipe | None:
     """The rule of an operator that works along a `dim` other than the rows. A false `keepdim` drops that dimension."""
@@ -91,12 +97,34 @@ def along(op: Operation) -> Recipe | None:
     dims = dims_in(op["dims"] or op["dim"], lead.dim())
     if rows.dim in dims or any(each.dim() != lead.dim() for _, each in op.tensors if not _is_skipped(op, each)):
         return None
-    dropped = sum(dim < rows.dim for dim in dims) if op["keepdim"] is False else 0
+    drops = op["keepdim"] is False or op.name == "count_nonzero"
+    dropped = sum(dim < rows.dim for dim in dims) if drops else 0
     return op.recipe(rows, lambda _, each: None if _is_skipped(op, each) else rows, rows.at(rows.dim - dropped))
 
 
 def _is_skipped(op: Operation, operand: torch.Tensor) -> bool:
     return op.name == "cat" and operand.shape == (0,)
+
+
+@rule("cat")
+def _cat(op: Operation) -> Recipe | Steps | None:
+    """Along the rows, the parts need not move if each tensor is some batches that are all shared out alike."""
+    _, lead, rows = op.lead()
+    if op["dim"] % lead.dim() != rows.dim:
+        return along(op)
+    batch, sizes = sum(rows.counts), [each.shape[rows.dim] for _, each in op.tensors if not _is_skipped(op, each)]
+    if any(size % batch or not size for size in sizes):
+        return Steps(functools.partial(_joined, Rows.even(rows.dim, sum(sizes), rows.processes)))
+
+    def wanted(_: str, operand: torch.Tensor) -> Share:
+        return None if _is_skipped(op, operand) else rows._replace(outer=operand.shape[rows.dim] // batch)
+
+    return op.recipe(rows, wanted, rows._replace(outer=sum(sizes) // batch))
+
+
+def _joined(rows: Rows, run: Run, tensors: list[torch.Tensor], dim: int) -> Any:
+    whole = run(kernels.joined, [tensor.replicated(each) for each in tensors], dim)
+    return run(torch.ops.aten.clone.default, whole, lead=Lead("self", rows))
 
 
 @rule("multinomial")
@@ -118,10 +146,16 @@ def _put_part(op: Operation) -> Recipe | None:
     dim = op["dim"] % len(sizes)
     new = rows.at(rows.dim + (len(sizes) > lead.dim() and dim <= rows.dim))
     changes: dict[str, Any] = {"input_sizes": local_sizes(sizes, new)}
-    if dim == new.dim:  # only a slice of all the rows has got here without making them whole
-        if list(lead.shape) != list(sizes):
-            return None
+    if dim == new.dim and list(lead.shape) == list(sizes):
         changes["start"] = 0
+    elif dim == new.dim:  # one of several batches that were joined
+        batch, (start, end, step) = sum(rows.counts), slice(op["start"], op["end"], op["step"]).indices(sizes[dim])
+        if step != 1 or start % batch or sizes[dim] % batch:
+            return None
+        new = rows._replace(outer=sizes[dim] // batch)
+        changes["input_sizes"] = local_sizes(sizes, new)
+        for name, bound in ("start", start), ("end", end):
+            changes[name] = ByRank(tuple(bound // batch * count for count in rows.counts))
     return op.recipe(rows, lambda *_: rows, new, changes)
 
 
@@ -168,74 +202,29 @@ def _embedding(op: Operation) -> Recipe | None:
     return None if op["scale_grad_by_freq"] else op.widened(op.recipe(rows, lambda *_: rows, TERM))
 
 
-@rule("index_select")
-def _index_select(op: Operation) -> Recipe | None:
+@rule("diag_embed diagonal_backward diagonal_scatter unfold_backward")
+def _before_the_dims(op: Operation) -> Recipe | None:
+    """The rule of an operator that adds or drops dimensions, for rows that lie before all those that it touches."""
+    _, lead, rows = op.lead()
+    sizes = op["input_sizes"]
+    count = len(sizes) if sizes is not None else op["self"].dim() + (op.name == "diag_embed")
+    if rows.dim >= min(*(op[name] % count for name in ("dim", "dim1", "dim2") if name in op), lead.dim() - 1):
+        return None
+    return op.recipe(rows, lambda *_: rows, rows, {} if sizes is None else {"input_sizes": local_sizes(sizes, rows)})
+
+
+@rule("bucketize searchsorted isin")
+def _search(op: Operation) -> Recipe | None:
+    """Looks each element up in a table. That is the same for all rows, or `searchsorted` has one for each."""
     name, _, rows = op.lead()
-    dim = op["dim"] % max(op["self"].dim(), 1)
-    if name == "self" and dim == rows.dim:
+    if op.name == "searchsorted" and rows.dim < op["sorted_sequence"].dim() - 1:
+        return op.recipe(rows, lambda *_: rows, rows)
+    if name not in ("self", "elements") or (op.name == "searchsorted" and op["sorted_sequence"].dim() > 1):
         return None
-    return op.recipe(rows, lambda own, _: rows if own == name else None, rows if name == "self" else rows.at(dim))
+    return op.recipe(rows, lambda own, _: rows if own == name else None, rows)
 
 
-_INDEXING = "index index_put index_put_ _unsafe_index _unsafe_index_put _unsafe_masked_index"
-_INDEXING += " _unsafe_masked_index_put_accumulate"
-
-
-@rule(_INDEXING)
-def _index(op: Operation) -> Recipe | None:
-    """`x[:, columns]`, `table[tokens]` and `x[arange(len(x)), positions]`, and assignments to them."""
-    name, lead, rows = op.lead()
-    if isinstance(own := tensor.placement_of(op["self"]), Rows):
-        name, rows = "self", own
-    indices = {dim: each for dim, each in enumerate(op["indices"]) if each is not None}
-    if any(each.dtype in (torch.bool, torch.uint8) for each in indices.values()):
-        return None
-    count = max(each.dim() for each in indices.values())
-    start = min(indices) if max(indices) - min(indices) == len(indices) - 1 else 0  # where their dimensions go
-    dims, through = op["self"].dim() - len(indices) + count, None
-    # `selected` are the rows of what the indices select.
-    if name == "self" and rows.dim not in indices:
-        kept = rows.dim - sum(dim < rows.dim for dim in indices)
-        selected = rows.at(kept + count if kept >= start else kept)
-    elif name == "self":
-        if not op.context:
-            return None
-        numbers, at = indices[rows.dim], op.operator.schema.arguments.index("indices")
-        through = functools.partial(kernels.own_rows_indexed, at, rows.dim)
-        selected = rows.at(start + numbers.shape.index(rows.size) + count - numbers.dim())
-    else:
-        selected = rows.at(rows.dim - lead.dim() + (start + count if name == "indices" else dims))
-    is_among_indices = start <= selected.dim < start + count
-    if name != "self" and not is_among_indices:
-        others = [dim for dim in range(op["self"].dim()) if dim not in indices]
-        name, rows = "self", rows.at(others[selected.dim - count if selected.dim >= start else selected.dim])
-    of_table: Share = TERM if "values" in op else None
-    accumulates = op["accumulate"] or op.name.endswith("accumulate")
-    if name != "self" and "values" in op and (not accumulates or op.operator.schema.written):
-        return None
-
-    def wanted(argument: str, operand: torch.Tensor) -> Share:
-        if argument == "self":
-            return rows if name == "self" else of_table
-        if argument in ("values", "mask"):
-            return broadcast_to(selected, dims)(argument, operand)
-        return broadcast_to(selected.at(selected.dim - start), count)(argument, operand) if is_among_indices else None
-
-    if "values" not in op:
-        return op.recipe(rows, wanted, selected, through=through)
-    recipe = op.recipe(rows, wanted, rows if name == "self" else TERM, through=through)
-    return recipe if name == "self" else op.widened(recipe)
-
-
-def _takes_each_row_once(given: dict[str, Any]) -> bool:
-    """Whether the index for the rows is `arange`."""
-    rows = tensor.placement_of(given["self"])
-    if not isinstance(rows, Rows) or len(given["indices"]) <= rows.dim:
-        return False
-    numbers = given["indices"][rows.dim]
-    if type(numbers) is not torch.Tensor or rows.size not in numbers.shape:
-        return False
-    return bool(numbers.flatten().tolist() == [*range(rows.size)])
-
-
-CONTEXTS.update(dict.fromkeys(_INDEXING.split(), _takes_each_row_once))
+@rule("renorm")
+def _renorm(op: Operation) -> Recipe | None:
+    _, lead, rows = op.lead()
+    return op.recipe(rows, lambda *_: rows, rows) if op["dim"] % lead.dim() == rows.dim else None

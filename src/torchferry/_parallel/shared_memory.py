@@ -98,6 +98,11 @@ class SharedMemoryGroup:
         table[0] = own
         return self._later(lambda: self._read(table[1:], at))
 
+    def all_gather(self, own: torch.Tensor, table: torch.Tensor) -> _Reading:
+        at = self._reserve(table.nbytes)
+        self._write(own, at + own.nbytes * self.rank)
+        return self._later(lambda: self._read(table, at))
+
     def reduce(self, terms: torch.Tensor, *, to_all: bool) -> _Reading | None:
         at, nbytes = self._reserve(terms.nbytes * self.size), terms.nbytes
         if to_all or self.rank:

@@ -81,9 +81,11 @@ def _product(left: str, right: str) -> Starter:
         name, dim = (right, 1) if is_weight(one) else (left, 0)
         if one.dim() != 2 or given[name].dim() != 2 or is_weight(given[name]):
             return None
-        # In a backward pass, a product without a weight is a weight's gradient, whose rows are not the batch's.
+        # In a backward pass, a product without a weight is a weight's gradient, which is a sum over the batch. Adding
+        # up its terms must not cost more than sending its operands.
         if autograd.is_in_backward() and not torch.is_grad_enabled() and not (is_weight(one) or is_weight(other)):
-            return None
+            is_small = len(one) * other.shape[-1] <= one.numel() + other.numel()
+            return _factor_of(call, left, 1, one.shape[1]) if is_small else None
         size, flattened = given[name].shape[dim], tuple(call.flattened[:-1])
         if size == call.other_batch() and size not in call.batches:  # one step of a loop over time
             call.turn(is_certain=call.has_unbound)
@@ -96,9 +98,15 @@ def _product(left: str, right: str) -> Starter:
     return start
 
 
-def _batched_product(name: str) -> Starter:
+def _batched_product(left: str, right: str) -> Starter:
     def start(call: ModuleCall, given: dict[str, Any]) -> Start | None:
-        return None if is_weight(given[name]) or given[name].dim() != 3 else _factor_of(call, name, 0, len(given[name]))
+        one, other = given[left], given[right]
+        if one.dim() != 3 or other.dim() != 3 or (is_weight(one) and is_weight(other)):
+            return None
+        weight, name, dim = (one, right, 2) if is_weight(one) else (other, left, 1)
+        # Unless a weight is broadcast over the matrices, the rows are within each, as under `einsum`.
+        is_within = is_weight(weight) and (len(weight) == 1 or weight.stride(0))
+        return _factor_of(call, name, dim if is_within else 0, given[name].shape[dim if is_within else 0])
 
     return start
 
@@ -127,6 +135,19 @@ def _always(name: str, dim: int = 0) -> Starter:
     return start
 
 
+def _by_experts(call: ModuleCall, given: dict[str, Any]) -> Start | None:
+    return Start("self", 0, len(given["self"])) if (given["self"].dim(), given["mat2"].dim()) == (2, 3) else None
+
+
+def _by_edges(call: ModuleCall, given: dict[str, Any]) -> Start | None:
+    """Starts where a graph's nodes are selected by its edges, of which there are several for each."""
+    nodes, edges = given["self"], given["index"]
+    if is_weight(nodes) or nodes.dim() < 2 or edges.dim() != 1 or not nodes.is_floating_point():
+        return None
+    is_for_edges = given["dim"] % nodes.dim() == 0 and len(edges) >= 2 * len(nodes) and len(nodes) in call.batches
+    return Start("index", 0, len(edges)) if is_for_edges else None
+
+
 def _recurrent(call: ModuleCall, given: dict[str, Any]) -> Start | None:
     return _always("input", layers.recurrent_batch_dim(given))(call, given)
 
@@ -140,8 +161,10 @@ _STARTERS: dict[str, Starter] = {
     "addmm": _product("mat1", "mat2"),
     "mv": _product("self", "vec"),
     "addmv": _product("mat", "vec"),
-    "bmm": _batched_product("self"),
-    "baddbmm": _batched_product("batch1"),
+    "bmm": _batched_product("self", "mat2"),
+    "baddbmm": _batched_product("batch1", "batch2"),
+    "_grouped_mm": _by_experts,
+    "index_select": _by_edges,
     "embedding": _on_batch("indices", needs_weights=False),
     "convolution": _always("input"),
     "convolution_backward": _always("grad_output"),
@@ -153,6 +176,8 @@ _STARTERS: dict[str, Starter] = {
     **dict.fromkeys(_NORMS, _on_batch("input")),
     **dict.fromkeys(("mul", "add"), _on_batch("self", "other")),
 }
+#: The operators whose work is mostly multiplications of matrices.
+HEAVY = _STARTERS.keys() - {*_NORMS, "mul", "add", "embedding", "index_select"}
 #: The operators that show where the batch is: the argument, and the dimension that it is a factor of.
 _BY_BATCH = {"bmm": ("self", 0), "baddbmm": ("batch1", 0), "mkldnn_rnn_layer": ("input", 1)}
 _BY_BATCH |= dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), ("hx", 1))

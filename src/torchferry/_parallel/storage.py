@@ -14,8 +14,8 @@ import torch
 
 from torchferry._compat import dispatch
 from torchferry._launch import failures
-from torchferry._parallel import group, kernels, placement, protocol, replica
-from torchferry._parallel.placement import Chunks, Form, Layout, Partial, Private, Replicated, Rows
+from torchferry._parallel import kernels, placement, protocol, replica
+from torchferry._parallel.placement import Chunks, Form, Layout, Partial, Private, Replicated
 from torchferry._parallel.program import Operand
 from torchferry._parallel.replicas import Replicas
 
@@ -60,25 +60,37 @@ def _confirm(storages: Sequence[SplitStorage]) -> BaseException | None:
     return error
 
 
+def _own_rows(storage: SplitStorage, view: Form) -> tuple[Operand, torch.Tensor, torch.Tensor]:
+    """Returns how a view is gathered, the caller's bytes of it, and an empty table for those of all processes."""
+    storage.replicas.check()
+    operand = Operand.of(view, view.placement)
+    own = replica.rows_to_send(storage.local, operand, storage.replicas.group)
+    return operand, own, own.new_empty(storage.replicas.size, len(own))
+
+
 @dispatch.on_kernels
 def gather(storage: SplitStorage, view: Form) -> torch.Tensor:
     """Returns a whole copy of a view that has rows. The storage stays split."""
-    replicas, packed = storage.replicas, view.geometry.packed()
-    assert isinstance(view.placement, Rows)
-    chunks = placement.chunks_for(packed, view.placement)
-    assert chunks is not None
-    operand = Operand.of(view, view.placement)
-    replicas.check()
-    own = replica.rows_to_send(storage.local, operand, replicas.group)
-    table = own.new_empty(replicas.size, len(own))
+    replicas, (operand, own, table) = storage.replicas, _own_rows(storage, view)
     work = replicas.enter(protocol.Gather(storage.number, operand), lambda: replicas.group.gather(own, table))
     if (error := _confirm([storage])) is not None:
         raise error
     settle(storage)
     replicas.wait(work)
-    whole = placement.view_of(group.from_table(table, packed.nbytes, chunks), packed)
+    whole = replica.rows_received(table, operand)
     replicas.synchronize()
     return whole
+
+
+@dispatch.on_kernels
+def all_gather(storage: SplitStorage, view: Form) -> SplitStorage:
+    """Gives every process a whole copy of a view that has rows. On an accelerator, nobody's Python waits for that."""
+    replicas, (operand, own, table), packed = storage.replicas, _own_rows(storage, view), view.geometry.packed()
+    new = SplitStorage(replicas, placement.form_of(packed, Replicated(replicas.size), packed, view.device, view.group))
+    instruction = protocol.AllGather(new.number, storage.number, operand)
+    replicas.wait(replicas.enter(instruction, lambda: replicas.group.all_gather(own, table)))
+    new.local = replica.rows_received(table, operand)
+    return new
 
 
 class Sum:

@@ -190,6 +190,11 @@ def is_split(tensor: object) -> bool:
     return type(tensor) is SplitTensor and tensor._ferry_storage.layout is not None
 
 
+def is_one_row(tensor: SplitTensor) -> bool:
+    """Whether it is a view that no process can take of its own part, of a storage that is still split."""
+    return type(tensor._ferry_storage.layout) is placement.Chunks and tensor._ferry_form.placement is None
+
+
 def has_become_whole(tensor: object) -> TypeGuard[SplitTensor]:
     return type(tensor) is SplitTensor and tensor._ferry_storage.layout is None
 
@@ -261,9 +266,17 @@ def read(tensor: SplitTensor) -> torch.Tensor:
     """Returns a plain tensor with its values, not to be written to. Rows stay split, so later work on them does too."""
     with LOCK:
         memory = tensor._ferry_storage
-        if type(memory.layout) is placement.Chunks:
+        if type(memory.layout) is placement.Chunks and not is_one_row(tensor):
             return storage.gather(memory, tensor._ferry_form)
         return alias(tensor)
+
+
+def replicated(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a copy of a tensor with rows that every process has all of. Any other tensor is returned as it is."""
+    if type(tensor) is not SplitTensor or type(tensor._ferry_storage.layout) is not placement.Chunks:
+        return tensor
+    memory = storage.all_gather(tensor._ferry_storage, tensor._ferry_form)
+    return wrap(memory, memory.form)
 
 
 def unwrapped(value: Any) -> Any:

@@ -43,7 +43,38 @@ def view(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return tensor.wrap(memory, forms) if type(forms) is Form else [tensor.wrap(memory, each) for each in forms]
 
 
+def unread_view(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Takes a view that has no rows to share out, if that needs no whole tensor yet. Otherwise it returns None.
+
+    An empty view has no elements. A single row is often taken only for its shape, as in `x[0].numel()`. Its form has
+    no placement, so its storage is made whole when something uses it.
+    """
+    source = args[0]
+    if not operator.is_view or kwargs or not tensor.is_split(source) or any(map(torch.is_tensor, args[1:])):
+        return None
+    form, memory = source._ferry_form, source._ferry_storage
+    if type(memory.layout) is not placement.Chunks or (found := _viewed(operator, form, args[1:])) is None:
+        return None
+    forms = found if isinstance(found, list) else [found]
+    if operator.name != "select" and any(each.placement is None and each.geometry.nbytes for each in forms):
+        return None
+    with dispatch.inference_mode(source.is_inference()):
+        results = [tensor.wrap(memory, each) if each.geometry.nbytes else _empty(each, source) for each in forms]
+    return results if found is forms else results[0]
+
+
+def _empty(form: Form, source: SplitTensor) -> torch.Tensor:
+    shape, stride, _, dtype = form.geometry
+    return tensor.wrap_whole(torch.empty_strided(shape, stride, dtype=dtype, device=form.device), source)
+
+
 def _forms_of(operator: Operator, form: Form, args: Any) -> Form | list[Form] | None:
+    found = _viewed(operator, form, args)
+    forms = found if isinstance(found, list) else [found]
+    return found if all(each is not None and each.placement is not None for each in forms) else None
+
+
+def _viewed(operator: Operator, form: Form, args: Any) -> Form | list[Form] | None:
     """Has torch work out the view's geometry. If it refuses, the whole tensor will give the error of one device."""
     if operator.composite(form.device.type) is not None:
         return None
@@ -55,6 +86,4 @@ def _forms_of(operator: Operator, form: Form, args: Any) -> Form | list[Form] | 
     if any(each.is_conj() or each.is_neg() for each in results):
         return None
     forms = [form.viewed(Geometry.of(each)) for each in results]
-    if any(each.placement is None for each in forms):
-        return None
     return forms if results is result else forms[0]

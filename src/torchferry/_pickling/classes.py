@@ -52,6 +52,11 @@ def _sent() -> _SentClasses:
     return _context.process.state(_SentClasses)
 
 
+def forget_received() -> None:
+    """Has the next payload make its classes anew, so that it does not change those of the earlier ones."""
+    _context.process.reset(_SentClasses)
+
+
 def token_of(cls: type) -> Token:
     with _sent().lock:
         token = _sent().tokens.setdefault(cls, (os.getpid(), uuid.uuid4().hex))

@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 import types
+from collections.abc import Iterable
 from importlib.machinery import BuiltinImporter, FrozenImporter, PathFinder
 from typing import Any
 
@@ -88,6 +89,10 @@ class Names:
         self.in_main: frozenset[str] = frozenset()
         #: The packages whose files have been edited since this process imported them.
         self.edited: frozenset[str] = frozenset()
+
+    def send_by_value(self, modules: Iterable[str]) -> None:
+        """Has the code of these modules cross by value, with its globals, although the receiver could import it."""
+        self._importable.update(dict.fromkeys(modules, False))
 
     def importable(self, name: str) -> bool:
         if name not in self._importable:

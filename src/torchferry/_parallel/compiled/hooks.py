@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from torchferry._compat import compiler, dispatch
+from torchferry._compat import compiler, dispatch, layer_hook
 from torchferry._parallel import report, tensor
+from torchferry._parallel.calls import THIS_THREAD
 from torchferry._parallel.compiled.graph import Graph, Unsupported
 from torchferry._parallel.compiled.runner import GraphRunner
 from torchferry._parallel.mode import SplitMode, note_whole
@@ -20,14 +20,6 @@ from torchferry._parallel.tensor import SplitTensor
 OwnerOf = Callable[[str, torch.nn.Parameter], torch.nn.Module | None]
 #: Calls a function as if it were a module's forward pass: `(function, module, args, kwargs)`.
 CallAs = Callable[[Callable[..., Any], torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
-
-
-class _ThisThread(threading.local):
-    #: Whether this thread is in a parallel call. The modes cannot show that, as the compiler takes them off to work.
-    is_in_call = False
-
-
-THIS_THREAD = _ThisThread()
 
 
 def is_in_parallel_call() -> bool:
@@ -82,4 +74,5 @@ def _on_whole_tensors(run: Callable[[list[Any]], Any], inputs: list[Any]) -> Any
     for at, each in enumerate(inputs):
         if type(each) is SplitTensor:
             inputs[at] = tensor.alias(each)
-    return run(inputs) if mode is None else dispatch.without_modes(run, inputs)
+    with layer_hook.paused():
+        return run(inputs) if mode is None else dispatch.without_modes(run, inputs)

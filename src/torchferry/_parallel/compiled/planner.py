@@ -247,7 +247,7 @@ class Planner:
         The index has no values yet, so the node that makes it tells.
         """
         rows = operands[0].form.placement if operands[0].parts else None
-        if "index" not in node.operator.name or node.operator.context is None or not isinstance(rows, Rows):
+        if "indices" not in node.operator.schema.arguments or not node.operator.context or not isinstance(rows, Rows):
             return False
         index = dict(enumerate(node.operator.named(node.args, node.kwargs)["indices"])).get(rows.dim)
         at = None if index is None else self.graph.makers.get(self.graph.base_of(index.number))

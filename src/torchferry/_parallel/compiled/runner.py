@@ -6,13 +6,14 @@ What an operator returns that runs by itself cannot be known beforehand, so the 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torchferry._compat import dispatch
-from torchferry._parallel import dispatcher, gradients, storage, tensor, views
+from torchferry._parallel import costs, dispatcher, gradients, storage, tensor, views
 from torchferry._parallel.calls import ModuleCall
 from torchferry._parallel.compiled import segments, stages
 from torchferry._parallel.compiled.graph import Graph, GraphNode, Sizes, TensorRef
@@ -71,8 +72,22 @@ class _Run:
         split = (each._ferry_storage.replicas for each in inputs if tensor.is_split(each))
         self.replicas: Replicas | None = next(split, None)
         if self.replicas is None and self.call is not None:
+            if self.call.cost is not None and not graph.is_backward:
+                self._add_to(self.call.cost)
             with LOCK:
-                self.replicas = self.call.replicas_on(graph.device)
+                self.replicas = self.call.replicas_for_a_start(graph.device)
+
+    def _add_to(self, cost: costs.CallCost) -> None:
+        """Adds the graph's work. It counts as few operators, since the host runs it as a few segments."""
+        graph = self._graph
+        shapes = [self.sizes.geometry(geometry).shape for geometry, _ in graph.tensors]
+        for node in graph.nodes:
+            if not node.operator.is_view:
+                cost.work += costs.products_of(node.operator.name, [shapes[each] for each in node.operands])
+                cost.work += sum(math.prod(shapes[each]) for each in node.used_results)
+            cost.operators += not node.is_fusible
+        trained = (self.tensors[each] for each in graph.weights if self.tensors[each].requires_grad)
+        cost.weights.update((dispatch.storage_id(each), each.numel()) for each in trained)
 
     def given(self, value: Any) -> Any:
         return self.tensors[value.number] if type(value) is TensorRef else self.sizes.of(value)
@@ -151,6 +166,6 @@ class _Run:
                 storage.settle(memory)
                 tensor.note_replication(found)
             is_in_some = type(layout := memory.layout) is Replicated and layout.processes < memory.replicas.size
-            if layout is None or is_in_some or memory.replicas is not self.replicas:
+            if layout is None or is_in_some or tensor.is_one_row(found) or memory.replicas is not self.replicas:
                 self.tensors[number] = found = tensor.alias(found)
         return found
