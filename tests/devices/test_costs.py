@@ -11,6 +11,7 @@ import torchferry
 from benchmarks import models
 from tests.devices import counters
 from tests.devices.support import on_simulator
+from tests.parallel.support import Net
 from torchferry._devices import accelerator
 from torchferry._parallel import copies
 
@@ -115,3 +116,24 @@ def test_gpt2_under_autocast_keeps_to_the_limits(nprocs, tmp_path):
 @on_simulator
 def test_a_lora_model_keeps_to_the_limits(nprocs, tmp_path):
     check_costs(lora, nprocs, tmp_path)
+
+
+@on_simulator
+def test_message_passing_and_a_masked_loss_send_nothing_through_the_host(tmp_path):
+    os.environ.update(SIM_COUNTERS=str(tmp_path / "counters"))
+
+    def forward(self, nodes, edges, is_known):
+        for layer in self.layers:
+            messages = layer(nodes).index_select(0, edges[0]).relu()
+            nodes = messages.new_zeros(len(nodes), 32).index_add_(0, edges[1], messages)
+        return nodes[is_known].square().mean() / 1000
+
+    model = Net(forward, layers=torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(3))).to("sim:0")
+    batch = torch.randn(64, 32), torch.randint(64, (2, 512)), torch.arange(64) % 3 == 0
+    alone, expected = measure(copy.deepcopy(model), batch, lambda net, *given: net(*given))
+    together, found = measure(torchferry.parallel(model, nprocs=2), batch, lambda net, *given: net(*given))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    one, split = alone["step"].own, together["step"].own
+    # The caller reads the numbers of the mask's rows, forward and backward, just after the script's own wait for them.
+    assert split.host_bytes <= one.host_bytes + 2 * 8 * 22 and split.waits <= one.waits + 4
+    assert (together["step"].others[0].host_bytes, together["step"].others[0].waits) == (0, 0)

@@ -16,7 +16,7 @@ from torch import nn
 
 import torchferry
 from tests.devices.support import device, module, on_device, on_simulator, where
-from tests.parallel import programs, support, test_layers
+from tests.parallel import programs, support, test_indexing, test_layers
 from tests.support import output_of
 
 #: Their kernels are the same on every device. Each accelerator has its own for recurrent layers.
@@ -181,10 +181,10 @@ HIDES_DEVICES = """
     import os
     os.environ["SIM_VISIBLE_DEVICES"] = "2"
     import torch
-    from torchferry._parallel import module
+    from torchferry._parallel import registry
     model = torch.nn.DataParallel(torch.nn.Linear(4, 4))
     rows = model(torch.ones(6 * torch.sim.device_count() * torch.accelerator.device_count() * len(model.device_ids), 4))
-    devices = module.settings_of(model).replicas.devices
+    devices = registry.settings_of(model).replicas.devices
     print(len(rows), len(rows._ferry_storage.local), *devices.each, *devices.variables[0], len(rows.tolist()))
 """
 
@@ -197,5 +197,21 @@ def test_a_script_sees_one_device_and_the_replicas_have_the_others(tmp_path, hid
     start = "import sys, tests.devices.simulator, torchferry._cli; sys.exit(torchferry._cli.main())"
     command = [sys.executable, "-c", start, "run", "--nprocs", "3", tmp_path / "script.py"]
     environment = os.environ | {"SIM_VISIBLE_DEVICES": "0,1,2", "PYTHONPATH": str(pathlib.Path(__file__).parents[2])}
+    environment["TORCHFERRY_SPLIT"] = "always"
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=170)
     assert output_of(done) == f"6 2 sim:0 sim:1 sim:2 {'SIM_VISIBLE_DEVICES 2,0,1 ' if hides else ''}6\n"
+
+
+@on_device
+def test_indices_masks_and_rowwise_functions():
+    keeps_the_replica = torchferry.parallel(nn.Linear(1, 1).to(device()), nprocs=2, device=where())
+    keeps_the_replica(torch.ones(2, 1, device=device()))
+    cases = {"rowwise": (lambda h, i: torchferry.rowwise(lambda x: x.sin() * 2)(h[i]), test_indexing.INDICES)}
+    cases |= {
+        name: (each, test_indexing.INDICES) for name, each in test_indexing.BY_INDEX.items() if "whole" not in name
+    }
+    cases |= {name: (each, test_indexing.MASKS) for name, each in test_indexing.BY_MASK.items()}
+    for function, indices in cases.values():
+        for name in ("in order", "few", "many"):
+            batch = test_indexing.rows().to(device()), torch.as_tensor(indices[name]).to(device())
+            support.compare(test_indexing.after_a_layer(function).to(device()), batch, device=where())

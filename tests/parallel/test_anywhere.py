@@ -167,13 +167,17 @@ USES_EXTENSION = """
     if sys.argv[1] == "after":
         from kernel import last
     print(type(output) is torch.Tensor, last(output) == output[-1, -1].item())
+    if sys.argv[1] == "after":
+        del sys.modules["kernel"]  # as after `cpp_extension.load`
+    lasts = torchferry.rowwise(lambda x: torch.tensor([last(row) for row in x]))(output := model(torch.randn(6, 4)))
+    print(type(lasts) is torch.Tensor, lasts.equal(output[:, -1]))
 """
 
 
 @pytest.mark.needs("c++")
 @pytest.mark.skipif(sys.platform != "linux", reason="links as on Linux")
 @pytest.mark.slow
-def test_a_native_extension_reads_the_whole_tensor_whenever_it_is_imported(tmp_path):
+def test_a_native_extension_reads_the_whole_tensor_or_under_rowwise_its_own_rows(tmp_path):
     (tmp_path / "kernel.cpp").write_text(EXTENSION)
     includes = [*torch.utils.cpp_extension.include_paths(), sysconfig.get_path("include")]
     [libraries, *_] = torch.utils.cpp_extension.library_paths()
@@ -181,4 +185,4 @@ def test_a_native_extension_reads_the_whole_tensor_whenever_it_is_imported(tmp_p
     command = ["g++", *options, "kernel.cpp", "-okernel.so", "-Wl,--no-as-needed", "-ltorch_python", "-lc10"]
     subprocess.run(command, cwd=tmp_path, check=True)
     for moment in ("before", "after"):
-        assert output_of(run_script(tmp_path, USES_EXTENSION, moment, ferry=False)) == "False True\n"
+        assert output_of(run_script(tmp_path, USES_EXTENSION, moment, ferry=False)) == "False True\n" * 2

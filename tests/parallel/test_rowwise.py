@@ -1,0 +1,245 @@
+"""`rowwise`: each process calls the user's function on its own rows."""
+
+import os
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import torchferry
+from tests.parallel.support import APART, Net, assert_splits, compare, kept_apart, on_two, own_rows, train
+from tests.support import output_of, run_script
+
+SCALE = 1.0
+ROWS = torch.randn(7, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+
+
+class Softened(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slope):
+        ctx.save_for_backward(x, slope)
+        return torch.from_numpy(np.tanh(x.detach().numpy() * slope.detach().numpy()) * SCALE)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, slope = (each.detach().numpy() for each in ctx.saved_tensors)
+        inner = gradient.numpy() * (1 - np.tanh(x * slope) ** 2) * SCALE
+        return torch.from_numpy(inner * slope), torch.from_numpy((inner * x).sum(0))
+
+
+softened = torchferry.rowwise(Softened.apply)
+
+
+def net(function):
+    slope = nn.Parameter(torch.randn(4))
+    return Net(lambda self, x: function(self, self.lin(x)), lin=nn.Linear(4, 4), slope=slope).double()
+
+
+@torchferry.rowwise
+def process_of(x):
+    return torch.full((len(x),), os.getpid())
+
+
+@pytest.mark.parametrize("nprocs", [2, 3])
+def test_numpy_code_runs_in_each_process_forward_and_backward(nprocs):
+    # A batch of four rows is as long as the weight, which must still not be cut.
+    model = net(lambda self, h: self.lin(softened(h, self.slope)))
+    model = assert_splits(model, [ROWS], [ROWS[:4]], [ROWS], nprocs=nprocs)
+    assert len(process_of(model(ROWS)).unique()) == nprocs
+    assert process_of(ROWS).tolist() == [os.getpid()] * 7
+
+
+def test_it_starts_a_split_and_follows_the_users_globals(monkeypatch):
+    def loop(model):
+        results = []
+        for scale in (1.0, 3.0):
+            monkeypatch.setitem(globals(), "SCALE", scale)
+            results.append(train(model, [ROWS]))
+        return results
+
+    assert_splits(Net(lambda self, x: softened(x, self.slope), slope=nn.Parameter(ROWS[0].clone())), loop=loop)
+
+
+class WithAMethod(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.unused = (nn.Linear(4, 4).double() for _ in range(3))
+        self.register_buffer("table", ROWS.clone())
+
+    @torchferry.rowwise(shared="centres")
+    def inner(self, x, table, centres, *, more, power=1):
+        x = self.second(x) + more["offsets"][0]
+        return {"scores": x @ table.T @ torch.cdist(centres, centres) ** power, "rest": (None, x.argmax(1), x)}
+
+    def forward(self, x):
+        return self.inner(self.first(x), self.table, centres=ROWS.sin(), more={"offsets": [x.cos()]}, power=2)
+
+
+def test_methods_nested_values_buffers_and_shared_arguments():
+    model = assert_splits(WithAMethod(), [ROWS], [ROWS])
+    assert model.unused.weight.grad is None and own_rows(model(ROWS)["scores"]) == (4, 7)
+
+
+def test_a_weight_that_only_a_replicas_rows_use_gets_its_gradient():
+    @torchferry.rowwise
+    def routed(x, is_chosen, weight):
+        return torch.where(is_chosen[:, None], x * weight, x) if is_chosen.any() else x
+
+    assert_splits(net(lambda self, h: routed(h, torch.arange(7) == 6, self.slope)), [ROWS])
+
+
+def test_hooks_tensors_in_a_closure_and_a_second_backward():
+    def forward(self, h):
+        scale = self.slope.exp()
+        return torchferry.rowwise(lambda x: (x * scale).sin() * self.slope)(h)
+
+    def loop(model):
+        model.slope.register_hook(lambda gradient: gradient * 2)
+        (loss := model(ROWS).sum()).backward(retain_graph=True)
+        [gradient] = torch.autograd.grad(loss, model.lin.weight, create_graph=True)
+        gradient.square().sum().backward()
+        return [each.grad for each in model.parameters()]
+
+    assert_splits(net(forward), loop=loop)
+
+
+@pytest.mark.parametrize("is_reentrant", [True, False])
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_checkpoints(is_reentrant):
+    def forward(self, h):
+        return checkpoint(lambda x: self.lin(softened(self.lin(x), self.slope)), h, use_reentrant=is_reentrant)
+
+    assert_splits(net(forward), [ROWS], [ROWS])
+
+
+def test_autocast():
+    def loop(model):
+        with torch.autocast("cpu"):
+            return model(ROWS.float())
+
+    product = torchferry.rowwise(lambda x, weight: x.float() @ weight)
+    assert_splits(net(lambda self, h: product(h, self.lin.weight)).float(), loop=loop, tolerance=2e-2)
+
+
+def fills(x, out):
+    out.numpy()[:] = x.detach().numpy() * 2
+    return x.sin()
+
+
+GENERATOR = np.random.default_rng(0)
+
+
+def needs_the_caller(x, caller=os.getpid()):  # noqa: B008
+    if os.getpid() != caller:
+        raise OSError("not here")
+    return x.sin()
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x, _: x.sum(), "returns something that does not have the rows"),
+        (lambda x, _: (x, len(x)), "returns something that does not have the rows"),
+        (lambda x, _: x + torch.rand_like(x), "draws random numbers"),
+        (lambda x, _: x + GENERATOR.random(0).sum(), "cannot be sent to the replicas"),
+        (lambda x, table: x @ table.T @ ROWS, "has raised RuntimeError"),
+        (lambda x, _: needs_the_caller(x), "has raised OSError('not here') in a replica"),
+        (fills, "writes to a tensor that is not split"),
+    ],
+)
+def test_what_cannot_be_called_on_parts_is_called_whole_and_says_why(function, reason):
+    def forward(self, h):
+        return torchferry.rowwise(function)(h, table := torch.ones_like(ROWS)), table
+
+    _, [warning] = compare(net(forward), [ROWS], [ROWS])
+    assert f"because the rowwise function `{function.__name__}` {reason.partition('.')[0]}" in warning
+
+
+def test_a_write_to_split_rows_and_the_callers_side_effects_last():
+    model, seen = on_two(nn.Linear(4, 4).double()), []
+    out = torch.empty_like(h := model(ROWS))
+    torchferry.rowwise(lambda x, out: seen.append(len(x)) or fills(x, out))(h, out)
+    assert seen == [4] and own_rows(out) == (4, 4) and out.equal(h * 2)
+
+
+def test_without_exact_random_each_process_draws_its_own():
+    noisy = torchferry.rowwise(torch.rand_like)
+    model = on_two(net(lambda self, h: noisy(h)), exact_random=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", torchferry.NotSplitWarning)
+        draws = [(torch.manual_seed(0), model(ROWS))[1] for _ in range(2)]
+    assert draws[0].equal(draws[1]) and len(draws[0].unique()) == 28 and own_rows(model(ROWS)) == (4, 4)
+
+
+def test_errors():
+    @torchferry.rowwise
+    def checks(x):
+        if x.isnan().any():
+            raise ValueError("not a number")
+        return x + 1
+
+    model = on_two(net(lambda self, h: checks(h)))
+    for row in (6, None, 0, 6):  # before it has a plan, and after
+        if row is not None:
+            with pytest.raises(ValueError, match="not a number"):
+                model(ROWS.index_fill(0, torch.tensor(row), torch.nan)).sum().item()
+        else:
+            assert own_rows(model(ROWS)) == (4, 4)
+    with pytest.raises(TypeError, match=r"shared names 'tabel', but fills\(\) has no such argument"):
+        torchferry.rowwise(shared="tabel")(fills)
+    with pytest.raises(TypeError, match="`apply` of an autograd Function"):
+        torchferry.rowwise(Softened)
+
+
+def test_a_replicas_copy_has_the_state_that_the_callers_has_at_each_call():
+    class Counter:
+        count = 0
+
+    state, model = {}, on_two(nn.Linear(4, 4).double())
+
+    @torchferry.rowwise
+    def counts(x):
+        state["calls"] += 1
+        return torch.full_like(x, state["calls"] + Counter.count)
+
+    for Counter.count in (0, 10, 0, 0):
+        state["calls"] = 0
+        assert [counts(model(ROWS)).unique().item() for _ in range(2)] == [Counter.count + 1, Counter.count + 2]
+
+
+TRITON = """
+    import os, torch, torchferry, triton, triton.language as tl
+
+    @triton.jit
+    def twice(value):
+        return value * 2
+
+    @triton.jit
+    def kernel(source, target, WIDTH: tl.constexpr):
+        at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+        tl.store(target + at, twice(tl.load(source + at)))
+
+    @torchferry.rowwise
+    def doubled(x):
+        kernel[(len(x),)](x, out := torch.empty_like(x), x.shape[1])
+        return out, torch.full((len(x),), os.getpid())
+
+    if os.environ["TRITON_INTERPRET"] == "1":  # the only way to run one without a GPU
+        model = torchferry.parallel(torch.nn.Linear(4, 4), nprocs=2, device="cpu")
+        out, processes = doubled(h := model(torch.randn(6, 4)))
+        print(out.equal(h * 2) and len(processes.unique()) == 2)
+    else:
+        copy = torchferry.loads(torchferry.dumps(kernel))
+        print(copy is not kernel and copy.cache_key == kernel.cache_key)
+"""
+
+
+@pytest.mark.slow
+@kept_apart("triton")
+@pytest.mark.parametrize("is_interpreted", ["1", "0"])
+def test_a_triton_kernel(tmp_path, is_interpreted):
+    environment = {"PYTHONPATH": str(APART), "TRITON_INTERPRET": is_interpreted, "PYTHONWARNINGS": "error:Some of"}
+    assert output_of(run_script(tmp_path, TRITON, ferry=False, env=environment)) == "True\n"
