@@ -67,7 +67,8 @@ def turn(name, way, nprocs):
     run += ["--compile"] * WORKS[name].is_for_run_compile
     command = [sys.executable, *(run if way == RUN else ()), "-m", "benchmarks.steps", name, way, str(nprocs)]
     print(f"{name}: {way} on {nprocs}", file=sys.stderr)
-    printed = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    # `run` would leave the smallest of these whole, and they are there to show what splitting costs.
+    printed = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1", "TORCHFERRY_SPLIT": "always"})
     return json.loads(printed.splitlines()[-1])
 
 
