@@ -20,6 +20,7 @@ nav:
       - drop-ins.md
       - lightning.md
       - huggingface.md
+      - machines.md
       - clusters.md
   - Sending objects:
       - crossing.md

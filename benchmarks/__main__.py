@@ -49,7 +49,7 @@ WORKS = [
     ),
     Work("plain_dumps", "`dumps` of plain data", {"cloudpickle": 1.2}, has_ranks=False),
 ]
-OTHERS = ["growth", "memory", "data", "diagnosis", "ranks", "small_model"]
+OTHERS = ["growth", "memory", "data", "diagnosis", "ranks", "small_model", "nodes"]
 #: Each has its own tables in the docs.
 PARTS = {"steps": list(models.WORKS), "launches": [*(work.name for work in WORKS), *OTHERS]}
 PAGE = ROOT / "docs" / "benchmarks.md"

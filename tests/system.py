@@ -34,6 +34,10 @@ def _has_slurm():
     return all(shutil.which(name, path=path) for name in ("munged", "mungekey", "slurmctld", "slurmd", "srun", "ss"))
 
 
+def _has_namespaces():
+    return _succeeds("unshare", "--net", "--uts", "ip", "link", "add", "one", "type", "veth", "peer", "other")
+
+
 @dataclasses.dataclass(frozen=True)
 class Need:
     title: str
@@ -45,6 +49,7 @@ NEEDS = {
     "compiler": Need("a C compiler", _has_compiler, "gcc libc6-dev"),
     "c++": Need("a C++ compiler", _has_cpp_compiler, "g++"),
     "opengl": Need("Mesa's OpenGL", _has_opengl, "libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglu1-mesa"),
+    "namespaces": Need("iproute2, and the right to make network namespaces", _has_namespaces, "iproute2"),
     "slurm": Need("Slurm", _has_slurm, "iproute2 munge slurm-client slurmctld slurmd"),
 }
 _INSTALL = "apt-get install --no-install-recommends"

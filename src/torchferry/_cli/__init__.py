@@ -17,6 +17,13 @@ _COMMANDS = {
 }
 
 
+def _count(text: str) -> int | str:
+    try:
+        return text if text == "all" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"it must be a whole number or 'all', not {text!r}") from None
+
+
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     """Returns the parser of the whole command line, and that of each subcommand by name."""
     parser = argparse.ArgumentParser("torchferry", description="If it runs on one device, it runs on N, unchanged.")
@@ -25,8 +32,11 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     run, check, doctor = (
         commands.add_parser(name, help=text, description=text, allow_abbrev=False) for name, text in _COMMANDS.items()
     )
-    text = "share out each call of a model among N processes (default with --device: one for each GPU)"
-    run.add_argument("--nprocs", type=int, metavar="N", help=text)
+    text = (
+        "share out each call of a model among N processes. 'all' means one for each visible GPU, or under torchrun and "
+        "srun all the processes of the job"
+    )
+    run.add_argument("--nprocs", type=_count, metavar="N", help=text)
     run.add_argument("--device", metavar="D", help="with --nprocs: put all processes on this device, such as cpu")
     run.add_argument("--compile", action="store_true", help="apply torch.compile to each model that the script calls")
     text = "with --nprocs or --compile: draw dropout in a faster way, whose numbers are not those of plain python"

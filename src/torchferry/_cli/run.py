@@ -1,33 +1,73 @@
 """`torchferry run`: runs the user's program in this process, as `python` would."""
 
+from __future__ import annotations
+
 import argparse
 import builtins
 import importlib.machinery
 import io
 import os
 import pkgutil
+import signal
 import sys
 import types
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchferry import _context
 from torchferry._compat import cpython
 from torchferry._dropins.install import install
+
+if TYPE_CHECKING:
+    from torchferry._parallel.job import Job
 
 #: The frames of these modules are cut from the program's traceback, so that it reads as under `python`.
 _RUNNERS = (__name__, "runpy", cpython.__name__)
 
 
 def main(options: argparse.Namespace) -> int:
-    install(unsendable=options.unsendable)
     if options.nprocs is None and options.device is None and not options.compile:
+        install(unsendable=options.unsendable)
         return execute(options)
+    try:
+        job = _join_job(options)
+    except (OSError, ValueError, RuntimeError) as error:
+        print(f"torchferry: {error}", file=sys.stderr)
+        return 2
+    if job is None:
+        return _run_split(options, None)
+    # The replicas exit with the script's code, so that torchrun restarts all machines or none.
+    job.follow_sudden_exit()
+    code = 1
+    try:
+        return (code := _run_split(options, job))
+    except SystemExit as stop:
+        code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        raise
+    finally:
+        job.report_exit(code)
+
+
+def _join_job(options: argparse.Namespace) -> Job | None:
+    """Under torchrun or `srun` with `--nprocs all`: returns the job in rank 0, and never returns in any other rank."""
+    if options.nprocs != "all" or (here := _context.external_rank()) is None:
+        return None
+    for name in ("SIGUSR1", "SIGUSR2") if here.rank and sys.platform != "win32" else ():
+        signal.signal(getattr(signal, name), signal.SIG_IGN)  # Slurm's warning may come while torch is being imported.
+    from torchferry._parallel import job, one_device
+
+    joined = job.enter(here, options.device) if here.world_size > 1 else None
+    one_device.hide_job()
+    return joined
+
+
+def _run_split(options: argparse.Namespace, job: Job | None) -> int:
+    install(unsendable=options.unsendable)
     from torchferry._parallel.automatic import Automatic
     from torchferry._parallel.checking import Checker
 
     (checker := _context.process.state(Checker)).is_wanted = options.check
     try:
-        nprocs = 1 if options.nprocs is None and options.device is None else options.nprocs
+        nprocs = {"all": job, None: None if options.device else 1}.get(options.nprocs, options.nprocs)
         Automatic(
             nprocs, options.device, exact_random=options.exact_random, compiles=options.compile, report=options.report
         ).install()

@@ -15,19 +15,30 @@ _NCCL_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MON
 
 
 def make(
-    store: Any, rank: int, size: int, device: torch.device, name: str, timeout: datetime.timedelta
+    store: Any,
+    rank: int,
+    size: int,
+    device: torch.device,
+    name: str,
+    timeout: datetime.timedelta,
+    address: str | None = None,
 ) -> tuple[Any, Any]:
-    """Returns the group and its backend, for processes on one machine. It waits for the others to make theirs."""
+    """Returns the group and its backend. It waits for the others to make theirs.
+
+    `address` is where other machines can reach this one. Without it, the group stays on loopback.
+    """
     kinds = dist.ProcessGroup.BackendType
     if name == "gloo":
         options = _dist.ProcessGroupGloo._Options()
         options._timeout, options._threads = timeout, 1
-        options._devices = [_dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0] if address else ""
+        where = {"interface": chosen} if chosen else {"hostname": address or "127.0.0.1"}
+        options._devices = [_dist.ProcessGroupGloo.create_device(**where)]
         backend, kind = _dist.ProcessGroupGloo(store, rank, size, options), kinds.GLOO
     elif name in ("nccl", "xccl"):
         native = getattr(dist, f"ProcessGroup{name.upper()}")
         (options := native.Options())._timeout = timeout
-        with _environment(_NCCL_SETTINGS | {"NCCL_SOCKET_IFNAME": "lo"}):
+        with _environment(_NCCL_SETTINGS | ({} if address else {"NCCL_SOCKET_IFNAME": "lo"})):
             backend, kind = native(store, rank, size, options), getattr(kinds, name.upper())
             backend.eager_connect_single_device(device)
     else:

@@ -38,6 +38,7 @@ The files, from the script down to the replicas:
     tensor, storage     the wrapper, and the memory behind it; `placement` says who holds which elements
     copies, gradients   the weights on their way to the replicas, and their gradients on the way back
     replicas, replica   the two ends of `protocol`; `group` has the collectives, and `shared_memory` those of the CPU
+    peers, job          the replicas' processes: workers of the caller's, or the other ranks of torchrun or `srun`
     functions           `rowwise`, by which each process calls a function of the user's on its own rows
     compiled            the same rules for the graphs of `torch.compile`
 """

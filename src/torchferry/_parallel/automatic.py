@@ -23,7 +23,8 @@ from torchferry._parallel import module as splitting
 from torchferry._parallel import one_device, registry, replica, report, summaries
 from torchferry._parallel.calls import ModuleSettings
 from torchferry._parallel.costs import Estimate
-from torchferry._parallel.replicas import Devices
+from torchferry._parallel.job import Job
+from torchferry._parallel.peers import Devices
 from torchferry._parallel.report import SplitReport
 from torchferry._pickling.pack_context import Route
 from torchferry._sending import checked
@@ -51,9 +52,10 @@ class Automatic:
     """The state of one `torchferry run --nprocs`. It stands aside if the script turns out to have ranks of its own."""
 
     def __init__(
-        self, nprocs: int | None, device: str | None, *, exact_random: bool, compiles: bool, report: str | None
+        self, nprocs: int | Job | None, device: str | None, *, exact_random: bool, compiles: bool, report: str | None
     ) -> None:
-        self._devices, self._exact_random = devices.choose(nprocs, device)[0], exact_random
+        self._job, self._exact_random = nprocs if isinstance(nprocs, Job) else None, exact_random
+        self._devices = nprocs.devices.each if isinstance(nprocs, Job) else devices.choose(nprocs, device)[0]
         self._compiles, self._splits_always = compiles, _splits_always()
         #: The devices that the command was started with. The script may hide some of them from itself.
         self._visible = accelerator.visible(self._devices[0].type)
@@ -67,7 +69,7 @@ class Automatic:
 
     def install(self) -> None:
         adoption = _context.process.state(registry.Adoption)
-        adoption.compiles = self._compiles
+        adoption.compiles, adoption.job = self._compiles, self._job
         if _context.external_rank() is not None:
             self._leave_to_ranks()
         elif len(self._devices) > 1:
@@ -75,7 +77,8 @@ class Automatic:
             one_device.show_one_device()
             adoption.adopt, adoption.adopt_weight = self._adopt, self._adopt_weight
             _context.process.state(checked.StartHook).before_start = self._before_start
-            warming.prepare(replica.__name__)
+            if self._job is None:
+                warming.prepare(replica.__name__)
         elif self._compiles:
             splitting.install()
             adoption.adopt = self._adopt
@@ -119,6 +122,8 @@ class Automatic:
 
     def _beside(self, own: torch.device) -> Devices | None:
         """Chooses the replicas' devices. They see the script's under the same numbers, and then those it has hidden."""
+        if self._job is not None:
+            return self._job.beside(own)
         if self._visible is None or own.type != self._devices[0].type or len(set(self._devices)) == 1:
             return splitting.beside(self._devices, own)
         variable, at_start = self._visible

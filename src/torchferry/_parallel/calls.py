@@ -16,8 +16,9 @@ from torchferry._compat import autograd
 from torchferry._parallel import copies, replicas, tensor
 from torchferry._parallel.costs import CallCost, Estimate
 from torchferry._parallel.operation import Lead
-from torchferry._parallel.replicas import Devices, Replicas
-from torchferry._parallel.report import Place, SplitReport
+from torchferry._parallel.peers import Devices
+from torchferry._parallel.replicas import Replicas
+from torchferry._parallel.report import IS_ALONE, IS_ELSEWHERE, Place, SplitReport
 from torchferry._util import objects
 
 #: How far the arguments are searched for the batch's size. That size is only a hint, and decides no value.
@@ -54,7 +55,9 @@ class ModuleSettings:
 
     @functools.cached_property
     def processes_on_cpu(self) -> int:
-        return 0 if (devices := self.devices_beside(torch.device("cpu"))) is None else len(devices.each)
+        """How many processes share this one's cores during a call. A job's have their shares for good."""
+        devices = self.devices_beside(torch.device("cpu"))
+        return 0 if devices is None or devices.running else len(devices.each)
 
 
 class _History:
@@ -112,7 +115,8 @@ class ModuleCall:
         found = self.settings.replicas
         if found is None or found.device != device or not found.is_usable:
             if (devices := self.settings.devices_beside(device)) is None:
-                self.settings.report.note_device(device)
+                is_lost = found is not None and found.device == device
+                self.settings.report.note_all(IS_ALONE if is_lost else IS_ELSEWHERE.format(device))
                 return None
             found = self.settings.replicas = replicas.on(devices)
             self._has_replicas = False

@@ -29,13 +29,15 @@ class Group:
 
     copies_at_once = False
 
-    def __init__(self, store: Any, rank: int, size: int, device: torch.device, backend: str) -> None:
+    def __init__(
+        self, store: Any, rank: int, size: int, device: torch.device, backend: str, address: str | None = None
+    ) -> None:
         self.rank, self.size, self.device = rank, size, device
         #: Whether a wait only has the device's stream wait, and a peer's death goes unnoticed, as with NCCL.
         self.is_native = accelerator.has_native_backend(backend)
         with groups.new_threads_wait_their_turn(backend):
             name = backend.rpartition(":")[2]
-            self._group, self._backend = private_group.make(store, rank, size, device, name, _ENDLESS)
+            self._group, self._backend = private_group.make(store, rank, size, device, name, _ENDLESS, address)
 
     def broadcast(self, data: torch.Tensor) -> Any:
         return self._group.broadcast([data.view(torch.uint8)], dist.BroadcastOptions())

@@ -29,8 +29,8 @@ from torchferry._parallel import (
 from torchferry._parallel.calls import THIS_THREAD
 from torchferry._parallel.compiled import hooks
 from torchferry._parallel.functions import packed
+from torchferry._parallel.peers import Devices
 from torchferry._parallel.registry import MEMBERS, PARALLEL, Adoption
-from torchferry._parallel.replicas import Devices
 from torchferry._workers.template import warming
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -66,6 +66,10 @@ def parallel(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"parallel() takes a torch.nn.Module, not a {type(module).__name__}")
+    if nprocs is None and (job := _ADOPTION.job) is not None:
+        registry.register(root := registry.inner(module), job.beside, job.size, exact_random=exact_random)
+        registry.add_members(root, id(root))
+        return module
     chosen, was_installed = devices.choose(nprocs, device)[0], install.cache_info().currsize
     if len(chosen) == 1:
         registry.forget(id(registry.inner(module)))

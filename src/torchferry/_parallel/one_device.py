@@ -7,6 +7,8 @@ in `nn.DataParallel`. Under `parallel` it gets one device's results, so it must 
 from __future__ import annotations
 
 import functools
+import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +27,12 @@ _LIGHTNING = [
     f"{package}.accelerators.cuda"
     for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 ]
+#: The variables of torchrun and of MPI by which a library takes itself for a rank. torchrun's count of restarts stays.
+_OF_RANKS = re.compile(
+    r"((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_(RUN_ID|USE_AGENT_STORE)"
+    r"|(PMI|PMIX|OMPI_COMM_WORLD|MV2_COMM_WORLD)_\w+|MPI_LOCAL\w+"
+)
+_OF_SLURM_SIZES = re.compile(r"SLURM_(STEP_|JOB_)?(NTASKS|NPROCS|NNODES|NUM_(TASKS|NODES)|N?TASKS_PER_NODE)")
 
 
 def keep_data_parallel_on_one(is_parallel: Callable[[nn.Module], bool]) -> None:
@@ -82,3 +90,17 @@ def _at_most_one(count: Callable[[], int]) -> Callable[[], int]:
         return count() if is_trusted else min(count(), 1)
 
     return device_count
+
+
+def hide_job() -> None:
+    """Makes the script's process look like the only one of its job, so that no library starts or awaits ranks.
+
+    Slurm's variables stay, as for a job of one task. Lightning needs them to requeue the job at the warning signal.
+    """
+    for name in list(os.environ):
+        if _OF_RANKS.fullmatch(name):
+            del os.environ[name]
+        elif _OF_SLURM_SIZES.fullmatch(name):
+            os.environ[name] = "1"
+    if "SLURM_GTIDS" in os.environ:
+        os.environ["SLURM_GTIDS"] = "0"

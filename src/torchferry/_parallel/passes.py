@@ -152,7 +152,7 @@ def backward(run: Callable[[], Any], roots: Sequence[Any], inputs: Sequence[Any]
     mode = SplitMode(None, found, from_split=any(type(each) is SplitTensor for each in roots))
     before = [each.work for each in found]
     pending = _context.process.state(gradients.Gradients)
-    on_cpu = next((each.size for each in found if each.device.type == "cpu"), 0)
+    on_cpu = next((each.size for each in found if each.device.type == "cpu" and not each.devices.running), 0)
     try:
         with _sharing_cores(on_cpu), _in_this_thread(found), layer_hook.paused():
             results = dispatch.call_under(mode, run, (), {}) if found and not dispatch.count_modes() else run()

@@ -15,7 +15,8 @@ from torch import nn
 from torchferry import _context
 from torchferry._compat import compiler, layer_hook
 from torchferry._parallel.calls import ModuleSettings
-from torchferry._parallel.replicas import Devices
+from torchferry._parallel.job import Job
+from torchferry._parallel.peers import Devices
 from torchferry._parallel.report import SplitReport
 
 #: The settings of each parallel module, by its id.
@@ -35,6 +36,8 @@ class Adoption:
     adopt_weight: Callable[[torch.Tensor], ModuleSettings | None] | None = None
     #: Whether the function that `adopt` returns may be a compiled one.
     compiles = False
+    #: The job's other processes, under `--nprocs all`. A module that the script makes parallel itself gets them too.
+    job: Job | None = None
 
 
 def install() -> None:

@@ -1,4 +1,4 @@
-"""A replica, in its own process: it follows the caller's instructions, and runs none of the user's code.
+"""A replica, in its own process: it follows the caller's instructions, and runs none of the script.
 
 An operator that raises does not end the replica. Its error takes the place of its outputs, and of whatever is computed
 from those. The replica still enters every collective, with zeros, so that the others are not left waiting. The caller
@@ -7,6 +7,7 @@ asks about a tensor before it uses the value, and so learns of the error.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import os
@@ -14,7 +15,7 @@ import pickle
 import platform
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -28,7 +29,6 @@ from torchferry._parallel.program import KernelCall, Operand, Program
 from torchferry._parallel.shared_memory import SharedMemoryGroup
 from torchferry._workers import threads
 from torchferry._workers.errors import CapturedError
-from torchferry._workers.link import Link
 from torchferry._workers.worker import Role, WorkerContext
 
 #: The exit code of a replica that has sent `Leaving`.
@@ -63,25 +63,44 @@ class ReplicaRole(Role):
         return [] if self.rendezvous.fd is None else [self.rendezvous.fd]
 
     def run(self, worker_ctx: WorkerContext) -> int:
-        warnings.simplefilter("ignore")  # the caller runs the same operators, and gives their warnings once
-        link, device = worker_ctx.link, torch.device(self.device)
-        replica = None
-        try:
+        def prepare() -> None:
             os.environ.update(self.variables)
             threads.share(self.threads, worker_ctx.state)
-            accelerator.choose(device)
-            if device.type == "cpu":
-                keep_freed_memory()
-            link.report(protocol.Started())
-            fd = next(iter(worker_ctx.descriptors), None)
-            replica = _Replica(link, join(self.rendezvous, fd, self.rank, self.size, device))
-            replica.serve()
-        except EOFError:
-            os._exit(0)
-        except Exception as error:
-            # A failed kernel can ruin a device's context. Its error then explains the one that a collective raises.
-            link.report(protocol.Leaving((replica and replica.error) or CapturedError.capture(error)))
-        os._exit(LEFT)  # the group's destructor would wait for collectives that can no longer end
+
+        fd, device = next(iter(worker_ctx.descriptors), None), torch.device(self.device)
+        code = serve(worker_ctx.link, device, prepare, lambda: join(self.rendezvous, fd, self.rank, self.size, device))
+        os._exit(code)  # the group's destructor would wait for collectives that can no longer end
+
+
+class CallerLink(Protocol):
+    def report(self, event: object) -> None: ...
+
+    def next_bytes(self) -> bytes | memoryview: ...
+
+
+#: The one replica of this process. It is never dropped, since that would destroy its group.
+_REPLICA: list[_Replica] = []
+
+
+def serve(link: CallerLink, device: torch.device, prepare: Callable[[], object], join: Callable[[], AnyGroup]) -> int:
+    """Follows the caller's instructions until it has gone, and returns 0, or until it cannot, and returns `LEFT`."""
+    warnings.simplefilter("ignore")  # the caller runs the same operators, and gives their warnings once
+    try:
+        prepare()
+        accelerator.choose(device)
+        if device.type == "cpu":
+            keep_freed_memory()
+        link.report(protocol.Started())
+        _REPLICA.append(_Replica(link, join()))
+        _REPLICA[0].serve()
+    except EOFError:
+        return 0
+    except Exception as error:
+        # A failed kernel can ruin a device's context. Its error then explains the one that a collective raises.
+        earlier = _REPLICA[0].error if _REPLICA else None
+        with contextlib.suppress(OSError):
+            link.report(protocol.Leaving(earlier or CapturedError.capture(error)))
+    return LEFT
 
 
 class _Failure(NamedTuple):
@@ -118,7 +137,7 @@ class _Values(dict[int, Any]):
 
 
 class _Replica:
-    def __init__(self, link: Link, group: AnyGroup) -> None:
+    def __init__(self, link: CallerLink, group: AnyGroup) -> None:
         self._link, self._group, self._rank, self._device = link, group, group.rank, group.device
         self._values = _Values(group)
         #: The first error that the caller has not heard of.

@@ -5,46 +5,33 @@ entering the collective that it ends with, are done in `_atomically`, which puts
 an interrupted wait can simply be repeated. So an interrupt loses no value.
 
 A replica's death ends them all, since the group cannot be mended. The object then only says what has been lost, and the
-next call makes a new one.
+next call makes a new one if it can.
 """
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import ctypes
-import io
 import itertools
-import multiprocessing.connection
 import os
 import pickle
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
-
-import torch
+from typing import Any, NoReturn, TypeVar
 
 from torchferry import _context
 from torchferry._compat import flags
 from torchferry._devices import accelerator
 from torchferry._launch import failures, groups
-from torchferry._launch.local.rendezvous import Rendezvous
-from torchferry._launch.protocol import Ended
-from torchferry._parallel import group as collectives
 from torchferry._parallel import protocol, replica
 from torchferry._parallel.group import PATIENCE, AnyGroup, Group
+from torchferry._parallel.peers import Devices, LocalPeers
 from torchferry._parallel.shared_memory import SharedMemoryGroup
 from torchferry._parallel.totals import Totals
-from torchferry._pickling import packing
-from torchferry._pickling.pack_context import PackContext, Route
-from torchferry._state import main_script
-from torchferry._state.destination import Destination
 from torchferry._util import interrupts
-from torchferry._workers import fork_safety, start, threads
-from torchferry._workers.dispatcher import Dispatcher
+from torchferry._workers import fork_safety
 from torchferry._workers.errors import CapturedError
-from torchferry._workers.handle import Worker
 
 T = TypeVar("T")
 
@@ -54,57 +41,6 @@ LOCK = threading.RLock()
 _MOST_SHARED_BYTES = 1 << 30
 #: A batch is sent once it has this much work, or this many instructions. Sending takes as long as a few operators.
 _WORK_AT_ONCE, _INSTRUCTIONS_AT_ONCE = 1 << 20, 128
-
-
-class Devices(NamedTuple):
-    """The caller's device and then each replica's, with the variables that make a replica see its own."""
-
-    each: tuple[torch.device, ...]
-    variables: tuple[tuple[str, str], ...] = ()
-
-
-class _Processes:
-    """The processes and all else that has to be closed.
-
-    They are kept apart from `Replicas`, so that a finalizer can close them once nothing refers to that object.
-    """
-
-    def __init__(self) -> None:
-        self.pid, self.workers = os.getpid(), list[Worker]()
-        self.group: AnyGroup | None = None
-        self.messages: list[tuple[int, Any]] = []
-        self.resources = contextlib.ExitStack()
-        self.dispatcher = Dispatcher(lambda worker, message, _: self.messages.append((self.rank_of(worker), message)))
-        self._aborting = threading.Lock()
-
-    def rank_of(self, worker: Worker) -> int:
-        return self.workers.index(worker) + 1
-
-    def abort_after_a_death(self, group: Group) -> None:
-        """Runs in a thread, and aborts the group once a replica dies.
-
-        NCCL's kernels, and the script, would wait for ever.
-        """
-        with self._aborting:
-            multiprocessing.connection.wait([worker.sentinel for worker in self.workers])
-            group.abort()
-
-    def close(self) -> None:
-        if os.getpid() != self.pid:
-            # In a fork, the group's destructor would wait for threads that only the parent has.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-            return
-        with self.resources:
-            for worker in self.workers:
-                worker.kill()
-            for worker in self.workers:
-                worker.wait(2)
-            with self._aborting:
-                self.dispatcher.close()
-                for worker in self.workers:
-                    worker.close()
-            if self.group is not None:
-                self.group.close()
 
 
 class Replicas:
@@ -133,31 +69,19 @@ class Replicas:
         #: What has been worked out for each operator and each form of its operands.
         self.plans: dict[object, Any] = {}
         self._states: dict[type, Any] = {}
-        self._processes = _Processes()
-        self._close = weakref.finalize(self, self._processes.close)
+        self._peers = devices.running or LocalPeers(devices)
+        self._close = weakref.finalize(self, self._peers.close)
         self._close.atexit = False  # an exit handler may still read a split tensor, and replicas end with their caller
         self._totals = _context.process.state(Totals)
         try:
             with self._totals.timing("starting"):
-                self.group = self._start(devices)
+                self.group = self._start()
         except BaseException:
             self._close()
             raise
 
-    def _start(self, devices: Devices) -> AnyGroup:
-        processes = self._processes
-        rendezvous = Rendezvous.open(collectives.backend_for(devices.each), None, processes.resources)
-        count = threads.threads_for(self.size)
-        roles = [
-            replica.ReplicaRole(rank, self.size, str(device), dict(devices.variables), rendezvous, count)
-            for rank, device in enumerate(devices.each)
-        ]
-        main_script.never_run_in(destination := Destination())
-        with (
-            destination.addressed(),
-            contextlib.closing(packing.finish(PackContext(Route.LAUNCH), io.BytesIO())) as nothing,
-        ):
-            processes.workers += start.start_workers(nothing, roles[1:], processes.dispatcher)
+    def _start(self) -> AnyGroup:
+        join_group = self._peers.start()
         if self.device.type == "cpu":
             replica.keep_freed_memory()
         self._hear_all(lambda message: isinstance(message, protocol.Started))
@@ -165,7 +89,7 @@ class Replicas:
         def join() -> None:
             try:
                 accelerator.choose(self.device)
-                group = collectives.join(rendezvous, rendezvous.fd, 0, self.size, self.device)
+                group = join_group()
             except BaseException as error:
                 joined.set_exception(error)
             else:
@@ -174,16 +98,16 @@ class Replicas:
         # The group is joined in a thread, because nothing interrupts that call, and it would wait without end for a
         # replica that has just died.
         joined: concurrent.futures.Future[AnyGroup] = concurrent.futures.Future()
-        with fork_safety.unused_in_forks(processes.resources):
+        with fork_safety.unused_in_forks(self._peers.resources):
             _context.start_hidden_thread(join)
             while not concurrent.futures.wait([joined], PATIENCE.total_seconds()).done:
                 self._listen(0)
         with self._watching():
-            processes.group = group = joined.result()
+            self._peers.group = group = joined.result()
         if isinstance(group, Group):
             groups.settle_at_exit()
             if group.is_native:
-                _context.start_hidden_thread(processes.abort_after_a_death, group)
+                _context.start_hidden_thread(self._peers.abort_after_a_death, group)
         return group
 
     def state(self, kind: type[T]) -> T:
@@ -192,11 +116,11 @@ class Replicas:
         return state
 
     def pids(self) -> list[int]:
-        return [worker.pid for worker in self._processes.workers]
+        return [worker.pid for worker in self._peers.workers] if isinstance(self._peers, LocalPeers) else []
 
     @property
     def is_usable(self) -> bool:
-        return self.fate is None and self._processes.pid == os.getpid()
+        return self.fate is None and self._peers.pid == os.getpid()
 
     def number_for(self, owner: object) -> int:
         """Returns a new number. The replicas free what they keep under it once `owner` has gone."""
@@ -268,9 +192,7 @@ class Replicas:
         # This comes last, since the other instructions may still name those numbers.
         if freed:
             batch.append(protocol.Free(freed))
-        data = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
-        for worker in self._processes.workers:
-            worker.connection.send_bytes(data)
+        self._peers.send(pickle.dumps(batch, pickle.HIGHEST_PROTOCOL))
 
     def _atomically(self, function: Callable[[], T]) -> T:
         """Calls a function with Ctrl-C put off. If an error stops it halfway, the replicas are given up."""
@@ -301,8 +223,8 @@ class Replicas:
         with self._totals.timing("communicating"):
             answers = self._hear_all(lambda each: isinstance(each, protocol.Confirmation) and each.serial == serial)
         self._has_caught_up = True
-        new = next((_rebuilt(status.error, rank) for rank, status in answers if status.error), None)
-        return new, {n: _rebuilt(error, rank) for rank, status in answers for n, error in status.failed.items()}
+        new = next((self._rebuilt(status.error, rank) for rank, status in answers if status.error), None)
+        return new, {n: self._rebuilt(error, rank) for rank, status in answers for n, error in status.failed.items()}
 
     def synchronize(self) -> None:
         """Waits for the device, and raises if a replica has died.
@@ -318,7 +240,7 @@ class Replicas:
         self._listen(0)
 
     def _hear_all(self, is_awaited: Callable[[Any], bool]) -> list[tuple[int, Any]]:
-        messages = self._processes.messages
+        messages = self._peers.messages
         while len(answers := [(rank, each) for rank, each in messages if is_awaited(each)]) < self.size - 1:
             self._listen(None)
         messages.clear()
@@ -326,29 +248,21 @@ class Replicas:
 
     def _listen(self, timeout: float | None) -> None:
         """Takes the replicas' messages. Raises if one has died."""
-        processes = self._processes
-        heard = processes.dispatcher.serve(timeout, processes.workers)
-        while heard and timeout and not processes.dispatcher.ended:  # a closed connection comes just before the end
-            heard = processes.dispatcher.serve(timeout, processes.workers)
-        if processes.dispatcher.ended:
+        if self._peers.listen(timeout):
             self._raise_death()
 
     def _raise_death(self) -> NoReturn:
-        processes = self._processes
         with interrupts.Postponed():
-            ended = {processes.rank_of(worker): worker.wait(2) for worker in processes.dispatcher.ended}
-            # A replica leaves when it loses a peer, so one that has ended in any other way is the cause.
-            if set(ended.values()) == {replica.LEFT}:
-                codes = {processes.rank_of(worker): worker.wait(0.1) for worker in processes.workers}
-                ended |= {rank: code for rank, code in codes.items() if code is not None}
-            rank, code = min(ended.items(), key=lambda pair: pair[1] == replica.LEFT)
-            processes.dispatcher.drain(processes.workers[rank - 1])
-            last = [each for at, each in processes.messages if at == rank and isinstance(each, protocol.Leaving)]
-            death = failures.describe_death(rank, Ended(0.0, code or 0, []), who="replica", when="")
-            self._give_up(f"replica {rank} raised {last[0].error.summary}" if last else death)
-        error = failures.RankError(f"{death} The weights are whole, and the next call starts new replicas.")
+            rank, code, text, outlook = self._peers.death()
+            last = [each for at, each in self._peers.messages if at == rank and isinstance(each, protocol.Leaving)]
+            self._give_up(f"{self._peers.name_of(rank)} raised {last[0].error.summary}" if last else text)
+        error = failures.RankError(f"{text} The weights are whole, and {outlook}.")
         error.rank, error.exitcode = rank, code
-        raise _rebuilt(last[0].error, rank) if last else error from None
+        raise self._rebuilt(last[0].error, rank) if last else error from None
+
+    def _rebuilt(self, error: CapturedError, rank: int) -> BaseException:
+        failures.add_note(rebuilt := error.rebuild(), f"Raised in {self._peers.name_of(rank)}.")
+        return rebuilt
 
     def _give_up(self, fate: str) -> None:
         self.fate = self.fate or fate
@@ -356,13 +270,9 @@ class Replicas:
         self.queue.clear()
 
 
-def _rebuilt(error: CapturedError, rank: int) -> BaseException:
-    failures.add_note(rebuilt := error.rebuild(), f"Raised in replica {rank}.")
-    return rebuilt
-
-
 class _Running(weakref.WeakValueDictionary[Devices, Replicas]):
     have_started = False
+    kept: Replicas | None = None
 
 
 _RUNNING = _context.process.state(_Running)
@@ -389,4 +299,6 @@ def on(devices: Devices) -> Replicas:
     if (found := _RUNNING.get(devices)) is None or not found.is_usable:
         _RUNNING.have_started = True
         _RUNNING[devices] = found = Replicas(devices)
+        if devices.running is not None:  # They could not be started again, so they must outlive the modules.
+            _RUNNING.kept = found
     return found

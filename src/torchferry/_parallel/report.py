@@ -11,8 +11,6 @@ import warnings
 from types import FrameType
 from typing import NamedTuple
 
-import torch
-
 from torchferry._graph import ownership
 from torchferry._util.user_warnings import NotSplitWarning, warn
 
@@ -28,6 +26,8 @@ NEEDS_MEMORY = (
     "`{}` needs the whole tensor in one device's memory. "
     "If the function that it is for treats each row by itself, decorate that with @torchferry.rowwise"
 )
+IS_ELSEWHERE = "it computes on {}, which is not one of the devices that were chosen"
+IS_ALONE = "the job has lost a replica"
 HAS_NO_BATCH = "`{}` has found no batch to share out"
 IS_TOO_SMALL = "its calls are too small to gain from more processes"
 
@@ -110,8 +110,8 @@ class SplitReport:
             message = f"Some of the {part} of `{self.name}` runs on one device, because {place}"
             warnings.warn_explicit(message, NotSplitWarning, place.file, place.line, place.module)
 
-    def note_device(self, device: torch.device) -> None:
-        reason = f"it computes on {device}, which is not one of the devices that were chosen"
+    def note_all(self, reason: str) -> None:
+        """Warns once of a reason for which none of a call is split."""
         if reason not in self.reasons:
             self.reasons.add(reason)
             self.whole_work[reason] += 0

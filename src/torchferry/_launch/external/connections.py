@@ -6,6 +6,7 @@ first prove that they have the job's key, and then sign every message.
     rank -- greeting, nonce --> coordinator -- nonce --> rank -- proof --> coordinator -- proof or refusal --> rank
 """
 
+import contextlib
 import hmac
 import itertools
 import multiprocessing.connection
@@ -42,10 +43,34 @@ class SignedConnection(multiprocessing.connection.Connection):
         self.send_bytes(signing.signed(next(self._sent), data))
 
     def recv(self) -> Any:
+        return pickle.loads(self.recv_pickled())
+
+    def recv_pickled(self) -> memoryview:
         try:
-            return pickle.loads(signing.verified(next(self._received), self.recv_bytes()))
+            return signing.verified(next(self._received), self.recv_bytes())
         except signing.SignatureError as error:
             raise ConnectionError(error) from None
+
+    def own_address(self) -> str:
+        """Returns the address of this end, which is one at which the other machine can reach this one."""
+        with ipc.borrowed_socket(self.fileno()) as own:
+            return str(own.getsockname()[0]).removeprefix("::ffff:")
+
+    def end_after_silence(self, seconds: int) -> None:
+        """Has the system probe an idle connection, and end it once the other machine has not answered for so long.
+
+        The system answers for a process that is busy or stands at a breakpoint, which a heartbeat of ours could not.
+        """
+        probes = {"TCP_KEEPIDLE": seconds // 4, "TCP_KEEPALIVE": seconds // 4}  # the second is macOS's name
+        probes |= {"TCP_KEEPINTVL": seconds // 4, "TCP_KEEPCNT": 3}
+        with ipc.borrowed_socket(self.fileno()) as own:
+            for name in probes.keys() & vars(socket).keys():
+                own.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), probes[name])
+
+    def shut_down(self) -> None:
+        """Ends the connection, also for a thread that is reading or writing. Closing it would not."""
+        with contextlib.suppress(OSError), ipc.borrowed_socket(self.fileno()) as own:
+            own.shutdown(socket.SHUT_RDWR)
 
 
 def _read(peer: socket.socket) -> bytes:

@@ -29,7 +29,7 @@ from torchferry._workers import handle, ipc
 
 _TIME_TO_ANSWER = 2.5
 
-EVERY_RANK = "Under torchrun or srun, every rank must make the same launches."
+EVERY_RANK = "Under torchrun or srun, every rank must run the same command and make the same launches."
 
 
 def death() -> protocol.Ended:
@@ -37,15 +37,15 @@ def death() -> protocol.Ended:
     return protocol.Ended(time.monotonic(), handle.UNKNOWN, [])
 
 
-def _key() -> str:
-    return f"torchferry/{rendezvous.job()}/coordinator"
+def _key(purpose: str) -> str:
+    return f"torchferry/{rendezvous.job()}/{purpose}"
 
 
-def reach(store: Any, here: RankInfo, patience: float) -> ipc.Connection:
-    """Connects to the coordinator. It keeps trying, since the store has no port or an old one until rank 0 comes."""
+def reach(store: Any, here: RankInfo, patience: float, purpose: str = "coordinator") -> ipc.Connection:
+    """Connects to rank 0's `admit`. It keeps trying, since the store has no port or an old one until rank 0 comes."""
     host, began, pause = rendezvous.loopback(here) or rendezvous.address(here)[0], time.monotonic(), 0.001
     while time.monotonic() < began + patience:
-        if store.check([_key()]) and (posted := store.get(_key())).isdigit():
+        if store.check([_key(purpose)]) and (posted := store.get(_key(purpose))).isdigit():
             try:
                 with socket.create_connection((host, int(posted)), connections.PATIENCE) as connected:
                     return connections.greet(connected)
@@ -57,6 +57,37 @@ def reach(store: Any, here: RankInfo, patience: float) -> ipc.Connection:
     raise failures.RankTimeout(f"Rank {here.rank} could not reach rank 0 on {host} in {patience:g} s. {EVERY_RANK}")
 
 
+def admit(
+    store: Any, here: RankInfo, patience: float, purpose: str = "coordinator"
+) -> tuple[dict[int, ipc.Connection], dict[int, protocol.Hello]]:
+    """In rank 0: waits until each other rank has connected and said hello. Returns both, by rank."""
+    began, refused, has_warned = time.monotonic(), math.inf, False
+    admitted, hellos = {}, {}
+    with rendezvous.listen(rendezvous.loopback(here), 0, here.world_size) as listener, contextlib.ExitStack() as stack:
+        listener.settimeout(0.5)
+        store.set(_key(purpose), str(listener.getsockname()[1]))
+        while absent := [rank for rank in range(1, here.world_size) if rank not in admitted]:
+            waited = time.monotonic() - began
+            if waited > patience:
+                raise failures.RankTimeout(f"{named_ranks(absent)} did not come in {patience:g} s. {EVERY_RANK}")
+            if waited > refused + connections.PATIENCE:
+                raise failures.RankError(f"{named_ranks(absent)} came with another key. {signing.ADVICE}")
+            if waited > supervisor.PATIENCE and not has_warned:
+                has_warned = True
+                print(f"torchferry: still waiting for {named_ranks(absent)}. {EVERY_RANK}", file=sys.stderr)
+            try:
+                with listener.accept()[0] as peer:
+                    hello = (connection := stack.enter_context(connections.admit(peer))).recv()
+                admitted[hello.rank], hellos[hello.rank] = connection, hello
+            except signing.SignatureError:
+                refused = min(refused, waited)
+            except (OSError, EOFError):
+                pass
+        store.set(_key(purpose), "-")
+        stack.pop_all()
+    return admitted, hellos
+
+
 class Coordinator(threading.Thread):
     """The thread that runs the supervisor. It is also the supervisor's `Transport`."""
 
@@ -66,39 +97,8 @@ class Coordinator(threading.Thread):
         """Waits for all the ranks to arrive. Rank 0 takes part like any other, over `connection`."""
         super().__init__(name="torchferry coordinator", daemon=True)
         self._size, self._timeout = here.world_size, timeout
-        self._connections: dict[int, ipc.Connection] = {}
-        self._hellos: dict[int, protocol.Hello] = {}
-        if self._size > 1:
-            try:
-                self._admit(store, here, patience)
-            except BaseException:
-                self._close()
-                raise
+        self._connections, self._hellos = admit(store, here, patience) if self._size > 1 else ({}, {})
         self.connection, self._connections[0] = ipc.pair()
-
-    def _admit(self, store: Any, here: RankInfo, patience: float) -> None:
-        began, refused, has_warned = time.monotonic(), math.inf, False
-        with rendezvous.listen(rendezvous.loopback(here), 0, self._size) as listener:
-            listener.settimeout(0.5)
-            store.set(_key(), str(listener.getsockname()[1]))
-            while absent := [rank for rank in range(1, self._size) if rank not in self._connections]:
-                waited = time.monotonic() - began
-                if waited > patience:
-                    raise failures.RankTimeout(f"{named_ranks(absent)} did not come in {patience:g} s. {EVERY_RANK}")
-                if waited > refused + connections.PATIENCE:
-                    raise failures.RankError(f"{named_ranks(absent)} came with another key. {signing.ADVICE}")
-                if waited > supervisor.PATIENCE and not has_warned:
-                    has_warned = True
-                    print(f"torchferry: still waiting for {named_ranks(absent)}. {EVERY_RANK}", file=sys.stderr)
-                try:
-                    with listener.accept()[0] as peer:
-                        hello = (connection := connections.admit(peer)).recv()
-                    self._connections[hello.rank], self._hellos[hello.rank] = connection, hello
-                except signing.SignatureError:
-                    refused = min(refused, waited)
-                except (OSError, EOFError):
-                    pass
-            store.set(_key(), "-")
 
     def run(self) -> None:
         try:

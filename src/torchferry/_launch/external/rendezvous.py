@@ -32,7 +32,7 @@ def address(here: RankInfo) -> tuple[str, int]:
         if not (nodes or _is_one_machine(here)):
             raise RuntimeError("The ranks cannot find each other. Set MASTER_ADDR to the machine of rank 0.")
         host = "127.0.0.1" if _is_one_machine(here) else first_host(nodes or "")
-    elif _is_one_machine(here) and not _has_agent_store() and not _is_loopback(host):
+    elif _is_one_machine(here) and not _has_agent_store() and not is_loopback(host):
         host = "127.0.0.1"  # A batch script usually names the machine, which would open the store to the network.
     if not port:
         reserved = re.match(r"\d+", variables.get("SLURM_STEP_RESV_PORTS", ""))
@@ -60,12 +60,12 @@ def _is_one_machine(here: RankInfo) -> bool:
 
 def loopback(here: RankInfo) -> str | None:
     """Returns the loopback address on which the ranks can reach each other, or None if they need the network."""
-    if _is_loopback(host := address(here)[0]) and host != "localhost":
+    if is_loopback(host := address(here)[0]) and host != "localhost":
         return host
     return "127.0.0.1" if host == "localhost" or _is_one_machine(here) else None
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:  # A name is not looked up, because Debian gives a machine's own name a loopback address.

@@ -23,7 +23,7 @@ from torchferry._devices import accelerator
 from torchferry._launch import failures, groups, integrations, protocol, supervisor
 from torchferry._launch.external import client, coordinator, rendezvous, settings
 from torchferry._sending import collectives, signing
-from torchferry._workers import threads
+from torchferry._workers import ipc, threads
 
 T = TypeVar("T")
 
@@ -114,10 +114,10 @@ def join(
     client.forget_failure()
     groups.settle_at_exit()
     with contextlib.ExitStack() as stack:
-        store, me = _meet(here, (set(classes.by_name), offer), timeout, _TIME_TO_COME, stack)
+        store, me = _meet(here, (set(classes.by_name), offer), timeout, stack)
         hellos = me.welcome.hellos
         classes.keep(hello.offer[0] for hello in hellos)
-        stack.enter_context(settings.share_of_threads(_sharers(hellos[here.rank], hellos)))
+        stack.enter_context(settings.share_of_threads(sharers(hellos[here.rank], hellos)))
         stack.enter_context(_as_rank(here))
 
         store = dist.PrefixStore(f"torchferry/{me.welcome.name}", store)
@@ -134,31 +134,46 @@ def join(
         yield Session([hello.offer[1] for hello in hellos], classes, me, store, join_group, not dist.is_initialized())
 
 
-def _meet(
-    here: RankInfo, offer: object, timeout: float | None, patience: datetime.timedelta, stack: contextlib.ExitStack
-) -> tuple[Any, client.RankClient]:
-    """Returns the store and this rank's client, once all ranks have come. Rank 0 starts the coordinator."""
+def hello_of(here: RankInfo, offer: object) -> protocol.Hello:
     signing.key()  # If the key cannot be had, the error comes now and not after a long wait.
-    host, port = rendezvous.address(here)
     node = os.environ.get("GROUP_RANK" if _context.is_torchrun() else "SLURM_NODEID", "")
-    hello = protocol.Hello(here.rank, socket.gethostname(), node, threads.affinity(), offer)
-    if here.rank == 0:
-        store = rendezvous.store(here, patience)
-        thread = coordinator.Coordinator(store, here, patience.total_seconds(), timeout)
-        thread.start()
-        stack.callback(thread.join, 5)
-        return store, client.RankClient(thread.connection, hello)
+    return protocol.Hello(here.rank, socket.gethostname(), node, threads.affinity(), offer)
+
+
+def reach_rank_0(here: RankInfo, purpose: str = "coordinator") -> tuple[Any, ipc.Connection]:
+    """In any other rank: returns the store and a connection to rank 0, once that has come."""
+    host, port = rendezvous.address(here)
     text = f"torchferry: rank {here.rank} is still waiting for rank 0, at {host}:{port}. {coordinator.EVERY_RANK}"
     reminder = threading.Timer(supervisor.PATIENCE, lambda: print(text, file=sys.stderr))
     reminder.start()
     try:
-        store = rendezvous.store(here, patience)
-        connection = coordinator.reach(store, here, patience.total_seconds())
+        store = rendezvous.store(here, _TIME_TO_COME)
+        return store, coordinator.reach(store, here, _TIME_TO_COME.total_seconds(), purpose)
     except dist.DistError as error:
         raise failures.RankError(f"rank 0 has gone, or is not at {host}:{port}. {coordinator.EVERY_RANK}") from error
     finally:
         reminder.cancel()
-    return store, client.RankClient(connection, hello)
+
+
+def await_others(here: RankInfo, purpose: str) -> tuple[Any, dict[int, ipc.Connection], dict[int, protocol.Hello]]:
+    """In rank 0: returns the store, and each other rank's connection and hello, once all have come."""
+    store = rendezvous.store(here, _TIME_TO_COME)
+    return store, *coordinator.admit(store, here, _TIME_TO_COME.total_seconds(), purpose)
+
+
+def _meet(
+    here: RankInfo, offer: object, timeout: float | None, stack: contextlib.ExitStack
+) -> tuple[Any, client.RankClient]:
+    """Returns the store and this rank's client, once all ranks have come. Rank 0 starts the coordinator."""
+    hello = hello_of(here, offer)
+    if here.rank:
+        store, connection = reach_rank_0(here)
+        return store, client.RankClient(connection, hello)
+    store = rendezvous.store(here, _TIME_TO_COME)
+    thread = coordinator.Coordinator(store, here, _TIME_TO_COME.total_seconds(), timeout)
+    thread.start()
+    stack.callback(thread.join, 5)
+    return store, client.RankClient(thread.connection, hello)
 
 
 @contextlib.contextmanager
@@ -180,6 +195,6 @@ def _as_rank(here: RankInfo) -> Iterator[None]:
         _context.process.rank = None
 
 
-def _sharers(me: protocol.Hello, hellos: list[protocol.Hello]) -> int:
+def sharers(me: protocol.Hello, hellos: list[protocol.Hello]) -> int:
     """Returns how many ranks may run on this rank's cores. Slurm may have bound it to cores of its own."""
     return sum((other.host, other.node) == (me.host, me.node) and bool(other.cores & me.cores) for other in hellos)
