@@ -22,7 +22,8 @@ jobs:
           python-version: "3.11"
       # Slurm listens on the address of the machine's name, and its test runs only where that is loopback.
       - run: sudo sed -i -e "1i 127.0.1.1 $(hostname)" -e "/$(hostname)/d" /etc/hosts
-      - run: .ci/run
+      # Some tests make network namespaces, which takes root.
+      - run: sudo --preserve-env env "PATH=$PATH" .ci/run
 
   core:
     strategy:

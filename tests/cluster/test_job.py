@@ -149,9 +149,14 @@ def test_however_the_script_ends_the_replicas_end_with_its_code(tmp_path, ending
 
 def test_the_jobs_signals_reach_the_script_and_spare_the_replicas(tmp_path):
     handles = """
+        heard = []
         for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda number, _: print(signal.Signals(number).name, flush=True))
-        step(lambda: print("in a step", flush=True) or input())
+            signal.signal(number, lambda number, _: heard.append(number))
+        def await_signals():
+            print("in a step", flush=True)
+            while len(heard) < 3:
+                time.sleep(0.01)
+        step(await_signals)
         print(step(), torchferry.summary().models[0]["split_calls"])
     """
     with tasks(write(tmp_path, STEPS, handles)) as started:
@@ -159,8 +164,7 @@ def test_the_jobs_signals_reach_the_script_and_spare_the_replicas(tmp_path):
         for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
             for each in started:
                 each.send_signal(number)
-            assert started[0].stdout.readline() == f"{number.name}\n"
-        assert started[0].communicate("\n", timeout=90)[0].endswith(" 2\n")
+        assert started[0].communicate(timeout=90)[0].endswith(" 2\n")
         assert [each.wait(30) for each in started] == [0, 0]
 
 

@@ -78,3 +78,13 @@ def test_check_takes_no_rounding_for_a_fault(name, is_half, monkeypatch):
     make, loss_of = getattr(architectures, name)()
     steps(on_two(make()), torch.autocast("cpu", enabled=is_half)(loss_of), count=1)
     assert "all agree" in checker.verdict()
+
+
+def test_check_takes_no_sum_whose_terms_cancel_for_a_fault(monkeypatch):
+    checker = process.state(Checker)
+    for flag, value in ("is_wanted", True), ("is_on", False):
+        monkeypatch.setattr(checker, flag, value)
+    for _ in range(100):
+        h = on_two(torch.nn.Linear(4, 9))(torch.randn(7, 4))
+        assert (h[:, 0].sum() + (h * torch.randn(7, 9)).sum()).isfinite()
+    assert "all agree" in checker.verdict()

@@ -83,3 +83,9 @@ def test_a_weights_gradient_is_shared_out_although_the_graph_holds_no_split_tens
         return steps(model, lambda model: torch.zeros(32, 4).add_(model(torch.randn(32, 6))).square().mean())
 
     assert_shared_out(lambda: nn.Linear(6, 4), loop, tolerance=1e-5, warnings_about=["add_"])
+
+
+def test_a_function_of_the_weights_can_be_traced():
+    model, x = on_two(Coder()), torch.randn(8, 6)
+    traced = torch.jit.trace(lambda x, weight: x @ weight, (x, model.down))
+    torch.testing.assert_close(traced(x, model.down), x @ model.down.detach())

@@ -190,3 +190,29 @@ def test_what_was_indexed_on_three_processes_decides_nothing_on_two():
     compare(after_a_layer(lambda h, i: h[i]), batch, nprocs=3)
     add = lambda h, i: torch.zeros(ROWS, 3, 4, dtype=h.dtype).index_add(0, i[:ROWS], h)
     compare(after_a_layer(add), batch, nprocs=2)
+
+
+def test_a_packed_sequence_has_a_double_backward():
+    def loop(model):
+        output = model(rnn.pack_sequence([torch.randn(length, 4, dtype=torch.float64) for length in (5, 4, 4, 1)]))[0]
+        [gradient] = torch.autograd.grad(output.data.sum(), model.weight_hh_l0, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), model.weight_ih_l0)
+
+    compare(nn.GRU(4, 4).double(), loop=loop)
+
+
+def test_determinants_of_a_slice_with_one_row_in_a_process_and_sparse_inputs():
+    compare(after_a_layer(lambda h: h.flatten(1)[:, :4].view(-1, 2, 2).det()), (rows()[:3],), nprocs=3)
+    sparse = torch.randn(6, 4).relu().to_sparse()
+    compare(nn.Linear(4, 4), loop=lambda model: (model(sparse), sparse.to_sparse_csr() @ model.weight))
+
+
+def test_an_index_error_that_was_caught_does_not_fail_the_next_step():
+    model = on_two(nn.Linear(4, 6))
+    for wrong in (
+        lambda h: h.gather(0, torch.tensor([[0, 1], [3, 3], [-1, 2]])),
+        lambda h: h[torch.tensor([0, 1, 7, 2])],
+    ):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            wrong(model(torch.randn(7, 4))).sum().backward()
+        model(torch.randn(7, 4)).sum().backward()

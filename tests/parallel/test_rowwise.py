@@ -86,7 +86,7 @@ def test_methods_nested_values_buffers_and_shared_arguments():
 def test_a_weight_that_only_a_replicas_rows_use_gets_its_gradient():
     @torchferry.rowwise
     def routed(x, is_chosen, weight):
-        return torch.where(is_chosen[:, None], x * weight, x) if is_chosen.any() else x
+        return torch.where(is_chosen[:, None], x * weight, x) if is_chosen.any() else x * 1
 
     assert_splits(net(lambda self, h: routed(h, torch.arange(7) == 6, self.slope)), [ROWS])
 
@@ -147,12 +147,15 @@ def needs_the_caller(x, caller=os.getpid()):  # noqa: B008
         (lambda x, _: x + GENERATOR.random(0).sum(), "cannot be sent to the replicas"),
         (lambda x, table: x @ table.T @ ROWS, "has raised RuntimeError"),
         (lambda x, _: needs_the_caller(x), "has raised OSError('not here') in a replica"),
+        (lambda x, _: x[:, :2], "returns its argument or a view of it"),
+        (lambda x, _: x + torch.rand(()) if len(x) != 4 else x * 1, "has raised NotRowwise"),
+        (lambda x, _: torch.tensor([0.75 if len(x) != 4 else 0] * len(x)) + x[:, 0].long(), "has raised RuntimeError"),
         (fills, "writes to a tensor that is not split"),
     ],
 )
 def test_what_cannot_be_called_on_parts_is_called_whole_and_says_why(function, reason):
     def forward(self, h):
-        return torchferry.rowwise(function)(h, table := torch.ones_like(ROWS)), table
+        return torchferry.rowwise(function)(h, table := torch.ones_like(ROWS)), table, h
 
     _, [warning] = compare(net(forward), [ROWS], [ROWS])
     assert f"because the rowwise function `{function.__name__}` {reason.partition('.')[0]}" in warning
@@ -243,3 +246,37 @@ TRITON = """
 def test_a_triton_kernel(tmp_path, is_interpreted):
     environment = {"PYTHONPATH": str(APART), "TRITON_INTERPRET": is_interpreted, "PYTHONWARNINGS": "error:Some of"}
     assert output_of(run_script(tmp_path, TRITON, ferry=False, env=environment)) == "True\n"
+
+
+@pytest.mark.parametrize("kind", [list, np.array, lambda lengths: {"lengths": [*map(torch.tensor, lengths)]}])
+def test_an_item_for_each_row_that_is_no_tensor_is_not_given_to_the_wrong_rows(kind):
+    @torchferry.rowwise
+    def sums(x, lengths):
+        lengths = lengths["lengths"] if isinstance(lengths, dict) else lengths
+        return torch.stack([row[:length].sum() for row, length in zip(x, lengths, strict=False)])
+
+    _, [warning] = compare(net(lambda self, h: sums(h, kind([1, 2, 3, 4, 4, 3, 1]))), [ROWS])
+    assert "as long as the batch" in warning
+
+
+class Noisy(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient * torch.rand_like(gradient))
+
+
+def test_a_backward_pass_that_draws_and_a_write_to_a_buffer():
+    _, [warning] = compare(net(lambda self, h: torchferry.rowwise(Noisy.apply)(h)), [ROWS], [ROWS])
+    assert "backward pass of the rowwise function `Noisy.apply` draws random numbers" in warning
+    model = net(lambda self, h: torchferry.rowwise(lambda x: x * self.calls.add_(1).item())(h))
+    model.register_buffer("calls", torch.zeros(()))
+    _, [warning] = compare(model, [ROWS], [ROWS])
+    assert "writes to a tensor that is not split" in warning
+
+
+@pytest.mark.parametrize("overwrites_result", [False, True])
+def test_overwriting_what_the_function_has_saved_raises(overwrites_result):
+    h = on_two(nn.Linear(4, 4).double())(ROWS)
+    result = torchferry.rowwise(torch.exp if overwrites_result else torch.sin)(h)
+    (result if overwrites_result else h).add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()

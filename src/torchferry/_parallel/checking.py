@@ -27,6 +27,7 @@ from torchferry._parallel.report import Place, SplitReport
 _STEPS = 3
 #: Results agree if they differ by this many units in the last place of the largest, or by this many times the noise.
 _UNITS, _NOISE = 4, 16
+_TRIALS, _FEW = 3, 16
 
 
 class Checker:
@@ -72,6 +73,16 @@ class Checker:
                 return split()
             # The copies are made first, since the operator may write to its operands.
             wholes, state = [whole_copy(each) for each in operands], rng.GlobalState.capture()
+            # The terms of a partial sum may be far larger than the sum, and are rounded as they are.
+            sums: list[Any] = [each for each in operands if type(tensor.placement_of(each)) is placement.Partial]
+            floor = max(
+                (
+                    torch.finfo(each.dtype).eps * _largest(each._ferry_storage.local)
+                    for each in sums
+                    if _is_inexact(each)
+                ),
+                default=0.0,
+            )
             result = split()
 
             def on_whole(values: list[torch.Tensor]) -> list[Any]:
@@ -82,7 +93,9 @@ class Checker:
             results = dispatch.tree_leaves(result)
             # A fused kernel's other results are seeds and padded tables, which only its backward kernel can read.
             is_opaque = "attention" in operator.name and "backward" not in operator.name
-            self.compare(f"`{operator.name}`", results[:1] if is_opaque else results, on_whole, wholes, state)
+            self.compare(
+                f"`{operator.name}`", results[:1] if is_opaque else results, on_whole, wholes, state, floor=floor
+            )
         return result
 
     def compare(
@@ -93,8 +106,12 @@ class Checker:
         operands: list[torch.Tensor],
         state: rng.GlobalState,
         advice: str = "This is a fault of torchferry's or of the device's. Please report it.",
+        floor: float = 0.0,
     ) -> None:
-        """Ends the program unless `results` are those of `on_whole(operands)`, with the generators in `state`."""
+        """Ends the program unless `results` are those of `on_whole(operands)`, with the generators in `state`.
+
+        `floor` is noise that the operands themselves cannot show.
+        """
 
         def expect(values: list[torch.Tensor]) -> Sequence[Any]:
             now = rng.GlobalState.capture()
@@ -104,14 +121,17 @@ class Checker:
             finally:
                 now.restore(seed_device=False)
 
-        expected, noisy = expect([each.clone() for each in operands]), None
+        expected, noisy = expect([each.clone() for each in operands]), list[Sequence[Any]]()
         for at, (split, right) in enumerate(zip(results, expected, strict=False)):
             if not torch.is_tensor(right) or not _is_comparable(split, right, is_first=at == 0):
                 continue
             if not (difference := _distance(whole_copy(split), right)) or difference <= _UNITS * _last_place(right):
                 continue
-            noisy = noisy or expect([_jittered(each) for each in operands])
-            if not _is_inexact(right) or not difference <= _NOISE * _finite(_distance(noisy[at], right)):
+            noisy = noisy or [expect([_jittered(each, seed) for each in operands]) for seed in range(_TRIALS)]
+            noise = max(_finite(_distance(each[at], right)) for each in noisy)
+            # A few numbers may hide their noise by chance. A sum has at least that of its largest term.
+            terms = (_last_place(each) for each in operands if right.numel() < min(each.numel(), _FEW))
+            if not _is_inexact(right) or not difference <= _NOISE * max(noise, floor, *terms):
                 self._fail(name, difference, right, advice)
         self._compared += 1
 
@@ -178,8 +198,8 @@ def _last_place(value: torch.Tensor) -> float:
     return torch.finfo(value.dtype).eps * _largest(value) if _is_inexact(value) else 0.0
 
 
-def _jittered(value: torch.Tensor) -> torch.Tensor:
+def _jittered(value: torch.Tensor, seed: int) -> torch.Tensor:
     if not _is_inexact(value):
         return value.clone()
-    steps = torch.randint(-2, 3, value.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    steps = torch.randint(-2, 3, value.shape, generator=torch.Generator().manual_seed(seed), device="cpu")
     return value.clone().mul_(1 + steps.to(value.device, value.dtype) * torch.finfo(value.dtype).eps)

@@ -36,7 +36,7 @@ def install() -> None:
 
 
 def _on_layer(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if THIS_THREAD.is_inside or dispatch.count_modes() or not layer_hook.is_called_by_python():
+    if THIS_THREAD.is_inside or dispatch.count_modes() or dispatch.is_tracing() or not layer_hook.is_called_by_python():
         return kernel(*args, **kwargs)
     settings = _settings_for([each for value in args for each in (value if type(value) is list else [value])])
     result = kernel(*args, **kwargs) if settings is None else passes.forward(kernel, settings, args, kwargs)

@@ -29,6 +29,7 @@ from torchferry._parallel import (  # noqa: F401
     indexing,
     placement,
     plans,
+    protocol,
     randomness,
     report,
     starts,
@@ -194,6 +195,8 @@ def _on_split(
     operands: list[Any] = []
     found = operator.rule is not None and describe((*args, *kwargs.values()) if kwargs else args, key, operands)
     if found is False or (found and found.fate is not None):
+        if lead is not None:  # Another start would only come here again.
+            return _on_whole(mode, operator, args, kwargs, may_start=False)
         return _without_plan(mode, operator, args, kwargs)
     if (replicas := replicas or found) is None:
         return _on_plain(mode, operator, args, kwargs)

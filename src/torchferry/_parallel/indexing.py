@@ -100,6 +100,8 @@ def _context_of(given: dict[str, Any]) -> _Indexed | bool:
     _recent(given).note(rows)
     if "sparse_grad" in given or "src" in given or (numbers := _readable(indices[rows.dim], rows)) is None:
         return _Indexed(rows)
+    if numbers.min() < -rows.size or numbers.max() >= rows.size:  # whole tensors raise at once, as on one device
+        return False
     if "indices" in given and len(numbers) == rows.size and numbers.equal(torch.arange(rows.size).to(numbers.dtype)):
         return True
     return _Indexed(rows, _counts_in_order(numbers, rows))

@@ -48,7 +48,7 @@ SILENCE = 20
 _FOR_THE_SCRIPT = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
-class _Assignment(NamedTuple):
+class _Admission(NamedTuple):
     """Rank 0's answer to a replica's hello."""
 
     #: Why the job cannot run, or None.
@@ -61,7 +61,7 @@ class _Assignment(NamedTuple):
     sharers: int
 
 
-def _join(store: Any, rank: int, size: int, device: torch.device, given: _Assignment) -> AnyGroup:
+def _join(store: Any, rank: int, size: int, device: torch.device, given: _Admission) -> AnyGroup:
     return Group(dist.PrefixStore(given.prefix, store), rank, size, device, given.backend, given.address)
 
 
@@ -102,7 +102,7 @@ def _be_a_replica(here: RankInfo, device: torch.device, hello: Hello) -> NoRetur
     for each in (presence, instructions):
         each.end_after_silence(SILENCE)
     try:
-        given: _Assignment = instructions.recv()
+        given: _Admission = instructions.recv()
     except EOFError:
         raise ConnectionError("rank 0 gave up before all ranks had come.") from None
     if given.refusal is not None:
@@ -156,7 +156,7 @@ class Job(Peers):
         public = None if rendezvous.loopback(here) else min(own, key=rendezvous.is_loopback)
         for rank, each in enumerate(self._hellos):
             address = addressed[rank].offer if rank and not rendezvous.is_loopback(addressed[rank].offer) else public
-            given = _Assignment(refusal, prefix, backend, public and address, session.sharers(each, self._hellos))
+            given = _Admission(refusal, prefix, backend, public and address, session.sharers(each, self._hellos))
             if rank:
                 self._presence[rank].end_after_silence(SILENCE)
                 self._instructions[rank].send(given)

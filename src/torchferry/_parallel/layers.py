@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from torchferry._compat import autograd, dispatch
-from torchferry._parallel import kernels, placement, tensor
+from torchferry._parallel import kernels, placement, tensor, whole
 from torchferry._parallel.operation import (
     CALLERS,
     CONTEXTS,
@@ -106,6 +106,8 @@ def _matrices(op: Operation) -> Recipe | None:
     if op.name in ("linalg_lstsq", "_linalg_check_errors") or op["check_errors"] or rows.dim >= first.dim() - 2:
         return None
     if not lead.is_cpu and any(word in op.name for word in _NOT_UNIQUE):
+        return None
+    if op.name in whole.BY_STRIDES and not first.is_contiguous():  # a process's part may be contiguous all the same
         return None
     for name, each in op.tensors:
         is_vector = name in _VECTORS and op.name != "cholesky_solve"

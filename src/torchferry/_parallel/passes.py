@@ -12,7 +12,7 @@ import torch
 from torchferry import _context
 from torchferry._compat import autograd, compiler, dispatch, layer_hook
 from torchferry._devices import accelerator
-from torchferry._parallel import calls, checking, gradients, plain, replicas, summaries
+from torchferry._parallel import calls, checking, gradients, plain, protocol, replicas, summaries
 from torchferry._parallel.calls import THIS_THREAD, ModuleCall, ModuleSettings
 from torchferry._parallel.costs import CallCost, Estimate
 from torchferry._parallel.mode import MeasuringMode, SplitMode
@@ -158,6 +158,8 @@ def backward(run: Callable[[], Any], roots: Sequence[Any], inputs: Sequence[Any]
             results = dispatch.call_under(mode, run, (), {}) if found and not dispatch.count_modes() else run()
     except BaseException:
         with LOCK, contextlib.suppress(Exception):
+            for each in found:  # An error of a replica's would fail the next step too.
+                each.queue.append(protocol.Forgive())
             pending.finish()
         raise
     with LOCK:

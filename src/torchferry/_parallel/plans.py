@@ -152,6 +152,7 @@ class Compute:
             torch.get_default_dtype(),
             recipe.through,
             written,
+            is_users=recipe.repeats_last and WORKSPACE not in recipe.wanted,
         )
         self._program = Program(self._step._replace(operands=own), 0, replicas.device)
         self._work, self._is_long = work_of(op), False

@@ -108,6 +108,8 @@ class KernelCall(NamedTuple):
     #: The index of the operand that it writes to, if any. It then has no outputs.
     written: int | None = None
     outputs: Sequence[Output] = ()
+    #: Whether it is a function of the user's, whose results' shapes and dtypes may depend on values.
+    is_users: bool = False
 
 
 class Program:
@@ -153,8 +155,11 @@ class Program:
             part = result[position] if type(result) in (tuple, list) else result
             if geometry is None:
                 parts.append(part)
-            elif part.shape != geometry.shape:
-                raise RuntimeError(f"A process's result has the shape {tuple(part.shape)}, and not {geometry.shape}.")
+            elif self.step.is_users and (part.shape, part.dtype) != (geometry.shape, geometry.dtype):
+                raise RuntimeError(
+                    f"A rowwise function has returned {part.dtype} of shape {tuple(part.shape)}, and for other rows "
+                    f"{geometry.dtype} of shape {geometry.shape}. Neither may depend on the rows' values."
+                )
             elif part.dtype is not geometry.dtype or part.storage_offset():
                 parts.append(placement.copy_as(part, geometry))
             elif (stride := part.stride()) == geometry.stride or geometry.has_strides(stride):

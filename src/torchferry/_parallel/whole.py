@@ -28,6 +28,8 @@ _ON_STORAGE = (
     "_nested",
     "resize",
 )
+#: These factorize a contiguous matrix transposed. Their backward passes tell by the operand's strides which they did.
+BY_STRIDES = ("_linalg_det", "_linalg_slogdet", "_linalg_solve_ex")
 #: These operators only hand a value to the script, which is no work that could have been shared out.
 _READS = ("_local_scalar_dense", "_to_copy", "equal", "is_nonzero")
 
@@ -53,7 +55,9 @@ class WholeOperands:
         if reads_nothing or operator.name in _READS:
             self.gathered = []
         self.replicas = self.gathered[0]._ferry_storage.replicas if self.gathered else None
-        needs_storage = not operator.is_builtin or operator.is_view or operator.name.startswith(_ON_STORAGE)
+        needs_storage = (
+            not operator.is_builtin or operator.is_view or operator.name.startswith((*_ON_STORAGE, *BY_STRIDES))
+        )
         kept = [each for name, each in self._wrappers if needs_storage or name in (*schema.written, *schema.viewed)]
         self._plain = {id(each): tensor.alias(each) for each in kept}
         for _, each in self._wrappers:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from torchferry import _context
 from torchferry._compat import autograd, dispatch
+from torchferry._devices import rng
 from torchferry._graph.tensors import checksum
 from torchferry._parallel.functions import payloads
 from torchferry._parallel.placement import Rows
@@ -36,6 +37,8 @@ class FunctionCall:
     results: tuple[Rows, ...]
     #: The type of device and the dtype, under autocast.
     autocast: tuple[str, torch.dtype] | None
+    #: The generator that each process may draw from for itself, as `GlobalState` names it, if there is one.
+    own_generator: str | None
 
 
 @dataclasses.dataclass
@@ -46,6 +49,7 @@ class InCaller:
     function: Callable[..., Any] | None = None
     is_first: bool = False
     has_written: bool = False
+    has_drawn: bool = False
     #: How the results are nested, and which of them are tensors.
     structure: Any = None
 
@@ -68,6 +72,7 @@ def forward(rank: int, call: FunctionCall, operands: list[torch.Tensor]) -> tupl
             (each.detach().clone() if own.is_first and is_copy else each.detach()).requires_grad_(needs_gradient)
             for each, needs_gradient, is_copy in zip(operands, call.needs_gradient, call.is_copy, strict=True)
         ]
+        spares = inputs[count:]
         if own.function is not None:
             inputs[count:] = operands[count:]
         if rank:
@@ -77,11 +82,13 @@ def forward(rank: int, call: FunctionCall, operands: list[torch.Tensor]) -> tupl
         watched = [(at, each) for at, each in enumerate(inputs) if own.is_first or call.is_copy[at]]
         before = [_stamp(each, own) for _, each in watched]
         try:
-            leaves, nesting = dispatch.tree_flatten(function(*inputs[:count]))
+            with _watching_draws(call.own_generator, own):
+                leaves, nesting = dispatch.tree_flatten(function(*inputs[:count]))
         finally:
             written = [at for (at, each), stamp in zip(watched, before, strict=True) if _stamp(each, own) != stamp]
-            is_lasting = [not call.is_copy[at] or (at >= count and own.function is not None) for at in written]
-            own.has_written = any(is_lasting)
+            own.has_written = not all(call.is_copy[at] for at in written)
+            for at in (at for at in written if at >= count and own.is_first):  # The function itself has the originals.
+                inputs[at].detach().copy_(spares[at - count].detach())
         if any(call.is_copy[at] for at in written):
             raise NotRowwise("writes to a tensor that is not split. Have it return that result instead")
         own.structure = nesting, [each is not None for each in leaves]
@@ -90,6 +97,9 @@ def forward(rank: int, call: FunctionCall, operands: list[torch.Tensor]) -> tupl
             rows = call.results[min(at, len(call.results) - 1)]
             if not torch.is_tensor(each) or each.shape[rows.dim : rows.dim + 1] != (rows.outer * rows.counts[rank],):
                 raise NotRowwise("returns something that does not have the rows. Reduce over them outside it")
+        memories = set(map(dispatch.storage_id, inputs))
+        if own.is_first and not written and not memories.isdisjoint(map(dispatch.storage_id, results)):
+            raise NotRowwise("returns its argument or a view of it. Return a copy instead")
     vars(workspace := torch.empty(0))["graph"] = LocalGraph(inputs, results)
     # The processes take each stored tensor to have its memory to itself.
     taken, parts = {dispatch.storage_id(each) for each in operands}, []
@@ -97,6 +107,16 @@ def forward(rank: int, call: FunctionCall, operands: list[torch.Tensor]) -> tupl
         parts.append(each.detach().clone() if dispatch.storage_id(each) in taken else each.detach())
         taken.add(dispatch.storage_id(each))
     return (workspace, *parts)
+
+
+@contextlib.contextmanager
+def _watching_draws(allowed: str | None, own: InCaller) -> Iterator[None]:
+    before = rng.GlobalState.capture()
+    yield
+    changed = before.differences(rng.GlobalState.capture())
+    own.has_drawn = bool(changed)
+    if changed - {allowed}:
+        raise NotRowwise("draws random numbers, which would not be one device's. Pass them in as an argument")
 
 
 def _stamp(tensor: torch.Tensor, own: InCaller) -> object:
@@ -120,7 +140,7 @@ def backward(rank: int, given: Sequence[int], keeps_graph: bool, operands: list[
     pairs = [(results[at], each) for at, each in zip(given, gradients, strict=True) if results[at].requires_grad]
     found: Sequence[torch.Tensor | None] = [None] * len(inputs)
     if pairs:
-        with dispatch.as_in_a_new_thread():
+        with dispatch.as_in_a_new_thread(), _watching_draws(None, InCaller()):
             roots, seeds = zip(*pairs, strict=True)
             found = torch.autograd.grad(roots, inputs, seeds, retain_graph=keeps_graph, allow_unused=True)
     flags = torch.ones(len(inputs), device=inputs[0].device)

@@ -91,7 +91,9 @@ def _dealt_out(
             *[state_rows] * len(states),
             *[None] * len(own_weights),
         ]
-        data, *final = SplitCall(layer.__name__, run, arguments, shares, (data_rows, state_rows), replicas, call).run()
+        data, *final = SplitCall(
+            layer.__name__, run, arguments, shares, (data_rows, state_rows), replicas, call, is_only_for_parts=True
+        ).run()
         data = data.index_select(0, data_order.argsort())
         finals.append(final)
     return data, *(torch.cat(each).index_select(1, state_order.argsort()) for each in zip(*finals, strict=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sized
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
@@ -140,10 +140,21 @@ def _call_by_rows(function: Callable[..., Any], shared: Collection[str | int], a
     ]
     name = _name_of(function)
     try:
+        if any(_has_item_for_each(given[key], rows.size) for key in given.keys() - shared):
+            raise NotRowwise("has a list or an array as long as the batch. Make that a tensor, or name it in `shared`")
         return SplitCall(name, _OfTensors(function, slots), tensors, shares, (rows,), replicas, call).run()
     except NotRowwise as why:
         reason = f"the rowwise function `{name}` {why}"
     return _on_whole(function, args, kwargs, reason, call or calls.latest([replicas]))
+
+
+def _has_item_for_each(value: Any, rows: int) -> bool:
+    """Whether an argument may have an item for each row, though it is no tensor and so cannot be cut."""
+    if isinstance(value, (torch.Tensor, torch.nn.Module, torch.Size, str, type)) or not isinstance(value, Sized):
+        return False
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+    is_as_long = not isinstance(value, dict) and getattr(value, "ndim", 1) > 0 and len(value) == rows
+    return is_as_long or any(_has_item_for_each(each, rows) for each in inner)
 
 
 def _rows_for(operands: list[torch.Tensor], call: ModuleCall | None) -> tuple[Rows, Replicas] | None:

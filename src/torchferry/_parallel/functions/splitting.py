@@ -13,7 +13,7 @@ import torch
 from torchferry import _context
 from torchferry._compat import autograd, dispatch
 from torchferry._devices import rng
-from torchferry._parallel import checking, dispatcher, plans, randomness, tensor
+from torchferry._parallel import checking, dispatcher, plans, randomness, report, tensor
 from torchferry._parallel.calls import THIS_THREAD, ModuleCall
 from torchferry._parallel.functions import kernels, payloads
 from torchferry._parallel.functions.kernels import FunctionCall, InCaller, NotRowwise
@@ -48,6 +48,8 @@ class SplitCall:
     results: tuple[Rows, ...]
     replicas: Replicas
     module_call: ModuleCall | None
+    #: Whether the arguments are each process's own, one after another, and make no sense to the function together.
+    is_only_for_parts: bool = False
 
     def run(self) -> Any:
         """Returns the function's results. If it raises `NotRowwise`, nothing has changed."""
@@ -67,8 +69,8 @@ class SplitCall:
             tuple(not _has_rows(each, share) for each, share in zip(self.operands, self.shares, strict=True)),
             self.results,
             (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None,
+            ("cpu" if kind == "cpu" else "device") if _may_draw_apart(self.module_call, self.replicas) else None,
         )
-        self.may_draw = _may_draw_apart(self.module_call, self.replicas)
         self.state = rng.GlobalState.capture() if _CHECKER.is_on else None
         wholes = [checking.whole_copy(each) for each in self.operands] if self.state else []
         results = _Function.apply(self, *self.operands)  # type: ignore[no-untyped-call]
@@ -82,11 +84,21 @@ class SplitCall:
 
     def on_whole(self, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         """Calls a copy of the function on whole tensors, for a check or for a gradient that needs a graph."""
-        function = payloads.unpack(self.call.payload, operands[self.call.arguments :])
-        with torch.autocast(*self.call.autocast) if self.call.autocast else contextlib.nullcontext():
-            return [
-                each for each in dispatch.tree_leaves(function(*operands[: self.call.arguments])) if each is not None
-            ]
+        arguments = operands[: self.call.arguments]
+        function = payloads.unpack(self.call.payload, operands[len(arguments) :])
+
+        def results_for(given: list[torch.Tensor]) -> list[torch.Tensor]:
+            with torch.autocast(*self.call.autocast) if self.call.autocast else contextlib.nullcontext():
+                return [each for each in dispatch.tree_leaves(function(*given)) if each is not None]
+
+        if not self.is_only_for_parts:
+            return results_for(arguments)
+        pairs, ranks = list(zip(arguments, self.shares, strict=False)), range(self.results[0].processes)
+        parts = [
+            results_for([each.split(rows.counts, rows.dim)[at] if rows else each for each, rows in pairs])
+            for at in ranks
+        ]
+        return [torch.cat(each, self.results[: at + 1][-1].dim) for at, each in enumerate(zip(*parts, strict=True))]
 
     def gradients_on_whole(self, operands: list[Any], gradients: Sequence[Any], *, create_graph: bool) -> list[Any]:
         needed = self.call.needs_gradient
@@ -112,20 +124,17 @@ class SplitCall:
         """Runs the function in all processes. Returns the workspace and then its results."""
         replicas, rows = self.replicas, self.results[0]
         operands = [_as_shared(each, share) for each, share in zip(self.operands, self.shares, strict=True)]
-        key = _key_for((self.call, self.may_draw, *self.shares), operands)
+        key = _key_for((self.call, *self.shares), operands)
         if isinstance(plan := replicas.plans.get(key), NotRowwise):
             raise NotRowwise(*plan.args)
         _IN_CALLER.function, _IN_CALLER.is_first = self.function if self.is_own else None, plan is None
         _IN_CALLER.has_written, before = False, rng.GlobalState.capture()
-        seed = randomness.prepare(Draw.APART, Lead("", rows), None, replicas) if self.may_draw else None
+        seed = randomness.prepare(Draw.APART, Lead("", rows), None, replicas) if self.call.own_generator else None
         try:
             outputs: list[Share] = [WORKSPACE, *self.results]
             plan = plan or _plan(kernels.forward, [self.call], operands, self.shares, outputs, rows, replicas)
             results: tuple[torch.Tensor, ...] = _as_outermost(plan.run, replicas, operands, seed)
-            changed = before.differences(rng.GlobalState.capture())
-            self.structure, self.has_drawn = _IN_CALLER.structure, bool(changed)
-            if changed - ({"cpu" if replicas.device.type == "cpu" else "device"} if self.may_draw else set()):
-                raise NotRowwise("draws random numbers, which would not be one device's. Pass them in as an argument")
+            self.structure, self.has_drawn = _IN_CALLER.structure, _IN_CALLER.has_drawn
             # A replica may lack what only the caller has loaded. Asking is a wait, so it is done once.
             if _IN_CALLER.is_first and (error := replicas.confirm([])[0]) is not None:
                 raise _InReplica(f"has raised {error!r} in a replica") from error
@@ -159,9 +168,12 @@ class SplitCall:
         if (plan := replicas.plans.get(key := _key_for((self.call, *self.shares, *arguments), operands))) is None:
             outputs = [share or TERM for share, is_needed in zip(self.shares, needed, strict=True) if is_needed]
             plan = _plan(kernels.backward, arguments, operands, wanted, [*outputs, TERM], self.results[0], replicas)
+        before = None if plan.has_run else rng.GlobalState.capture()
         try:
             *found, flags = _as_outermost(plan.run, replicas, operands)
         except plans.Declined as error:
+            assert before is not None
+            before.restore(seed_device=False)
             raise error.__cause__ or error from None
         replicas.plans[key] = plan
         replicas.flush()
@@ -182,6 +194,8 @@ class _Function(torch.autograd.Function):
         )
         ctx.set_materialize_grads(False)
         ctx.split, ctx.saved = split, (workspace, operands)
+        # An alias shares its tensor's version. The results themselves would make a cycle with their node.
+        ctx.versions = [(each.detach(), autograd.version_of(each)) for each in (*operands, *results)]
         return tuple(results)
 
     @staticmethod
@@ -189,16 +203,30 @@ class _Function(torch.autograd.Function):
         if ctx.saved is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
         split, (workspace, operands) = ctx.split, ctx.saved
+        # Autograd raises if a saved tensor has been overwritten, but the graph of the parts knows of no such write.
+        local = kernels.graph_in(workspace._ferry_storage.local)
+        for part, (whole, version) in zip((*local.inputs, *local.results), ctx.versions, strict=True):
+            if autograd.version_of(whole) != version:
+                torch.autograd.graph.increment_version(part)
         if not autograd.keeps_graph():
-            ctx.saved = None
+            ctx.saved = ctx.versions = None
         if torch.is_grad_enabled():  # The processes' own graphs cannot become part of the caller's.
             if split.has_drawn:
                 raise RuntimeError(
                     f"The rowwise function `{split.name}` draws random numbers, so it has no double backward."
                 )
             return None, *_as_outermost(split.gradients_on_whole, list(operands), gradients, create_graph=True)
-        with LOCK:
-            found = split.backward(workspace, gradients)
+        try:
+            with LOCK:
+                found = split.backward(workspace, gradients)
+        except NotRowwise as why:
+            if split.has_drawn:
+                raise
+            if split.module_call is not None:
+                reason = f"the backward pass of the rowwise function `{split.name}` {why}"
+                split.module_call.settings.report.warn(report.Place.here(reason), "backward pass")
+            wholes = [checking.whole_copy(each) for each in operands]
+            return None, *_as_outermost(split.gradients_on_whole, wholes, gradients, create_graph=False)
         if split.state and not split.has_drawn:
             with _CHECKER.paused():
                 wholes = [checking.whole_copy(each) for each in operands]
