@@ -10,6 +10,19 @@ watch: [README.md, src]
 
 nav:
   - Home: index.md
+  - getting-started.md
+  - Guides:
+      - evaluating.md
+      - saving.md
+      - precision.md
+      - notebooks.md
+      - lightning.md
+      - huggingface.md
+      - machines.md
+      - clusters.md
+      - pickling-errors.md
+      - moving-over.md
+  - differences.md
   - Running on several devices:
       - choosing.md
       - parallel.md
@@ -18,10 +31,6 @@ nav:
       - write-back.md
       - loaders.md
       - drop-ins.md
-      - lightning.md
-      - huggingface.md
-      - machines.md
-      - clusters.md
   - Sending objects:
       - crossing.md
       - state.md
@@ -34,6 +43,8 @@ nav:
       - failures.md
   - Reference:
       - api.md
+      - commands.md
+      - security.md
       - benchmarks.md
       - platforms.md
   - Contributing:

@@ -4,6 +4,7 @@ The `python` blocks of one page run in order in one namespace, as the cells of a
 An `output` block shows what the block before it prints, with `...` for any text.
 A warning of torchferry's is an error, unless the block catches it.
 The pages run on each way to start ranks. The portable start leaves out the blocks that insist on a fork.
+A block with a title is a file for `test_docs_commands.py`.
 A block that cannot run has the comment `<!-- not run: the reason -->` above it.
 """
 
@@ -119,7 +120,7 @@ def test_a_wrong_example_is_caught(page, failures):
 
 def test_no_block_is_overlooked_and_few_are_not_run():
     found = [example for text in TEXTS.values() for example in examples(text)]
-    assert len(found) == sum(text.count("```py") for text in TEXTS.values())
+    assert len(found) == sum(text.count("```py") - text.count("```python title=") for text in TEXTS.values())
     assert sum(bool(example.output) for example in found) == sum(text.count("```output") for text in TEXTS.values())
     not_run = [compile(example.code, "<docs>", "exec") for example in found if not example.runs]
     assert len(not_run) <= len(found) / 10

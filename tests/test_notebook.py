@@ -67,6 +67,7 @@ def test_the_tutorial(notebook):
     cells = [cell for cell in json.loads(TUTORIAL.read_text())["cells"] if cell["cell_type"] == "code"]
     shown = "\n".join(notebook.run("".join(cell["source"])) for cell in cells)
     assert not re.search("Traceback|FerryWarning|WriteBackWarning", shown), shown
+    assert re.search(r"one process: (\S+), two processes: \1\s.*split: model, 20 calls", shown, re.DOTALL)
     assert shown.count("rank 0 took 16 steps") == 1 and shown.count("rank 1 took 8 steps") == 2
     before, after = map(float, re.search(r"fell from (\S+) to (\S+)", shown).groups())
     assert after < before / 2

@@ -185,8 +185,10 @@ def variable_for(wanted: nn.Module | torch.Tensor) -> str | None:
     variables: list[tuple[str, nn.Module]] = []
     for frame in reversed(sources.user_frames()):
         found = {**frame.f_globals, **({} if frame.f_code.co_name == "<module>" else cpython.local_variables(frame))}
-        modules = ((name, each) for name, each in found.items() if issubclass(type(each), nn.Module))
-        variables += ((name, registry.inner(each)) for name, each in modules if name != "self" and name[:1] != "_")
+        modules = (
+            (name, each) for name, each in found.items() if issubclass(type(each), nn.Module) and name[:1] != "_"
+        )
+        variables += ((type(each).__name__ if name == "self" else name, registry.inner(each)) for name, each in modules)
     if isinstance(wanted, torch.Tensor):
         return next((name for name, each in variables if any(own is wanted for own in each.parameters())), None)
     inside = (path for name, each in variables for path, own in each.named_modules(prefix=name) if own is wanted)

@@ -144,9 +144,8 @@ class SplitCall:
             if not _IN_CALLER.is_first or _IN_CALLER.has_written:
                 raise RuntimeError(f"The rowwise function `{self.name}` {why}.") from error
             before.restore(seed_device=False)
-            if (
-                type(cause) is NotRowwise
-            ):  # An error may be due to these very values, and then the whole call raises it too.
+            # An error is not remembered. It may be due to these very values, and then the whole call raises it too.
+            if type(cause) is NotRowwise:
                 replicas.plans[key] = NotRowwise(*why.args)
             raise NotRowwise(*why.args) from None
         finally:
