@@ -29,7 +29,7 @@ from torchferry._workers import handle, ipc
 
 _TIME_TO_ANSWER = 2.5
 
-EVERY_RANK = "Under torchrun or srun, every rank must run the same command and make the same launches."
+EVERY_RANK = "Under torchrun or srun, every rank must make the same launches, or run with --nprocs all."
 
 
 def death() -> protocol.Ended:
