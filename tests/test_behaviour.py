@@ -74,7 +74,10 @@ def with_transformers(step, model):
 
 
 def on_each_start(way):
-    marks = {"default": (), "template": () if way == "local" else pytest.mark.slow, "fresh": pytest.mark.slow}
+    """A new interpreter takes many seconds to import a trainer, so CI starts only plain ranks that way."""
+    marks = {"default": (), "template": (), "fresh": pytest.mark.slow}
+    if way != "local":
+        marks |= {"template": pytest.mark.slow, "fresh": pytest.mark.soak}
     return [pytest.param((way, start), id=f"{way}-{start}", marks=marks[start]) for start in STARTS]
 
 

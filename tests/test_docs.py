@@ -90,12 +90,11 @@ WRONG = {
 }
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=() if name == "default" else pytest.mark.slow) for name in STARTS]
-)
+@pytest.fixture(scope="module")
 def failures(request, tmp_path_factory):
-    """Runs the selected pages in one process, which pays for the imports and the template once."""
-    selected = {item.callspec.params["page"] for item in request.session.items if "failures" in item.fixturenames}
+    """Runs one start's selected pages in one process, which pays for the imports and the template once."""
+    cases = (item.callspec.params for item in request.session.items if "failures" in item.fixturenames)
+    selected = {each["page"] for each in cases if each["failures"] == request.param}
     texts = {page: text for page, text in (TEXTS | {text: text for text in WRONG}).items() if page in selected}
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return {
@@ -104,18 +103,30 @@ def failures(request, tmp_path_factory):
         }
 
 
+def marks_for(start, page):
+    """A new interpreter takes many seconds to import a trainer, so CI leaves those pages out on the portable start."""
+    code = "".join(example.code for example in examples(TEXTS[page]))
+    has_trainer = re.search("import lightning|transformers|accelerate", code)
+    marks = {"default": [], "fresh": [pytest.mark.soak if has_trainer else pytest.mark.slow]}.get(
+        start, [pytest.mark.slow]
+    )
+    return marks + NEEDS_FSDP2 if "fully_shard(" in code else marks
+
+
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    "page", [pytest.param(page, marks=NEEDS_FSDP2 if "fully_shard(" in TEXTS[page] else ()) for page in PAGES]
+    ("failures", "page"),
+    [
+        *(pytest.param("default", page, id=f"wrong-{message}") for page, message in WRONG.items()),
+        *(pytest.param(start, page, marks=marks_for(start, page)) for start in STARTS for page in PAGES),
+    ],
+    indirect=["failures"],
 )
-def test_the_examples_run(page, failures):
-    if failures[page]:
+def test_the_examples_run_and_a_wrong_one_is_caught(failures, page):
+    if page in WRONG:
+        assert WRONG[page] in failures[page]
+    elif failures[page]:
         pytest.fail(failures[page], pytrace=False)
-
-
-@pytest.mark.parametrize("page", WRONG, ids=WRONG.values())
-def test_a_wrong_example_is_caught(page, failures):
-    assert WRONG[page] in failures[page]
 
 
 def test_no_block_is_overlooked_and_few_are_not_run():

@@ -26,7 +26,7 @@ print(seen.tolist(), torchferry.launch(step, model, torch.utils.data.DataLoader(
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
 def test_an_install_outside_the_checkout(source, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 

@@ -8,6 +8,8 @@ import torchferry
 from tests.adapters.stdlib_cases import CASES, NEED_DESCRIPTORS, Scene
 from tests.support import cross, cross_twice
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def built(tmp_path, names):

@@ -15,6 +15,8 @@ from tests.cluster.network import Network
 from tests.cluster.support import ROOT, free_port, torchrun
 from torchferry._parallel import job
 
+pytestmark = pytest.mark.slow
+
 RUN = "-m", "torchferry", "run", "--nprocs", "all", "--device", "cpu"
 ALWAYS = os.environ | {"TORCHFERRY_SPLIT": "always"}
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -82,7 +84,6 @@ def tasks(script, count=2, second=()):
         yield started
 
 
-@pytest.mark.slow
 @pytest.mark.needs("namespaces")
 def test_two_nodes_print_what_python_does_and_the_trainers_see_one_process(tmp_path):
     script = write(tmp_path, WITH_TRAINERS)
@@ -111,7 +112,6 @@ SAVES_AFTER_A_FAILURE = """
 """
 
 
-@pytest.mark.slow
 @pytest.mark.needs("namespaces")
 @pytest.mark.parametrize("is_cut", [False, True], ids=["killed", "cut off"])
 def test_a_node_is_lost_in_the_middle_of_a_step(tmp_path, is_cut):
@@ -136,8 +136,8 @@ def test_a_node_is_lost_in_the_middle_of_a_step(tmp_path, is_cut):
     [
         ("sys.exit(3)", [3, 3]),
         ("os._exit(0)", [0, 0]),
-        pytest.param("raise ValueError", [1, 1], marks=pytest.mark.slow),
-        pytest.param("os.kill(os.getpid(), signal.SIGKILL)", [-9, 1], marks=pytest.mark.slow),
+        ("raise ValueError", [1, 1]),
+        ("os.kill(os.getpid(), signal.SIGKILL)", [-9, 1]),
     ],
 )
 def test_however_the_script_ends_the_replicas_end_with_its_code(tmp_path, ending, codes):
@@ -177,7 +177,6 @@ def test_another_version_is_refused_before_the_script_runs(tmp_path):
             assert (each.returncode, output) == (2, "") and "differ in torch: rank 0 on" in errors and "2.99" in errors
 
 
-@pytest.mark.slow
 def test_torchrun_restarts_the_script_on_new_replicas(tmp_path):
     fails_once = """
         print("attempt", attempt := os.environ["TORCHELASTIC_RESTART_COUNT"], step(), flush=True)
@@ -189,7 +188,6 @@ def test_torchrun_restarts_the_script_on_new_replicas(tmp_path):
     assert [done[0][1].count(text) for text in ("attempt 0", "attempt 1", "split: model, 1 call")] == [1, 1, 2]
 
 
-@pytest.mark.slow
 @pytest.mark.needs("slurm")
 def test_slurm_runs_the_batch_file_and_its_warning_reaches_the_script(tmp_path):
     saves_at_the_warning = """

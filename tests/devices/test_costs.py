@@ -71,6 +71,7 @@ def measure(model, batch, loss_of):
 def check_costs(make, nprocs, folder):
     os.environ.update(SIM_VISIBLE_DEVICES="0,1,2,3", SIM_COUNTERS=str(folder / "counters"))
     copies.BUCKET_BYTES = BUCKET_BYTES
+    torch.manual_seed(0)
     model, [batch], loss_of = make(8)
     accelerator.move(model, torch.device("sim:0"))  # `to` would untie GPT-2's weights on this device
     trainable = sum(each.nbytes for each in model.parameters() if each.requires_grad)

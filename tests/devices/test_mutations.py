@@ -61,7 +61,7 @@ MUTATIONS = {
     "can_raise_the_groups_timeout": ("_launch/groups.py", "distributed.extend_timeout(timeout)", "pass"),
     "layers_give_the_numbers": ("_graph/writes.py", "if not dispatch.is_unwritten(tensor) or", "if"),
     "replica_has_its_own_device": ("_parallel/program.py", 'self._kwargs["device"] = device', "pass"),
-    "outlives_a_replica": ("_parallel/replicas.py", "            group.abort()", "            pass"),
+    "outlives_a_replica": ("_parallel/peers.py", "            group.abort()", "            pass"),
     "ctrl_c_ends_a_backward": ("_parallel/passes.py", "multithreading_enabled(False)", "multithreading_enabled(True)"),
     "resnet_keeps/sums without a wait": (
         "_parallel/storage.py",

@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def check(tmp_path, source, *options, args=(), **run_options):
     (tmp_path / "script.py").write_text(textwrap.dedent(source))

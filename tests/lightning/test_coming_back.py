@@ -21,6 +21,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 import torchferry
 from tests.lightning.parts import Line, everyones, rows, trainer
 
+pytestmark = pytest.mark.slow
+
 
 class Scheduled(Line):
     def validation_step(self, batch, _):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import torchferry.lightning
 from tests.lightning.parts import QUIET
 
-pytestmark = pytest.mark.filterwarnings("error::torchferry.FerryWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::torchferry.FerryWarning")]
 ROWS = torch.arange(35.0)
 
 

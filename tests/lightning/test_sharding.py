@@ -12,6 +12,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from tests.lightning import parts
 from torchferry.lightning import FerryStrategy
 
+pytestmark = pytest.mark.slow
+
 
 class Wide(parts.Line):
     def __init__(self, shard=None):

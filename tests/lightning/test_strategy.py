@@ -18,6 +18,8 @@ from tests.lightning.test_loaders import ITEMS, Box, Recorder, Required
 from tests.native import Engine
 from torchferry.lightning import FerryStrategy
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("package", [L, pl])
 @pytest.mark.parametrize("by_name", [True, False])
@@ -172,7 +174,6 @@ def test_fabric_runs_a_subclass_and_explains_what_it_cannot_do():
         fabric.launch()
 
 
-@pytest.mark.slow
 def test_a_slurm_batch_script_is_a_local_launch(monkeypatch):
     """Last, because Lightning reads these as it is imported, and the next launch needs a new template."""
     for name, value in {"NTASKS": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0, "JOB_NAME": "train"}.items():

@@ -12,6 +12,8 @@ from tests.support import alone
 from torchferry._context import process
 from torchferry._parallel.checking import Checker
 
+pytestmark = pytest.mark.slow
+
 NAMES = [
     *("t5", "whisper", "wav2vec2", "clip", "mamba", "grouped_experts", "experts_in_a_loop", "llava", "detr"),
     *("diffusion_unet", "autoencoder", "one_large_graph", "batch_of_graphs"),
@@ -30,7 +32,6 @@ def test_training(name):
     check(name)
 
 
-@pytest.mark.slow
 @kept_apart("timm")
 @alone
 def test_training_models_of_timm_and_torchvision():

@@ -20,6 +20,7 @@ from torchferry._parallel import copies, program, storage
 from torchferry._parallel.compiled import segments
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not compiler.WORKS_UNDER_MODES, reason="this torch compiles nothing under a dispatch mode"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
 ]
@@ -87,7 +88,6 @@ def language_loop(model, *batches):
 
 @pytest.mark.usefixtures("uncompiled_segments")
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-@pytest.mark.slow
 def test_a_language_model_with_new_lengths_and_a_last_batch(kind):
     config = transformers.AutoConfig.for_model(
         kind, **test_layers.SMALL, use_cache=False, bos_token_id=0, eos_token_id=0
@@ -225,7 +225,6 @@ SCRIPT = """
 
 @with_inductor
 @pytest.mark.timeout(400)
-@pytest.mark.slow
 def test_run_compiles_a_script_with_the_same_numbers(tmp_path):
     plain = output_of(run(tmp_path, script=SCRIPT))
     done = run(tmp_path, "--compile", "--nprocs", "2", "--device", "cpu", script=SCRIPT)
@@ -234,7 +233,6 @@ def test_run_compiles_a_script_with_the_same_numbers(tmp_path):
 
 
 @with_inductor
-@pytest.mark.slow
 def test_run_finds_the_model_in_a_function_that_the_script_compiles(tmp_path):
     script = SCRIPT.replace("model(torch.randn(6, 8))", "step(torch.randn(6, 8))").replace("nn.Dropout(), ", "")
     script = script.replace("    optimizer =", "    step = torch.compile(lambda x: model(x))\n    optimizer =")

@@ -9,6 +9,8 @@ from torch.nn.utils import rnn
 from tests.parallel.support import Net, assert_shared_out, assert_splits, compare, on_two, own_rows, steps
 from torchferry._parallel import tensor
 
+pytestmark = pytest.mark.slow
+
 ROWS = 12
 INDICES = {
     "in order": [0, 2, 2, 5, 7, 8, 11],

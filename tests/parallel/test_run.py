@@ -11,6 +11,8 @@ import pytest
 
 from tests.support import output_of
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import torch.utils.flop_counter, torchferry
     from torch import nn

@@ -143,6 +143,9 @@ def own_samples():
         lambda h: (h * 1).scatter_add_(1, h.argsort(1), h).scatter_reduce_(2, h.argsort(2), h, "sum"),
         lambda h: aten.index_put_(h * 1, [None, columns], h[:, :2] * 2),
         lambda h: (h * 1).index_put_((torch.arange(5), torch.arange(5) % 4), h[:, 0] * 2, accumulate=True),
+        lambda h: (h.renorm(2, 0, 1), F.interpolate(h, size=(3, 3), mode="bicubic", antialias=True)),
+        lambda h: torch.searchsorted(h.detach().sort().values, h.detach() * 2),
+        lambda h: torch.ormqr(*torch.geqrf(h.detach()), h),
         attend,
         as_compiled,
     ]

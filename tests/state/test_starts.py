@@ -15,6 +15,7 @@ import torchferry.testing
 from tests.support import output_of, run_script
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("error::UserWarning"),
     pytest.mark.parametrize(
         "start", ["default", "template", pytest.param("fresh", marks=pytest.mark.slow)], indirect=True

@@ -14,7 +14,7 @@ from tests.test_huggingface import parts, recipes
 from tests.test_huggingface.test_in_place import in_tasks
 from torchferry.huggingface import _arguments, evaluate, train
 
-pytestmark = pytest.mark.filterwarnings("error::torchferry.FerryWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::torchferry.FerryWarning")]
 
 
 @pytest.fixture(scope="module")

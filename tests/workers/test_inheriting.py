@@ -23,7 +23,7 @@ from tests.native import Engine
 from tests.support import alone
 from torchferry._devices import accelerator
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks the caller")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks the caller")]
 launch = functools.partial(torchferry.launch, nprocs=2, device="cpu")
 
 

@@ -336,7 +336,7 @@ def _extremes(op: Operation) -> Recipe | None:
 # With a list of indices
 
 
-@_indexing("index index_put index_put_ _index_put_impl_ _unsafe_index _unsafe_index_put")
+@_indexing("index index_put index_put_ _unsafe_index _unsafe_index_put")
 @_indexing("_unsafe_masked_index _unsafe_masked_index_put_accumulate")
 def _index(op: Operation) -> Recipe | Steps | None:
     """`x[:, columns]`, `table[tokens]`, `x[arange(len(x)), positions]` and `x[edges]`, and assignments to them."""

@@ -46,7 +46,7 @@ def wait_until_idle(seconds: float) -> None:
         if sys.platform == "linux" and now == before and all(state == b"S" for state, *_ in now.values()):
             return
         before = now
-        time.sleep(sys.getswitchinterval() * 1.2)  # A thread that waits for the GIL wakes within that interval.
+        time.sleep(min(sys.getswitchinterval() * 1.2, seconds))  # A thread that waits for the GIL wakes by then.
 
 
 def _activity() -> Iterator[tuple[str, list[bytes]]]:
