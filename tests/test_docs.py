@@ -12,6 +12,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import doctest
+import functools
 import io
 import linecache
 import multiprocessing
@@ -91,16 +92,22 @@ WRONG = {
 
 
 @pytest.fixture(scope="module")
-def failures(request, tmp_path_factory):
+def failures_on(request, tmp_path_factory):
     """Runs one start's selected pages in one process, which pays for the imports and the template once."""
-    cases = (item.callspec.params for item in request.session.items if "failures" in item.fixturenames)
-    selected = {each["page"] for each in cases if each["failures"] == request.param}
-    texts = {page: text for page, text in (TEXTS | {text: text for text in WRONG}).items() if page in selected}
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return {
-            page: process.submit(run_page, page, text, tmp_path_factory.mktemp("page"), request.param).result()
-            for page, text in texts.items()
-        }
+    cases = [item.callspec.params for item in request.session.items if "failures_on" in item.fixturenames]
+
+    @functools.cache
+    def run(start):
+        pages = [each["page"] for each in cases if each["start"] == start]
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return {
+                page: process.submit(
+                    run_page, page, TEXTS.get(page, page), tmp_path_factory.mktemp("page"), start
+                ).result()
+                for page in pages
+            }
+
+    return run
 
 
 def marks_for(start, page):
@@ -115,14 +122,14 @@ def marks_for(start, page):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("failures", "page"),
+    ("start", "page"),
     [
         *(pytest.param("default", page, id=f"wrong-{message}") for page, message in WRONG.items()),
         *(pytest.param(start, page, marks=marks_for(start, page)) for start in STARTS for page in PAGES),
     ],
-    indirect=["failures"],
 )
-def test_the_examples_run_and_a_wrong_one_is_caught(failures, page):
+def test_the_examples_run_and_a_wrong_one_is_caught(failures_on, start, page):
+    failures = failures_on(start)
     if page in WRONG:
         assert WRONG[page] in failures[page]
     elif failures[page]:
