@@ -22,14 +22,13 @@ import torch
 from torchferry import _context
 from torchferry._compat import autograd, dispatch
 from torchferry._launch import failures
-from torchferry._parallel import (  # noqa: F401
+from torchferry._parallel import (
     calls,
     checking,
     costs,
-    indexing,
+    indexing,  # noqa: F401 - importing it registers its rules
     placement,
     plans,
-    protocol,
     randomness,
     report,
     starts,

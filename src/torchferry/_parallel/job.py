@@ -40,7 +40,7 @@ from torchferry._parallel.group import AnyGroup, Group
 from torchferry._parallel.peers import Death, Devices, Peers
 from torchferry._util import interrupts
 from torchferry._version import VERSION
-from torchferry._workers import output
+from torchferry._workers import ipc, output
 
 #: The seconds for which a machine may not answer before it counts as lost.
 SILENCE = 20
@@ -201,7 +201,7 @@ class Job(Peers):
 
     def _shut_down(self) -> None:
         for connection in self._instructions.values():
-            connection.shut_down()
+            ipc.shut_down(connection)
 
     def start(self) -> Callable[[], AnyGroup]:
         for connection in self._instructions.values():

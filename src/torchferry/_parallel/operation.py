@@ -235,6 +235,11 @@ class Operation:
         return recipe._replace(dtype=dtype, sum_dtype=weight.dtype if is_mixed_norm and weight is not None else dtype)
 
 
+def as_list(result: Any) -> list[Any]:
+    """Returns an operator's results, whether it has one or several."""
+    return list(result) if isinstance(result, (list, tuple)) else [result]
+
+
 def local_sizes(shape: Sequence[int], rows: Rows) -> ByRank:
     return ByRank(tuple(rows.local_shape(shape, rank) for rank in range(rows.processes)))
 

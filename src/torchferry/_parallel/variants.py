@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchferry._parallel import tensor, views
-from torchferry._parallel.operation import Operator, Run
+from torchferry._parallel.operation import Operator, Run, as_list
 
 aten = torch.ops.aten
 
@@ -17,7 +17,7 @@ def through_plain_form(operator: Operator, plain: Operator, args: Any, kwargs: d
     if not (written := operator.schema.written):
         if (found := views.view(plain, args, kwargs)) is None:
             return NotImplemented
-        copies = [run(aten.clone.default, each, memory_format=torch.contiguous_format) for each in _listed(found)]
+        copies = [run(aten.clone.default, each, memory_format=torch.contiguous_format) for each in as_list(found)]
         return copies if type(found) is list else copies[0]
     given = operator.named(args, kwargs)
     targets = [given[name] for name in written]
@@ -28,16 +28,12 @@ def through_plain_form(operator: Operator, plain: Operator, args: Any, kwargs: d
         not all(map(tensor.is_split, targets)) and not plain.is_heavy
     ):  # the results would travel in place of the operands
         return NotImplemented
-    results = _listed(run(plain.overload, *args, **{name: kwargs[name] for name in kwargs if name not in written}))
+    results = as_list(run(plain.overload, *args, **{name: kwargs[name] for name in kwargs if name not in written}))
     if [*map(_kind_of, results)] != [*map(_kind_of, targets)]:
         return NotImplemented
     for target, result in zip(targets, results, strict=True):
         run(aten.copy_.default, target, result)
     return tuple(targets) if targets[1:] else targets[0]
-
-
-def _listed(result: Any) -> list[Any]:
-    return list(result) if type(result) in (list, tuple) else [result]
 
 
 def _kind_of(value: torch.Tensor) -> tuple[object, ...]:

@@ -139,6 +139,12 @@ def borrowed_socket(fd: int) -> Iterator[socket.socket]:
         borrowed.detach()
 
 
+def shut_down(connection: Connection) -> None:
+    """Ends a connection, also for a thread that is reading or writing. Closing it would not."""
+    with contextlib.suppress(OSError), borrowed_socket(connection.fileno()) as borrowed:
+        borrowed.shutdown(socket.SHUT_RDWR)
+
+
 def signal_on_close(connection: Connection, receiver: int, number: int) -> None:
     """Has Linux signal a process, or with a negative id a group, when the far end of a silent connection closes."""
     import fcntl

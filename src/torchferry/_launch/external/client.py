@@ -7,7 +7,6 @@ import functools
 import json
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -64,10 +63,8 @@ class RankClient:
                 if not self._has_verdict.wait(groups.LINGER) and disconnects and self._raised is None:
                     groups.disconnect()
                 self._has_verdict.wait()
-            # This is Ctrl-C. Closing the connection would not end the listener's read, and shutting it down does.
-            except BaseException:
-                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as same:
-                    same.shutdown(socket.SHUT_RDWR)
+            except BaseException:  # This is Ctrl-C, and the listener is still reading.
+                ipc.shut_down(self._connection)
                 raise
             finally:
                 self._stopper.end()

@@ -6,7 +6,6 @@ first prove that they have the job's key, and then sign every message.
     rank -- greeting, nonce --> coordinator -- nonce --> rank -- proof --> coordinator -- proof or refusal --> rank
 """
 
-import contextlib
 import hmac
 import itertools
 import multiprocessing.connection
@@ -66,11 +65,6 @@ class SignedConnection(multiprocessing.connection.Connection):
         with ipc.borrowed_socket(self.fileno()) as own:
             for name in probes.keys() & vars(socket).keys():
                 own.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), probes[name])
-
-    def shut_down(self) -> None:
-        """Ends the connection, also for a thread that is reading or writing. Closing it would not."""
-        with contextlib.suppress(OSError), ipc.borrowed_socket(self.fileno()) as own:
-            own.shutdown(socket.SHUT_RDWR)
 
 
 def _read(peer: socket.socket) -> bytes:

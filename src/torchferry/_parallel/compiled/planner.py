@@ -29,7 +29,7 @@ from torchferry._parallel.calls import ModuleCall
 from torchferry._parallel.compiled import segments
 from torchferry._parallel.compiled.graph import RESHAPES, Graph, GraphNode, Sizes, Symbolic, TensorRef, filled
 from torchferry._parallel.compiled.segments import OperatorName, SegmentStep
-from torchferry._parallel.operation import RULES, SAME, TERM, WORKSPACE, Operation, Recipe, Share
+from torchferry._parallel.operation import RULES, SAME, TERM, WORKSPACE, Operation, Recipe, Share, as_list
 from torchferry._parallel.placement import Form, Geometry, Layout, Partial, Private, Replicated, Rows
 from torchferry._parallel.program import ByRank
 from torchferry._parallel.randomness import Draw
@@ -285,7 +285,7 @@ class Planner:
     ) -> list[tuple[SplitTensor, SegmentStep]] | None:
         if source.parts is None or (found := views.view(node.operator, args, kwargs)) is None:
             return None
-        results = [each for each, number in zip(_listed(found), node.results, strict=True) if number is not None]
+        results = [each for each, number in zip(as_list(found), node.results, strict=True) if number is not None]
         whole, step = source.parts
         rows, name = source.form.placement, node.operator.name
         if node.target is torch.ops.aten.view.dtype:
@@ -369,7 +369,3 @@ class Planner:
         self.processes = self.processes or self.replicas.size
         geometry, device = self.expected(number)
         return value.whole[1], self._split_tensor(geometry.packed(), Replicated(self.processes), device)._ferry_form
-
-
-def _listed(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, (list, tuple)) else [result]
