@@ -162,7 +162,7 @@ def test_file_that_is_replaced_while_a_worker_starts_is_not_read(path):
         payload = packing.pack(file, sender.with_script(Route.LAUNCH, None))
         path.unlink(), path.write_bytes(DATA)
         with pytest.raises(Refusal, match="changed or deleted"):
-            unpacking.unpack_file([os.dup(payload.fd)])
+            unpacking.unpack_file([os.dup(payload.file.fileno())])
         payload.close()
 
 

@@ -194,7 +194,7 @@ def test_what_before_raises_passes_through():
 
     payload = checked.pack([1], Route.LAUNCH, dict)
     with pytest.raises(KeyError, match="the script's own"):
-        checked.unpack_file([os.dup(payload.fd)], before=before)
+        checked.unpack_file([os.dup(payload.file.fileno())], before=before)
     payload.close()
     assert calls == [1]
 

@@ -183,7 +183,8 @@ def test_items_are_taken_as_they_are_read_and_results_before_a_failure_are_deliv
     as_tasks(lambda: check_items(torchferry.Ranks()))
 
 
-def test_ctrl_c_never_spoils_the_next_call():
+@pytest.mark.parametrize("size", [0, 100_000], ids=["in a message", "in a file"])
+def test_ctrl_c_never_spoils_the_next_call(size):
     delays, is_armed = random.Random(0), False
     usual = signal.signal(signal.SIGINT, lambda *args: is_armed and signal.default_int_handler(*args))
     try:
@@ -195,7 +196,7 @@ def test_ctrl_c_never_spoils_the_next_call():
                 try:
                     is_armed = True
                     while timer.is_alive():
-                        list(ranks.map(abs, range(200)))
+                        list(ranks.map(lambda item, _: item, range(200), bytes(size)))
                     is_armed = False
                 except KeyboardInterrupt:
                     is_armed = False

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 
 import h5py
@@ -106,6 +107,43 @@ def test_queues_pipes_and_managers_do_too(Point):
         points = [near.recv(), *(queue.get()() for queue in queues), shared["made"]]
         child.join()
     assert [(type(point), point.x) for point in points] == [(Point, x) for x in (2, 3, 3, 3, 1)]
+
+
+def test_a_queue_that_is_dropped_ends_its_thread():
+    before, queue = set(threading.enumerate()), torchferry.get_context().Queue()
+    queue.put([1])
+    assert queue.get(timeout=60) == [1]
+    [feeder] = set(threading.enumerate()) - before
+    del queue
+    feeder.join(20)
+    assert not feeder.is_alive()
+
+
+def test_a_script_that_exits_while_a_queue_frees_its_semaphores_gets_no_warning(tmp_path):
+    source = """
+        import multiprocessing.resource_tracker as tracker, threading, time, torchferry
+
+        def unregister_slowly(*args, unregister=tracker.unregister):
+            if threading.current_thread() is not threading.main_thread() and not is_freeing.is_set():
+                is_freeing.set()
+                time.sleep(0.05)
+            unregister(*args)
+
+        class SlowToSend:
+            def __reduce__(self):
+                is_dropped.wait()
+                return list, ()
+
+        is_dropped, is_freeing, tracker.unregister = threading.Event(), threading.Event(), unregister_slowly
+        queue = torchferry.get_context().Queue()
+        queue.cancel_join_thread()
+        queue.put(SlowToSend())
+        del queue
+        is_dropped.set()
+        assert is_freeing.wait(20)
+    """
+    done = run_script(tmp_path, source)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_worker_learns_a_class_that_only_its_sibling_was_sent(Point):

@@ -13,6 +13,7 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,7 +25,7 @@ REDUCERS: dict[type, Any] = multiprocessing.reduction.ForkingPickler._extra_redu
 LOADER_WORKER_MODULE = "torch.utils.data._utils.worker"
 #: What `wrapping_subclass` and its users rely on in each class.
 _CHANNEL_MEMBERS: dict[type, tuple[str, ...]] = {
-    multiprocessing.queues.Queue: ("put", "__getstate__", "__setstate__", "_feed", "_on_queue_feeder_error"),
+    multiprocessing.queues.Queue: ("put", "__getstate__", "__setstate__", "_start_thread", "_on_queue_feeder_error"),
     multiprocessing.queues.SimpleQueue: ("put", "__getstate__", "__setstate__"),
 }
 
@@ -177,19 +178,36 @@ def wrapping_subclass(base: type, wrap: Callable[[Any, bool], object], unwrap: C
     def send(self: Any, obj: object) -> None:
         super(cls, self).send(wrap(obj, False))
 
-    def on_error(self: Any, error: Exception, obj: object) -> None:
-        """Unwraps the object, since an executor looks at it to learn which future has failed."""
-        super(cls, self)._on_queue_feeder_error(error, unwrap(obj))
+    def on_error(self: Any) -> Callable[[Exception, object], object]:
+        """Unwraps the object, since an executor looks at it to learn which future has failed.
+
+        The queue's thread keeps the result. A bound method would keep the queue, and so the thread, alive for good.
+        """
+        report = super(cls, self)._on_queue_feeder_error
+        return lambda error, obj: report(error, unwrap(obj))
+
+    def start_thread(self: Any) -> None:
+        super(cls, self)._start_thread()
+        multiprocessing.util.Finalize(self._thread, _let_finish, (weakref.ref(self._thread),), exitpriority=-5)
 
     needed = [name for kind, names in _CHANNEL_MEMBERS.items() if issubclass(base, kind) for name in names]
     if missing := [name for name in needed if not hasattr(base, name)]:
         raise NotImplementedError(f"it has no {missing[0]}")
     if base.__flags__ & IMMUTABLE_TYPE:
         raise NotImplementedError("it is a native class, whose instances cannot change their class")
-    methods = {"put": put, "send": send, "_on_queue_feeder_error": on_error}
+    methods = {"put": put, "send": send, "_on_queue_feeder_error": property(on_error), "_start_thread": start_thread}
     members = {name: method for name, method in methods.items() if hasattr(base, name)}
     cls: Any = type(base.__name__, (base,), members)
     return cls
+
+
+def _let_finish(reference: Callable[[], threading.Thread | None]) -> None:
+    """At exit, waits briefly for a queue's thread, also after `cancel_join_thread`, which every loader calls.
+
+    That thread frees the queue's semaphores. If Python ends it halfway, the resource tracker warns of a leak.
+    """
+    if (thread := reference()) is not None:
+        thread.join(0.25)
 
 
 def writer_of(queue: Any) -> Any:

@@ -16,6 +16,7 @@ from torchferry._compat.raw_memory import memory_at
 from torchferry._graph.variables import Key
 from torchferry._pickling import arena, bulk, memory_file, pickler, unpacking
 from torchferry._pickling.pack_context import Call, PackContext, ProgramState, Reduced, Route
+from torchferry._util import interrupts
 
 #: Up to this size, bytes in a message cost less than a file.
 _SMALL = 1 << 15
@@ -30,8 +31,8 @@ class Payload:
     ctx: PackContext
     #: The payload, on a route without descriptors or if it is inline.
     data: bytes = b""
-    #: The file that holds it, on the others.
-    fd: int | None = None
+    #: The file that holds it, on the others. It closes by itself if Ctrl-C comes before the payload has an owner.
+    file: io.FileIO | None = None
     #: Whether its receivers are to be forks of this process although they need not be.
     prefers_forks: bool = False
 
@@ -41,14 +42,14 @@ class Payload:
 
     @property
     def descriptors(self) -> list[int]:
-        return [*([] if self.fd is None else [self.fd]), *self.ctx.descriptors]
+        return [*([] if self.file is None else [self.file.fileno()]), *self.ctx.descriptors]
 
     def sent(self) -> None:
         """Gives up the file and the encoded bulk data. Their memory is free once the receivers have done with it."""
         self.ctx.state(bulk.References).clear()
-        if self.fd is not None:
-            os.close(self.fd)
-            self.fd = None
+        file, self.file = self.file, None
+        if file is not None:
+            file.close()
 
     def close(self) -> None:
         self.sent()
@@ -235,8 +236,9 @@ def _write(payload: Payload, stream: memoryview, prefix: bytes) -> None:
     trailer = unpacking.TRAILER.pack(end, end + len(manifest))
     pieces: list[memory_file.Piece] = [(0, stream), *memory, (end, manifest + trailer)]
     if ctx.route.carries_descriptors and end > ctx.inline_up_to:
-        payload.fd = memory_file.anonymous_file()
-        memory_file.write(payload.fd, pieces)
+        with interrupts.Postponed():
+            payload.file = io.FileIO(memory_file.anonymous_file(), "r+")
+        memory_file.write(payload.file.fileno(), pieces)
     else:
         parts: list[bytes | memoryview] = [prefix]
         position = 0
