@@ -6,7 +6,7 @@ theme:
   features: [content.code.copy, navigation.sections]
 
 hooks: [scripts/mkdocs_hooks.py]
-watch: [README.md, src]
+watch: [README.md]
 
 nav:
   - Home: index.md
@@ -67,17 +67,3 @@ markdown_extensions:
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            docstring_style: google
-            heading_level: 3
-            show_root_heading: true
-            show_source: false
-            separate_signature: true
-            show_signature_annotations: true
-            merge_init_into_class: true
-            members_order: source
-            filters: ["!^_"]

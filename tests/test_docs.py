@@ -145,5 +145,5 @@ def test_no_block_is_overlooked_and_few_are_not_run():
 
 
 def test_the_api_reference_lists_every_public_name():
-    listed = set(re.findall(r"^::: torchferry\.(\w+)$", TEXTS["docs/api.md"], re.MULTILINE))
+    listed = set(re.findall(r"^### `(\w+)`$", TEXTS["docs/api.md"], re.MULTILINE))
     assert listed == set(torchferry.__all__) - {"__version__"}

@@ -1,4 +1,4 @@
-"""If it runs on one device, it runs on N, unchanged.
+"""Runs a PyTorch script for one device on several, and sends workers what pickle refuses.
 
 Each public name is imported on first use, so `import torchferry` changes nothing and does not import torch. In
 IPython alone, it asks to be called after each cell, to warm the template once the notebook has imported torch.

@@ -23,8 +23,8 @@ def assert_crosses(obj: T) -> T:
 
     Example:
         ```python
-        def test_the_dataset_reaches_workers():
-            assert len(torchferry.testing.assert_crosses(dataset)) == len(dataset)
+        dataset = torch.utils.data.TensorDataset(torch.ones(8, 4))
+        assert len(torchferry.testing.assert_crosses(dataset)) == len(dataset)
         ```
 
     Args:

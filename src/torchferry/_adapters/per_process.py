@@ -16,12 +16,8 @@ def per_process(factory: Callable[[], T]) -> T:
     """Returns a stand-in for `factory()`, which each process calls for itself on first use.
 
     ```python
-    class Clips(torch.utils.data.Dataset):
-        def __init__(self, path):
-            self.video = torchferry.per_process(lambda: cv2.VideoCapture(path))
-
-        def __getitem__(self, index):
-            return self.video.read()  # the first use in each process opens the video
+    database = torchferry.per_process(lambda: sqlite3.connect(":memory:"))
+    torchferry.launch(lambda: database.execute("select 1").fetchone(), nprocs=2)  # each rank connects at its first use
     ```
 
     Only the factory is sent, with any attributes that were assigned to the stand-in. A forked process builds its own

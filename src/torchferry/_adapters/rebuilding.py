@@ -34,13 +34,15 @@ def rebuildable(cls: C) -> C:
 
     ```python
     @torchferry.rebuildable
-    class Decoder:
-        def __init__(self, path):
-            self.handle = library.decoder_open(path)  # an address, which means nothing in another process
+    class Buffer:
+        def __init__(self, size):
+            (malloc := ctypes.CDLL(None).malloc).restype = ctypes.POINTER(ctypes.c_char)
+            self.size, self.memory = size, malloc(size)  # a pointer means nothing in another process
 
-    torchferry.launch(train, Decoder("clips.bin"), nprocs=2)  # each rank opens its own
-    torchferry.rebuildable(simulator.World)  # someone else's class, before any instance is made
+    torchferry.launch(lambda buffer: buffer.size, Buffer(64), nprocs=2)  # each rank allocates its own
     ```
+
+    For someone else's class, call `torchferry.rebuildable(TheirClass)` before any instance is made.
 
     The constructor's arguments are recorded, and must be able to cross. Attributes that have changed since it ran cross
     too, apart from native handles. Changes to native state are lost. The record is not among `vars(obj)`, and is not

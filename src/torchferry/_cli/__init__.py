@@ -26,7 +26,10 @@ def _count(text: str) -> int | str:
 
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     """Returns the parser of the whole command line, and that of each subcommand by name."""
-    parser = argparse.ArgumentParser("torchferry", description="If it runs on one device, it runs on N, unchanged.")
+    parser = argparse.ArgumentParser(
+        "torchferry",
+        description="Runs a PyTorch script for one device on several, and sends workers what pickle refuses.",
+    )
     parser.add_argument("--version", action="version", version=f"torchferry {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="command", dest="command")
     run, check, doctor = (

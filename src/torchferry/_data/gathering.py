@@ -63,7 +63,7 @@ def note_pass(steps: int, spec: ShardSpec, left_over: int, arrangement: Arrangem
 
 
 def gather(outputs: Iterable[Output]) -> list[Output]:
-    """Return the outputs of all ranks, in every rank, in the order that one device would have made them.
+    """Returns the outputs of all ranks, in every rank, in the order that one device would have made them.
 
     `outputs` holds one object for each batch of an exact pass over `shard(loader)`. Every rank must call this.
     Tensors that were on another rank's accelerator arrive on this rank's.

@@ -50,7 +50,7 @@ def shard(
 
     Example:
         ```python
-        share = torchferry.shard(DataLoader(dataset, batch_size=32, shuffle=True))
+        share = torchferry.shard(torch.utils.data.DataLoader(range(100), batch_size=32, shuffle=True))
         for epoch in range(3):
             for batch in share:
                 ...

@@ -45,7 +45,14 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class Size:
-    """About how many bytes a part of the payload takes, with those of its own parts that are large."""
+    """About how many bytes a part of the payload takes, with those of its own parts that are large.
+
+    Attributes:
+        path: The expression that gives the part.
+        kind: What sort of object it is.
+        bytes: An estimate of its size.
+        parts: Its own large parts.
+    """
 
     __module__ = "torchferry"
 
@@ -64,7 +71,7 @@ class Report:
 
     Example:
         ```python
-        for problem in torchferry.explain(model, name="model").problems:
+        for problem in torchferry.explain({"rows": (row for row in range(3))}).problems:
             print(problem.path, problem.reason, problem.fix)
         ```
 
@@ -121,7 +128,7 @@ class CrossingError(pickle.PicklingError):
     Example:
         ```python
         try:
-            torchferry.launch(train, model)
+            torchferry.dumps({"rows": (row for row in range(3))})
         except torchferry.CrossingError as error:
             print([problem.path for problem in error.report.problems])
         ```

@@ -32,9 +32,13 @@ _ADVICE = {
 
 
 class RankError(RuntimeError):
-    """A launch failed with no exception to raise: a rank died, exited, ran out of time or left the others waiting."""
+    """A launch failed with no exception to raise: a rank died, exited, ran out of time or left the others waiting.
 
-    #: The rank at fault, if there is one, and its exit code, negative for a signal, if it ended.
+    Attributes:
+        rank: The rank at fault, if there is one.
+        exitcode: Its exit code if it has ended, which is negative for a signal.
+    """
+
     rank: int | None = None
     exitcode: int | None = None
 

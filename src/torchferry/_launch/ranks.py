@@ -39,8 +39,8 @@ class Ranks:
     Example:
         ```python
         with torchferry.Ranks(nprocs=2) as ranks:
-            model = ranks.keep(build_model, config)
-            losses = ranks.run(train, model, loader)
+            model = ranks.keep(torch.nn.Linear, 4, 1)
+            sizes = ranks.run(lambda model: model.in_features, model)
             weights = model.fetch().state_dict()
         ```
 

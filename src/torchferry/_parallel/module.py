@@ -49,8 +49,8 @@ def parallel(
 
     Example:
         ```python
-        model = torchferry.parallel(model)
-        loss_function(model(inputs), labels).backward()
+        model = torchferry.parallel(torch.nn.Linear(4, 1), nprocs=2)
+        model(torch.randn(32, 4)).square().mean().backward()
         ```
 
     Args:

@@ -41,23 +41,25 @@ class Summary:
         ```python
         data = json.loads(torchferry.summary().to_json())
         ```
+
+    Attributes:
+        processes: The number of processes, the caller included.
+        shared: The part of the models' computation that was shared out, from 0 to 1.
+        seconds: The "total" seconds since a model's first call, and those for "shared_work", "communication", the
+            "loader", the work on "one_device", and "starting" the replicas.
+        models: For each model its "name", its "split_calls", and the "small_calls" that were left whole.
+        whole: What ran on one device, the costliest first: the "model", the "reason", the "part" of all computation,
+            and the "file", the "line" and its "source" if it is one place.
+        notes: What the user should know or do, in sentences.
     """
 
     __module__ = "torchferry"
 
-    #: The number of processes, the caller included.
     processes: int
-    #: The part of the models' computation that was shared out, from 0 to 1.
     shared: float
-    #: The "total" seconds since a model's first call, and those for "shared_work", "communication", the "loader", the
-    #: work on "one_device", and "starting" the replicas.
     seconds: dict[str, float]
-    #: For each model its "name", its "split_calls", and the "small_calls" that were left whole.
     models: list[dict[str, Any]]
-    #: What ran on one device, the costliest first: the "model", the "reason", the "part" of all computation, and the
-    #: "file", the "line" and its "source" if it is one place.
     whole: list[dict[str, Any]]
-    #: What the user should know or do, in sentences.
     notes: list[str]
 
     def to_json(self) -> str:

@@ -87,6 +87,10 @@ def register(cls: type | str, reducer: Callable[[Any], Reduced]) -> None:
 
     Example:
         ```python
+        class Client:
+            def __init__(self, url):
+                self.url = url
+
         torchferry.register(Client, lambda client: (Client, (client.url,)))  # each worker connects for itself
         ```
 

@@ -11,10 +11,10 @@ class Refusal(Exception):
         def reduce_session(session):
             if session.in_transaction:
                 raise torchferry.Refusal("connection", "It is in a transaction.", "call commit() first")
-            return Session, (session.url,)
+            return type(session), (session.url,)
 
 
-        torchferry.register(Session, reduce_session)
+        torchferry.register("warehouse.Session", reduce_session)
         ```
 
     Args:
