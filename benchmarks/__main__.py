@@ -1,4 +1,4 @@
-"""Runs torchferry and its peers in turn on the same work, and prints the tables. Exits with 1 if a target is missed."""
+"""Runs torchferry and its peers in turn on the same work, and prints the tables. Exits with 1 above a limit."""
 
 import argparse
 import collections
@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks import models, report, steps
+from benchmarks import losses, models, report, steps
 
 ROOT = pathlib.Path(__file__).parents[1]
 TUNED = "tuned forkserver"
@@ -37,8 +37,8 @@ WORKS = [
         "First launch: join the group, one DDP step",
         {"spawn": 0.5, "the imports alone": None, "fork": None},
     ),
-    Work("launch_after_work", "The same under `torchferry run`, after 5 s of work", {"spawn": 0.1, "fork": None}, True),
-    Work("repeated_launch", "The same, repeated", {"spawn": 1 / 25, TUNED: 0.8, "fork": None}),
+    Work("launch_after_work", "First launch under `run`, after 5 s of work", {"spawn": 0.1, "fork": None}, True),
+    Work("repeated_launch", "Each later launch", {"spawn": 1 / 25, TUNED: 0.8, "fork": None}),
     Work("repeated_fit", "Repeated Lightning `fit` of one step", {"ddp_spawn": 1 / 20, "ddp_fork": None}),
     Work("large_tensors", "1 GiB in 128 tensors, read by each rank", {TUNED: 0.45, "fork": None}),
     Work("same_tensors", "The same 1 GiB again, unchanged", {f"{TUNED}, first time": 0.25, TUNED: None, "fork": None}),
@@ -50,8 +50,8 @@ WORKS = [
     Work("plain_dumps", "`dumps` of plain data", {"cloudpickle": 1.2}, has_ranks=False),
 ]
 OTHERS = ["growth", "memory", "data", "diagnosis", "ranks", "small_model", "nodes"]
-#: Each has its own tables in the docs.
-PARTS = {"steps": list(models.WORKS), "launches": [*(work.name for work in WORKS), *OTHERS]}
+#: Each has its own place in the docs.
+PARTS = {"steps": list(models.WORKS), "launches": [work.name for work in WORKS], "others": OTHERS, "losses": ["demo"]}
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 
@@ -78,43 +78,52 @@ def medians(work, rounds):
     return {way: statistics.median(times) for way, times in samples.items()}
 
 
-def launch_tables(names, rounds, *, plot):
+def measure(part, names, rounds):
+    """Returns the part's text, its rows, and a function that draws its picture, if it has one."""
+    if part == "steps":
+        return *steps.measure(names, rounds), None
+    if part == "losses":
+        runs = losses.measure()
+        return losses.describe(*runs), [], lambda: losses.plot(PAGE.with_name("losses.svg"), *runs)
+    if part == "others":
+        rows = [row for name in names for row in importlib.import_module(f"benchmarks.{name}").measure()]
+        return report.table(rows), rows, None
     timed = [(work, medians(work, rounds)) for work in WORKS if work.name in names]
     rows = [
-        (work.title, times["torchferry"] * 1000, times.get(TEMPLATE, 0) * 1000, peer, times[peer] * 1000, "ms", limit)
+        report.Row(work.title, times["torchferry"] * 1000, peer, times[peer] * 1000, "ms", limit)
         for work, times in timed
         for peer, limit in work.peers.items()
     ]
-    modules = [importlib.import_module(f"benchmarks.{name}") for name in OTHERS if name in names]
-    others = [row for module in modules for row in module.measure()]
-    if plot:  # last, since every call to ranks would carry matplotlib's settings
-        report.plot(PAGE.with_suffix(".svg"), [(work.title, times) for work, times in timed])
-    return report.tables(rows, others)
+    text = report.table(rows, {work.title: times.get(TEMPLATE, 0) * 1000 for work, times in timed})
+    return text, rows, lambda: report.plot(PAGE.with_suffix(".svg"), [(work.title, times) for work, times in timed])
 
 
 def main():
-    names = [*PARTS, *PARTS["steps"], *PARTS["launches"]]
+    names = [*PARTS, *(name for works in PARTS.values() for name in works)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=names, default=[*PARTS], metavar="WORK", help=", ".join(names))
-    parser.add_argument("--write", action="store_true", help="put the tables and the plot into docs/benchmarks.md")
+    parser.add_argument("--write", action="store_true", help="put the tables and the pictures into docs/benchmarks.md")
     options = parser.parse_args()
     if options.write and not set(options.only) <= set(PARTS):
-        parser.error(f"--write replaces whole tables, so --only can name only {' or '.join(PARTS)}")
+        parser.error(f"--write replaces whole tables, so --only can name only {', '.join(PARTS)}")
 
-    has_missed = False
-    for part, works in PARTS.items():
-        if not (chosen := [each for each in works if {part, each} & set(options.only)]):
-            continue
-        if part == "steps":
-            text = steps.table(chosen, options.rounds)
-        else:
-            text = launch_tables(chosen, options.rounds, plot=options.write)
-        print(text)
-        has_missed |= report.MISSED in text
+    def show(block, text):
+        print(text, end="\n\n", flush=True)
         if options.write:
-            report.write(PAGE, part, text)
-    return int(has_missed)
+            report.write(PAGE, block, text)
+
+    show("hardware", f"The machine has {report.hardware()}.")
+    misses, pictures = [], []
+    for part, works in PARTS.items():
+        if chosen := [each for each in works if {part, each} & set(options.only)]:
+            text, rows, draw = measure(part, chosen, options.rounds)
+            show(part, text)
+            misses += report.misses(rows)
+            pictures += [draw] if draw and options.write else []
+    for draw in pictures:  # These come last, since every call to ranks would carry matplotlib's settings.
+        draw()
+    return "\n  ".join(["Above their limits:", *misses]) if misses else 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`shard` and `to_device` against their peers. Run with `python -m benchmarks.data`."""
+"""`shard` and `to_device` against their peers."""
 
 import multiprocessing
 import resource
@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from torch.utils import data
 
+from benchmarks.report import Row
 from torchferry import shard, to_device
 
 INDICES, BATCH_SIZE, RANKS = 10_000_000, 32, 8
@@ -54,22 +55,14 @@ def microseconds_to_move(move) -> float:
     return min(timeit.repeat(lambda: move(batch, device), number=1000, repeat=9)) * 1000
 
 
-def measure() -> list[tuple[str, float, float, str, float]]:
-    """Rows of (work, ours, the peer's, unit, largest allowed ratio)."""
+def measure() -> list[Row]:
     from lightning.fabric.utilities import move_data_to_device
 
     (our_time, our_memory), (their_time, their_memory) = best_epoch(True), best_epoch(False)
-    moves = microseconds_to_move(to_device), microseconds_to_move(move_data_to_device)
-    sharding = f"Shard 10 million indices on {RANKS} ranks, against DistributedSampler"
+    our_move, their_move = microseconds_to_move(to_device), microseconds_to_move(move_data_to_device)
+    sharding = f"`shard` of 10 million indices on {RANKS} ranks"
     return [
-        (f"{sharding}: time", our_time, their_time, "s", 2.0),
-        (f"{sharding}: memory", our_memory, their_memory, "MB", 2.0),
-        ("Move a dictionary of 20 tensors, against Lightning", *moves, "µs", 1.0),
+        Row(f"{sharding}: an epoch", our_time, "`DistributedSampler`", their_time, "s", 2.0),
+        Row(f"{sharding}: memory", our_memory, "`DistributedSampler`", their_memory, "MB", 2.0),
+        Row("`to_device` of a dictionary of 20 tensors", our_move, "Lightning", their_move, "µs", 1.0),
     ]
-
-
-if __name__ == "__main__":
-    rows = measure()
-    for work, ours, theirs, unit, limit in rows:
-        print(f"{work}: {ours:.3g} {unit} and {theirs:.3g} {unit}; ratio {ours / theirs:.2f}, at most {limit:g}")
-    raise SystemExit(any(ours > limit * theirs for _, ours, theirs, _, limit in rows))

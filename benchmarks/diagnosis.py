@@ -1,12 +1,10 @@
-"""How long it takes to find one culprit among a million objects, against the time to pickle them.
-
-Run it with `python -m benchmarks.diagnosis`.
-"""
+"""How long it takes to find one culprit among a million objects, against the time to pickle them."""
 
 import pickle
 import time
 
 import torchferry
+from benchmarks.report import Row
 
 MANY, FEWER = 1_000_000, 100_000
 
@@ -48,19 +46,13 @@ def seconds(make, count, repeats=3):
     return fastest(explain, repeats), pickling
 
 
-def measure() -> list[tuple[str, float, float, str, float]]:
-    """Rows of (work, ours, the peer's, unit, the largest ratio allowed)."""
+def measure() -> list[Row]:
     seconds(Sample, 10)  # imports
     timed = {name: seconds(make, MANY, 2) for name, make in SHAPES.items()}
-    rows = [(f"Find one culprit among a million {name}, against pickle", *timed[name], "s", 15.0) for name in SHAPES]
-    each, each_of_fewer = timed["instances"][0] / MANY, seconds(Sample, FEWER)[0] / FEWER
+    rows = [
+        Row(f"`explain` of a million {name}", ours, "pickling them", pickling, "s", 15.0)
+        for name, (ours, pickling) in timed.items()
+    ]
+    each, each_of_fewer = timed["instances"][0] / MANY * 1e6, seconds(Sample, FEWER)[0] / FEWER * 1e6
     # Linear growth gives 1, and quadratic 10. The margin is for caches, which hold the smaller payload.
-    rows.append(("The same for each instance, against 100,000 instances", each * 1e6, each_of_fewer * 1e6, "µs", 2.0))
-    return rows
-
-
-if __name__ == "__main__":
-    results = measure()
-    for work, ours, peers, unit, allowed in results:
-        print(f"{work:64}{ours:8.3f} {unit:3}{peers:8.3f} {unit:3} ratio {ours / peers:5.1f} (at most {allowed:g})")
-    raise SystemExit(any(ours > allowed * peers for _, ours, peers, _, allowed in results))
+    return [*rows, Row("`explain` for each instance, of a million", each, "each of 100,000", each_of_fewer, "µs", 2.0)]

@@ -1,4 +1,4 @@
-"""How time and memory grow with the payload and the ranks. Run with `python -m benchmarks.growth`."""
+"""How time and memory grow with the payload and the ranks."""
 
 import functools
 import os
@@ -12,6 +12,7 @@ import torch
 
 import torchferry
 from benchmarks.memory import MIB, proportional_set
+from benchmarks.report import Row
 from benchmarks.works import GIB, objects, read_objects, read_tensors, tensors, timed
 
 #: For each payload: how to make it so many times as large, and how a rank reads it.
@@ -22,6 +23,7 @@ PAYLOADS = {
 }
 #: Linear growth gives 1, and quadratic 4 or more. The margin is for caches and the allocator.
 LINEAR = 1.5
+SCALED = "ten times that for a tenth of the data"
 
 
 def launch(*call, nprocs=2):
@@ -48,27 +50,26 @@ def mebibytes(read, payload, nprocs=2):
 def by_payload():
     idle = mebibytes(len, [])
     for name, (make, read) in PAYLOADS.items():
-        small, large = (seconds(read, functools.partial(make, times)) / times for times in (1, 10))
-        yield f"Time for 10 times {name}, over 10, against once", large * 1000, small * 1000, "ms", LINEAR
-        small, large = ((mebibytes(read, make(times)) - idle) / times for times in (1, 10))
-        yield "The same for memory", large, small, "MiB", LINEAR
+        small, large = (seconds(read, functools.partial(make, times)) for times in (1, 10))
+        yield Row(f"A launch with 10 times {name}", large * 1000, SCALED, 10 * small * 1000, "ms", LINEAR)
+        small, large = (mebibytes(read, make(times)) - idle for times in (1, 10))
+        yield Row(f"Memory for 10 times {name}", large, SCALED, 10 * small, "MiB", LINEAR)
 
 
 def by_ranks():
     times = {nprocs: seconds(len, list, nprocs) / nprocs * 1000 for nprocs in (2, 8, 32)}
     sizes = {nprocs: mebibytes(len, [], nprocs) / nprocs for nprocs in times}
     for nprocs in (8, 32):
-        yield f"Time for each of {nprocs} ranks, against 2", times[nprocs], times[2], "ms", LINEAR
-        yield "The same for memory", sizes[nprocs], sizes[2], "MiB", LINEAR
+        yield Row(f"Time for each rank, of {nprocs}", times[nprocs], "each of 2", times[2], "ms", LINEAR)
+        yield Row(f"Memory for each rank, of {nprocs}", sizes[nprocs], "each of 2", sizes[2], "MiB", LINEAR)
     added = mebibytes(read_tensors, tensors(128, GIB // 128), 8) - mebibytes(len, [], 8)
-    yield "Memory that 8 ranks add by reading 1 GiB, against that", added, GIB / MIB, "MiB", 1.2
+    yield Row("Memory that 8 ranks add by reading 1 GiB", added, "one copy", GIB / MIB, "MiB", 1.2)
     payload = tensors(10_000, GIB // 10_000)
-    titles = {"1": "The parent's processor time for 8 ranks, against 1", "0": "The same with the template"}
-    for may_fork, title in titles.items():
+    for may_fork, start in {"1": "forks", "0": "ranks from the template"}.items():
         with unittest.mock.patch.dict(os.environ, TORCHFERRY_FORK=may_fork):
             turns = [[parents_seconds(payload, nprocs) for nprocs in (8, 1)] for _ in range(5)]
         many, one = map(statistics.median, zip(*turns, strict=True))
-        yield title, many, one, "s", 1.25
+        yield Row(f"The caller's processor time for 8 {start}", many, "that for 1", one, "s", 1.25)
 
 
 def parents_seconds(payload, nprocs):
@@ -86,7 +87,7 @@ def milliseconds(program, *launcher, repeats):
 
 def import_and_exit():
     importing = "import time; at = time.perf_counter(); import torchferry; print('took', time.perf_counter() - at)"
-    yield "`import torchferry`, against 50 ms", milliseconds(importing, repeats=9), 50.0, "ms", 1.0
+    yield Row("`import torchferry`", milliseconds(importing, repeats=9), None, 50.0, "ms", 1.0)
     exiting = """if True:
         import atexit, os, time, torch, torchferry
         atexit.register(lambda: os.write(1, f"took {time.perf_counter() - at}\\n".encode()))
@@ -95,14 +96,8 @@ def import_and_exit():
     """
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     pause = milliseconds(exiting, *torchrun, "--no-python", sys.executable, repeats=3)
-    yield "The wait at exit under torchrun, against 50 ms", pause, 50.0, "ms", 1.0
+    yield Row("The wait at exit under torchrun", pause, None, 50.0, "ms", 1.0)
 
 
 def measure():
-    """Rows of (work, ours, what it is compared with, unit, the largest ratio allowed)."""
     return [*by_payload(), *by_ranks(), *import_and_exit()]
-
-
-if __name__ == "__main__":
-    for row in measure():
-        print(*row)

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 import torchferry
+from benchmarks.report import Row
 
 MIB, ROWS, WORKERS = 1 << 20, 500_000, 8
 
@@ -80,10 +81,12 @@ def measure():
     for kind in KINDS:
         for order in ("shuffled", "in order"):
             ours, forks = (in_new_process(way, kind, order) for way in ("torchferry", "fork"))
-            work = f"Memory for {ROWS:,} {kind} in {WORKERS} loader workers, {order}, against `fork`"
-            rows += (work, ours[1], forks[1], "MiB", None), ("The same for time", ours[0], forks[0], "s", None)
-    return [*rows, ("Memory of a spare worker, against the template's", *idle_worker(), "MiB", 0.05)]
+            work = f"{ROWS:,} {kind} in {WORKERS} loader workers, {order}"
+            rows.append(Row(f"{work}: an epoch", ours[0], "`fork`", forks[0], "s"))
+            rows.append(Row(f"{work}: memory", ours[1], "`fork`", forks[1], "MiB"))
+    spare, template = idle_worker()
+    return [*rows, Row("Memory of a spare worker", spare, "the template's", template, "MiB", 0.05)]
 
 
 if __name__ == "__main__":
-    print(json.dumps(added_by_dataset(*sys.argv[1:])) if sys.argv[1:] else "\n".join(map(str, measure())))
+    print(json.dumps(added_by_dataset(*sys.argv[1:])))

@@ -141,9 +141,9 @@ WORKS = {
     "logits": Work("50,000 logits a token, with the loss outside the model", logits, 1.1, 1.2),
     "weights": Work("50 million weights and 16 rows", weights, 1.0, 1.2),
     "compiled": Work("Pointwise layers, which the script compiles", compiled, 1.1),
-    "run_compile": Work("The same in eager code, with `run --compile`", pointwise, 1.0, is_for_run_compile=True),
+    "run_compile": Work("Eager pointwise layers, under `run --compile`", pointwise, 1.0, is_for_run_compile=True),
     "host": Work("Host time: GPT-2's operators on tiny tensors", tiny_gpt2, 3.0),
-    "host_run_compile": Work("The same with `run --compile`", tiny_gpt2, 3.0, is_for_run_compile=True),
+    "host_run_compile": Work("Host time: GPT-2 under `run --compile`", tiny_gpt2, 3.0, is_for_run_compile=True),
     "host_new_shapes": Work("Host time: a Llama with a new length in each step", tiny_llama, 3.5),
     "host_batch_norm": Work("Host time: ResNet-50's operators", tiny_resnet, 4.0),
 }

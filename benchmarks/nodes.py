@@ -11,6 +11,7 @@ import sys
 import torch
 
 from benchmarks import models, steps
+from benchmarks.report import Row
 from tests.cluster.network import Network
 
 DELAY, ROUNDS = 0.001, 5
@@ -27,7 +28,7 @@ def measure():
     with Network(DELAY) as network:
         turns = [[turn(network, way) * 1000 for way in (steps.RUN, steps.DDP)] for _ in range(ROUNDS)]
     ours, ddp = map(statistics.median, zip(*turns, strict=True))
-    return [("A GPT-2's step on two nodes that are 1 ms apart, against DDP", ours, ddp, "ms", 1.15)]
+    return [Row("A GPT-2's step on two nodes that are 1 ms apart", ours, "DDP", ddp, "ms", 1.15)]
 
 
 def train_with_ddp():

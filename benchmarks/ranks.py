@@ -4,6 +4,7 @@ import multiprocessing
 import statistics
 
 import torchferry
+from benchmarks.report import Row
 from benchmarks.works import timed
 
 ITEMS = 100_000
@@ -28,6 +29,6 @@ def measure():
         call = statistics.median(timed(lambda: ranks.run(nothing), repeats=2000))
         mapped = statistics.median(timed(lambda: sum(ranks.map(square, range(ITEMS))), repeats=9))
     return [
-        ("An empty `ranks.run`, against 3 ms", call * 1000, 3.0, "ms", 1.0),
-        ("`ranks.map` over 100,000 numbers, against `Pool.imap`", mapped * 1000, pooled * 1000, "ms", 1.0),
+        Row("An empty `ranks.run`", call * 1000, None, 3.0, "ms", 1.0),
+        Row("`ranks.map` over 100,000 numbers", mapped * 1000, "`Pool.imap`", pooled * 1000, "ms", 1.0),
     ]

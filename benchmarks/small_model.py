@@ -10,6 +10,7 @@ import sys
 import torch
 from torch import nn
 
+from benchmarks.report import Row
 from benchmarks.works import timed
 
 ROUNDS = 7
@@ -36,7 +37,7 @@ def measure():
 
     turns = [(turn("-m", "torchferry", "run", "--nprocs=2", "--device=cpu"), turn()) for _ in range(ROUNDS)]
     ours, plain = map(statistics.median, zip(*turns, strict=True))
-    return [("A toy model's step under `run --nprocs 2`, against `python`", ours, plain, "µs", 1.1)]
+    return [Row("A toy model's step under `run --nprocs 2`", ours, "`python`", plain, "µs", 1.1)]
 
 
 if __name__ == "__main__":

@@ -87,11 +87,14 @@ def rows_for(name, rounds):
     for count in counts:
         yield row(work.title, count, 0, 1000, "ms", work.limit if count == 2 else None)
     if work.memory_limit:
-        yield row("The same for memory", 2, 1, 2**-20, "MiB", work.memory_limit)
+        yield row(f"{work.title}: memory", 2, 1, 2**-20, "MiB", work.memory_limit)
 
 
-def table(names, rounds):
-    return report.step_table([row for name in names for row in rows_for(name, rounds)])
+def measure(names, rounds):
+    """The table, and the slower of torchferry's two ways in each of its rows."""
+    rows = [row for name in names for row in rows_for(name, rounds)]
+    slower = [report.Row(title, max(filter(None, ours)), "DDP", ddp, *rest) for title, _, _, ddp, ours, *rest in rows]
+    return report.step_table(rows), slower
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """Runs the commands of the docs, and checks the reference of options and variables against the source.
 
 On each page, a `python` block with a title is saved under that name. In a `console` block, each line that starts with
-`$` is run, and must succeed and print what follows it, with `...` for any text.
+`$` is run, and must succeed and print what follows it, with `...` for any text. The commands have a copy of
+`examples`. A command that needs a cluster or takes long stands in an `sh` block, below the name of its own test.
 """
 
 import doctest
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -32,6 +34,7 @@ def run(command, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page, text in TEXTS.items() if CONSOLE.search(text)])
 def test_the_commands_run(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for name, source in FILE.findall(TEXTS[page]):
         (tmp_path / name).write_text(source)
     for block in CONSOLE.findall(TEXTS[page]):
@@ -45,6 +48,20 @@ def test_the_readmes_first_command_shares_out_the_script_of_the_first_guide():
     assert dict(FILE.findall(TEXTS["docs/getting-started.md"]))["train.py"] == (ROOT / "examples/train.py").read_text()
     [command] = re.findall(r"^torchferry run .*?(?= +#)", TEXTS["README.md"], re.MULTILINE)
     assert "split: model, 12 calls" in run(command, ROOT)
+
+
+def test_every_other_command_names_the_test_that_runs_it():
+    for page, text in TEXTS.items():
+        comments = re.findall(r"^<!-- tested by (.+) -->\n\n```(?:ba)?sh$", text, re.MULTILINE)
+        assert len(comments) == len(re.findall(r"```(?:ba)?sh\b", text)), page
+        for path, name in (each.split("::") for comment in comments for each in comment.split(" and ")):
+            assert f"def {name}(" in (ROOT / path).read_text(encoding="utf-8"), page
+
+
+def test_the_readmes_figures_are_the_benchmarks():
+    figures = re.compile(r"\d[\d,.]* m?s\b")
+    shown = figures.findall(TEXTS["README.md"].partition("## Losses and speed")[2])
+    assert shown and set(shown) <= set(figures.findall(TEXTS["docs/benchmarks.md"]))
 
 
 def test_the_reference_has_every_option_and_variable():
