@@ -63,6 +63,14 @@ def test_it_starts_a_split_and_follows_the_users_globals(monkeypatch):
     assert_splits(Net(lambda self, x: softened(x, self.slope), slope=nn.Parameter(ROWS[0].clone())), loop=loop)
 
 
+def test_it_follows_the_environment(monkeypatch):
+    scale = torchferry.rowwise(lambda x: torch.full((len(x),), int(os.environ.get("SCALE", 0))))
+    rows = on_two(nn.Linear(4, 4).double())(ROWS)
+    for value in (0, 2, 3, 0):
+        monkeypatch.setenv("SCALE", str(value)) if value else monkeypatch.delenv("SCALE", raising=False)
+        assert own_rows(found := scale(rows)) == (4,) and found.tolist() == [value] * 7
+
+
 class WithAMethod(nn.Module):
     def __init__(self):
         super().__init__()

@@ -255,6 +255,36 @@ def test_a_model_and_a_connection_deep_in_a_long_list_are_found(tmp_path):
         assert rows[12_345].model["in"][0].bias.item() == 3
 
 
+def test_the_top_level_does_not_repeat_an_update_of_a_database_or_a_text_file(tmp_path):
+    source = """
+        import os, sqlite3, torchferry
+
+        database = sqlite3.connect("runs.db", isolation_level=None)
+        database.create_function("twice", 1, lambda number: 2 * number)  # a rank must keep its own connection
+        database.executescript("drop table if exists scores; create table scores (score)")
+        database.execute(f"alter table scores add column note_{os.getpid()}")
+        database.cursor().execute("delete from scores")
+        database.executemany("insert into scores (score) values (?)", [[1]])
+        database.execute("update scores set score = score + 1")
+        database.execute("create temporary table seen as select value from json_each('[3]')")
+        with open("runs.txt", "r+") as counter:
+            run = int(counter.read()) + 1
+            counter.seek(0)
+            counter.write(str(run))
+
+        def work():
+            database.execute("insert into scores (score) select twice(value) from seen")
+            return run
+
+        if __name__ == "__main__":
+            database.execute("insert into scores (score) values (4)")
+            print(torchferry.launch(work, nprocs=1, device="cpu"), open("runs.txt").read())
+            print(database.execute("select * from scores").fetchall())
+    """
+    (tmp_path / "runs.txt").write_text("7")
+    assert printed(tmp_path, source) == ["[8] 8", "[(2, None), (4, None), (6, None)]"]
+
+
 def test_the_top_level_spoils_no_compressed_or_mapped_file(tmp_path):
     source = """
         import gzip, numpy, torchferry

@@ -66,22 +66,23 @@ def parallel(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"parallel() takes a torch.nn.Module, not a {type(module).__name__}")
+    root = registry.inner(module)
     if nprocs is None and (job := _ADOPTION.job) is not None:
-        registry.register(root := registry.inner(module), job.beside, job.size, exact_random=exact_random)
-        registry.add_members(root, id(root))
-        return module
-    chosen, was_installed = devices.choose(nprocs, device)[0], install.cache_info().currsize
-    if len(chosen) == 1:
-        registry.forget(id(registry.inner(module)))
+        devices_beside: Callable[[torch.device], Devices | None] = job.beside
+        size = job.size
     else:
+        chosen, was_installed = devices.choose(nprocs, device)[0], install.cache_info().currsize
+        if len(chosen) == 1:
+            registry.forget(id(root))
+            return module
+        devices_beside, size = functools.partial(beside, chosen), len(chosen)
         install()
-        root = registry.inner(module)
-        registry.register(root, functools.partial(beside, chosen), len(chosen), exact_random=exact_random)
-        registry.add_members(root, id(root))
         warming.prepare(replica.__name__)
         # Code that was compiled earlier has no guard to keep it from being used in a parallel call.
         if not was_installed:
             compiler.forget_compiled_code()
+    registry.register(root, devices_beside, size, exact_random=exact_random)
+    registry.add_members(root, id(root))
     return module
 
 

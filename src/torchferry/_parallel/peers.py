@@ -57,6 +57,8 @@ class Peers(abc.ABC):
     def __init__(self) -> None:
         self.pid, self.resources = os.getpid(), contextlib.ExitStack()
         self.group: AnyGroup | None = None
+        #: The caller's variables as the replicas last learned of them. Their own differ in what names their rank.
+        self.environment = dict(os.environ)
         #: What the replicas have said, each with its rank.
         self.messages: list[tuple[int, Any]] = []
 

@@ -37,6 +37,12 @@ class SetFlags(NamedTuple):
     flags: dict[str, Any]
 
 
+class SetEnvironment(NamedTuple):
+    """The environment variables that the caller has changed. None removes one."""
+
+    changes: dict[str, str | None]
+
+
 class SetGenerator(NamedTuple):
     """The state that the next program draws from, or a number from which each replica derives a seed of its own."""
 

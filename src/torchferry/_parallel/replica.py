@@ -152,6 +152,7 @@ class _Replica:
             protocol.Define: self._define,
             protocol.Free: self._free,
             protocol.SetFlags: flags.apply,
+            protocol.SetEnvironment: self._set_environment,
             protocol.SetGenerator: self._set_generator,
             protocol.Put: self._put,
             protocol.Broadcast: self._broadcast,
@@ -177,6 +178,10 @@ class _Replica:
         for number in numbers:
             self._values.pop(number, None)
             self._values.arriving.pop(number, None)
+
+    def _set_environment(self, changes: dict[str, str | None]) -> None:
+        for name, value in changes.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
 
     def _set_generator(self, state: bytes | int) -> None:
         if isinstance(state, int):

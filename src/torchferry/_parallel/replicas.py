@@ -141,6 +141,13 @@ class Replicas:
             self.queue.append(protocol.SetFlags(found))
             self._flags = found
 
+    def follow_environment(self) -> None:
+        """Has the replicas take on the variables that have changed. Only the user's own functions need that."""
+        if (now := dict(os.environ)) != (known := self._peers.environment):
+            changed = {name for name, _ in now.items() ^ known.items()}
+            self.queue.append(protocol.SetEnvironment({name: now.get(name) for name in changed}))
+            self._peers.environment = now
+
     def check(self) -> None:
         if self.fate is not None:
             raise failures.RankError(f"This tensor is lost. Some of it was in the replicas, and {self.fate}")

@@ -54,11 +54,11 @@ class FileGuard:
         self._diverted: list[tuple[weakref.ref[Any], str]] = []
         #: For each real path, the scratch file that last took its place.
         self._scratches: dict[str | None, str] = {}
-        self._is_busy = False
+        self._is_busy = self._is_held = False
 
     def hold(self, undo: contextlib.ExitStack) -> None:
         """Guards the files until `undo` is closed."""
-        self._undo = undo
+        self._undo, self._is_held = undo, True
         undo.callback(self._finish)
         handlers: dict[str, Function] = {"mkdir": self._make, "symlink": self._link, "link": self._link}
         handlers |= dict.fromkeys(("remove", "unlink", "rmdir", "truncate"), self._destroy)
@@ -71,6 +71,10 @@ class FileGuard:
         for owner, name, handler in places:
             intercept(owner, name, functools.partial(self._handle, handler), undo)
         undo.callback(import_hooks.watch(_NATIVE_WRITERS, self._hold_library))
+        connect = functools.partial(self._handle, self._connect)
+        undo.callback(
+            import_hooks.watch(["sqlite3"], lambda name: intercept(sys.modules[name], "connect", connect, undo))
+        )
 
     def _hold_library(self, module: str) -> None:
         path, position, keyword = _NATIVE_WRITERS[module]
@@ -113,10 +117,13 @@ class FileGuard:
         path = _resolve(file)
         if "r" in mode and "+" in mode and path in self._scratches:  # NumPy makes a file, and opens it again to map it.
             return function(self._scratches[path], mode, *args, **kwargs)
-        if not (set(mode) & set("wax") and self._is_protected(path)):
+        # A binary file may be too large to copy, and is often opened with "r+" only to be read, as by `numpy.memmap`.
+        is_update = set(mode) - {"t"} == set("r+") and os.path.isfile(path or "")
+        if not ((is_update or set(mode) & set("wax")) and self._is_protected(path)):
             self._is_busy = False  # an opener may make a temporary file
             return function(file, mode, *args, **kwargs)
-        kwargs["opener"] = lambda _, flags: os.open(self._scratch(path), flags)
+        scratch = shutil.copyfile(file, self._scratch(path)) if is_update else self._scratch(path)
+        kwargs["opener"] = lambda _, flags: os.open(scratch, flags)
         opened = function(file, mode, *args, **kwargs)
         if "b" not in mode:  # The rest of a binary stream, such as gzip's, would corrupt the caller's file.
             self._diverted.append((weakref.ref(opened), str(path)))
@@ -140,6 +147,17 @@ class FileGuard:
         kwargs |= {name: scratch} if name in kwargs else {}
         return function(*given[: len(args)], **kwargs)
 
+    def _connect(self, function: Function, /, database: Any, *args: Any, **kwargs: Any) -> Any:
+        """A library such as SQLAlchemy checks that its statements have had their effect, so it is left alone."""
+        path = _resolve(database)
+        if not (_is_called_by_user() and os.path.isfile(path or "") and self._is_callers(path)) or "factory" in kwargs:
+            return function(database, *args, **kwargs)
+        from torchferry._state import sqlite_guard
+
+        connection = function(database, *args, factory=sqlite_guard.Connection, **kwargs)
+        connection.skip_writes_while(lambda: self._is_held and self._frames())
+        return connection
+
     def _make(self, function: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
         if not self._is_callers(_resolve(path, kwargs.get("dir_fd"))):
             with contextlib.suppress(FileExistsError):  # another rank has just made it
@@ -161,6 +179,7 @@ class FileGuard:
 
     def _finish(self) -> None:
         """What the rank writes from now on is its own, and goes to the end of the real file."""
+        self._is_held = False
         for reference, path in self._diverted:
             with contextlib.suppress(OSError, ValueError, AttributeError):  # it has been closed, or freed
                 file: Any = reference()

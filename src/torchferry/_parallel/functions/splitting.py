@@ -127,6 +127,7 @@ class SplitCall:
         key = _key_for((self.call, *self.shares), operands)
         if isinstance(plan := replicas.plans.get(key), NotRowwise):
             raise NotRowwise(*plan.args)
+        replicas.follow_environment()
         _IN_CALLER.function, _IN_CALLER.is_first = self.function if self.is_own else None, plan is None
         _IN_CALLER.has_written, before = False, rng.GlobalState.capture()
         seed = randomness.prepare(Draw.APART, Lead("", rows), None, replicas) if self.call.own_generator else None
@@ -163,6 +164,7 @@ class SplitCall:
         wanted: list[Share] = [WORKSPACE, *(self.results[min(at, len(self.results) - 1)] for at in given)]
         operands = [workspace, *map(_as_shared, (gradients[at] for at in given), wanted[1:])]
         replicas.check()
+        replicas.follow_environment()
         arguments = given, autograd.keeps_graph()
         if (plan := replicas.plans.get(key := _key_for((self.call, *self.shares, *arguments), operands))) is None:
             outputs = [share or TERM for share, is_needed in zip(self.shares, needed, strict=True) if is_needed]
