@@ -287,6 +287,31 @@ def test_a_gradient_that_overflows_under_autocast_does_so_as_on_one_device():
     assert assert_splits(lin(), loop=loop).weight.grad.isinf().all()
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("has_layer_before", [False, True])
+def test_an_encoder_that_evaluates_padded_rows_as_a_nested_tensor(mode, has_layer_before):
+    def evaluate(model, x, padding):
+        with mode():
+            return model.eval()(x, padding)
+
+    body = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)
+    before = nn.Linear(4, 4) if has_layer_before else nn.Identity()
+    model = Net(lambda self, x, pad: self.body(self.before(x), src_key_padding_mask=pad), body=body, before=before)
+    compare(model, torch.randn(6, 5, 4), torch.arange(5) > torch.arange(6)[:, None], loop=evaluate)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_training_on_a_nested_tensor(layout):
+    def step(model):
+        rows = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)], layout=layout)
+        (torch.nested.to_padded_tensor(model(rows) * 2, 0).sum()).backward()
+        return [each.grad for each in model.parameters()]
+
+    compare(nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2)), loop=step)
+
+
 def test_a_batch_that_comes_second_is_found_there_from_the_second_call_on():
     model, x = on_two(nn.TransformerEncoderLayer(4, 2, 8, 0.0)), torch.randn(5, 6, 4)
     model(x)

@@ -107,7 +107,9 @@ def _measure(mode: MeasuringMode, call: Any, types: Any, args: Any = (), kwargs:
     cost.operators += 1
     if not dispatch.is_overload(call) or (operator := operator_of(call)).has_views:
         return _dispatch(mode, call, types, args, kwargs)
-    operands = [each for _, each in operator.tensors(args, kwargs or {}) if not each.is_nested]
+    if starts.has_nested(operator, args, kwargs or {}):
+        return _dispatch(mode, call, types, args, kwargs)
+    operands = [each for _, each in operator.tensors(args, kwargs or {})]
     weights = {id(each): each for each in operands if starts.is_weight(each)}
     trained = (each for each in weights.values() if each.requires_grad and mode.call.is_training)
     cost.weights.update((dispatch.storage_id(each), each.numel()) for each in trained)
@@ -361,6 +363,9 @@ def _on_plain(
         if mode.call is not None:
             starts.note(operator, mode.call, args[0], result)
         return result
+    if starts.has_nested(operator, args, kwargs):
+        note_whole(mode, report.IS_NESTED.format(operator.name), (each for each in args if torch.is_tensor(each)), None)
+        return operator.call(*args, **kwargs)
     if operator.is_composite and (result := _decomposed(mode, operator, args, kwargs)) is not NotImplemented:
         return result
     if (call := mode.current_call()) is not None:
@@ -375,6 +380,6 @@ def _on_plain(
             if (replicas := call.replicas_for_a_start(operator.named(args, kwargs)[start.name].device)) is not None:
                 return _on_split(mode, operator, args, kwargs, start.lead(replicas.size), replicas)
     if call is not None and operator.is_heavy and call.cost is None:
-        shapes = [each.shape for _, each in operator.tensors(args, kwargs) if not each.is_nested]
+        shapes = [each.shape for _, each in operator.tensors(args, kwargs)]
         call.settings.report.add_whole(report.HAS_NO_BATCH.format(operator.name), costs.work_of(operator.name, shapes))
     return operator.call(*args, **kwargs)

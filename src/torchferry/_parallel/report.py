@@ -20,6 +20,7 @@ _WHOLE_COST = 10
 _NOTICEABLE = 0.05
 
 NEEDS_ROWS = "`{}` needs all the rows at once"
+IS_NESTED = "`{}` has a nested tensor, which cannot be split"
 HAS_NO_RULE = "torchferry has no rule to split `{}`"
 IS_ONE_GRAPH = "a compiled graph has control flow, a kernel of its own or sizes that depend on its data"
 NEEDS_MEMORY = (

@@ -38,6 +38,11 @@ class Start(NamedTuple):
 Starter = Callable[[ModuleCall, dict[str, Any]], Start | None]
 
 
+def has_nested(operator: Operator, args: Any, kwargs: dict[str, Any]) -> bool:
+    """A nested tensor raises if it is asked for its shape. `nn.TransformerEncoder` makes one in evaluation."""
+    return any(each.is_nested for _, each in operator.tensors(args, kwargs))
+
+
 def is_weight(value: object) -> bool:
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_nested:
         return False
@@ -195,7 +200,7 @@ def may_start(operator: Operator) -> bool:
 def note(operator: Operator, call: ModuleCall, source: torch.Tensor, result: torch.Tensor) -> None:
     """Notes how an input was flattened or a weight was cast. Both happen before the product that may start a split."""
     if operator.name != "_to_copy":
-        call.flattened = source.shape
+        call.flattened = torch.Size() if source.is_nested else source.shape
     elif type(source) is torch.nn.Parameter:
         copies.note_cast(source, result)
 
@@ -227,7 +232,7 @@ def after_a_sum(operator: Operator, call: ModuleCall, args: Any) -> Start | None
 
 def unsplit(operator: Operator, call: ModuleCall, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """Returns the operands of an operator that has no rule, if it is a layer that applies weights to a batch."""
-    operands = [each for _, each in operator.tensors(args, kwargs) if not each.is_nested]
+    operands = [each for _, each in operator.tensors(args, kwargs)]
     if autograd.is_in_backward() or not any(map(is_weight, operands)):
         return []
     batches = set(call.batches) - {1}
