@@ -44,6 +44,14 @@ def test_a_trainer_works_again_once_its_device_is_set_up(tmp_path):
     assert trainer.train().global_step == 1
 
 
+def test_the_training_loss_is_made_from_the_unlogged_one_at_the_end(tmp_path):
+    trainer = parts.trainer(tmp_path, max_steps=1)
+    usual = getattr(trainer, transformers.END_OF_TRAINING)
+    finish = lambda *args: (transformers.unlogged_loss(trainer).fill_(7), usual(*args))[1]
+    setattr(trainer, transformers.END_OF_TRAINING, finish)
+    assert trainer.train().training_loss == 7
+
+
 def test_the_loaders_are_made_anew(tmp_path):
     options = {"dataloader_persistent_workers": True, "dataloader_num_workers": 1}
     trainer = parts.trainer(tmp_path, built_with={"eval_dataset": parts.examples()}, **options)

@@ -129,6 +129,44 @@ def test_a_running_total_covers_all_ranks():
     assert trainer().validate(Adding(), DataLoader(ROWS, 4), verbose=False) == [{"total": ROWS.sum()}]
 
 
+@pytest.mark.parametrize("is_made_anew", [False, True])
+def test_a_counter_covers_all_ranks(is_made_anew):
+    class Tallying(Scoring):
+        def on_validation_epoch_start(self):
+            self.counts = collections.Counter() if is_made_anew else self.counts
+
+        def validation_step(self, rows):
+            self.counts.update((rows**2 % 7).tolist())
+
+        def on_validation_epoch_end(self):
+            self.found = dict(self.counts)
+            self.counts.clear()
+
+    (model := Tallying()).counts = collections.Counter()
+    trainer().validate(model, DataLoader(ROWS, 4), verbose=False)
+    assert model.found == collections.Counter((ROWS**2 % 7).tolist())
+
+
+def test_a_meter_that_a_hook_empties_is_named():
+    class Meter:
+        count = 0
+
+        def update(self, count):
+            self.count += count
+
+    class Metering(Scoring):
+        def validation_step(self, rows):
+            self.meter.update(len(rows))
+
+        def on_validation_epoch_end(self):
+            self.log("rows", float(self.meter.count))
+            self.meter.count = 0
+
+    (model := Metering()).meter = Meter()
+    with pytest.warns(torchferry.FerryWarning, match=r"model\.meter\.count held only one rank's batches"):
+        trainer().validate(model, DataLoader(ROWS, 4), verbose=False)
+
+
 class Recording(Scoring):
     def __init__(self):
         super().__init__()

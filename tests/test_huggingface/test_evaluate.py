@@ -31,6 +31,21 @@ def test_they_give_what_one_process_does(tmp_path):
     numpy.testing.assert_allclose(output.predictions, trainer.predict(parts.examples(7)).predictions, atol=1e-6)
 
 
+@pytest.mark.parametrize("count", [1, 5, 7, 12])
+def test_the_loss_is_that_of_one_process_with_a_short_last_batch_and_ragged_labels(tmp_path, count):
+    trainer, rows = parts.trainer(tmp_path, per_device_eval_batch_size=4), parts.ragged()[:count]
+    trainer.model.lm_head.weight.data.mul_(50)  # the examples' losses must differ
+    assert evaluate(trainer, rows, nprocs=2)["eval_loss"] == pytest.approx(trainer.evaluate(rows)["eval_loss"])
+
+
+@pytest.mark.parametrize("model", [parts.gpt2, parts.t5])
+def test_the_training_loss_covers_all_ranks_although_nothing_was_logged(tmp_path, model):
+    given = {"eval_dataset": parts.examples(3)}
+    options = {"max_steps": 2, "logging_steps": 9, "eval_on_start": True, "model": model, "built_with": given}
+    found = train(parts.trainer(tmp_path, **options), nprocs=2).training_loss
+    assert found == pytest.approx(parts.trainer(tmp_path, 4, **options).train().training_loss, rel=1e-5)
+
+
 def test_options_for_generating_reach_the_trainer(tmp_path):
     arguments = parts.arguments(tmp_path, cls=Seq2SeqTrainingArguments, predict_with_generate=True)
     trainer, rows = Seq2SeqTrainer(parts.t5(), arguments), parts.examples(3)

@@ -16,6 +16,13 @@ OF_ONE_PROCESS = frozenset(
     {"args", "accelerator", "model_wrapped", "gather_function", "compute_loss", "evaluation_loop", "_memory_tracker"}
     | {"train_dataset", "eval_dataset", "train_dataloader", "eval_dataloader", "_eval_dataloaders", "_train_batch_size"}
 )
+#: The trainer's method that works out `train_loss`, once the last step is over.
+END_OF_TRAINING = "_finalize_training"
+
+
+def unlogged_loss(trainer: Any) -> Any:
+    """Returns the tensor that holds the sum of this rank's losses since the trainer has last logged."""
+    return trainer._tr_loss
 
 
 def forget_devices(arguments: Any) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def _spread(nprocs: int | None, device: torch.device) -> tuple[list[torch.device
     visible = f"{count} {noun}{' is' if count == 1 else 's are'} visible"
     if device.index is not None or not accelerator.can_choose(kind):
         if (device.index or 0) >= count:
-            raise ValueError(f'There is no {device}: {visible}. To rehearse without one, pass device="cpu".')
+            raise ValueError(f'There is no {device}: {visible}. To rehearse without one, choose the device "cpu".')
         return [torch.device(kind, device.index or 0)] * nprocs, accelerator.backend(device, is_shared=True)
     if nprocs > count:
         single = f"{kind}:0" if count else "cpu"

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from torchferry._compat import transformers
@@ -17,8 +17,7 @@ def keep_order(trainer: Any) -> None:
 
 
 def correct(trainer: Any) -> None:
-    is_seq2seq = any(cls.__module__ == "transformers.trainer_seq2seq" for cls in type(trainer).__mro__)
-    wrappers = {"compute_loss": _first_loss} | ({"evaluation_loop": _count_once} if is_seq2seq else {})
+    wrappers = {"compute_loss": _first_loss, "evaluation_loop": _evaluation_loop}
     for name, wrapper in wrappers.items():
         if getattr(own := vars(trainer).get(name), "func", None) is not wrapper:
             setattr(trainer, name, functools.partial(wrapper, trainer, own))
@@ -31,12 +30,12 @@ def _first_loss(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
     to be divided by that, and multiplies it by the number of ranks to undo DDP's mean. Some models ignore the number
     and return a plain mean. Nothing declares which do, so the first loss is watched.
     """
-    if getattr(vars(trainer).get("compute_loss"), "func", None) is _first_loss:
-        del trainer.compute_loss
-        vars(trainer).update({"compute_loss": own} if own else {})
     compute_loss = own if callable(own) else functools.partial(type(trainer).compute_loss, trainer)
     if trainer.args.world_size == 1 or not trainer.args.average_tokens_across_devices:
         return compute_loss(*args, **kwargs)
+    if getattr(vars(trainer).get("compute_loss"), "func", None) is _first_loss:
+        del trainer.compute_loss
+        vars(trainer).update({"compute_loss": own} if own else {})
     import torch
 
     uses: list[object] = []
@@ -67,12 +66,62 @@ def _first_loss(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
         return compute_loss(*args, **kwargs)
 
 
-def _count_once(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
-    """Keeps a `Seq2SeqTrainer` from counting the examples that were repeated to give all ranks a last batch."""
-    # Its `evaluate` has just switched to a plain `gather`, in case there are several outputs for each example.
-    if trainer.gather_function == trainer.accelerator.gather and transformers.outputs_per_example(trainer) == 1:
+def _evaluation_loop(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
+    """Keeps the examples that were repeated to give all ranks a last batch out of the metrics and the loss."""
+    loop = own if callable(own) else functools.partial(type(trainer).evaluation_loop, trainer)
+    if trainer.args.world_size == 1:
+        return loop(*args, **kwargs)
+    # A `Seq2SeqTrainer` has just switched to a plain `gather`, in case there are several outputs for each example.
+    is_seq2seq = any(cls.__module__ == "transformers.trainer_seq2seq" for cls in type(trainer).__mro__)
+    is_plain = is_seq2seq and trainer.gather_function == trainer.accelerator.gather
+    if is_plain and transformers.outputs_per_example(trainer) == 1:
         trainer.gather_function = trainer.accelerator.gather_for_metrics
-    return own(*args, **kwargs) if callable(own) else type(trainer).evaluation_loop(trainer, *args, **kwargs)
+    with contextlib.ExitStack() as undo:
+        # One device divides each batch's loss by that batch's own number of labels.
+        arguments = trainer.args
+        undo.callback(setattr, arguments, "average_tokens_across_devices", arguments.average_tokens_across_devices)
+        arguments.average_tokens_across_devices = False
+        loader = args[0] if args else kwargs["dataloader"]
+        if _has_short_batch(loader):
+            undo.enter_context(_wrapped(trainer, "prediction_step", functools.partial(_predict, loader, arguments)))
+        return loop(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _wrapped(trainer: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """For the length of the block, a call of this method becomes `wrapper(method, *args, **kwargs)`."""
+    own = vars(trainer).get(name)
+    setattr(trainer, name, functools.partial(wrapper, getattr(trainer, name)))
+    try:
+        yield
+    finally:
+        delattr(trainer, name) if own is None else setattr(trainer, name, own)
+
+
+def _has_short_batch(loader: Any) -> bool:
+    """Whether accelerate deals out the dataset's batches in order, and fills up the last one with other examples."""
+    from torch.utils.data import BatchSampler, SequentialSampler
+
+    shard: Any = getattr(loader, "batch_sampler", None)
+    whole: Any = getattr(shard, "batch_sampler", None)
+    if type(whole) is not BatchSampler or type(whole.sampler) is not SequentialSampler:
+        return False
+    is_filled_up = shard.even_batches and not shard.split_batches and not whole.drop_last
+    return bool(is_filled_up and len(loader.dataset) % whole.batch_size)
+
+
+def _predict(loader: Any, arguments: Any, step: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """In the last step, computes the loss of the short batch again, without the examples that have filled it up.
+
+    Every rank does so, since the model may run a collective that needs equal shapes.
+    """
+    loss, *outputs = step(model, *args, **kwargs)
+    if loss is not None and loader.end_of_dataloader:
+        count, size = len(loader.dataset), loader.batch_sampler.batch_size
+        batch = loader.collate_fn([loader.dataset[index] for index in range(count - count % size, count)])
+        exact = step(model, batch, True, **kwargs)[0]
+        loss = exact if count // size % arguments.world_size == arguments.process_index else loss
+    return loss, *outputs
 
 
 @contextlib.contextmanager
@@ -103,6 +152,17 @@ def averaging_other_weights(trainer: Any) -> Iterator[None]:
         yield
 
 
+def averaging_last_losses(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """Makes `train_loss` cover all ranks. A trainer averages the loss over them only when it logs."""
+
+    def finish(usual: Any, /, *args: Any, **kwargs: Any) -> Any:
+        loss = transformers.unlogged_loss(trainer)
+        loss.copy_(trainer.accelerator.reduce(loss, "mean"))
+        return usual(*args, **kwargs)
+
+    return _wrapped(trainer, transformers.END_OF_TRAINING, finish)
+
+
 @contextlib.contextmanager
 def evaluating_all_rows(trainer: Any, changed: Container[str]) -> Iterator[None]:
     """Keeps the last batch in evaluation.
@@ -119,9 +179,7 @@ def evaluating_all_rows(trainer: Any, changed: Container[str]) -> Iterator[None]
         return loader
 
     names = ("get_eval_dataloader", "get_test_dataloader") if "dataloader_drop_last" in changed else ()
-    vars(trainer).update({name: functools.partial(with_last_batch, getattr(trainer, name)) for name in names})
-    try:
-        yield
-    finally:
+    with contextlib.ExitStack() as undo:
         for name in names:
-            del vars(trainer)[name]
+            undo.enter_context(_wrapped(trainer, name, with_last_batch))
+        yield

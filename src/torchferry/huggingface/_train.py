@@ -124,7 +124,11 @@ def _run(
     _corrections.correct(trainer)  # under torchrun it may have been built as a rank, and so not been set up again
     changed = _context.process.state(ChangedFields).get(id(trainer.args), ())
     metrics.count_once(metrics.find({"trainer": trainer}, _SCOPE))
-    with _corrections.averaging_other_weights(trainer), _corrections.evaluating_all_rows(trainer, changed):
+    with (
+        _corrections.averaging_other_weights(trainer),
+        _corrections.evaluating_all_rows(trainer, changed),
+        _corrections.averaging_last_losses(trainer),
+    ):
         output = getattr(trainer, method)(*args, **options)
     if method == "train" and trainer.state.global_step >= trainer.state.max_steps:
         _context.process.state(mistakes.TrainerRun).epochs = math.ceil(trainer.state.epoch or 0)

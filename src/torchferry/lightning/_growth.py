@@ -68,6 +68,8 @@ class GrowingState:
 
     def __init__(self, owner: object, usage: Usage, names: Collection[str] | None) -> None:
         self._owner, self._usage, self._names = owner, usage, names
+        # `Counter.update` adds to the counts, which the steps' own code does not show.
+        self._totals = usage.totals | {name for name, each in vars(owner).items() if type(each) is collections.Counter}
         self._grown: dict[Place, _Growth] = {}
         #: For each container that was there from the start, the keys of the containers and totals in it.
         self._keys: dict[Place, list[Any]] = {}
@@ -82,7 +84,7 @@ class GrowingState:
                 yield (name,), value
 
     def _note_keys(self, place: Place, value: Any) -> None:
-        is_total = place[0] in self._usage.totals
+        is_total = place[0] in self._totals
         is_nested = place[0] in self._usage.read_in_steps and isinstance(value, (dict, list)) and len(place) < 8
         if is_nested and (is_total or len(value) <= _LONG):
             items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -94,7 +96,7 @@ class GrowingState:
         found, waiting = {}, list(self._attributes())
         for place, value in waiting:
             first = next(iter(value.values()), None) if isinstance(value, dict) else None
-            if type(first) in _SEQUENCES or (place[0] in self._usage.totals and _is_number(first)):
+            if type(first) in _SEQUENCES or (place[0] in self._totals and _is_number(first)):
                 waiting += [((*place, key), each) for key, each in value.items()]  # any rank may add any of its keys
             elif _is_container(value) or place[0] in self._usage.read_in_steps:
                 found[place] = value
@@ -103,7 +105,7 @@ class GrowingState:
         return found
 
     def _is_total(self, place: Place, value: object) -> bool:
-        return place[0] in self._usage.totals and _is_number(value)
+        return place[0] in self._totals and _is_number(value)
 
     def marks(self) -> dict[Place, _Mark]:
         return {

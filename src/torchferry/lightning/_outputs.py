@@ -46,6 +46,14 @@ def _is_filled(value: Any, depth: int = 4) -> bool:
     return type(value) in (list, set, collections.deque, int, float) and bool(value)
 
 
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the value. For an object of the user's own class, such as an average meter, it yields the attributes."""
+    if ownership.is_user_code(type(value)) and not isinstance(value, (torch.nn.Module, dict, list)):
+        yield from ((f".{name}", each) for name, each in objects.attributes(value).items())
+    else:
+        yield "", value
+
+
 class StepOutputs:
     """Notices a list or a total that the hooks at an epoch's end use up, without a word to the other ranks.
 
@@ -64,8 +72,8 @@ class StepOutputs:
         """Yields the paths of the lists and totals that hold anything."""
         for path, owner in _owners(self._trainer).items() if self._is_on else ():
             for name, value in objects.attributes(owner).items():
-                if name in usage.mentioned(type(owner)) and _is_filled(value):
-                    yield f"{path}.{name}"
+                if name in usage.mentioned(type(owner)):
+                    yield from (f"{path}.{name}{part}" for part, each in _parts(value) if _is_filled(each))
 
     def note(self, merged: Container[str]) -> None:
         """Notes which lists are full before the hooks run.
