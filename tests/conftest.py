@@ -92,6 +92,12 @@ def without_forks(monkeypatch):
     monkeypatch.setenv("TORCHFERRY_FORK", "0")
 
 
+@pytest.fixture
+def in_empty_folder(tmp_path_factory, monkeypatch):
+    support.empty(folder := tmp_path_factory.getbasetemp() / "working")
+    monkeypatch.chdir(folder)
+
+
 @pytest.fixture(params=support.STARTS)
 def start(request, monkeypatch):
     """Runs a test on each way to start workers."""

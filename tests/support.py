@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -48,6 +49,13 @@ def _probe_in_loader_worker(dataset):
 def cross_twice(obj, probe):
     """`probe(obj)`, in a loader worker of a rank."""
     return cross(_Probing(obj, probe), _probe_in_loader_worker)
+
+
+def empty(folder):
+    """Tests take turns in one working folder, since a new one would replace the template and all its imports."""
+    folder.mkdir(exist_ok=True)
+    for path in folder.iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def in_worker(test, set_up):

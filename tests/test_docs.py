@@ -27,7 +27,7 @@ import warnings
 import pytest
 
 import torchferry
-from tests.support import STARTS
+from tests.support import STARTS, empty
 
 ROOT = pathlib.Path(__file__).parents[1]
 BLOCK = re.compile(
@@ -62,6 +62,7 @@ NEEDS_FSDP2 = [pytest.mark.min_torch("2.8")]
 
 def run_page(page, text, folder, start):
     """Returns what went wrong, or None. It replaces `__main__`, so it must not run in pytest's own process."""
+    empty(folder)
     os.chdir(folder)
     os.environ.update(STARTS[start])
     sys.modules["__main__"] = main = types.ModuleType("__main__")
@@ -98,13 +99,11 @@ def failures_on(request, tmp_path_factory):
 
     @functools.cache
     def run(start):
+        folder = tmp_path_factory.mktemp("pages")
         pages = [each["page"] for each in cases if each["start"] == start]
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return {
-                page: process.submit(
-                    run_page, page, TEXTS.get(page, page), tmp_path_factory.mktemp("page"), start
-                ).result()
-                for page in pages
+                page: process.submit(run_page, page, TEXTS.get(page, page), folder, start).result() for page in pages
             }
 
     return run

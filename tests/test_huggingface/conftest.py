@@ -2,7 +2,8 @@ import gc
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState, GradientState
+
+from tests.test_huggingface.parts import forget_accelerate
 
 
 @pytest.fixture(autouse=True, scope="package")
@@ -24,7 +25,5 @@ def _one_thread():
 
 @pytest.fixture(autouse=True)
 def _fresh_accelerate():
-    """accelerate keeps one state for the whole process."""
     yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    forget_accelerate()

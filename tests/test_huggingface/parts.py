@@ -1,6 +1,7 @@
 """Tiny models, without dropout, and trainers around them."""
 
 import torch
+from accelerate.state import AcceleratorState, GradientState
 from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
@@ -11,6 +12,12 @@ from transformers import (
 )
 
 WORDS = 20
+
+
+def forget_accelerate():
+    """accelerate keeps one state for the whole process."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
 
 
 def seeded(make, *args):
