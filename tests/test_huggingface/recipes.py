@@ -45,7 +45,8 @@ def llama():
 
 def arguments(cls, folder, **options):
     usual = {"per_device_train_batch_size": 2, "num_train_epochs": 2, "learning_rate": 0.1, "optim": "sgd"}
-    quiet = {"save_strategy": "no", "disable_tqdm": True, "report_to": "none"}
+    # Under torchrun, the training loss covers all ranks only for the steps that were logged.
+    quiet = {"save_strategy": "no", "disable_tqdm": True, "report_to": "none", "logging_steps": 1}
     quiet["activation_checkpointing" if hasattr(cls, "activation_checkpointing") else "gradient_checkpointing"] = False
     return cls(str(folder), **usual | quiet | {"use_cpu": True, "bf16": False} | options)
 

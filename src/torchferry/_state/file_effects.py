@@ -63,7 +63,8 @@ class FileGuard:
         handlers: dict[str, Function] = {"mkdir": self._make, "symlink": self._link, "link": self._link}
         handlers |= dict.fromkeys(("remove", "unlink", "rmdir", "truncate"), self._destroy)
         handlers |= dict.fromkeys(("rename", "replace"), self._move)
-        places = [(owner, name, how) for name, how in handlers.items() for owner in (os, *cpython.PATHLIB_ACCESSORS)]
+        owners = os, *cpython.PATHLIB_ACCESSORS
+        places = [(owner, name, how) for name, how in handlers.items() for owner in owners if hasattr(owner, name)]
         places += [
             (owner, name, self._open) for owner, name in ((builtins, "open"), (io, "open"), *cpython.open_aliases())
         ]
