@@ -101,7 +101,8 @@ def measure(part, names, rounds):
 def main():
     names = [*PARTS, *(name for works in PARTS.values() for name in works)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="for the launches")
+    parser.add_argument("--step-rounds", type=int, default=1, help="for the training steps, each of which takes long")
     parser.add_argument("--only", nargs="+", choices=names, default=[*PARTS], metavar="WORK", help=", ".join(names))
     parser.add_argument("--write", action="store_true", help="put the tables and the pictures into docs/benchmarks.md")
     options = parser.parse_args()
@@ -117,7 +118,7 @@ def main():
     misses, pictures = [], []
     for part, works in PARTS.items():
         if chosen := [each for each in works if {part, each} & set(options.only)]:
-            text, rows, draw = measure(part, chosen, options.rounds)
+            text, rows, draw = measure(part, chosen, options.step_rounds if part == "steps" else options.rounds)
             show(part, text)
             misses += report.misses(rows)
             pictures += [draw] if draw and options.write else []

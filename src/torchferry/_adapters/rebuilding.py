@@ -39,6 +39,7 @@ def rebuildable(cls: C) -> C:
             (malloc := ctypes.CDLL(None).malloc).restype = ctypes.POINTER(ctypes.c_char)
             self.size, self.memory = size, malloc(size)  # a pointer means nothing in another process
 
+
     torchferry.launch(lambda buffer: buffer.size, Buffer(64), nprocs=2)  # each rank allocates its own
     ```
 

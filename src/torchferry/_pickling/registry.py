@@ -91,6 +91,7 @@ def register(cls: type | str, reducer: Callable[[Any], Reduced]) -> None:
             def __init__(self, url):
                 self.url = url
 
+
         torchferry.register(Client, lambda client: (Client, (client.url,)))  # each worker connects for itself
         ```
 
