@@ -77,6 +77,13 @@ class Counting(Trainer):
         return super().compute_loss(model, inputs, *args, **kwargs)
 
 
+def test_a_subclass_is_not_shown_the_last_batch_twice(tmp_path):
+    trainer = parts.trainer(tmp_path, cls=Counting, per_device_eval_batch_size=2)
+    trainer.rows = torchmetrics.SumMetric()
+    evaluate(trainer, parts.examples(3), nprocs=2)
+    assert trainer.rows.compute() == 4  # accelerate fills the last batch up
+
+
 def test_an_averaged_model_and_a_metric_come_back(tmp_path):
     def run(batch_size, how):
         trainer = parts.trainer(tmp_path, batch_size, cls=Counting)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from torchferry._compat import transformers
+from torchferry._util import objects
 
 _COUNT = "num_items_in_batch"
 
@@ -81,8 +82,7 @@ def _evaluation_loop(trainer: Any, own: object, /, *args: Any, **kwargs: Any) ->
         arguments = trainer.args
         undo.callback(setattr, arguments, "average_tokens_across_devices", arguments.average_tokens_across_devices)
         arguments.average_tokens_across_devices = False
-        loader = args[0] if args else kwargs["dataloader"]
-        if _has_short_batch(loader):
+        if _has_stock_steps(trainer) and _has_short_batch(loader := args[0] if args else kwargs["dataloader"]):
             undo.enter_context(_wrapped(trainer, "prediction_step", functools.partial(_predict, loader, arguments)))
         return loop(*args, **kwargs)
 
@@ -96,6 +96,12 @@ def _wrapped(trainer: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[N
         yield
     finally:
         delattr(trainer, name) if own is None else setattr(trainer, name, own)
+
+
+def _has_stock_steps(trainer: Any) -> bool:
+    """A subclass may count what its steps see, as trl's trainers do, and so must not be shown a batch twice."""
+    methods = (getattr(type(trainer), name) for name in ("evaluation_loop", "prediction_step", "compute_loss"))
+    return all(objects.package_of(each) == "transformers" for each in methods)
 
 
 def _has_short_batch(loader: Any) -> bool:
