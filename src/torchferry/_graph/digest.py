@@ -80,6 +80,13 @@ def has_native_state(cls: type) -> bool:
     return any(is_native(base) and base.__basicsize__ > object.__basicsize__ for base in bases)
 
 
+@objects.cached_by_class
+def has_mutable_native_state(cls: type) -> bool:
+    """By Python's rules, what is hashed by its value never changes. Code and views show their state through `edges`."""
+    is_mutable = getattr(cls, "__hash__", None) in (None, object.__hash__)
+    return is_mutable and has_native_state(cls) and not (edges.is_code(cls) or cls in edges.VIEWS)
+
+
 def _describe(obj: Any) -> tuple[object, list[Any]]:
     """Returns what there is to say about the object itself, and all its parts."""
     cls = type(obj)

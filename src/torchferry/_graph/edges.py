@@ -1,5 +1,6 @@
 """What one object holds, under links that mean the same in every process. None of the object's own code runs."""
 
+import collections
 import contextlib
 import functools
 import gc
@@ -13,7 +14,7 @@ from torchferry._compat import bytecode, caches
 from torchferry._compat.diagnosis import MODULE_TABLES
 from torchferry._graph import code_refs, ownership, search, variables
 from torchferry._util import objects
-from torchferry._util.walk import NOWHERE, Walk
+from torchferry._util.walk import NOWHERE, Walk, named
 
 #: The name of an attribute or of a function's variable, `(key,)` in a dictionary, or else `(position, length)`.
 Link = Any
@@ -170,6 +171,14 @@ class LinkWalk(Walk):
         if self.parents[number] != NOWHERE:
             parts = self.parts[id(self.objects[self.parents[number]])]
             parts.update({link: new for link, part in parts.items() if part is old})
+
+    def leading_to(self, targets: Iterable[object]) -> set[int]:
+        """Finishes the walk, and returns the ids of `targets` and of every object in it that leads to one."""
+        holders = collections.defaultdict(list)
+        for obj in list(self):
+            for part in self.parts[id(obj)].values():
+                holders[id(part)].append(obj)
+        return set(map(id, Walk(named(targets), lambda obj: holders[id(obj)])))
 
     def _links_to(self, obj: object) -> Iterator[tuple[object, Link]]:
         chain = [self.objects[number] for number in self.chain(self.numbers[id(obj)])]

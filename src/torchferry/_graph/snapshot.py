@@ -184,11 +184,7 @@ def values_of(obj: Any) -> object:
         if not is_private(obj):
             return None
         return list(map(id, obj.flat)) if obj.dtype.hasobject else digest.of_array(sys.modules["numpy"].asarray(obj))
-    # By Python's rules, what is hashed by its value never changes.
-    is_mutable = (
-        getattr(cls, "__hash__", None) in (None, object.__hash__) and not edges.is_code(cls) and cls not in edges.VIEWS
-    )
-    return digest.of(obj) if is_mutable and (digest.has_native_state(cls) or rng.is_generator(obj)) else None
+    return digest.of(obj) if digest.has_mutable_native_state(cls) or rng.is_generator(obj) else None
 
 
 def changes_to_values(number: int, obj: Any) -> Iterator[Change]:

@@ -14,6 +14,11 @@ def children(obj: object) -> list[Any]:
     return [*objects.contents(obj), *objects.attributes(obj).values()]
 
 
+def named(roots: Iterable[object]) -> dict[str, object]:
+    """Returns the objects as roots for a walk, which needs a name for each."""
+    return {str(position): obj for position, obj in enumerate(roots)}
+
+
 class Walk:
     """The objects that some roots lead to, numbered as they are met. Iterating takes the walk as far as is asked.
 

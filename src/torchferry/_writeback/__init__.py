@@ -16,6 +16,6 @@ what has changed afterwards. Wherever a change mentions a numbered copy, the cal
                                              digests          sum up the final weights         weights.py
     Receiver        applies the changes  <-  Sender           packs all three                  transfer.py
 
-`links` decides which objects take part, `placement` moves them between devices, and `metrics` adds up torchmetrics'
-states. A change that does not come back is reported by `_checks.lost_changes`.
+`links` decides which objects take part, and `native_state` what becomes of their state in C. `placement` moves them
+between devices, and `metrics` adds up torchmetrics' states. `_checks.lost_changes` reports what has not come back.
 """

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from torchferry._graph.edges import LinkWalk, Parts
-from torchferry._util.walk import Walk
+from torchferry._util.walk import named
 from torchferry._writeback.links import Kind, Reader, Scope, is_stateful
 
 _DATA = (Kind.LOADER, Kind.DATASET)
@@ -61,12 +61,7 @@ class Inventory:
         search = LinkWalk(roots, reader.searched)
         stateful = list(filter(is_stateful, search))
         state, tracking = _track([*stateful, *(roots.values() if scope.everything else ())], reader)
-        # Walking the links backwards from each model finds every object that leads to one.
-        holders = collections.defaultdict(list)
-        for obj in search.objects:
-            for part in search.parts[id(obj)].values():
-                holders[id(part)].append(obj)
-        leading = {id(obj) for obj in Walk(_named(stateful), lambda obj: holders[id(obj)])}
+        leading = search.leading_to(stateful)
 
         def read(obj: object) -> Parts:
             # Objects whose changes never come back get numbers too. A rank may store one in a model, and the caller's
@@ -129,24 +124,19 @@ def _class_name(obj: object) -> str:
     return "Module" if issubclass(type(obj), torch.nn.Module) else type(obj).__name__
 
 
-def _named(objects: list[Any]) -> dict[str, object]:
-    """Returns the objects as roots for a walk, which needs a name for each."""
-    return {str(position): obj for position, obj in enumerate(objects)}
-
-
 def _track(seeds: list[Any], reader: Reader) -> tuple[LinkWalk, dict[int, Tracking]]:
     """Walks all that `seeds` hold, and returns the walk with each object's tracking, by id.
 
     Datasets are entered last, so that an object which the seeds also hold in another way is compared in full.
     """
-    walk = LinkWalk(_named(seeds), lambda obj: {} if reader.kind(obj) in _DATA else reader.stored(obj))
+    walk = LinkWalk(named(seeds), lambda obj: {} if reader.kind(obj) in _DATA else reader.stored(obj))
     tracking = {id(obj): Tracking.WHOLE for obj in walk}
     datasets = [obj for obj in walk.objects if reader.kind(obj) in _DATA]
 
     def read(obj: object) -> Parts:
         return {} if id(obj) in tracking and reader.kind(obj) not in _DATA else reader.stored(obj, lambda _: False)
 
-    samples = LinkWalk(_named(datasets), read)
+    samples = LinkWalk(named(datasets), read)
     for obj in list(samples):
         tracking.setdefault(id(obj), Tracking.SAMPLES)
         walk.parts[id(obj)] = samples.parts[id(obj)] or walk.parts.get(id(obj), {})

@@ -81,15 +81,18 @@ class Reader:
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self._classes: dict[type, tuple[Kind, frozenset[str]]] = {}
+        self._classes: dict[type, tuple[Kind, bool]] = {}
         #: The objects that are known to lead to no model, by id.
         self._barren: dict[int, object] = {}
 
     def kind(self, obj: object) -> Kind:
         return self._classify(type(obj))[0]
 
-    def _classify(self, cls: type) -> tuple[Kind, frozenset[str]]:
-        """Returns the kind of the instances of `cls`, and the names of their attributes that are skipped."""
+    def is_of_framework(self, obj: object) -> bool:
+        return self._classify(type(obj))[1]
+
+    def _classify(self, cls: type) -> tuple[Kind, bool]:
+        """Returns the kind of the instances of `cls`, and whether it derives from a class of the framework."""
         if known := self._classes.get(cls):
             return known
         modules = [objects.module_of(base) for base in cls.__mro__]
@@ -98,12 +101,12 @@ class Reader:
             kind = Kind.OPAQUE
         else:
             kind = Kind.GENERATOR if rng.makes_generators(cls) else _kind_of(cls, of_framework)
-        self._classes[cls] = kind, self.scope.skipped if of_framework else frozenset()
+        self._classes[cls] = kind, of_framework
         return self._classes[cls]
 
     def attributes(self, obj: object) -> dict[str, Any]:
         found = edges.attributes(obj)
-        for name in self._classify(type(obj))[1]:
+        for name in self.scope.skipped if self.is_of_framework(obj) else ():
             found.pop(name, None)
         return found
 

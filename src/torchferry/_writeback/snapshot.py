@@ -25,6 +25,7 @@ from torchferry._util import objects, walk
 from torchferry._writeback import links
 from torchferry._writeback.inventory import Inventory, Tracking
 from torchferry._writeback.links import Kind
+from torchferry._writeback.native_state import NativeSnapshot
 
 _PLAIN = ("builtins", "collections")
 
@@ -50,6 +51,7 @@ class CallSnapshot(Snapshot):
             for name in MODULE_TABLES
         }
         self._released: set[int] = set()
+        self._native = NativeSnapshot(inventory, self._reader)
 
     @functools.cached_property
     def _holders(self) -> dict[int, list[int]]:
@@ -111,8 +113,21 @@ class CallSnapshot(Snapshot):
         elif kind is Kind.OBJECT and _has_extra_state(type(obj)):
             yield Change(number, snapshot.call_method, "set_extra_state", obj.get_extra_state())
 
-    def changes(self, wholes: Mapping[int, object]) -> list[Change]:
-        """Returns the changes since the snapshot. `wholes` has what arrives in place of each sharded value, by id."""
+    def changes(self, wholes: Mapping[int, object]) -> tuple[list[Change], set[str]]:
+        """Returns the changes since the snapshot, and the paths of the objects whose changes must all stay behind.
+
+        `wholes` has what arrives in place of each sharded value, by id.
+        """
+        native = self._native.compare()
+        found = native.changes + self._all_changes(wholes)
+        # A tensor's flag is always sent, so it is no sign of a change.
+        changed = {each.number for each in found if each.how not in (tensors.set_requires_grad, tensors.set_gradient)}
+        owners = {native.left.get(number, number) for number in native.lost | (changed & native.left.keys())}
+        # After a call on the caller's own objects, each process keeps such an object as the call has left it.
+        paths = set() if self._undoable else {self.inventory.walk.path(self.objects[number]) for number in owners}
+        return [each for each in found if each.number not in native.left], paths
+
+    def _all_changes(self, wholes: Mapping[int, object]) -> list[Change]:
         replaced = dict(self._sharded_parameters())
         found: list[Change] = []
         for number, before in self._before.items():
@@ -173,11 +188,11 @@ class CallSnapshot(Snapshot):
                         yield number, new
 
     def undo(self) -> None:
-        """Puts the objects back as they were before the call. The snapshot must be `undoable`."""
+        """Puts the objects back as they were before the call, except around native state. It must be `undoable`."""
         for number, before in self._before.items():
             if type(obj := self.objects[number]) is not before.cls and isinstance(obj, torch.nn.Module):
                 sharding.forget(obj)
-        self.restore()
+        self.restore(self._before.keys() - self._native.compare().left.keys())
         self._make(each for changes in self._copies.values() for each in changes if each.how is snapshot.call_method)
 
     def _differences(self, number: int, old: ObjectState, new: ObjectState) -> Iterator[Change]:

@@ -43,6 +43,7 @@ T = TypeVar("T")
 
 #: This text is sent in place of a rank's accelerator device, and arrives as the device of the caller's model.
 _HOME = "the device of the caller's model"
+_PARTLY_NATIVE = "It keeps state in native code, which cannot be set from another process. Return what you need of it."
 _wrapped_attribute = objects.cached_by_class(compat.wrapped_attribute)
 
 
@@ -195,7 +196,8 @@ class Sender:
         self, state: FinalState, snapshot: CallSnapshot, shards: sharding.Shards, substitutes: dict[int, Reduced]
     ) -> FinalState:
         """Returns `state` with the snapshot's changes. One that cannot cross is left out, and named in `left`."""
-        inventory, changes = snapshot.inventory, dict(enumerate(snapshot.changes(shards.wholes)))
+        found, native_owners = snapshot.changes(shards.wholes)
+        inventory, changes = snapshot.inventory, dict(enumerate(found))
         failed: dict[int, Exception] = {}
 
         def sift(positions: list[int]) -> None:
@@ -220,6 +222,7 @@ class Sender:
             for at, error in failed.items()
             if changes[at].link not in inventory.outline.scope.optional
         )
+        left += tuple(f"{path}: {_PARTLY_NATIVE}" for path in sorted(native_owners))
         if not inventory.outline.scope.everything and any(snapshot.is_part_of_model(changes[at]) for at in failed):
             owners = placement.find(self._roots.values())
             states = [
