@@ -63,6 +63,30 @@ def test_it_starts_a_split_and_follows_the_users_globals(monkeypatch):
     assert_splits(Net(lambda self, x: softened(x, self.slope), slope=nn.Parameter(ROWS[0].clone())), loop=loop)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * -SCALE
+
+
+def test_a_global_that_changes_between_the_forward_and_the_backward_pass(monkeypatch):
+    def loop(model):
+        monkeypatch.setitem(globals(), "SCALE", 1.0)
+        loss = model(ROWS).square().sum()
+        monkeypatch.setitem(globals(), "SCALE", 3.0)
+        return torch.autograd.grad(loss, model.lin.weight)
+
+    _, [warning] = compare(net(lambda self, h: torchferry.rowwise(Reversed.apply)(h)), loop=loop)
+    assert "reads a value that has changed since the call" in warning
+    with pytest.raises(RuntimeError, match="has changed since the call"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", torchferry.NotSplitWarning)
+        loop(on_two(net(lambda self, h: softened(h, self.slope))))
+
+
 def test_it_follows_the_environment(monkeypatch):
     scale = torchferry.rowwise(lambda x: torch.full((len(x),), int(os.environ.get("SCALE", 0))))
     rows = on_two(nn.Linear(4, 4).double())(ROWS)
@@ -137,7 +161,7 @@ def fills(x, out):
     return x.sin()
 
 
-GENERATOR = np.random.default_rng(0)
+GENERATOR, WEIGHTS = np.random.default_rng(0), list(range(7))
 
 
 def needs_the_caller(x, caller=os.getpid()):  # noqa: B008
@@ -153,7 +177,9 @@ def needs_the_caller(x, caller=os.getpid()):  # noqa: B008
         (lambda x, _: (x, len(x)), "returns something that does not have the rows"),
         (lambda x, _: x + torch.rand_like(x), "draws random numbers"),
         (lambda x, _: x + GENERATOR.random(0).sum(), "cannot be sent to the replicas"),
-        (lambda x, table: x @ table.T @ ROWS, "has raised RuntimeError"),
+        (lambda x, table: x @ table.T @ torch.ones(7, 4, dtype=x.dtype), "has raised RuntimeError"),
+        (lambda x, _: x + ROWS[: len(x)], "uses the variable `ROWS`"),
+        (lambda x, _: torch.stack([row * w for row, w in zip(x, WEIGHTS)]), "uses the variable `WEIGHTS`"),  # noqa: B905
         (lambda x, _: needs_the_caller(x), "has raised OSError('not here') in a replica"),
         (lambda x, _: x[:, :2], "returns its argument or a view of it"),
         (lambda x, _: x + torch.rand(()) if len(x) != 4 else x * 1, "has raised NotRowwise"),

@@ -60,7 +60,7 @@ class NativeSnapshot:
 
 
 def _is_native(obj: Any, reader: Reader) -> bool:
-    """Tensors, generators and arrays of numbers are compared elsewhere, and an object that is tied to one process stays there."""
+    """Tensors, generators and arrays of numbers are compared elsewhere. What is tied to one process stays there."""
     if not digest.has_mutable_native_state(cls := type(obj)) or reader.is_of_framework(obj):
         return False
     if (kind := reader.kind(obj)) in (Kind.TENSOR, Kind.GENERATOR, Kind.ARRAY):

@@ -18,7 +18,7 @@ import io
 import sys
 import types
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,16 +35,26 @@ from torchferry._util import objects
 _OPERANDS: contextvars.ContextVar[Sequence[torch.Tensor]] = contextvars.ContextVar("operands")
 
 
+class PackedFunction(NamedTuple):
+    data: bytes
+    #: The tensors that the function reaches, and the `backward` of each custom autograd function that it does.
+    tensors: list[torch.Tensor]
+    backwards: list[object]
+
+
 class _OperandPickler(pickler.Pickler):
-    def __init__(self, file: io.BytesIO, ctx: PackContext, tensors: dict[int, tuple[torch.Tensor, Call]]) -> None:
+    def __init__(self, file: io.BytesIO, ctx: PackContext, attempt: _OperandAttempt) -> None:
         super().__init__(file, ctx)
-        self._tensors, self._extensions = tensors, _context.process.state(ExtensionParts)
+        self._tensors, self._backwards = attempt.tensors, attempt.backwards
+        self._extensions = _context.process.state(ExtensionParts)
 
     def persistent_id(self, obj: Any) -> Call | None:
         if type(obj) in objects.SCALARS:
             return None
         if issubclass(type(obj), torch.Tensor):
             return self._tensors.setdefault(id(obj), (obj, Call(_operand, len(self._tensors))))[1]
+        if issubclass(type(obj), type) and issubclass(obj, torch.autograd.Function) and ownership.is_user_code(obj):
+            self._backwards[obj] = obj.backward
         if id(obj) in self._extensions:
             _, module, name = self._extensions[id(obj)]
             return Call(_from_extension, module.__name__, module.__file__, module.__name__ in sys.modules, name)
@@ -57,9 +67,10 @@ class _OperandPickler(pickler.Pickler):
 @dataclasses.dataclass
 class _OperandAttempt(packing.Attempt):
     tensors: dict[int, tuple[torch.Tensor, Call]] = dataclasses.field(default_factory=dict)
+    backwards: dict[type, object] = dataclasses.field(default_factory=dict)
 
     def pickler(self, stream: io.BytesIO, ctx: PackContext, *, in_bulk: bool = True) -> Any:
-        return _OperandPickler(stream, ctx, self.tensors)
+        return _OperandPickler(stream, ctx, self)
 
 
 def _begin(ctx: PackContext) -> ProgramState:
@@ -71,10 +82,11 @@ def _begin(ctx: PackContext) -> ProgramState:
     return sender.attempt(Route.BYTES).program(ctx)
 
 
-def pack(obj: object) -> tuple[bytes, list[torch.Tensor]]:
-    """Returns the bytes of `obj`, and the tensors that it reaches. It raises whatever stops the pickler."""
+def pack(obj: object) -> PackedFunction:
+    """Raises whatever stops the pickler."""
     with contextlib.closing(packing.pack(obj, attempt := _OperandAttempt(Route.BYTES, _begin))) as payload:
-        return payload.data, [each for each, _ in attempt.tensors.values()]
+        tensors = [each for each, _ in attempt.tensors.values()]
+        return PackedFunction(payload.data, tensors, list(attempt.backwards.values()))
 
 
 def unpack(data: bytes, tensors: Sequence[torch.Tensor]) -> Any:

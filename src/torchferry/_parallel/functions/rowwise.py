@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import torch
 
 from torchferry._compat import autograd, dispatch
+from torchferry._graph import edges
 from torchferry._parallel import calls, mode, registry, report, starts, tensor
 from torchferry._parallel.calls import ModuleCall
 from torchferry._parallel.functions.kernels import NotRowwise
@@ -142,10 +143,23 @@ def _call_by_rows(function: Callable[..., Any], shared: Collection[str | int], a
     try:
         if any(_has_item_for_each(given[key], rows.size) for key in given.keys() - shared):
             raise NotRowwise("has a list or an array as long as the batch. Make that a tensor, or name it in `shared`")
+        if variable := _variable_with_rows(function, rows.size):
+            advice = "Pass it as a tensor argument, and name that in `shared` if it has no rows"
+            raise NotRowwise(f"uses the variable `{variable}`, which is as long as the batch. {advice}")
         return SplitCall(name, _OfTensors(function, slots), tensors, shares, (rows,), replicas, call).run()
     except NotRowwise as why:
         reason = f"the rowwise function `{name}` {why}"
     return _on_whole(function, args, kwargs, reason, call or calls.latest([replicas]))
+
+
+def _variable_with_rows(function: Callable[..., Any], rows: int) -> str | None:
+    """Names a global or a closure's variable that may have an item for each row. Each process would read its first."""
+    for name, value in edges.of_code(function).items() if inspect.isfunction(function) else ():
+        if isinstance(value, torch.Tensor) and value.shape[:1] == (rows,) and not starts.is_weight(value):
+            return str(name)
+        if not isinstance(value, tuple) and _has_item_for_each(value, rows):
+            return str(name)
+    return None
 
 
 def _has_item_for_each(value: Any, rows: int) -> bool:

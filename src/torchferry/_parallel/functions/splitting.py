@@ -54,7 +54,7 @@ class SplitCall:
     def run(self) -> Any:
         """Returns the function's results. If it raises `NotRowwise`, nothing has changed."""
         try:
-            payload, reached = dispatch.without_modes(payloads.pack, self.function)
+            payload, reached, self.backwards = dispatch.without_modes(payloads.pack, self.function)
         except Exception as error:
             raise NotRowwise(f"cannot be sent to the replicas. {error}".removesuffix(".")) from None
         self.operands, self.shares = [*self.arguments, *reached], [*self.shares, *[None] * len(reached)]
@@ -71,6 +71,7 @@ class SplitCall:
             (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None,
             ("cpu" if kind == "cpu" else "device") if _may_draw_apart(self.module_call, self.replicas) else None,
         )
+        self.seen_by_backward = self._seen_by_backward() if any(self.call.needs_gradient) else None
         self.state = rng.GlobalState.capture() if _CHECKER.is_on else None
         wholes = [checking.whole_copy(each) for each in self.operands] if self.state else []
         results = _Function.apply(self, *self.operands)  # type: ignore[no-untyped-call]
@@ -81,6 +82,19 @@ class SplitCall:
             self.compare(results, self.on_whole, wholes)
         del self.operands, self.arguments  # The graph holds this object.
         return dispatch.tree_unflatten([next(remaining) if each else None for each in are_tensors], nesting)
+
+    def _seen_by_backward(self) -> object:
+        """Describes the values that the function's own `backward` methods reach now."""
+        if not self.backwards:
+            return None
+        with contextlib.suppress(Exception):
+            data, reached, _ = dispatch.without_modes(payloads.pack, self.backwards)
+            return data, [(id(each), autograd.version_of(each)) for each in reached]
+        return object()
+
+    def is_backward_outdated(self) -> bool:
+        """Whether a `backward` would read other values now than the replicas have, which are those of the call."""
+        return self._seen_by_backward() != self.seen_by_backward
 
     def on_whole(self, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         """Calls a copy of the function on whole tensors, for a check or for a gradient that needs a graph."""
@@ -99,6 +113,11 @@ class SplitCall:
             for at in ranks
         ]
         return [torch.cat(each, self.results[: at + 1][-1].dim) for at, each in enumerate(zip(*parts, strict=True))]
+
+    def repeats(self, operands: list[torch.Tensor], results: list[torch.Tensor]) -> bool:
+        """Whether the function still gives these results. If not, its forward pass reads a changed value too."""
+        pairs = zip(self.on_whole([each.clone() for each in operands]), map(checking.whole_copy, results), strict=True)
+        return all(torch.allclose(now, before, equal_nan=True) for now, before in pairs)
 
     def gradients_on_whole(self, operands: list[Any], gradients: Sequence[Any], *, create_graph: bool) -> list[Any]:
         needed = self.call.needs_gradient
@@ -209,6 +228,7 @@ class _Function(torch.autograd.Function):
         for part, (whole, version) in zip((*local.inputs, *local.results), ctx.versions, strict=True):
             if autograd.version_of(whole) != version:
                 torch.autograd.graph.increment_version(part)
+        results = [whole for whole, _ in ctx.versions[len(operands) :]]
         if not autograd.keeps_graph():
             ctx.saved = ctx.versions = None
         if torch.is_grad_enabled():  # The processes' own graphs cannot become part of the caller's.
@@ -217,7 +237,10 @@ class _Function(torch.autograd.Function):
                     f"The rowwise function `{split.name}` draws random numbers, so it has no double backward."
                 )
             return None, *_as_outermost(split.gradients_on_whole, list(operands), gradients, create_graph=True)
+        is_outdated = split.is_backward_outdated()
         try:
+            if is_outdated:
+                raise NotRowwise("reads a value that has changed since the call. Pass that value as an argument")
             with LOCK:
                 found = split.backward(workspace, gradients)
         except NotRowwise as why:
@@ -227,6 +250,8 @@ class _Function(torch.autograd.Function):
                 reason = f"the backward pass of the rowwise function `{split.name}` {why}"
                 split.module_call.settings.report.warn(report.Place.here(reason), "backward pass")
             wholes = [checking.whole_copy(each) for each in operands]
+            if is_outdated and not _as_outermost(split.repeats, wholes, results):
+                raise RuntimeError(f"The backward pass of the rowwise function `{split.name}` {why}.") from None
             return None, *_as_outermost(split.gradients_on_whole, wholes, gradients, create_graph=False)
         if split.state and not split.has_drawn:
             with _CHECKER.paused():
@@ -265,7 +290,7 @@ def _as_outermost(function: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 def _is_packed_as(function: Callable[..., Any], payload: bytes) -> bool:
     with contextlib.suppress(Exception):
-        return dispatch.without_modes(payloads.pack, function)[0] == payload
+        return dispatch.without_modes(payloads.pack, function).data == payload
     return False
 
 
