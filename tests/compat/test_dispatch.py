@@ -82,6 +82,17 @@ def test_a_wrapper_has_no_address_until_it_is_given_memory():
     assert conjugate.is_conj() and conjugate.is_inference()
 
 
+def test_the_profiler_records_the_shape_of_a_wrapper():
+    assert torch.autograd.profiler._is_profiler_enabled is False
+    with torch.profiler.profile(record_shapes=True) as profile:
+        arguments = dispatch.wrapper_arguments((2, 3), (3, 1), 0, torch.float32, CPU)
+        dispatch.guard_address(wrapper := dispatch.new_wrapper(Wrapper, *arguments))
+        torch.ops.aten.is_same_size(wrapper, wrapper)
+        with pytest.raises(RuntimeError):
+            wrapper.data_ptr()
+    assert next(each.input_shapes for each in profile.events() if "is_same_size" in each.name) == [[2, 3]] * 2
+
+
 @pytest.mark.parametrize("write", [lambda x: x.data.add_(1), lambda x: x.numpy(), lambda x: x[1:].data_ptr()])
 def test_a_mark_outlasts_reads_and_no_write(write):
     tensor = torch.ones(4)

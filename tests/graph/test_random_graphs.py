@@ -195,3 +195,11 @@ def test_a_search_that_passes_over_rows_meets_the_same_classes_and_all_that_has_
         return set().union(*found.levels([root])), sorted(seen)
 
     assert meet(False) == meet(True)
+
+
+@pytest.mark.parametrize("holders", [1, 3, 20])
+def test_a_search_finds_what_one_row_holds_however_many_lists_share_the_rows(holders):
+    rows = [types.SimpleNamespace(number=number, parts=[]) for number in range(5000)]
+    rows[4321].parts += (wanted := torch.nn.ReLU(), rows[4321], rows)
+    lists = [rows[100:] for _ in range(holders - 1)]
+    assert search.find([rows, *lists][-1], lambda cls: cls is torch.nn.ReLU) == [wanted]

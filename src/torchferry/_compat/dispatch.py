@@ -198,7 +198,11 @@ def wrapper_arguments(
 
 
 def _guard_every_address(wrapper: torch.Tensor) -> None:
-    _C._set_storage_data_ptr_access_error_msg(_C._storage_address(wrapper), _NO_ADDRESS)
+    # The profiler reads each operand's address as a mere label. An error there would garble the shapes that it records.
+    if torch.autograd.profiler._is_profiler_enabled:
+        _C._set_throw_on_mutable_data_ptr(wrapper)
+    else:
+        _C._set_storage_data_ptr_access_error_msg(_C._storage_address(wrapper), _NO_ADDRESS)
 
 
 #: Makes native code that asks for a wrapper's address get an error, and not a null pointer. Only a CUDA build of torch

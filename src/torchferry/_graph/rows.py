@@ -20,6 +20,9 @@ from torchferry._util import objects
 LONG = 2000
 #: So many rows are read together through all their levels, while they are in the processor's cache.
 _BATCH = 1000
+#: A row may be in so many other places, such as the lists of a split, and still be read as the container's own. It is
+#: then read that many times at most. The objects inside a row get no such allowance, or a cycle would never end.
+_OTHER_HOLDERS = 7
 
 
 class RowSummary(NamedTuple):
@@ -57,21 +60,28 @@ def _read(container: Any, is_entered: Callable[[type], bool]) -> RowSummary | No
     alone = max(map(sys.getrefcount, gc.get_referents(owner)))  # it depends on the version of Python
     rows = iter(container) if type(container) is not dict else itertools.chain(container, container.values())
     while level := list(itertools.islice(rows, _BATCH)):
-        while classes := (all_classes := set(map(type, level))) - objects.SCALARS:
+        most = alone + _OTHER_HOLDERS
+        while classes := (all_classes := _classes_of(level)) - objects.SCALARS:
             if len(classes) < len(all_classes):
                 level = list(itertools.compress(level, map(classes.__contains__, map(type, level))))
             entered = set(filter(is_entered, classes))
-            if entered != classes or max(map(sys.getrefcount, level)) > alone:
-                is_alone = list(map(alone.__ge__, map(sys.getrefcount, level)))
+            if entered != classes or sum(map(sys.getrefcount, level)) > alone * len(level):
+                is_alone = list(map(most.__ge__, map(sys.getrefcount, level)))
                 is_own = list(map(operator.and_, is_alone, map(entered.__contains__, map(type, level))))
                 _note(found.shared, list(itertools.compress(level, map(operator.not_, is_own))))
                 level = list(itertools.compress(level, is_own))
                 entered = set(map(type, level))
             found.classes.update(entered)
-            level = gc.get_referents(*level)
+            level, most = gc.get_referents(*level), alone
         if len(found.shared) > 100 * _BATCH:
             return None
     return found
+
+
+def _classes_of(level: list[object]) -> set[type]:
+    """Most levels have one class, and comparing classes is quicker than hashing them."""
+    first_two = [cls for cls, _ in itertools.islice(itertools.groupby(level, type), 2)]
+    return set(first_two if len(first_two) < 2 else map(type, level))
 
 
 def _note(shared: dict[int, object], met: list[object]) -> None:

@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from torchferry._devices import accelerator
+from torchferry._graph import rows, search
 from torchferry._util import objects, walk
 from torchferry._writeback.links import STATEFUL
 
@@ -23,7 +24,11 @@ _NOT_ENTERED = (
 
 def find(values: Iterable[object]) -> list[Any]:
     """Returns the outermost modules and the other stateful objects in `values`, at any depth."""
-    return [obj for obj in walk.Walk({"": list(values)}, _children) if issubclass(type(obj), STATEFUL)]
+    return [obj for obj in walk.Walk({"": list(values)}, _children) if _is_stateful_class(type(obj))]
+
+
+def _is_stateful_class(cls: type) -> bool:
+    return issubclass(cls, STATEFUL)
 
 
 def _children(obj: Any) -> Iterable[object]:
@@ -38,7 +43,9 @@ def _children(obj: Any) -> Iterable[object]:
         return []
     # Any object that can be indexed may be a dataset, so its attributes are left alone.
     if hasattr(cls, "__getitem__") and hasattr(cls, "__len__") and not dataclasses.is_dataclass(cls):
-        return objects.contents(obj)
+        # Walking a dataset's index in Python would take longer than the launch.
+        is_long = (base := objects.container_of(cls)) is not None and base.__len__(obj) >= rows.LONG
+        return [] if is_long and not search.find(obj, _is_stateful_class) else objects.contents(obj)
     return walk.children(obj)
 
 
