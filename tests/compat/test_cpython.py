@@ -1,6 +1,8 @@
 """The private names of the interpreter that `_compat.cpython` uses. Most of them act on a whole process."""
 
+import logging
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -20,6 +22,11 @@ def test_the_interpreters_flags_are_listed_without_warning_filters():
     flags = run("print(*cpython.interpreter_flags())", "-B", "-Wignore", "-Xfaulthandler")
     assert {"-B", "-X", "faulthandler"} <= set(flags)
     assert not any(flag.startswith("-W") for flag in flags)
+
+
+def test_signal_handlers_and_level_names_are_those_of_the_public_functions():
+    assert all(cpython.signal_handler(number) == signal.getsignal(number) for number in range(1, signal.NSIG))
+    assert cpython.level_names()[logging.INFO] == logging.getLevelName(logging.INFO)
 
 
 def test_a_module_runs_in_the_real_main_module(tmp_path):

@@ -4,6 +4,7 @@ import sys
 
 import torch
 import torch._dynamo.config
+import torch._inductor.config
 
 from torchferry._compat import flags
 
@@ -25,6 +26,13 @@ def test_a_changed_setting_of_the_compiler_is_captured_and_applied():
         config.verbose = False
         flags.apply(captured)
         assert config.verbose
+
+
+def test_a_nested_setting_is_captured_under_its_whole_name_and_for_its_own_module_alone():
+    with torch._inductor.config.patch({"triton.cudagraphs": True}), torch._dynamo.config.patch(verbose=True):
+        captured = flags.capture()
+    assert captured["torch._inductor.config"]["triton.cudagraphs"] is True
+    assert "verbose" not in captured["torch._inductor.config"]
 
 
 def test_the_modules_that_seeding_goes_through_exist():

@@ -145,11 +145,6 @@ def test_a_queue_that_is_built_in_another_way_is_refused_and_keeps_its_class():
     assert type(changed) is Changed
 
 
-def test_a_native_class_is_refused():
-    with pytest.raises(NotImplementedError, match="native class"):
-        _wrapping(queue.SimpleQueue)
-
-
 def test_a_loader_raises_the_failure_that_its_worker_sends():
     from torch.utils.data._utils import worker
 

@@ -20,7 +20,7 @@ from torch import nn
 import torchferry
 from tests.diagnosis.things import Holder, running
 from tests.native import Engine
-from tests.support import alone
+from tests.support import alone, output_of, run_script, without_greetings
 from torchferry._devices import accelerator
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks the caller")]
@@ -251,3 +251,12 @@ def test_each_fork_has_its_own_position_in_a_folder(tmp_path):
     with os.scandir(tmp_path) as entries:
         names = (entry.name for entry in entries)
         assert launch(lambda names: len(list(names)), names) == [50, 50] and len(list(names)) == 50
+
+
+def test_a_caller_that_ignores_sigchld_still_learns_how_its_forks_have_ended(tmp_path):
+    source = """
+        import os, signal, torchferry
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        print(torchferry.launch(os.getppid, nprocs=2, device="cpu", unsendable="fork") == [os.getpid()] * 2)
+    """
+    assert without_greetings(output_of(run_script(tmp_path, source, ferry=False))) == "True\n"

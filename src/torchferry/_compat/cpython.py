@@ -3,14 +3,17 @@
 import atexit
 import contextlib
 import gc
+import importlib
 import inspect
 import io
+import logging
 import pathlib
 import runpy
 import subprocess
 import sys
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torchferry._compat import bytecode
@@ -20,6 +23,13 @@ from torchferry._util import collection, objects
 ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc")
 #: In Python 3.10, `pathlib` calls the functions of `os` and `io` through a class that holds them.
 PATHLIB_ACCESSORS = [vars(pathlib)["_NormalAccessor"]] if sys.version_info < (3, 11) else []
+#: `signal.getsignal` tries to turn each handler into an enum, which takes ten times as long as this does.
+signal_handler: Callable[[int], object] = importlib.import_module("_signal").getsignal
+
+
+def level_names() -> dict[int, str]:
+    """Returns the name of each of logging's levels. Python 3.10 has no public way to list them."""
+    return logging._levelToName.copy()
 
 
 def open_aliases() -> list[tuple[object, str]]:

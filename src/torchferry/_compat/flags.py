@@ -75,10 +75,13 @@ def _read(name: str) -> object:
 def _overrides(config: Any) -> dict[str, object]:
     """Returns the compiler's simple settings that were changed. The public way to list them copies all the others."""
     simple = (bool, int, float, str, type(None))
-    changed = {}
-    for name, entry in config._config.items():
-        value = entry.user_override
-        changed[name] = value.get(...) if type(value) is contextvars.ContextVar else value
+    entries = config._config
+    if type(next(iter(entries.values())).user_override) is contextvars.ContextVar:
+        # The context holds only the few variables that were set, and each has the name of its setting.
+        named = ((variable, entries.get(variable.name)) for variable in contextvars.copy_context())
+        changed = {each.name: each.get() for each, entry in named if entry is not None and entry.user_override is each}
+    else:
+        changed = {name: entry.user_override for name, entry in entries.items()}
     return {name: value for name, value in changed.items() if type(value) in simple}
 
 

@@ -18,8 +18,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchferry._compat.python_pickling import IMMUTABLE_TYPE
-
 #: What is registered with `multiprocessing.reduction.register`, by class.
 REDUCERS: dict[type, Any] = multiprocessing.reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 LOADER_WORKER_MODULE = "torch.utils.data._utils.worker"
@@ -94,9 +92,9 @@ def end_executors() -> None:
         executors._python_exit()
 
 
-def forkserver_preload() -> list[str]:
-    """Returns the modules that were given to `set_forkserver_preload`."""
-    server = sys.modules.get("multiprocessing.forkserver")
+def preload_for(start_method: str) -> list[str]:
+    """Returns the modules that a worker imports first, because a forkserver would have imported them."""
+    server = sys.modules.get("multiprocessing.forkserver") if start_method == "forkserver" else None
     return [name for name in server._forkserver._preload_modules if name != "__main__"] if server else []
 
 
@@ -193,8 +191,6 @@ def wrapping_subclass(base: type, wrap: Callable[[Any, bool], object], unwrap: C
     needed = [name for kind, names in _CHANNEL_MEMBERS.items() if issubclass(base, kind) for name in names]
     if missing := [name for name in needed if not hasattr(base, name)]:
         raise NotImplementedError(f"it has no {missing[0]}")
-    if base.__flags__ & IMMUTABLE_TYPE:
-        raise NotImplementedError("it is a native class, whose instances cannot change their class")
     methods = {"put": put, "send": send, "_on_queue_feeder_error": property(on_error), "_start_thread": start_thread}
     members = {name: method for name, method in methods.items() if hasattr(base, name)}
     cls: Any = type(base.__name__, (base,), members)

@@ -14,7 +14,7 @@ from typing import Any
 
 from torchferry._compat import processes
 from torchferry._diagnosis import CrossingError
-from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 from torchferry._sending import checked
 from torchferry._util import objects
@@ -81,10 +81,6 @@ def _make_queue(base: Any) -> object:
     return convert(base.__new__(base))
 
 
-def _make_connection(make: Any, arguments: tuple[object, ...]) -> object:
-    return convert(make(*arguments))
-
-
 @adapter("multiprocessing.queues.Queue", "multiprocessing.queues.SimpleQueue", always=True)
 def reduce_queue(queue: Any, ctx: PackContext) -> Reduced:
     if not ctx.route.starts:
@@ -104,7 +100,8 @@ def reduce_connection(connection: Any, ctx: PackContext) -> Reduced:
         ctx.descriptor(connection.fileno())  # raises the refusal, since bytes cannot carry a descriptor
     _convert_on_commit(connection, ctx)
     reduce = next(processes.REDUCERS[cls] for cls in type(connection).__mro__ if cls in processes.REDUCERS)
-    return _make_connection, reduce(connection)
+    make, arguments = reduce(connection)
+    return convert, (Call(make, *arguments),)
 
 
 class _ManagerListener(multiprocessing.connection.Listener):

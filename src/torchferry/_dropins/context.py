@@ -20,8 +20,8 @@ from torchferry._devices import rng
 from torchferry._diagnosis import CrossingError
 from torchferry._dropins import channels
 from torchferry._pickling.pack_context import Route
-from torchferry._pickling.packing import Payload
 from torchferry._sending import checked
+from torchferry._util import objects
 from torchferry._workers import errors, ipc, process, start
 from torchferry._workers.dispatcher import Dispatcher, Listener
 from torchferry._workers.handle import Worker
@@ -84,14 +84,14 @@ class WorkerGroup:
         obstacle = start.fork_obstacle(for_loader=processes.is_loader_worker(obj))
         self.workers: list[Worker] = []
         self._dispatcher = Dispatcher(listener)
-        self._payloads: list[Payload] = []
+        self._payloads = contextlib.ExitStack()
         self._server: threading.Thread | None = None
         unsendable = _context.process.unsendable
         pack = functools.partial(checked.pack, obj, Route.PROCESS, roots, unsendable=unsendable, fork_obstacle=obstacle)
         try:
             siblings = _siblings_of(obj)
             while left := roles[len(self.workers) :]:
-                self._payloads.append(payload := pack(tables=siblings.tables))
+                payload = self._payloads.enter_context(contextlib.closing(pack(tables=siblings.tables)))
                 now = left[:1] if payload.ctx.single_use else left
                 self.workers += start.start_workers(payload, now, self._dispatcher, siblings)
                 payload.sent()
@@ -120,9 +120,8 @@ class WorkerGroup:
                     return
 
     def _close(self) -> None:
-        self._dispatcher.close()
-        while self._payloads:
-            self._payloads.pop().close()
+        with self._payloads:
+            self._dispatcher.close()
 
     def wait_until_drained(self, worker: Worker) -> None:
         """Waits until the last messages of a worker that has ended are relayed."""
@@ -159,8 +158,7 @@ class Popen:
 def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
     """Starts the worker for one of torchferry's processes, and under `install` for a standard one."""
     processes.refuse_while_running_main()
-    sent = object.__new__(type(child))  # a copy, since a process drops its target once it has started
-    vars(sent).update(vars(child))
+    sent = objects.duplicate(child)  # A process drops its target once it has started.
 
     def on_report(worker: Worker, report: errors.CapturedError | None, descriptors: list[int]) -> None:
         if report is not None:
@@ -170,16 +168,11 @@ def start_process(child: multiprocessing.process.BaseProcess) -> Popen:
             print(f"Process {sent.name}:\n{type(error).__name__}: {error}", file=sys.stderr, flush=True)
         vars(sent).clear()
 
-    preload = preload_for(processes.start_method_of(child, fix=False))
+    preload = processes.preload_for(processes.start_method_of(child, fix=False))
     role = DropInRole(process.ProcessIdentity.of(child), preload=preload)
     group = WorkerGroup(child, lambda: _roots(child), [role], on_report)
     group.serve_in_background()
     return Popen(group, group.workers[0])
-
-
-def preload_for(start_method: str) -> list[str]:
-    """Returns the modules that a worker imports first, because a forkserver would have imported them."""
-    return processes.forkserver_preload() if start_method == "forkserver" else []
 
 
 def _roots(child: multiprocessing.process.BaseProcess) -> dict[str, object]:

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import importlib
 import multiprocessing.context
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -135,5 +135,4 @@ def _take_over_spawn(module: ModuleType, patch: Patch) -> None:
 
 
 def _take_over(name: str, patch: Patch) -> None:
-    module, _, function = _TAKEOVERS[name].partition(":")
-    getattr(importlib.import_module(module), function)(sys.modules[name], patch)
+    pkgutil.resolve_name(_TAKEOVERS[name])(sys.modules[name], patch)

@@ -113,7 +113,7 @@ def spawn(
     reports: dict[int, object] = {}
     children = [context.FerryProcess(daemon=daemon) for _ in range(nprocs)]
     count = threads.threads_for(max(1, nprocs))
-    identities, preload = map(process.ProcessIdentity.of, children), context.preload_for(start_method)
+    identities, preload = map(process.ProcessIdentity.of, children), processes.preload_for(start_method)
     roles = [SpawnRole(identity, index, count, preload=preload) for index, identity in enumerate(identities)]
     group = context.WorkerGroup((fn, args), roots, roles, lambda worker, sent, _: reports.update({worker.pid: sent}))
     for child, worker in zip(children, group.workers, strict=True):

@@ -61,9 +61,6 @@ class CapturedError:
                     return error
         return RuntimeError(self.summary)
 
-    def format(self) -> str:
-        return "".join(traceback.format_exception(self.rebuild()))
-
 
 def _try_pack(value: object) -> bytes | None:
     with contextlib.suppress(Exception), contextlib.closing(packing.pack(value, attempt(Route.CALL))) as packed:

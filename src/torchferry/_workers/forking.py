@@ -14,16 +14,13 @@ import os
 import signal
 import socket
 import stat
-import subprocess
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from torchferry import _context
-from torchferry._adapters import held_files
 from torchferry._compat import cpython, processes
 from torchferry._devices import accelerator
 from torchferry._graph import ownership
@@ -33,26 +30,6 @@ from torchferry._state import delivery, destination
 from torchferry._util import collection, objects
 from torchferry._workers import ipc, threads, worker
 from torchferry._workers.handle import Worker
-
-
-class ForkedChild:
-    """Has the part of `subprocess.Popen`'s interface that a `Worker` uses."""
-
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self.returncode: int | None = None
-
-    def wait(self, timeout: float) -> int:
-        deadline = time.monotonic() + timeout
-        while self.returncode is None:
-            ended, status = os.waitpid(self.pid, os.WNOHANG)
-            if ended:
-                self.returncode = os.waitstatus_to_exitcode(status)
-            elif time.monotonic() >= deadline:
-                raise subprocess.TimeoutExpired("worker", timeout)
-            else:
-                time.sleep(0.0005)
-        return self.returncode
 
 
 class _OpenFile(NamedTuple):
@@ -86,15 +63,13 @@ def fork_all(workers: list[Worker], count: int, ctx: PackContext) -> None:
                 _become_worker(ctx.inherited, readers, writers, *map(ipc.private, ends))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        handle.child = ForkedChild(pid)
         handle.started(pid)
 
 
 def _writers() -> list[Any]:
     """Returns every file object that writes. Looking for them takes milliseconds, and most programs have none."""
-    paths = held_files.descriptors()
-    named = (fd for fd in _descriptors(stat.S_ISREG) if not paths.get(fd, "").startswith("/memfd:torchferry"))
-    if all(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY for fd in named):
+    writable = (fd for fd in _descriptors(stat.S_ISREG) if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY)
+    if all(os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:torchferry") for fd in writable):
         return []
     collection.reveal_inherited()
     return [file for file in objects.instances(io.IOBase.__base__, gc.get_objects()) if _is_writer(file)]
@@ -156,8 +131,8 @@ def _drop_handlers() -> None:
     cpython.forget_exit_handlers()
     processes.after_fork()
     signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
+    for number in range(1, signal.NSIG):
+        if callable(cpython.signal_handler(number)):
             signal.signal(number, signal.SIG_DFL)
 
 
@@ -176,8 +151,8 @@ def _keep_private_in_forks(readers: list[_OpenFile]) -> None:
     taken = threading.local()
 
     def before() -> None:
-        inherited = {reader.fd for reader in readers if reader.is_open()}
-        taken.readers = [reader for reader in _readers(set()) if reader.fd in inherited]
+        still_open = filter(_OpenFile.is_open, readers)
+        taken.readers = [reader._replace(position=os.lseek(reader.fd, 0, os.SEEK_CUR)) for reader in still_open]
 
     os.register_at_fork(before=before, after_in_child=lambda: _reopen(taken.readers))
 

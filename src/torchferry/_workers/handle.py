@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pathlib
 import shutil
 import signal
 import subprocess
@@ -11,13 +10,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import psutil
 
 from torchferry._workers import ipc
 
-#: The exit code of a worker whose template died first, and which ended without saying how.
+#: The exit code of a worker whose end nobody has seen, and which ended without saying how.
 UNKNOWN = 255
 #: What `multiprocessing` ends a process with on Windows, which has no signals.
 _TERMINATED = 0x10000
@@ -29,10 +27,10 @@ class Worker:
     def __init__(self) -> None:
         self.pid = 0
         self.exitcode: int | None = None
-        #: The exit code comes through `status` for a fork of the template, and from `child` for a child of this
-        #: process.
+        #: The exit code of a fork of the template comes through `status`. Any other worker is a child of this process.
         self.status: ipc.Connection | None = None
-        self.child: Any = None
+        #: The worker, if it is a new interpreter.
+        self.child: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self.connection, far_connection = ipc.pair()
         #: The sentinel becomes readable when the worker ends. Closing it ends the worker.
@@ -60,21 +58,25 @@ class Worker:
         return self.exitcode
 
     def _collect(self, timeout: float) -> int | None:
-        if self.child is not None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.child.wait(timeout)
-                remove_temp_folders(self.pid)
-                return -signal.SIGTERM if self.child.returncode == _TERMINATED else int(self.child.returncode)
-            return None
-        assert self.status is not None
-        if (code := _read(self.status, timeout)) is not None or _is_running(self.pid):
-            return code
-        # The worker is dead, and the template is about to say how. If the template is dead or stuck itself, the worker
-        # may have sent its own code over the sentinel.
-        code = _read(self.status, 2)
+        code: int | None
+        if self.status is None:
+            try:
+                code = (self.child or psutil.Process(self.pid)).wait(timeout)
+            except (subprocess.TimeoutExpired, psutil.TimeoutExpired):
+                return None
+            except psutil.NoSuchProcess:
+                code = None
+            remove_temp_folders(self.pid)
+        elif (code := _read(self.status, timeout)) is None:
+            if _is_running(self.pid):
+                return None
+            code = _read(self.status, 2)  # The worker is dead, and the template is about to say how.
         if code is None:
+            # The template is dead or stuck, or this process ignores SIGCHLD. The worker may have sent its own code.
             code = _read(self.sentinel, 0)
-        return UNKNOWN if code is None else code
+        if code == _TERMINATED:
+            return -signal.SIGTERM
+        return UNKNOWN if code is None else int(code)
 
     def signal(self, number: int) -> None:
         if self.wait(0) is None:
@@ -128,5 +130,7 @@ def temp_base() -> str:
 
 def remove_temp_folders(pid: int) -> None:
     """Removes the folders that `multiprocessing` has made for the sockets of a worker and of its descendants."""
-    for folder in pathlib.Path(temp_base()).glob(f"pymp*-{pid}-*"):
-        shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        for name in os.listdir(base := temp_base()):
+            if name.startswith("pymp") and f"-{pid}-" in name:
+                shutil.rmtree(os.path.join(base, name), ignore_errors=True)

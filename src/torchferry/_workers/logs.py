@@ -10,14 +10,16 @@ import contextlib
 import logging
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from torchferry import _context
+from torchferry._compat import cpython
 
 _SIMPLE = (str, int, float, bool, type(None))
 _IDENTITY, _REMEMBERED = "_ferry_identity", 256
-
-_UNNAMED_LEVELS = [(level, f"Level {level}") for level in range(101)]
+#: The level, `propagate` and `disabled` of a new logger.
+_AS_NEW = (logging.NOTSET, True, False)
 
 
 def _destination(handler: logging.Handler) -> str:
@@ -31,28 +33,30 @@ def _has_own_handlers(logger: logging.Logger) -> bool:
     return not usual.issuperset(map(type, logger.handlers))
 
 
+def _is_set_up(logger: logging.Logger) -> bool:
+    """Returns whether `logger` differs from a new one. Most of a process's hundreds of loggers do not."""
+    return bool(logger.level or logger.disabled or not logger.propagate or logger.handlers or logger.filters)
+
+
 class LogSettings:
     """A snapshot of this process's loggers, taken when the object is made."""
 
     def __init__(self) -> None:
-        known = {"": logging.root} | logging.root.manager.loggerDict.copy()
-        loggers = {name: logger for name, logger in known.items() if isinstance(logger, logging.Logger)}
-        self.with_handlers = {name for name, logger in loggers.items() if logger.handlers and _has_own_handlers(logger)}
+        known = logging.root.manager.loggerDict.copy().items()
+        loggers = {name: logger for name, logger in known if isinstance(logger, logging.Logger) and _is_set_up(logger)}
+        loggers[""] = logging.root
+        self.with_handlers = {name for name, logger in loggers.items() if _has_own_handlers(logger)}
         if isinstance(logging.lastResort, _LogRelay):
             self.with_handlers.add("")
         self.has_filters = any(not name.startswith("torch.") for name, logger in loggers.items() if logger.filters)
         settings = {name: (logger.level, logger.propagate, logger.disabled) for name, logger in loggers.items()}
         always = {"", *self.with_handlers}
         #: The level, `propagate` and `disabled` of each logger that is not as a new one would be, or has handlers.
-        self.loggers = {
-            name: values for name, values in settings.items() if values != (0, True, False) or name in always
-        }
+        self.loggers = {name: values for name, values in settings.items() if values != _AS_NEW or name in always}
         #: Loggers of a library's own class, which a worker must leave to that library to make.
         self.special = {name for name in self.loggers if name and type(loggers[name]) is not logging.Logger}
         self.disabled_up_to = logging.root.manager.disable
-        self.level_names = {
-            level: name for level, unnamed in _UNNAMED_LEVELS if (name := logging.getLevelName(level)) != unnamed
-        }
+        self.level_names = cpython.level_names()
         self.captures_warnings = getattr(sys.modules["warnings"].showwarning, "__module__", None) == "logging"
 
     def update(self, earlier: "LogSettings") -> None:
@@ -60,30 +64,36 @@ class LogSettings:
         for name in earlier.with_handlers - self.with_handlers:
             logger = logging.getLogger(name)
             logger.handlers = [handler for handler in logger.handlers if not isinstance(handler, _LogRelay)]
-        self.loggers = dict.fromkeys(earlier.loggers, (0, True, False)) | self.loggers
+        self.loggers = dict.fromkeys(earlier.loggers, _AS_NEW) | self.loggers
         self.apply(replace_handlers=True)
 
     def apply(self, *, replace_handlers: bool) -> None:
-        """Applies these settings in a worker.
+        """Applies these settings in a worker, and has it `relay` its records."""
+        for level, name in self.level_names.items():
+            logging.addLevelName(level, name)
+        for name, logger in self._existing(self.loggers):
+            logger.level, logger.propagate, logger.disabled = self.loggers[name]
+        logging.disable(self.disabled_up_to)  # This also empties each logger's cache of levels.
+        if self.captures_warnings:
+            logging.captureWarnings(True)
+        self.relay(replace_handlers=replace_handlers)
+
+    def relay(self, *, replace_handlers: bool) -> None:
+        """Has a worker send its records to the parent's handlers.
 
         With `replace_handlers`, the parent's handlers are the only ones, as on one device. Without it, as in the
         drop-ins, the worker keeps its own handlers and `basicConfig` still works in it.
         """
-        for level, name in self.level_names.items():
-            logging.addLevelName(level, name)
-        existing = logging.root.manager.loggerDict
-        for name, settings in self.loggers.items():
-            if name in self.special and name not in existing:
-                continue
-            logger = logging.getLogger(name)
-            logger.level, logger.propagate, logger.disabled = settings
-            if name in self.with_handlers and (replace_handlers or logger.handlers):
+        for name, logger in self._existing(self.with_handlers):
+            if replace_handlers or logger.handlers:
                 logger.handlers = [*(() if replace_handlers else logger.handlers), _LogRelay(name)]
         if self.has_filters or (not replace_handlers and self.with_handlers):
             logging.lastResort = _LogRelay(None)
-        logging.disable(self.disabled_up_to)  # This also empties each logger's cache of levels.
-        if self.captures_warnings:
-            logging.captureWarnings(True)
+
+    def _existing(self, names: Iterable[str]) -> list[tuple[str, logging.Logger]]:
+        """Returns these loggers with their names, except the special ones that their library has yet to make."""
+        made = logging.root.manager.loggerDict
+        return [(name, logging.getLogger(name)) for name in names if name not in self.special or name in made]
 
 
 class _LogRelay(logging.Handler):

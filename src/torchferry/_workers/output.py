@@ -32,8 +32,8 @@ class Stream:
         self.relayed = stream is not None and not direct
         self.encoding = stream.encoding if direct else "utf-8"
 
-    def apply(self, descriptor: int | None) -> None:
-        """In the worker: sets the stream up. `descriptor` is a copy of the parent's, or None if that is closed."""
+    def apply(self, descriptors: list[int]) -> None:
+        """In the worker: sets the stream up. If it is open, this removes the first of `descriptors` and uses that."""
         own = getattr(sys, self.name)
         if isinstance(own, _StreamRelay):  # An earlier call has put this relay here.
             setattr(sys, self.name, own := own.own)
@@ -47,9 +47,9 @@ class Stream:
                 )
         # This comes last. The stream may take its file to be seekable, and `reconfigure` would then ask a pipe for its
         # position.
-        if descriptor is not None:
-            os.dup2(descriptor, self.number)
-            os.close(descriptor)
+        if self.is_open:
+            os.dup2(descriptors[0], self.number)
+            os.close(descriptors.pop(0))
 
 
 def flush() -> None:

@@ -2,8 +2,8 @@
 
 A child normally inherits the environment, the directory and the limits. A fork of the template has the template's
 instead, which may be hours old, and a rank that stays up has those of its first call. No new interpreter has the
-parent's logging, warning filters or torch flags. So the parent sends a `ProcessState`. A new worker applies it with
-`enter` and `run_main`, and a running rank applies a later one with `update`.
+parent's logging, warning filters or torch flags. So the parent sends a `ProcessState`. A running rank applies it with
+`update`. A new worker gets it as a part of a `StartState`, and applies that with `enter` and `run_main`.
 """
 
 import contextlib
@@ -19,11 +19,11 @@ import signal
 import sys
 import types
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torchferry import _context
-from torchferry._compat import flags, processes
+from torchferry._compat import cpython, flags, processes
 from torchferry._devices import accelerator
 from torchferry._state import delivery, main_script, top_level
 from torchferry._workers import logs, output
@@ -50,6 +50,19 @@ def override_environment(variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
         _context.process.state(ProcessChanges).overridden.setdefault(name, os.environ.get(name))
         os.environ[name] = value
+
+
+def changed_variables(old: Mapping[str, str], new: Mapping[str, str]) -> set[str]:
+    return {name for name, _ in old.items() ^ new.items()}
+
+
+def change_environment(old: Mapping[str, str], new: Mapping[str, str], keep: Collection[str] = ()) -> None:
+    """Makes the changes that lead from `old` to `new` in this process, except to the variables in `keep`."""
+    for name in changed_variables(old, new).difference(keep):
+        if name in new:
+            os.environ[name] = new[name]
+        else:
+            os.environ.pop(name, None)
 
 
 def working_directory() -> str:
@@ -83,7 +96,7 @@ class _SystemSettings:
         kinds = (resource.RLIMIT_NOFILE, resource.RLIMIT_CORE, resource.RLIMIT_AS, resource.RLIMIT_FSIZE)
         self.limits = {kind: resource.getrlimit(kind) for kind in kinds}
         self.group, self.priority = os.getpgrp(), os.getpriority(os.PRIO_PROCESS, 0)
-        self.ignored = {number for number in _SIGNALS if signal.getsignal(number) is signal.SIG_IGN}
+        self.ignored = {number for number in _SIGNALS if cpython.signal_handler(number) == signal.SIG_IGN}
         self.blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self.umask: int | None = None
         # `os.umask` can read the mask only by changing it, which other threads would see.
@@ -107,7 +120,7 @@ class _SystemSettings:
         for number in _SIGNALS:
             if number in self.ignored:
                 signal.signal(number, signal.SIG_IGN)
-            elif signal.getsignal(number) is signal.SIG_IGN:
+            elif cpython.signal_handler(number) == signal.SIG_IGN:
                 signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
 
@@ -117,48 +130,20 @@ class ProcessState:
 
     def __init__(self) -> None:
         self.environment, self.directory = dict(os.environ), working_directory()
-        #: Whether the worker keeps the environment that it starts with, since a wrapper program may have added to it.
-        self.keeps_environment = has_other_executable()
         self.path, self.argv = search_path(), list(sys.argv)
-        self.ancestors, self.rank = (os.getpid(), *_context.process.ancestors), _context.process.rank
         self.recursion_limit, self.locale = sys.getrecursionlimit(), locale.setlocale(locale.LC_ALL)
-        self.system = _SystemSettings() if sys.platform != "win32" else None
-        #: The script whose top level the worker runs, and the attributes of its module.
-        self.script = main_script.current(starting=False)
-        main = vars(sys.modules["__main__"])
-        self.main: dict[str, Any] = {name: main[name] for name in ("__file__", "__package__") if name in main}
-        self.names_in_main = [name for name in list(main) if isinstance(name, str)]
+        self.names_in_main = [name for name in list(vars(sys.modules["__main__"])) if isinstance(name, str)]
         self.repeated = list(_context.process.state(ProcessChanges).repeated_in_workers)
         output.flush()  # What the parent has printed must come before what the worker prints.
         self.streams = output.Stream("stdout", 1), output.Stream("stderr", 2)
         self.logging = logs.LogSettings()
         self.warning_filters = [(action, text, _name_of(kind), *rest) for action, text, kind, *rest in warnings.filters]
-        self.torch_flags, self.accelerator_provider = flags.capture(), accelerator.provider()
+        self.torch_flags = flags.capture()
 
     def stream_descriptors(self) -> list[int]:
         return [stream.number for stream in self.streams if stream.is_open]
 
-    def enter(self, *, own_group: bool) -> None:
-        """In a new worker: takes on the part of the state that the script's top level must see."""
-        if self.system is not None:
-            self.system.apply(own_group)
-        if not self.keeps_environment:
-            for name in os.environ.keys() - self.environment.keys():
-                del os.environ[name]
-            os.environ.update({n: value for n, value in self.environment.items() if os.environ.get(n) != value})
-        self._enter_folders()
-        _context.process.ancestors, _context.process.rank = self.ancestors, self.rank
-        main_script.inherit(self.script)
-        if not _context.process.is_fork_of_caller:
-            main = types.ModuleType("__mp_main__" if self.script else "__main__")
-            vars(main).update(self.main)
-            sys.modules["__main__"] = sys.modules["__mp_main__"] = main
-        if self.accelerator_provider:
-            importlib.import_module(self.accelerator_provider)
-        for function in self.repeated:
-            function()
-
-    def _enter_folders(self) -> None:
+    def enter_folders(self) -> None:
         os.chdir(self.directory)
         sys.path[:], sys.argv[:] = self.path, self.argv
         # A folder may have been made, or a relative entry may mean another, since the template looked.
@@ -174,16 +159,11 @@ class ProcessState:
         The streams' descriptors are removed from the front of `descriptors`.
         """
         for stream in self.streams:
-            stream.apply(descriptors.pop(0) if stream.is_open else None)
-        own = _context.process.state(ProcessChanges).overridden
-        for name, _ in self.environment.items() ^ earlier.environment.items():
-            if name in self.environment and name not in own:
-                os.environ[name] = self.environment[name]
-            elif name not in own:
-                os.environ.pop(name, None)
+            stream.apply(descriptors)
+        change_environment(earlier.environment, self.environment, _context.process.state(ProcessChanges).overridden)
         folders = operator.attrgetter("directory", "path", "argv", "recursion_limit", "locale")
         if folders(self) != folders(earlier):
-            self._enter_folders()
+            self.enter_folders()
         for function in self.repeated[len(earlier.repeated) :]:
             function()
         delivery.withdraw_names(vars(sys.modules["__main__"]), {*earlier.names_in_main} - {*self.names_in_main})
@@ -195,20 +175,61 @@ class ProcessState:
 
     def run_main(self, *, is_rank: bool) -> None:
         """Runs the script's top level, then takes on the settings that its guarded block may have changed since."""
-        is_fork = _context.process.is_fork_of_caller
-        if self.script is not None and not is_fork:
+        if _context.process.is_fork_of_caller:  # A fork has all of that already.
+            self.logging.relay(replace_handlers=True)
+            return
+        if (script := main_script.current(starting=False)) is not None:
             main = vars(sys.modules["__main__"])
             with processes.running_main(), top_level.repeating() if is_rank else contextlib.nullcontext():
-                exec(marshal.loads(self.script.code), main)
+                exec(marshal.loads(script.code), main)
             delivery.adopt(main)
         flags.apply(self.torch_flags)
-        self.logging.apply(replace_handlers=is_rank or is_fork)
+        self.logging.apply(replace_handlers=is_rank)
         self._filter_warnings()
 
     def _filter_warnings(self) -> None:
         warnings.resetwarnings()
         filters: Any = warnings.filters
         filters += [(action, text, _category(kind), *rest) for action, text, kind, *rest in self.warning_filters]
+
+
+class StartState:
+    """All that a new worker takes on: a `ProcessState`, and what a running rank would have no use for."""
+
+    def __init__(self) -> None:
+        self.process = ProcessState()
+        #: Whether the worker keeps the environment that it starts with, since a wrapper program may have added to it.
+        self.keeps_environment = has_other_executable()
+        self.ancestors, self.rank = (os.getpid(), *_context.process.ancestors), _context.process.rank
+        self.system = _SystemSettings() if sys.platform != "win32" else None
+        #: The script whose top level the worker runs, and the attributes of its module.
+        self.script = main_script.current(starting=False)
+        main = vars(sys.modules["__main__"])
+        self.main: dict[str, Any] = {name: main[name] for name in ("__file__", "__package__") if name in main}
+        self.accelerator_provider = accelerator.provider()
+
+    def enter(self, descriptors: list[int], *, own_group: bool) -> None:
+        """In a new worker: takes on the part of the state that the script's top level must see.
+
+        The streams' descriptors are removed from the front of `descriptors`.
+        """
+        for stream in self.process.streams:
+            stream.apply(descriptors)
+        if self.system is not None:
+            self.system.apply(own_group)
+        _context.process.ancestors, _context.process.rank = self.ancestors, self.rank
+        main_script.inherit(self.script)
+        if not _context.process.is_fork_of_caller:
+            if not self.keeps_environment:
+                change_environment(os.environ, self.process.environment)
+            main = types.ModuleType("__mp_main__" if self.script else "__main__")
+            vars(main).update(self.main)
+            sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+        self.process.enter_folders()
+        if self.accelerator_provider:
+            importlib.import_module(self.accelerator_provider)
+        for function in self.process.repeated:
+            function()
 
 
 def _name_of(category: Any) -> Any:

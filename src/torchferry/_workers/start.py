@@ -13,8 +13,8 @@ from torchferry._workers import fork_safety, ipc, threads
 from torchferry._workers.dispatcher import Dispatcher
 from torchferry._workers.handle import Worker
 from torchferry._workers.interpreter import start_python
-from torchferry._workers.process_state import ProcessState
-from torchferry._workers.template.client import TemplateClient, templates
+from torchferry._workers.process_state import StartState
+from torchferry._workers.template import client
 from torchferry._workers.worker import Role, StartMessage
 
 
@@ -38,19 +38,12 @@ class Siblings:
     def __init__(self) -> None:
         #: The workers' bulk data, which is encoded once.
         self.tables: dict[int, bulk.Table] = {}
-        #: The template that the last worker came from, and the modules that it was checked for.
-        self._checked: tuple[TemplateClient | None, list[str]] | None = None
+        #: The checks that the template has passed.
+        self.checked: set[object] = set()
 
     @functools.cached_property
-    def process(self) -> ProcessState:
-        return ProcessState()
-
-    def fork_from_template(self, workers: list[Worker], modules: list[str], count: int, blas: int | None) -> None:
-        """Adds workers until there are `count`. It adds fewer where there is no template."""
-        with (known := templates()).lock:
-            is_checked = self._checked == (known.current, modules)
-            known.fork_all(workers, modules, count, blas, is_checked=is_checked)
-            self._checked = known.current, modules
+    def state(self) -> StartState:
+        return StartState()
 
 
 def start_workers(
@@ -59,25 +52,25 @@ def start_workers(
     """Starts a worker for each role. All get the one payload, and report to `dispatcher`."""
     siblings = siblings or Siblings()
     modules = [*payload.ctx.modules, type(roles[0]).__module__, *roles[0].imports]
-    process = siblings.process
-    if process.script is not None:
+    state = siblings.state
+    if state.script is not None:
         modules.append("__main__")
     workers: list[Worker] = []
     try:
         if payload.is_for_forks:
             importlib.import_module("torchferry._workers.forking").fork_all(workers, len(roles), payload.ctx)
         else:
-            siblings.fork_from_template(workers, modules, len(roles), threads.for_worker(roles[0].thread_count()))
+            client.fork_all(workers, len(roles), modules, threads.for_worker(roles[0].thread_count()), siblings.checked)
         while len(workers) < len(roles):
             workers.append(worker := Worker())
-            worker.child = start_python("worker", worker.far_ends, process.environment)
+            worker.child = start_python("worker", worker.far_ends, state.process.environment)
             worker.started(worker.child.pid)
-        streams = process.stream_descriptors()
+        streams = state.process.stream_descriptors()
         for worker, role in zip(workers, roles, strict=True):
             dispatcher.connect(worker)
             with contextlib.suppress(ConnectionError):  # The worker has died. Whoever waits for it will report that.
                 descriptors = [*dispatcher.fork_socket(), *streams, *payload.descriptors, *role.descriptors()]
-                ipc.send(worker.connection, StartMessage(process, role, len(payload.descriptors)), descriptors)
+                ipc.send(worker.connection, StartMessage(state, role, len(payload.descriptors)), descriptors)
     except BaseException:
         for worker in workers:
             worker.close()

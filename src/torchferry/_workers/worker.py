@@ -18,7 +18,7 @@ from torchferry._graph import ownership
 from torchferry._state import delivery
 from torchferry._workers import handle, ipc, output
 from torchferry._workers.link import Link
-from torchferry._workers.process_state import ProcessState
+from torchferry._workers.process_state import ProcessState, StartState
 
 _LIBC = None if sys.platform == "win32" else ctypes.CDLL(None)
 
@@ -58,7 +58,7 @@ class Role(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class StartMessage:
-    state: ProcessState
+    state: StartState
     role: Role
     #: How many of the descriptors are the payload's. They follow the fork socket and the streams; the role's come last.
     payload_descriptors: int
@@ -90,20 +90,16 @@ def main(connection: ipc.Connection, parent: ipc.Connection) -> NoReturn:
 
 
 def _work(start: StartMessage, descriptors: list[int], connection: ipc.Connection, parent: ipc.Connection) -> int:
-    def take(count: int) -> list[int]:
-        return [descriptors.pop(0) for _ in range(count)]
-
-    state = start.state
-    _context.process.parent = link = Link(connection, None if sys.platform == "win32" else ipc.adopt(*take(1)))
-    for stream in state.streams:
-        stream.apply(descriptors.pop(0) if stream.is_open else None)
-    state.enter(own_group=start.role.own_group)
+    fork_socket = None if sys.platform == "win32" else ipc.adopt(descriptors.pop(0))
+    _context.process.parent = link = Link(connection, fork_socket)
+    start.state.enter(descriptors, own_group=start.role.own_group)
     # The folders of this worker and its forks are named after it and after the first worker that it descends from,
     # so that whoever outlives either can remove them.
     first = _context.process.ancestors[-2:-1]
     processes.name_temp_folders("-".join(map(str, ("pymp", *first, os.getpid(), ""))), handle.temp_base)
     _watch_parent(parent, own_group=start.role.own_group)
-    return start.role.run(WorkerContext(state, link, parent, take(start.payload_descriptors), descriptors))
+    payload, rest = descriptors[: start.payload_descriptors], descriptors[start.payload_descriptors :]
+    return start.role.run(WorkerContext(start.state.process, link, parent, payload, rest))
 
 
 def _finalize() -> None:

@@ -1,11 +1,9 @@
 """Asks the template for workers, and starts or replaces it as need be."""
 
-import atexit
 import contextlib
 import dataclasses
 import logging
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -16,8 +14,6 @@ import psutil
 
 from torchferry import _context
 from torchferry._compat import cpython
-from torchferry._devices import accelerator
-from torchferry._graph import ownership
 from torchferry._workers import ipc, process_state
 from torchferry._workers.handle import Worker
 from torchferry._workers.interpreter import start_python
@@ -34,23 +30,17 @@ def _inherited_settings() -> object:
     return cpython.interpreter_flags(), os.sched_getaffinity(0), os.getuid(), os.getgid(), os.getsid(0)
 
 
-@dataclasses.dataclass(frozen=True)
-class TemplateRequest:
-    """Asks for a worker if it comes with that worker's connections, and otherwise only for the imports."""
-
-    #: The imports that are needed, or None if the template has just been checked for them.
-    imports: ImportRequest | None
-    blas_threads: int | None = None
-
-
 @dataclasses.dataclass
 class TemplateClient:
-    """A running template, as its parent or one of its workers sees it."""
+    """A running template, as its parent or one of its workers sees it.
+
+    Each request is a pair: the imports that are needed, and the number of threads for BLAS. It asks for a worker if it
+    comes with that worker's connections, and otherwise only for the imports.
+    """
 
     pid: int
     requests: ipc.Connection
-    #: These two are set only in the process that has started the template.
-    child: subprocess.Popen[bytes] | None = None
+    #: The template ends when this is closed. Only the process that has started the template has it.
     sentinel: ipc.Connection = None
     settings: object = dataclasses.field(default_factory=_inherited_settings)
     #: The environment that `ask_to_import` last sent.
@@ -72,15 +62,18 @@ class TemplateClient:
         self.environment = request.environment
         with contextlib.suppress(OSError):  # The next request for a worker will find that the template has died.
             if ipc.has_room(self.requests):
-                ipc.send(self.requests, TemplateRequest(request))
+                ipc.send(self.requests, (request, None))
 
-    def fork(self, worker: Worker, request: TemplateRequest) -> TemplateOutdated | None:
-        """Has the template start `worker`. Returns why the template must be replaced, if it has not done so."""
+    def fork(self, worker: Worker, request: ImportRequest | None, blas_threads: int | None) -> TemplateOutdated | None:
+        """Has the template start `worker`. Returns why the template must be replaced, if it has not done so.
+
+        `request` is None if the template has just been checked for the imports.
+        """
         worker.status, far_status = ipc.pair()
         try:
             with far_status:
                 ends = [end.fileno() for end in (far_status, *worker.far_ends)]
-                ipc.send(self.requests, request, ends)
+                ipc.send(self.requests, (request, blas_threads), ends)
             self._await(worker.status)
             answer, _ = ipc.receive(worker.status)
         except (EOFError, ConnectionError):
@@ -103,12 +96,6 @@ class TemplateClient:
                 if process.status() == psutil.STATUS_STOPPED or time.monotonic() - since > _STUCK_AFTER:
                     process.kill()
 
-    def has_ended(self) -> bool:
-        """Returns whether a retired template has exited, which it does after its last worker, and releases it if so."""
-        if self.child is not None and self.child.poll() is not None:
-            self.sentinel.close()
-        return self.child is None or self.sentinel.closed
-
 
 class Templates:
     """The template that this process uses, and those that it has replaced but whose workers may still run."""
@@ -126,14 +113,17 @@ class Templates:
         """Returns the current template, which is started or replaced if need be."""
         if self.current is not None and (outdated := self.current.outdated()):
             self.replace(outdated)
-        self.retired = [old for old in self.retired if not old.has_ended()]
+        for ended in [old for old in self.retired if ipc.is_ready(old.sentinel)]:
+            self.retired.remove(ended)
+            with ended.sentinel, contextlib.suppress(ChildProcessError):
+                os.waitpid(ended.pid, 0)
         if self.current is None:
             (requests, far_requests), (sentinel, far_sentinel) = ipc.pair(), ipc.pair()
+            environment = process_state.environment_as_inherited()
             with far_requests, far_sentinel:
-                child = start_python(
-                    "template.server", [far_requests, far_sentinel], process_state.environment_as_inherited()
-                )
-            self.current = TemplateClient(child.pid, requests, child, sentinel)
+                child = start_python("template.server", [far_requests, far_sentinel], environment)
+            child.returncode = 0  # Otherwise `subprocess` would warn that the template has not been waited for.
+            self.current = TemplateClient(child.pid, requests, sentinel)
         return self.current
 
     def replace(self, outdated: TemplateOutdated) -> None:
@@ -146,62 +136,42 @@ class Templates:
         """Stops using the current template. It lives on until its workers have ended, since it reports their exits."""
         if self.current is not None:
             self.current.requests.close()
-            self.retired.append(self.current)
+            if self.current.sentinel is not None:
+                self.retired.append(self.current)
             self.current = None
 
     def request(self, libraries: Iterable[str] = ()) -> ImportRequest:
         """Returns a request for `libraries` and all earlier ones, in this process's present surroundings."""
         wanted = [*(imports.TORCH if "torch" in sys.modules else ()), *self.wanted, *libraries]
-        wanted = [name for name in wanted if name.partition(".")[0] not in self.fork_unsafe]
-        # The template also serves workers whose parents have not given torch that accelerator.
-        provider = accelerator.provider()
-        wanted = [name for name in wanted if name != provider]
-        packages = {name.partition(".")[0] for name in (*wanted, *ownership.user_modules())}
-        files = {name: ownership.source_file(sys.modules[name]) for name in packages if name in sys.modules}
-        surroundings = (
-            process_state.environment_as_inherited(),
-            process_state.search_path(),
-            process_state.working_directory(),
-            sys.argv[:],
-        )
-        return ImportRequest(wanted, *surroundings, files)
+        return ImportRequest(name for name in wanted if name.partition(".")[0] not in self.fork_unsafe)
 
-    def fork_all(
-        self, workers: list[Worker], modules: list[str], count: int, blas: int | None, *, is_checked: bool
-    ) -> None:
-        """Adds workers from the template, which is replaced as need be. It gives up on one that keeps dying.
 
-        `is_checked` says that the current one has just forked a worker for these modules.
-        """
-        checked = self.current if is_checked else None
-        failures = 0
+def fork_all(workers: list[Worker], count: int, modules: list[str], blas: int | None, checked: set[object]) -> None:
+    """Adds workers until there are `count`. It adds fewer where there is no template, or if that keeps dying.
+
+    `checked` records which template has just forked a worker for which modules, and so need not be checked again.
+    """
+    failures = 0
+    with (known := templates()).lock:
         while len(workers) < count and failures < 3 and start_path() == "template":
-            template = self.get()
-            request = None if template is checked else self.request(imports.libraries(modules))
+            template = known.get()
+            check = template.pid, *modules
+            request = None if check in checked else known.request(imports.libraries(modules))
             workers.append(worker := Worker())
-            if (outdated := template.fork(worker, TemplateRequest(request, blas))) is None:
-                checked = template
+            if (outdated := template.fork(worker, request, blas)) is None:
+                checked.add(check)
                 continue
             workers.pop().close()
             if outdated.unsafe_package is None:  # The next template leaves an unsafe package out, which is progress.
                 failures += 1
-            self.replace(outdated)
+            known.replace(outdated)
 
 
 def templates() -> Templates:
     return _context.process.state(Templates)
 
 
-@atexit.register
-def _disown_templates() -> None:
-    """Keeps `subprocess` from warning that the templates have not been waited for. They end with this process."""
-    for template in filter(None, (templates().current, *templates().retired)):
-        if template.child is not None:
-            template.child.returncode = 0
-
-
 def _forget_templates() -> None:
-    _disown_templates()
     known = templates()
     known.lock, known.current, known.retired = threading.RLock(), None, []
 

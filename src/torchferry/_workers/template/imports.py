@@ -2,29 +2,26 @@
 
 import contextlib
 import dataclasses
-import functools
 import gc
 import importlib
 import importlib.machinery
 import linecache
 import os
-import pathlib
 import pickle
 import re
 import sys
 import threading
 import types
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from torchferry._compat import bytecode, cpython, flags
 from torchferry._devices import accelerator
 from torchferry._graph import ownership
-from torchferry._state.inference import per_rank
-from torchferry._util import intercepting
-from torchferry._util.objects import module_of
-from torchferry._workers import fork_safety, threads
+from torchferry._state.inference import per_rank, sources
+from torchferry._util import intercepting, objects
+from torchferry._workers import fork_safety, process_state, threads
 from torchferry._workers.template.source_watch import SourceWatch
 
 #: What a worker that uses torch is likely to import. What is missing is skipped.
@@ -57,17 +54,18 @@ _IGNORE_THE_DIRECTORY = frozenset({"torch", "torchferry", "numpy", *sys.stdlib_m
 _CACHE_THE_RANK = ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints")
 
 
-@dataclasses.dataclass(frozen=True)
 class ImportRequest:
-    """What the template must hold, and the surroundings that its imports must have seen."""
+    """What the template must hold, and the surroundings that its imports must have seen: those of the sender."""
 
-    modules: list[str]
-    environment: dict[str, str]
-    path: list[str]
-    directory: str
-    argv: list[str]
-    #: The file that each package comes from in the parent, by the package's name.
-    files: dict[str, str | None]
+    def __init__(self, modules: Iterable[str]) -> None:
+        # The template also serves workers whose parents have not given torch that accelerator.
+        provider = accelerator.provider()
+        self.modules = [name for name in modules if name != provider]
+        self.environment, self.directory = process_state.environment_as_inherited(), process_state.working_directory()
+        self.path, self.argv = process_state.search_path(), list(sys.argv)
+        packages = {name.partition(".")[0] for name in (*self.modules, *ownership.user_modules())}
+        #: The file that each package comes from in the parent, by the package's name.
+        self.files = {name: ownership.source_file(sys.modules[name]) for name in packages if name in sys.modules}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,14 +74,6 @@ class TemplateOutdated:
 
     reason: str
     unsafe_package: str | None = None
-
-
-def _read_natively(environment: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in environment.items()
-        if _READ_NATIVELY.fullmatch(name) and not accelerator.VISIBILITY.fullmatch(name)
-    }
 
 
 def update_cached_ranks(rank: int) -> None:
@@ -100,7 +90,8 @@ class TemplateImports:
         self._tried: set[str] = set()
         #: The values that each variable which mattered had, before the imports and after them.
         self._variables: dict[str, set[str | None]] = {}
-        self._native = _read_natively(os.environ)
+        #: The environment that the interpreter and the native libraries have seen.
+        self._initial = dict(os.environ)
         self._sources = SourceWatch()
         #: Where the imports were made. matplotlib, for one, reads a file of settings from there.
         self._directory: str | None = None
@@ -108,9 +99,10 @@ class TemplateImports:
 
     def mismatch(self, request: ImportRequest) -> str | None:
         """Returns why a new interpreter in the surroundings of `request` would import something else, if it would."""
-        native = _read_natively(request.environment)
-        for name in {*native, *self._native, *self._variables} - _ONLY_LOOKED_FOR:
-            if request.environment.get(name) not in self._variables.get(name, {self._native.get(name)}):
+        changed = filter(_READ_NATIVELY.fullmatch, process_state.changed_variables(self._initial, request.environment))
+        native = [name for name in changed if not accelerator.VISIBILITY.fullmatch(name)]
+        for name in {*native, *self._variables} - _ONLY_LOOKED_FOR:
+            if request.environment.get(name) not in self._variables.get(name, ()):
                 return f"the variable {name} has changed"
         for name, file in request.files.items():
             if name in sys.modules and ownership.source_file(sys.modules[name]) != file:
@@ -130,11 +122,7 @@ class TemplateImports:
         with contextlib.suppress(OSError):  # The directory has just been removed, as each worker will find.
             os.chdir(request.directory)
         importlib.invalidate_caches()
-        for name in {*os.environ, *request.environment} - self._variables.keys():
-            if name in request.environment:
-                os.environ[name] = request.environment[name]
-            else:
-                del os.environ[name]
+        process_state.change_environment(os.environ, request.environment, keep=self._variables)
         for package in dict.fromkeys(name.partition(".")[0] for name in new):
             before = dict(os.environ)
             if package not in _IGNORE_THE_DIRECTORY:
@@ -145,7 +133,7 @@ class TemplateImports:
                         # A worker that needs it will say why it fails.
                         with contextlib.suppress(Exception, SystemExit):
                             importlib.import_module(name)
-            for name in {name for name, _ in before.items() ^ os.environ.items()}:
+            for name in process_state.changed_variables(before, os.environ):
                 self._variables.setdefault(name, {before.get(name)}).add(os.environ.get(name))
             if package not in (*sys.stdlib_module_names, "torchferry") and (self._read_the_rank or not _can_fork()):
                 self.unsafe = TemplateOutdated(f"importing {package} has made it unsafe to fork", package)
@@ -189,41 +177,24 @@ def _can_fork() -> bool:
 
 def libraries(modules: Iterable[str]) -> list[str]:
     """In the parent: returns the libraries among `modules`, and those that the user's modules among them refer to."""
-    found: list[str] = []
-    waiting, seen = list(modules), set()
-    while waiting:
-        name = waiting.pop()
-        module = sys.modules.get(name)
-        if name in seen or module is None:
-            continue
-        seen.add(name)
-        if ownership.is_users(name):
-            used = filter(None, map(_module_of, list(vars(module).values())))
-            waiting += (other for other in used if _imports(module, other))
-        else:
-            found.append(name)
-    return sorted(found)
+    seen, waiting = set(), list(modules)
+    for name in waiting:
+        if name not in seen and (module := sys.modules.get(name)) is not None:
+            seen.add(name)
+            if ownership.is_users(name):
+                waiting += (used for used in map(_module_of, list(vars(module).values())) if _imports(module, used))
+    return sorted(name for name in seen if not ownership.is_users(name))
 
 
 def _imports(module: types.ModuleType, name: str) -> bool:
     """Returns whether `module` may import `name`. A package has every loaded submodule, whoever has imported it."""
     package, _, child = name.rpartition(".")
     file = ownership.source_file(module)
-    return package != module.__name__ or file is None or child.encode() in _source(file)
+    return package != module.__name__ or file is None or child in sources.text_of(file)
 
 
-@functools.cache
-def _source(file: str) -> bytes:
-    try:
-        return pathlib.Path(file).read_bytes()
-    except OSError:
-        return b""
-
-
-def _module_of(value: object) -> str | None:
+def _module_of(value: object) -> str:
     cls = type(value)
     if issubclass(cls, types.ModuleType):
-        name = object.__getattribute__(value, "__dict__").get("__name__")
-    else:
-        name = module_of(value) if cls is types.FunctionType or issubclass(cls, type) else module_of(cls)
-    return name if isinstance(name, str) else None
+        return str(objects.namespace(value).get("__name__"))
+    return objects.module_of(value if cls is types.FunctionType or issubclass(cls, type) else cls)

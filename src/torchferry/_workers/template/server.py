@@ -15,7 +15,7 @@ from torchferry._compat import cpython
 from torchferry._util import pages
 from torchferry._workers import handle, ipc, worker
 from torchferry._workers.template import imports, spares
-from torchferry._workers.template.client import TemplateClient, TemplateRequest, templates
+from torchferry._workers.template.client import TemplateClient, templates
 from torchferry._workers.template.imports import ImportRequest, TemplateOutdated
 
 #: A heap in huge pages is quicker to fork. Moving it there takes as long as a few launches, so that is done only after
@@ -34,8 +34,8 @@ class TemplateServer:
     def __init__(self, client: ipc.Connection, parent: ipc.Connection) -> None:
         #: The connections to the parent and to each worker, which may want workers of its own.
         self._clients = [client]
-        #: For each worker's id, the connection on which to report its exit, and its threads for BLAS.
-        self._workers: dict[int, tuple[ipc.Connection, int | None]] = {}
+        #: For each worker's id, the connection on which to report its exit.
+        self._workers: dict[int, ipc.Connection] = {}
         self._spares = spares.Spares(self._run_fork)
         self._imports, self._parent, self._pid = imports.TemplateImports(), parent, os.getpid()
         self._is_importing, self._modules_in_huge_pages = False, 0
@@ -52,7 +52,7 @@ class TemplateServer:
         ipc.signal_on_close(self._parent, os.getpid(), signal.SIGIO)
         while self._clients or self._workers:
             sources = [self._parent, self._woken, *self._clients]
-            if not (ready := multiprocessing.connection.wait(sources, 0 if self._spares.due else None)):
+            if not (ready := multiprocessing.connection.wait(sources, 0 if self._spares.is_due() else None)):
                 self._fork_ahead()
             for source in ready:
                 if source is self._parent:
@@ -60,14 +60,13 @@ class TemplateServer:
                 elif source is self._woken:
                     os.read(source.fileno(), 4096)
                     self._reap()
-                    self._spares.reap()
                 else:
                     self._answer(source)
         self._end()
 
     def _fork_ahead(self) -> None:
         if self._imports.unsafe is not None:
-            self._spares.due.clear()
+            self._spares.wanted = 0
             return
         # The heap moves only while there is no worker or spare, which would keep the old pages in memory.
         if len(sys.modules) > self._modules_in_huge_pages + _MODULES_WORTH_MOVING and not self._workers:
@@ -79,20 +78,18 @@ class TemplateServer:
 
     def _answer(self, client: ipc.Connection) -> None:
         """Serves one request. It comes with the status pipe and the worker's two connections if it is for a worker."""
-        request: TemplateRequest
         try:
-            request, descriptors = ipc.receive(client)
+            (request, blas_threads), descriptors = ipc.receive(client)
         except (EOFError, OSError):
             self._clients.remove(client)
             client.close()
             return
         ends = [ipc.adopt(fd) for fd in descriptors]
-        if refusal := self._prepare(request.imports):
+        if refusal := self._prepare(request):
             _send_status(ends[0] if ends else client, refusal)
-        elif not ends:
-            for _ in range(0 if self._workers else _FIRST_SPARES - len(self._spares)):
-                self._spares.order(request.blas_threads)
-        elif self._start(request, *ends):
+        elif not ends and not self._workers:
+            self._spares.wanted = max(self._spares.wanted, _FIRST_SPARES)
+        elif ends and self._start(blas_threads, *ends):
             del ends[0]
         for end in ends:
             end.close()
@@ -109,17 +106,17 @@ class TemplateServer:
                 self._is_importing = False
         return self._imports.unsafe
 
-    def _start(self, request: TemplateRequest, status: ipc.Connection, *ends: ipc.Connection) -> bool:
+    def _start(self, blas_threads: int | None, status: ipc.Connection, *ends: ipc.Connection) -> bool:
         try:
-            spare = self._spares.take(request.blas_threads)
+            pid, connection = self._spares.take(blas_threads)
         except OSError as error:
             _send_status(status, error)
             return False
-        _send_status(status, spare.pid)
-        self._workers[spare.pid] = status, request.blas_threads
-        self._clients.append(spare.connection)
+        _send_status(status, pid)
+        self._workers[pid] = status
+        self._clients.append(connection)
         with contextlib.suppress(OSError):  # The spare has died, which `_reap` will report.
-            ipc.send(spare.connection, None, [end.fileno() for end in ends])
+            ipc.send(connection, None, [end.fileno() for end in ends])
         return True
 
     def _run_fork(self, requests: ipc.Connection) -> NoReturn:
@@ -132,22 +129,22 @@ class TemplateServer:
         worker.main(*map(ipc.adopt, spares.wait_for_work(requests)[1]))
 
     def _reap(self) -> None:
-        for pid in list(self._workers):
+        for pid in list(self._spares.pids):
             # This method is also a signal handler, and may run inside itself.
             with contextlib.suppress(ChildProcessError):
                 ended, code = os.waitpid(pid, os.WNOHANG)
-                if ended:
+                self._spares.pids.discard(ended)
+                if ended in self._workers:
                     if code != 0:
                         handle.remove_temp_folders(pid)
-                    status, blas_threads = self._workers.pop(pid)
-                    with status:
+                    with self._workers.pop(pid) as status:
                         _send_status(status, os.waitstatus_to_exitcode(code))
-                    self._spares.order(blas_threads)
+                    self._spares.wanted = min(self._spares.wanted + 1, spares.MOST)
 
     def _end(self) -> NoReturn:
         """Kills all that this template has started, and exits."""
         signal.signal(signal.SIGIO, signal.SIG_IGN)
-        children = [*self._workers, *self._spares.pids]
+        children = list(self._spares.pids)
         handle.kill_descendants([os.getpid()] if children else [])
         for pid in children:
             handle.kill_group(pid)

@@ -6,7 +6,6 @@ their connection or exits.
 """
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -17,14 +16,8 @@ from torchferry._workers import ipc, threads
 NAME = "ferry-spare"
 MOST = 8
 
-
-@dataclasses.dataclass(frozen=True)
-class Spare:
-    pid: int
-    #: The spare is told over this connection what to become. It then uses it to ask for workers of its own.
-    connection: ipc.Connection
-    #: The size of BLAS's pool, which `threads.preset` must set before the fork.
-    blas_threads: int | None
+#: A spare's id, and the connection over which it is told what to become. It then uses that to ask for its own workers.
+Spare = tuple[int, ipc.Connection]
 
 
 class Spares:
@@ -32,56 +25,42 @@ class Spares:
         """Each new fork calls `run` with its end of the connection."""
         self._run = run
         self._waiting: list[Spare] = []
-        #: The `blas_threads` of each spare that is yet to be forked.
-        self.due: list[int | None] = []
-        #: The ids of the spares, including those that were dropped and have yet to be waited for.
+        #: How many spares there should be.
+        self.wanted = 0
+        #: The size of BLAS's pool, which must be set before the fork. Spares get the size that the last worker had.
+        self._blas_threads: int | None = None
+        #: The ids of all forks that have yet to be waited for, including those that were taken or dropped.
         self.pids: set[int] = set()
 
-    def __len__(self) -> int:
-        return len(self._waiting) + len(self.due)
-
-    def order(self, blas_threads: int | None) -> None:
-        if len(self) < MOST:
-            self.due.append(blas_threads)
+    def is_due(self) -> bool:
+        return len(self._waiting) < self.wanted
 
     def fork_next(self) -> None:
-        with contextlib.suppress(OSError):  # The next request for a worker will say why the fork fails.
-            self._waiting.append(self._fork(self.due.pop()))
+        try:
+            self._waiting.append(self._fork())
+        except OSError:  # The next request for a worker will say why the fork fails.
+            self.wanted -= 1
 
     def take(self, blas_threads: int | None) -> Spare:
-        """Returns a spare with this many threads, and forks one if none fits.
-
-        A spare that does not fit is then dropped. Each worker is replaced with a spare, so their number would grow.
-        """
-        # A spare whose connection is readable has been killed.
-        self._drop(lambda spare: ipc.is_ready(spare.connection))
-        if spare := next((each for each in self._waiting if each.blas_threads == blas_threads), None):
-            self._waiting.remove(spare)
-        elif self.due:
-            self.due.pop()
-        elif self._waiting:
-            self._waiting.pop(0).connection.close()
-        spare = spare or self._fork(blas_threads)
-        self.pids.remove(spare.pid)
-        return spare
+        """Returns a spare with this many threads, and forks one if there is none."""
+        if blas_threads != self._blas_threads:
+            self._blas_threads = blas_threads
+            self.renew()
+        self.wanted = max(0, self.wanted - 1)
+        while self._waiting:
+            pid, connection = self._waiting.pop(0)
+            if not ipc.is_ready(connection):  # A spare whose connection is readable has been killed.
+                return pid, connection
+            connection.close()
+        return self._fork()
 
     def renew(self) -> None:
-        """Drops the spares and orders new ones, because the template is about to import more or to move its heap."""
-        self.due += (spare.blas_threads for spare in self._waiting)
-        self._drop(lambda _: True)
+        """Drops the spares, because the template is about to change. New ones are then due."""
+        while self._waiting:
+            self._waiting.pop()[1].close()
 
-    def _drop(self, is_useless: Callable[[Spare], bool]) -> None:
-        for spare in list(filter(is_useless, self._waiting)):
-            self._waiting.remove(spare)
-            spare.connection.close()
-
-    def reap(self) -> None:
-        for pid in list(self.pids):
-            if os.waitpid(pid, os.WNOHANG)[0]:
-                self.pids.remove(pid)
-
-    def _fork(self, blas_threads: int | None) -> Spare:
-        threads.preset(blas_threads)
+    def _fork(self) -> Spare:
+        threads.preset(self._blas_threads)
         ours, theirs = ipc.pair()
         with ipc.inherited(theirs):
             if (pid := os.fork()) == 0:
@@ -90,7 +69,7 @@ class Spares:
                 finally:
                     os._exit(1)
         self.pids.add(pid)
-        return Spare(pid, ours, blas_threads)
+        return pid, ours
 
 
 def wait_for_work(connection: ipc.Connection) -> tuple[Any, list[int]]:

@@ -57,21 +57,21 @@ def prepare(*modules: str) -> None:
             template.ask_to_import(known.request())
 
 
-def _import_ahead(libraries: list[str], patience: float) -> None:
-    """Has the template import libraries that workers will probably need. A later template need not import them.
+def _import_ahead(modules: Iterable[str], patience: float = 0.0) -> None:
+    """Has the template import torch and other modules that workers will probably need. A later template need not.
 
     If the environment has changed, this waits `patience` seconds for a refusal, so as to replace the template at once.
     """
-    # An import hook holds Python's import lock, for which a thread that is starting workers may be waiting.
-    if start_path() == "template" and (known := templates()).lock.acquire(blocking=False):
-        try:
-            template = known.get()
+    # A program that does start workers gets any error then.
+    with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as locked:
+        # An import hook holds Python's import lock, for which a thread that is starting workers may be waiting.
+        if start_path() == "template" and (known := templates()).lock.acquire(blocking=False):
+            locked.callback(known.lock.release)
+            template, libraries = known.get(), [*imports.TORCH, *modules]
             before = template.environment
             template.ask_to_import(known.request(libraries))
             if before not in (None, template.environment) and ipc.is_ready(template.requests, patience):
                 known.get().ask_to_import(known.request(libraries))
-        finally:
-            known.lock.release()
 
 
 def follow_program() -> Callable[[], object]:
@@ -95,18 +95,13 @@ def after_cell() -> None:
     """
     if _is_wanted() and (modules := sys.modules.get("torch.nn")):
         with_models = {package_of(cls) for cls in modules.Module.__subclasses__()}
-        _warm((name for name in imports.libraries(["__main__"]) if name.partition(".")[0] in with_models), 0.1)
+        _import_ahead((name for name in imports.libraries(["__main__"]) if name.partition(".")[0] in with_models), 0.1)
 
 
 def _is_wanted() -> bool:
     """Returns whether to warm a template. A worker has its parent's, and a rank of torchrun launches in place."""
     is_caller = _context.process.parent is None and _context.external_rank() is None
     return is_caller and os.environ.get("TORCHFERRY_WARM") != "0"
-
-
-def _warm(modules: Iterable[str], patience: float = 0.0) -> None:
-    with contextlib.suppress(OSError, ValueError):  # A program that does start workers gets the error then.
-        _import_ahead([*imports.TORCH, *modules], patience)
 
 
 class _ImportFollower(import_hooks.Finder):
@@ -131,7 +126,7 @@ class _ImportFollower(import_hooks.Finder):
         self._modules.update(dict.fromkeys(modules))
         self._has_begun |= begin or "torch" in sys.modules
         if self._has_begun and os.getpid() == self._pid:
-            _warm(self._modules)
+            _import_ahead(self._modules)
 
 
 def _is_in_import_statement(frame: FrameType | None) -> bool:
