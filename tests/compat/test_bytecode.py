@@ -40,14 +40,20 @@ def test_what_a_function_writes_and_returns():
         global LEVEL
         LEVEL = os.level = value
 
-    def getter(flag):
-        if flag:
-            return LEVEL
+    def lazy(value):
+        global LEVEL
+        LEVEL = LEVEL or value
 
-    assert bytecode.may_write_globals(setter.__code__) and not bytecode.may_write_globals(getter.__code__)
+    def returning(value):
+        global LEVEL
+        LEVEL = value
+        if value:
+            return value
+
     assert bytecode.globals_written(setter.__code__) == {"LEVEL"}
     assert bytecode.attributes_written(setter.__code__) == {"level"}
-    assert bytecode.returns_nothing(setter.__code__) and not bytecode.returns_nothing(getter.__code__)
+    assert bytecode.only_stores(setter.__code__)
+    assert not any(bytecode.only_stores(each.__code__) for each in (lazy, returning, lambda: None))
 
 
 def test_assigning_a_nonlocal_variable():

@@ -58,6 +58,7 @@ def in_a_rank(fn, *args):
     return torchferry.launch(fn, *args, nprocs=1, device="cpu")[0]
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_settings_arrive_and_caches_do_not(install):
     toolkit = install("toolkit", LIBRARY, as_library=True)
     assert ownership.is_library(toolkit)
@@ -89,6 +90,7 @@ def test_a_hook_shares_its_closure_with_the_function_and_keeps_its_place(install
     assert in_a_rank(lambda: (toolkit.fire(), seen)) == ([None, 0], [1])
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_what_cannot_be_sent_is_named_and_the_rest_arrives(install):
     toolkit = install("toolkit_partly", LIBRARY, as_library=True)
     toolkit.register_builder("rows", (n for n in ())), toolkit.register_builder("small", 1)

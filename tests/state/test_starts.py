@@ -7,6 +7,7 @@ import types
 import warnings
 import weakref
 
+import h5py
 import pytest
 import torch
 
@@ -283,6 +284,45 @@ def test_the_top_level_does_not_repeat_an_update_of_a_database_or_a_text_file(tm
     """
     (tmp_path / "runs.txt").write_text("7")
     assert printed(tmp_path, source) == ["[8] 8", "[(2, None), (4, None), (6, None)]"]
+
+
+def test_the_top_level_does_not_repeat_an_update_of_a_binary_file(tmp_path):
+    source = """
+        import h5py, numpy, threading, torchferry, zipfile
+
+        with open("runs.bin", "r+b") as counter:
+            run = counter.read(1)[0] + 1
+            counter.seek(0)
+            counter.write(bytes([run]))
+            counter.seek(0)
+            assert counter.read(1)[0] == run
+        with zipfile.ZipFile("runs.zip", "a") as archive:
+            archive.writestr(str(run), "")
+        with open("runs.h5", "r+b") as raw, h5py.File(raw, "r+") as file:
+            file[str(run)] = [run]
+            assert file[str(run)][0] == run
+        slots = open("slots.bin", "r+b", buffering=0)
+        slots.truncate(2)
+        slots.write(b"a")
+        mapped = numpy.memmap("mapped.bin", mode="r+")
+        OWN = (each for each in [(slots, mapped)])  # it cannot cross, so a rank uses what its top level has opened
+
+        def work():
+            file, array = next(OWN)
+            file.write(b"b")
+            array[0] = 9
+
+        if __name__ == "__main__":
+            with open("slots.bin", "ab") as file:
+                file.write(b"c")
+            torchferry.launch(work, nprocs=1, device="cpu")
+            print(open("runs.bin", "rb").read()[0], zipfile.ZipFile("runs.zip").namelist(), [*h5py.File("runs.h5")])
+            print(open("slots.bin").read(), mapped[0])
+    """
+    for name in ("runs.bin", "slots.bin", "mapped.bin"):
+        (tmp_path / name).write_bytes(b"\7")
+    h5py.File(tmp_path / "runs.h5", "w").close()
+    assert printed(tmp_path, source) == ["8 ['8'] ['8']", "abc 9"]
 
 
 def test_the_top_level_spoils_no_compressed_or_mapped_file(tmp_path):

@@ -148,6 +148,16 @@ def test_a_file_that_was_replaced_by_an_older_one_is_not_imported(install):
     assert in_a_rank(old.depth) == 1
 
 
+@pytest.mark.usefixtures("without_forks")
+def test_a_module_whose_file_was_edited_does_not_act_on_files_again(install, tmp_path):
+    log = tmp_path / "imports.txt"
+    edited = install("edited", f"with open({str(log)!r}, 'a') as log: log.write('x')\ndel log\ndef depth(): return 1")
+    assert in_a_rank(edited.depth) == 1
+    with open(edited.__file__, "w") as file:
+        file.write("def depth(): return 22")
+    assert (in_a_rank(edited.depth), log.read_text()) == (1, "x")
+
+
 def test_a_submodule_that_its_package_makes_is_the_ranks_own(tmp_path, monkeypatch):
     (tmp_path / "shop").mkdir()
     (tmp_path / "shop" / "__init__.py").write_text(

@@ -24,10 +24,9 @@ def is_readable() -> bool:
         {"c", "d", "e"} <= set(globals_read.__wrapped__(code))
         and {("a", 1), ("b", 2), ("a", 3), ("f", 4)} <= set(names_bound(code))
         and globals_written.__wrapped__(inner) == {"b"}
-        and may_write_globals(inner)
         and attributes_written(code) == {"g"}
-        and returns_nothing(code)
-        and not returns_nothing(inner)
+        and only_stores(compile("global a; a = 1", "<sample>", "exec"))
+        and not only_stores(inner)
     )
 
 
@@ -140,14 +139,11 @@ def first_arguments(code: CodeType, methods: Container[str]) -> Iterator[tuple[s
             yield load.argval, argument.argval
 
 
-def may_write_globals(code: CodeType) -> bool:
-    """Returns False only if a function assigns no global. It is many times quicker than `globals_written`."""
-    return dis.opmap["STORE_GLOBAL"] in code.co_code[::2]
-
-
-@functools.lru_cache(4096)
-def returns_nothing(code: CodeType) -> bool:
-    """Whether every `return` of a function gives None."""
+def only_stores(code: CodeType) -> bool:
+    """Whether a function sets a global without asking what it held, and returns nothing. Lazy set-up asks first."""
+    # Most functions assign no global, and looking for the opcode is many times quicker than disassembling.
+    if dis.opmap["STORE_GLOBAL"] not in code.co_code[::2] or globals_written(code).issubset(globals_read(code)):
+        return False
     given = (
         this.argval if this.opname == "RETURN_CONST" else before.argval if before.opname == "LOAD_CONST" else ...
         for before, this in itertools.pairwise(dis.get_instructions(code))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import importlib.abc
@@ -10,6 +9,8 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
 from typing import Any
+
+Execute = Callable[[ModuleType], None]
 
 
 def watch(names: Collection[str], action: Callable[[str], object]) -> Callable[[], None]:
@@ -26,9 +27,14 @@ def watch(names: Collection[str], action: Callable[[str], object]) -> Callable[[
     return hook.remove
 
 
-def surround(names: Collection[str], context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
-    """From now on, runs the top level of each of these modules inside `context()`. `names` may grow later."""
-    sys.meta_path.insert(0, _Hook(names, bool, context))
+def surround(names: Collection[str], decorator: Callable[[Execute], Execute], *, is_innermost: bool = False) -> None:
+    """From now on, runs the top level of each of these modules through `decorator(exec_module)`.
+
+    `names` may change later. A decorator that does not call `exec_module` must be the innermost, or it would skip the
+    other hooks on the same module.
+    """
+    after_hooks = max((at + 1 for at, finder in enumerate(sys.meta_path) if isinstance(finder, _Hook)), default=0)
+    sys.meta_path.insert(after_hooks if is_innermost else 0, _Hook(names, bool, decorator))
 
 
 def _once_run(name: str, action: Callable[[], None]) -> None:
@@ -64,7 +70,7 @@ class _Hook(Finder):
 
     names: Collection[str]
     action: Callable[[str], object]
-    context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    decorator: Callable[[Execute], Execute] | None = None
 
     def act(self, name: str) -> None:
         if self in sys.meta_path:
@@ -78,12 +84,11 @@ class _Hook(Finder):
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
             loader: Any = spec.loader
-            execute = loader.exec_module
+            execute = self.decorator(loader.exec_module) if self.decorator else loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
                 vars(loader).pop("exec_module", None)  # the module keeps its loader, and must not keep this with it
-                with self.context():
-                    execute(module)
+                execute(module)
                 if module.__name__ == name:
                     self.act(name)
 

@@ -91,7 +91,7 @@ def _holder(owner: Any) -> tuple[Holder, Mapping[str, object]]:
     return vars(owner) if issubclass(type(owner), types.ModuleType) else owner, vars(owner)
 
 
-def deliver(owner: Any, name: str, value: object, sender: int, once: bool) -> None:
+def deliver(owner: Any, name: str, value: object, sender: int = 0, once: bool = False) -> None:
     """Sets a variable. After the start, a message must not undo what a pool's initializer has set up or filled.
 
     Args:

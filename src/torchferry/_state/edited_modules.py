@@ -15,14 +15,13 @@ import os
 import pathlib
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Literal
 
 import psutil
 
 from torchferry import _context
-from torchferry._compat import bytecode
-from torchferry._compat.bytecode import nested_code as nested_code
+from torchferry._compat import bytecode, import_hooks
 from torchferry._util.objects import module_of
 
 
@@ -105,7 +104,7 @@ def _compile(source: bytes, file: str) -> types.CodeType | None:
 
 def _has_the_functions_of(module: types.ModuleType, code: types.CodeType) -> bool:
     # By name, since a reload leaves behind the functions that the file no longer has.
-    known = set(nested_code(code))
+    known = set(bytecode.nested_code(code))
     defined = {inner.co_name for inner in known}
     live = _live_code(vars(module), module.__name__)
     return all(c in known for c in live if c.co_filename == module.__file__ and c.co_name in defined)
@@ -125,21 +124,13 @@ def serve(found: ChangedSources) -> None:
     records = _context.process.state(SourceRecords)
     for name in () if records.has_served or _context.process.is_fork_of_caller else found.earlier:
         sys.modules.pop(name, None)  # `warm` may have had the template import the file
+    if found.earlier.keys() - records.served.earlier.keys():
+        import_hooks.surround(set(found.earlier), lambda usual: functools.partial(_execute, usual), is_innermost=True)
     records.served, records.has_served = found, True
-    if found.earlier and _EarlierCode not in sys.meta_path:
-        sys.meta_path.insert(0, _EarlierCode)
 
 
-class _EarlierCode(importlib.machinery.SourceFileLoader):
-    @classmethod
-    def find_spec(cls, name: str, path: Sequence[str] | None, target: object = None) -> Any:
-        if name not in _context.process.state(SourceRecords).served.earlier:
-            return None
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path if finder is not cls)), None)
-        if spec is not None and spec.origin is not None:
-            spec.loader = cls(name, spec.origin)
-        return spec
-
-    def get_code(self, fullname: str) -> types.CodeType:
-        code: types.CodeType = marshal.loads(_context.process.state(SourceRecords).served.earlier[fullname])
-        return code
+def _execute(usual: import_hooks.Execute, module: types.ModuleType) -> None:
+    if code := _context.process.state(SourceRecords).served.earlier.get(module.__name__):
+        exec(marshal.loads(code), vars(module))
+    else:  # The parent has reloaded it since.
+        usual(module)

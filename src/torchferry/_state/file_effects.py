@@ -8,6 +8,10 @@ So the statements run, and the functions through which they reach files are inte
 emptied, written to, moved or deleted. What is written to it goes to a scratch file, and reading it gives what the
 caller has there. A new file is really made, because later statements may read it, and is removed when the rank ends
 unless it has been used since or its statement depends on the rank.
+
+A binary file that is opened with "r+b" may be too large to copy, and is often only read or mapped, as by
+`numpy.memmap`. So it is the real file until the top level first writes to it, and is a copy from then until the top
+level ends. A write through a mapping or a descriptor is not seen.
 """
 
 import atexit
@@ -17,6 +21,7 @@ import functools
 import inspect
 import io
 import os
+import pathlib
 import shutil
 import subprocess
 import sys
@@ -44,44 +49,41 @@ Function = Callable[..., Any]
 
 
 class FileGuard:
-    """`frames` returns those of the top level, or nothing if the running code is not part of one."""
+    """Guards the files until `undo` is closed. `frames` returns those of the top level, or nothing outside one."""
 
-    def __init__(self, frames: Callable[[], list[types.FrameType]]) -> None:
-        self._frames = frames
+    def __init__(self, frames: Callable[[], list[types.FrameType]], undo: contextlib.ExitStack) -> None:
+        self._frames, self._undo = frames, undo
         #: The paths that the top level has made, each with its module and its line.
         self._made: dict[str, tuple[str, int]] = {}
-        #: The text files that were opened on a scratch file, each with the real path.
-        self._diverted: list[tuple[weakref.ref[Any], str]] = []
+        #: The open files that are to leave their scratch files in the end, each with the real path and its mode.
+        self._diverted: list[tuple[weakref.ref[Any], str, str]] = []
         #: For each real path, the scratch file that last took its place.
         self._scratches: dict[str | None, str] = {}
-        self._is_busy = self._is_held = False
-
-    def hold(self, undo: contextlib.ExitStack) -> None:
-        """Guards the files until `undo` is closed."""
-        self._undo, self._is_held = undo, True
+        self._is_busy, self._is_held = False, True
         undo.callback(self._finish)
         handlers: dict[str, Function] = {"mkdir": self._make, "symlink": self._link, "link": self._link}
         handlers |= dict.fromkeys(("remove", "unlink", "rmdir", "truncate"), self._destroy)
         handlers |= dict.fromkeys(("rename", "replace"), self._move)
         owners = os, *cpython.PATHLIB_ACCESSORS
         places = [(owner, name, how) for name, how in handlers.items() for owner in owners if hasattr(owner, name)]
-        places += [
-            (owner, name, self._open) for owner, name in ((builtins, "open"), (io, "open"), *cpython.open_aliases())
-        ]
+        places += [(*place, self._open) for place in ((builtins, "open"), (io, "open"), *cpython.open_aliases())]
         places += [(os, "open", self._open_descriptor), (os, "system", _system), (subprocess.Popen, "__init__", _start)]
-        for owner, name, handler in places:
-            intercept(owner, name, functools.partial(self._handle, handler), undo)
+        for place in places:
+            self._intercept(*place)
         undo.callback(import_hooks.watch(_NATIVE_WRITERS, self._hold_library))
-        connect = functools.partial(self._handle, self._connect)
-        undo.callback(
-            import_hooks.watch(["sqlite3"], lambda name: intercept(sys.modules[name], "connect", connect, undo))
+        stop = import_hooks.watch(
+            ["sqlite3"], lambda name: self._intercept(sys.modules[name], "connect", self._connect)
         )
+        undo.callback(stop)
+
+    def _intercept(self, owner: object, name: str, handler: Function) -> None:
+        intercept(owner, name, functools.partial(self._handle, handler), self._undo)
 
     def _hold_library(self, module: str) -> None:
         path, position, keyword = _NATIVE_WRITERS[module]
         *outer, name = path.split(".")
-        handler = functools.partial(self._handle, functools.partial(self._write_natively, position, keyword))
-        intercept(functools.reduce(getattr, outer, sys.modules[module]), name, handler, self._undo)
+        owner = functools.reduce(getattr, outer, sys.modules[module])
+        self._intercept(owner, name, functools.partial(self._write_natively, position, keyword))
 
     def _handle(self, handler: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_busy or not self._frames():
@@ -118,17 +120,32 @@ class FileGuard:
         path = _resolve(file)
         if "r" in mode and "+" in mode and path in self._scratches:  # NumPy makes a file, and opens it again to map it.
             return function(self._scratches[path], mode, *args, **kwargs)
-        # A binary file may be too large to copy, and is often opened with "r+" only to be read, as by `numpy.memmap`.
-        is_update = set(mode) - {"t"} == set("r+") and os.path.isfile(path or "")
+        is_update = {"r", "+"} <= set(mode) and os.path.isfile(path or "")
         if not ((is_update or set(mode) & set("wax")) and self._is_protected(path)):
             self._is_busy = False  # an opener may make a temporary file
             return function(file, mode, *args, **kwargs)
+        if is_update and "b" in mode:
+            return self._copy_on_write(function(file, mode, *args, **kwargs), str(path))
         scratch = shutil.copyfile(file, self._scratch(path)) if is_update else self._scratch(path)
         kwargs["opener"] = lambda _, flags: os.open(scratch, flags)
         opened = function(file, mode, *args, **kwargs)
         if "b" not in mode:  # The rest of a binary stream, such as gzip's, would corrupt the caller's file.
-            self._diverted.append((weakref.ref(opened), str(path)))
+            self._diverted.append((weakref.ref(opened), str(path), "a+" if opened.readable() else "a"))
         return opened
+
+    def _copy_on_write(self, file: Any, path: str) -> Any:
+        """Gives `file` methods of its own, which move it to a copy of `path` before they first change it."""
+
+        def change(method: Function, *args: Any) -> Any:
+            if vars(file).pop("write", None):
+                _redirect(file, shutil.copyfile(path, self._scratch(path)), "r+")
+                self._diverted.append((weakref.ref(file), path, "r+"))
+            return method(*args)
+
+        for name in ("write", "truncate"):
+            setattr(file, name, functools.partial(change, getattr(file, name)))
+            self._undo.callback(vars(file).pop, name, None)
+        return file
 
     def _open_descriptor(self, function: Function, /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         real = _resolve(path, kwargs.get("dir_fd"))
@@ -179,20 +196,24 @@ class FileGuard:
             os.remove(source)
 
     def _finish(self) -> None:
-        """What the rank writes from now on is its own, and goes to the end of the real file."""
+        """What the rank writes from now on is its own, and goes to the real file. Text goes to its end."""
         self._is_held = False
-        for reference, path in self._diverted:
+        for reference, path, mode in self._diverted:
             with contextlib.suppress(OSError, ValueError, AttributeError):  # it has been closed, or freed
-                file: Any = reference()
-                file.flush()
-                with open(path, "a+b" if file.readable() else "ab") as real:
-                    os.dup2(real.fileno(), file.fileno(), inheritable=False)
+                _redirect(reference(), path, mode)
         repeats = [path for path, (module, line) in self._made.items() if not per_rank.depends_on_rank(module, line)]
-        inside = [
-            os.path.join(at, name) for path in repeats for at, dirs, files in os.walk(path) for name in dirs + files
-        ]
+        inside = [str(each) for path in repeats for each in pathlib.Path(path).rglob("*")]
         if repeats:
             atexit.register(_remove_unused, os.getpid(), {path: _stamp(path) for path in (*repeats, *inside)})
+
+
+def _redirect(file: Any, path: str, mode: str) -> None:
+    """Has an open file go on in the file at `path`: at its end if `mode` appends, and else at the same position."""
+    file.flush()
+    with io.FileIO(path, mode) as other:
+        if "a" not in mode:
+            other.seek(os.lseek(file.fileno(), 0, os.SEEK_CUR))
+        os.dup2(other.fileno(), file.fileno(), inheritable=False)
 
 
 def _resolve(path: Any, folder: int | None = None) -> str | None:

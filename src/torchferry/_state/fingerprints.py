@@ -29,7 +29,9 @@ ATTRIBUTE, ENTRY, ELEMENT, CONTENT = ".", "[", "{", "("
 _MOST_NODES, _DEEPEST = 20_000, 12
 #: A container of more scalars than this is described as a whole.
 _MANY = 50
-_FUNCTION_LIKE = (classmethod, staticmethod, property, types.MethodType, functools.partial)
+_FUNCTIONS = (types.FunctionType, classmethod, staticmethod, property, types.MethodType, functools.partial)
+#: Their instances have no value that can change while they refer to the same objects.
+_CONSTANT = (*variables.CODE, enum.Enum, pathlib.PurePath, re.Pattern)
 #: Their instances stand for something in this process, and so never have equal insides.
 _OPAQUE_PACKAGES = frozenset(
     {"_io", "asyncio", "concurrent", "ctypes", "logging", "multiprocessing", "queue", "socket", "threading", "weakref"}
@@ -43,12 +45,12 @@ class TooLarge(Exception):
 @dataclasses.dataclass(slots=True)
 class Node:
     value: Any
+    #: The name, key or position under which its holder has it.
+    key: Any
     kind: str
     digest: str
     #: Set where the value can be changed part by part.
     parts: dict[str, "Node"] | None = None
-    #: The name, key or position under which its holder has it.
-    key: Any = None
     #: Whether it is, or holds, a function, class or instance of the user's.
     has_user_code: bool = False
 
@@ -79,54 +81,46 @@ class Fingerprinter:
         #: What was looked into. It is None after a value that can change without referring to anything else.
         self.opened: list[Any] | None = []
 
-    def describe(self, value: Any) -> Node:
+    def describe(self, value: Any, key: object = None) -> Node:
         cls = type(value)
         if cls in objects.SCALARS:
-            return Node(value, "", "address" if raw_memory.is_address(value) else _scalar(value))
+            return Node(value, key, "", "address" if raw_memory.is_address(value) else _scalar(value))
         self._count += 1
         if self._count > _MOST_NODES and not self._is_shallow:
             raise TooLarge
-        kind = digest.name_of(cls)
+        kind, container = digest.name_of(cls), objects.container_of(cls)
         is_users = ownership.is_user_code(value)
-        is_instance = not (is_users or objects.container_of(cls) or edges.is_code(cls))
+        is_instance = not (is_users or container or edges.is_code(cls))
         if id(value) in self._inside or (is_instance and (self._is_shallow or len(self._inside) > _DEEPEST)):
-            return Node(value, kind, kind)
+            return Node(value, key, kind, kind)
         if len(self._inside) > _DEEPEST:
-            return Node(value, kind, str(digest.of(value)), has_user_code=is_users)
+            return Node(value, key, kind, str(digest.of(value)), has_user_code=is_users)
         outer = self.user_objects
         if is_users:
             outer[id(value)], self.user_objects = value, {}
         self._inside.append(id(value))
-        try:
-            text = _whole(value)
-            parts = {} if text is not None else dict(self._parts(value))
-        finally:
-            self._inside.pop()
-            self.user_objects = outer
-        if cls is contextvars.ContextVar or (text and not _is_told_by_referents(cls)):
+        text = _whole(value)
+        parts = {} if text is not None else dict(self._parts(value))
+        self._inside.pop()
+        self.user_objects = outer
+        if cls is contextvars.ContextVar or (text and not container and not issubclass(cls, _CONSTANT)):
             self.opened = None
         elif self.opened is not None and not issubclass(cls, (type, types.ModuleType)):
-            self.opened += (
-                (value, vars(value)) if issubclass(cls, threading.local) else (value, objects.namespace(value))
-            )
+            self.opened += value, namespace(value)
         own = f"{kind} {text} {id(value) in self._unique}"
         listed = [label + part.digest for label, part in parts.items()]
         found = _hash(own + "".join(listed if issubclass(cls, (list, tuple)) else sorted(listed)))
-        is_open = text is None and not is_users and self._can_be_changed(cls)
+        is_fixed = text is not None or is_users or issubclass(cls, (tuple, frozenset, *_FUNCTIONS))
+        is_open = not is_fixed and (self._into_instances or container is not None)
         has_user_code = is_users or any(part.has_user_code for part in parts.values())
-        return Node(value, kind, found, parts if is_open else None, None, has_user_code)
-
-    def _can_be_changed(self, cls: type) -> bool:
-        if issubclass(cls, (tuple, frozenset, types.FunctionType, *_FUNCTION_LIKE)):
-            return False
-        return self._into_instances or objects.container_of(cls) is not None
+        return Node(value, key, kind, found, parts if is_open else None, has_user_code)
 
     def _parts(self, value: Any) -> Iterator[tuple[str, Node]]:
         cls = type(value)
         if cls is types.FunctionType:
             code = value.__code__
-            yield "code", Node(code, "", f"{digest.name_of(value)} {code.co_name} {code.co_firstlineno}")
-        if cls is types.FunctionType or cls in _FUNCTION_LIKE:
+            yield "code", Node(code, None, "", f"{digest.name_of(value)} {code.co_name} {code.co_firstlineno}")
+        if cls in _FUNCTIONS:
             yield from ((str(at), self.describe(part)) for at, part in enumerate(code_refs.code_inside(value)))
             return
         if cls is contextvars.ContextVar:
@@ -140,35 +134,26 @@ class Fingerprinter:
         if base is not None and issubclass(base, dict):
             for key, item in list(base.items(value)):
                 if not raw_memory.is_address(key):
-                    named, node = self.describe(key), self._keyed(item, key)
+                    named, node = self.describe(key), self.describe(item, key)
                     node.has_user_code |= named.has_user_code
                     yield ENTRY + named.digest, node
         elif base is not None:
             seen: dict[str, int] = {}
             for position, item in enumerate(objects.contents(value)):
-                node = self._keyed(item, position)
+                node = self.describe(item, position)
                 seen[node.digest] = times = seen.get(node.digest, 0) + 1
                 yield f"{ELEMENT}{node.digest} {times}", node
         if objects.namespace(value) is not value:
-            attributes = vars(value) if issubclass(cls, threading.local) else objects.attributes(value)
-            for name, item in list(attributes.items()):
-                if _is_plain_holder(value) or not is_cache(str(name), item):
-                    yield f"{ATTRIBUTE}{name}", self._keyed(item, name)
-
-    def _keyed(self, value: object, key: object) -> Node:
-        node = self.describe(value)
-        node.key = key
-        return node
+            # The user's own attributes all count, whatever they are called.
+            counts_all = cls is types.SimpleNamespace or ownership.is_user_code(value)
+            for name, item in {**objects.attributes(value), **namespace(value)}.items():
+                if counts_all or not is_cache(str(name), item):
+                    yield f"{ATTRIBUTE}{name}", self.describe(item, name)
 
 
-def _is_told_by_referents(cls: type) -> bool:
-    constant = (*variables.CODE, enum.Enum, pathlib.PurePath, re.Pattern)
-    return issubclass(cls, constant) or objects.container_of(cls) is not None
-
-
-def _is_plain_holder(obj: object) -> bool:
-    """The user's own attributes all count, whatever they are called."""
-    return type(obj) is types.SimpleNamespace or ownership.is_user_code(obj)
+def namespace(obj: object) -> dict[str, Any]:
+    """Returns the dictionary of an object's attributes. That of a `threading.local` is this thread's."""
+    return vars(obj) if issubclass(type(obj), threading.local) else objects.namespace(obj)
 
 
 def is_cache(name: str, value: object) -> bool:
@@ -182,6 +167,12 @@ def _scalar(value: Any) -> str:
     return text if len(text) < 64 else _hash(text)
 
 
+def _is_long_and_flat(value: Any) -> bool:
+    """Whether it is a container of many scalars, and of nothing else."""
+    items, keys = objects.contents(value), dict.keys(value) if issubclass(type(value), dict) else ()
+    return len(items) > _MANY and objects.SCALARS.issuperset(map(type, [*items, *keys])) and not namespace(value)
+
+
 def _whole(value: Any) -> str | None:
     """Describes a value as a whole, or returns None for one that is described by its parts."""
     cls = type(value)
@@ -193,17 +184,9 @@ def _whole(value: Any) -> str | None:
         return str(value.name)
     if issubclass(cls, pathlib.PurePath):
         return str(value)
-    if hasattr(cls, "__array_interface__") or hasattr(cls, "__torch_function__"):
+    if hasattr(cls, "__array_interface__") or hasattr(cls, "__torch_function__") or _is_long_and_flat(value):
         return str(digest.of(value))
-    if (base := objects.container_of(cls)) is not None:
-        items = objects.contents(value)
-        keys = list(base.keys(value)) if issubclass(base, dict) else []
-        if len(items) <= _MANY or not objects.SCALARS.issuperset(map(type, items + keys)):
-            return None
-        if objects.namespace(value):
-            return None
-        return repr(sorted(map(repr, items)) if base in (set, frozenset) else (keys, items))
-    if cls is types.FunctionType or cls in _FUNCTION_LIKE or cls is contextvars.ContextVar:
+    if objects.container_of(cls) or cls in _FUNCTIONS or cls is contextvars.ContextVar:
         return None
     if objects.package_of(cls) in _OPAQUE_PACKAGES:
         return ""

@@ -25,10 +25,10 @@ from torchferry._graph.referents import Referents
 from torchferry._pickling import names, packing, registry, unpack_context, unpacking
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
 from torchferry._pickling.remote import RemoteRef
-from torchferry._state import delivery, destination, fingerprints, offers, reachable, sender
+from torchferry._state import delivery, destination, fingerprints, reachable, sender
 from torchferry._state.fingerprints import ATTRIBUTE, CONTENT, ELEMENT, ENTRY, Fingerprinter, Node, Outline
 from torchferry._state.inference import library_variables, per_rank, settings
-from torchferry._state.inference.library_variables import MISSING, Evidence, Slot
+from torchferry._state.inference.library_variables import Absent, Evidence, Slot
 from torchferry._state.namespaces import Namespaces
 from torchferry._util import objects, user_warnings
 
@@ -40,7 +40,7 @@ class Edit:
     #: The labels that lead from the slot's value to the part. Without any, the slot itself is meant.
     labels: tuple[str, ...]
     key: Any
-    #: `MISSING` removes the part.
+    #: `Absent` removes the part.
     value: Any
 
 
@@ -50,11 +50,7 @@ def reduce_edit(edit: Edit, ctx: PackContext) -> Reduced:
         # Under its name, the rank has the function that this one is to replace.
         wrappers = (each for each in (edit.value, *code_refs.code_inside(edit.value)) if hasattr(each, "__wrapped__"))
         ctx.state(names.Names).by_value.update(map(id, wrappers))
-    return (_removal, (edit.labels,)) if edit.value is MISSING else (Edit, (edit.labels, edit.key, edit.value))
-
-
-def _removal(labels: tuple[str, ...]) -> Edit:
-    return Edit(labels, None, MISSING)
+    return Edit, (edit.labels, edit.key, edit.value)
 
 
 class _Described(dict[Slot, tuple[Node, Referents]]):
@@ -66,6 +62,9 @@ def _describe(slot: Slot, unique: Iterable[int] = ()) -> tuple[Node, Mapping[int
     value, known = slot.read(), _context.process.state(_Described)
     if slot in known and known[slot][0].value is value and known[slot][1].are_unchanged():
         return known[slot][0], {}
+    # A getter makes a new dictionary each time, which no cache can recognize. It is set whole, so it needs no parts.
+    if slot.setter and type(value) is dict and objects.SCALARS.issuperset(map(type, [*value, *value.values()])):
+        return Node(value, None, "", repr(value)), {}
     is_library = not (slot.setter or ownership.is_users(slot.module))
     fingerprinter = Fingerprinter(into_instances=is_library, unique={*unique})
     try:
@@ -112,7 +111,7 @@ class Comparison:
         #: The ids of the values that are sure to differ from a rank's, whatever their outlines say.
         self._different: set[int] = set()
         self.user_objects: dict[int, object] = {}
-        of_libraries = ctx.state(offers.Offers).of_libraries
+        of_libraries = ctx.state(reachable.Reach).of_libraries
         self._found = found = library_variables.find()
         earlier = {slot: evidence for slot, (_, evidence) in self._synchronized.items()}
         for slot, evidence in {**earlier, **_context.process.state(_Inherited), **found.slots}.items():
@@ -142,14 +141,14 @@ class Comparison:
         """Settles what to compare. It must wait until the variables that the payload itself carries are known."""
         reached = ctx.state(reachable.Reach)
         rule = settings.Settings(ctx.state(Namespaces).script, starting=True)
-        compared = {} if ctx.inherited else ctx.state(offers.Offers).compared  # a fork has the caller's own
+        compared = {} if ctx.inherited else reached.compared  # a fork has the caller's own
         for variable in compared.values():
             # What the caller has done to a generator or to a native object does not show in its outline.
             if type(variable.value) not in variables.METHODS and rule.was_changed(variable):
                 self._different.add(id(variable.value))
             self._add(Slot(variable.module, variable.qualname.rpartition(".")[0], variable.name), Evidence.WRITTEN)
         unsent = sorted(ownership.user_modules().keys() - reached.whole_modules)
-        ctx.prelude["comparison"] = Call(_begin, ctx.leave(self), list(self._evidence), unsent, reached.imports_by_name)
+        ctx.prelude["comparison"] = Call(_RankSide, ctx.leave(self), [*self._evidence], unsent, reached.imports_by_name)
 
     def edits_for(self, outlines: Mapping[Slot, Outline], arrived: Iterable[int]) -> dict[Slot, tuple[Evidence, bytes]]:
         """The packed edits for the slots that differ in a rank. `arrived` has the ids of the user's objects there."""
@@ -172,7 +171,7 @@ class Comparison:
             failed = [edit for edit in edits if variables.has_address(edit.value) or not plan.crosses(edit)]
             lost += [_path(slot, node, edit) for edit in failed if not _is_private(edit)]
             # Removing the rank's own version of what cannot be sent would leave it with neither.
-            kept = [e for e in edits if not any(e is f for f in failed) and not (failed and e.value is MISSING)]
+            kept = [e for e in edits if not any(e is f for f in failed) and not (failed and e.value is Absent)]
             with contextlib.closing(packing.pack(kept, plan)) as payload:
                 packed[slot] = evidence, payload.data
                 _context.process.state(_ImportedByEdits)[slot] = payload.ctx.modules
@@ -215,18 +214,19 @@ def _has_a_name(obj: Any) -> bool:
     return is_code and names.holds(sys.modules.get(objects.module_of(obj)), obj.__qualname__, obj)
 
 
-def _is_importable(code: Any) -> bool:
-    return objects.module_of(code) not in ownership.MAIN_NAMES and ownership.is_users(objects.module_of(code))
+def _is_importable(obj: object) -> bool:
+    return objects.module_of(obj) not in ownership.MAIN_NAMES and ownership.is_users(objects.module_of(obj))
 
 
 def _is_from_an_import(slot: Slot, edit: Edit, found: library_variables.Findings) -> bool:
     """Whether it is an entry that another library has made for its own classes, which the user's source never names."""
     parts = [*variables.nearest(edit.key), *variables.nearest(edit.value)]
-    if not edit.labels or edit.value is MISSING or any(map(ownership.is_user_code, parts)):
+    if not edit.labels or edit.value is Absent or any(map(ownership.is_user_code, parts)):
         return False
     code = [part for part in parts if isinstance(part, (type, types.FunctionType))]
     foreign = [each for each in code if objects.package_of(each) != slot.module.partition(".")[0]]
-    return slot in found.words and bool(foreign) and not any(found.is_named_with(slot, f.__name__) for f in foreign)
+    is_named = any(each.__name__ in words for each in foreign for words in found.words.get(slot, {}).values())
+    return slot in found.words and bool(foreign) and not is_named
 
 
 def _differences(node: Node, theirs: Outline | None, labels: tuple[str, ...], evidence: Evidence) -> Iterator[Edit]:
@@ -238,7 +238,7 @@ def _differences(node: Node, theirs: Outline | None, labels: tuple[str, ...], ev
             yield Edit(labels, node.key, node.value)
         return
     for label in parts.keys() - node.parts.keys() if evidence > Evidence.NEARBY else ():
-        yield Edit((*labels, label), None, MISSING)
+        yield Edit((*labels, label), None, Absent)
     for label, part in node.parts.items():
         yield from _differences(part, parts.get(label), (*labels, label), evidence)
 
@@ -297,39 +297,40 @@ class _Watch:
     stop: Callable[[], object] = bool
 
 
-def _begin(caller: RemoteRef, slots: list[Slot], unsent_modules: list[str], imports_by_name: bool) -> None:
-    delivery.become_rank()
-    _context.process.state(_Watch).stop()
-    _context.process.state(_UserObjects).clear()
-    rank, ctx = _RankSide(caller, slots), unpack_context.current()
-    ctx.before_object = lambda: rank.start(unsent_modules, also_imported=imports_by_name)
-    ctx.after_object = rank.watch
-
-
 def _imported(modules: Iterable[str]) -> set[str]:
     """In a fork, going through the thousands of names in `sys.modules` would copy as many pages of memory."""
     return {name for name in modules if name in sys.modules}
 
 
 class _RankSide:
-    def __init__(self, caller: RemoteRef, slots: list[Slot]) -> None:
-        self._caller, self._slots = caller, set(slots)
-        #: The user's modules whose state is to be fetched: those that an edit has imported, or that the rank may.
-        self._modules: set[str] = set()
-        self._from_edits: set[str] = set()
-        self._also_imported = False
-        self._watched: set[str] = set()
+    """Making one has the payload that is being unpacked compare `slots` with the caller's.
 
-    def start(self, modules: list[str], *, also_imported: bool) -> None:
+    Args:
+        modules: The user's modules whose state the payload does not have. It is fetched for those that an edit imports,
+            and for those that the rank imports later.
+        imports_by_name: Whether the code computes names of modules, and so may also use those that are here already.
+    """
+
+    def __init__(self, caller: RemoteRef, slots: list[Slot], modules: list[str], imports_by_name: bool) -> None:
+        self._caller, self._slots = caller, set(slots)
+        self._modules, self._imports_by_name = set(modules), imports_by_name
+        self._from_edits: set[str] = set()
+        self._watched: set[str] = set()
+        delivery.become_rank()
+        _context.process.state(_Watch).stop()
+        _context.process.state(_UserObjects).clear()
+        ctx = unpack_context.current()
+        ctx.before_object, ctx.after_object = self.start, self.watch
+
+    def start(self) -> None:
         """Libraries come first, since rebuilding an object may look in a registry."""
-        before = _imported(modules)
+        before = _imported(self._modules)
         self.compare([slot for slot in self._slots if not ownership.is_users(slot.module)])
-        self._from_edits = _imported(modules) - before
-        self._modules, self._also_imported = set(modules), also_imported
+        self._from_edits = _imported(self._modules) - before
 
     def watch(self) -> None:
         """Catches up now, and again whenever the rank's code imports a module that is still to do."""
-        if not self._also_imported:
+        if not self._imports_by_name:
             self._modules -= _imported(self._modules) - self._from_edits
         self._catch_up()
         paths = [name.split(".") for name in {*self._modules, *(slot.module for slot in self._slots)}]
@@ -370,12 +371,11 @@ class _RankSide:
 def _apply(slot: Slot, root: Node, edit: Edit) -> None:
     holder, own = root, root
     for label in edit.labels:
-        holder, own = own, (own.parts or {}).get(label) or Node(MISSING, "", "")
+        holder, own = own, (own.parts or {}).get(label) or Node(Absent, None, "", "")
     value, obj, how = edit.value, holder.value, edit.labels[-1][0] if edit.labels else ""
     base = objects.container_of(type(obj))
-    if (value is MISSING and own.value is MISSING) or (
-        how == ELEMENT and value is not MISSING and own.value is not MISSING
-    ):
+    is_removal, is_there = value is Absent, own.value is not Absent
+    if (is_removal and not is_there) or (how == ELEMENT and is_there and not is_removal):
         return  # it is done already
     if type(own.value) is type(value) and type(value) in (dict, list, set) and not slot.setter:
         objects.fill(own.value, value, objects.contents(value))  # other modules may have imported the container
@@ -385,15 +385,15 @@ def _apply(slot: Slot, root: Node, edit: Edit) -> None:
         slot.write(original if value is own.value and callable(value) else value)
     elif how == CONTENT:
         obj.set(value)
-    elif how == ATTRIBUTE and value is MISSING:
-        (vars(obj) if isinstance(obj, threading.local) else objects.namespace(obj)).pop(own.key, None)
+    elif how == ATTRIBUTE and is_removal:
+        fingerprints.namespace(obj).pop(own.key, None)
     elif how == ATTRIBUTE:
         (setattr if isinstance(obj, threading.local) else objects.put)(obj, edit.key, value)
     elif how == ENTRY:
-        base.__delitem__(obj, own.key) if value is MISSING else base.__setitem__(obj, edit.key, value)
+        base.__delitem__(obj, own.key) if is_removal else base.__setitem__(obj, edit.key, value)
     elif base is set:
-        set.discard(obj, own.value) if value is MISSING else set.add(obj, value)
-    elif value is MISSING:
+        set.discard(obj, own.value) if is_removal else set.add(obj, value)
+    elif is_removal:
         base.__delitem__(obj, next(at for at, each in enumerate(objects.contents(obj)) if each is own.value))
     else:
         base.insert(obj, edit.key, value)

@@ -7,6 +7,7 @@ import marshal
 import pathlib
 import sys
 import threading
+import traceback
 import types
 
 from torchferry import _context
@@ -88,12 +89,8 @@ def _main_frames() -> list[types.FrameType]:
     # multiprocessing leaves a package's `__main__.py` alone too: few of them have a guard.
     if getattr(main.get("__spec__"), "name", "").rpartition(".")[2] == "__main__":
         return []
-    frames = []
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame is not None:
-        if frame.f_globals is main:
-            frames.append(frame)
-        frame = frame.f_back
+    thread = threading.main_thread().ident or 0
+    frames = [frame for frame, _ in traceback.walk_stack(sys._current_frames().get(thread)) if frame.f_globals is main]
     return frames if frames and frames[-1].f_code.co_filename == main.get("__file__") else []
 
 

@@ -71,11 +71,3 @@ class Namespaces:
         if not own or self._ctx.route is Route.BYTES:
             return Origin.PRIVATE
         return Origin.SCRIPT if name == "__main__" and self.script else Origin.SENT
-
-    def edited_modules(self) -> list[object]:
-        """Returns the modules that a new worker must not import from their files."""
-        edited = self._names.edited
-        if not (edited and self._ctx.route.starts):
-            return []
-        modules = [m for name, m in sorted(ownership.user_modules().items()) if name.partition(".")[0] in edited]
-        return [[self.of(vars(module)) for module in modules], modules]

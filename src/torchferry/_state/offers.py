@@ -57,7 +57,7 @@ class Offers:
 
     def __init__(self, ctx: PackContext) -> None:
         self._ctx = ctx
-        self._script = ctx.state(Namespaces).script
+        self._spaces = ctx.state(Namespaces)
         self._waiting: list[Part] = []
         #: The variables that have been dealt with.
         self.taken: set[Key] = set()
@@ -73,7 +73,7 @@ class Offers:
         #: For a launch: the objects that libraries hold as globals, by id, with the module and the name of each.
         self.of_libraries: dict[int, tuple[str, str]] = {}
         if ctx.route is Route.PROCESS:
-            ctx.on_commit(functools.partial(settings.note_start, self._script))
+            ctx.on_commit(functools.partial(settings.note_start, self._spaces.script))
             # The first task for a new worker tells the sender if a global can no longer cross.
             ctx.on_commit(_context.process.state(SentRoots).sent.clear)
         elif self.by_root:
@@ -85,7 +85,7 @@ class Offers:
         # A bare `object` is a sentinel: only its identity counts.
         if variable.key in self.taken or self._ctx.route.is_exchange or type(value) is object:
             return []
-        script = self._script
+        script = self._spaces.script
         is_rebound = script is not None and variable.module == "__main__" and variable.qualname in script.rebound
         if variables.is_as_defined(variable) and not is_rebound:
             return []
@@ -93,12 +93,13 @@ class Offers:
             self._undecided[variable.key] = settings.at_start(variable) if once else variable, once
             return []
         self.taken.add(variable.key)
+        is_data = not issubclass(type(value), variables.CODE)  # Most globals are code, which is not worth searching.
         if not is_rebound and variables.is_decorated(variable):
             if type(value) in variables.METHODS:  # a compiled kernel differs by what it has compiled
                 self.compared[variable.key] = variable
-        elif variables.has_address(value):  # the receiver's own object holds one that is good there
+        elif is_data and variables.has_address(value):  # the receiver's own object holds one that is good there
             self.compared[variable.key] = variable
-        elif variables.is_plain(value) and id(value) not in self.of_libraries:
+        elif is_data and variables.is_plain(value) and id(value) not in self.of_libraries:
             return [self.assignment(variable, owner)]  # ahead of the objects whose unpacking may read it
         else:
             self.put_aside(self.assignment(variable, owner), again=True)
@@ -115,17 +116,16 @@ class Offers:
             self.put_aside(Assignment(variable, Call(_fill_cache, cached, entries)))
         return is_sent
 
-    def assignment(
-        self, variable: Variable, owner: object, sender: int | None = None, once: bool = False
-    ) -> Assignment:
+    def assignment(self, variable: Variable, owner: object, *, replaces: bool = True, once: bool = False) -> Assignment:
+        """With `replaces`, the value is to take the place of one that the receiver has made itself."""
         is_sent_once = self._ctx.route is Route.MESSAGE and not (once or self.by_root)
         if is_sent_once and isinstance(variable.holder, dict) and delivery.is_replaceable(variable.value):
             _context.process.state(SentRoots).watched[variable.key] = variable
         if (place := self.of_libraries.get(id(variable.value))) is not None:
             return Assignment(variable, Call(_deliver_from_library, owner, variable.name, *place))
-        sender = os.getpid() if sender is None else sender
+        sender = os.getpid() if replaces else 0
         # A function that the top level has called may have made a global that the top level itself does not bind.
-        is_made_there = sender != 0 or (isinstance(owner, Namespace) and owner.is_made_there)
+        is_made_there = replaces or (isinstance(owner, Namespace) and owner.is_made_there)
         is_doubtful = self.everything and is_made_there and per_rank.can_stay(variable.value)
         deliver = _deliver_unless_per_rank if is_doubtful else delivery.deliver
         return Assignment(variable, Call(deliver, owner, variable.name, variable.value, sender, once))
@@ -160,11 +160,7 @@ class Offers:
         undecided, self._undecided, self.worker_code = self._undecided, {}, []
         for variable, once in undecided.values():
             self.taken.add(variable.key)
-            owner = (
-                self._ctx.state(Namespaces).of(variable.holder)
-                if isinstance(variable.holder, dict)
-                else variable.holder
-            )
+            owner = self._spaces.of(variable.holder) if isinstance(variable.holder, dict) else variable.holder
             if rule.is_workers_own(variable):
                 self._waiting.append(Call(delivery.keep_own, owner, variable.name, os.getpid()))
             elif rule.was_changed(variable) and not variables.has_address(variable.value):
@@ -194,6 +190,4 @@ def _fill_cache(cached: Any, entries: list[caches.Entry]) -> None:
 def _deliver_from_library(owner: object, name: str, module: str, attribute: str) -> None:
     """The global is the library's own object there too, once the library has been given the caller's state."""
     library = importlib.import_module(module)
-    unpack_context.current().afterwards.append(
-        lambda: delivery.deliver(owner, name, getattr(library, attribute), 0, False)
-    )
+    unpack_context.current().afterwards.append(lambda: delivery.deliver(owner, name, getattr(library, attribute)))

@@ -17,7 +17,7 @@ from torchferry._pickling import names, registry
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, Use, identity, ignore
 from torchferry._state import delivery
 from torchferry._state.delivery import Root
-from torchferry._state.namespaces import Namespace, Namespaces, Origin
+from torchferry._state.namespaces import Namespace, Origin
 from torchferry._state.offers import Assignment, Offers, Part, SentRoots
 from torchferry._util import objects
 
@@ -26,16 +26,16 @@ _SHORT = 256
 _CODE = (type, types.FunctionType, types.ModuleType, caches.Cache)
 
 
-class Reach:
+class Reach(Offers):
     """What has been reached in one crossing. Each method returns the parts that must go with the code it is given."""
 
     def __init__(self, ctx: PackContext) -> None:
-        self._ctx = ctx
-        self._names, self._spaces, self._offers = ctx.state(names.Names), ctx.state(Namespaces), ctx.state(Offers)
+        super().__init__(ctx)
+        self._names = ctx.state(names.Names)
         self._unvisited: collections.deque[tuple[object, Use]] = collections.deque()
         self._visited: dict[int, tuple[object, Use]] = {}
         #: For each degree of use, the data that has been searched for code.
-        self._searches = {use: search.Search(self._on_meeting(use)) for use in Use}
+        self._searches: dict[Use, search.Search] = {}
         #: The user's modules of which every global is sent.
         self.whole_modules: set[str] = set()
         #: Whether the code looks modules up by names that it computes, and so may reach any.
@@ -49,7 +49,7 @@ class Reach:
         used = [name for name in code_refs.global_names(function.__code__) if name in space.values]
         for name in used:
             action = Call(delivery.deliver_to_copy, space.name, name, value := space.values[name])
-            self._offers.put_aside(Assignment(Variable(space.values, name, value), action))
+            self.put_aside(Assignment(Variable(space.values, name, value), action))
         digests = {name: digest.of(space.values[name]) for name in used}
         return Call(delivery.module_or_copy, space.name, digests)
 
@@ -62,7 +62,7 @@ class Reach:
 
     def used_inside(self, code: Any, module: str, qualname: str, use: Use = Use.CERTAIN) -> list[Part]:
         """What to send with a function, class or module of the user's that crosses by name."""
-        if self._offers.by_root:
+        if self.by_root:
             module = "__main__" if module in ownership.MAIN_NAMES else module
             return self._root(Root(module, qualname.partition(".")[0]))
         if self._ctx.route is not Route.BYTES:
@@ -78,9 +78,8 @@ class Reach:
         # transformers runs its own `__init__` again as it loads a model, and leaves the user with the earlier module.
         file = ownership.source_file(module)
         is_superseded = file is not None and file == ownership.source_file(sys.modules.get(name))
-        if (
-            sys.modules.get(name) is module or (is_superseded and ownership.is_library(module))
-        ) and self._names.importable(name):
+        is_loaded = sys.modules.get(name) is module or (is_superseded and ownership.is_library(module))
+        if is_loaded and self._names.importable(name):
             needed = [] if ownership.is_library(module) else self.used_inside(module, name, "")
             return importlib.import_module, (name,), needed or None, None, None, ignore
         package, _, attribute = name.partition(".")  # such as `torch.ops.aten`, which is only an attribute
@@ -92,27 +91,23 @@ class Reach:
         used = code_refs.public_names(space.values) if space.name == "__main__" else list(space.values)
         return identity, (space,), self.needed(space.values, used, Use.POSSIBLE) or None, None, None, ignore
 
-    def offer_cache(self, cached: Any) -> bool:
-        return self._offers.offer_cache(cached)
-
     def edited_modules(self) -> list[object]:
-        return self._spaces.edited_modules()
-
-    def offer_library_state(self) -> None:
-        self._offers.offer_library_state()
-
-    def take_optional(self, *, all_code_is_known: bool = True) -> list[Part]:
-        return self._offers.take_optional(all_code_is_known=all_code_is_known)
+        """Returns the modules that a new worker must not import from their files."""
+        edited = self._names.edited
+        if not (edited and self._ctx.route.starts):
+            return []
+        modules = [m for name, m in sorted(ownership.user_modules().items()) if name.partition(".")[0] in edited]
+        return [[self._spaces.of(vars(module)) for module in modules], modules]
 
     def state_of(self, root: Root) -> list[Part]:
         """Returns all the variables that `root` reaches."""
-        by_root, self._offers.by_root = self._offers.by_root, False
+        by_root, self.by_root = self.by_root, False
         module = sys.modules[root.module]
         found = self._read_globals(self._spaces.of(vars(module)), [root.name], Use.CERTAIN, by_name=root.by_name)
         if not root.name:
             self._unvisited.append((module, Use.CERTAIN))
         found += self._follow()
-        self._offers.by_root = by_root
+        self.by_root = by_root
         return found
 
     def _root(self, root: Root) -> list[Part]:
@@ -141,20 +136,22 @@ class Reach:
                     found += self._read_function(part, use, by_name=True)
             elif type(part) is caches.Cache:
                 self._unvisited.append((vars(part), use))
-                self._offers.offer_cache(part)
+                self.offer_cache(part)
             else:
-                self._searches[use].add([part])
+                self._search(use).add([part])
         return found
 
-    def _on_meeting(self, use: Use) -> search.Rule:
-        """Returns the rule by which a search through data hands back the code that it meets."""
-        unvisited = self._unvisited
+    def _search(self, use: Use) -> search.Search:
+        """Returns the search through data that hands back the code which it meets."""
+        unvisited = self._unvisited  # A rule that held `self` would make a cycle, which keeps the user's data alive.
 
         def hand_back(code: object) -> tuple[()]:
             unvisited.append((code, use))
             return ()
 
-        return lambda cls: hand_back if issubclass(cls, _CODE) else None
+        if use not in self._searches:
+            self._searches[use] = search.Search(lambda cls: hand_back if issubclass(cls, _CODE) else None)
+        return self._searches[use]
 
     def _is_made_there(self, values: dict[str, Any]) -> bool:
         if not ownership.is_users(str(values.get("__name__"))):
@@ -171,10 +168,10 @@ class Reach:
         if space.origin is Origin.LIBRARY:
             return []
         if use > Use.POSSIBLE:
-            self._offers.worker_code.append(function)
+            self.worker_code.append(function)
         used, indirect = code_refs.global_names(function.__code__), code_refs.indirect_names(function)
         # Such a function may make a global when it finds it missing, once in each process.
-        may_make = space.is_made_there and not self._offers.everything and bool({"NameError", "globals"} & {*used})
+        may_make = space.is_made_there and not self.everything and bool({"NameError", "globals"} & {*used})
         found = self._read_globals(space, used, use, by_name=by_name, may_make=may_make)
         found += self._read_globals(space, indirect, min(use, Use.LIKELY), by_name=by_name, may_make=may_make)
         if self._ctx.route is Route.BYTES:
@@ -183,12 +180,12 @@ class Reach:
         for module, attributes in code_refs.modules_used(function):
             if self._is_made_there(vars(module)):
                 found += self._read_globals(self._spaces.of(vars(module)), attributes, use, by_name=by_name)
-                if not self._offers.by_root:
+                if not self.by_root:
                     self._unvisited.append((module, Use.POSSIBLE))
-        if by_name and self._offers.everything and self._is_sent_by_name(function):
+        if by_name and self.everything and self._is_sent_by_name(function):
             for variable in variables.of_function(function):
                 if not (variable.name == "__defaults__" and all(map(variables.is_constant, variable.value))):
-                    found += self._offers.offer(variable, function)
+                    found += self.offer(variable, function)
         return found
 
     def _read_class(self, cls: type, use: Use) -> list[Part]:
@@ -200,8 +197,8 @@ class Reach:
         for variable in members:
             # A program that works under multiprocessing may well have methods that only its parent calls.
             most = Use.POSSIBLE if type(variable.value) in (classmethod, staticmethod) else Use.LIKELY
-            self._unvisited.append((variable.value, use if self._offers.everything else min(use, most)))
-            found += self._offers.offer(variable, cls) if is_named else ()
+            self._unvisited.append((variable.value, use if self.everything else min(use, most)))
+            found += self.offer(variable, cls) if is_named else ()
         return found
 
     def _read_module(self, module: Any) -> list[Part]:
@@ -231,18 +228,18 @@ class Reach:
                 continue
             if route is Route.BYTES and is_imported:
                 continue
-            if self._offers.by_root and self._can_be_fetched(space, variable, is_imported):
+            if self.by_root and self._can_be_fetched(space, variable, is_imported):
                 found += self._root(Root(space.name, name, by_name=False))
             elif is_imported:
                 self._unvisited.append((variable.value, use))
-                found += self._offers.offer(variable, space, once=by_name and route is Route.MESSAGE)
-            elif variable.key not in self._offers.taken:
-                entry = self._offers.assignment(variable, space, sender=0)
+                found += self.offer(variable, space, once=by_name and route is Route.MESSAGE)
+            elif variable.key not in self.taken:
+                entry = self.assignment(variable, space, replaces=False)
                 if use is Use.CERTAIN:
-                    self._offers.taken.add(variable.key)
+                    self.taken.add(variable.key)
                     found.append(entry)
                 else:
-                    self._offers.put_aside(entry)
+                    self.put_aside(entry)
         return found
 
     def _can_be_fetched(self, space: Namespace, variable: Variable, is_imported: bool) -> bool:
@@ -257,6 +254,6 @@ class Reach:
 
 @registry.adapter(f"{delivery.__name__}.RootState")
 def reduce_root_state(state: delivery.RootState, ctx: PackContext) -> Reduced:
-    offers = ctx.state(Offers)
-    offers.by_root, offers.everything = False, state.everything
-    return identity, (ctx.state(Reach).state_of(state.root),)
+    reach = ctx.state(Reach)
+    reach.by_root, reach.everything = False, state.everything
+    return identity, (reach.state_of(state.root),)

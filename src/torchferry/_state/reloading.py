@@ -22,8 +22,7 @@ _AUTORELOAD = "IPython.extensions.autoreload"
 
 class _Loaded:
     def __init__(self) -> None:
-        #: What the parent had found at the last payload, and when that came.
-        self.found = edited_modules.ChangedSources()
+        #: When the last payload came.
         self.time: float | None = None
         #: The functions and classes that each global of an edited module has held.
         self.earlier: dict[tuple[str, str], weakref.WeakSet[Any]] = collections.defaultdict(weakref.WeakSet)
@@ -35,26 +34,27 @@ def has_autoreload() -> bool:
 
 def follow(found: edited_modules.ChangedSources, updates_objects: bool) -> None:
     """With `updates_objects`, existing functions and instances get the new code, as under IPython's autoreload."""
+    loaded, before = _context.process.state(_Loaded), _context.process.state(edited_modules.SourceRecords).served
     edited_modules.serve(found)
-    loaded = _context.process.state(_Loaded)
     for name, module in (ownership.user_modules() if loaded.time else {}).items():
         is_sent = name.partition(".")[0] in found.by_value
-        if is_sent or _is_outdated(name, module, found):
+        if name in found.versions and name in before.versions:
+            is_outdated = found.versions[name] != before.versions[name] or name.partition(".")[0] in before.by_value
+        else:  # This worker has imported it before its parent did, if that ever has.
+            is_outdated = _modified(module) > (loaded.time or 0)
+        if is_sent or is_outdated:
             for key, value in vars(module).items() if updates_objects else ():
                 if isinstance(value, (type, types.FunctionType)) and module_of(value) == name:
                     loaded.earlier[name, key].add(value)
             delivery.keep_module(name) if is_sent else _reload(module)
             unpack_context.current().afterwards.append(functools.partial(_update_objects, name, module))
-    loaded.found, loaded.time = found, time.time()
+    loaded.time = time.time()
 
 
-def _is_outdated(name: str, module: types.ModuleType, found: edited_modules.ChangedSources) -> bool:
-    loaded = _context.process.state(_Loaded)
-    if name in found.versions and name in loaded.found.versions:
-        return found.versions[name] != loaded.found.versions[name] or name.partition(".")[0] in loaded.found.by_value
-    with contextlib.suppress(OSError):  # this worker has imported it before its parent did, if that ever has
-        return os.stat(ownership.source_file(module) or "").st_mtime > (loaded.time or 0)
-    return False
+def _modified(module: types.ModuleType) -> float:
+    with contextlib.suppress(OSError):
+        return os.path.getmtime(ownership.source_file(module) or "")
+    return 0
 
 
 def _reload(module: types.ModuleType) -> None:

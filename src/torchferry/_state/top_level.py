@@ -24,7 +24,7 @@ class _Repeated:
         #: The user's modules that the caller has imported. Any other runs here for the first time, and may do anything.
         self.modules: set[str] = set()
         self.is_running = False
-        import_hooks.surround(self.modules, repeating)
+        import_hooks.surround(self.modules, repeating())
 
 
 def expect(modules: Iterable[str]) -> None:
@@ -44,7 +44,7 @@ def repeating() -> Iterator[None]:
         intercepting.intercept(_context, "current", _asking, undo)
         for name in ("get_rank", "get_world_size"):
             intercepting.intercept(sys.modules["torch.distributed"], name, _asking, undo)
-        file_effects.FileGuard(_frames).hold(undo)
+        file_effects.FileGuard(_frames, undo)
         yield
 
 

@@ -7,9 +7,7 @@ the values alone do not show which is which.
 import ast
 import builtins
 import dataclasses
-import functools
 import inspect
-import itertools
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -60,6 +58,11 @@ class _Ref(NamedTuple):
     what: str = "value"
 
 
+#: What each positional argument may be, and the same for variables or arguments that have names.
+_Arguments = Sequence[list[_Ref]]
+_Variables = Mapping[str, list[_Ref]]
+
+
 def of_function(function: types.FunctionType) -> Effects:
     """What calling `function` may change. A method counts as called on an instance of its class."""
     owner: Any = sys.modules.get(function.__module__)
@@ -75,7 +78,7 @@ def of_function(function: types.FunctionType) -> Effects:
 def of_code(code: types.CodeType, values: dict[str, Any]) -> Effects:
     """The same for a function that is running, of which only the code and the globals are known."""
     reader = _CallReader()
-    reader.run(code, values, [], {}, {})
+    reader.run(code, values, {})
     return reader.effects
 
 
@@ -85,14 +88,8 @@ def of_statements(statements: Sequence[ast.stmt], values: dict[str, Any], *, bin
     Without `binds`, the names that the statements themselves assign do not count.
     """
     reader = _CallReader()
-    _Body(reader, values, statements, {}, is_top_level=True).run(binds=binds)
+    _Body(reader, values, statements, None).run(binds=binds)
     return reader.effects
-
-
-@functools.lru_cache(4096)
-def _nodes(definition: sources.Function) -> list[ast.AST]:
-    """Returns the nodes of a definition, with those of the functions inside it, which it is taken to call."""
-    return list(ast.walk(definition))
 
 
 class _CallReader:
@@ -104,7 +101,7 @@ class _CallReader:
         self.fields: dict[Key, list[_Ref]] = {}
         self._depth = 0
 
-    def call(self, function: Any, args: Sequence[list[_Ref]], kwargs: Mapping[str, list[_Ref]]) -> list[_Ref] | None:
+    def call(self, function: Any, args: _Arguments, kwargs: _Variables) -> list[_Ref] | None:
         """Reads what is called, and returns what that may. None if it is not the user's."""
         if type(function) is types.MethodType:
             return self.call(function.__func__, [[_Ref(function.__self__)], *args], kwargs)
@@ -115,29 +112,25 @@ class _CallReader:
         if not ownership.is_user_code(function):
             return None
         if type(function) is types.FunctionType:
-            cells = {name: [_Ref(value)] for name, value in code_refs.cell_values(function).items()}
-            return self.run(function.__code__, function.__globals__, args, kwargs, cells)
+            code, cells = function.__code__, code_refs.cell_values(function)
+            given = {name: [_Ref(value)] for name, value in cells.items()}
+            given.update(zip(code.co_varnames[: code.co_argcount], args, strict=False))
+            return self.run(code, function.__globals__, {**given, **kwargs})
         is_class = issubclass(type(function), type)
         method = inspect.getattr_static(function, "__init__" if is_class else "__call__", None)
         own = _Ref(function, "instance" if is_class else "value")
         result = self.call(method, [[own], *args], kwargs) if type(method) is types.FunctionType else None
         return [own] if is_class and result is not None else result
 
-    def run(
-        self,
-        code: types.CodeType,
-        values: dict[str, Any],
-        args: Sequence[list[_Ref]],
-        kwargs: Mapping[str, list[_Ref]],
-        cells: Mapping[str, list[_Ref]],
-    ) -> list[_Ref]:
-        given = {**cells, **dict(zip(code.co_varnames[: code.co_argcount], args, strict=False)), **kwargs}
+    def run(self, code: types.CodeType, values: dict[str, Any], given: _Variables) -> list[_Ref]:
+        """Reads a function whose globals are `values`, and returns what it may return."""
         case = code, frozenset((name, id(ref.value), ref.what) for name, refs in given.items() for ref in refs)
         if case not in self._results and self._depth < _DEEPEST_CALL:
             result = self._results[case] = []
             self._depth += 1
+            # The functions inside a definition are taken to be called, so their nodes count too.
             for definition in sources.definitions(code, sources.text_of(code.co_filename)):
-                _extend(result, _Body(self, values, _nodes(definition), given).run())
+                _extend(result, _Body(self, values, ast.walk(definition), given).run())
             self._depth -= 1
         return self._results.get(case, [])
 
@@ -146,50 +139,45 @@ class _Body:
     """One function, or one top level. A variable stands for all that is ever assigned to it."""
 
     def __init__(
-        self,
-        reader: _CallReader,
-        values: dict[str, Any],
-        nodes: Iterable[ast.AST],
-        given: Mapping[str, list[_Ref]],
-        *,
-        is_top_level: bool = False,
+        self, reader: _CallReader, values: dict[str, Any], nodes: Iterable[ast.AST], given: _Variables | None
     ) -> None:
+        """`given` has a function's arguments and its closure. It is None for a top level."""
         self._reader, self._effects, self._values = reader, reader.effects, values
-        self._nodes = list(sources.same_scope(nodes) if is_top_level else nodes)
-        for node in list(self._nodes) if is_top_level else ():
+        self._is_top_level = given is None
+        self._nodes = list(sources.same_scope(nodes) if self._is_top_level else nodes)
+        for node in list(self._nodes) if self._is_top_level else ():
             inside = [node.body] if isinstance(node, ast.Lambda) else getattr(node, "decorator_list", [])
             self._nodes += (part for each in inside for part in ast.walk(each))
-        self._is_top_level = is_top_level
         self._results: dict[int, list[_Ref]] = {}
         self._declared = {name for node in self._nodes if isinstance(node, ast.Global) for name in node.names}
-        self._locals: dict[str, list[_Ref]] = {name: list(refs) for name, refs in given.items()}
-        for node in self._nodes:
-            if isinstance(node, ast.arg):
-                self._locals.setdefault(node.arg, [])
-            elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load) and not self._is_global(node.id):
-                self._locals.setdefault(node.id, [])
+        self._locals: dict[str, list[_Ref]] = {name: [] for name in sources.local_names(self._nodes)}
+        self._locals.update((name, list(refs)) for name, refs in (given or {}).items())
 
     def _is_global(self, name: str) -> bool:
         return self._is_top_level or name in self._declared
 
     def run(self, *, binds: bool = True) -> list[_Ref]:
-        """Records its effects, and returns what it may."""
+        """Records which globals this code may change. Returns the objects that the code may return."""
         for _ in range(2):  # an alias may be made from one that is assigned further down
             for node in self._nodes:
                 self._note_alias(node)
         for node in self._nodes:
-            if isinstance(node, ast.Call):
-                self._call(node.func, node.args, node.keywords)
-            elif isinstance(node, sources.SCOPES):
-                for decorator in node.decorator_list:
-                    self._call(decorator, [], [])
-            elif isinstance(node, ast.AugAssign):  # `+=` changes a list in place
-                self._change(self._refs(node.target))
-            if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)):
-                if binds or not isinstance(node, ast.Name):
-                    self._store(node)
-            elif binds and self._is_top_level and isinstance(node, sources.SCOPES):
-                self._effects.rebound.add((id(self._values), node.name))
+            match node:
+                case ast.Call(called, positional, keywords):
+                    self._call(called, positional, keywords)
+                case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                    for decorator in node.decorator_list:
+                        self._call(decorator, [], [])
+                    if binds and self._is_top_level:
+                        self._effects.rebound.add((id(self._values), node.name))
+                case ast.AugAssign(target):  # `+=` changes a list in place
+                    self._change(self._refs(target))
+                case ast.Name(name, ast.Store() | ast.Del()) if binds and self._is_global(name):
+                    self._effects.rebound.add((id(self._values), name))
+                case ast.Attribute(owner, name, ast.Store() | ast.Del()):
+                    self._set_attribute(self._refs(owner), name)
+                case ast.Subscript(owner, key, ast.Store() | ast.Del()):
+                    self._change(self._refs(owner), _name_in(key))
         results = (node.value for node in self._nodes if isinstance(node, ast.Return) and node.value is not None)
         return [ref for result in results for ref in self._refs(result)]
 
@@ -199,13 +187,9 @@ class _Body:
                 self._bind(target, self._refs(node.value))
         elif isinstance(node, (ast.For, ast.comprehension)):
             self._bind(node.target, _parts(self._refs(node.iter)))
-        elif isinstance(node, (ast.Import, ast.ImportFrom)):
-            for each in node.names:
-                if isinstance(node, ast.ImportFrom):
-                    refs = list(_attribute(_Ref(sys.modules.get(node.module or "")), each.name))
-                else:
-                    refs = [_Ref(sys.modules.get(each.name if each.asname else each.name.partition(".")[0]))]
-                self._bind(ast.Name(each.asname or each.name.partition(".")[0]), refs)
+        for name, (module, *member) in sources.imports(node, self._values.get("__package__")).items():
+            ref = _Ref(sys.modules.get(module))
+            self._bind(ast.Name(name), list(_attribute(ref, *member)) if member else [ref])
 
     def _bind(self, target: ast.expr, refs: list[_Ref]) -> None:
         if isinstance(target, ast.Name):
@@ -224,17 +208,16 @@ class _Body:
             return [*self._locals.get(node.id, ()), *([_Ref(self._values[node.id])] if is_global else ())]
         if isinstance(node, ast.Attribute):
             owners = self._refs(node.value)
-            fields = (
-                self._reader.fields.get((id(ref.value), node.attr), []) for ref in owners if ref.what == "instance"
-            )
-            return [*(found for ref in owners for found in _attribute(ref, node.attr)), *itertools.chain(*fields)]
+            found = [part for ref in owners for part in _attribute(ref, node.attr)]
+            instances = (ref.value for ref in owners if ref.what == "instance")
+            return found + [part for cls in instances for part in self._reader.fields.get((id(cls), node.attr), ())]
         if isinstance(node, ast.Subscript):
             return _parts(self._refs(node.value))
         if isinstance(node, (ast.Tuple, ast.List, ast.BoolOp, ast.IfExp)):
             return [ref for child in ast.iter_child_nodes(node) for ref in self._refs(child)]
         if not isinstance(node, ast.Call):
             return []
-        name, first = _last_name(node.func), self._refs(node.args[0]) if node.args else []
+        name, first = sources.last_name(node.func), self._refs(node.args[0]) if node.args else []
         if isinstance(node.func, ast.Attribute) and name in ("get", "setdefault", "values", "items"):
             return _parts(self._refs(node.func.value))
         if name == "globals":
@@ -246,14 +229,6 @@ class _Body:
         if id(node) not in self._results:
             self._results[id(node)] = self._call(node.func, node.args, node.keywords)
         return self._results[id(node)]
-
-    def _store(self, node: ast.AST) -> None:
-        if isinstance(node, ast.Name) and self._is_global(node.id):
-            self._effects.rebound.add((id(self._values), node.id))
-        elif isinstance(node, ast.Attribute):
-            self._set_attribute(self._refs(node.value), node.attr)
-        elif isinstance(node, ast.Subscript):
-            self._change(self._refs(node.value), _name_in(node.slice))
 
     def _set_attribute(self, refs: list[_Ref], name: str) -> None:
         for ref in refs:
@@ -270,7 +245,7 @@ class _Body:
                 self._effects.changed.add(id(value))
 
     def _call(self, callee: ast.expr, positional: list[ast.expr], keywords: list[ast.keyword]) -> list[_Ref]:
-        name, args = _last_name(callee), [self._refs(each) for each in positional]
+        name, args = sources.last_name(callee), [self._refs(each) for each in positional]
         kwargs = {each.arg: self._refs(each.value) for each in keywords if each.arg}
         passed = [ref for refs in (*args, *kwargs.values()) for ref in refs]
         for ref in passed:
@@ -289,9 +264,7 @@ class _Body:
                 self._effects.handed_over.update(id(ref.value) for ref in passed)
         return [ref for result in results for ref in result or ()]
 
-    def _call_method(
-        self, on: _Ref, name: str, args: list[list[_Ref]], kwargs: dict[str, list[_Ref]]
-    ) -> list[_Ref] | None:
+    def _call_method(self, on: _Ref, name: str, args: _Arguments, kwargs: _Variables) -> list[_Ref] | None:
         if on.what in ("value", "instance"):
             member: Any = inspect.getattr_static(on.value, name, None)
             cls = on.value if issubclass(type(on.value), type) else type(on.value)
@@ -312,10 +285,6 @@ def _extend(known: list[_Ref], refs: list[_Ref]) -> None:
     for ref in list(refs):
         if not any(ref.value is value and ref.what == what for value, what in known):
             known.append(ref)
-
-
-def _last_name(callee: ast.expr) -> str:
-    return getattr(callee, "attr", None) or getattr(callee, "id", "")
 
 
 def _name_in(node: ast.expr) -> str:

@@ -6,6 +6,7 @@ source. It takes the library variables that this names, and those that the funct
 is known by name, except those whose state a rank gets in another way.
 """
 
+import collections
 import contextlib
 import dataclasses
 import enum
@@ -29,8 +30,6 @@ from torchferry._state.inference.mentions import Chain, Mentions
 from torchferry._util import objects
 from torchferry._util.walk import Walk
 
-MISSING = types.new_class("Missing")
-
 #: How the functions that change a library's settings are named.
 _SETTER = re.compile(
     r"_*(set|enable|disable|use|register|unregister|add|config|update|override|patch|apply|define|allow|install)",
@@ -51,6 +50,10 @@ _OWN_GETTER = frozenset({"field_size_limit"})
 #: Their objects hold no setting, or a rank gets it in another way.
 _NO_STATE = frozenset({"typing", "logging", "re", "_thread"})
 _DEEPEST_CALL = 3
+
+
+class Absent:
+    """Stands for the value of a variable or an entry that does not exist. As a class, it crosses by name."""
 
 
 class Evidence(enum.IntEnum):
@@ -83,11 +86,11 @@ class Slot:
         with contextlib.suppress(Exception):
             value = vars(self.holder())[self.name]
             return value() if self.setter else value
-        return MISSING
+        return Absent
 
     def write(self, value: Any) -> None:
         holder = self.holder()
-        if value is MISSING:
+        if value is Absent:
             delattr(holder, self.name)
         elif not self.setter:
             functions.remember_replaced(self.read())
@@ -98,25 +101,15 @@ class Slot:
             getattr(holder, self.setter)(*(value if type(value) is tuple else [value]))
 
 
-@dataclasses.dataclass(frozen=True)
-class Findings:
-    slots: dict[Slot, Evidence]
-    #: For each slot, every name in those of the user's modules that lead to it.
-    words: dict[Slot, dict[int, set[str]]]
-
-    def is_named_with(self, slot: Slot, name: str) -> bool:
-        return any(name in words for words in self.words.get(slot, {}).values())
-
-
 class _LastSearch:
-    search: "_SetterSearch | None" = None
+    found: "Findings | None" = None
 
 
-def find() -> Findings:
+def find() -> "Findings":
     last, program = _context.process.state(_LastSearch), mentions.of_program()
-    if last.search is None or not last.search.still_holds(program):
-        last.search = _SetterSearch(program)
-    return last.search.found
+    if last.found is None or not last.found.still_holds(program):
+        last.found = Findings(program)
+    return last.found
 
 
 def _package(name: object) -> str:
@@ -147,19 +140,24 @@ def _function_in(value: Any) -> types.FunctionType | None:
     return value if type(value) is types.FunctionType and not ownership.is_user_code(value) else None
 
 
-class _SetterSearch:
+class Findings:
+    """Making one searches the libraries, from what the program mentions."""
+
     def __init__(self, program: list[tuple[Mentions, dict[str, Any]]]) -> None:
-        self.found = Findings({}, {})
+        self.slots: dict[Slot, Evidence] = {}
+        #: For each slot, every name in each of the user's modules that lead to it.
+        self.words: dict[Slot, dict[int, set[str]]] = {}
         self._sources, self._module_count = [source for source, _ in program], len(sys.modules)
         self._holders: dict[int, Any] = {}
         self._read: set[object] = set()
         self._on_any_class = sorted({name for source in self._sources for name in source.on_any_class})
         classes = filter(_is_holder, ownership.all_classes() if self._on_any_class else ())
         self._classes = [(cls, vars(cls)) for cls in classes]
-        aliases: dict[int, dict[str, set[Chain]]] = {}  # a notebook's cells share theirs
+        # By the id of the globals, which a notebook's cells share, and the name.
+        aliases: dict[variables.Key, set[Chain]] = collections.defaultdict(set)
         for source, values in program:
-            for name, chains in source.aliases.items():
-                aliases.setdefault(id(values), {}).setdefault(name, set()).update(chains)
+            for name, chain in source.aliases:
+                aliases[id(values), name].add(chain)
         words: dict[int, set[str]] = {}
         #: Those of the module that is being gone through.
         self._words: set[str] = set()
@@ -167,7 +165,7 @@ class _SetterSearch:
             self._words = words.setdefault(id(values), set())
             for chain, is_written in source.chains.items():
                 self._words.update(chain)
-                for whole in _expanded(chain, aliases.get(id(values), {})):
+                for whole in _expanded(chain, aliases, id(values)):
                     self._resolve(whole, values, is_written)
         for chain in _ALWAYS_LOOKED_AT:
             self._resolve(chain, {}, False)
@@ -255,8 +253,8 @@ class _SetterSearch:
         is_new_builtin = module == "builtins" and evidence is Evidence.WRITTEN
         if is_wanted and (is_code or is_new_builtin or not _is_per_process(module)):
             slot = Slot(module, holder.__qualname__ if isinstance(holder, type) else "", name)
-            self.found.slots[slot] = max(evidence, self.found.slots.get(slot, evidence))
-            self.found.words.setdefault(slot, {})[id(self._words)] = self._words
+            self.slots[slot] = max(evidence, self.slots.get(slot, evidence))
+            self.words.setdefault(slot, {})[id(self._words)] = self._words
 
     def _add_switch(self, holder: Any, name: str) -> bool:
         module = _module_name(holder)
@@ -267,7 +265,7 @@ class _SetterSearch:
             return False
         value = (slot := Slot(module, "", getter, setter)).read()
         if is_switch := variables.is_plain(value) or objects.module_of(type(value)) == "decimal":
-            self.found.slots[slot] = Evidence.WRITTEN
+            self.slots[slot] = Evidence.WRITTEN
         return is_switch
 
     def _follow(self, value: object, cls: type | None, depth: int = 0) -> None:
@@ -281,7 +279,7 @@ class _SetterSearch:
         if not _is_holder(module) or _is_per_process(_module_name(module)):
             return
         mentioned = {name for inner in bytecode.nested_code(code) for name in inner.co_names}
-        is_setter = bool(_SETTER.match(function.__name__)) or (not depth and _only_stores(code))
+        is_setter = bool(_SETTER.match(function.__name__)) or (not depth and bytecode.only_stores(code))
         evidence = Evidence.WRITTEN if is_setter else Evidence.NAMED if depth else Evidence.NEARBY
         written = bytecode.globals_written(code) | bytecode.attributes_written(code) if is_setter else frozenset()
         holders = [module, *(cls.__mro__ if cls else ()), *map(sys.modules.get, sorted(mentioned) if is_setter else ())]
@@ -300,10 +298,10 @@ class _SetterSearch:
                     self._follow(member, holder if isinstance(holder, type) else None, depth + 1)
 
 
-def _expanded(chain: Chain, aliases: dict[str, set[Chain]], depth: int = 3) -> Iterator[Chain]:
+def _expanded(chain: Chain, aliases: dict[variables.Key, set[Chain]], scope: int, depth: int = 3) -> Iterator[Chain]:
     yield chain
-    for start in aliases.get(chain[0], ()) if depth else ():
-        yield from _expanded(start + chain[1:], aliases, depth - 1)
+    for start in aliases.get((scope, chain[0]), ()) if depth else ():
+        yield from _expanded(start + chain[1:], aliases, scope, depth - 1)
 
 
 def _functions_of(value: object) -> Iterable[object]:
@@ -323,13 +321,6 @@ def _wrapped(code: object) -> Iterable[object]:
     """Returns what a wrapper may call. Going on into a library's data would lead through most of that library."""
     is_wrapper = type(code) in edges.FIELDS or (hasattr(type(code), "__get__") and not isinstance(code, type))
     return [*code_refs.code_inside(code), *objects.namespace(code).values()] if is_wrapper else ()
-
-
-def _only_stores(code: types.CodeType) -> bool:
-    """Whether a function sets a global without asking what it held, and returns nothing. Lazy set-up asks first."""
-    if not bytecode.may_write_globals(code):
-        return False
-    return bool(bytecode.globals_written(code) - set(code_refs.global_names(code))) and bytecode.returns_nothing(code)
 
 
 def _is_per_process(module: str) -> bool:

@@ -1,12 +1,9 @@
 """What the user's program says about libraries: the dotted names that it reads, calls and assigns."""
 
 import ast
-import dataclasses
 import functools
-import re
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any
 
 from torchferry._compat import bytecode, cpython
@@ -17,16 +14,16 @@ from torchferry._state.inference import sources
 Chain = tuple[str, ...]
 
 
-@dataclasses.dataclass(eq=False)
 class Mentions:
     """Those of one source. Every name in it has one meaning, whichever function it stands in."""
 
-    #: For each chain, whether the source assigns it or stores into it.
-    chains: dict[Chain, bool] = dataclasses.field(default_factory=dict)
-    #: What a name was imported or assigned from. A chain that starts with "" goes on with the name of a module.
-    aliases: dict[str, set[Chain]] = dataclasses.field(default_factory=dict)
-    #: The attributes that it assigns on a class that it does not name, as in `type(model).forward = ...`.
-    on_any_class: set[str] = dataclasses.field(default_factory=set)
+    def __init__(self) -> None:
+        #: For each chain, whether the source assigns it or stores into it.
+        self.chains: dict[Chain, bool] = {}
+        #: Each name with what it was imported or assigned from. After "", a chain goes on with the name of a module.
+        self.aliases: set[tuple[str, Chain]] = set()
+        #: The attributes that it assigns on a class that it does not name, as in `type(model).forward = ...`.
+        self.on_any_class: set[str] = set()
 
     def add(self, chain: Chain | None, is_written: bool = False) -> None:
         if chain:
@@ -39,7 +36,7 @@ def of_program() -> list[tuple[Mentions, dict[str, Any]]]:
     modules = (sys.modules["__main__"], *ownership.user_modules().values())
     found = [(_of_file(file), vars(module)) for module in modules if (file := ownership.source_file(module))]
     found += ((_of_file(cell), main) for cell in sources.cells())
-    frames = list(sources.user_frames())
+    frames = sources.user_frames()
     running = [(frame.f_code, frame.f_globals) for frame in frames]
     running += ((each.__code__, main) for each in list(main.values()) if type(each) is types.FunctionType)
     for frame in frames:
@@ -52,7 +49,9 @@ def of_program() -> list[tuple[Mentions, dict[str, Any]]]:
 @functools.lru_cache(1024)
 def _of_variables(modules: frozenset[tuple[str, str]]) -> Mentions:
     """For the modules that a function was given, or got in a way that its source does not show."""
-    return Mentions(aliases={variable: {("", name)} for variable, name in modules})
+    found = Mentions()
+    found.aliases.update((variable, ("", name)) for variable, name in modules)
+    return found
 
 
 @functools.lru_cache(1024)
@@ -69,57 +68,40 @@ def _of_code(code: types.CodeType) -> Mentions:
 def _of_file(file: str) -> Mentions:
     found = Mentions()
     for node in ast.walk(sources.parse(sources.text_of(file))):
-        for name, chain in _aliases(node):
-            found.aliases.setdefault(name, set()).add(chain)
-        is_stored = isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del))
-        if isinstance(node, ast.Attribute):
-            found.add(_chain(node), is_stored)
-            if is_stored and re.fullmatch(r".*\.__class__|type\(.*\)", ast.unparse(node.value)):
-                found.on_any_class.add(node.attr)
-        elif isinstance(node, ast.Name) and not is_stored:
-            found.add((node.id,))
-        elif isinstance(node, ast.Subscript) and is_stored:
-            found.add(_chain(node.value), is_written=True)
-        elif isinstance(node, ast.Call):
-            found.add(_patched(node), is_written=True)
+        found.aliases.update((name, ("", *origin)) for name, origin in sources.imports(node).items())
+        match node:
+            case ast.Assign(targets, value) if chain := _chain(value):
+                found.aliases.update((target.id, chain) for target in targets if isinstance(target, ast.Name))
+            case ast.Name(ctx=ast.Load()) | ast.Attribute(ctx=ast.Load()):
+                found.add(_chain(node))
+            case ast.Attribute(ast.Attribute(attr="__class__") | ast.Call(ast.Name("type")), name):
+                found.on_any_class.add(name)
+                found.add(_chain(node), is_written=True)
+            case (ast.Attribute() as changed) | ast.Subscript(changed, ctx=ast.Store() | ast.Del()):
+                found.add(_chain(changed), is_written=True)
+            case ast.Call(called, arguments):
+                found.add(_patched(sources.last_name(called), arguments), is_written=True)
     return found
 
 
 def _chain(node: ast.expr) -> Chain | None:
-    if isinstance(node, ast.Name):
-        return (node.id,)
-    if isinstance(node, ast.Attribute):
-        return (*inner, node.attr) if (inner := _chain(node.value)) else None
-    if not isinstance(node, ast.Call) or not node.args:
-        return None
-    if name := _text(node.args[0]):  # it may be `import_module`, or something like it
-        return ("", name)
-    is_lookup = _chain(node.func) == ("getattr",) and len(node.args) > 1
-    inner, name = (_chain(node.args[0]), _text(node.args[1])) if is_lookup else (None, None)
-    return (*inner, name) if inner and name else None
+    match node:
+        case ast.Name(name):
+            return (name,)
+        case ast.Call(args=[ast.Constant(str(module)), *_]):  # it may be `import_module`, or something like it
+            return "", module
+        case ast.Attribute(owner, name) | ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name)), *_]):
+            return (*inner, name) if (inner := _chain(owner)) else None
+    return None
 
 
-def _text(node: ast.expr) -> str | None:
-    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
-
-
-def _patched(call: ast.Call) -> Chain | None:
+def _patched(called: str, arguments: list[ast.expr]) -> Chain | None:
     """What a call of `setattr`, of `mock.patch` or of pytest's `monkeypatch` assigns."""
-    called = (_chain(call.func) or ("",))[-1]
-    if called not in ("setattr", "setitem", "patch", "object", "dict") or not call.args:
-        return None
-    if path := _text(call.args[0]):
-        return ("", *path.split("."))
-    holder, name = _chain(call.args[0]), _text(call.args[1]) if len(call.args) > 1 else None
-    return holder and ((*holder, name) if name and called in ("setattr", "object") else holder)
-
-
-def _aliases(node: ast.AST) -> Iterator[tuple[str, Chain]]:
-    if isinstance(node, ast.Import):
-        for each in node.names:
-            package = each.name.partition(".")[0]
-            yield each.asname or package, ("", each.name if each.asname else package)
-    elif isinstance(node, ast.ImportFrom) and not node.level:
-        yield from ((each.asname or each.name, ("", node.module or "", each.name)) for each in node.names)
-    elif isinstance(node, ast.Assign) and (chain := _chain(node.value)):
-        yield from ((target.id, chain) for target in node.targets if isinstance(target, ast.Name))
+    match arguments if called in ("setattr", "setitem", "patch", "object", "dict") else []:
+        case [ast.Constant(str(path)), *_]:
+            return "", *path.split(".")
+        case [holder, ast.Constant(str(name)), *_] if called in ("setattr", "object"):
+            return _chain(ast.Attribute(holder, name))
+        case [holder, *_]:
+            return _chain(holder)
+    return None

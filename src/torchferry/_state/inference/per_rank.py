@@ -10,16 +10,13 @@ the launch reaches such a value. A wrong suspicion only costs the slower start, 
 """
 
 import ast
-import collections
-import contextlib
 import functools
-import importlib.util
 import inspect
 import logging
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchferry import _context
@@ -44,36 +41,30 @@ _KEPT_AS = frozenset({form for name in VARIABLES for each in (name, name.lower()
 
 def can_stay(value: object) -> bool:
     """Whether a rank may keep its own value of this kind. A model that was moved to the rank's device must not stay."""
-    is_simple = variables.is_value(type(value)) or isinstance(
-        value, (type, types.FunctionType, types.BuiltinFunctionType)
-    )
-    return is_simple or rng.is_generator(value) or (type(value) is not dict and variables.is_plain(value))
+    if isinstance(value, variables.CODE):
+        return not isinstance(value, types.ModuleType)
+    is_plain = variables.is_value(type(value)) or (type(value) is not dict and variables.is_plain(value))
+    return is_plain or rng.is_generator(value)
 
 
 class _Flow:
-    """Follows the rank through one module's top level.
+    """Follows the rank through one module's top level. `flows` has the other modules', and says what asks."""
 
-    Args:
-        asks: Tells whether a piece of the source itself asks for the rank. Its second argument says that the
-            piece is inside a function which the top level has called.
-        of_module: Gives the same for another module.
-    """
-
-    def __init__(self, module: str, asks: Callable[[ast.AST, bool], bool], of_module: Callable[[str], "_Flow"]) -> None:
+    def __init__(self, module: str, flows: "_Flows") -> None:
         #: Such as "SEED", "Config.seed" and "train.__defaults__".
         self.derived: set[str] = set()
         #: The lines of the statements that depend on the rank.
         self.lines: set[int] = set()
-        self._values, self._asks, self._of_module = objects.namespace(sys.modules.get(module)), asks, of_module
+        self._module, self._values, self._flows = module, objects.namespace(sys.modules.get(module)), flows
         #: The functions and classes, whose code depends on the rank only once it is called.
         self._definitions: dict[str, ast.AST] = {}
         #: The module and the name that each imported name comes from.
-        self._imported: dict[str, tuple[str, str]] = {}
+        self._imported: dict[str, tuple[str, ...]] = {}
         self._entered: set[tuple[str, str]] = set()
         self._is_inside = False
 
     def read(self) -> None:
-        self._read(sources.top_level(sources.text_of(str(self._values.get("__file__")))).statements, "", True)
+        self._read(sources.top_level(self._module).statements, "", True)
 
     def carries(self, name: str, seen: set[tuple[int, str]]) -> bool:
         """Whether using this global gives something that depends on the rank."""
@@ -81,7 +72,7 @@ class _Flow:
             return name in self.derived
         seen.add((id(self), name))
         if name in self._imported:
-            return self._of_module(self._imported[name][0]).carries(self._imported[name][1], seen)
+            return self._flows[self._imported[name][0]].carries(self._imported[name][1], seen)
         return name in self._definitions and self._depends(self._definitions[name], seen)
 
     def _depends(self, node: ast.AST, seen: set[tuple[int, str]], prefix: str = "") -> bool:
@@ -89,9 +80,9 @@ class _Flow:
             if {prefix + name, f"{name}.{attribute}"} & self.derived or self.carries(name, seen):
                 return True
             module = self._values.get(name)
-            if type(module) is types.ModuleType and self._of_module(module.__name__).carries(attribute, seen):
+            if type(module) is types.ModuleType and self._flows[module.__name__].carries(attribute, seen):
                 return True
-        return self._asks(node, self._is_inside)
+        return self._flows.asks(self._module, node, self._is_inside)
 
     def _read(self, statements: Iterable[ast.stmt], prefix: str, is_certain: bool) -> None:
         """`is_certain` says that the statements have run, so that what they assign no longer has its earlier value."""
@@ -107,8 +98,8 @@ class _Flow:
                 self.derived.update(self._changed_in_place(node))
                 self._read_calls(parts)
             else:
-                if is_certain:
-                    self.derived -= {prefix + name for name in sources.names_bound(parts)} - _added_to(node)
+                if is_certain and not isinstance(node, ast.AugAssign):
+                    self.derived -= {prefix + name for name in sources.names_bound(parts)}
                 self._read(_inner_statements(node), prefix, is_certain and isinstance(node, ast.With))
 
     def _read_calls(self, parts: Iterable[ast.AST]) -> None:
@@ -122,16 +113,12 @@ class _Flow:
                 self.derived, self._is_inside = before | (self.derived & declared), is_inside
 
     def _import(self, node: ast.ImportFrom) -> None:
-        with contextlib.suppress(ImportError):
-            module = importlib.util.resolve_name(
-                "." * node.level + (node.module or ""), self._values.get("__package__")
-            )
-            theirs = self._of_module(module)
-            listed = {each.asname or each.name: each.name for each in node.names}
-            if "*" in listed:
-                listed = {name: name for name in (*theirs.derived, *theirs._definitions, *theirs._imported)}
-            self._imported.update({name: (module, original) for name, original in listed.items()})
-            self.derived.update(name for name, original in listed.items() if original in theirs.derived)
+        for name, (module, original) in sources.imports(node, self._values.get("__package__")).items():
+            theirs = self._flows[module]
+            everything = (*theirs.derived, *theirs._definitions, *theirs._imported)
+            listed = {each: each for each in everything} if name == "*" else {name: original}
+            self._imported.update({here: (module, there) for here, there in listed.items()})
+            self.derived.update(here for here, there in listed.items() if there in theirs.derived)
 
     def _define(self, node: Any, prefix: str, is_certain: bool) -> None:
         function = getattr(node, "value", node)
@@ -166,31 +153,26 @@ def _inner_statements(node: ast.AST) -> Iterator[ast.stmt]:
             yield from [child] if isinstance(child, ast.stmt) else _inner_statements(child)
 
 
-def _added_to(node: ast.stmt) -> set[str]:
-    return set(sources.names_bound([node])) if isinstance(node, ast.AugAssign) else set()
-
-
 @functools.lru_cache(1 << 14)
 def _globals_read(node: ast.AST) -> set[tuple[str, str]]:
     """Returns each name that `node` reads and does not bind, with any attribute that it takes from that."""
     nodes = list(ast.walk(node))
-    own = {each.arg for each in nodes if isinstance(each, ast.arg)}
-    own |= {each.id for each in nodes if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load)}
+    own = sources.local_names(nodes)
     attributes = {id(each.value): each.attr for each in nodes if isinstance(each, ast.Attribute)}
-    return {
-        (each.id, attributes.get(id(each), "")) for each in nodes if isinstance(each, ast.Name) and each.id not in own
-    }
+    read = (each for each in nodes if isinstance(each, ast.Name) and each.id not in own)
+    return {(each.id, attributes.get(id(each), "")) for each in read}
 
 
 class _Flows(dict[str, _Flow]):
     """Holds the flow through each of the user's modules, which it reads on first use."""
 
     def asks(self, module: str, node: ast.AST, is_inside: bool) -> bool:
+        """Whether `node` itself asks for the rank. With `is_inside`, it is in a function that was called."""
         raise NotImplementedError
 
     def __missing__(self, module: str) -> _Flow:
         # It is entered before it is read, for modules that import one another.
-        flow = self[module] = _Flow(module, functools.partial(self.asks, module), self.__getitem__)
+        flow = self[module] = _Flow(module, self)
         if ownership.is_users(module):
             flow.read()
         return flow
@@ -201,23 +183,20 @@ class _Flows(dict[str, _Flow]):
 
 class _Observed(_Flows):
     def __init__(self) -> None:
-        #: By module, the lines of the top level that have asked.
-        self.asking: dict[str, set[int]] = collections.defaultdict(set)
-        #: The same for the lines of the functions that a top level has called.
-        self.asking_inside: dict[str, set[int]] = collections.defaultdict(set)
+        #: The lines that have asked, each with its module and with whether it is inside a function.
+        self.asking: set[tuple[str, bool, int]] = set()
 
     def asks(self, module: str, node: ast.AST, is_inside: bool) -> bool:
-        parts = [each for each in ast.walk(node) if isinstance(each, ast.expr)] if module in self.asking else []
-        lines = self.asking_inside if is_inside else self.asking
-        return any(each.lineno in lines[module] for each in parts)
+        parts = (each for each in ast.walk(node) if isinstance(each, ast.expr))
+        return any((module, is_inside, each.lineno) in self.asking for each in parts)
 
 
 def note_question(frames: Iterable[types.FrameType]) -> None:
     """Records that these frames, of a top level and of the user's code that it has called, are asking for the rank."""
     (observed := _context.process.state(_Observed)).clear()
     for frame in frames:
-        lines = observed.asking_inside if frame.f_code.co_flags & inspect.CO_OPTIMIZED else observed.asking
-        lines[variables.Variable(frame.f_globals, "", None).module].add(frame.f_lineno)
+        is_inside = bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+        observed.asking.add((variables.Variable(frame.f_globals, "", None).module, is_inside, frame.f_lineno))
 
 
 def depends_on_rank(module: str, line: int) -> bool:
@@ -246,36 +225,27 @@ def _is_left_to_ranks(module: str, qualname: str) -> bool:
         value = getattr(holder, name) if owner else holder[name]
     except (AttributeError, KeyError):
         return False
-    if settings.Settings(script, starting=True).was_rebound(variables.Variable(holder, name, value)):
+    if not can_stay(value) or (id(holder), name) in settings.Settings(script, starting=True).of_parent.rebound:
         return False
-    if can_stay(value):
-        logging.getLogger("torchferry").debug("Each rank computes its own %s.%s.", module, qualname)
-    return can_stay(value)
+    logging.getLogger("torchferry").debug("Each rank computes its own %s.%s.", module, qualname)
+    return True
 
 
 class _Suspected(_Flows):
-    #: How many modules were loaded when the libraries were last looked at, and the variable that was found there.
-    in_libraries: tuple[int, str | None] = 0, None
-
     def asks(self, module: str, node: ast.AST, is_inside: bool) -> bool:
         values = objects.namespace(sys.modules.get(module))
-        return any(_looks_like_asking(each, values) for each in _candidates(node))
+        return any(_looks_like_asking(each, values) for each in ast.walk(node))
 
 
-@functools.lru_cache(1 << 14)
-def _candidates(node: ast.AST) -> list[ast.AST]:
-    return [each for each in ast.walk(node) if isinstance(each, (ast.Constant, ast.Name, ast.Attribute, ast.Call))]
-
-
-def _looks_like_asking(node: Any, values: dict[str, Any]) -> bool:
-    if isinstance(node, ast.Constant):
-        return node.value in VARIABLES
+def _looks_like_asking(node: ast.AST, values: dict[str, Any]) -> bool:
     if isinstance(node, ast.Name):
         return any(values.get(node.id) is each for each in _ASKING)
     if isinstance(node, ast.Attribute):
         return bool(_ATTRIBUTE.fullmatch(node.attr))
-    name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
-    return name in _CLASSES or (not node.args and bool(_FUNCTION.fullmatch(name)))
+    if isinstance(node, ast.Call):
+        name = sources.last_name(node.func)
+        return name in _CLASSES or (not node.args and bool(_FUNCTION.fullmatch(name)))
+    return isinstance(node, ast.Constant) and node.value in VARIABLES
 
 
 def may_be_asked_by(function: types.FunctionType) -> bool:
@@ -293,7 +263,7 @@ def first_suspect(reached: Iterable[Any] | None) -> str | None:
     """
     modules = [*ownership.user_modules(), *(["__main__"] if main_script.current(starting=False) else [])]
     if not any(_has_hint(str(ownership.source_file(sys.modules[name]))) for name in modules):
-        return _in_libraries()
+        return _in_libraries(len(sys.modules))
     suspected = _context.process.state(_Suspected)
     if reached is None:
         candidates = {(module, name) for module in modules for name in suspected[module].derived}
@@ -301,7 +271,7 @@ def first_suspect(reached: Iterable[Any] | None) -> str | None:
         candidates = {(each.module, each.qualname) for code in reached for each in _variables_of(code)}
         candidates = {(module, name) for module, name in candidates if name in suspected[module].derived}
     found = (f"{module}.{name}" for module, name in sorted(candidates) if _is_left_to_ranks(module, name))
-    return next(found, "").removeprefix("__main__.") or _in_libraries()
+    return next(found, "").removeprefix("__main__.") or _in_libraries(len(sys.modules))
 
 
 @functools.lru_cache(4096)
@@ -318,18 +288,17 @@ def _variables_of(code: Any) -> list[variables.Variable]:
     return used + variables.of_function(code)
 
 
-def _in_libraries() -> str | None:
-    """A library may read the rank as it is imported, as ultralytics does. Only a new import gives it the rank's."""
-    suspected = _context.process.state(_Suspected)
-    if suspected.in_libraries[0] != len(sys.modules):
-        suspected.in_libraries = len(sys.modules), next(_kept_by_libraries(), None)
-    return suspected.in_libraries[1]
+@functools.lru_cache(1)
+def _in_libraries(module_count: int) -> str | None:
+    """A library may read the rank as it is imported, as ultralytics does. Only a new import gives it the rank's.
 
-
-def _kept_by_libraries() -> Iterator[str]:
+    The answer holds for as long as the number of loaded modules stays the same.
+    """
     for name, module in sys.modules.copy().items():
         values = objects.namespace(module)
         kept = [key for key in _KEPT_AS if key in values and type(values[key]) in objects.SCALARS]
         if kept and not ownership.is_users(name):
-            (flow := _Flow(name, functools.partial(_Suspected().asks, name), _Suspected().__getitem__)).read()
-            yield from (f"{name}.{key}" for key in sorted(flow.derived.intersection(kept)))
+            (flow := _Flow(name, _Suspected())).read()
+            if derived := flow.derived.intersection(kept):
+                return f"{name}.{min(derived)}"
+    return None

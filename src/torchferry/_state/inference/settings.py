@@ -4,6 +4,7 @@ Under plain `spawn` the worker keeps its own. It still does, unless the parent h
 worker's code only reads it. That makes it a setting, and the parent's value is sent.
 """
 
+import functools
 import sys
 import types
 import weakref
@@ -24,7 +25,6 @@ class _KnownEffects:
 
     def __init__(self) -> None:
         self.of_functions: weakref.WeakKeyDictionary[types.FunctionType, Effects] = weakref.WeakKeyDictionary()
-        self.of_imports: dict[str, Effects] = {}
         self.of_parent: tuple[object, Effects] | None = None
         #: Where the main thread was at the last start of a worker.
         self.running: list[tuple[types.CodeType, dict[str, object]]] = []
@@ -56,8 +56,7 @@ def at_start(variable: Variable) -> Variable:
 
 
 def _running() -> list[tuple[types.CodeType, dict[str, object]]]:
-    frames = sources.user_frames()
-    return [(frame.f_code, frame.f_globals) for frame in frames]
+    return [(frame.f_code, frame.f_globals) for frame in sources.user_frames()]
 
 
 class Settings:
@@ -66,7 +65,6 @@ class Settings:
     def __init__(self, script: Script | None, *, starting: bool) -> None:
         self._script, self._starting = script, starting
         self._of_workers = Effects()
-        self._of_parent: Effects | None = None
 
     def add_worker_code(self, functions: Iterable[types.FunctionType]) -> None:
         known = _known().of_functions
@@ -81,58 +79,48 @@ class Settings:
             return True
         if not _is_data(variable.value):
             return False
-        made = _top_level(variable)
-        is_missing = not made.binds(variable.qualname) and not self._of_import(variable).rebinds(variable.key)
+        made = sources.top_level(variable.module)
+        is_missing = not made.binds(variable.qualname) and not _of_import(variable.module).rebinds(variable.key)
         if is_missing or made.literals.get(variable.qualname, ...) is None:
             return False  # the worker has nothing, or only a placeholder
         return id(variable.value) in self._of_workers.changed or _advances(variable.value)
 
     def was_changed(self, variable: Variable) -> bool:
         """Whether the parent has changed it since the top level made it."""
-        literals, value = _top_level(variable).literals, variable.value
-        if variable.qualname in literals and not _touches(self._of_import(variable), variable):
-            return digest.of(value) != digest.of(literals[variable.qualname])
+        made, name, value = sources.top_level(variable.module), variable.qualname, variable.value
+        if name in made.literals and not _touches(_of_import(variable.module), variable):
+            return digest.of(value) != digest.of(made.literals[name])
         # Its top level may give another value in each process, as `os.getpid()` does, so a difference proves nothing.
-        parent = self._parent()
-        if variable.key in parent.rebound or (_is_data(value) and id(value) in parent.changed):
+        if variable.key in self.of_parent.rebound or (_is_data(value) and id(value) in self.of_parent.changed):
             return True
-        if _touches(parent, variable):  # it may have been changed, which is too little against such a value
-            return variable.qualname not in _top_level(variable).volatile
-        is_new = not _top_level(variable).binds(variable.qualname) and not _touches(self._of_import(variable), variable)
+        # The parent may have changed it. That is not enough to replace a value that each process makes for itself.
+        if _touches(self.of_parent, variable):
+            return name not in made.volatile
+        is_new = not made.binds(name) and not _touches(_of_import(variable.module), variable)
         return is_new and type(value) not in variables.METHODS  # a decorator such as `dataclass` adds methods
 
-    def was_rebound(self, variable: Variable) -> bool:
-        return variable.key in self._parent().rebound
-
-    def _of_import(self, variable: Variable) -> Effects:
-        known = _known().of_imports
-        if variable.module not in known:
-            statements = _top_level(variable).statements
-            known[variable.module] = effects.of_statements(statements, vars(sys.modules[variable.module]), binds=False)
-        return known[variable.module]
-
-    def _parent(self) -> Effects:
+    @functools.cached_property
+    def of_parent(self) -> Effects:
         """What the guarded block, the notebook's cells and the functions that are running may have changed."""
-        if self._of_parent is None:
-            known, main = _known(), vars(sys.modules["__main__"])
-            running, cells = _running() if self._starting else known.running, sources.cells()
-            # The effects name values by their ids, so they hold only while the globals keep those values.
-            bound = [list(map(id, vars(module).values())) for module in ownership.user_modules().values()]
-            case = [code for code, _ in running], len(cells), list(map(id, main.values())), bound
-            if known.of_parent is None or known.of_parent[0] != case:
-                found = Effects()
-                for file in [*cells, str(main.get("__file__", "<string>"))]:
-                    tree = sources.parse(sources.text_of(file))
-                    found.add(effects.of_statements(sources.guarded(tree) if self._script else tree.body, main))
-                for code, values in running:
-                    found.add(effects.of_code(code, values))
-                known.of_parent = case, found
-            self._of_parent = known.of_parent[1]
-        return self._of_parent
+        known, main = _known(), vars(sys.modules["__main__"])
+        running, cells = _running() if self._starting else known.running, sources.cells()
+        # The effects name values by their ids, so they hold only while the globals keep those values.
+        bound = [list(map(id, vars(module).values())) for module in ownership.user_modules().values()]
+        case = [code for code, _ in running], len(cells), list(map(id, main.values())), bound
+        if known.of_parent is None or known.of_parent[0] != case:
+            found = Effects()
+            for file in [*cells, str(main.get("__file__", "<string>"))]:
+                tree = sources.parse(sources.text_of(file))
+                found.add(effects.of_statements(sources.guarded(tree) if self._script else tree.body, main))
+            for code, values in running:
+                found.add(effects.of_code(code, values))
+            known.of_parent = case, found
+        return known.of_parent[1]
 
 
-def _top_level(variable: Variable) -> sources.TopLevel:
-    return sources.top_level(sources.text_of(str(ownership.source_file(sys.modules.get(variable.module)))))
+@functools.cache
+def _of_import(module: str) -> Effects:
+    return effects.of_statements(sources.top_level(module).statements, vars(sys.modules[module]), binds=False)
 
 
 def _is_data(value: object) -> bool:

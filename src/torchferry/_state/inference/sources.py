@@ -2,8 +2,8 @@
 
 import ast
 import contextlib
-import dataclasses
 import functools
+import importlib.util
 import linecache
 import re
 import sys
@@ -12,7 +12,7 @@ import types
 import warnings
 from collections.abc import Iterable, Iterator
 
-from torchferry._graph.ownership import is_users
+from torchferry._graph.ownership import is_users, source_file
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -70,6 +70,11 @@ def first_line(node: ast.stmt | ast.expr) -> int:
     return min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
 
 
+def last_name(called: ast.expr) -> str:
+    """Returns the `f` of `f` and of `module.f`, and an empty string for any other expression."""
+    return getattr(called, "attr", None) or getattr(called, "id", "")
+
+
 def is_guard(node: ast.AST) -> bool:
     """Whether it is an `if __name__ == "__main__":`."""
     if not isinstance(node, ast.If):
@@ -97,63 +102,71 @@ def _functions(text: str) -> dict[tuple[str, int], list[Function]]:
     return found
 
 
-@dataclasses.dataclass(frozen=True)
 class TopLevel:
-    """Describes what importing a module does."""
+    """Describes what importing a module does. It names variables in the form "LR" or "Config.lr"."""
 
-    statements: list[ast.stmt]
-    #: The names, such as "LR" or "Config.lr", that are only ever bound to one literal, with its value.
-    literals: dict[str, object]
-    #: All the names that its statements bind, in the same form. It is None after a `from module import *`.
-    names: frozenset[str] | None
-
-    #: Those that it computes from the process, the time or chance.
-    volatile: frozenset[str]
+    def __init__(self, text: str) -> None:
+        self.statements = [part for node in parse(text).body for part in (node.orelse if is_guard(node) else [node])]  # type: ignore[attr-defined]
+        #: The variables that are only ever bound to one literal, with its value.
+        self.literals: dict[str, object] = {}
+        #: Those that it computes from the process, the time or chance.
+        self.volatile: set[str] = set()
+        self._names = set(_qualified_names(self.statements, ""))
+        self._read(self.statements, "")
 
     def binds(self, name: str) -> bool:
-        return self.names is None or name in self.names
+        """After a `from module import *`, or without the source, any name may be bound."""
+        return name in self._names or "*" in self._names or not self.statements
+
+    def _read(self, statements: list[ast.stmt], prefix: str) -> None:
+        bound, direct = names_bound(statements), set(statements)
+        for statement in _simple_statements(statements):
+            if isinstance(statement, ast.ClassDef):
+                self._read(statement.body, f"{prefix}{statement.name}.")
+            elif any(map(self._is_volatile, same_scope([statement]))):
+                self.volatile.update(prefix + name for name in names_bound([statement]))
+            elif isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value and statement in direct:
+                for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+                    for name, value in _assigned(target, statement.value):
+                        with contextlib.suppress(ValueError, TypeError):
+                            if bound.count(name) == 1:
+                                self.literals[prefix + name] = ast.literal_eval(value)
+
+    def _is_volatile(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Call):
+            return bool(_PER_PROCESS.search(ast.unparse(node.func)))
+        return isinstance(node, ast.Name) and node.id in self.volatile
 
 
-@functools.lru_cache(1024)
-def top_level(text: str) -> TopLevel:
-    statements = [part for node in parse(text).body for part in (node.orelse if is_guard(node) else [node])]  # type: ignore[attr-defined]
-    names = frozenset(_qualified_names(statements, ""))
-    known = None if "*" in names or not statements else names
-    return TopLevel(statements, dict(_literals(statements, "")), known, frozenset(_volatile(statements, "", set())))
+_top_level = functools.lru_cache(1024)(TopLevel)
 
 
-def _volatile(statements: list[ast.stmt], prefix: str, found: set[str]) -> set[str]:
-    for statement in _simple_statements(statements):
-        if isinstance(statement, ast.ClassDef):
-            _volatile(statement.body, f"{prefix}{statement.name}.", found)
-            continue
-        nodes = list(same_scope([statement]))
-        called = " ".join(ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call))
-        if _PER_PROCESS.search(called) or any(isinstance(node, ast.Name) and node.id in found for node in nodes):
-            found.update(prefix + name for name in names_bound([statement]))
-    return found
+def top_level(module: str) -> TopLevel:
+    return _top_level(text_of(str(source_file(sys.modules.get(module)))))
 
 
 def _qualified_names(statements: list[ast.stmt], prefix: str) -> Iterator[str]:
     yield from (prefix + name for name in names_bound(statements))
     for node in same_scope(statements):
+        yield from (prefix + name for name in imports(node))
         if isinstance(node, ast.ClassDef):
             yield from _qualified_names(node.body, f"{prefix}{node.name}.")
-        elif isinstance(node, ast.alias):
-            yield prefix + (node.asname or node.name.partition(".")[0])
 
 
-def _literals(statements: list[ast.stmt], prefix: str) -> Iterator[tuple[str, object]]:
-    bound = names_bound(statements)
-    for statement in statements:
-        if isinstance(statement, ast.ClassDef):
-            yield from _literals(statement.body, f"{prefix}{statement.name}.")
-        elif isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value is not None:
-            for target in getattr(statement, "targets", None) or [statement.target]:  # type: ignore[union-attr]
-                for name, value in _assigned(target, statement.value):
-                    with contextlib.suppress(ValueError, TypeError):
-                        if bound.count(name) == 1:
-                            yield prefix + name, ast.literal_eval(value)
+def imports(node: ast.AST, package: str | None = None) -> dict[str, tuple[str, ...]]:
+    """Returns each name that an import binds, with its module and, for a `from` import, its name there.
+
+    A relative import keeps its leading dots unless it can be resolved from `package`.
+    """
+    if isinstance(node, ast.Import):
+        modules = {each: each.name if each.asname else each.name.partition(".")[0] for each in node.names}
+        return {each.asname or module: (module,) for each, module in modules.items()}
+    if not isinstance(node, ast.ImportFrom):
+        return {}
+    module = "." * node.level + (node.module or "")
+    with contextlib.suppress(ImportError):
+        module = importlib.util.resolve_name(module, package)
+    return {each.asname or each.name: (module, each.name) for each in node.names}
 
 
 def _assigned(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
@@ -162,6 +175,12 @@ def _assigned(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr
     elif isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
         for pair in zip(target.elts, value.elts, strict=True):
             yield from _assigned(*pair)
+
+
+def local_names(nodes: list[ast.AST]) -> set[str]:
+    """Returns the parameters among `nodes`, and the names that they assign or delete."""
+    stored = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+    return stored | {node.arg for node in nodes if isinstance(node, ast.arg)}
 
 
 def names_bound(statements: Iterable[ast.AST]) -> list[str]:
