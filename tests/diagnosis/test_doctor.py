@@ -19,6 +19,7 @@ def test_it_runs_a_real_all_reduce(capsys):
 
 def test_a_launch_that_fails_is_reported_among_the_rest(capsys, monkeypatch):
     monkeypatch.setenv("TORCHFERRY_START", "[/nothing]")
+    monkeypatch.setenv("TORCHFERRY_FORK", "0")  # a fork of the caller would not be started in that way
     assert main(["doctor"]) == 1
     printed = capsys.readouterr().out
     assert "ok   versions" in printed
