@@ -107,6 +107,12 @@ def test_containers_keep_their_settings():
     assert queue[0].is_meta
 
 
+@pytest.mark.parametrize("container", [set, frozenset])
+def test_a_member_of_a_set_may_be_hashed_by_its_attributes(container):
+    [member] = to_device(Plain(container([Frozen(torch.ones(1))])), "meta").x
+    assert member.x.is_meta
+
+
 def test_aliases_and_cycles_hold():
     x = torch.ones(1)
     flat = to_device((x, x), "meta")

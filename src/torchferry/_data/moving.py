@@ -61,8 +61,9 @@ class _BatchMove:
     def __init__(self, batch: Any, device: torch.device, non_blocking: bool) -> None:
         self.batch = batch
         self.new: dict[int, Any] = {}
-        self.opened: dict[int, tuple[Any, list[Any], dict[str, Any]]] = {}
-        holders: dict[int, list[int]] = collections.defaultdict(list)
+        #: The elements and the attributes of each object that was looked into, by its id.
+        self.opened: dict[int, tuple[list[Any], dict[str, Any]]] = {}
+        holders: dict[int, list[Any]] = collections.defaultdict(list)
 
         def parts(obj: Any) -> list[Any]:
             cls: Any = type(obj)
@@ -73,36 +74,29 @@ class _BatchMove:
                 return []
             elements = list(obj.values()) if cls is types.MappingProxyType else objects.contents(obj)
             attributes = objects.attributes(obj)
-            self.opened[id(obj)] = obj, elements, attributes
+            self.opened[id(obj)] = elements, attributes
             found = [part for part in (*elements, *attributes.values()) if type(part) not in objects.SCALARS]
             for part in found:
-                holders[id(part)].append(id(obj))
+                holders[id(part)].append(obj)
             return found
 
-        list(Walk({"batch": batch}, parts))
-        self.to_copy: set[int] = set()
-        leads = list(self.new)
-        while leads:
-            fresh = set(holders[leads.pop()]) - self.to_copy
-            self.to_copy |= fresh
-            leads += fresh
+        moved = {str(id(obj)): obj for obj in list(Walk({"batch": batch}, parts)) if id(obj) in self.new}
+        #: The objects that lead to a moved one, by id, from the innermost outwards.
+        self.to_copy = {id(obj): obj for obj in Walk(moved, lambda obj: holders[id(obj)]) if id(obj) in self.opened}
 
     def result(self) -> Any:
-        # Every copy exists before any is filled, so that cycles close.
-        for key in self.to_copy:
-            self._counterpart(self.opened[key][0])
-        for key in self.to_copy:
-            for name, value in self.opened[key][2].items():
-                objects.put(self.new[key], name, self._counterpart(value))
-        for key in self.to_copy:  # after the attributes, by which a set may hash its elements
-            obj, elements, _ = self.opened[key]
-            objects.fill(self.new[key], obj, map(self._counterpart, elements))
+        for key, obj in self.to_copy.items():
+            for name, value in self.opened[key][1].items():
+                objects.put(self._counterpart(obj), name, self._counterpart(value))
+        for key, obj in self.to_copy.items():  # after the attributes, by which a set may hash its elements
+            objects.fill(self._counterpart(obj), obj, map(self._counterpart, self.opened[key][0]))
         return self._counterpart(self.batch)
 
     def _counterpart(self, obj: Any) -> Any:
+        """Returns what takes the place of `obj`. A copy that can be filled later is left empty, so cycles close."""
         key = id(obj)
         if key in self.to_copy and key not in self.new:
-            elements = map(self._counterpart, self.opened[key][1])
+            elements = map(self._counterpart, self.opened[key][0])
             if type(obj) is types.MappingProxyType:
                 self.new[key] = types.MappingProxyType(dict(zip(obj, elements, strict=True)))
             elif isinstance(obj, (tuple, frozenset)):
