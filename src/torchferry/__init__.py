@@ -7,31 +7,48 @@ IPython alone, it asks to be called after each cell, to warm the template once t
 import importlib
 import sys
 
-from torchferry._version import VERSION as __version__
+from torchferry import _version
+
+__version__ = _version.VERSION
 
 TYPE_CHECKING = False  # importing `typing` would cost more than all the rest of this import
-if TYPE_CHECKING:
-    from torchferry._adapters.rebuilding import per_process, rebuildable
-    from torchferry._context import device, local_rank, rank, world_size
-    from torchferry._data import gather, shard, to_device
-    from torchferry._ddp import ddp
-    from torchferry._diagnosis import CrossingError, Entry, Report, Size, explain
-    from torchferry._dropins.context import get_context
-    from torchferry._dropins.install import install, uninstall
-    from torchferry._dropins.spawn import spawn
-    from torchferry._launch.failures import RankError
-    from torchferry._launch.keep.handles import Handle
-    from torchferry._launch.launch import launch
-    from torchferry._launch.ranks import Ranks
-    from torchferry._parallel.functions.rowwise import rowwise
-    from torchferry._parallel.module import parallel
-    from torchferry._parallel.summaries import Summary, summary
-    from torchferry._pickling.pack_context import Refusal
-    from torchferry._pickling.registry import register
-    from torchferry._sending.dumps import dumps, loads
-    from torchferry._sending.proxy import proxy
-    from torchferry._util.user_warnings import FerryWarning, NotSplitWarning, WriteBackWarning
-    from torchferry._workers.template.warming import warm
+if TYPE_CHECKING:  # `as` tells a type checker that the name is public
+    from torchferry._adapters.rebuilding import per_process as per_process
+    from torchferry._adapters.rebuilding import rebuildable as rebuildable
+    from torchferry._context import device as device
+    from torchferry._context import local_rank as local_rank
+    from torchferry._context import rank as rank
+    from torchferry._context import world_size as world_size
+    from torchferry._data import gather as gather
+    from torchferry._data import shard as shard
+    from torchferry._data import to_device as to_device
+    from torchferry._ddp import ddp as ddp
+    from torchferry._diagnosis import CrossingError as CrossingError
+    from torchferry._diagnosis import Entry as Entry
+    from torchferry._diagnosis import Report as Report
+    from torchferry._diagnosis import Size as Size
+    from torchferry._diagnosis import explain as explain
+    from torchferry._dropins.context import get_context as get_context
+    from torchferry._dropins.install import install as install
+    from torchferry._dropins.install import uninstall as uninstall
+    from torchferry._dropins.spawn import spawn as spawn
+    from torchferry._launch.failures import RankError as RankError
+    from torchferry._launch.keep.handles import Handle as Handle
+    from torchferry._launch.launch import launch as launch
+    from torchferry._launch.ranks import Ranks as Ranks
+    from torchferry._parallel.functions.rowwise import rowwise as rowwise
+    from torchferry._parallel.module import parallel as parallel
+    from torchferry._parallel.summaries import Summary as Summary
+    from torchferry._parallel.summaries import summary as summary
+    from torchferry._pickling.pack_context import Refusal as Refusal
+    from torchferry._pickling.registry import register as register
+    from torchferry._sending.dumps import dumps as dumps
+    from torchferry._sending.dumps import loads as loads
+    from torchferry._sending.proxy import proxy as proxy
+    from torchferry._util.user_warnings import FerryWarning as FerryWarning
+    from torchferry._util.user_warnings import NotSplitWarning as NotSplitWarning
+    from torchferry._util.user_warnings import WriteBackWarning as WriteBackWarning
+    from torchferry._workers.template.warming import warm as warm
 
 _MODULES = {
     "_adapters.rebuilding": ("per_process", "rebuildable"),
@@ -57,47 +74,9 @@ _MODULES = {
     "_workers.template.warming": ("warm",),
 }
 
-__all__ = [
-    "CrossingError",
-    "Entry",
-    "FerryWarning",
-    "Handle",
-    "NotSplitWarning",
-    "RankError",
-    "Ranks",
-    "Refusal",
-    "Report",
-    "Size",
-    "Summary",
-    "WriteBackWarning",
-    "__version__",
-    "ddp",
-    "device",
-    "dumps",
-    "explain",
-    "gather",
-    "get_context",
-    "install",
-    "launch",
-    "loads",
-    "local_rank",
-    "parallel",
-    "per_process",
-    "proxy",
-    "rank",
-    "rebuildable",
-    "register",
-    "rowwise",
-    "shard",
-    "spawn",
-    "summary",
-    "to_device",
-    "uninstall",
-    "warm",
-    "world_size",
-]
-
-if not TYPE_CHECKING:  # a type checker that saw this function would accept any misspelt name
+# A type checker cannot work out this `__all__`, and if it saw `__getattr__` it would accept any misspelt name.
+if not TYPE_CHECKING:
+    __all__ = sorted(["__version__", *(name for names in _MODULES.values() for name in names)])
 
     def __getattr__(name: str) -> object:
         for module, names in _MODULES.items():
@@ -109,9 +88,8 @@ if not TYPE_CHECKING:  # a type checker that saw this function would accept any 
                 return value
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 def _after_cell(result: object) -> None:
