@@ -8,14 +8,6 @@ def test_the_kind_does_not_depend_on_the_machine_having_one():
     assert accelerators.built_for() != "cpu"
 
 
-def test_the_default_backends():
-    assert [accelerators.default_backend(torch.device(name)) for name in ("cpu", "cuda", "meta")] == [
-        "gloo",
-        "nccl",
-        None,
-    ]
-
-
 def test_cuda_and_mps_have_the_names_that_are_asked_for():
     assert callable(torch.cuda._is_in_bad_fork) and not accelerators.is_in_bad_fork(torch.cuda)
     assert not accelerators.is_in_bad_fork(None)

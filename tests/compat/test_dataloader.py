@@ -28,7 +28,7 @@ def test_where_a_loader_takes_its_indices(batch_size):
     loader = data.DataLoader(ITEMS, batch_size)
     assert getattr(loader, dataloader.index_source(loader)) is loader._index_sampler
     assert dataloader.iterates_plainly(loader)
-    assert dataloader.is_loader_iterator(iter(loader))
+    assert isinstance(iter(loader), dataloader.LoaderIterator)
 
 
 def test_where_numpy_finds_a_seed(monkeypatch):

@@ -18,8 +18,9 @@ from torch.utils import data
 from tests.data import helpers
 from tests.data.helpers import ITEMS, Counting, Lazy, batches, draw_all, items, seed_all, shares, together
 from torchferry import gather, shard
-from torchferry._data import interleave, is_share, track_indices
+from torchferry._data import is_share, track_indices
 from torchferry._data.batch_sampler import ShardedBatchSampler
+from torchferry._data.gathering import by_step
 from torchferry._devices.rng import derive
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader", "ignore:Every rank .* stream")
@@ -385,10 +386,8 @@ def test_integrations_can_learn_the_indices_and_restore_the_order():
         _set_sampler_epoch(share, 0)
     outputs = [batches(share) for share in ranks]
     assert outputs == tracked
-    assert interleave(outputs) == batches(shard(loader, seed=1))
+    assert by_step(outputs) == batches(shard(loader, seed=1))
     assert track_indices(shard([1, 2])) is None
-    with pytest.raises(ValueError, match=r"\[1, 2\] outputs"):
-        interleave([["a"], ["b", "c"]])
 
 
 @pytest.mark.parametrize(

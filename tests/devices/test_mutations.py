@@ -28,7 +28,7 @@ MUTATIONS = {
         "_HOME.get() or accelerator.current(kind)",
         'torch.device("cpu")',
     ),
-    "generator_is_seeded_alike": ("_data/randomness.py", "if accelerator.kind():", "if False:"),
+    "generator_is_seeded_alike": ("_devices/rng.py", "if accelerator.kind() else", "if False else"),
     "random_state_goes_through": ("_devices/rng.py", "self.state.device if holds else None", "None"),
     "autocast_for_the_device": ("_launch/calls.py", '("cpu", accelerator.kind())', '("cpu",)'),
     "used_the_device_is_not_forked": ("_workers/fork_safety.py", "accelerator.would_spoil_a_fork()", "False"),

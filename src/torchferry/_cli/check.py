@@ -7,7 +7,6 @@ usual, with a hook on each way to start a process. The first hook that is reache
 
 import _thread
 import argparse
-import dataclasses
 import json
 import multiprocessing.managers
 import multiprocessing.process
@@ -18,7 +17,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, TextIO, cast
+from typing import Any, NamedTuple, NoReturn, TextIO, cast
 
 from torchferry import _context
 from torchferry._cli import run
@@ -36,8 +35,7 @@ _HOW = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class FirstStart:
+class FirstStart(NamedTuple):
     """The first start of a process that the program has tried, and the report on it."""
 
     #: The line of the user's program that led to it.

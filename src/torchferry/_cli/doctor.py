@@ -152,17 +152,11 @@ def start_path() -> tuple[str, str]:
     return "fresh: each worker is a new interpreter", "Unset TORCHFERRY_START for faster starts." if chosen else ""
 
 
-def _device_of_two_ranks(gpus: int) -> str | None:
-    """None gives each its own, or the CPU."""
-    kind = accelerator.kind()
-    return f"{kind}:0" if gpus == 1 and kind and accelerator.can_choose(kind) else None
-
-
 def all_reduce(gpus: int) -> tuple[str, str]:
-    began = time.perf_counter()
-    totals, backends, used = zip(
-        *launch(_add_up, nprocs=2, device=_device_of_two_ranks(gpus), timeout=_SECONDS), strict=True
-    )
+    began, kind = time.perf_counter(), accelerator.kind()
+    # The two ranks share a lone GPU. Otherwise each gets its own, or the CPU.
+    device = f"{kind}:0" if gpus == 1 and kind and accelerator.can_choose(kind) else None
+    totals, backends, used = zip(*launch(_add_up, nprocs=2, device=device, timeout=_SECONDS), strict=True)
     if totals != (3, 3):
         raise RuntimeError(f"1 + 2 gave {totals[0]} in one rank and {totals[1]} in the other")
     where, seconds = " and ".join(dict.fromkeys(used)), time.perf_counter() - began

@@ -22,15 +22,6 @@ def built_for() -> str | None:
     return device.type
 
 
-def default_backend(device: Any) -> str | None:
-    import torch.distributed as dist
-
-    try:
-        return dist.get_default_backend_for_device(device)
-    except ValueError:
-        return None
-
-
 def is_in_bad_fork(module: Any) -> bool:
     """In a forked child: whether the parent had touched the accelerator, which the child then cannot use."""
     return bool(getattr(module, "_is_in_bad_fork", bool)())

@@ -32,10 +32,6 @@ def index_source(loader: data.DataLoader[Any]) -> str:
     return "sampler" if loader.batch_sampler is None else "batch_sampler"
 
 
-def is_loader_iterator(obj: object) -> bool:
-    return isinstance(obj, LoaderIterator)
-
-
 def sources_of(iterator: Any) -> tuple[object, object]:
     """Returns the dataset and the index sampler of a loader's iterator. They are None if its constructor has failed."""
     values = objects.namespace(iterator)

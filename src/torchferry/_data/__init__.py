@@ -17,11 +17,11 @@ yields each batch once. A *stream* is a loader whose batches cannot be chosen by
              LoaderCopy            is the private copy that is really iterated                  loader_copy.py
              ShardedBatchSampler   takes the sampler's place in that copy                       batch_sampler.py
 
-`interleave`, `is_share` and `track_indices` are for the framework integrations.
+`is_share` and `track_indices` are for the framework integrations.
 """
 
-from torchferry._data.gathering import gather, interleave
+from torchferry._data.gathering import gather
 from torchferry._data.moving import to_device
 from torchferry._data.share import is_share, shard, track_indices
 
-__all__ = ["gather", "interleave", "is_share", "shard", "to_device", "track_indices"]
+__all__ = ["gather", "is_share", "shard", "to_device", "track_indices"]

@@ -31,15 +31,6 @@ def poll(ready: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-def is_unanimous(store: Any, name: str, mine: int, me: str) -> bool:
-    """Returns False if another rank, in its own Nth call with this name, has already given another number.
-
-    It never waits, so of two ranks that differ only the later one notices.
-    """
-    count = store.add(f"{name}/by/{me}", 1)
-    return int(store.compare_set(f"{name}/said/{count}", "", str(mine))) == mine
-
-
 class StoreChannel:
     """The keys in the store under which the ranks talk about one share.
 
@@ -84,7 +75,11 @@ class StoreChannel:
         return int(self._store.compare_set(name, "", str(mine)))
 
     def is_unanimous(self, name: str, mine: int) -> bool:
-        return is_unanimous(self._store, name, mine, self._me)
+        """Returns False if another rank, in its own Nth call with this name, has already given another number.
+
+        It never waits, so of two ranks that differ only the later one notices.
+        """
+        return self._first_value(f"{name}/said/{self._count(name)}", mine) == mine
 
     def is_repeated(self, name: str, mine: int) -> bool:
         """Whether another rank has already given this very number under this name."""
@@ -101,18 +96,25 @@ class StoreChannel:
 
         It waits until each rank either has that batch or has ended.
         """
-        idle: dict[int, bool] = {}
+        prefix, known = self._steps_prefix(), dict.fromkeys(range(self._spec.world_size), (0, _AWAY))
+        poll(lambda: set(self._behind(prefix, known, step).values()) <= {_ENDED}, _ABSENT_AFTER)
+        return [rank for rank, state in self._behind(prefix, known, step).items() if state == _ENDED]
 
-        def have_all_answered() -> bool:
-            for rank in set(range(self._spec.world_size)) - idle.keys():
-                if self._store.check([key := f"steps/{self.number}/{self._whole_passes}/{rank}"]):
-                    count, state = self._store.get(key).decode().split()
-                    if int(count) > step or state == _ENDED:
-                        idle[rank] = int(count) <= step
-            return len(idle) == self._spec.world_size
+    def _steps_prefix(self) -> str:
+        # Passes that were cut short are not counted, so one rank may look at a batch on its own.
+        return f"steps/{self.number}/{self._whole_passes}"
 
-        poll(have_all_answered, _ABSENT_AFTER)
-        return sorted(rank for rank, is_idle in idle.items() if is_idle)
+    def _behind(self, prefix: str, known: dict[int, tuple[int, str]], step: int) -> dict[int, str]:
+        """Returns the state of each rank in `known` that has had no batch for `step` so far.
+
+        `known` holds the count and the state that each rank has posted. Those that may be out of date are read again.
+        """
+        for rank, (count, state) in known.items():
+            # The count of a rank that is away may be from an earlier pass, so it is read afresh each time.
+            if (state == _AWAY or (state == _READING and count <= step)) and self._store.check([f"{prefix}/{rank}"]):
+                posted, state = self._store.get(f"{prefix}/{rank}").decode().split()
+                known[rank] = int(posted), state
+        return {rank: state for rank, (count, state) in known.items() if count <= step}
 
     def in_step(
         self, batches: Iterator[Any], padding: Iterator[Any], step: int, pads: Callable[[], bool], *, wait_for_all: bool
@@ -122,27 +124,17 @@ class StoreChannel:
         Each rank posts how many batches it has had. A rank that is not in this pass has no collective here to hang in.
         It is ignored: at once, or after a while if `wait_for_all`.
         """
-        # Passes that were cut short are not counted, so one rank may look at a batch on its own.
-        prefix = f"steps/{self.number}/{self._whole_passes}"
+        prefix, dropping = self._steps_prefix(), self._spec.uneven == "drop"
         others = {rank: (0, _AWAY) for rank in range(self._spec.world_size) if rank != self._spec.rank}
-        dropping = self._spec.uneven == "drop"
 
         def post(count: int, state: str) -> None:
             self._store.set(f"{prefix}/{self._spec.rank}", f"{count} {state}")
 
         def undecided() -> list[int]:
-            # The count of a rank that is away may be from an earlier pass, so it is read afresh each time.
-            behind = [
-                rank for rank, (count, state) in others.items() if state == _AWAY or (count <= step and state != _ENDED)
-            ]
-            for rank in behind:
-                if self._store.check([f"{prefix}/{rank}"]):
-                    count, state = self._store.get(f"{prefix}/{rank}").decode().split()
-                    others[rank] = int(count), state
-            if not dropping and any(count > step for count, _ in others.values()):
+            behind = self._behind(prefix, others, step)
+            if not dropping and len(behind) < len(others):
                 return []
-            awaited = (_READING, _AWAY) if wait_for_all else (_READING,)
-            return [rank for rank in behind if others[rank][0] <= step and others[rank][1] in awaited]
+            return [rank for rank, state in behind.items() if state == _READING or (state == _AWAY and wait_for_all)]
 
         def go_on() -> bool:
             nonlocal wait_for_all

@@ -71,13 +71,13 @@ class Isolated:
             self._inside.restore(seed_device=False)
         else:
             rng.seed_in_use(self._seed)
-        self._swap_others(is_entering=True)
-
-    def _swap_others(self, *, is_entering: bool) -> None:
-        for position, generator in enumerate(randomness.dataset_generators() if is_entering else ()):
+        for position, generator in enumerate(randomness.dataset_generators()):
             if id(generator) not in self._others:
                 rng.reseed(spare := rng.clone(generator), rng.derive(self._seed, position))
                 self._others[id(generator)] = generator, rng.state_of(spare)
+        self._swap_others()
+
+    def _swap_others(self) -> None:
         for key, (generator, state) in self._others.items():
             self._others[key] = generator, rng.state_of(generator)
             rng.set_state(generator, state)
@@ -88,7 +88,7 @@ class Isolated:
         if outside:
             self._inside, self._entropy["randbits"] = rng.GlobalState.capture(), self._randbits
             outside.restore(seed_device=False)
-            self._swap_others(is_entering=False)
+            self._swap_others()
 
 
 class ShardedBatchSampler:
@@ -157,16 +157,14 @@ class ShardedBatchSampler:
             return self._in_rounds(source, seed)
         device = leaf.weights.device if type(leaf) is data.WeightedRandomSampler else "cpu"
         generator = torch.Generator(device).manual_seed(seed)
-        if isinstance(source, data.BatchSampler):
-            if type(leaf) is data.SequentialSampler:
-                return self._in_slices(torch.arange(len(leaf), device="cpu"), source)
-            if type(leaf) is data.RandomSampler and not leaf.replacement and len(leaf) == len(leaf.data_source):
-                return self._in_slices(torch.randperm(len(leaf), generator=generator, device="cpu"), source)
+        is_shuffle = type(leaf) is data.RandomSampler and not leaf.replacement and len(leaf) == len(leaf.data_source)
+        if is_shuffle and isinstance(source, data.BatchSampler):
+            return self._in_slices(torch.randperm(len(leaf), generator=generator, device="cpu"), source)
         seeded = objects.duplicate(leaf, generator=generator)
         return self._in_rounds(seeded if leaf is source else objects.duplicate(source, sampler=seeded), None)
 
     def _in_slices(self, order: torch.Tensor, batching: data.BatchSampler) -> Iterator[list[int]]:
-        """Yields the batches of torch's usual samplers, and makes no Python number of other ranks' indices."""
+        """Yields the batches of torch's usual shuffle, and makes no Python number of other ranks' indices."""
         size, total, spec = batching.batch_size, len(batching), self.spec
         self.left_over = total % spec.world_size
         if self.on_first:

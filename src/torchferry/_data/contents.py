@@ -18,7 +18,7 @@ import xxhash
 from torch.utils import data
 
 from torchferry._data import streams
-from torchferry._data.layout import length
+from torchferry._data.layout import is_table, length
 from torchferry._graph import digest as graph_digest
 from torchferry._graph import ownership
 from torchferry._util import objects, walk
@@ -78,7 +78,7 @@ def describe(dataset: Any, depth: int = 4) -> object:
     if not (size := length(dataset)) or not depth:
         return size
     rows = list(range(0, size, -(-size // _ROWS)))
-    if objects.comes_from(dataset, "datasets", "Dataset"):
+    if is_table(dataset):
         return size, _portable(dataset.with_format("arrow")[rows[:: _ROWS // 8]].to_pylist())
     if objects.comes_from(dataset, "pandas", "DataFrame", "Series"):
         return size, sample(dataset.index.to_numpy()[rows]), _portable(dataset.iloc[rows].to_numpy().tolist())
@@ -104,9 +104,8 @@ def _has_rows(obj: object, size: int) -> bool:
     """Whether `obj` may be the table behind a dataset of this size. A dataset may cut windows from a longer array."""
     if type(obj) is torch.Tensor or objects.comes_from(obj, "numpy", "ndarray"):
         return (length(obj) or 0) >= size
-    is_table = objects.comes_from(obj, "datasets", "Dataset")
-    is_table |= objects.comes_from(obj, "pandas", "DataFrame", "Series")
-    return (is_table or type(obj) in (list, tuple, range)) and length(obj) == size
+    is_frame = objects.comes_from(obj, "pandas", "DataFrame", "Series")
+    return (is_frame or is_table(obj) or type(obj) in (list, tuple, range)) and length(obj) == size
 
 
 def _portable(rows: list[Any]) -> list[Any]:

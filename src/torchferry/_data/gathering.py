@@ -1,13 +1,10 @@
 """Brings the ranks' outputs together, in the order that one device would give.
 
 `gather` gets plain lists, which do not say whether their pass repeated batches or how it dealt them out. So each pass
-notes its number of steps and its *sort* here, and `gather` matches the length of its list against those. The sorts are
-"exact", "pad", "drop", "by rank" (each rank read one run) and "own" (the loader split itself).
+notes its number of steps and its *sort* here, and `gather` matches the length of its list against those. The sort is
+"pad" or "drop" if the pass repeated or left out batches, and otherwise its `Arrangement`.
 """
 
-from __future__ import annotations
-
-import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
@@ -20,46 +17,44 @@ from torchferry._sending import collectives
 from torchferry._util.user_warnings import warn
 
 Output = TypeVar("Output")
-#: Where the ranks' batches stand in the order of one device.
+#: Where the ranks' batches stand in the order of one device. That is "unknown" if the loader splits itself.
 Arrangement = Literal["in turn", "by rank", "unknown"]
-_SORTS = {"in turn": "exact", "by rank": "by rank", "unknown": "own"}
 
 
-@dataclasses.dataclass
-class _PassHistory(_context.CallState):
+class PassHistory(_context.CallState):
     """The passes of this process, by which `gather` tells what its outputs came from."""
 
-    #: The steps of the latest pass of each sort, oldest first.
-    latest: dict[str, int] = dataclasses.field(default_factory=dict)
-    #: The steps of every exact pass so far.
-    exact_steps: set[int] = dataclasses.field(default_factory=set)
-    #: How many passes have been begun.
-    begun: int = 0
-    #: Whether a share has indices, so that a loader may have batched its items.
-    has_indexed_share: bool = False
+    def __init__(self) -> None:
+        #: The steps of the latest pass of each sort, oldest first.
+        self.latest: dict[str, int] = {}
+        #: The steps of every exact pass so far.
+        self.exact_steps: set[int] = set()
+        #: How many passes have been begun.
+        self.begun = 0
+        #: Whether a share has indices, so that a loader may have batched its items.
+        self.has_indexed_share = False
 
+    def note(self, sort: str, steps: int) -> None:
+        self.latest.pop(sort, None)
+        self.latest[sort] = steps
+        if sort == "in turn":
+            self.exact_steps.add(steps)
 
-def note_start() -> None:
-    _context.process.state(_PassHistory).begun += 1
-
-
-def note_indexed_share() -> None:
-    _context.process.state(_PassHistory).has_indexed_share = True
+    def sort_of(self, count: int) -> str | None:
+        """Returns the sort of pass that gave this rank `count` outputs, or "surplus" if none had that many steps."""
+        for sort, steps in reversed(self.latest.items()):
+            if steps == count:
+                return sort
+        if self.has_indexed_share and "in turn" not in self.latest and count > 1:
+            return "unknown"
+        # One output from each rank, such as a total, has no order to lose.
+        is_surplus = count > max(self.latest.get("in turn", count), 1) and count not in self.exact_steps
+        return "surplus" if is_surplus else None
 
 
 def passes_begun() -> int:
     """Returns how many passes over shares this process has begun."""
-    return _context.process.state(_PassHistory).begun
-
-
-def note_pass(steps: int, spec: ShardSpec, left_over: int, arrangement: Arrangement) -> None:
-    if spec.world_size > 1:
-        passes = _context.process.state(_PassHistory)
-        sort = str(spec.uneven) if left_over and spec.uneven != "exact" else _SORTS[arrangement]
-        passes.latest.pop(sort, None)
-        passes.latest[sort] = steps
-        if sort == "exact":
-            passes.exact_steps.add(steps)
+    return _context.process.state(PassHistory).begun
 
 
 def gather(outputs: Iterable[Output]) -> list[Output]:
@@ -76,33 +71,38 @@ def gather(outputs: Iterable[Output]) -> list[Output]:
     mine = list(outputs)
     if _context.current().world_size == 1:
         return mine
-    by_rank, sorts = zip(*collectives.all_gather((mine, _sort_of(len(mine))), {"outputs": mine}), strict=True)
+    own_sort = _context.process.state(PassHistory).sort_of(len(mine))
+    by_rank, sorts = zip(*collectives.all_gather((mine, own_sort), {"outputs": mine}), strict=True)
+    counts = [len(theirs) for theirs in by_rank]
     for sort, harm in (("pad", "repeated"), ("drop", "left out")):
-        if sort in sorts and len({len(theirs) for theirs in by_rank}) == 1:
+        if sort in sorts and len(set(counts)) == 1:
             raise ValueError(
                 f"These outputs come from a pass with uneven={sort!r}, which {harm} some batches. "
                 "Evaluate on shard(loader, uneven='exact')."
             )
     if set(sorts) - {None} == {"by rank"}:
         return list(itertools.chain(*by_rank))
-    if set(sorts) - {None} == {"own"}:
+    if set(sorts) - {None} == {"unknown"}:
         warn(
             "These outputs come from a loader that splits itself by rank, so the one-device order is not known. "
             "They are listed by step, and by rank within a step, with whatever that loader has repeated."
         )
-        return by_step(by_rank)
-    ordered = interleave(by_rank)
-    if not any(sorts) and not passes_begun() and min(map(len, by_rank)) > 1 and _are_equal_tensors(by_rank):
+    elif counts != [ShardSpec(rank, len(counts)).steps(sum(counts)) for rank in range(len(counts))]:
+        raise ValueError(
+            f"The ranks have {counts} outputs, which no exact pass gives, so their order is not known. "
+            "Keep one output for each batch, not for each item, and None for a batch that has none."
+        )
+    if not any(sorts) and not passes_begun() and min(counts) > 1 and _are_equal_tensors(by_rank):
         warn(
             "Every rank has given the same outputs, so each is here several times. If every rank went through the "
             "whole loader, loop over shard(loader)."
         )
     if "surplus" in sorts:
         warn(
-            f"A rank has more outputs than its last exact pass had batches, so these {len(ordered)} may not be in the "
+            f"A rank has more outputs than its last exact pass had batches, so these {sum(counts)} may not be in the "
             "one-device order. Keep one output for each batch, not for each item: `append`, and not `extend`."
         )
-    return ordered
+    return by_step(by_rank)
 
 
 def _are_equal_tensors(by_rank: Sequence[Sequence[Any]]) -> bool:
@@ -115,29 +115,7 @@ def _are_equal_tensors(by_rank: Sequence[Sequence[Any]]) -> bool:
     )
 
 
-def _sort_of(count: int) -> str | None:
-    """Returns the sort of pass that gave this rank `count` outputs, or "surplus" if no pass had that many steps."""
-    passes = _context.process.state(_PassHistory)
-    for sort, steps in reversed(passes.latest.items()):
-        if steps == count:
-            return sort
-    if passes.has_indexed_share and "exact" not in passes.latest and count > 1:
-        return "own"
-    # One output from each rank, such as a total, has no order to lose.
-    return "surplus" if count > max(passes.latest.get("exact", count), 1) and count not in passes.exact_steps else None
-
-
-def interleave(by_rank: Sequence[Sequence[Output]]) -> list[Output]:
-    """Puts the outputs of an exact pass, one for each batch and listed by rank, in the one-device order."""
-    counts = [len(outputs) for outputs in by_rank]
-    if counts != [ShardSpec(rank, len(counts)).steps(sum(counts)) for rank in range(len(counts))]:
-        raise ValueError(
-            f"The ranks have {counts} outputs, which no exact pass gives, so their order is not known. "
-            "Keep one output for each batch, not for each item, and None for a batch that has none."
-        )
-    return by_step(by_rank)
-
-
 def by_step(by_rank: Sequence[Sequence[Output]]) -> list[Output]:
+    """Lists the ranks' outputs by step, and by rank within a step. For an exact pass that is the one-device order."""
     gap: Any = object()
     return [output for step in itertools.zip_longest(*by_rank, fillvalue=gap) for output in step if output is not gap]

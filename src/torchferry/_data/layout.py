@@ -81,7 +81,7 @@ class LoaderLayout:
             objects.put(loader, name, self.samplers[-1])
         for name, value in objects.attributes(loader).items():
             # That iterator is the caller's, and may have drawn its order from a generator that differs by rank.
-            if dataloader.is_loader_iterator(value):
+            if isinstance(value, dataloader.LoaderIterator):
                 objects.put(loader, name, dataloader.restarted(loader))
 
     def read_whole(self, reason: str) -> None:

@@ -18,7 +18,7 @@ from torch.utils import data
 from torchferry._compat import dataloader
 from torchferry._devices import rng
 from torchferry._graph import search
-from torchferry._util import objects
+from torchferry._util import objects, walk
 
 #: Outside a sampler, a longer container is searched before its elements are copied one by one. If it holds nothing but
 #: data, as the millions of rows of a stream's index do, the copy shares those rows with the original.
@@ -76,13 +76,12 @@ class LoaderCopy:
 
     def generators_outside_samplers(self) -> dict[str, Any]:
         """Returns the copies of the generators that no sampler refers to, by path."""
-        outside = {key: copy for key, (_, copy) in self._memo.items() if rng.is_generator(copy)}
+        outside = self.generators
         for part in self._parts:
             if outside and part.in_sampler and not _is_array(part.copy):
-                for key in outside.keys() & map(id, (*part.attributes.values(), *part.elements)):
-                    del outside[key]
-        copies = set(map(id, outside.values()))
-        return {path: generator for path, generator in self.generators.items() if id(generator) in copies}
+                held = set(map(id, walk.children(part.copy)))
+                outside = {path: generator for path, generator in outside.items() if id(generator) not in held}
+        return outside
 
     def callers(self, copy: Any, name: str) -> Any:
         """Returns the attribute `name` of the caller's object that `copy` was made from."""
@@ -229,7 +228,7 @@ def _changes_in_a_pass(obj: Any) -> bool:
     cls = type(obj)
     if objects.container_of(cls) or issubclass(cls, (data.DataLoader, data.Sampler)):
         return True
-    if dataloader.is_loader_iterator(obj):
+    if isinstance(obj, dataloader.LoaderIterator):
         return False
     # An object with `__del__` is shared. Its copy would need a new class, which cannot be pickled for a worker.
     if hasattr(cls, "__del__") or issubclass(cls, (type, types.ModuleType, torch.nn.Module, torch.Tensor)):

@@ -12,14 +12,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchferry import _context
 from torchferry._compat import distributed
 from torchferry._data import contents, streams
-from torchferry._data.agreement import StoreChannel, is_unanimous
+from torchferry._data.agreement import StoreChannel
 from torchferry._data.batch_sampler import Isolated
 from torchferry._data.layout import LoaderLayout, Split
 from torchferry._devices import rng
@@ -195,8 +194,8 @@ class Order:
         datasets += [each.indices for each in leaves if type(each) is data.SubsetRandomSampler]
         # Datasets of different lengths would get different channels, so the ranks match passes by where they begin.
         place = rng.derive([(each.f_code.co_name, each.f_lineno) for each in sources.user_frames()], layout.name)
-        me = f"{dist.get_rank()}/{layout.spec.rank}"
-        if not is_unanimous(store, f"ferry/data/{place}", rng.derive(list(map(_first_description, datasets))), me):
+        rows = rng.derive(list(map(_first_description, datasets)))
+        if not StoreChannel(store, f"data/{place}", layout.spec).is_unanimous("rows", rows):
             if _context.is_external():
                 raise ValueError(_DATASETS_DIFFER.format(name=layout.name))
             self._warn(_DATA_DIFFERS)
@@ -230,17 +229,16 @@ class Order:
                 "would repeat some items and miss others. A stream that remembers earlier epochs, as in persistent "
                 "workers, needs a StatefulDataLoader and its own `state_dict`. Or go to the next with `set_epoch`."
             )
-        if self.channel:
-            self.compare_first(None, batches)
+        self.compare_first(None, batches)
 
     def compare_first(self, sampler: int | None, batches: list[Any]) -> None:
         """Warns if the first indices of a sampler, or the first batch of a stream, differ from another rank's."""
-        assert self.channel
         if sampler is not None:
             self._layout.samplers[sampler].on_first = None
-        name = f"first/{self.channel.number}/{self._epoch}/{sampler}"
-        if not self.channel.is_unanimous(name, rng.derive(contents.sample(batches))):
-            self._warn(_STREAM_DIFFERS if sampler is None else _SAMPLER_DIFFERS)
+        if channel := self.channel:
+            name = f"first/{channel.number}/{self._epoch}/{sampler}"
+            if not channel.is_unanimous(name, rng.derive(contents.sample(batches))):
+                self._warn(_STREAM_DIFFERS if sampler is None else _SAMPLER_DIFFERS)
 
     def end(self) -> None:
         layout = self._layout

@@ -10,23 +10,20 @@ and watches the loop's body, and `_batches` reads the loader in the way that its
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from torchferry import _context
 from torchferry._data import gathering, randomness, streams
-from torchferry._data.agreement import StoreChannel
 from torchferry._data.batch_sampler import Isolated, ShardSpec, StreamReader, start
 from torchferry._data.layout import LoaderLayout, Split, length
 from torchferry._data.loader_copy import LoaderCopy
 from torchferry._data.order import Order
 from torchferry._data.training import PassWatch
-from torchferry._data.uneven import UnevenStep
 from torchferry._util.user_warnings import warn
 
 _PADDED = (
@@ -43,7 +40,7 @@ _SHORT_LENGTH = (
 
 @dataclasses.dataclass
 class PassPosition:
-    """A point in a pass."""
+    """A point in a pass. A share's `state_dict` has these fields as keys, so saved states depend on their names."""
 
     epoch: int = 0
     steps: int = 0
@@ -134,12 +131,12 @@ class Passes:
         first_step, has_ended, own_steps, watch = position.steps, False, None, None
         with contextlib.ExitStack() as stack:
             if self.spec.world_size > 1:
-                watch = self._watch = stack.enter_context(contextlib.closing(PassWatch()))
+                watch = self._watch = stack.enter_context(contextlib.closing(PassWatch(self.layout.name)))
                 total = self.layout.total()
                 own_steps = total and self.spec.exact().steps(total)
             by_rank = self._differ_by_rank(position)
             try:
-                yield from stack.enter_context(contextlib.closing(self._watched_steps(position, watch, indices_only)))
+                yield from self._watched_steps(position, watch, indices_only)
                 has_ended = True
             finally:
                 is_whole = has_ended or position.steps == own_steps or position.steps > first_step + 1
@@ -154,12 +151,10 @@ class Passes:
             salt = position.epoch, self.order.seed if self.order.must_agree() else None
             generators = self._generators.find(layout.transforms())
             self._by_rank = randomness.PassSeeding(self.spec.rank, salt, generators, saved)
-            position.tokens = randomness.tokens()
+            position.tokens = self._by_rank.tokens
         return self._by_rank
 
-    def _watched_steps(
-        self, position: PassPosition, watch: PassWatch | None, indices_only: bool
-    ) -> Generator[Any, None, None]:
+    def _watched_steps(self, position: PassPosition, watch: PassWatch | None, indices_only: bool) -> Iterator[Any]:
         spec, layout, first_step = self.spec, self.layout, position.steps
 
         def pads() -> bool:
@@ -176,7 +171,6 @@ class Passes:
         # compare at that step, or they would count fewer passes.
         may_be_exact, total, is_compared = spec.uneven in ("exact", None), layout.total(), False
         shortest = total // spec.world_size if may_be_exact and total is not None else math.inf
-        uneven_step: UnevenStep | None = None
         try:
             for batch in batches:
                 if position.steps == first_step + 1:
@@ -186,7 +180,8 @@ class Passes:
                     is_compared = True
                     self.order.compare_epochs()
                 if may_be_exact and watch is not None:
-                    uneven_step = self._watch_collectives(position, total, pads, uneven_step)
+                    idle_ranks = self._idle_ranks(position, total)
+                    watch.refuse_collectives(None if idle_ranks is None or pads() else idle_ranks)
                     watch.before_step()
                 yield batch
                 if may_be_exact and watch is not None:
@@ -195,8 +190,6 @@ class Passes:
                         self._has_given_short_length, self._was_padded = False, True
                         warn(_SHORT_LENGTH.format(name=layout.name))
         finally:
-            if uneven_step is not None:
-                uneven_step.close()
             if may_be_exact:  # a loop that counts its steps never asks for the end
                 self._note_steps(position.steps)
             if spec.uneven is None and self.first_padding is not None:
@@ -217,34 +210,29 @@ class Passes:
                 warn(layout.repeating)
 
     def has_trained(self, position: PassPosition) -> bool:
-        is_watched = position is not self.next and self._watch is not None
-        return position.has_trained or (is_watched and self._watch.has_trained())  # type: ignore[union-attr]
+        watch = None if position is self.next else self._watch
+        return position.has_trained or (watch is not None and watch.has_trained())
 
     def _note_steps(self, steps: int) -> None:
-        spec, layout = self.spec, self.layout
-        if spec.uneven is None:
-            spec = spec.exact() if self.first_padding is None else dataclasses.replace(spec, uneven="pad")
-        gathering.note_pass(steps, spec, self._left_over(), layout.arrangement())
+        if self.spec.world_size > 1:
+            uneven = self.spec.uneven or ("exact" if self.first_padding is None else "pad")
+            sort = uneven if uneven != "exact" and self._left_over() else self.layout.arrangement()
+            _context.process.state(gathering.PassHistory).note(sort, steps)
 
-    def _watch_collectives(
-        self, position: PassPosition, total: int | None, pads: Callable[[], bool], watching: UnevenStep | None
-    ) -> UnevenStep | None:
-        """Returns the watch on collectives for this step, or None if all ranks are sure to have the step.
+    def _idle_ranks(self, position: PassPosition, total: int | None) -> Callable[[], list[int]] | None:
+        """Returns a function that lists the ranks without a batch for this step, or None if all are sure to have one.
 
         Where the ranks cannot work out each other's steps, any step may be one that some of them lack.
         """
         layout, size, channel = self.layout, self.spec.world_size, self.order.channel
-        idle: Callable[[], list[int]] | None = None
+        if channel is None or not self._is_own_rank():
+            return None
         if layout.may_be_uneven or not (layout.by_index or layout.split in (Split.LIST, Split.ALREADY)):
-            idle = channel and functools.partial(_ranks_without, channel, position)  # type: ignore[assignment]
-        elif layout.split is not Split.ALREADY and (left_over := self._left_over()):
-            is_last = position.steps == layout.samplers[0].rounds if total is None else position.steps * size > total
-            idle = functools.partial(list, range(left_over, size)) if is_last else None
-        if idle is not None and channel is not None and self._is_own_rank() and not pads():
-            return watching or UnevenStep(layout.name, idle)
-        if watching is not None:
-            watching.close()
-        return None
+            return lambda: channel.ranks_without(position.steps - 1)
+        if layout.split is Split.ALREADY or not (left_over := self._left_over()):
+            return None
+        is_last = position.steps == layout.samplers[0].rounds if total is None else position.steps * size > total
+        return (lambda: list(range(left_over, size))) if is_last else None
 
     def _unpadded(self, batches: Iterator[Any], step: int, pads: Callable[[], bool]) -> Iterator[Any]:
         """Leaves out the padding unless the pass `pads`.
@@ -292,7 +280,7 @@ class Passes:
         self.order.begin(position.epoch, self._counting_epochs() if self._epoch_was_set else unchanged)
         self.current, self._latest_start, self._epoch_was_set = position, dataclasses.replace(position), False
         self._note_peek(True)
-        gathering.note_start()
+        _context.process.state(gathering.PassHistory).begun += 1
 
         if self.spec.world_size == (here := _context.current()).world_size > 1 and not self._is_own_rank():
             warn(
@@ -418,10 +406,6 @@ class Passes:
         if self.layout.split is Split.INDICES:
             return self.layout.samplers[0].left_over
         return self.reader.left_over if self.reader else int(self.padding)
-
-
-def _ranks_without(channel: StoreChannel, position: PassPosition) -> list[int]:
-    return channel.ranks_without(position.steps - 1)
 
 
 def _discard(batches: Iterator[Any], count: int) -> int:

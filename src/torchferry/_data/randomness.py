@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torchferry import _context
-from torchferry._devices import accelerator, rng
+from torchferry._devices import rng
 from torchferry._graph import code_refs, edges, ownership, search
 from torchferry._util import objects, walk
 
@@ -36,11 +36,6 @@ class _OpenPasses(_context.CallState):
 
 def dataset_generators() -> list[Any]:
     return list(_context.process.state(_OpenPasses).generators.values())
-
-
-def tokens() -> list[int]:
-    """Returns the global generators' tokens, which a resumed pass needs to leave them as an unbroken one does."""
-    return _context.process.state(_OpenPasses).tokens
 
 
 class GeneratorFinder:
@@ -96,15 +91,6 @@ def _mark(rank: int) -> int:
     return rng.derive("pass", rank) >> 32
 
 
-def _seed_globals(seeds: list[int], upper_half: int = 0) -> None:
-    torch.default_generator.manual_seed(seed := upper_half << 32 | seeds[0] % 2**32)
-    if accelerator.kind():
-        torch.manual_seed(seed)
-    random.seed(seeds[1])
-    if numpy := rng.numpy_random():
-        numpy.seed(seeds[2] % 2**32)
-
-
 def _global_tokens(state: rng.GlobalState) -> list[int]:
     numpy = rng.numpy_random()
     draws = rng.peek(torch.default_generator), random.random(), numpy and numpy.random()
@@ -127,8 +113,10 @@ class PassSeeding:
             open_passes.passes, open_passes.has_counted = set(), False
             open_passes.tokens, open_passes.before = saved or own, None if is_marked else state
             if not is_marked:
-                _seed_globals([rng.derive(each, salt, rank) for each in open_passes.tokens], _mark(rank))
+                rng.seed_each(*(rng.derive(each, salt, rank) for each in open_passes.tokens), mark=_mark(rank))
         open_passes.passes.add(self)
+        #: A resumed pass needs these to leave the global generators as an unbroken pass does.
+        self.tokens = open_passes.tokens
         new = [each for each in generators if id(each) not in open_passes.generators]
         self._generators = [(each, rng.state_of(each), rng.derive(rng.peek(each))) for each in new]
         for generator, _, token in self._generators:
@@ -147,6 +135,6 @@ class PassSeeding:
         open_passes.has_counted |= counts
         if not open_passes.passes and torch.initial_seed() >> 32 == _mark(self._rank):
             if open_passes.has_counted or open_passes.before is None:
-                _seed_globals(open_passes.tokens)
+                rng.seed_each(*open_passes.tokens)
             else:
                 open_passes.before.restore()

@@ -3,6 +3,7 @@
 Checkpoints outlive this code. So only `_KEYS` are required, and a key that was added later has a default.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,27 +20,21 @@ _KEYS = {"world_size", "rank", "seed", "epoch", "steps", "batches", "history", "
 
 def save(passes: Passes) -> dict[str, Any]:
     position = passes.current or passes.next
-    own_state, read = position.own_state, position.read
+    saved = dataclasses.replace(position, has_trained=passes.has_trained(position))
     reader = passes.reader if passes.current else None
     is_spent = reader is not None and reader.is_spent
     if _worth_asking(passes, mid_pass=passes.current is not None and not is_spent):
-        own_state = passes.layout.loader.state_dict()
-        read = None if is_spent else reader.position if reader else 0
+        saved.own_state = passes.layout.loader.state_dict()
+        saved.read = None if is_spent else reader.position if reader else 0
     elif passes.current:
-        own_state, read = None, 0
+        saved.own_state, saved.read = None, 0
     history = passes.history if passes.current else passes.past()
-    return {
+    return vars(saved) | {
         "world_size": passes.spec.world_size,
         "rank": passes.spec.rank,
         "seed": passes.order.seed,
-        "epoch": position.epoch,
-        "steps": position.steps,
         "batches": _batches(passes.layout),
         "history": [list(entry) for entry in history],
-        "own_state": own_state,
-        "read": read,
-        "tokens": position.tokens,
-        "has_trained": passes.has_trained(position),
         "by_library": passes.layout.divided is not None,
         "first": passes.order.first_batch if position.steps else None,
     }
@@ -88,7 +83,8 @@ def load(passes: Passes, state: Mapping[str, Any]) -> None:
             f"same dataset and batch size, or start the epoch again with `set_epoch({state['epoch']})`."
         )
     own_state = state["own_state"] if hasattr(type(layout.loader), "load_state_dict") else None
-    is_own = layout.may_be_uneven and not streams.has_common_state(getattr(layout.loader, "dataset", None))
+    # The state of a loader over litdata's stream is the same in every rank.
+    is_own = layout.may_be_uneven and not streams.is_litdata(getattr(layout.loader, "dataset", None))
     if own_state is not None and is_own and state["rank"] != spec.rank:
         raise ValueError(
             f"This state holds the place of rank {state['rank']} in a stream that splits itself, and this is rank "

@@ -1,4 +1,4 @@
-"""`shard`, and the object that it returns.
+"""`shard`, and the objects that stand in for a loader and its samplers.
 
 Scripts and frameworks test a loader's class and read its attributes, so a plain wrapper would break them. A share is
 therefore an instance of a new subclass of the loader's class. It holds nothing but a `ShareState`, and passes
@@ -19,8 +19,7 @@ from torch.utils import data
 from torchferry import _context
 from torchferry._compat import dataloader
 from torchferry._data import gathering, resuming
-from torchferry._data.batch_sampler import ShardSpec
-from torchferry._data.handle import handle
+from torchferry._data.batch_sampler import ShardedBatchSampler, ShardSpec
 from torchferry._data.layout import Split, is_list, is_table
 from torchferry._data.loader_copy import AlreadySharded
 from torchferry._data.passes import Passes, PassPosition
@@ -215,10 +214,10 @@ class Share(AlreadySharded):
         passes = share_state(self).passes()
         loader = passes.layout.loader
         if name == "sampler":
-            return handle(passes, getattr(loader, name, None))
+            return _handle(passes, getattr(loader, name, None))
         value = getattr(loader, name)
         if name == "batch_sampler" and value is not None:
-            return handle(passes, value)
+            return _handle(passes, value)
         if type(value) is types.MethodType and value.__self__ is loader:
             if name == "__getitems__" and not passes.layout.loaders:  # a DataLoader would read the whole through it
                 raise AttributeError(name)
@@ -264,6 +263,64 @@ class ShareOf(Share, Generic[Batch], _AnyLoader):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Batch]:
         return super().__iter__()
+
+
+def _handle(passes: Passes, sampler: Any) -> Any:
+    """Returns what `share.sampler` and `share.batch_sampler` give in place of a sampler of the private copy.
+
+    Scripts for DDP call `loader.sampler.set_epoch(epoch)`. The real sampler may lack that method, and the share, not
+    the sampler, keeps the epoch. So they get a stand-in that passes the epoch to the share and all else to the sampler.
+    """
+    if not isinstance(sampler, ShardedBatchSampler):
+        return _SamplerHandle(passes, sampler)
+    # A stream is split after its batches are loaded, so its sampler yields the whole loader's indices.
+    cls = _SamplerHandle if passes.layout.split is Split.STREAM else _IndexHandle
+    return cls(passes, sampler.source)
+
+
+class _SamplerHandle:
+    """Stands in for a sampler of the private copy. It has that sampler's class, and the share's `set_epoch`."""
+
+    _passes: Passes
+    _sampler: Any
+
+    def __init__(self, passes: Passes, sampler: Any) -> None:
+        vars(self).update(_passes=passes, _sampler=sampler)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return _SamplerHandle if self._sampler is None else type(self._sampler)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._passes.set_epoch(operator.index(epoch))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        value = getattr(self._sampler, name)
+        return _handle(self._passes, value) if name == "sampler" else value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._sampler, name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._sampler
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __bool__(self) -> bool:
+        return self._sampler is not None
+
+
+class _IndexHandle(_SamplerHandle, AlreadySharded):
+    """Stands in for the sampler that feeds the loader. It yields this rank's indices, so a loader on it is split."""
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._passes.run(indices_only=True)
+
+    def __len__(self) -> int:
+        return len(self._passes.layout.samplers[0]) - (len(self._passes.layout) - self._passes.length())
 
 
 def _item(share: Any, key: Any) -> Any:
@@ -323,7 +380,7 @@ def _make(loader: Any, options: _ShardOptions) -> Any:
         with contextlib.suppress(TypeError):
             share = object.__new__(_share_class(cls, True))
         if hasattr(cls, "__getitem__") and not state.passes().layout.loaders:
-            gathering.note_indexed_share()
+            _context.process.state(gathering.PassHistory).has_indexed_share = True
     objects.namespace(share)["_torchferry"] = state
     return share
 

@@ -21,7 +21,7 @@ def _is_pipeline(obj: object) -> bool:
     return objects.comes_from(obj, "webdataset", "DataPipeline")
 
 
-def _is_litdata(obj: object) -> bool:
+def is_litdata(obj: object) -> bool:
     return objects.comes_from(obj, "litdata", "StreamingDataset")
 
 
@@ -45,7 +45,7 @@ def splits_by_rank(part: Any) -> bool:
     """Whether this is a part of another library that keeps only one rank's items."""
     if _is_pipeline(part):
         return _stage(part, "split_by_node") is not None
-    if _is_litdata(part):
+    if is_litdata(part):
         return bool(part.distributed_env.world_size > 1)
     return streams.parts_of(part) > 1 if _is_huggingface(part) else dataloader.splits_by_rank(part)
 
@@ -55,17 +55,12 @@ def is_for_one_device(loader: Any) -> bool:
     source = _source_of(loader)
     if _is_pipeline(source):
         return _stage(source, "single_node_only") is not None
-    return (_is_litdata(source) or _is_huggingface(source)) and not splits_by_rank(source)
+    return (is_litdata(source) or _is_huggingface(source)) and not splits_by_rank(source)
 
 
 def selects_by_position(part: Any) -> bool:
     """Whether a stream takes or skips its first items. Its shuffle then decides which items it has, so must stay."""
     return _is_huggingface(part) and streams.takes_or_skips(part)
-
-
-def has_common_state(stream: object) -> bool:
-    """Whether the `state_dict` of a loader over this stream is the same in every rank."""
-    return _is_litdata(stream)
 
 
 def shard_names(stream: Any) -> list[Any]:
@@ -89,7 +84,7 @@ def divide(loader: Any, members: Mapping[str, Any], spec: ShardSpec, *, is_wante
         workers = max((each.num_workers for each in loaders), default=0)
         if _is_pipeline(source):
             is_divided = _can_divide_pipeline(source, spec, workers) and not _sets_length(loader)
-        elif is_divided := _is_litdata(source):
+        elif is_divided := is_litdata(source):
             source.distributed_env = type(source.distributed_env)(spec.world_size, spec.rank, 1)
             source.cache = source.shuffler = None
         elif is_divided := streams.can_divide(source) and source.num_shards % spec.world_size == 0:
@@ -99,22 +94,18 @@ def divide(loader: Any, members: Mapping[str, Any], spec: ShardSpec, *, is_wante
         if (at := _stage(pipeline, "single_node_only")) is not None:
             pipeline.pipeline[at] = functools.partial(_own_shards, spec.rank, spec.world_size) if is_divided else iter
         if not is_divided and _stage(pipeline, "split_by_node") is None and spec.world_size > 1:
-            pipeline.pipeline[:] = map(_repeatable, pipeline.pipeline)
+            for at, stage in enumerate(pipeline.pipeline):
+                if streams.is_unseeded_shuffle(stage):
+                    pipeline.pipeline[at] = functools.partial(_shuffled, stage)
     if spec.uneven != "drop" and not any(each.drop_last for each in loaders):
         # litdata switches `drop_last` on by itself in any process group.
-        for stream in filter(_is_litdata, copies):
+        for stream in filter(is_litdata, copies):
             stream.set_drop_last(stream.drop_last and not splits_by_rank(stream))
     return source if is_divided else None
 
 
-def _repeatable(stage: Any) -> Any:
-    """webdataset seeds its buffer's shuffle from the clock. Ranks that each read all of it must get one order."""
-    if streams.is_unseeded_shuffle(stage):
-        return functools.partial(_shuffled, stage)
-    return stage
-
-
 def _shuffled(stage: Any, items: Iterator[Any]) -> Any:
+    """webdataset seeds its buffer's shuffle from the clock. Ranks that each read all of it must get one order."""
     return stage.f(items, *stage.args, **stage.kw | {"seed": random.getrandbits(64)})
 
 

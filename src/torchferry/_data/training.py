@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchferry import _context
 from torchferry._compat import autograd, distributed
+from torchferry._data.uneven import UnevenStep
 from torchferry._util import collection, objects
 
 _SHARDED = ("FSDPModule", "FullyShardedDataParallel")
@@ -37,7 +38,9 @@ def wrapper_modes() -> list[bool]:
 class PassWatch:
     """What the loop has done since its pass began."""
 
-    def __init__(self) -> None:
+    def __init__(self, loader_name: str) -> None:
+        self._loader_name = loader_name
+        self._uneven_step: UnevenStep | None = None
         self.has_stepped = self._has_built_graph = False
         self._backward_passes = _context.process.state(_BackwardPasses)
         self._first_backward, self._first_collective = self._backward_passes.count, distributed.collectives_entered()
@@ -53,7 +56,16 @@ class PassWatch:
     def after_step(self) -> None:
         self._has_built_graph |= autograd.next_node_number() != self._node
 
+    def refuse_collectives(self, idle_ranks: Callable[[], list[int]] | None) -> None:
+        """Makes a collective in the loop's body an error if it needs one of `idle_ranks()`. None ends that."""
+        if idle_ranks is not None:
+            self._uneven_step = self._uneven_step or UnevenStep(self._loader_name, idle_ranks)
+        elif self._uneven_step is not None:
+            self._uneven_step.close()
+            self._uneven_step = None
+
     def close(self) -> None:
+        self.refuse_collectives(None)
         self._hook.remove()
 
     @functools.cached_property

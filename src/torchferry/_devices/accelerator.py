@@ -7,10 +7,9 @@ without being started. Importing this file does not import torch, which a worker
 from __future__ import annotations
 
 import _thread
-import contextlib
+import concurrent.futures
 import functools
 import os
-import queue
 import re
 import sys
 import warnings
@@ -170,22 +169,18 @@ def synchronize_within(device: torch.device, seconds: float) -> bool:
     """
     if not is_accelerator(device):
         return True
-    answers: queue.SimpleQueue[RuntimeError | None] = queue.SimpleQueue()
+    outcome: concurrent.futures.Future[bool] = concurrent.futures.Future()
 
     def wait() -> None:
         try:
             synchronize(device)
+            outcome.set_result(True)
         except RuntimeError as error:
-            answers.put(error)
-        else:
-            answers.put(None)
+            outcome.set_exception(error)
 
     _thread.start_new_thread(wait, ())
-    with contextlib.suppress(queue.Empty):
-        if (error := answers.get(timeout=seconds)) is not None:
-            raise error
-        return True
-    return False
+    concurrent.futures.wait([outcome], seconds)
+    return outcome.done() and outcome.result()
 
 
 def is_capturing() -> bool:
@@ -216,7 +211,7 @@ def backend(device: torch.device, *, is_shared: bool) -> str:
 
     if not is_accelerator(device):
         return "gloo"
-    native = accelerators.default_backend(device)
+    native = dist.Backend.default_device_backend_map.get(device.type)
     if native not in (None, "gloo") and not is_shared and dist.is_backend_available(native):
         return str(native)
     return "gloo" if device.type in dist.Backend.backend_capability["gloo"] else f"cpu:gloo,{device.type}:gloo"
@@ -240,10 +235,6 @@ def set_rng_state(state: torch.Tensor) -> None:
     # Before the start, torch would queue the new state, and then overwrite it with the seeds that it has queued.
     _call("init")
     _call("set_rng_state", state, current())
-
-
-def pending_seeds() -> object:
-    return accelerators.pending_seeds(module())
 
 
 def manual_seed(seed: int) -> None:

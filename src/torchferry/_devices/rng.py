@@ -15,6 +15,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from torchferry import _context
+from torchferry._compat.accelerators import pending_seeds
 from torchferry._devices import accelerator
 
 if TYPE_CHECKING:
@@ -68,9 +69,7 @@ def clone(generator: Any) -> Any:
 
 
 def reseed(generator: Any, seed: int) -> None:
-    import torch
-
-    if isinstance(generator, torch.Generator):
+    if hasattr(generator, "manual_seed"):
         generator.manual_seed(seed)
     elif hasattr(generator, "bit_generator"):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
@@ -122,7 +121,7 @@ class _Deferred:
     def device_state(self, cpu: "torch.Tensor") -> "torch.Tensor | None":
         if self.state is None:
             return None
-        holds = self.state.cpu.equal(cpu) if self.seeds is None else self.seeds == accelerator.pending_seeds()
+        holds = self.state.cpu.equal(cpu) if self.seeds is None else self.seeds == pending_seeds(accelerator.module())
         return self.state.device if holds else None
 
 
@@ -174,7 +173,7 @@ class GlobalState:
             accelerator.set_rng_state(self.device)
         else:
             deferred = _context.process.state(_Deferred)
-            deferred.state, deferred.seeds = self, accelerator.pending_seeds()
+            deferred.state, deferred.seeds = self, pending_seeds(accelerator.module())
 
 
 def seed_in_use(seed: int) -> None:
@@ -188,15 +187,26 @@ def seed_in_use(seed: int) -> None:
     accelerator.manual_seed(seed)
 
 
-def seed_all(seed: int) -> None:
-    """Seeds every global generator with a number below 2**32."""
+def seed_each(for_torch: int, for_python: int, for_numpy: int, *, mark: int = 0) -> None:
+    """Seeds the global generators of each library, including those of an accelerator that has yet to start.
+
+    `mark` becomes the upper half of torch's seed, which `torch.initial_seed` and a saved state both keep.
+    """
     import torch
 
+    # `torch.manual_seed` takes milliseconds, to record a stack for each kind of accelerator.
+    seed_torch = torch.manual_seed if accelerator.kind() else torch.default_generator.manual_seed
+    seed_torch(mark << 32 | for_torch % 2**32)
+    random.seed(for_python)
+    if numpy := numpy_random():
+        numpy.seed(for_numpy % 2**32)
+
+
+def seed_all(seed: int) -> None:
+    """Seeds every global generator with a number below 2**32."""
     with contextlib.suppress(ImportError):
         importlib.import_module("numpy.random")
-    seed_in_use(seed)
-    if accelerator.kind():
-        torch.manual_seed(seed)  # this takes milliseconds, to record a stack for each kind of accelerator
+    seed_each(seed, seed, seed)
 
 
 def seed_by_rank(rank: int) -> None:
@@ -208,13 +218,9 @@ def seed_by_rank(rank: int) -> None:
     import torch
 
     mark = derive("rank", rank) >> 32
-    if rank == 0 or torch.initial_seed() >> 32 == mark:
-        return
-    seed = derive(peek(torch.default_generator), rank) % 2**32
-    torch.manual_seed(mark << 32 | seed)
-    random.seed(derive(seed, "random"))
-    if numpy := numpy_random():
-        numpy.seed(derive(seed, "numpy") % 2**32)
+    if rank != 0 and torch.initial_seed() >> 32 != mark:
+        seed = derive(peek(torch.default_generator), rank) % 2**32
+        seed_each(seed, derive(seed, "random"), derive(seed, "numpy"), mark=mark)
 
 
 def seed_from_entropy() -> None:
