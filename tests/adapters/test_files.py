@@ -8,6 +8,7 @@ import io
 import lzma
 import mmap
 import os
+import socket
 import sys
 import tarfile
 import tempfile
@@ -127,6 +128,33 @@ def test_looking_writes_nothing(tmp_path):
         with pytest.raises(torchferry.CrossingError):
             cross((log, (n for n in "a")), id)
         assert reader.read() == ""
+
+
+def test_looking_sends_nothing_through_a_socket():
+    ours, theirs = socket.socketpair()
+    with ours, theirs, ours.makefile("rw") as file:
+        file.write("pending")
+        assert problems(file) == [("job", "connection")]
+        with pytest.raises(BlockingIOError):
+            theirs.recv(1, socket.MSG_DONTWAIT)
+
+
+def test_a_stack_of_files_has_one_note_or_one_problem(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.arange(2))
+    tarfile.open(tmp_path / "a.tgz", "w:gz").close()
+    with (
+        np.load(tmp_path / "a.npz") as arrays,
+        zipfile.ZipFile(tmp_path / "a.npz") as archive,
+        tarfile.open(tmp_path / "a.tgz") as tar,
+        gzip.open(tmp_path / "a.tgz", "rt") as text,
+    ):
+        for held in (arrays, archive, tar, text):
+            assert notes(held) == [("job", "reopened")]
+        (tmp_path / "a.npz").unlink(), (tmp_path / "a.tgz").unlink()
+        for held in (archive, tar, text):
+            with pytest.raises(torchferry.CrossingError) as caught:
+                torchferry.dumps(held)
+            assert [(each.path, each.code) for each in caught.value.report.problems] == [("obj", "file-changed")]
 
 
 def test_standard_streams_are_the_workers_own(capfd):

@@ -55,7 +55,7 @@ def test_detect_types_of_a_connection(flags):
 def test_a_field_that_is_missing_or_ambiguous_is_an_unknown_layout(times):
     value = object()
     probe = slice(*[value] * times, None)
-    with pytest.raises(raw_memory.UnknownLayout, match=sys.version.split()[0]):
+    with pytest.raises(torchferry.Refusal, match=sys.version.split()[0]):
         raw_memory.field_offset(probe, ctypes.c_size_t, lambda word: word == id(value))
 
 

@@ -58,16 +58,17 @@ def test_the_options_of_pools():
 
 
 def test_inner_locks_and_permits():
-    lock, semaphore = threading.Lock(), threading.BoundedSemaphore(3)
+    semaphore = threading.BoundedSemaphore(3)
     semaphore.acquire()
-    assert private.inner_lock(threading.Condition(lock)) is lock and private.permits(semaphore) == (2, 3)
+    assert private.permits(semaphore) == (2, 3)
     for primitive in (threading.Event(), semaphore, threading.Barrier(1)):
-        assert isinstance(private.inner_lock(primitive), threading.Condition)
+        condition, lock = private.inner_locks(primitive)
+        assert isinstance(condition, threading.Condition) and condition.acquire == lock.acquire
 
 
 def test_waiting_threads_are_left_out():
     barrier = threading.Barrier(2)
-    condition, waiter = private.inner_lock(barrier), threading.Thread(target=barrier.wait)
+    condition, waiter = private.inner_locks(barrier)[0], threading.Thread(target=barrier.wait)
     waiter.start()
     try:
         until(lambda: condition._waiters)
@@ -100,7 +101,7 @@ def test_the_function_of_a_weak_method():
 @pytest.mark.parametrize("library", [gzip, bz2, lzma])
 def test_compressed_files(library):
     with library.open(below := io.BytesIO(), "wb") as writer:
-        assert private.file_below(writer) is below and vars(writer).keys() & private.COMPRESSOR
+        assert vars(writer).keys() & private.COMPRESSOR
         writer.write(b"data")
     below.seek(0)
     with library.open(below) as file:

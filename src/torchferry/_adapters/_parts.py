@@ -1,18 +1,16 @@
-"""What several families of adapters need: objects that cross as their attributes, notes, and optional libraries."""
+"""What several families of adapters need: objects that are built in steps, notes, and optional libraries."""
 
-import contextlib
 import importlib
-import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from torchferry._compat.raw_memory import UnknownLayout
-from torchferry._pickling import registry
-from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled
+from torchferry._pickling.pack_context import PackContext, Reduced, filled
 from torchferry._util import objects
 
 #: Attributes by name, slots included.
 State = dict[str, Any]
+#: A function and its further arguments. The receiver runs `(function, a, b)` as `function(new_object, a, b)`.
+Step = tuple[Any, ...]
 
 
 class LazyModule:
@@ -25,12 +23,6 @@ class LazyModule:
         if name.startswith("_"):  # tools that inspect a module's globals probe for such names
             raise AttributeError(name)
         return getattr(importlib.import_module(self._name), name)
-
-
-def is_instance(value: object, module: str, *classes: str) -> bool:
-    """Whether `value` is of one of these classes of `module`. It cannot be if nobody has imported that."""
-    library = sys.modules.get(module)
-    return library is not None and isinstance(value, tuple(getattr(library, name) for name in classes))
 
 
 def uninitialized(cls: Any) -> Any:
@@ -51,29 +43,40 @@ def restore(obj: object, state: State) -> None:
         objects.put(obj, name, value)
 
 
-def with_state(obj: object, state: State, make: Callable[..., object] = uninitialized, *args: object) -> Reduced:
-    """Reduces `obj` to `make(type(obj), *args)`, which then gets the attributes in `state`.
+def built(make: Callable[..., object], args: tuple[object, ...], *steps: Step) -> Reduced:
+    """Reduces to `make(*args)`, on which the receiver then runs the steps in order.
+
+    Unlike `args`, the arguments of a step may lead back to the object.
+    """
+    return filled(make, args, run_steps, steps)
+
+
+def run_steps(obj: object, steps: Iterable[Step]) -> None:
+    for function, *args in steps:
+        function(obj, *args)
+
+
+def assignments(values: State) -> list[Step]:
+    """Returns the steps that set these attributes by `setattr`. `restore` would bypass a native class's properties."""
+    return [(setattr, name, value) for name, value in values.items()]
+
+
+def with_state(
+    obj: object, state: State, make: Callable[..., object] = uninitialized, *args: object, then: Collection[Step] = ()
+) -> Reduced:
+    """Reduces `obj` to `make(type(obj), *args)`, which gets the attributes in `state`, and `then` any further steps.
 
     An instance of a subclass thus keeps its class, and the attributes that it has added.
     """
-    return filled(make, (type(obj), *args), restore, state)
+    if not then:  # a report names an object by the pickler's shortest way, which steps would make longer for attributes
+        return filled(make, (type(obj), *args), restore, state)
+    return built(make, (type(obj), *args), (restore, state), *then)
 
 
-def finished_by(obj: object, state: State, finish: Callable[..., object], *args: object) -> Reduced:
-    """Reduces `obj` to an empty instance, which gets `state` and is then passed to `finish(instance, *args)`."""
-    return filled(uninitialized, (type(obj),), _restore_and_finish, (state, finish, args))
-
-
-def _restore_and_finish(obj: object, contents: tuple[State, Callable[..., object], tuple[object, ...]]) -> None:
-    state, finish, args = contents
-    restore(obj, state)
-    finish(obj, *args)
-
-
-def initialized(cls: type, base: Any, *args: object) -> object:
+def initialized(cls: type, base: Any, /, *args: object, **kwargs: object) -> Any:
     """Returns an instance of `cls` on which only the constructor of `base` has run."""
     obj = uninitialized(cls)
-    base.__init__(obj, *args)
+    base.__init__(obj, *args, **kwargs)
     return obj
 
 
@@ -94,20 +97,3 @@ def note(
     if id(obj) not in quiet:
         ctx.note(obj, code, reason, fix)
     quiet.update(map(id, parts))
-
-
-def check_inner(part: object, ctx: PackContext) -> None:
-    """Raises any refusal of `part`, the file below another, so that the report blames the file that the user knows."""
-    if reduce := registry.find(type(part)):
-        with contextlib.closing(PackContext(ctx.route)) as aside:
-            reduce(part, aside)
-
-
-@contextlib.contextmanager
-def known_layout() -> Iterator[None]:
-    """Refuses the object at hand if `_compat` does not know the C structure that it would have to read."""
-    try:
-        yield
-    except UnknownLayout as error:
-        fix = "make it in the worker, for example with `torchferry.per_process(factory)`, or upgrade torchferry"
-        raise Refusal("unsupported", f"torchferry does not know how {error} lays it out in memory.", fix) from None

@@ -10,7 +10,6 @@ The name says which type a reducer is for, or which module's state a hook carrie
 object of that type crosses, costs nothing until then, and can break no other crossing.
 """
 
-import dataclasses
 import functools
 import importlib.metadata
 from typing import Any
@@ -23,24 +22,19 @@ from torchferry._util.user_warnings import warn
 GROUP, STATE_GROUP = "torchferry.adapters", "torchferry.state"
 
 
-@dataclasses.dataclass(frozen=True)
-class Plugin:
-    """The reducer that an entry point names. It is loaded at its first call."""
-
-    entry: importlib.metadata.EntryPoint
-
-    def __call__(self, obj: object, ctx: PackContext) -> Reduced:
-        try:
-            return self.entry.load()(obj)
-        except (Refusal, RecursionError):
-            raise
-        except Exception as error:
-            # There is no falling back on pickle, which might copy what only the plugin knows must not be copied.
-            raise Refusal(
-                "unsupported",
-                f"Its adapter, {_describe(self.entry)}, failed with {type(error).__name__}: {error}",
-                "upgrade or remove that package, or put your own in its place with `torchferry.register(cls, reducer)`",
-            ) from error
+def _reduce_with(entry: importlib.metadata.EntryPoint, obj: object, ctx: PackContext) -> Reduced:
+    """Calls the reducer that an entry point names, and so loads it only when it is first needed."""
+    try:
+        return entry.load()(obj)
+    except (Refusal, RecursionError):
+        raise
+    except Exception as error:
+        # There is no falling back on pickle, which might copy what only the plugin knows must not be copied.
+        raise Refusal(
+            "unsupported",
+            f"Its adapter, {_describe(entry)}, failed with {type(error).__name__}: {error}",
+            "upgrade or remove that package, or put your own in its place with `torchferry.register(cls, reducer)`",
+        ) from error
 
 
 def _state_of(entry: importlib.metadata.EntryPoint) -> Any:
@@ -61,7 +55,7 @@ def install() -> None:
         library_state.HOOKS[entry.name] = functools.partial(_state_of, entry)
     for entry in entries.select(group=GROUP):
         if "." in entry.name:
-            registry.ADAPTERS[entry.name] = registry.Adapter(Plugin(entry), always=True)
+            registry.adapter(entry.name, always=True)(functools.partial(_reduce_with, entry))
         else:
             warn(
                 f"torchferry ignores the adapter {_describe(entry)}. Its entry point is named {entry.name!r}, "

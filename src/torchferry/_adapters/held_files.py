@@ -14,7 +14,6 @@ import platform
 import re
 import stat
 import sys
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchferry._pickling.pack_context import Call, PackContext, Refusal, Route
@@ -61,11 +60,9 @@ def changed(path: str) -> Refusal:
 
 def by_descriptor(fd: int, name: str) -> FileRef:
     """Returns the file behind `fd`, which was opened as `name`, perhaps before a `chdir` or a rename."""
-    for path in (name, f"/proc/self/fd/{fd}"):
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.stat(real := os.path.realpath(path)), os.fstat(fd)):
-                return by_path(real)
-    raise changed(name)
+    if (path := path_of(fd, name)) is None:
+        raise changed(name)
+    return by_path(path)
 
 
 def by_name(name: str) -> FileRef:
@@ -94,24 +91,21 @@ def descriptors() -> dict[int, str]:
 
 def path_of(fd: int, name: object = None) -> str | None:
     """Returns a path that leads to the open file now, or None. `name` is the one under which it was opened."""
-    status = os.fstat(fd)
-    for path in _candidates(fd, name):
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.stat(path), status):
-                return path
+    with contextlib.suppress(OSError):
+        path = _last_known_path(fd, name)
+        if path and os.path.samestat(os.stat(path), os.fstat(fd)):
+            return path
     return None
 
 
-def _candidates(fd: int, name: object) -> Iterator[str]:
+def _last_known_path(fd: int, name: object) -> str | None:
     if sys.platform == "linux":  # `name` may mean another file to the receiver, as /dev/stdin and /dev/fd/3 do
-        yield os.readlink(f"/proc/self/fd/{fd}")
-    elif sys.platform == "darwin":
+        return os.readlink(f"/proc/self/fd/{fd}")
+    if sys.platform == "darwin":
         import fcntl
 
-        with contextlib.suppress(OSError):
-            yield os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
-    elif isinstance(name, (str, bytes, os.PathLike)):
-        yield os.path.abspath(os.fsdecode(name))
+        return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
+    return os.path.abspath(os.fsdecode(name)) if isinstance(name, (str, bytes, os.PathLike)) else None
 
 
 def same_file(fd: int, flags: int, ctx: PackContext, name: object = None, *, private: bool = True) -> Call:

@@ -6,7 +6,6 @@ the library can give that state out and take it back, a hook does so. Other pack
 
 import functools
 import importlib
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -54,13 +53,10 @@ def _restore(module: str, function: Callable[..., object], args: tuple[object, .
     waiting[module] = import_hooks.watch([module], lambda _: function(*args))
 
 
-def _call(module: str, path: str, *args: object) -> None:
-    operator.attrgetter(path)(importlib.import_module(module))(*args)
-
-
 def _of_hydra() -> Any:
     """hydra's own launchers carry its singletons, with the running job's configuration and OmegaConf's resolvers."""
-    return _call, (name := "hydra.core.singleton", "Singleton.set_state", sys.modules[name].Singleton.get_state())
+    singleton = sys.modules["hydra.core.singleton"].Singleton
+    return singleton.set_state, (singleton.get_state(),)
 
 
 def _of_spacy() -> Any:
@@ -97,11 +93,7 @@ def _set_csv(dialects: dict[str, object]) -> None:
         sys.modules["csv"].register_dialect(name, dialect)
 
 
-HOOKS.update(
-    {
-        "hydra.core.singleton": _of_hydra,
-        "spacy.tokens.underscore": _of_spacy,
-        "matplotlib": _of_matplotlib,
-        "csv": _of_csv,
-    }
-)
+HOOKS["hydra.core.singleton"] = _of_hydra
+HOOKS["spacy.tokens.underscore"] = _of_spacy
+HOOKS["matplotlib"] = _of_matplotlib
+HOOKS["csv"] = _of_csv

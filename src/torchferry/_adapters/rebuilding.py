@@ -13,14 +13,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torchferry._adapters import recording
-from torchferry._adapters._parts import is_instance, restore
+from torchferry._adapters._parts import State, Step, restore, run_steps
 from torchferry._adapters.per_process import per_process
 from torchferry._adapters.recording import RecordedValue, members, record_of
 from torchferry._adapters.trial import TrialPack
 from torchferry._compat import raw_memory
 from torchferry._compat.diagnosis import MODULE_TABLES
+from torchferry._graph import edges
 from torchferry._pickling import registry, unpack_context
-from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled, identity
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled, identity
 from torchferry._util import objects
 from torchferry._util.walk import Walk
 
@@ -81,7 +82,7 @@ class _RebuildReducer:
 
     def __reduce__(self) -> Reduced:
         """Makes the class rebuildable in the receiver too, which may have imported it afresh."""
-        return _reducer_for, (self.cls,)
+        return _RebuildReducer, (Call(rebuildable, self.cls),)
 
     def __call__(self, obj: object) -> Reduced:
         cls, record = type(obj), record_of(obj)
@@ -99,8 +100,7 @@ class _RebuildReducer:
         args = [recorded.as_it_was() for recorded in record.args]
         kwargs = {name: recorded.as_it_was() for name, recorded in record.kwargs.items()}
         for_new = (args, kwargs) if inspect.isfunction(cls.__new__) else ([], {})
-        plan = _RebuildPlan(self.cls, record.maker, args, kwargs)
-        return filled(_new, (cls, *for_new), _rebuild, Rebuilding(obj, plan, record))
+        return filled(_new, (cls, *for_new), _rebuild, Rebuilding(obj, self.cls, record, args, kwargs))
 
 
 def _make_recorded(base: type, make: Callable[..., object], /, *args: object, **kwargs: object) -> object:
@@ -109,86 +109,57 @@ def _make_recorded(base: type, make: Callable[..., object], /, *args: object, **
     return make(*args, **kwargs)
 
 
-def _reducer_for(cls: type) -> _RebuildReducer:
-    return _RebuildReducer(rebuildable(cls))
-
-
-@dataclasses.dataclass
-class _RebuildPlan:
-    """What the receiver needs to rebuild one instance: the constructor's call, and the changes since."""
-
-    base: type
-    maker: Any
-    args: list[object]
-    kwargs: dict[str, object]
-    before: dict[str, object] = dataclasses.field(default_factory=dict)
-    #: Whether the arguments lead back to the object, and so are not whole until the payload is.
-    in_cycle: bool = False
-    changed: dict[str, object] = dataclasses.field(default_factory=dict)
-    #: These are copied into the arrays that the constructor makes, whose addresses it may have given to native code.
-    buffers: dict[str, Any] = dataclasses.field(default_factory=dict)
-    deleted: list[str] = dataclasses.field(default_factory=list)
-
-    def add_changes(self, now: dict[str, object], made: dict[str, RecordedValue], trial: TrialPack) -> list[str]:
-        """Compares the attributes `now` with those that the constructor `made`, and adds the differences to the plan.
-
-        Returns the names of the changed attributes that cannot be sent.
-        """
-        left = []
-        self.deleted = [name for name in made if name not in now]
-        for name, value in now.items():
-            # Optimizers hold these very parameters, so the new constructor's must give way to them.
-            if is_instance(value, "torch.nn", "Module", "Parameter") or (name in MODULE_TABLES and value):
-                self.changed[name] = value
-            elif name in made and made[name].still_is(value):
-                if is_instance(value, "torch", "Tensor") or is_instance(value, "numpy", "ndarray"):
-                    self.buffers[name] = value
-            elif _has_address(value) or (name in made and not trial.crosses(value)):
-                left.append(name)
-            else:
-                self.changed[name] = value
-        return left
-
-    def run(self, obj: object) -> None:
-        rebuildable(self.base)
-        restore(obj, self.before)
-        self.maker.__init__(obj, *self.args, **self.kwargs)
-        made = objects.attributes(obj)
-        for name, value in self.buffers.items():
-            _copy_into(obj, name, made.get(name), value)
-        restore(obj, self.changed)
-        for name in made.keys() & self.deleted:
-            object.__delattr__(obj, name)
-
-
 @dataclasses.dataclass
 class Rebuilding:
-    """Arrives as the finished plan.
+    """Arrives as the arguments of `_rebuild`: the steps that construct an instance, and repeat the changes to `obj`.
 
-    Finishing it needs the `PackContext`, which an adapter is given and a registered reducer is not.
+    Finding those changes needs the `PackContext`, which an adapter is given and a registered reducer is not.
     """
 
     obj: object
-    plan: _RebuildPlan
+    base: type
     record: recording.Record
+    args: list[object]
+    kwargs: dict[str, object]
 
 
 @registry.adapter(f"{__name__}.Rebuilding")
 def reduce_rebuilding(rebuilding: Rebuilding, ctx: PackContext) -> Reduced:
-    obj, record = rebuilding.obj, rebuilding.record
-    plan = dataclasses.replace(rebuilding.plan, before=record.before, changed={}, buffers={})
+    obj, record, args, kwargs = rebuilding.obj, rebuilding.record, rebuilding.args, rebuilding.kwargs
     trial = TrialPack(obj, ctx)
-    for value in (*plan.args, *plan.kwargs.values(), *plan.before.values()):
+    for value in (*args, *kwargs.values(), *record.before.values()):
         trial.crosses(value)
-    plan.in_cycle = trial.led_back
-    left = plan.add_changes(objects.attributes(obj), record.after, trial)
+    in_cycle = trial.led_back
+    changes, left = _changes(objects.attributes(obj), record.after, trial)
     ctx.note(
         obj,
         "rebuilt",
         f"{type(obj).__name__}'s constructor runs again, so what has been done to its native state since is lost."
         + (f" These start as the constructor leaves them: {', '.join(left)}." if left else ""),
     )
-    return identity, (plan,)
+    steps = (restore, record.before), (_construct, rebuilding.base, record.maker, args, kwargs), *changes
+    return identity, ((steps, in_cycle),)
+
+
+def _changes(now: State, made: dict[str, RecordedValue], trial: TrialPack) -> tuple[list[Step], list[str]]:
+    """Compares the attributes `now` with those that the constructor `made`.
+
+    Returns the steps that repeat the differences, and the names of the changed attributes that cannot be sent.
+    """
+    steps: list[Step] = [(edges.delete, name) for name in made if name not in now]
+    left = []
+    for name, value in now.items():
+        # Optimizers hold these very parameters, so the new constructor's must give way to them.
+        if objects.comes_from(value, "torch", "Module", "Parameter") or (name in MODULE_TABLES and value):
+            steps.append((objects.put, name, value))
+        elif name in made and made[name].still_is(value):
+            if objects.comes_from(value, "torch", "Tensor") or objects.comes_from(value, "numpy", "ndarray"):
+                steps.append((_copy_into, name, value))
+        elif _has_address(value) or (name in made and not trial.crosses(value)):
+            left.append(name)
+        else:
+            steps.append((objects.put, name, value))
+    return steps, left
 
 
 def _has_address(value: object) -> bool:
@@ -196,18 +167,27 @@ def _has_address(value: object) -> bool:
     return any(map(raw_memory.may_be_address, members(value)[:64]))
 
 
-def _copy_into(obj: object, name: str, own: Any, sent: Any) -> None:
-    """Copies the array `sent` into the constructor's `own`. If that is not possible, `sent` replaces it."""
+def _construct(obj: object, base: type, maker: Any, args: list[object], kwargs: dict[str, object]) -> None:
+    rebuildable(base)
+    maker.__init__(obj, *args, **kwargs)
+
+
+def _copy_into(obj: object, name: str, sent: Any) -> None:
+    """Copies the array `sent` into the one that the constructor has made, whose address native code may have.
+
+    If that is not possible, `sent` replaces it.
+    """
+    own: Any = objects.attributes(obj).get(name)
     if own is sent:
         return
     if type(own) is not type(sent) or (own.shape, own.dtype) != (sent.shape, sent.dtype):
         objects.put(obj, name, sent)
-    elif is_instance(own, "torch", "Tensor"):
+    elif objects.comes_from(own, "torch", "Tensor"):
         if own.requires_grad or not own.is_contiguous():
             objects.put(obj, name, sent)
         else:
             own.copy_(sent)
-    elif own.flags.writeable and not is_instance(own, "numpy", "memmap"):
+    elif own.flags.writeable and not objects.comes_from(own, "numpy", "memmap"):
         own[...] = sent
 
 
@@ -215,8 +195,9 @@ def _new(cls: Any, args: list[object], kwargs: dict[str, object]) -> object:
     return cls.__new__(cls, *args, **kwargs)
 
 
-def _rebuild(obj: object, plan: _RebuildPlan) -> None:
-    if plan.in_cycle:
-        unpack_context.current().afterwards.append(functools.partial(plan.run, obj))
+def _rebuild(obj: object, plan: tuple[list[Step], bool]) -> None:
+    steps, in_cycle = plan
+    if in_cycle:  # the arguments lead back to the object, and so are not whole until the payload is
+        unpack_context.current().afterwards.append(functools.partial(run_steps, obj, steps))
     else:
-        plan.run(obj)
+        run_steps(obj, steps)

@@ -18,7 +18,7 @@ _STATS = ("depth", "branch_pages", "leaf_pages", "overflow_pages", "entries")
 
 def check_version() -> None:
     if (version := sys.modules["lmdb"].__version__).partition(".")[0] not in KNOWN_VERSIONS:
-        raise raw_memory.UnknownLayout(f"lmdb {version}")
+        raise raw_memory.unknown_layout(f"lmdb {version}")
 
 
 def is_database(obj: object) -> bool:

@@ -58,7 +58,7 @@ def has_waiters(lock: Any) -> bool:
     is_glibc = library == "glibc" and (2, 21) <= tuple(map(int, version.split(".")[:2])) < (3,)
     is_musl = "musl" in (sysconfig.get_config_var("HOST_GNU_TYPE") or "")
     if not (is_glibc or is_musl) or (raw_memory.WORD, sys.byteorder) != (8, "little"):
-        raise raw_memory.UnknownLayout(f"the C library ({library} {version} on {platform.machine()})")
+        raise raw_memory.unknown_layout(f"the C library ({library} {version} on {platform.machine()})")
     return bool(ctypes.c_uint32.from_address(lock._semlock.handle + 4).value)
 
 

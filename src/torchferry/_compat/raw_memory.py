@@ -2,7 +2,7 @@
 
 Spelling out the structures would break with a new version or build, and would then read a wrong value or crash. So each
 field is first searched for in a probe object whose value is known. If it is not found in exactly one place,
-`UnknownLayout` is raised, and the object is refused.
+the object is refused.
 """
 
 import contextlib
@@ -18,17 +18,21 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+from torchferry._util.refusal import Refusal
+
 WORD = struct.calcsize("P")
 
 
-class UnknownLayout(Exception):
-    """A C structure is not laid out as expected. The message names the software and its version."""
+def unknown_layout(software: str) -> Refusal:
+    """Returns the refusal for a C structure that this software, named with its version, lays out in an unknown way."""
+    fix = "make it in the worker, for example with `torchferry.per_process(factory)`, or upgrade torchferry"
+    return Refusal("unsupported", f"torchferry does not know how {software} lays it out in memory.", fix)
 
 
 def check_python(is_as_expected: bool = True) -> None:
-    """Raises `UnknownLayout` if a check has failed, or outside CPython, where an object's id is not its address."""
+    """Raises a `Refusal` if a check has failed, or outside CPython, where an object's id is not its address."""
     if sys.implementation.name != "cpython" or not is_as_expected:
-        raise UnknownLayout(f"{sys.implementation.name} {sys.version.split()[0]}")
+        raise unknown_layout(f"{sys.implementation.name} {sys.version.split()[0]}")
 
 
 def read(address: int, size: int) -> bytes | None:

@@ -51,9 +51,9 @@ def thread_pool_options(pool: Any) -> tuple[object, ...]:
     return pool._processes, pool._initializer, pool._initargs, pool._state == "RUN"
 
 
-def inner_lock(primitive: Any) -> Any:
-    """Returns the lock of a condition, or the condition of an event, a semaphore or a barrier."""
-    return primitive._lock if isinstance(primitive, threading.Condition) else primitive._cond  # type: ignore[attr-defined]
+def inner_locks(primitive: Any) -> tuple[Any, Any]:
+    """Returns the condition inside an event, a semaphore or a barrier, and the lock inside that condition."""
+    return primitive._cond, primitive._cond._lock
 
 
 def permits(semaphore: Any) -> tuple[int, int]:
@@ -80,10 +80,6 @@ def without_loop(primitive: Any) -> tuple[dict[str, Any], bool]:
     state.pop("_loop", None)
     state.update({name: collections.deque() for name in ("_waiters", "_getters", "_putters") if name in state})
     return (state | {"_locked": False}, True) if state.get("_locked") else (state, False)
-
-
-def file_below(compressed: Any) -> Any:
-    return compressed.fileobj if hasattr(compressed, "fileobj") else compressed._fp
 
 
 def close_empty_member(member: Any) -> None:

@@ -1,22 +1,17 @@
 """Compressed files and archives.
 
 They cross as their attributes, which include the file below them, so an archive's index is not read again. A
-decompressor cannot be copied, so a new one is run up to the same position.
+decompressor cannot be copied, so a new one is run up to the same position. The report shows the note of the file
+below, or its refusal, under the name of the archive.
 """
 
 from typing import Any
 
-from torchferry._adapters._parts import check_inner, finished_by, note, state_of, with_state
+from torchferry._adapters._parts import note, state_of, with_state
+from torchferry._adapters.stdlib.files import REOPENED
 from torchferry._compat import stdlib_objects
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
 from torchferry._pickling.registry import adapter
-
-_REOPENED = "Each process reads on from this position, by itself."
-
-
-def _note_reader(ctx: PackContext, reader: object, below: object, *parts: object) -> None:
-    check_inner(below, ctx)
-    note(ctx, reader, "reopened", _REOPENED, parts=(below, *parts))
 
 
 def _being_written(what: str) -> Refusal:
@@ -35,25 +30,22 @@ def _being_written(what: str) -> Refusal:
     in_forks=lambda file: not file.closed and file.writable(),
 )
 def reduce_compressed(file: Any, ctx: PackContext) -> Reduced:
-    if file.closed:
-        return with_state(file, state_of(file, stdlib_objects.COMPRESSOR))
-    if file.writable():
+    if not file.closed and file.writable():
         raise _being_written("a compressed file")
-    _note_reader(ctx, file, stdlib_objects.file_below(file))
-    return with_state(file, state_of(file))
+    return with_state(file, state_of(file, stdlib_objects.COMPRESSOR if file.closed else ()))
 
 
 @adapter("_compression.DecompressReader", "compression._common._streams.DecompressReader", in_forks=None)
 def reduce_decompressor(reader: Any, ctx: PackContext) -> Reduced:
     """Arrives at the start of the stream. The buffered reader above it then seeks to the right position."""
-    return finished_by(reader, state_of(reader, stdlib_objects.DECOMPRESSOR), stdlib_objects.rewind)
+    return with_state(reader, state_of(reader, stdlib_objects.DECOMPRESSOR), then=[(stdlib_objects.rewind,)])
 
 
 @adapter("zipfile.ZipFile", in_forks=lambda archive: archive.mode != "r")
 def reduce_zip(archive: Any, ctx: PackContext) -> Reduced:
     if archive.fp is not None and archive.mode != "r":
         raise _being_written("an archive")
-    _note_reader(ctx, archive, archive.fp, stdlib_objects.lock_of_zip(archive))
+    note(ctx, archive, "reopened", REOPENED, parts=[stdlib_objects.lock_of_zip(archive)])
     return with_state(archive, state_of(archive))
 
 
@@ -61,10 +53,10 @@ def reduce_zip(archive: Any, ctx: PackContext) -> Reduced:
 def reduce_zip_member(member: Any, ctx: PackContext) -> Reduced:
     if member.closed:
         state = state_of(member, stdlib_objects.CLOSED_ZIP_MEMBER)
-        return finished_by(member, state, stdlib_objects.close_empty_member)
-    note(ctx, member, "reopened", _REOPENED)
+        return with_state(member, state, then=[(stdlib_objects.close_empty_member,)])
+    note(ctx, member, "reopened", REOPENED)
     state = state_of(member, stdlib_objects.DECOMPRESSOR)
-    return finished_by(member, state, stdlib_objects.resume_member, member.tell())
+    return with_state(member, state, then=[(stdlib_objects.resume_member, member.tell())])
 
 
 @adapter("zipfile._ZipWriteFile")
@@ -82,21 +74,19 @@ def reduce_tar(archive: Any, ctx: PackContext) -> Reduced:
             "It reads the archive as a stream, which cannot be taken up in the middle.",
             'open it with the mode "r:*" in place of "r|*", or open it in the worker',
         )
-    _note_reader(ctx, archive, archive.fileobj)
     return with_state(archive, state_of(archive))
 
 
 @adapter("numpy.lib.npyio.NpzFile", "numpy.lib._npyio_impl.NpzFile", in_forks=None)
 def reduce_npz(archive: Any, ctx: PackContext) -> Reduced:
-    _note_reader(ctx, archive, archive.zip, archive.fid)
+    note(ctx, archive, "reopened", REOPENED, parts=[archive.zip, getattr(archive.fid, "raw", None)])
     # Pickle cannot copy `archive.f`, which looks up every attribute as an array.
-    bag = None if archive.f is None else type(archive.f)
-    return finished_by(archive, state_of(archive, f=None), _finish_npz, bag)
+    steps = [] if archive.f is None else [(_add_bag, type(archive.f))]
+    return with_state(archive, state_of(archive, f=None), then=steps)
 
 
-def _finish_npz(archive: Any, bag: Any) -> None:
-    if bag is not None:
-        archive.f = bag(archive)
+def _add_bag(archive: Any, bag: Any) -> None:
+    archive.f = bag(archive)
 
 
 @adapter("dbm.dumb._Database")

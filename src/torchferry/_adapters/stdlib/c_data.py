@@ -6,13 +6,15 @@ No address is copied. A pointer into memory that Python owns crosses as the owne
 import ctypes
 import functools
 import gc
+import importlib
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torchferry._adapters._parts import note, state_of, with_state
 from torchferry._adapters.stdlib import c_libraries, processes
 from torchferry._compat import ctypes_objects, multiprocessing_sync
-from torchferry._pickling.pack_context import PackContext, Reduced, filled
+from torchferry._pickling.pack_context import PackContext, Reduced
 from torchferry._pickling.registry import adapter
 from torchferry._util import collection
 from torchferry._util.objects import module_of
@@ -23,23 +25,24 @@ _KEPT = "_torchferry_kept"
 
 @adapter("_ctypes._CData", in_forks=None)
 def reduce_data(data: Any, ctx: PackContext) -> Reduced:
-    if shared := processes.reduce_shared_ctype(data, ctx):
-        return shared
+    if multiprocessing_sync.is_on_shared_heap(data):
+        processes.require_start(ctx)
+        note(ctx, data, "shared", processes.SHARED)
+        return importlib.import_module("multiprocessing.sharedctypes").reduce_ctype(data)
     cls: Any = type(data)
-    size = ctypes.sizeof(data)
-    own = {name: value for name, value in getattr(data, "__dict__", {}).items() if name != _KEPT}
+    size, own = ctypes.sizeof(data), state_of(data, [_KEPT])
     if not ctypes_objects.owns_memory(data):
         others = [kept for kept in ctypes_objects.kept_by(data) if kept is not data]
         if place := _place(ctypes.addressof(data), size, others):
-            return filled(_view, (cls, *place), _fill, ([], own))
+            return with_state(data, own, _view, *place)
     contents, links = bytearray(ctypes.string_at(ctypes.addressof(data), size)), []
     kept = ctypes_objects.kept_by(data) if _slots(cls) else []
     beside = functools.cache(functools.partial(_beside, data))
     for offset, slot in _slots(cls):
         if address := ctypes.c_void_p.from_buffer_copy(contents, offset).value:
             contents[offset : offset + ctypes.sizeof(slot)] = bytes(ctypes.sizeof(slot))
-            links.append((offset, *_link(slot, address, kept, beside)))
-    return filled(_copy, (cls, bytes(contents)), _fill, (links, own))
+            links.append((_set_pointer, offset, *_link(slot, address, kept, beside)))
+    return with_state(data, own, _copy, bytes(contents), then=links)
 
 
 @functools.lru_cache(256)
@@ -139,10 +142,6 @@ def _copy(cls: Any, contents: bytes) -> Any:
     return data
 
 
-def _fill(data: Any, state: Any) -> None:
-    links, own = state
-    for offset, resolve, *arguments in links:
-        kept, ctypes.c_void_p.from_address(ctypes.addressof(data) + offset).value = resolve(*arguments)
-        vars(data).setdefault(_KEPT, []).append(kept)
-    if own:
-        vars(data).update(own)
+def _set_pointer(data: Any, offset: int, resolve: Callable[..., tuple[object, int]], *arguments: object) -> None:
+    kept, ctypes.c_void_p.from_address(ctypes.addressof(data) + offset).value = resolve(*arguments)
+    vars(data).setdefault(_KEPT, []).append(kept)

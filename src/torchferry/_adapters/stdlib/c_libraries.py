@@ -8,10 +8,10 @@ import sys
 from typing import Any
 
 from torchferry._adapters import held_files
-from torchferry._adapters._parts import known_layout, state_of, with_state
+from torchferry._adapters._parts import assignments, built, initialized, restore, state_of, with_state
 from torchferry._compat import ctypes_objects, raw_memory
 from torchferry._pickling import classes, names
-from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal
 from torchferry._pickling.registry import adapter
 
 
@@ -33,7 +33,7 @@ def reduce_type(cls: Any, ctx: PackContext) -> Reduced:
     if base is ctypes.Array and cls is cls._type_ * cls._length_:
         return operator.mul, (cls._type_, cls._length_)
     if base is ctypes_objects.Pointer and hasattr(cls, "_type_") and cls is ctypes.POINTER(cls._type_):
-        return _pointer_type, (cls._type_,)
+        return ctypes.POINTER, (cls._type_,)
     if base is ctypes_objects.Function and cls.__module__ == "ctypes" and hasattr(cls, "_argtypes_"):
         return ctypes_objects.function_type, (cls._restype_, cls._argtypes_, cls._flags_)
     return reduce_declared_type(cls, ctx)
@@ -52,10 +52,6 @@ def reduce_declared_type(cls: Any, ctx: PackContext) -> Reduced:
     return make, tuple(Call(type, cls.__base__) if part is type(cls) else part for part in arguments), *rest
 
 
-def _pointer_type(cls: Any) -> Any:
-    return ctypes.POINTER(cls)
-
-
 @adapter("ctypes.CDLL", in_forks=None)
 def reduce_library(library: Any, ctx: PackContext) -> Reduced:
     if library is ctypes.pythonapi:
@@ -67,37 +63,29 @@ def reduce_library(library: Any, ctx: PackContext) -> Reduced:
 
 
 def _load(cls: type, source: held_files.FileRef | str | None, options: dict[str, Any]) -> Any:
-    library: Any = object.__new__(cls)
-    ctypes.CDLL.__init__(library, source.checked() if isinstance(source, held_files.FileRef) else source, **options)
-    return library
+    name = source.checked() if isinstance(source, held_files.FileRef) else source
+    return initialized(cls, ctypes.CDLL, name, **options)
 
 
 @adapter("_ctypes.CFuncPtr", always=True, in_forks=None)
 def reduce_function(function: Any, ctx: PackContext) -> Reduced:
     if name := next((name for name in ("memmove", "memset") if getattr(ctypes, name) is function), None):
         return names.load, ("ctypes", name)
-    settings = {"argtypes": function.argtypes, "restype": function.restype, "errcheck": function.errcheck}
-    state = settings, vars(function)
+    # ctypes does not take None for the other two, but for `restype` it means `void`.
+    settings = {name: value for name in ("argtypes", "errcheck") if (value := getattr(function, name)) is not None}
+    steps = *assignments(settings | {"restype": function.restype}), (restore, vars(function))
     library = _library_of(function)
     if library is not None and ctypes_objects.is_attribute_of(function, library):
         # The library's attributes lead back to the function. Among the arguments, they would be filled first.
-        return filled(operator.getitem, (library, vars(function)["__name__"]), _fill_function, state)
+        return built(operator.getitem, (library, vars(function)["__name__"]), *steps)
     parts = gc.get_referents(function)
     flags = next((p for p in parts if isinstance(p, tuple) and p and isinstance(p[0], tuple)), None)
     target = code_at(ctypes.c_void_p.from_buffer_copy(function).value, [*parts, *ctypes_objects.kept_by(function)])
-    return filled(make_function, (type(function), target, flags), _fill_function, state)
+    return built(make_function, (type(function), target, flags), *steps)
 
 
 def _library_of(function: Any) -> ctypes.CDLL | None:
     return next((kept for kept in ctypes_objects.kept_by(function) if isinstance(kept, ctypes.CDLL)), None)
-
-
-def _fill_function(function: Any, state: Any) -> None:
-    settings, own = state
-    for name, value in settings.items():
-        if value is not None or name == "restype":
-            setattr(function, name, value)
-    vars(function).update(own)
 
 
 class _DlInfo(ctypes.Structure):
@@ -111,7 +99,6 @@ class _DlInfo(ctypes.Structure):
     ]
 
 
-@known_layout()
 def code_at(address: int | None, kept: list[Any]) -> object:
     """Returns what a function pointer leads to: a Python callable, a function's name with its library, or None.
 

@@ -2,6 +2,8 @@
 
 A reader gets a position of its own. A writer shares the sender's, so that nobody writes over what another has written.
 No file is ever opened with a flag that creates or truncates.
+
+Only the raw file makes a note. The report shows that, and any layer's refusal, under the name of the top layer.
 """
 
 import contextlib
@@ -11,11 +13,13 @@ import sys
 from typing import Any
 
 from torchferry._adapters import held_files
-from torchferry._adapters._parts import check_inner, initialized, note, noted_parts, state_of, with_state
+from torchferry._adapters._parts import Step, built, initialized, note, restore, state_of, with_state
 from torchferry._pickling import instances
-from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 
+REOPENED = "Each process reads on from this position, by itself."
+_SHARED = "All processes write to the same file. What they add at its end is kept, in the order of their flushes."
 _STANDARD = ("stdout", "stderr", "stdin", "__stdout__", "__stderr__", "__stdin__")
 
 
@@ -57,14 +61,8 @@ def reduce_any_stream(file: object, ctx: PackContext) -> Reduced:
 def reduce_in_memory(file: Any, ctx: PackContext) -> Reduced:
     if file.closed:
         base = io.BytesIO if isinstance(file, io.BytesIO) else io.StringIO
-        return with_state(file, state_of(file), _make_closed, base)
+        return with_state(file, state_of(file), initialized, base, then=[(base.close,)])
     return standard_stream(file, ctx) or NotImplemented
-
-
-def _make_closed(cls: type, base: Any, *args: object) -> object:
-    file = initialized(cls, base, *args)
-    base.close(file)
-    return file
 
 
 class AppendingFile(io.FileIO):
@@ -100,33 +98,35 @@ class AppendingFile(io.FileIO):
 
 
 @adapter("_io.FileIO", in_forks=is_tied_to_process)
-def reduce_raw(raw: io.FileIO, ctx: PackContext) -> Reduced:
-    return _reduce_raw(raw, ctx.state(_positions).get(id(raw)), ctx)
-
-
-def _reduce_raw(raw: Any, position: int | None, ctx: PackContext) -> Reduced:
+def reduce_raw(raw: Any, ctx: PackContext) -> Reduced:
     cls = io.FileIO if type(raw) is AppendingFile else type(raw)
     state = state_of(raw, ("shared", "left_off") if type(raw) is AppendingFile else ())
+
+    def around(descriptor: Call, *steps: Step) -> Reduced:
+        return built(initialized, (cls, io.FileIO, descriptor, raw.mode), (restore, state), *steps)
+
     if raw.closed:
-        return with_state(raw, state, _make_closed_raw, cls, raw.mode)
+        return around(Call(os.open, os.devnull, os.O_RDWR), (io.FileIO.close,))
     ctx.keep(raw)
     fd, name = raw.fileno(), getattr(raw, "name", None)
     if not raw.seekable() and raw.readable():
         raise _reads_stream("a pipe or a terminal")
-    note_file(ctx, raw)
+    if raw.writable():
+        note(ctx, raw, "shared", _SHARED)
+    else:
+        note(ctx, raw, "reopened", REOPENED)
     if not raw.readable():
         by_path = "a" in raw.mode and raw.seekable() and not ctx.route.carries_descriptors
-        opened = held_files.same_file(fd, os.O_WRONLY | os.O_APPEND, ctx, name) if by_path else _share(fd, ctx)
-        return with_state(raw, state, _make_raw, cls, opened, raw.mode, None)
-    position = raw.tell() if position is None else position
+        return around(held_files.same_file(fd, os.O_WRONLY | os.O_APPEND, ctx, name) if by_path else _share(fd, ctx))
+    position = ctx.state(_positions).get(id(raw), raw.tell())
     flags = (os.O_RDWR if raw.writable() else os.O_RDONLY) | (os.O_APPEND if "a" in raw.mode else 0)
     if raw.writable() and "a" not in raw.mode and _is_appending(raw, position):
         shared = _share(raw.shared.fileno() if isinstance(raw, AppendingFile) else fd, ctx)
         if cls is not io.FileIO or not (held_files.CAN_REOPEN or held_files.path_of(fd, name)):
-            return with_state(raw, state, _make_raw, cls, shared, raw.mode, None)
-        own = held_files.same_file(fd, flags, ctx, name)
-        return with_state(raw, state, _make_appending, own, shared, raw.mode, position)
-    return with_state(raw, state, _make_raw, cls, held_files.same_file(fd, flags, ctx, name), raw.mode, position)
+            return around(shared)
+        state.update(shared=Call(io.FileIO, shared, "w"), left_off=position)
+        cls = AppendingFile
+    return around(held_files.same_file(fd, flags, ctx, name), (io.FileIO.seek, position))
 
 
 def _reads_stream(source: str) -> Refusal:
@@ -144,38 +144,10 @@ def _is_appending(raw: io.FileIO, position: int) -> bool:
     return at_end or (isinstance(raw, AppendingFile) and raw.is_appending(position))
 
 
-def _share(fd: int, ctx: PackContext) -> object:
+def _share(fd: int, ctx: PackContext) -> Call:
     if os.name == "nt":
         raise Refusal("needs-descriptor", "Windows cannot share a file that is being written.", "open it in the worker")
     return ctx.descriptor(fd)
-
-
-def note_file(ctx: PackContext, file: Any, below: object = None) -> None:
-    """Puts the note of a whole stack on its top layer, which is the one that the user knows."""
-    if file.writable():
-        reason = (
-            "All processes write to the same file. What they add at its end is kept, in the order of their flushes."
-        )
-        note(ctx, file, "shared", reason, parts=[below])
-    else:
-        note(ctx, file, "reopened", "Each process reads on from this position, by itself.", parts=[below])
-
-
-def _make_raw(_: type, cls: type, fd: int, mode: str, position: int | None) -> Any:
-    raw: Any = initialized(cls, io.FileIO, fd, mode)
-    if position is not None:
-        io.FileIO.seek(raw, position)
-    return raw
-
-
-def _make_appending(_: type, own: int, shared: int, mode: str, position: int) -> object:
-    raw = _make_raw(_, AppendingFile, own, mode, position)
-    raw.shared, raw.left_off = io.FileIO(shared, "w"), position
-    return raw
-
-
-def _make_closed_raw(_: type, cls: type, mode: str) -> object:
-    return _make_closed(cls, io.FileIO, os.open(os.devnull, os.O_RDWR), mode)
 
 
 _BUFFERS = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
@@ -187,29 +159,20 @@ def reduce_buffered(file: Any, ctx: PackContext) -> Reduced:
         return found
     base, raw = next(base for base in _BUFFERS if isinstance(file, base)), file.raw
     if file.closed:
-        return with_state(file, state_of(file), make_closed_layer, base, *name_and_mode(file))
+        return closed_layer(file, base)
     position = None
     if base is not io.BufferedWriter:
         if not file.seekable():
             raise _reads_stream("a pipe or a socket")
         position = ctx.state(_positions)[id(raw)] = base.tell(file)
-    if isinstance(raw, io.FileIO):
-        with contextlib.closing(PackContext(ctx.route)) as aside:  # so that a refusal names this layer
-            _reduce_raw(raw, position, aside)
-    else:
-        check_inner(raw, ctx)
     if base is not io.BufferedReader:
         flush_first(file, raw, ctx)
-    if isinstance(raw, io.FileIO):
-        note_file(ctx, file, raw)
-    elif id(file) in ctx.state(noted_parts):
-        ctx.state(noted_parts).add(id(raw))
     return with_state(file, state_of(file), _make_buffered, base, raw, position)
 
 
 def flush_first(file: Any, below: Any, ctx: PackContext) -> None:
     """Has what the sender has written come before what the receivers write."""
-    if isinstance(getattr(below, "raw", below), io.FileIO) or not below.readable():
+    if isinstance(getattr(below, "raw", below), (io.FileIO, io.BufferedRWPair)) or not below.readable():
         ctx.on_commit(file.flush)
     else:  # the layer below is about to be copied, with or without it
         file.flush()
@@ -223,15 +186,11 @@ def _make_buffered(cls: type, base: Any, raw: Any, position: int | None) -> obje
     return file
 
 
-def name_and_mode(file: Any) -> tuple[object, object]:
-    return getattr(file, "name", None), getattr(file, "mode", None)
-
-
-def make_closed_layer(cls: type, base: Any, name: Any, mode: object, *options: object) -> object:
+def closed_layer(file: Any, base: Any, *options: object) -> Reduced:
     """A layer cannot be put around a closed file, so it is put around an empty one, which is then closed."""
-    below: Any = _EmptyFile()
-    below.name, below.mode = name, mode
-    return _make_closed(cls, base, below, *options)
+    below = _EmptyFile()
+    vars(below).update(name=getattr(file, "name", None), mode=getattr(file, "mode", None))
+    return with_state(file, state_of(file), initialized, base, below, *options, then=[(base.close,)])
 
 
 class _EmptyFile(io.BytesIO):

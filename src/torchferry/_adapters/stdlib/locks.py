@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import Any
 
-from torchferry._adapters._parts import finished_by, initialized, note, noted_parts, state_of, with_state
+from torchferry._adapters._parts import initialized, note, noted_parts, state_of, with_state
 from torchferry._compat import stdlib_objects
 from torchferry._pickling.pack_context import PackContext, Reduced
 from torchferry._pickling.registry import adapter
@@ -38,11 +38,7 @@ def _is_held(lock: Any) -> bool:
 @adapter("_thread.lock", in_forks=_is_held)
 def reduce_lock(lock: Any, ctx: PackContext) -> Reduced:
     _note_lock(ctx, lock, lock.locked(), "Lock")
-    return _make_lock, ()
-
-
-def _make_lock() -> object:
-    return threading.Lock()
+    return threading.Lock, ()
 
 
 @adapter("_thread.RLock", "threading._RLock", in_forks=_is_held)
@@ -53,33 +49,31 @@ def reduce_reentrant_lock(lock: Any, ctx: PackContext) -> Reduced:
 
 @adapter("threading.Condition", in_forks=None)
 def reduce_condition(condition: Any, ctx: PackContext) -> Reduced:
-    if id(condition) in ctx.state(noted_parts):
-        ctx.state(noted_parts).add(id(stdlib_objects.inner_lock(condition)))
     return with_state(condition, stdlib_objects.without_waiters(condition))
 
 
 @adapter("threading.Event", in_forks=None)
 def reduce_event(event: Any, ctx: PackContext) -> Reduced:
     reason = "Each process gets a copy, so a later `set` reaches no other."
-    _note_copy(ctx, event, reason, "Event", stdlib_objects.inner_lock(event))
+    _note_copy(ctx, event, reason, "Event", *stdlib_objects.inner_locks(event))
     return with_state(event, state_of(event))
 
 
 @adapter("threading.Semaphore", in_forks=None)
 def reduce_semaphore(semaphore: Any, ctx: PackContext) -> Reduced:
-    (free, total), inner = stdlib_objects.permits(semaphore), stdlib_objects.inner_lock(semaphore)
+    (free, total), inner = stdlib_objects.permits(semaphore), stdlib_objects.inner_locks(semaphore)
     if free < total:
         reason = f"It arrives with {free} permits free. Those that are taken stay taken in the copy."
-        note(ctx, semaphore, "held", reason, "release it before the workers start", parts=[inner])
+        note(ctx, semaphore, "held", reason, "release it before the workers start", parts=inner)
     else:
-        _note_copy(ctx, semaphore, "Each process gets its own count.", "Semaphore", inner)
+        _note_copy(ctx, semaphore, "Each process gets its own count.", "Semaphore", *inner)
     return with_state(semaphore, state_of(semaphore))
 
 
 @adapter("threading.Barrier", in_forks=None)
 def reduce_barrier(barrier: Any, ctx: PackContext) -> Reduced:
     reason = "Each process gets a copy, which only its threads pass."
-    _note_copy(ctx, barrier, reason, "Barrier", stdlib_objects.inner_lock(barrier))
+    _note_copy(ctx, barrier, reason, "Barrier", *stdlib_objects.inner_locks(barrier))
     return with_state(barrier, stdlib_objects.empty_barrier(barrier))
 
 
@@ -99,7 +93,7 @@ def reduce_queue(waiting: Any, ctx: PackContext) -> Reduced:
 @adapter("_queue.SimpleQueue", in_forks=None)
 def reduce_simple_queue(waiting: Any, ctx: PackContext) -> Reduced:
     _note_copy(ctx, waiting, _QUEUE, "SimpleQueue")
-    return finished_by(waiting, state_of(waiting), _fill_simple_queue, _peek(waiting))
+    return with_state(waiting, state_of(waiting), then=[(queue.SimpleQueue.put, item) for item in _peek(waiting)])
 
 
 def _peek(waiting: queue.SimpleQueue[object]) -> list[object]:
@@ -110,11 +104,6 @@ def _peek(waiting: queue.SimpleQueue[object]) -> list[object]:
     held, count = gc.get_referents(waiting)[:-1], queue.SimpleQueue.qsize(waiting)
     items: list[object] = held if sys.version_info >= (3, 13) else held[-1]
     return items[len(items) - count :]
-
-
-def _fill_simple_queue(waiting: Any, items: list[object]) -> None:
-    for item in items:
-        queue.SimpleQueue.put(waiting, item)
 
 
 @adapter("asyncio.mixins._LoopBoundMixin")

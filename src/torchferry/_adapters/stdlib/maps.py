@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchferry._adapters import held_files
-from torchferry._adapters._parts import known_layout, note, state_of, with_state
+from torchferry._adapters._parts import Step, note, state_of, with_state
 from torchferry._compat import raw_memory
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
 from torchferry._pickling.registry import adapter
@@ -40,7 +40,6 @@ def source_of(mapping: mmap.mmap, ctx: PackContext) -> MapArguments:
     return known[id(mapping)]
 
 
-@known_layout()
 def _find_source(mapping: mmap.mmap, ctx: PackContext) -> MapArguments:
     name, offset = re.findall(r"access=(\w+).*offset=(\d+)", mmap.mmap.__repr__(mapping))[0]
     access = getattr(mmap, name)
@@ -54,17 +53,27 @@ def _find_source(mapping: mmap.mmap, ctx: PackContext) -> MapArguments:
 def reduce_mapping(mapping: mmap.mmap, ctx: PackContext) -> Reduced:
     state = state_of(mapping)
     if mapping.closed:
-        return with_state(mapping, state, _make_closed)
+        return with_state(mapping, state, _map, -1, 1, then=[(mmap.mmap.close,)])
     source, size = source_of(mapping, ctx), len(mapping)
     note_mapping(ctx, mapping, source)
+    seek = mmap.mmap.seek, mapping.tell()
     if source.fd < 0:
-        return with_state(mapping, state, _make_anonymous, mapping[:], source.access, mapping.tell())
+        access = mmap.ACCESS_COPY if source.access == mmap.ACCESS_READ else source.access  # it has to be filled
+        return with_state(mapping, state, _map, -1, size, access, then=[(mmap.mmap.write, mapping[:]), seek])
     if os.fstat(source.fd).st_size < source.offset + size and os.path.isfile(source.fd):  # a device has no size
         raise Refusal("file-changed", "Its file has been cut short since it was mapped.", "map the file again")
     flags = os.O_RDWR if source.access == mmap.ACCESS_WRITE else os.O_RDONLY
     fd = held_files.same_file(source.fd, flags, ctx, private=False)
-    changes = dict(_changes(mapping, source)) if source.access == mmap.ACCESS_COPY else {}
-    return with_state(mapping, state, _map_again, fd, size, source.offset, source.access, changes, mapping.tell())
+    changes = _changes(mapping, source) if source.access == mmap.ACCESS_COPY else ()
+    return with_state(mapping, state, _map, fd, size, source.access, source.offset, then=[*changes, seek])
+
+
+def _map(cls: Any, fd: int, size: int, access: int = mmap.ACCESS_COPY, offset: int = 0) -> Any:
+    try:
+        return mmap.mmap.__new__(cls, fd, size, access=access, offset=offset)
+    finally:
+        if fd >= 0:  # the mapping has made a descriptor of its own
+            os.close(fd)
 
 
 def note_mapping(ctx: PackContext, obj: object, source: MapArguments) -> None:
@@ -77,8 +86,8 @@ def note_mapping(ctx: PackContext, obj: object, source: MapArguments) -> None:
         note(ctx, obj, "reopened", "Each process maps the same file.")
 
 
-def _changes(mapping: mmap.mmap, source: MapArguments) -> Iterator[tuple[int, bytes]]:
-    """Yields the offset and the bytes of each part of a copy-on-write mapping that differs from its file."""
+def _changes(mapping: mmap.mmap, source: MapArguments) -> Iterator[Step]:
+    """Yields a step that writes each part of a copy-on-write mapping that differs from its file."""
     try:
         spans = list(_own_pages(raw_memory.address_of(mapping), len(mapping)))
     except OSError:  # the system does not tell, so all of it is compared
@@ -88,7 +97,7 @@ def _changes(mapping: mmap.mmap, source: MapArguments) -> Iterator[tuple[int, by
             for at in range(start, end, _CHUNK):
                 part = slice(at, min(at + _CHUNK, end))
                 if (data := mapping[part]) != original[part]:
-                    yield at, data
+                    yield mmap.mmap.__setitem__, part, data
 
 
 def _own_pages(address: int, size: int) -> Iterator[tuple[int, int]]:
@@ -102,29 +111,3 @@ def _own_pages(address: int, size: int) -> Iterator[tuple[int, int]]:
         top_bytes = pages.read(-(-size // _PAGE) * 8)[7 if sys.byteorder == "little" else 0 :: 8]
     for run in re.finditer(rb"[\x40-\x9f]+", top_bytes):
         yield run.start() * _PAGE, run.end() * _PAGE
-
-
-def _map_again(
-    cls: Any, fd: int, size: int, offset: int, access: int, changes: dict[int, bytes], position: int
-) -> mmap.mmap:
-    try:
-        mapping: mmap.mmap = mmap.mmap.__new__(cls, fd, size, access=access, offset=offset)
-    finally:
-        os.close(fd)
-    for at, data in changes.items():
-        mapping[at : at + len(data)] = data
-    mapping.seek(position)
-    return mapping
-
-
-def _make_anonymous(cls: Any, data: bytes, access: int, position: int) -> mmap.mmap:
-    access = mmap.ACCESS_COPY if access == mmap.ACCESS_READ else access  # it has to be filled
-    mapping: mmap.mmap = mmap.mmap.__new__(cls, -1, len(data), access=access)
-    mapping[:] = data
-    mapping.seek(position)
-    return mapping
-
-
-def _make_closed(cls: Any) -> mmap.mmap:
-    with _make_anonymous(cls, b"\0", mmap.ACCESS_COPY, 0) as mapping:
-        return mapping

@@ -4,7 +4,6 @@ Another process opens a semaphore by its name, and one from the fork context has
 a semaphore, a named one can take its place unseen.
 """
 
-import importlib
 import multiprocessing.synchronize
 import multiprocessing.util
 import os
@@ -12,14 +11,13 @@ import sys
 from typing import Any
 
 from torchferry._adapters import held_files
-from torchferry._adapters._parts import State, do_nothing, known_layout, note, state_of, with_state
+from torchferry._adapters._parts import State, do_nothing, note, state_of, with_state
 from torchferry._adapters.stdlib.threads import START_THERE
 from torchferry._compat import multiprocessing_sync
 from torchferry._pickling import registry, unpack_context
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.remote import RemoteRef
-from torchferry._util.objects import module_of
 
 registry.defer("multiprocessing", "torchferry._dropins.channels")
 
@@ -69,17 +67,6 @@ def _open_semaphore(cls: type, ref: RemoteRef, kind: int, maxvalue: int, name: s
     return lock
 
 
-def check_unused(obj: Any, ctx: PackContext) -> None:
-    """Refuses a lock, or an object made of locks, that has no name and cannot be given one."""
-    if not isinstance(obj, multiprocessing.synchronize.SemLock):
-        for part in getattr(obj, "__dict__", {}).values():
-            if module_of(type(part)) == "multiprocessing.synchronize":
-                check_unused(part, ctx)
-    elif os.name != "nt" and ctx.route.starts and multiprocessing_sync.name_of(obj) is None:
-        _check_can_be_named(obj, ctx)
-
-
-@known_layout()
 def _check_can_be_named(lock: Any, ctx: PackContext) -> None:
     if sys.platform != "linux":
         why = "only a forked process can inherit it"
@@ -110,28 +97,12 @@ def _semaphore_mappings(pid: int) -> set[held_files.MappedRegion]:
 
 
 @adapter(*(f"multiprocessing.synchronize.{name}" for name in ("Condition", "Event", "Barrier")))
+@adapter("multiprocessing.sharedctypes.SynchronizedBase")
 def reduce_composite(composite: Any, ctx: PackContext) -> Reduced:
+    """These are made of semaphores. If one of those is refused, the report names the whole object."""
     require_start(ctx)
-    check_unused(composite, ctx)
     note(ctx, composite, "shared", SHARED, parts=vars(composite).values())
     return NotImplemented
-
-
-@adapter("multiprocessing.sharedctypes.SynchronizedBase")
-def reduce_value(value: Any, ctx: PackContext) -> Reduced:
-    require_start(ctx)
-    check_unused(value, ctx)
-    note(ctx, value, "shared", SHARED, parts=(value.get_obj(), value.get_lock()))
-    return NotImplemented
-
-
-def reduce_shared_ctype(obj: Any, ctx: PackContext) -> Reduced | None:
-    """Reduces a ctypes object if it is a `RawValue` or a `RawArray`, and returns None for any other."""
-    if not multiprocessing_sync.is_on_shared_heap(obj):
-        return None
-    require_start(ctx)
-    note(ctx, obj, "shared", SHARED)
-    return importlib.import_module("multiprocessing.sharedctypes").reduce_ctype(obj)
 
 
 @adapter("multiprocessing.heap.BufferWrapper")

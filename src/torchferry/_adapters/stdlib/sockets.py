@@ -2,9 +2,8 @@
 
 import os
 import socket
-from typing import Any
 
-from torchferry._adapters._parts import note, state_of, uninitialized, with_state
+from torchferry._adapters._parts import initialized, note, state_of, with_state
 from torchferry._compat import stdlib_objects
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
@@ -18,16 +17,17 @@ _CONNECT_THERE = (
 @adapter("socket.socket", "_socket.socket")
 def reduce_socket(sock: socket.socket, ctx: PackContext) -> Reduced:
     state = state_of(sock, stdlib_objects.SOCKET_INTERNALS)
-    kind = sock.family, sock.type, sock.proto
+    base = socket.socket if isinstance(sock, socket.socket) else socket.SocketType
+    arguments, timeout = (base, sock.family, sock.type, sock.proto), (base.settimeout, sock.gettimeout())
     if sock.fileno() < 0:
-        return with_state(sock, state, _make_closed, kind)
+        return with_state(sock, state, initialized, *arguments, then=[(base.close,)])
     # A drop-in has one receiver, to which `multiprocessing` hands any socket as it is.
     if ctx.route is Route.MESSAGE or (ctx.route is Route.PROCESS and os.name == "nt"):
         return stdlib_objects.reduce_socket(sock)
     ctx.keep(sock)
     if ctx.route is not Route.PROCESS and _is_unused(sock):
         note(ctx, sock, "renewed", "Each process gets a new socket, with the same timeout and no other options.")
-        return with_state(sock, state, _make, kind, sock.gettimeout(), None)
+        return with_state(sock, state, initialized, *arguments, then=[timeout])
     if os.name == "nt" or not (ctx.route in (Route.PROCESS, Route.RESULT) or _can_be_shared(sock)):
         raise Refusal(
             "connection",
@@ -35,7 +35,7 @@ def reduce_socket(sock: socket.socket, ctx: PackContext) -> Reduced:
             _CONNECT_THERE,
         )
     note(ctx, sock, "shared", "All processes use the same socket. What comes in goes to whichever asks first.")
-    return with_state(sock, state, _make, kind, sock.gettimeout(), ctx.descriptor(sock.fileno()))
+    return with_state(sock, state, initialized, *arguments, ctx.descriptor(sock.fileno()), then=[timeout])
 
 
 def _is_unused(sock: socket.socket) -> bool:
@@ -50,19 +50,6 @@ def _is_unused(sock: socket.socket) -> bool:
 
 def _can_be_shared(sock: socket.socket) -> bool:
     return sock.type == socket.SOCK_DGRAM or bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
-
-
-def _make(cls: type, kind: tuple[int, int, int], timeout: float | None, fd: int | None) -> Any:
-    sock = uninitialized(cls)
-    (socket.socket if issubclass(cls, socket.socket) else socket.SocketType).__init__(sock, *kind, fd)
-    sock.settimeout(timeout)
-    return sock
-
-
-def _make_closed(cls: type, kind: tuple[int, int, int]) -> object:
-    sock = _make(cls, kind, None, None)
-    (socket.socket if issubclass(cls, socket.socket) else socket.SocketType).close(sock)
-    return sock
 
 
 @adapter("ssl.SSLSocket", "ssl.SSLObject", always=True)

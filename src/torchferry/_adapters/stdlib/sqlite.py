@@ -11,9 +11,9 @@ import tempfile
 from typing import Any
 
 from torchferry._adapters import held_files
-from torchferry._adapters._parts import LazyModule, known_layout, restore, state_of
+from torchferry._adapters._parts import LazyModule, assignments, initialized, state_of, with_state
 from torchferry._compat import raw_memory
-from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import package_of
 
@@ -51,13 +51,13 @@ class _SqliteDatabase:
 
 
 @adapter("sqlite3.Connection")
-@known_layout()
 def reduce_connection(connection: Any, ctx: PackContext) -> Reduced:
     try:
         listed = _rows(connection, "pragma database_list")
     except sqlite3.ProgrammingError as error:
         if "closed" in str(error):
-            return _closed, (type(connection),)
+            empty = _SqliteDatabase("main", b"")
+            return with_state(connection, {}, _connect, [empty], {}, 0, then=[(sqlite3.Connection.close,)])
         raise Refusal("unsupported", f"sqlite3 says: {error}", "connect with `check_same_thread=False`") from None
     # With `autocommit=False` a connection is always in a transaction, even just after a commit.
     always = getattr(connection, "autocommit", None) is False
@@ -83,8 +83,13 @@ def reduce_connection(connection: Any, ctx: PackContext) -> Reduced:
         for name in ("isolation_level", "row_factory", "text_factory", "autocommit")
         if hasattr(sqlite3.Connection, name)
     }
-    state = settings, _registered(sqlite3.converters), _registered(sqlite3.adapters), state_of(connection)
-    return filled(_connect, (type(connection), databases, pragmas, detect_types), _fill_connection, state)
+    steps = *assignments(settings), (_register, _registered(sqlite3.converters), _registered(sqlite3.adapters))
+    return with_state(connection, state_of(connection), _connect, databases, pragmas, detect_types, then=steps)
+
+
+def _register(connection: object, converters: dict[Any, Any], adapters: dict[Any, Any]) -> None:
+    sqlite3.converters.update(converters)
+    sqlite3.adapters.update(adapters)
 
 
 def _registered(table: dict[Any, Any]) -> dict[Any, Any]:
@@ -167,9 +172,9 @@ def _standard_callbacks() -> set[str]:
 
 def _connect(cls: Any, databases: list[_SqliteDatabase], pragmas: dict[str, int], detect_types: int) -> Any:
     main, *attached = databases
-    connection = sqlite3.Connection.__new__(cls)
     # It may be unpacked on another thread than the one that uses it.
-    sqlite3.Connection.__init__(connection, main.uri(), uri=True, detect_types=detect_types, check_same_thread=False)
+    options = {"uri": True, "detect_types": detect_types, "check_same_thread": False}
+    connection = initialized(cls, sqlite3.Connection, main.uri(), **options)
     if isinstance(main.source, bytes):
         with tempfile.TemporaryDirectory() as folder:
             (file := pathlib.Path(folder, "copy")).write_bytes(main.source)
@@ -179,21 +184,6 @@ def _connect(cls: Any, databases: list[_SqliteDatabase], pragmas: dict[str, int]
         sqlite3.Cursor(connection).execute(f"attach ? as {_quoted(database.name)}", (database.uri(),))
     for name, value in pragmas.items():
         _rows(connection, f"pragma {name} = {value:d}")
-    return connection
-
-
-def _fill_connection(connection: Any, state: Any) -> None:
-    settings, converters, adapters, own = state
-    for name, value in settings.items():
-        setattr(connection, name, value)
-    sqlite3.converters.update(converters)
-    sqlite3.adapters.update(adapters)
-    restore(connection, own)
-
-
-def _closed(cls: Any) -> Any:
-    connection = _connect(cls, [_SqliteDatabase("main", b"")], {}, 0)
-    connection.close()
     return connection
 
 
@@ -207,8 +197,8 @@ def reduce_cursor(cursor: Any, ctx: PackContext) -> Reduced:
             "call `fetchall()` and send the rows, or keep only the connection",
         )
     ctx.note(cursor, "renewed", "The cursor arrives as a new one, with no query run.")
-    state = cursor.row_factory, cursor.arraysize, state_of(cursor)
-    return filled(_make_cursor, (type(cursor), cursor.connection), _fill_cursor, state)
+    steps = assignments({"row_factory": cursor.row_factory, "arraysize": cursor.arraysize})
+    return with_state(cursor, state_of(cursor), _make_cursor, cursor.connection, then=steps)
 
 
 def _make_cursor(cls: Any, connection: Any) -> Any:
@@ -216,11 +206,6 @@ def _make_cursor(cls: Any, connection: Any) -> Any:
     with contextlib.suppress(sqlite3.ProgrammingError):  # the connection is closed, so the cursor is of no use either
         sqlite3.Cursor.__init__(cursor, connection)
     return cursor
-
-
-def _fill_cursor(cursor: Any, state: Any) -> None:
-    cursor.row_factory, cursor.arraysize, own = state
-    restore(cursor, own)
 
 
 @adapter("sqlite3.Row", in_forks=None)

@@ -3,16 +3,7 @@
 import weakref
 from typing import Any
 
-from torchferry._adapters._parts import (
-    check_inner,
-    do_nothing,
-    finished_by,
-    initialized,
-    note,
-    state_of,
-    uninitialized,
-    with_state,
-)
+from torchferry._adapters._parts import do_nothing, initialized, note, state_of, uninitialized, with_state
 from torchferry._compat import stdlib_objects
 from torchferry._pickling.pack_context import PackContext, Reduced, Route
 from torchferry._pickling.registry import adapter
@@ -20,7 +11,6 @@ from torchferry._pickling.registry import adapter
 
 @adapter("tempfile._TemporaryFileWrapper")
 def reduce_named_file(wrapper: Any, ctx: PackContext) -> Reduced:
-    check_inner(wrapper.file, ctx)
     hands_over = ctx.route is Route.RESULT and stdlib_objects.will_delete(wrapper)
     if hands_over:
         ctx.on_commit(lambda: stdlib_objects.disown(wrapper))
@@ -36,7 +26,7 @@ def reduce_folder(folder: Any, ctx: PackContext) -> Reduced:
     finalizer = state.pop(stdlib_objects.FOLDER_FINALIZER)
     if ctx.route is Route.RESULT and (cleanup := finalizer.peek()):
         ctx.on_commit(finalizer.detach)
-        return finished_by(folder, state, _take_over, *cleanup[1:])
+        return with_state(folder, state, then=[(_take_over, *cleanup[1:])])
     reason = "All processes use the same folder. Only this one deletes it: elsewhere `cleanup` does nothing."
     note(ctx, folder, "shared", reason)
     state[stdlib_objects.FOLDER_FINALIZER] = uninitialized(weakref.finalize)

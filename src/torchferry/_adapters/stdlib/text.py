@@ -7,7 +7,7 @@ import io
 import types
 from typing import Any
 
-from torchferry._adapters._parts import check_inner, initialized, known_layout, note, state_of, with_state
+from torchferry._adapters._parts import Step, initialized, note, state_of, with_state
 from torchferry._adapters.stdlib import files
 from torchferry._compat import raw_memory
 from torchferry._pickling.pack_context import PackContext, Reduced
@@ -18,35 +18,22 @@ _DIALECT = "delimiter doublequote escapechar lineterminator quotechar quoting sk
 
 
 @adapter("_io.TextIOWrapper", in_forks=files.is_tied_to_process)
-@known_layout()
 def reduce_text(file: Any, ctx: PackContext) -> Reduced:
     if found := files.standard_stream(file, ctx):
         return found
-    options = file.encoding, file.errors, raw_memory.newline_of(file), file.line_buffering, file.write_through
+    newline = raw_memory.newline_of(file)
+    options = file.encoding, file.errors, newline, file.line_buffering, file.write_through
     if file.closed:
-        name, mode = files.name_and_mode(file)
-        return with_state(file, state_of(file), files.make_closed_layer, io.TextIOWrapper, name, mode, *options)
-    buffer, cookie, unread = file.buffer, None, None
-    check_inner(buffer, ctx)
-    if isinstance(getattr(buffer, "raw", None), io.FileIO):
-        files.note_file(ctx, file, buffer)
+        return files.closed_layer(file, io.TextIOWrapper, *options)
     if file.writable():
-        files.flush_first(file, buffer, ctx)
+        files.flush_first(file, file.buffer, ctx)
+    steps: list[Step] = []
     if file.readable() and file.seekable():
         try:
-            cookie = io.TextIOWrapper.tell(file)
+            steps.append((io.TextIOWrapper.seek, io.TextIOWrapper.tell(file)))
         except OSError:  # `next` has been called on it, as a `for` loop and `csv` do
-            unread = raw_memory.unread_characters(file)
-    return with_state(file, state_of(file), _make_text, buffer, options, cookie, unread)
-
-
-def _make_text(cls: type, buffer: Any, options: tuple[Any, ...], cookie: int | None, unread: int | None) -> object:
-    file: Any = initialized(cls, io.TextIOWrapper, buffer, *options)
-    if unread is not None:
-        _step_back(file, unread, options[2])
-    elif cookie is not None:
-        io.TextIOWrapper.seek(file, cookie)
-    return file
+            steps.append((_step_back, raw_memory.unread_characters(file), newline))
+    return with_state(file, state_of(file), initialized, io.TextIOWrapper, file.buffer, *options, then=steps)
 
 
 def _step_back(file: Any, unread: int, newline: str | None) -> None:
@@ -64,14 +51,6 @@ def _step_back(file: Any, unread: int, newline: str | None) -> None:
     io.TextIOWrapper.seek(file, 0)
     for left in range(decoded - unread, 0, -_CHUNK):
         io.TextIOWrapper.read(file, min(left, _CHUNK))
-
-
-@adapter(
-    "codecs.StreamReaderWriter", "codecs.StreamReader", "codecs.StreamWriter", "codecs.StreamRecoder", in_forks=None
-)
-def reduce_codec_stream(stream: object, ctx: PackContext) -> Reduced:
-    """Copies what `codecs.open` returns. It refuses to be pickled only because its file would."""
-    return with_state(stream, state_of(stream))
 
 
 @adapter("_csv.Dialect", in_forks=None)

@@ -8,9 +8,9 @@ import threading
 from typing import Any
 
 from torchferry._adapters import trial
-from torchferry._adapters._parts import do_nothing, initialized, note, restore, state_of, uninitialized, with_state
+from torchferry._adapters._parts import State, do_nothing, initialized, note, state_of, uninitialized, with_state
 from torchferry._compat import stdlib_objects
-from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, filled
+from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import attribute_state
 
@@ -54,8 +54,9 @@ def reduce_local(local: Any, ctx: PackContext) -> Reduced:
         values = None
     elif values is not None:
         ctx.note(local, "renewed", "It arrives with the values of this thread only.")
-    arguments = _constructor_arguments(local)
-    return filled(_make_local, (type(local), *arguments), _fill_local, (*arguments, values, attribute_state(local)[1]))
+    args, kwargs = _constructor_arguments(local)
+    slots = attribute_state(local)[1]  # all threads share these
+    return with_state(local, slots, _make_local, args, kwargs, then=[(_fill_local, args, kwargs, values)])
 
 
 def _crosses_on_trial(values: dict[str, object], ctx: PackContext) -> bool:
@@ -78,9 +79,7 @@ def _make_local(cls: Any, args: tuple[object, ...], kwargs: dict[str, object]) -
     return threading.local.__new__(cls, *args, **kwargs)
 
 
-def _fill_local(local: Any, contents: tuple[Any, ...]) -> None:
-    args, kwargs, values, slots = contents
-    restore(local, slots)  # all threads share these
+def _fill_local(local: Any, args: tuple[object, ...], kwargs: State, values: State | None) -> None:
     if values is None:
         type(local).__init__(local, *args, **kwargs)
     else:
@@ -111,14 +110,10 @@ def reduce_thread_pool(pool: Any, ctx: PackContext) -> Reduced:
     _note_pool(ctx, pool)
     base = sys.modules["multiprocessing.pool"].ThreadPool
     state = state_of(pool, stdlib_objects.THREAD_POOL_INTERNALS)
-    return with_state(pool, state, _make_thread_pool, base, *stdlib_objects.thread_pool_options(pool))
-
-
-def _make_thread_pool(cls: type, base: Any, size: int, initializer: object, initargs: object, is_open: bool) -> object:
-    pool: Any = initialized(cls, base, size, initializer if is_open else None, initargs)
+    size, initializer, initargs, is_open = stdlib_objects.thread_pool_options(pool)
     if not is_open:
-        base.terminate(pool)
-    return pool
+        return with_state(pool, state, initialized, base, size, then=[(base.terminate,)])
+    return with_state(pool, state, initialized, base, size, initializer, initargs)
 
 
 _WAIT = "wait for it, and send its result"

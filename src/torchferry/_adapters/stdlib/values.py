@@ -1,4 +1,4 @@
-"""Values of the standard library that pickle refuses, or gets wrong, and that have an exact copy."""
+"""Plain values, nearly all of the standard library, that pickle refuses, or gets wrong, and that have an exact copy."""
 
 import ast
 import codecs
@@ -13,24 +13,18 @@ import struct
 import sys
 from typing import Any
 
-from torchferry._adapters._parts import finished_by, state_of, with_state
-from torchferry._graph import ownership
+from torchferry._adapters._parts import built, state_of, with_state
 from torchferry._pickling import names, unpack_context
-from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, filled
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import module_of
 
 
 @adapter("_struct.Struct", "builtins.Struct", in_forks=None)
 def reduce_struct(layout: struct.Struct, ctx: PackContext) -> Reduced:
-    return with_state(layout, state_of(layout), _make_struct, layout.format)
-
-
-def _make_struct(cls: Any, format: str) -> object:
-    base: Any = struct.Struct
-    layout = base.__new__(cls, format)  # Python 3.12 compiles it here, and the others in `__init__`
-    base.__init__(layout, format)
-    return layout
+    # Python 3.12 compiles the format in `__new__`, and the others in `__init__`.
+    steps = [(struct.Struct.__init__, layout.format)]
+    return with_state(layout, state_of(layout), struct.Struct.__new__, layout.format, then=steps)
 
 
 @adapter("re.Match", in_forks=None)
@@ -54,7 +48,7 @@ def reduce_json_decoder(decoder: Any, ctx: PackContext) -> Reduced:
     """Leaves out the decoder's native scanner, and compiles a new one from its other attributes."""
     if type(vars(decoder).get("scan_once")) is not vars(json.scanner)["c_make_scanner"]:
         return NotImplemented
-    return finished_by(decoder, state_of(decoder, ["scan_once"]), _add_scanner)
+    return with_state(decoder, state_of(decoder, ["scan_once"]), then=[(_add_scanner,)])
 
 
 def _add_scanner(decoder: Any) -> None:
@@ -87,9 +81,25 @@ def reduce_count(counter: Any, ctx: PackContext) -> Reduced:
     return with_state(counter, state_of(counter), itertools.count.__new__, *arguments)
 
 
-@adapter("random.SystemRandom", in_forks=None)
-def reduce_system_random(generator: Any, ctx: PackContext) -> Reduced:
-    return with_state(generator, state_of(generator))
+@adapter("random.SystemRandom", "absl.flags._flag.Flag", in_forks=None)
+@adapter(*(f"codecs.Stream{kind}" for kind in ("ReaderWriter", "Reader", "Writer", "Recoder")), in_forks=None)
+def reduce_to_attributes(obj: object, ctx: PackContext) -> Reduced:
+    """Copies a plain object that refuses to be pickled, although its attributes are all of its state.
+
+    `SystemRandom` refuses since it has no state to save, a flag so that nobody stores one, and what `codecs.open`
+    returns because its file would.
+    """
+    return with_state(obj, state_of(obj))
+
+
+@adapter("argparse.Action", "argparse._ActionsContainer", in_forks=None)
+def reduce_parser_part(part: object, ctx: PackContext) -> Reduced:
+    """Keeps `argparse.SUPPRESS` the same object, since argparse compares that string by identity.
+
+    With a copy of it, `help` would turn up among the parsed arguments.
+    """
+    suppressed = [name for name, value in vars(part).items() if value is sys.modules["argparse"].SUPPRESS]
+    return with_state(part, state_of(part) | dict.fromkeys(suppressed, Call(names.load, "argparse", "SUPPRESS")))
 
 
 @adapter("os._Environ", "sys.version_info", "sys.flags", "sys.float_info", in_forks=None)
@@ -122,46 +132,20 @@ def _find_entry(folder: object, name: object) -> object:
 @adapter("_contextvars.ContextVar", in_forks=None)
 def reduce_context_variable(variable: contextvars.ContextVar[Any], ctx: PackContext) -> Reduced:
     """Sends a variable by name if a module holds it, or that module's code would not see what is set in it."""
-    known = ctx.state(names.Names)
-    places = ctx.state(_module_variables).get(id(variable), [])
-    place = next((place for place in places if known.by_name(variable, *place) is not None), None)
-    context = contextvars.copy_context()
+    place, context = ctx.state(names.Names).as_global(variable), contextvars.copy_context()
     # What comes back must not change the variables of the process that it comes back to.
-    value = [context[variable]] if variable in context and (place is None or ctx.route.starts) else []
+    sends_value = variable in context and (place is None or ctx.route.starts)
+    steps = [(contextvars.ContextVar.set, context[variable])] if sends_value else []
     if place is not None:
-        return filled(names.load, place, _set, value)
+        return built(names.load, place, *steps)
     try:
         default = {"default": contextvars.Context().run(variable.get)}
     except LookupError:
         default = {}
-    return filled(_make_context_variable, (variable.name, default), _set, value)
-
-
-def _module_variables(ctx: PackContext) -> dict[int, list[tuple[str, str]]]:
-    """Maps the id of each context variable among the modules' globals to the modules and names that it has."""
-    found: dict[int, list[tuple[str, str]]] = {}
-    for module_name, module in sys.modules.copy().items():
-        if ownership.source_file(module) is not None:
-            for name, value in list(object.__getattribute__(module, "__dict__").items()):
-                if type(value) is contextvars.ContextVar:
-                    found.setdefault(id(value), []).append((module_name, name))
-    return found
-
-
-def _make_context_variable(name: str, default: dict[str, object]) -> object:
-    return contextvars.ContextVar(name, **default)
-
-
-def _set(variable: contextvars.ContextVar[object], value: list[object]) -> None:
-    if value:
-        variable.set(value[0])
+    return built(functools.partial(contextvars.ContextVar, **default), (variable.name,), *steps)
 
 
 @adapter("_contextvars.Context", in_forks=None)
 def reduce_context(context: contextvars.Context, ctx: PackContext) -> Reduced:
-    return filled(contextvars.Context, (), _fill_context, list(context.items()))
-
-
-def _fill_context(context: contextvars.Context, items: list[tuple[contextvars.ContextVar[object], object]]) -> None:
-    for variable, value in items:
-        context.run(variable.set, value)
+    steps = [(contextvars.Context.run, variable.set, value) for variable, value in context.items()]
+    return built(contextvars.Context, (), *steps)

@@ -7,6 +7,7 @@ import math
 import types
 from typing import Any
 
+from torchferry._adapters._parts import built
 from torchferry._compat.raw_memory import address_of
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
 from torchferry._pickling.registry import adapter
@@ -32,11 +33,7 @@ def reduce_mapping_proxy(proxy: object, ctx: PackContext) -> Reduced:
         for holder in gc.get_referrers(mapping):
             if issubclass(type(holder), type) and _viewed(vars(holder)) is mapping:
                 return vars, (holder,)
-    return _make_mapping_proxy, (mapping,)
-
-
-def _make_mapping_proxy(mapping: Any) -> object:
-    return types.MappingProxyType(mapping)
+    return types.MappingProxyType, (mapping,)
 
 
 @adapter("builtins.memoryview", in_forks=None)
@@ -44,7 +41,7 @@ def reduce_memoryview(view: Any, ctx: PackContext) -> Reduced:
     try:
         owner = view.obj
     except ValueError:
-        return _make_released, ()
+        return built(memoryview, (b"",), (memoryview.release,))
     if owner is None:
         raise Refusal("native-handle", "It is a view of memory that no Python object owns.", "send `bytes(view)`")
     with memoryview(owner) as whole:
@@ -59,11 +56,6 @@ def reduce_memoryview(view: Any, ctx: PackContext) -> Reduced:
         "It is a slice of a view that Python cannot make again.",
         "send the array itself, and slice it in the worker",
     )
-
-
-def _make_released() -> memoryview:
-    with memoryview(b"") as view:
-        return view
 
 
 def _make_whole(owner: Any, readonly: bool) -> memoryview:

@@ -4,24 +4,17 @@ The target crosses with the reference. In the sender it may be alive only thanks
 arrival the reference holds it through a `_KeepAlive`, which lets go if the payload turns out to hold the target too.
 """
 
+import functools
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from torchferry._adapters._parts import (
-    State,
-    initialized,
-    note,
-    noted_parts,
-    restore,
-    state_of,
-    uninitialized,
-    with_state,
-)
+from torchferry._adapters._parts import built, initialized, note, noted_parts, restore, state_of, uninitialized
 from torchferry._compat import stdlib_objects
 from torchferry._graph import search
 from torchferry._pickling import unpack_context
-from torchferry._pickling.pack_context import PackContext, Reduced, filled
+from torchferry._pickling.pack_context import PackContext, Reduced
 from torchferry._pickling.registry import adapter
 from torchferry._util.objects import module_of
 
@@ -52,11 +45,9 @@ def _let_go(holders: list[_KeepAlive], root: object) -> None:
     holders.clear()
 
 
-class _DeadTarget:
-    """The target of a dead reference, for as long as it takes to make one."""
-
-    def __call__(self) -> None:
-        pass
+def _refer(make: Callable[..., object], target: object) -> object:
+    """Returns the weak reference or proxy that `make` gives for `target`. That of None is dead."""
+    return make(lambda: None) if target is None else make(target, _KeepAlive(target))  # the lambda dies at once
 
 
 @adapter("weakref.ReferenceType", "builtins.weakref", in_forks=None)  # the second is its name in Python 3.10
@@ -65,23 +56,14 @@ def reduce_reference(reference: Any, ctx: PackContext) -> Reduced:
         ctx.state(noted_parts).update((id(reference), id(stdlib_objects.function_reference(reference))))
     if not isinstance(reference.__callback__, (_KeepAlive, types.NoneType)):
         note(ctx, reference, "left-behind", "Its callback stays behind, to run when the original target goes.")
-    return with_state(reference, state_of(reference), _make_reference, weakref.ref.__call__(reference))
-
-
-def _make_reference(cls: Any, target: object) -> object:
-    if target is None:
-        return weakref.ref.__new__(cls, _DeadTarget())
-    return weakref.ref.__new__(cls, target, _KeepAlive(target))
+    make = functools.partial(weakref.ref.__new__, type(reference))
+    return built(_refer, (make, weakref.ref.__call__(reference)), (restore, state_of(reference)))
 
 
 @adapter("torch.utils.weak.WeakIdRef", in_forks=None)
 def reduce_identity_reference(reference: Any, ctx: PackContext) -> Reduced:
     """Runs the reference's constructor again, since it stores the address of its target."""
-    return _make_identity_reference, (type(reference), weakref.ref.__call__(reference))
-
-
-def _make_identity_reference(cls: Any, target: object) -> object:
-    return cls(_DeadTarget()) if target is None else cls(target, _KeepAlive(target))
+    return _refer, (type(reference), weakref.ref.__call__(reference))
 
 
 class _Unwrap:
@@ -97,13 +79,9 @@ class _Unwrap:
 def reduce_proxy(proxy: Any, ctx: PackContext) -> Reduced:
     try:
         # A proxy hands its bare target to an operator. This way round, no code of the target's runs.
-        return _make_proxy, (type(proxy).__radd__(proxy, _Unwrap()),)
+        return _refer, (weakref.proxy, type(proxy).__radd__(proxy, _Unwrap()))
     except ReferenceError:
-        return _make_proxy, (None,)
-
-
-def _make_proxy(target: object) -> object:
-    return weakref.proxy(_DeadTarget()) if target is None else weakref.proxy(target, _KeepAlive(target))
+        return _refer, (weakref.proxy, None)
 
 
 _KEPT = "_ferry_keep_alive"
@@ -121,12 +99,10 @@ def reduce_container(container: Any, ctx: PackContext) -> Reduced:
     base: Any = next(base for base in cls.__mro__ if f"{module_of(base)}.{base.__name__}" in _CONTAINERS)
     items = list(base.__iter__(container) if base is weakref.WeakSet else base.items(container))
     state = state_of(container, (*stdlib_objects.WEAK_CONTAINER_INTERNALS, _KEPT))
-    return filled(initialized, (cls, base), _fill_container, (base, state, items))
+    return built(initialized, (cls, base), (restore, state), (_fill_container, base, items))
 
 
-def _fill_container(container: Any, contents: tuple[Any, State, list[Any]]) -> None:
-    base, state, items = contents
-    restore(container, state)
+def _fill_container(container: Any, base: Any, items: list[Any]) -> None:
     if base is weakref.WeakSet:
         vars(container)[_KEPT] = _KeepAlive(*items)
         base.update(container, items)
