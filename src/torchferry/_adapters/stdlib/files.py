@@ -102,11 +102,11 @@ def reduce_raw(raw: Any, ctx: PackContext) -> Reduced:
     cls = io.FileIO if type(raw) is AppendingFile else type(raw)
     state = state_of(raw, ("shared", "left_off") if type(raw) is AppendingFile else ())
 
-    def around(descriptor: Call, *steps: Step) -> Reduced:
-        return built(initialized, (cls, io.FileIO, descriptor, raw.mode), (restore, state), *steps)
+    def opened_on(descriptor: Call, *steps: Step, as_class: type = cls) -> Reduced:
+        return built(initialized, (as_class, io.FileIO, descriptor, raw.mode), (restore, state), *steps)
 
     if raw.closed:
-        return around(Call(os.open, os.devnull, os.O_RDWR), (io.FileIO.close,))
+        return opened_on(Call(os.open, os.devnull, os.O_RDWR), (io.FileIO.close,))
     ctx.keep(raw)
     fd, name = raw.fileno(), getattr(raw, "name", None)
     if not raw.seekable() and raw.readable():
@@ -117,16 +117,16 @@ def reduce_raw(raw: Any, ctx: PackContext) -> Reduced:
         note(ctx, raw, "reopened", REOPENED)
     if not raw.readable():
         by_path = "a" in raw.mode and raw.seekable() and not ctx.route.carries_descriptors
-        return around(held_files.same_file(fd, os.O_WRONLY | os.O_APPEND, ctx, name) if by_path else _share(fd, ctx))
+        return opened_on(held_files.same_file(fd, os.O_WRONLY | os.O_APPEND, ctx, name) if by_path else _share(fd, ctx))
     position = ctx.state(_positions).get(id(raw), raw.tell())
     flags = (os.O_RDWR if raw.writable() else os.O_RDONLY) | (os.O_APPEND if "a" in raw.mode else 0)
     if raw.writable() and "a" not in raw.mode and _is_appending(raw, position):
         shared = _share(raw.shared.fileno() if isinstance(raw, AppendingFile) else fd, ctx)
         if cls is not io.FileIO or not (held_files.CAN_REOPEN or held_files.path_of(fd, name)):
-            return around(shared)
+            return opened_on(shared)
         state.update(shared=Call(io.FileIO, shared, "w"), left_off=position)
-        cls = AppendingFile
-    return around(held_files.same_file(fd, flags, ctx, name), (io.FileIO.seek, position))
+        return opened_on(held_files.same_file(fd, flags, ctx, name), (io.FileIO.seek, position), as_class=AppendingFile)
+    return opened_on(held_files.same_file(fd, flags, ctx, name), (io.FileIO.seek, position))
 
 
 def _reads_stream(source: str) -> Refusal:
@@ -172,6 +172,7 @@ def reduce_buffered(file: Any, ctx: PackContext) -> Reduced:
 
 def flush_first(file: Any, below: Any, ctx: PackContext) -> None:
     """Has what the sender has written come before what the receivers write."""
+    # A socket's two-way file is going to be refused, and `explain` must not send what is pending in it.
     if isinstance(getattr(below, "raw", below), (io.FileIO, io.BufferedRWPair)) or not below.readable():
         ctx.on_commit(file.flush)
     else:  # the layer below is about to be copied, with or without it
