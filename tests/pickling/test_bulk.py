@@ -8,6 +8,7 @@ import os
 import random
 import types
 import typing
+from unittest import mock
 
 import pytest
 import torch
@@ -61,9 +62,11 @@ class Restoring(Row):
 
 def round_trip(obj):
     """The copy, and how many containers crossed as bulk data."""
-    with contextlib.closing(checked.pack(obj, Route.PROCESS, dict)) as payload:
-        count = len(payload.ctx.state(bulk.References))
-        return checked.unpack_file(list(map(os.dup, payload.descriptors))), count
+    with (
+        contextlib.closing(checked.pack(obj, Route.PROCESS, dict)) as payload,
+        mock.patch.object(bulk, "_decode", wraps=bulk._decode) as decode,
+    ):
+        return checked.unpack_file(list(map(os.dup, payload.descriptors))), decode.call_count
 
 
 @pytest.fixture
@@ -107,6 +110,32 @@ def test_a_class_that_takes_part_in_its_pickling_still_does(short):
     local = dataclasses.make_dataclass("Local", ["number"])
     torchferry.register(local, lambda _: (str, ("registered",)))
     assert round_trip([local(n) for n in range(60)])[0][59] == "registered"
+
+
+def test_rows_keep_what_is_stored_beside_their_fields_or_behind_a_property(short):
+    class Tagged(Record):
+        pass
+
+    class Hidden:
+        number = property(lambda self: -1, lambda self, value: None)
+
+    tagged, hidden = [Tagged("", []) for _ in range(60)], [Hidden() for _ in range(60)]
+    vars(tagged[-1])["tag"] = 1
+    for row in hidden:
+        vars(row)["number"] = 2
+    assert [vars(round_trip(rows)[0][-1]) for rows in (tagged, hidden)] == [{"tag": 1}, {"number": 2}]
+
+
+def test_rows_whose_class_refers_to_them():
+    @dataclasses.dataclass(slots=True)
+    class Local:
+        number: int
+
+        def siblings(self):
+            return rows
+
+    rows = [Local(n) for n in range(LONG)]
+    assert cross(rows, lambda rows: (rows[0].siblings() is rows, rows[-1].number)) == (True, LONG - 1)
 
 
 def test_a_container_that_is_held_twice_arrives_once(short):

@@ -5,7 +5,7 @@ Trying each attribute in turn does not work: it blames what a `__getstate__` lea
 So this package follows the pickler's own way through the payload, and translates that way into the user's names
 afterwards.
 
-    scan          makes a `Report`, with the help of the next four
+    scan          has the `Diagnosis`, which makes a `Report` with the help of the next four
     walk          takes the payload apart as the pickler does, and goes on past each failure
     steps         lists the attributes, items and variables that lead from one object to another
     paths         turns the pickler's way to an object into the expression that a user would type
@@ -41,4 +41,4 @@ def explain(obj: object, *, name: str | None = None) -> Report:
 
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string, not an instance of {type(name).__name__}")
-    return scan.explain(obj, {name or "obj": obj})
+    return scan.Diagnosis.on_trial(obj, {name or "obj": obj}).report()

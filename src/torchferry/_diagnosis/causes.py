@@ -4,14 +4,13 @@ import dataclasses
 import itertools
 import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TypeVar
 
 from torchferry._diagnosis import places
 from torchferry._diagnosis.paths import Path, is_installed, is_raw, is_third_party
 from torchferry._diagnosis.report import Entry
-from torchferry._diagnosis.steps import KEY, StepWalk
-from torchferry._diagnosis.walk import ATOMS
+from torchferry._diagnosis.steps import KEY
 from torchferry._pickling.lossy import LOSES_STATE, MAY_LOSE_STATE, NATIVE_REFUSAL
 from torchferry._pickling.pack_context import Refusal, Route
 from torchferry._pickling.registry import type_name
@@ -136,18 +135,18 @@ def describe(culprit: Culprit, route: Route) -> Entry:
         alternative = f"{unit} = torchferry.proxy({unit})" if unit.step.settable else 'pass unsendable="proxy"'
     if path.value is not obj:
         reason = f"The {kind_of(obj)} that it holds cannot cross. {reason}"
-    variable, defined = variable_of(path)
-    return Entry(str(path), code, kind_of(path.value), reason + variable, fix, alternative, where or defined)
+    return entry_at(path, code, reason, fix, alternative, where)
 
 
-def variable_of(path: Path) -> tuple[str, str]:
-    """Returns a sentence on the function's variable that `path` leads through, and that function's file and line."""
-    for link in path.upwards():
-        if link.step.variable and link.parent is not None:
-            name, where = getattr(link.parent.value, "__name__", ""), places.of_code(link.parent.value)
+def entry_at(path: Path, code: str, reason: str, fix: str, alternative: str = "", where: str = "") -> Entry:
+    """Returns the entry for the object at `path`. If a function's variable brings that along, the entry says so."""
+    for link, holder in itertools.pairwise(path.upwards()):
+        if link.step.variable:
+            name, defined = getattr(holder.value, "__name__", ""), places.of_code(holder.value)
             how = "captures the variable" if link.step.variable == "closure" else "uses the global"
-            return f" It is sent because `{name}` ({where}) {how} `{link.step.key}`.", where
-    return "", ""
+            reason += f" It is sent because `{name}` ({defined}) {how} `{link.step.key}`."
+            return Entry(str(path), code, kind_of(path.value), reason, fix, alternative, where or defined)
+    return Entry(str(path), code, kind_of(path.value), reason, fix, alternative, where)
 
 
 def _diagnose(culprit: Culprit) -> tuple[str, str]:
@@ -216,7 +215,9 @@ def without_values(message: str, obj: object) -> str:
 
     A library's error may quote a password or a user's data, and reports end up in logs.
     """
-    spellings = {spelling for value in itertools.islice(_values(obj), _LOOKED_AT) for spelling in _spellings(value)}
+    held = Path.root("", obj).downwards(lambda part: not issubclass(type(part), (type, types.ModuleType)))
+    values = (step.value for _, step in held if step.shape != KEY)  # keys are names, and appear in paths anyway
+    spellings = {spelling for value in itertools.islice(values, _LOOKED_AT) for spelling in _spellings(value)}
     kind, colon, text = message.partition(": ")
     for spelling in sorted(spellings, key=len, reverse=True):
         if len(spelling) >= _SHORTEST_SECRET and spelling in text:
@@ -231,12 +232,3 @@ def _spellings(value: object) -> list[str]:
     if type(value) is bytes:
         return [value[:1000].decode(errors="replace"), repr(value[:1000])[2:-1]]
     return [repr(value)] if type(value) is float or (type(value) is int and value.bit_length() < 1000) else []
-
-
-def _values(obj: object) -> Iterator[object]:
-    walk = StepWalk(obj)
-    for number, step in walk.steps():
-        if step.shape != KEY and id(step.value) not in walk.numbers:  # keys are names, and appear in paths anyway
-            yield step.value
-            if type(step.value) not in ATOMS and not issubclass(type(step.value), (type, types.ModuleType)):
-                walk.take(number, step)

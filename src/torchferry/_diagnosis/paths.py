@@ -11,13 +11,14 @@ import io
 import itertools
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from torchferry._diagnosis.steps import Step, StepWalk, own_dict, steps_from
+from torchferry._diagnosis.steps import Step, own_dict, steps_from
 from torchferry._diagnosis.walk import ATOMS, REST
 from torchferry._graph import ownership
+from torchferry._pickling.lossy import STANDARD_PACKAGES
 from torchferry._pickling.registry import type_name
-from torchferry._util.objects import module_of, package_of
+from torchferry._util.objects import comes_from, module_of, package_of
 from torchferry._util.walk import NOWHERE, Walk
 
 #: The most objects in a row on the pickler's way that may have no expression, such as states and argument tuples.
@@ -25,16 +26,8 @@ _LOOK_AHEAD = 16
 #: How many steps to try through objects that the pickler never met, such as the originals of copies.
 _SEARCHED = 20_000
 _RAW = ("_ctypes._CData", "builtins.PyCapsule", "_cffi_backend._CDataBase")
-#: The worker exists to run these objects. Behind a proxy they would run in the parent, and no rank would train.
-_MUST_CROSS = (
-    "torch.nn.modules.module.Module",
-    "torch.optim.optimizer.Optimizer",
-    "multiprocessing.process.BaseProcess",
-)
 _OPERATORS = ("__call__", "__getitem__", "__iter__", "__next__")
 _CODE = (type, types.FunctionType, types.ModuleType)
-
-Way = tuple[Step, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -64,6 +57,16 @@ class Path:
             yield path
             path = path.parent
 
+    def downwards(self, is_entered: Callable[[object], bool]) -> Iterator[tuple["Path", Step]]:
+        """Yields each step from here, and then from the objects that are entered, with the path that it starts from."""
+        holders, entered = [self], {id(self.value)}
+        for holder in holders:
+            for step in steps_from(holder.value, bool):
+                yield holder, step
+                if id(step.value) not in entered and type(step.value) not in ATOMS and is_entered(step.value):
+                    entered.add(id(step.value))
+                    holders.append(holder.then(step))
+
     def __str__(self) -> str:
         steps = [path.step for path in self.upwards()]
         return "".join([*(step.before for step in steps), *(step.after for step in reversed(steps))])
@@ -74,10 +77,10 @@ class Path:
         The root "self" is the object whose method is launched.
         """
         launched = self.parent is None and self.step.after in ("self", "fn", REST)
-        if launched or _is_one_of(self.value, _MUST_CROSS) or issubclass(type(self.value), _CODE):
+        if launched or _is_workload(self.value) or issubclass(type(self.value), _CODE):
             return True
         # An object that holds a model must cross too, unless it only refers back to a model that holds it.
-        held = [value for value in own_dict(self.value).values() if _is_one_of(value, _MUST_CROSS)]
+        held = [value for value in own_dict(self.value).values() if _is_workload(value)]
         return any(all(value is not above.value for above in self.upwards()) for value in held)
 
     def whole_file(self) -> "Path":
@@ -94,7 +97,7 @@ class Path:
         is_known = is_third_party(self.value) and ownership.source_file(sys.modules.get(module_of(type(self.value))))
         found, packages = self, _packages(self.value) if is_known and not is_raw(self.value) else None
         for inner, holder in itertools.pairwise(self.upwards()):
-            if ownership.is_user_code(holder.value) or _is_one_of(holder.value, _MUST_CROSS):
+            if ownership.is_user_code(holder.value) or _is_workload(holder.value):
                 break
             if not is_third_party(holder.value) or inner.step.after.startswith("["):  # a container, or a closure
                 continue
@@ -132,8 +135,8 @@ class Paths:
                 self._on_the_way.add(id(walk.objects[number]))
                 number = walk.parents[number]
         self._named = {number: Path.root(name, walk.objects[number]) for number, name in walk.roots.items()}
-        #: The ways from a holder to each object, by the name of the method that found them and the holder's id.
-        self._ways: dict[tuple[str, int], dict[int, list[Way]]] = {}
+        #: The paths from a holder to each object, by the name of the method that found them and the holder.
+        self._ways: dict[tuple[str, Path], dict[int, list[Path]]] = {}
 
     def of(self, number: int) -> Path:
         """Returns the object's path. If no expression gives it, returns that of its nearest holder that has one."""
@@ -143,45 +146,40 @@ class Paths:
             number = self._walk.parents[number]
         path, at = self._named[number], 0
         chain.reverse()
-        while at < len(chain) and (found := self._advance(path.value, chain[at : at + _LOOK_AHEAD])):
-            passed, way = found
-            for step in way:
-                path = path.then(step)
+        while at < len(chain) and (found := self._advance(path, chain[at : at + _LOOK_AHEAD])):
+            passed, path = found
+            self._named[chain[at + passed]] = path
             at += passed + 1
-            self._named[chain[at - 1]] = path
         return path
 
-    def _advance(self, holder: object, numbers: list[int]) -> tuple[int, Way] | None:
-        """Returns how many of the objects `numbers` are skipped, and the steps from `holder` to the next one."""
+    def _advance(self, holder: Path, numbers: list[int]) -> tuple[int, Path] | None:
+        """Returns how many of the objects `numbers` are skipped, and the path from `holder` to the next one."""
         ahead = [self._walk.objects[number] for number in numbers]
         found = None
         for find in (self._direct_ways, self._searched_ways):
-            if (known := self._ways.get(key := (find.__name__, id(holder)))) is None:
+            if (known := self._ways.get(key := (find.__name__, holder))) is None:
                 known = self._ways[key] = {}
-                for way in find(holder):
-                    known.setdefault(id(way[-1].value), []).append(way)
+                for path in find(holder):
+                    known.setdefault(id(path.value), []).append(path)
             for passed, obj in enumerate(ahead):
-                for way in known.get(id(obj), ()):
+                for path in known.get(id(obj), ()):
                     # One object may be under two attributes, of which `__getstate__` drops one.
+                    first = next(link.step for link in path.upwards() if link.parent is holder)
                     states = [state for state in ahead[:passed] if type(state) is dict]
-                    if not states or any(way[0].key in state for state in states):
-                        return passed, way
-                    found = found or (passed, way)
+                    if not states or any(first.key in state for state in states):
+                        return passed, path
+                    found = found or (passed, path)
         return found
 
-    def _direct_ways(self, holder: object) -> Iterator[Way]:
-        """Yields the single steps from `holder` to objects on the pickler's way."""
-        return ((step,) for step in steps_from(holder, self._on_the_way.__contains__))
+    def _direct_ways(self, holder: Path) -> Iterator[Path]:
+        """Yields the paths that lead in one step from `holder` to objects on the pickler's way."""
+        return map(holder.then, steps_from(holder.value, self._on_the_way.__contains__))
 
-    def _searched_ways(self, holder: object) -> Iterator[Way]:
-        """Yields the longer ways, which lead through objects that the pickler has not met."""
-        search, wanted = StepWalk(holder), self._on_the_way
-        steps = ((n, to) for n, to in search.steps() if type(to.value) not in ATOMS or id(to.value) in wanted)
-        for number, step in itertools.islice(steps, _SEARCHED):
-            if id(step.value) in wanted:
-                yield (*search.way_to(number), step)
-            if self._is_bypassed(step.value):
-                search.take(number, step)
+    def _searched_ways(self, holder: Path) -> Iterator[Path]:
+        """Yields the longer ones, which lead through objects that the pickler has not met."""
+        search, wanted = holder.downwards(self._is_bypassed), self._on_the_way
+        steps = ((path, step) for path, step in search if type(step.value) not in ATOMS or id(step.value) in wanted)
+        return (path.then(step) for path, step in itertools.islice(steps, _SEARCHED) if id(step.value) in wanted)
 
     def _is_bypassed(self, obj: object) -> bool:
         """Whether the pickler may have got at the parts of `obj` without passing through it."""
@@ -190,13 +188,14 @@ class Paths:
         return id(obj) not in self._walk.numbers and not issubclass(type(obj), types.ModuleType)
 
 
-def _is_one_of(obj: object, type_names: tuple[str, ...]) -> bool:
-    return any(type_name(base) in type_names for base in type(obj).__mro__)
+def _is_workload(obj: object) -> bool:
+    """The worker exists to run these objects. Behind a proxy they would run in the parent, and no rank would train."""
+    return comes_from(obj, "torch", "Module", "Optimizer") or comes_from(obj, "multiprocessing", "BaseProcess")
 
 
 def is_raw(obj: object) -> bool:
     """Whether `obj` is a bare value of ctypes or cffi, or a capsule."""
-    return _is_one_of(obj, _RAW)
+    return any(type_name(base) in _RAW for base in type(obj).__mro__)
 
 
 def _packages(obj: object) -> set[str]:
@@ -210,8 +209,7 @@ def _packages(obj: object) -> set[str]:
 def is_third_party(obj: object) -> bool:
     """Whether it is an instance of a class that is neither the user's, nor Python's, nor torchferry's."""
     cls = type(obj)
-    is_ours = package_of(cls) in (*sys.stdlib_module_names, "torchferry")
-    return not is_ours and not issubclass(cls, _CODE) and not ownership.is_user_code(obj)
+    return package_of(cls) not in STANDARD_PACKAGES and not issubclass(cls, _CODE) and not ownership.is_user_code(obj)
 
 
 def _has_methods(obj: object, *, itself: bool) -> bool:

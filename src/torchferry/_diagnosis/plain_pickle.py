@@ -3,14 +3,14 @@
 Every fix here works without torchferry. The walk is the same; only the way of taking objects apart differs.
 """
 
-import contextlib
 import dataclasses
-import functools
+import itertools
 import logging
 import pickle
 import sys
 import traceback
 import types
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,11 +19,11 @@ from torchferry._compat import diagnosis as compat
 from torchferry._diagnosis import causes, places, scan
 from torchferry._diagnosis.paths import Path, is_installed
 from torchferry._diagnosis.report import Entry, Report
-from torchferry._diagnosis.walk import REST, PickleWalk
+from torchferry._diagnosis.walk import PickleWalk
 from torchferry._graph import ownership
-from torchferry._pickling import names, packing
+from torchferry._pickling import names
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, Use
-from torchferry._pickling.registry import inherits
+from torchferry._pickling.registry import inherits, type_name
 from torchferry._state import reachable
 from torchferry._state.namespaces import Namespaces
 from torchferry._util.objects import module_of
@@ -45,19 +45,14 @@ _FAMILIAR = {
     "h5py._hl.base.HLObject": ("unsupported", "It is part of an open HDF5 file.", "open the file from its path"),
     "sqlite3.Connection": ("connection", "It is an open database.", "connect to it"),
     "builtins.module": ("unsupported", "It is a module.", "import it"),
-    "weakref.ReferenceType": ("unsupported", "It is a weak reference.", "make a new one"),
-    "builtins.weakref": ("unsupported", "It is a weak reference.", "make a new one"),
+    type_name(weakref.ref): ("unsupported", "It is a weak reference.", "make a new one"),
 }
 
 
 def explain(obj: object, roots: Mapping[str, object]) -> Report:
-    plan = scan.trial(Route.PROCESS)
-    with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx):
-        walk = PickleWalk(ctx, functools.partial(_reduce, ctx=ctx), pickle.DEFAULT_PROTOCOL)
-        walk.visit(roots)
-        walk.visit({REST: obj})
+    with scan.Diagnosis.on_trial(obj, roots, Route.PROCESS).walking(plain=_reduce) as walk:
         problems = scan.problems(scan.named(walk, walk.failures), _describe)
-        if ctx.state(Namespaces).script is None and _runs_main_again():
+        if walk.ctx.state(Namespaces).script is None and _runs_main_again():
             problems.append(_no_main_guard())
         problems += _too_deep(walk)
         return Report(problems, _merged(scan.notes(walk)), scan.sizes(walk), "sent by plain multiprocessing")
@@ -214,16 +209,12 @@ def _describe(culprit: causes.Culprit) -> Entry:
 
 def _lazily(path: Path, instead: str) -> str:
     """Returns a fix that leaves out the nearest attribute on `path` that belongs to a class of the user's."""
-    for link in path.upwards():
-        if link.parent is not None and link.step.after.startswith(".") and not link.step.variable:
-            cls = type(link.parent.value)
-            if not is_installed(cls):
-                where = places.of_code(cls)
-                instead = instead if link is path else "make a new one"
-                return (
-                    f"have `{cls.__name__}.__getstate__`{where and f' ({where})'} leave out `{link.step.key}`, "
-                    f"and {instead} on first use in the worker"
-                )
+    for link, holder in itertools.pairwise(path.upwards()):
+        cls = type(holder.value)
+        if link.step.after.startswith(".") and not link.step.variable and not is_installed(cls):
+            where, instead = places.of_code(cls), instead if link is path else "make a new one"
+            leave_out = f"have `{cls.__name__}.__getstate__`{where and f' ({where})'} leave out `{link.step.key}`"
+            return f"{leave_out}, and {instead} on first use in the worker"
     return f"leave it out, and {instead} in the worker"
 
 

@@ -6,6 +6,7 @@ imports its library only when it is used.
 
 import dataclasses
 import functools
+import io
 import pickle
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,10 @@ from typing import Any
 NOT_INHERITED = "not-inherited"
 _NOTES = "Crosses, but changes"
 _LONGEST_PATH = 400
+#: So wide that it is the browser that folds the lines.
+_UNFOLDED = 100_000
+#: The classes keep a notebook from reading the text between two dollar signs as a formula.
+_PAGE = '<pre class="tex2jax_ignore mathjax_ignore" style="white-space:pre-wrap">{code}</pre>'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +124,12 @@ class Report:
         return _as_tree(self)
 
     def _repr_html_(self) -> str:
-        return _as_html(self)
+        from rich.console import Console
+        from rich.terminal_theme import DIMMED_MONOKAI  # Its colours can be read on a light and on a dark page.
+
+        console = Console(file=io.StringIO(), record=True, force_jupyter=False, width=_UNFOLDED)
+        console.print(self)
+        return console.export_html(theme=DIMMED_MONOKAI, code_format=_PAGE, inline_styles=True)
 
 
 class CrossingError(pickle.PicklingError):
@@ -210,30 +220,6 @@ def _size_lines(sizes: Sequence[Size], depth: int) -> Iterator[str]:
     for size in sizes:
         yield f"  {in_units(size.bytes):>7}{'  ' * depth}{shown_path(size.path)}    {printable(size.kind)}"
         yield from _size_lines(size.parts, depth + 1)
-
-
-def _as_html(report: Report) -> str:
-    from html import escape
-
-    def of_entry(entry: Entry) -> str:
-        path, kind, code = map(escape, _heading(entry))
-        lines = "".join(f"<dd><em>{label}</em>{escape(text)}</dd>" for label, text in _details(entry))
-        return f'<dl><dt style="float:none;width:auto"><code>{path}</code> {kind} {code}</dt>{lines}</dl>'
-
-    def of_size(size: Size) -> str:
-        path, kind = escape(shown_path(size.path)), escape(printable(size.kind))
-        parts = "".join(map(of_size, size.parts))
-        return f"<li>{in_units(size.bytes)} <code>{path}</code> {kind}{parts and f'<ul>{parts}</ul>'}</li>"
-
-    colour = "#2e8540" if report.ok else "#d1383d"
-    parts = [f'<p><strong style="color:{colour}">{escape(report.headline)}</strong></p>']
-    parts += map(of_entry, report.problems)
-    if notes := "".join(map(of_entry, report.notes)):
-        parts.append(f"<details open><summary>{_NOTES}</summary>{notes}</details>")
-    if sizes := "".join(map(of_size, report.sizes)):
-        parts.append(f"<details open><summary>{_size_heading(report)}</summary><ul>{sizes}</ul></details>")
-    # The classes keep a notebook from reading the text between two dollar signs as a formula.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
 def _as_tree(report: Report) -> Any:

@@ -6,8 +6,8 @@ import heapq
 import itertools
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from torchferry import (
     _adapters,  # noqa: F401  (without them, a lock would be a culprit)
@@ -18,14 +18,13 @@ from torchferry._diagnosis.causes import Culprit
 from torchferry._diagnosis.paths import Path, Paths
 from torchferry._diagnosis.report import Entry, Report, Size
 from torchferry._diagnosis.walk import REST, PickleWalk, find_fault
-from torchferry._pickling import lossy, packing, pickler
-from torchferry._pickling.pack_context import Note, Refusal, Route
+from torchferry._pickling import lossy, packing
+from torchferry._pickling.pack_context import Refusal, Route
+from torchferry._pickling.registry import Reducer
 from torchferry._state import offers
 from torchferry._state.sender import attempt
 from torchferry._util.collection import gc_paused
 from torchferry._util.walk import NOWHERE
-
-T = TypeVar("T")
 
 #: More objects of one shape than this become one entry.
 _LISTED = 10
@@ -36,34 +35,64 @@ _SHARE, _SMALLEST = 0.05, 10_000
 #: The most objects whose sizes are listed. Without it, every link of a long chain would count as large.
 _NAMED = 200
 _DEEPEST = 6
-ACTIONS = {
-    Route.LAUNCH: "sent to the workers",
-    Route.PROCESS: "sent to the worker",
-    Route.RESULT: "sent back from the worker",
-    Route.MESSAGE: "sent through a queue or a pipe",
-    Route.CALL: "passed to or from a proxy",
-    Route.BYTES: "turned into bytes",
-    Route.GATHER: "sent to the other ranks",
-    Route.EXTERNAL_RESULT: "sent back from the worker",
-}
 
 
-def trial(route: Route) -> packing.Attempt:
-    """Returns a plan for packing that only asks whether the payload can cross, and changes nothing."""
-    return attempt(route, is_only_a_question=True)
+class Diagnosis(NamedTuple):
+    """A payload to look into, the names that its paths start from, and how it is packed."""
 
+    obj: object
+    roots: Mapping[str, object]
+    plan: packing.Attempt
 
-def explain(obj: object, roots: Mapping[str, object], plan: packing.Attempt | None = None) -> Report:
-    """Returns the report on `obj`, whether or not it can cross. The paths start from the names in `roots`."""
-    plan = plan or trial(Route.LAUNCH)
-    try:
-        packing.check(obj, plan)
-    except MemoryError:
-        raise
-    except Exception as error:
-        return _with_note_on_forking(refusal(obj, roots, plan, error))
-    with walking(obj, roots, plan, optional=True) as walk:
-        return Report([], notes(walk), sizes(walk), ACTIONS[plan.route])
+    @classmethod
+    def on_trial(cls, obj: object, roots: Mapping[str, object], route: Route = Route.LAUNCH) -> "Diagnosis":
+        """Only asks whether the payload can cross, and changes nothing."""
+        return cls(obj, roots, attempt(route, is_only_a_question=True))
+
+    def report(self) -> Report:
+        """Returns the report on the payload, whether or not it can cross."""
+        try:
+            packing.check(self.obj, self.plan)
+        except MemoryError:
+            raise
+        except Exception as error:
+            return _with_note_on_forking(self.refusal(error))
+        with self.walking(optional=True) as walk:
+            return Report([], notes(walk), sizes(walk), self.plan.route.action)
+
+    def refusal(self, error: Exception) -> Report:
+        """Returns the report on a payload whose pickling has raised `error`."""
+        with self.walking() as walk:
+            found = problems(self.culprits(walk, error), lambda culprit: causes.describe(culprit, self.plan.route))
+            return Report(found, notes(walk), sizes(walk), self.plan.route.action)
+
+    @contextlib.contextmanager
+    def walking(self, *, optional: bool = False, plain: Reducer | None = None) -> Iterator[PickleWalk]:
+        """Walks the payload, and yields the finished walk. `plain` takes the place of all of torchferry's reducers.
+
+        `optional` adds the globals that are sent only if they can cross. The plan must then have packed the payload
+        before, so that it knows which of them cannot.
+        """
+        with contextlib.closing(self.plan.begin()) as ctx, packing.reducing(ctx), gc_paused():
+            walk = PickleWalk(ctx, plain)
+            walk.visit(self.roots)
+            walk.visit({REST: self.obj})
+            if optional:
+                walk.visit({REST: ctx.program.edited_modules()})
+            while optional and (batch := ctx.program.take_optional()):
+                walk.visit(named_values(batch))
+            try:
+                yield walk
+            finally:
+                walk.failures.clear()  # their tracebacks lead back to the walk, and the cycle would hold the payload
+
+    def culprits(self, walk: PickleWalk, error: Exception) -> list[Culprit]:
+        """Returns the objects to blame for `error`, which pickling has raised. There is always at least one."""
+        failures = dict(walk.failures)
+        too_deep = walk.cut_short or (isinstance(error, Refusal) and error.code == "too-deep")
+        if (too_deep or not failures) and (fault := find_fault(self.obj, self.plan, walk)):
+            failures.setdefault(*fault)
+        return list(map(_as_its_user_knows_it, named(walk, failures or {walk.numbers[id(self.obj)]: error})))
 
 
 def _with_note_on_forking(report: Report) -> Report:
@@ -79,48 +108,9 @@ def _with_note_on_forking(report: Report) -> Report:
     return dataclasses.replace(report, notes=inherited + report.notes)
 
 
-def refusal(obj: object, roots: Mapping[str, object], plan: packing.Attempt, error: Exception) -> Report:
-    """Returns the report on a payload whose pickling has raised `error`."""
-    with walking(obj, roots, plan) as walk:
-        found = problems(culprits(obj, plan, walk, error), lambda culprit: causes.describe(culprit, plan.route))
-        return Report(found, notes(walk), sizes(walk), ACTIONS[plan.route])
-
-
-@contextlib.contextmanager
-def walking(
-    obj: object, roots: Mapping[str, object], plan: packing.Attempt, *, optional: bool = False
-) -> Iterator[PickleWalk]:
-    """Walks the payload, and yields the finished walk.
-
-    `optional` adds the globals that are sent only if they can cross. `plan` must then have packed the payload before,
-    so that it knows which of them cannot.
-    """
-    with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx), gc_paused():
-        walk = PickleWalk(ctx, pickler.overrider(ctx), pickler.PROTOCOL)
-        walk.visit(roots)
-        walk.visit({REST: obj})
-        if optional:
-            walk.visit({REST: ctx.program.edited_modules()})
-        while optional and (batch := ctx.program.take_optional()):
-            walk.visit(named_values(batch))
-        try:
-            yield walk
-        finally:
-            walk.failures.clear()  # their tracebacks lead back to the walk, and the cycle would hold the payload
-
-
 def named_values(parts: Iterable[object]) -> dict[str, object]:
     """Returns the values of the variables among `parts`, by name."""
     return {str(part.variable): part.variable.value for part in parts if isinstance(part, offers.Assignment)}
-
-
-def culprits(obj: object, plan: packing.Attempt, walk: PickleWalk, error: Exception) -> list[Culprit]:
-    """Returns the objects to blame for `error`, which pickling has raised. There is always at least one."""
-    failures = dict(walk.failures)
-    too_deep = walk.cut_short or (isinstance(error, Refusal) and error.code == "too-deep")
-    if (too_deep or not failures) and (fault := find_fault(obj, plan, walk)):
-        failures.setdefault(*fault)
-    return [_as_its_user_knows_it(each) for each in named(walk, failures or {walk.numbers[id(obj)]: error})]
 
 
 def losses(walk: PickleWalk, *, doubtful: bool) -> list[Culprit]:
@@ -152,34 +142,27 @@ def problems(found: Iterable[Culprit], describe: Callable[[Culprit], Entry]) -> 
     unique: dict[object, Culprit] = {}
     for each in found:
         unique.setdefault(id(each.path.value) if each.is_library_object else (each.path, each.code), each)
-    return _grouped((((each.path.shape, type(each.obj), each.code), each) for each in unique.values()), describe)
+    return _grouped(unique.values(), describe)
 
 
 def notes(walk: PickleWalk) -> list[Entry]:
     """Returns the entries for the objects that cross, but not as exact copies."""
-    made = list(zip(walk.ctx.notes, walk.noted_by, strict=False))
-    numbers = [walk.numbers.get(id(note.obj), noted_by) for note, noted_by in made]
+    numbers = [walk.numbers.get(id(note.obj), by) for note, by in zip(walk.ctx.notes, walk.noted_by, strict=False)]
     paths = Paths(walk, numbers)
-    unique: dict[tuple[Hashable, str, str], tuple[Path, Note]] = {}
-    for (note, _), number in zip(made, numbers, strict=True):
-        left_global = named_values([note.obj])
+    unique: dict[object, Culprit] = {}
+    for (obj, code, reason, fix), number in zip(walk.ctx.notes, numbers, strict=False):
+        left_global = named_values([obj])
         path = Path.root(*next(iter(left_global.items()))) if left_global else paths.of(number).whole_file().outermost()
         if path.shape[0] != REST:
-            unique[path.shape if left_global else path, note.code, note.reason] = path, note
-    return _grouped((((path.shape, type(note.obj), note.code), (path, note)) for path, note in unique.values()), _note)
+            unique[path.shape if left_global else path, code, reason] = Culprit(obj, Refusal(code, reason, fix), path)
+    return _grouped(unique.values(), lambda noted: causes.entry_at(noted.path, *noted.error.args))
 
 
-def _note(both: tuple[Path, Note]) -> Entry:
-    path, note = both
-    variable, where = causes.variable_of(path)
-    return Entry(str(path), note.code, causes.kind_of(path.value), note.reason + variable, note.fix, where=where)
-
-
-def _grouped(items: Iterable[tuple[object, T]], describe: Callable[[T], Entry]) -> list[Entry]:
-    """Describes each item, but only the first of a large group. Each item comes with the key of its group."""
-    groups: dict[object, list[T]] = {}
-    for shape, item in items:
-        groups.setdefault(shape, []).append(item)
+def _grouped(found: Iterable[Culprit], describe: Callable[[Culprit], Entry]) -> list[Entry]:
+    """Describes each culprit, but only the first of many that are alike."""
+    groups: dict[object, list[Culprit]] = {}
+    for each in found:
+        groups.setdefault((each.path.shape, type(each.obj), each.code), []).append(each)
     entries: list[Entry] = []
     for group in groups.values():
         many = len(group) > _LISTED

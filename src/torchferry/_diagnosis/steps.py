@@ -22,7 +22,6 @@ from torchferry._compat import diagnosis as compat
 from torchferry._graph import code_refs
 from torchferry._pickling.registry import inherits
 from torchferry._util import credentials, objects
-from torchferry._util.walk import Walk
 
 #: Says from an object's id whether a step to it is wanted. A list may hold a million objects that are not.
 Wanted = Callable[[int], bool]
@@ -57,24 +56,6 @@ def steps_from(obj: Any, wanted: Wanted) -> Iterator[Step]:
         found = itertools.chain(_of_module(obj), _of_function(obj), _attributes(obj), _calls(obj))
         yield from (step for step in found if wanted(id(step.value)))
     yield from _items(obj, wanted)
-
-
-class StepWalk(Walk):
-    """A walk by the steps that a user can type. `steps` offers every step, and `take` goes on along one."""
-
-    def __init__(self, root: object) -> None:
-        super().__init__({"": root}, lambda _: ())
-        self._taken: dict[int, Step] = {}
-
-    def steps(self) -> Iterator[tuple[int, Step]]:
-        """Yields each step, with the number of the object that it starts from."""
-        return ((number, step) for number, obj in enumerate(self.objects) for step in steps_from(obj, bool))
-
-    def take(self, number: int, step: Step) -> None:
-        self._taken.setdefault(self.add(step.value, number), step)
-
-    def way_to(self, number: int) -> list[Step]:
-        return [self._taken[each] for each in self.chain(number)[1:]]
 
 
 def _attribute(name: str, value: object, *, settable: bool = True) -> Step:

@@ -13,13 +13,13 @@ import itertools
 import pickle
 import sys
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torchferry._compat.python_pickling import new_object
 from torchferry._pickling import packing, pickler
-from torchferry._pickling.pack_context import PackContext, Reduced, Refusal
-from torchferry._pickling.registry import type_name
+from torchferry._pickling.pack_context import PackContext, Refusal
+from torchferry._pickling.registry import Reducer, type_name
 from torchferry._util.objects import cached_by_class
 from torchferry._util.walk import Walk
 
@@ -41,7 +41,8 @@ _DEFERRED = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionTy
 class PickleWalk(Walk):
     """The objects of a payload, numbered in the order they were met. A parent's number is less than its child's."""
 
-    def __init__(self, ctx: PackContext, override: Callable[[object], Reduced], protocol: int) -> None:
+    def __init__(self, ctx: PackContext, plain: Reducer | None = None) -> None:
+        """With `plain`, it takes objects apart as that says, and otherwise as plain `pickle` does."""
         super().__init__({}, lambda _: ())  # `visit` finds the children, in a loop that is several times quicker
         self.ctx = ctx
         #: The bytes of each object, without those of the objects that have numbers of their own.
@@ -51,7 +52,8 @@ class PickleWalk(Walk):
         self.noted_by: list[int] = []
         #: Whether the walk gave up on something that is nested too deep, or has no end.
         self.cut_short = False
-        self._override, self._protocol = override, protocol
+        self._override = (lambda obj: plain(obj, ctx)) if plain else pickler.overrider(ctx)
+        self._protocol = pickle.DEFAULT_PROTOCOL if plain else pickler.PROTOCOL
         self._storage: Any = getattr(sys.modules.get("torch"), "UntypedStorage", None)
         self._deferred: collections.deque[int] = collections.deque()
 
@@ -114,7 +116,7 @@ class PickleWalk(Walk):
 
     def _take_apart(self, number: int) -> list[Any]:
         """Returns the parts of one object, and records its failure, its notes and the memory that it adds."""
-        obj, regions, notes = self.objects[number], self.ctx.arena.owners, self.ctx.notes
+        obj, regions, notes = self.objects[number], self.ctx.arena, self.ctx.notes
         before = len(regions)
         try:
             parts = self._parts(obj)
@@ -123,7 +125,7 @@ class PickleWalk(Walk):
         except Exception as error:
             self.failures[number], parts = error, []
         if len(regions) > before:
-            self.sizes[number] = sum(size for _, size in regions[before:])
+            self.sizes[number] = sum(region.size for region in regions[before:])
         # A storage in shared memory adds nothing to the arena.
         elif self._storage and issubclass(type(obj), self._storage) and obj.device.type != "meta":
             self.sizes[number] = obj.nbytes()
@@ -141,7 +143,10 @@ class PickleWalk(Walk):
             elif cls is not types.FunctionType and not issubclass(cls, type):
                 reduced = obj.__reduce_ex__(self._protocol)
         if type(reduced) is not tuple or not _is_well_formed(obj, reduced):
-            _ask_pickle(obj, reduced, self._protocol)
+            # The real pickler looks up a name, or finds fault with what the reducer has returned.
+            writer: Any = pickler.Pickler(io.BytesIO(), self.ctx)
+            writer.reducer_override = lambda each: reduced if each is obj else NotImplemented
+            writer.dump(obj)
             if not isinstance(reduced, tuple):
                 return []  # it goes by name
         parts = [reduced[0], *reduced[1], *reduced[2:3], *reduced[5:]]
@@ -167,48 +172,21 @@ def _is_well_formed(obj: object, reduced: tuple[Any, ...]) -> bool:
     return reduced[0] is not new_object or (len(reduced[1]) > 0 and reduced[1][0] is obj.__class__)
 
 
-class _OneObjectPickler(pickle.Pickler):
-    answers: dict[int, Reduced]
-
-    def reducer_override(self, obj: object) -> Reduced:
-        return self.answers.get(id(obj), NotImplemented)
-
-
-def _ask_pickle(obj: object, reduced: Reduced, protocol: int) -> None:
-    """Has the real pickler look up a name, or find fault with what a reducer returned."""
-    writer = _OneObjectPickler(io.BytesIO(), protocol)
-    writer.answers = {id(obj): reduced}
-    writer.dump(obj)
-
-
-class _TracingPickler(pickler.DeepPickler):
-    """A real pickler that skips the known culprits. After a failure, `stack` holds the objects that it was inside."""
-
-    def __init__(self, ctx: PackContext, skipped: Collection[int]) -> None:
-        super().__init__(io.BytesIO(), ctx, functools.partial(packing.reducing, ctx))
-        self.stack: list[object] = []
-        self._skipped = skipped
-
-    def save(self, obj: object, save_persistent_id: bool = True) -> None:
-        self.stack.append(obj)
-        super().save(None if id(obj) in self._skipped else obj)
-        self.stack.pop()
-
-
 def find_fault(obj: object, plan: packing.Attempt, walk: PickleWalk) -> tuple[int, Exception] | None:
     """Returns the number of the object at fault and its error, if pickling fails even without the walk's culprits.
 
     It watches the real pickler fail, for the faults that lie in no one object: depth, and cycles through constructors.
     """
     with contextlib.closing(plan.begin()) as ctx, packing.reducing(ctx):
-        tracing = _TracingPickler(ctx, {id(walk.objects[number]) for number in walk.failures})
+        writer = pickler.DeepPickler(io.BytesIO(), ctx, functools.partial(packing.reducing, ctx))
+        writer.persistent_id = lambda each: "skipped" if walk.numbers.get(id(each)) in walk.failures else None
         try:
-            tracing.dump(obj)
+            writer.dump(obj)
         except Exception as error:
-            known = [inside for inside in tracing.stack if id(inside) in walk.numbers]
+            known = [inside for inside in writer.stack if id(inside) in walk.numbers]
             if not (isinstance(error, Refusal) and error.code == "too-deep"):
                 return walk.numbers[id(known[-1])], error
-            first, fault = _start_of_descent(known, tracing.stack, error)
+            first, fault = _start_of_descent(known, writer.stack, error)
             return walk.numbers[id(first)], fault
     return None
 

@@ -4,27 +4,26 @@ Making such a container runs nobody's code. So it is encoded apart from the pick
 """
 
 import collections
-import dataclasses
+import contextlib
 import gc
+import inspect
 import itertools
 import marshal
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchferry._compat.raw_memory import address_of
+from torchferry._graph import digest
 from torchferry._pickling import registry, unpack_context
-from torchferry._pickling.pack_context import PackContext, Reduced, filled
+from torchferry._pickling.pack_context import Call, PackContext
 from torchferry._util.collection import gc_paused
 from torchferry._util.objects import SCALARS
 
 SHORTEST = 20_000
 CONTAINERS = frozenset({list, tuple, dict})
 _HOOKS = ("__setstate__", "__getnewargs_ex__", "__getattr__", "__del__")
-
-#: How instances hold their values: as a "namespace", a "tuple", a "dict" or in "slots", and under which names.
-Layout = tuple[str, tuple[str, ...]]
 
 
 class NotPlain(Exception):
@@ -40,22 +39,26 @@ class Table:
         self.cls = None if cls in SCALARS or cls in CONTAINERS else cls
         with gc_paused():
             if self.cls is None:
-                layout, values = None, container
+                values = container
                 #: The ids of all its containers and instances.
                 self.ids = _containers_in([container])
             else:
                 if set(map(type, container)) != {cls} or not is_plain_class(cls):
                     raise NotPlain
-                layout, values = _columns(container, cls)
-                self.ids = _containers_in(list(itertools.chain.from_iterable(values)))
+                values = _columns(container, cls)
+                self.ids = _containers_in(list(itertools.chain.from_iterable(values.values())))
                 expected = len(self.ids) + len(container) + 1
                 self.ids.update(map(id, container), [id(container)])
-                if len(self.ids) < expected:  # an instance is in it twice
+                if not values or len(self.ids) < expected:  # they hold nothing, or one is in the list twice
                     raise NotPlain
             try:
-                self.data = marshal.dumps((layout, len(container), values))
+                self.data = marshal.dumps(values)
             except ValueError:  # it is nested too deep, or holds a range
                 raise NotPlain from None
+
+    def add_to(self, ctx: PackContext) -> Call:
+        """Puts the encoding in a payload's arena, and returns what arrives as the container."""
+        return Call(_decode, ctx.arena.add(self, address_of(self.data), len(self.data)), len(self.data), self.cls)
 
 
 def _containers_in(values: list[Any]) -> set[int]:
@@ -73,32 +76,30 @@ def _containers_in(values: list[Any]) -> set[int]:
     return found - {id(())}
 
 
-def _columns(instances: list[Any], cls: Any) -> tuple[Layout, list[list[Any]]]:
-    is_record = issubclass(cls, tuple) and hasattr(cls, "_fields")
-    is_ordinary = cls.__new__ is object.__new__ and not hasattr(cls, "__getnewargs__")
+def _columns(instances: list[Any], cls: Any) -> dict[Any, list[Any]]:
+    """Returns the values of all the instances by the attribute's name, or for named tuples by position."""
+    is_record = issubclass(cls, tuple) and hasattr(cls, "_fields") and not cls.__dictoffset__
+    is_ordinary = cls.__new__ is object.__new__ and not (hasattr(cls, "__getnewargs__") or digest.has_native_state(cls))
     has_hooks = not registry.inherits(cls, object) or any(hasattr(cls, name) for name in _HOOKS)
     has_hooks |= not registry.inherits(cls, tuple if is_record else object, "__getattribute__")
     if cls is not types.SimpleNamespace and (has_hooks or not (is_record or is_ordinary)):
         raise NotPlain
-    names: tuple[str, ...]
-    try:
-        if is_record:
-            kind, names = "tuple", ()
-            places = range(_only(map(tuple.__len__, instances)))  # a subclass may count and index in its own way
-            columns = [list(map(tuple.__getitem__, instances, itertools.repeat(at))) for at in places]
-        elif "__slots__" in vars(cls):
-            kind, names = "slots", tuple(cls.__slots__)
-            columns = [list(map(vars(cls)[name].__get__, instances)) for name in names]
-        else:
-            rows = list(map(vars, instances))
-            kind, names = "namespace" if cls is types.SimpleNamespace else "dict", _only(map(tuple, rows))
-            columns = [list(map(operator.itemgetter(name), rows)) for name in names]
-        if not columns or any(type(name) is not str or name.startswith("__") for name in names):
-            raise NotPlain
-        _set_class(_instances((kind, names), 1, [column[:1] for column in columns]), cls)
-    except (AttributeError, KeyError, TypeError):  # a slot is empty, or a base class has more of them
-        raise NotPlain from None
-    return (kind, names), columns
+    if is_record:
+        places = range(_only(map(tuple.__len__, instances)))  # a subclass may count and index in its own way
+        return {at: list(map(tuple.__getitem__, instances, itertools.repeat(at))) for at in places}
+    with_slots = [base for base in cls.__mro__ if vars(base).get("__slots__")]
+    if with_slots == [cls] and not cls.__dictoffset__:
+        slots = {name: slot for name, slot in vars(cls).items() if type(slot) is types.MemberDescriptorType}
+        if len(slots) == len(cls.__slots__):  # A slot that a property has replaced would be left out.
+            with contextlib.suppress(AttributeError):  # a slot is empty
+                return {name: list(map(slot.__get__, instances)) for name, slot in slots.items()}
+    elif cls.__dictoffset__ and not with_slots:
+        names = _only(map(tuple, rows := list(map(vars, instances))))
+        # Setting an attribute that has a property's name would run the user's code.
+        properties = {name for base in cls.__mro__ for name, v in vars(base).items() if inspect.isdatadescriptor(v)}
+        if all(type(name) is str and name not in properties for name in names):
+            return {name: list(map(operator.itemgetter(name), rows)) for name in names}
+    raise NotPlain
 
 
 def _only(values: Iterable[Any]) -> Any:
@@ -107,61 +108,23 @@ def _only(values: Iterable[Any]) -> Any:
     return different.pop()
 
 
-def _instances(layout: Layout, count: int, columns: list[list[Any]]) -> list[Any]:
-    """Of a class with that layout and nothing else. The real one's descriptors and hooks would run the user's code."""
-    kind, names = layout
-    members = {} if kind == "dict" else {"__slots__": names}
-    cls = (
-        types.SimpleNamespace if kind == "namespace" else type("Row", (tuple if kind == "tuple" else object,), members)
-    )
-    if kind == "tuple":
-        return list(map(cls, zip(*columns, strict=True)))
-    made = list(itertools.starmap(cls, itertools.repeat((), count)))
-    for name, column in zip(names, columns, strict=True):
-        _exhaust(map(setattr, made, itertools.repeat(name), column))
+def check_apart(tables: Iterable[Table], *others: Iterable[int]) -> None:
+    """An object that the rest of the payload holds as well would arrive twice. `others` has the ids of that rest."""
+    parts = [set(itertools.chain(*others)), *sorted((table.ids for table in tables), key=len)]
+    for part in parts[1:]:
+        if not parts[0].isdisjoint(part):
+            raise NotPlain
+        if part is not parts[-1]:
+            parts[0] |= part
+
+
+def _decode(region: int, size: int, cls: Any) -> Any:
+    values = marshal.loads(unpack_context.current().region(region, size)[0])
+    if cls is None:
+        return values
+    if issubclass(cls, tuple):
+        return list(map(tuple.__new__, itertools.repeat(cls), zip(*values.values(), strict=True)))
+    made = list(map(cls.__new__, itertools.repeat(cls, len(next(iter(values.values()))))))
+    for name, column in values.items():  # The class's own `__setattr__` may refuse the values, or change them.
+        collections.deque(map(object.__setattr__, made, itertools.repeat(name), column), maxlen=0)
     return made
-
-
-def _set_class(instances: list[Any], cls: type) -> None:
-    if cls is not types.SimpleNamespace:
-        _exhaust(map(setattr, instances, itertools.repeat("__class__"), itertools.repeat(cls)))
-
-
-def _exhaust(calls: Iterator[object]) -> None:
-    collections.deque(calls, maxlen=0)
-
-
-@dataclasses.dataclass(eq=False)
-class Reference:
-    """Stands for a table in one payload's pickle."""
-
-    table: Table
-    region: int
-
-    def __reduce__(self) -> Reduced:
-        arguments = self.region, len(self.table.data)
-        return filled(_take, arguments, _set_class, self.table.cls) if self.table.cls else (_take, arguments)
-
-
-class References(dict[int, Reference]):
-    """Holds the references to the bulk data of one payload, by the container's id."""
-
-    def __init__(self, ctx: PackContext) -> None:
-        super().__init__()
-
-    def add(self, table: Table, ctx: PackContext) -> None:
-        self[id(table.container)] = Reference(table, ctx.arena.add(table, address_of(table.data), len(table.data)))
-
-    def check_apart(self, *others: Iterable[int]) -> None:
-        """An object that the rest of the payload holds as well would arrive twice."""
-        parts = [set(itertools.chain(*others)), *sorted((each.table.ids for each in self.values()), key=len)]
-        for part in parts[1:]:
-            if not parts[0].isdisjoint(part):
-                raise NotPlain
-            if part is not parts[-1]:
-                parts[0] |= part
-
-
-def _take(region: int, size: int) -> Any:
-    layout, count, values = marshal.loads(unpack_context.current().region(region, size)[0])
-    return values if layout is None else _instances(layout, count, values)

@@ -34,22 +34,15 @@ def reduce_function(function: types.FunctionType, ctx: PackContext) -> Reduced:
 
     if magic := code_refs.notebook_magic(function):
         reason = f"It has a `{magic}` line, which only the notebook's own process can run."
-        raise Refusal(
-            "notebook-magic", reason, f"move `{magic}` out of the function, or write that line in plain Python"
-        )
+        fix = f"move `{magic}` out of the function, or write that line in plain Python"
+        raise Refusal("notebook-magic", reason, fix)
 
     # Functions that share a cell here must share one there. It crosses empty, since its value may be the function.
-    stand_ins = ctx.state(_cells)
-    cells = tuple(stand_ins.setdefault(id(cell), (cell, types.CellType()))[1] for cell in function.__closure__ or ())
+    cells = tuple(ctx.cells.setdefault(id(cell), (cell, types.CellType()))[1] for cell in function.__closure__ or ())
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
     attributes["__annotations__"] = code_refs.annotations_of(function)
-    state = (
-        published(function, ctx),
-        ctx.program.used_by(function),
-        code_refs.cell_values(function),
-        attributes,
-        vars(function),
-    )
+    variables = published(function, ctx), ctx.program.used_by(function)  # These put themselves in place.
+    state = variables, code_refs.cell_values(function), attributes, vars(function)
     return filled(_make_function, (function.__code__, ctx.program.globals_for(function), cells), _fill_function, state)
 
 
@@ -74,17 +67,13 @@ def published(obj: Any, ctx: PackContext) -> list[Any]:
     return ctx.program.needed(vars(module), [name], Use.LIKELY if dot else Use.CERTAIN)
 
 
-def _cells(ctx: PackContext) -> dict[int, tuple[types.CellType, types.CellType]]:
-    return {}
-
-
 def _make_function(code: types.CodeType, module: types.ModuleType, cells: tuple[types.CellType, ...]) -> object:
     vars(module).setdefault("__builtins__", builtins)
     return types.FunctionType(code, vars(module), closure=cells or None)
 
 
 def _fill_function(function: types.FunctionType, state: tuple[Any, ...]) -> None:
-    *_, values, attributes, extras = state
+    _, values, attributes, extras = state
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if name in values:
             cell.cell_contents = values[name]

@@ -29,12 +29,14 @@ LOSES_STATE, MAY_LOSE_STATE = "loses-state", "may-lose-state"
 #: As CPython, pybind11 and Cython put it.
 NATIVE_REFUSAL = re.compile("cannot pickle|cannot be pickled|no default __reduce__|for pickling")
 
+#: The packages that are neither the user's nor a third party's.
+STANDARD_PACKAGES = sys.stdlib_module_names | {"torchferry"}
+
 _LOOKED_AT = 50
 
 
 def reducer_for(cls: type, otherwise: Reducer | None) -> Reducer | None:
-    is_standard = objects.package_of(cls) in (*sys.stdlib_module_names, "torchferry")
-    if is_standard and not ownership.is_user_code(cls):
+    if objects.package_of(cls) in STANDARD_PACKAGES and not ownership.is_user_code(cls):
         return otherwise
     if otherwise is None and _pickles_in_python(cls):
         return reduce_by_own_method
@@ -93,10 +95,8 @@ def _check(obj: Any, reduced: tuple[Any, ...], ctx: PackContext) -> None:
     """Reports what `reduced` leaves out."""
     cls, own = type(obj), objects.attributes(obj)
     state = reduced[2] if len(reduced) > 2 else None
-    saved = [
-        *reduced[1][reduced[0] is new_object :],
-        *(objects.contents(state) if type(state) in (dict, tuple) else [state]),
-    ]
+    arguments = reduced[1][1:] if reduced[0] is new_object else reduced[1]
+    saved = [*arguments, *(objects.contents(state) if type(state) in (dict, tuple) else [state])]
     kept = {id(part) for value in saved for part in (value, *itertools.islice(objects.elements(value), len(own)))}
     dropped = {name: value for name, value in own.items() if id(value) not in kept and value is not None}
     if not dropped:

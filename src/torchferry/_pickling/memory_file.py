@@ -1,6 +1,6 @@
 """Files with no name, and filling and mapping them quickly."""
 
-import collections
+import concurrent.futures
 import contextlib
 import ctypes
 import errno
@@ -8,14 +8,10 @@ import mmap
 import os
 import sys
 import tempfile
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
 from torchferry._compat.raw_memory import address_of
 from torchferry._util import pages
-
-T = TypeVar("T")
 
 #: An offset in the file, and the bytes that belong there.
 Piece = tuple[int, bytes | memoryview]
@@ -53,9 +49,10 @@ def write(fd: int, pieces: Iterable[Piece]) -> None:
     batches = list(_batches(pieces))
     if sys.platform == "linux" and len(batches) >= _FEWEST_BATCHES:
         _write_batch(fd, batches.pop())  # gives the file its full size, as mappings need
-        batches = _write_in_threads(fd, batches)
-    for batch in batches:
-        _write_batch(fd, batch)
+        _write_in_threads(fd, batches)
+    else:
+        for batch in batches:
+            _write_batch(fd, batch)
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -82,25 +79,27 @@ def _write_batch(fd: int, batch: list[Piece]) -> None:
             position = offset + file.write(piece)
 
 
-def _write_in_threads(fd: int, batches: list[list[Piece]]) -> list[list[Piece]]:
-    """Linux lets one thread at a time write to a file, so others copy through mappings. Returns what they could not."""
-    left = []
+def _write_in_threads(fd: int, batches: list[list[Piece]]) -> None:
+    """Linux lets one thread at a time write to a file, so others copy through mappings, starting from the far end."""
+    copies = {}
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError, ValueError):  # There is no thread to be had, or no core for one.
+            threads = concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS) - 1)
+            stack.callback(threads.shutdown, cancel_futures=True)
+            for number in reversed(range(len(batches))):
+                copies[number] = threads.submit(_copy_batch, fd, batches[number])
+        for number, batch in enumerate(batches):
+            # Where a copy has failed, `_write_batch` will either manage, or say why not.
+            if number not in copies or copies[number].cancel() or copies[number].exception():
+                with contextlib.suppress(OSError):
+                    _allocate(fd, batch, huge_only=True)
+                _write_batch(fd, batch)
 
-    def write_batch(batch: list[Piece]) -> None:
-        with contextlib.suppress(OSError):
-            _allocate(fd, batch, huge_only=True)
-        _write_batch(fd, batch)
 
-    def copy_batch(batch: list[Piece]) -> None:
-        try:
-            with _allocate(fd, batch, huge_only=False) as memory:
-                for offset, piece in batch:
-                    memory[offset % _BATCH : offset % _BATCH + len(piece)] = piece
-        except Exception:  # `_write_batch` will either manage, or say why not
-            left.append(batch)
-
-    in_threads(batches, write_batch, copy_batch)
-    return left
+def _copy_batch(fd: int, batch: list[Piece]) -> None:
+    with _allocate(fd, batch, huge_only=False) as memory:
+        for offset, piece in batch:
+            memory[offset % _BATCH : offset % _BATCH + len(piece)] = piece
 
 
 def _allocate(fd: int, batch: list[Piece], *, huge_only: bool) -> memoryview:
@@ -111,25 +110,3 @@ def _allocate(fd: int, batch: list[Piece], *, huge_only: bool) -> memoryview:
     if not (is_started and pages.make_huge(start, end)) and (huge_only or not pages.populate(start, end)):
         raise OSError(errno.ENOMEM, "There is no memory, or Linux is too old.")
     return memory
-
-
-def in_threads(items: Sequence[T], work: Callable[[T], None], work_of_others: Callable[[T], None]) -> None:
-    """Shares the items out between this thread and a few others, which must not raise."""
-    waiting = collections.deque(items)
-
-    def take(action: Callable[[T], None], pop: Callable[[], T]) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                action(pop())
-
-    others = min(len(os.sched_getaffinity(0)), _MOST_THREADS) - 1
-    threads = [threading.Thread(target=take, args=(work_of_others, waiting.pop)) for _ in range(others)]
-    try:
-        with contextlib.suppress(RuntimeError):  # the system has no more threads to give
-            for thread in threads:
-                thread.start()
-        take(work, waiting.popleft)
-    finally:
-        waiting.clear()
-        for thread in filter(threading.Thread.is_alive, threads):
-            thread.join()

@@ -140,11 +140,7 @@ def _fill_compiled_module(module: Any, state: dict[str, object]) -> None:
 
 def reduce_compiled_function(function: Any, ctx: PackContext) -> Reduced:
     context, original = code_refs.cell_values(function).get("self"), torch_pickling.uncompiled(function)
-    return (_compile, (context, original)) if original is not None and callable(context) else NotImplemented
-
-
-def _compile(context: Any, function: object) -> object:
-    return context(function)
+    return (context, (original,)) if original is not None and callable(context) else NotImplemented
 
 
 WRAPPERS["torch._dynamo.eval_frame"] = reduce_compiled_function

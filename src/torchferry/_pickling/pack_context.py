@@ -1,12 +1,11 @@
 """What adapters see of a crossing in progress, and the few values that they build their answers from."""
 
 import contextlib
-import dataclasses
 import enum
 import os
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from torchferry._pickling import unpack_context
 from torchferry._pickling.arena import Arena
@@ -20,47 +19,33 @@ Reduced = Any
 
 
 class Route(enum.Enum):
-    LAUNCH = "to the ranks of a launch"
-    PROCESS = "to a worker of a drop-in"
-    RESULT = "back from a rank"
-    MESSAGE = "through a queue or a pipe"
-    CALL = "to or from an object that was left at home"
-    BYTES = "as self-contained bytes"
-    GATHER = "to the other ranks"
-    EXTERNAL_RESULT = "back from a rank under torchrun or srun"
+    """Why a payload is made. A result reads the same in messages, whatever started the ranks."""
 
-    @property
-    def phrase(self) -> str:
-        """How a message ends "It cannot go ...". A result reads the same whatever started the ranks."""
-        return (Route.RESULT if self.is_result else self).value
+    LAUNCH = "to the ranks of a launch", "sent to the workers", "start", True
+    PROCESS = "to a worker of a drop-in", "sent to the worker", "start", True
+    RESULT = "back from a rank", "sent back from the worker", "result", True
+    MESSAGE = "through a queue or a pipe", "sent through a queue or a pipe", "message", False
+    CALL = "to or from an object that was left at home", "passed to or from a proxy", "call", False
+    BYTES = "as self-contained bytes", "turned into bytes", "bytes", False
+    GATHER = "to the other ranks", "sent to the other ranks", "gather", False
+    #: From a rank under torchrun or srun.
+    EXTERNAL_RESULT = "back from a rank", "sent back from the worker", "result", False
 
-    @property
-    def is_result(self) -> bool:
-        """Whether the payload is what a rank returned. Only `RESULT` can hand anything over to the receiver."""
-        return self in (Route.RESULT, Route.EXTERNAL_RESULT)
-
-    @property
-    def is_one_way(self) -> bool:
-        """Whether the receiver has no connection to the sender, and so cannot use a proxy that the sender made."""
-        return self.is_result or self is Route.GATHER
-
-    @property
-    def is_exchange(self) -> bool:
-        """Whether it is a result, a gather or a remote call: values for a process that has its code and its device."""
-        return self.is_one_way or self is Route.CALL
-
-    @property
-    def starts(self) -> bool:
-        """Whether the receiver is a new child, which the sender outlives and which can make calls to it."""
-        return self in (Route.LAUNCH, Route.PROCESS)
-
-    @property
-    def carries_descriptors(self) -> bool:
-        return self in (Route.LAUNCH, Route.PROCESS, Route.RESULT)
+    def __init__(self, phrase: str, action: str, kind: str, carries_descriptors: bool) -> None:
+        #: How a message ends "It cannot go ...", and how a report's headline ends "... cannot be ...".
+        self.phrase, self.action = phrase, action
+        self.carries_descriptors = carries_descriptors
+        #: Whether the receiver is a new child, which the sender outlives and which can make calls to it.
+        self.starts = kind == "start"
+        #: Whether the payload is what a rank returned. Only `RESULT` can hand anything over to the receiver.
+        self.is_result = kind == "result"
+        #: Whether the receiver has no connection to the sender, and so cannot use a proxy that the sender made.
+        self.is_one_way = kind in ("result", "gather")
+        #: Whether the payload holds values for a process that has its code and its device.
+        self.is_exchange = kind in ("result", "gather", "call")
 
 
-@dataclasses.dataclass(frozen=True)
-class Note:
+class Note(NamedTuple):
     """An object that crosses, but not as an exact copy."""
 
     obj: object
@@ -143,6 +128,10 @@ class PackContext:
     def __init__(self, route: Route, program: Callable[["PackContext"], ProgramState] | None = None) -> None:
         self.route, self.make_program = route, program
         self.arena = Arena()
+        #: The accelerators whose memory is in the arena, in order.
+        self.source_devices: list[Any] = []
+        #: For the id of each closure's cell, that cell and the empty one that crosses in its place.
+        self.cells: dict[int, tuple[types.CellType, types.CellType]] = {}
         self.descriptors: list[int] = []
         #: What was packed, if it has descriptors. Its finalizers could otherwise close them before they are sent.
         self.owner: object = None
@@ -183,8 +172,7 @@ class PackContext:
         """The one result of `factory(self)` in this crossing: a place for what an adapter must remember."""
         if factory not in self._states:
             self._states[factory] = factory(self)
-        state: T = self._states[factory]
-        return state
+        return cast(T, self._states[factory])
 
     def note(self, obj: object, code: str, reason: str, fix: str = "") -> None:
         self.notes.append(Note(obj, code, reason, fix))
@@ -231,5 +219,5 @@ class PackContext:
         self._closing.close()
         self.owner = None
         # These refer back to the crossing, and the cycle would hold the user's tensors until a collection.
-        for holder in (self._states, self._kept, self._commits, self.inherited, self.offered):
+        for holder in (self._states, self._kept, self._commits, self.cells, self.inherited, self.offered):
             holder.clear()

@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torchferry._compat import python_pickling
-from torchferry._compat.raw_memory import memory_at
 from torchferry._graph.variables import Key
-from torchferry._pickling import arena, bulk, memory_file, pickler, unpacking
+from torchferry._pickling import bulk, memory_file, pickler, unpacking
 from torchferry._pickling.pack_context import Call, PackContext, ProgramState, Reduced, Route
 from torchferry._util import interrupts
 
@@ -45,8 +44,7 @@ class Payload:
         return [*([] if self.file is None else [self.file.fileno()]), *self.ctx.descriptors]
 
     def sent(self) -> None:
-        """Gives up the file and the encoded bulk data. Their memory is free once the receivers have done with it."""
-        self.ctx.state(bulk.References).clear()
+        """Gives up the file. Its memory is free once the receivers have done with it."""
         file, self.file = self.file, None
         if file is not None:
             file.close()
@@ -129,14 +127,13 @@ class Attempt:
     def pickler(self, stream: io.BytesIO, ctx: PackContext, *, in_bulk: bool = True) -> Any:
         if self.deep:
             writer: Any = pickler.DeepPickler(stream, ctx, functools.partial(reducing, ctx))
-        elif self.inherited:
-            writer = pickler.InheritingPickler(stream, ctx)
-        elif self.tables is not None and in_bulk:
+        elif self.tables is not None and in_bulk and not self.inherited:
             writer = pickler.BulkPickler(stream, ctx, self.tables)
         else:
             writer = pickler.Pickler(stream, ctx)
-        if self.inherited:  # its memo holds the originals, whose finalizers would run as the copies replace them
-            ctx.keep(writer)
+        if self.inherited:
+            writer.persistent_id = functools.partial(pickler.inherited_id, ctx)
+            ctx.keep(writer)  # its memo holds the originals, whose finalizers would run as the copies replace them
         return writer
 
     def write(self, obj: object, ctx: PackContext, writer: Any, *, optional: bool = True) -> None:
@@ -196,9 +193,9 @@ def check(obj: object, plan: Attempt) -> None:
     trace(obj, plan)[0].close()
 
 
-def pack(obj: object, plan: Attempt, prefix: bytes = b"") -> Payload:
+def pack(obj: object, plan: Attempt) -> Payload:
     """Packs `obj`, to be unpacked any number of times unless the crossing says `single_use`."""
-    return finish(*trace(obj, plan), prefix)
+    return finish(*trace(obj, plan))
 
 
 def finish(ctx: PackContext, stream: io.BytesIO, prefix: bytes = b"") -> Payload:
@@ -210,7 +207,7 @@ def finish(ctx: PackContext, stream: io.BytesIO, prefix: bytes = b"") -> Payload
     except BaseException as error:
         payload.close()
         if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SCARCE):
-            size = stream.tell() + sum(size for _, size in ctx.arena.owners)
+            size = stream.tell() + sum(region.size for region in ctx.arena)
             number = getattr(error, "errno", errno.ENOMEM)
             raise NoRoom(number, f"No room for a payload of {size:,} bytes: {_SCARCE[number]}") from error
         raise
@@ -228,22 +225,15 @@ _SCARCE = {
 
 def _write(payload: Payload, stream: memoryview, prefix: bytes) -> None:
     ctx = payload.ctx
-    spans, regions = ctx.arena.merge()
-    blocks, offsets, end = arena.lay_out(spans, len(stream))
-    memory = [(offset, memory_at(*span)) for span, offset in offsets.items()]
+    blocks, places, end = ctx.arena.lay_out(len(stream))
     prelude = pickle.dumps(ctx.prelude, pickler.PROTOCOL)
-    manifest = pickle.dumps((ctx.route.name, len(stream), blocks, regions, prelude), pickler.PROTOCOL)
+    manifest = pickle.dumps((ctx.route.name, len(stream), places, prelude), pickler.PROTOCOL)
     trailer = unpacking.TRAILER.pack(end, end + len(manifest))
-    pieces: list[memory_file.Piece] = [(0, stream), *memory, (end, manifest + trailer)]
+    pieces: list[memory_file.Piece] = [(0, stream), *blocks, (end, manifest + trailer)]
     if ctx.route.carries_descriptors and end > ctx.inline_up_to:
         with interrupts.Postponed():
             payload.file = io.FileIO(memory_file.anonymous_file(), "r+")
         memory_file.write(payload.file.fileno(), pieces)
     else:
-        parts: list[bytes | memoryview] = [prefix]
-        position = 0
-        for offset, piece in pieces:
-            parts += bytes(offset - position), piece
-            position = offset + len(piece)
-        payload.data = b"".join(parts)
-    ctx.arena.owners.clear()
+        payload.data = b"".join([prefix, *(piece for _, piece in pieces)])
+    ctx.arena.clear()

@@ -18,7 +18,7 @@ from torchferry import _context
 from torchferry._compat.processes import REDUCERS
 from torchferry._compat.python_pickling import PythonPickler
 from torchferry._pickling import bulk, classes, functions, instances, lossy, registry
-from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
+from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import Reducer
 from torchferry._util.objects import SCALARS, module_of
 
@@ -101,20 +101,21 @@ class BulkPickler(Pickler):
 
     def __init__(self, file: IO[bytes], ctx: PackContext, tables: dict[int, bulk.Table]) -> None:
         super().__init__(file, ctx)
-        self._ctx, self._tables, self._references = ctx, tables, ctx.state(bulk.References)
+        self._ctx, self._tables = ctx, tables
+        self._added: dict[int, Call] = {}
 
-    def persistent_id(self, obj: Any) -> bulk.Reference | None:
+    def persistent_id(self, obj: Any) -> Call | None:
         if type(obj) not in bulk.CONTAINERS or len(obj) < bulk.SHORTEST:
             return None
         if id(obj) not in self._tables:
             self._tables[id(obj)] = bulk.Table(obj, lambda cls: reducer_for(cls, self._ctx.route) is None)
-        if id(obj) not in self._references:
-            self._references.add(self._tables[id(obj)], self._ctx)
-        return self._references[id(obj)]
+        if id(obj) not in self._added:
+            self._added[id(obj)] = self._tables[id(obj)].add_to(self._ctx)
+        return self._added[id(obj)]
 
     def check_identities(self) -> None:
-        if self._references:
-            self._references.check_apart(self.memo.copy(), self._ctx.substitutes)
+        if self._added:
+            bulk.check_apart((self._tables[key] for key in self._added), self.memo.copy(), self._ctx.substitutes)
 
 
 class _PlainPickler(pickle.Pickler):
@@ -139,24 +140,18 @@ def dumps_plain(obj: object) -> bytes | None:
     return None
 
 
-def _inherited_id(obj: Any, ctx: PackContext) -> int | None:
-    """Native code may have the address of any buffer, so those are inherited too, and cost no copy."""
+def inherited_id(ctx: PackContext, obj: Any) -> int | None:
+    """The `persistent_id` for a receiver that is to be a fork of this process, and so needs only an object's id.
+
+    Native code may have the address of any buffer, so those are inherited too, and cost no copy.
+    """
+    if type(obj) in SCALARS:
+        return None
     if id(obj) not in ctx.inherited and (name := registry.type_name(type(obj))) in _BUFFERS:
         is_shared = name == _STORAGE and (ctx.shares_tensors or obj.is_shared() or obj.device.type != "cpu")
         if not is_shared and not (name == "numpy.ndarray" and obj.dtype.hasobject):
             ctx.inherited[id(obj)] = obj
     return id(obj) if id(obj) in ctx.inherited else None
-
-
-class InheritingPickler(Pickler):
-    """For a receiver that is to be a fork of this process. It writes only the ids of the objects that are inherited."""
-
-    def __init__(self, file: IO[bytes], ctx: PackContext) -> None:
-        super().__init__(file, ctx)
-        self._ctx = ctx
-
-    def persistent_id(self, obj: object) -> int | None:
-        return None if type(obj) in SCALARS else _inherited_id(obj, self._ctx)
 
 
 class DeepPickler(PythonPickler):  # type: ignore[misc]
@@ -168,24 +163,20 @@ class DeepPickler(PythonPickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes], ctx: PackContext, enter: Callable[[], Any]) -> None:
         super().__init__(file, PROTOCOL)
         self.reducer_override = overrider(ctx)
-        self._ctx, self._enter = ctx, enter
-        self._depth = 0
-
-    def persistent_id(self, obj: object) -> int | None:
-        return _inherited_id(obj, self._ctx) if self._ctx.inherited else None
+        self._enter = enter
+        #: The objects that it is inside. After a failure, they are the way to the fault.
+        self.stack: list[object] = []
 
     def save(self, obj: object, save_persistent_id: bool = True) -> None:
-        self._depth += 1
-        try:
-            if self._depth > MAX_DEPTH:
-                reason = f"It is nested more than {MAX_DEPTH:,} levels deep."
-                raise Refusal("too-deep", reason, "keep the links of the chain in a list")
-            if self._depth % _LEVELS_PER_THREAD:
-                PythonPickler.save(self, obj, save_persistent_id)
-            else:
-                self._save_in_thread(obj)
-        finally:
-            self._depth -= 1
+        self.stack.append(obj)
+        if len(self.stack) > MAX_DEPTH:
+            reason = f"It is nested more than {MAX_DEPTH:,} levels deep."
+            raise Refusal("too-deep", reason, "keep the links of the chain in a list")
+        if len(self.stack) % _LEVELS_PER_THREAD:
+            PythonPickler.save(self, obj, save_persistent_id)
+        else:
+            self._save_in_thread(obj)
+        self.stack.pop()
 
     def _save_in_thread(self, obj: object) -> None:
         errors: list[BaseException] = []

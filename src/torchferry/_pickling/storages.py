@@ -26,13 +26,6 @@ from torchferry._pickling.registry import adapter, reduce_buffer
 from torchferry._util.user_warnings import warn
 
 
-class SourceDevices(dict[torch.device, None]):
-    """Lists the accelerators whose memory is in a payload, in order."""
-
-    def __init__(self, ctx: PackContext) -> None:
-        super().__init__()
-
-
 @adapter("torch.storage.TypedStorage", always=True, in_forks=None)
 def reduce_typed_storage(storage: Any, ctx: PackContext) -> Reduced:
     return torch.multiprocessing.reductions.reduce_typed_storage(storage)
@@ -44,9 +37,9 @@ def reduce_storage(storage: torch.UntypedStorage, ctx: PackContext) -> Reduced:
     if device.type == "meta" or not size:
         return _make_empty, (size, device)
     if device.type != "cpu":
-        if device not in (sources := ctx.state(SourceDevices)):
+        if device not in ctx.source_devices:
             accelerator.synchronize(device)  # a copy waits only for the current stream
-            sources[device] = None
+            ctx.source_devices.append(device)
         return _move, (storage.cpu(), device)
     is_borrowed = not (storage.resizable() or storage.is_shared())
     if is_borrowed and (memory := reduce_buffer(storage, storage.data_ptr(), size, ctx)):

@@ -163,8 +163,8 @@ def home(ctx: PackContext | None, first_ranks: torch.device) -> torch.device | N
     """Where the results of a launch with this payload belong. It avoids a device that nobody has chosen to use."""
     if not accelerator.is_started():
         return first_ranks if accelerator.is_accelerator(first_ranks) else None
-    sent = ctx.state(storages.SourceDevices) if ctx else {}
-    return next(iter(sent)) if sent and accelerator.current() not in sent else None
+    sent = ctx.source_devices if ctx else []
+    return sent[0] if sent and accelerator.current() not in sent else None
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torchferry._compat.raw_memory import address_of
-from torchferry._pickling.arena import ALIGNMENT, Blocks, Regions
+from torchferry._pickling.arena import ALIGNMENT, Place
 
 if TYPE_CHECKING:
     from torchferry._pickling.pack_context import Route
@@ -19,14 +19,13 @@ SMALL = 1 << 20
 class UnpackContext:
     route: "Route"
     data: memoryview
-    blocks: Blocks
-    regions: Regions
+    places: dict[int, Place]
     descriptors: list[int | None]
     #: Whether `data` is a private mapping that what arrives may go on using.
     mapped: bool
     #: Run just before the object arrives, and just after. Their errors are not the object's.
-    before_object: Callable[[], object] | None = None
-    after_object: Callable[[], object] | None = None
+    before_object: Callable[[], object] = lambda: None
+    after_object: Callable[[], object] = lambda: None
     #: Run in order once everything has arrived, for rebuilders that need the objects of a cycle to be whole.
     afterwards: list[Callable[[], object]] = dataclasses.field(default_factory=list)
     #: What the calls of `PackContext.prelude` returned.
@@ -40,17 +39,16 @@ class UnpackContext:
 
     def region(self, number: int, size: int) -> tuple[memoryview, bool]:
         """A region's bytes, and whether to copy them. If not, they are writable and are to be used in place."""
-        block, offset = self.regions[number]
-        start, length, alone = self.blocks[block]
+        start, length, offset, alone = self.places[number]
         memory = self.data[start : start + length]
         if alone:
             return memory, size < SMALL or not self.mapped
-        if not self.mapped and block not in self._copies:
+        if not self.mapped and start not in self._copies:
             room = bytearray(length + ALIGNMENT)
             skip = (start - address_of(room)) % ALIGNMENT
-            self._copies[block] = memoryview(room)[skip : skip + length]
-            self._copies[block][:] = memory
-        return self._copies.get(block, memory)[offset : offset + size], False
+            self._copies[start] = memoryview(room)[skip : skip + length]
+            self._copies[start][:] = memory
+        return self._copies.get(start, memory)[offset : offset + size], False
 
 
 active: contextvars.ContextVar[UnpackContext] = contextvars.ContextVar("unpack_context")

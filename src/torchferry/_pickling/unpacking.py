@@ -49,36 +49,32 @@ def unpack(
     start, end = TRAILER.unpack(data[-TRAILER.size :]) if len(data) > TRAILER.size else (0, 0)
     if end + TRAILER.size != len(data):
         raise pickle.UnpicklingError("The payload is not whole: bytes are missing from its end, or were added to it.")
-    name, length, blocks, regions, prelude = pickle.loads(data[start:end])
+    name, length, places, prelude = pickle.loads(data[start:end])
     route = Route[name]
-    mapped = route.starts and not data.readonly
-    state = unpack_context.UnpackContext(route, data, blocks, regions, list(descriptors), mapped)
+    state = unpack_context.UnpackContext(route, data, places, list(descriptors), route.starts and not data.readonly)
+    reader = _Unpickler(stream := io.BytesIO(data[:length]))
+
+    def explained(action: Callable[..., Any], *args: object) -> Any:
+        try:
+            return action(*args)
+        except Exception as error:
+            if explain is None or isinstance(error, MemoryError):
+                raise
+            raise explain(error, reader, stream.getvalue()) from error
+
     token = unpack_context.active.set(state)
-    is_reading = False
-
-    def run(action: Before | None) -> None:
-        nonlocal is_reading
-        if action is not None:
-            is_reading = False
-            action()
-            is_reading = True
-
     try:
         state.prelude = pickle.loads(prelude)
-        reader, is_reading = _Unpickler(stream := io.BytesIO(data[:length])), True
-        _load_part(reader)
-        run(before)
-        _load_part(reader)
-        run(state.before_object)
-        obj = state.root = _load_part(reader)
-        run(state.after_object)
+        explained(_load_part, reader)
+        if before is not None:
+            before()
+        explained(_load_part, reader)
+        state.before_object()
+        state.root = explained(_load_part, reader)
+        state.after_object()
         for action in state.afterwards:
-            action()
-        return obj
-    except Exception as error:
-        if explain is None or not is_reading or isinstance(error, MemoryError):
-            raise
-        raise explain(error, reader, stream.getvalue()) from error
+            explained(action)
+        return state.root
     finally:
         unpack_context.active.reset(token)
         state.afterwards.clear()

@@ -72,12 +72,13 @@ def pack(
     except Exception as error:
         failure = error
 
+    from torchferry._diagnosis.scan import Diagnosis
     from torchferry._sending import fallbacks
 
     # Only a worker's parent is sure to outlive it, and so to answer for what stays behind.
     how = unsendable if route.starts else "error"
     try:
-        return fallbacks.pack_without_culprits(obj, roots(), plan, failure, how, prefix, fork_obstacle)
+        return fallbacks.pack_without_culprits(Diagnosis(obj, roots(), plan), failure, how, fork_obstacle)
     finally:
         del failure  # its traceback holds this frame, and the cycle would hold the payload
 
@@ -129,15 +130,13 @@ class Received:
 
 
 def _unpacking_error(error: Exception, reader: Any, stream: bytes) -> CrossingError:
+    from torchferry._diagnosis import unpack_path
 
-    from torchferry._sending import fallbacks
-
-    return fallbacks.unpacking_error(error, reader, stream)
+    return unpack_path.follow(error, reader, stream)
 
 
 def explain_unpacking(error: CrossingError, obj: object, route: Route, roots: Roots) -> CrossingError:
     """In the sender of `obj`: the error that a receiver raised while unpacking, with the path filled in."""
-
     from torchferry._sending import fallbacks
 
     return fallbacks.with_path(error, obj, route, roots())

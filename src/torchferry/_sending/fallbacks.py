@@ -9,15 +9,15 @@ import functools
 import logging
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from torchferry import _context
 from torchferry._diagnosis import CrossingError, Entry, Report, causes, scan, unpack_path
 from torchferry._diagnosis.paths import Path
 from torchferry._diagnosis.report import NOT_INHERITED, shown_path
+from torchferry._diagnosis.scan import Diagnosis
 from torchferry._diagnosis.walk import SEQUENCES
 from torchferry._pickling import lossy, packing
-from torchferry._pickling.pack_context import Reduced, Route, identity
+from torchferry._pickling.pack_context import Route, identity
 from torchferry._pickling.remote import RemoteRef
 from torchferry._sending import forks, inheriting
 from torchferry._sending.dropping import Dropped
@@ -36,15 +36,9 @@ def _say_once(message: str) -> None:
 
 
 def pack_without_culprits(
-    obj: object,
-    roots: Mapping[str, object],
-    plan: packing.Attempt,
-    error: Exception | None,
-    how: str,
-    prefix: bytes,
-    fork_obstacle: Callable[[bool], str | None] | None,
+    diagnosis: Diagnosis, error: Exception | None, how: str, fork_obstacle: Callable[[bool], str | None] | None
 ) -> packing.Payload:
-    """Packs `obj` with its culprits inherited, or left behind as `how` allows. Or raises `CrossingError`.
+    """Packs the payload with its culprits inherited, or left behind as `how` allows. Or raises `CrossingError`.
 
     `error` is what pickling raised. Without one, the only culprits are objects whose own pickling loses state.
     """
@@ -52,15 +46,15 @@ def pack_without_culprits(
     is_allowed = how == "fork" or (_context.may_fork() and (error is None or how == "error"))
     if fork_obstacle is not None and is_allowed:
         try:
-            return _pack_for_a_fork(obj, roots, plan, error, how == "fork", fork_obstacle)
+            return _pack_for_a_fork(diagnosis, error, how == "fork", fork_obstacle)
         except inheriting.NotSafe as unsafe:
             why_not = str(unsafe)
     if error is None:
-        _warn_of_losses(obj, roots, plan)
-        return packing.pack(obj, plan, prefix)
-    if how in _LEAVING and (done := _leave_behind(obj, roots, plan, error, how)):
+        _warn_of_losses(diagnosis)
+        return packing.pack(diagnosis.obj, diagnosis.plan)
+    if how in _LEAVING and (done := _leave_behind(diagnosis, error, how)):
         try:
-            payload = packing.pack(obj, plan, prefix)
+            payload = packing.pack(diagnosis.obj, diagnosis.plan)
         except packing.NoRoom:
             raise
         except Exception as remaining:
@@ -69,7 +63,7 @@ def pack_without_culprits(
             _say_once(f'torchferry: unsendable="{how}" {done}')
             return payload
     # The report says all that the pickler's traceback would, and the latter may quote the user's values.
-    report = scan.refusal(obj, roots, plan, error)
+    report = diagnosis.refusal(error)
     if why_not:
         reason = f"The workers were not forked from the caller instead, because {why_not}."
         report.notes.append(Entry(report.problems[0].path, NOT_INHERITED, report.problems[0].kind, reason))
@@ -77,15 +71,11 @@ def pack_without_culprits(
 
 
 def _pack_for_a_fork(
-    obj: object,
-    roots: Mapping[str, object],
-    plan: packing.Attempt,
-    error: Exception | None,
-    is_asked_for: bool,
-    obstacle: Callable[[bool], str | None],
+    diagnosis: Diagnosis, error: Exception | None, is_asked_for: bool, obstacle: Callable[[bool], str | None]
 ) -> packing.Payload:
-    with scan.walking(obj, roots, plan) as walk:
-        culprits = scan.culprits(obj, plan, walk, error) if error else []
+    obj, _, plan = diagnosis
+    with diagnosis.walking() as walk:
+        culprits = diagnosis.culprits(walk, error) if error else []
         # A program that works under plain `spawn` must give the same results, so a mere doubt changes nothing there.
         culprits += scan.losses(walk, doubtful=is_asked_for or plan.route is Route.LAUNCH)
         inherited = inheriting.choose(culprits, plan.route)
@@ -105,33 +95,26 @@ def _pack_for_a_fork(
     return payload
 
 
-def _warn_of_losses(obj: object, roots: Mapping[str, object], plan: packing.Attempt) -> None:
-    with scan.walking(obj, roots, plan) as walk:
-        codes = lossy.codes(doubtful=plan.route is Route.LAUNCH)
+def _warn_of_losses(diagnosis: Diagnosis) -> None:
+    with diagnosis.walking() as walk:
+        codes = lossy.codes(doubtful=diagnosis.plan.route is Route.LAUNCH)
         for note in [note for note in scan.notes(walk) if note.code in codes][:_NAMED]:
             user_warnings.warn(f"`{shown_path(note.path)}` may not arrive whole. {note.reason} To be sure, {note.fix}.")
 
 
 def explain(obj: object, route: Route, roots: Mapping[str, object], how: str) -> Report:
     """Returns the report on what `checked.pack` would do."""
-    return scan.explain(obj, roots, _plan(obj, route, roots, how))
+    return _on_trial(obj, route, roots, how).report()
 
 
-def _plan(obj: object, route: Route, roots: Mapping[str, object], how: str) -> packing.Attempt:
-    plan = scan.trial(route)
+def _on_trial(obj: object, route: Route, roots: Mapping[str, object], how: str) -> Diagnosis:
+    diagnosis = Diagnosis.on_trial(obj, roots, route)
     try:
         if how in _LEAVING:
-            packing.check(obj, plan)
+            packing.check(obj, diagnosis.plan)
     except Exception as error:
-        _leave_behind(obj, roots, plan, error, how)
-    return plan
-
-
-def unpacking_error(error: Exception, reader: Any, stream: bytes) -> CrossingError:
-    entry, found = unpack_path.follow(error, reader, stream)
-    failure = CrossingError(Report([entry], action="rebuilt on arrival"))
-    failure._ferry_locator = found
-    return failure
+        _leave_behind(diagnosis, error, how)
+    return diagnosis
 
 
 def with_path(error: CrossingError, obj: object, route: Route, roots: Mapping[str, object]) -> CrossingError:
@@ -140,50 +123,39 @@ def with_path(error: CrossingError, obj: object, route: Route, roots: Mapping[st
     [entry] = error.report.problems
     # The payload may have changed since it was sent, and then the receiver's account is all there is.
     with contextlib.suppress(Exception):
-        plan = _plan(obj, route, roots, "drop")
-        plan.tables = {} if route.starts else None  # as `checked.pack` has it
-        entry = unpack_path.trace_back(entry, error._ferry_locator, obj, plan, roots)
+        diagnosis = _on_trial(obj, route, roots, "drop")
+        diagnosis.plan.tables = {} if route.starts else None  # as `checked.pack` has it
+        entry = unpack_path.trace_back(entry, error._ferry_locator, diagnosis)
     explained = CrossingError(dataclasses.replace(error.report, problems=[entry], action="rebuilt in the worker"))
     explained.__cause__ = error.__cause__
     return explained
 
 
-def _leave_behind(obj: object, roots: Mapping[str, object], plan: packing.Attempt, error: Exception, how: str) -> str:
-    """Gives `plan` a substitute for each culprit that can have one. Returns a sentence on what was done."""
+def _leave_behind(diagnosis: Diagnosis, error: Exception, how: str) -> str:
+    """Gives the plan a substitute for each culprit that can have one. Returns a sentence on what was done."""
     stand_ins: dict[int, object] = {}
     left: dict[str, list[Path]] = {"proxied": [], "dropped": []}
-    with scan.walking(obj, roots, plan) as walk:
-        for culprit in scan.culprits(obj, plan, walk, error):
-            unit, code = culprit.unit, culprit.code
+    with diagnosis.walking() as walk:
+        for culprit in diagnosis.culprits(walk, error):
+            unit, code, is_dropped = culprit.unit, culprit.code, how == "drop"
+            # A handle that a model holds itself. The model must cross, and a proxy of an address is of no use.
+            if unit is None and code == "native-handle" and not culprit.path.must_cross():
+                unit, is_dropped = culprit.path, True
             # The pickler asks no one about builtin containers.
-            if code == "too-deep" or (unit is not None and type(unit.value) in (dict, *SEQUENCES)):
+            if unit is None or code == "too-deep" or type(unit.value) in (dict, *SEQUENCES):
                 continue
-            if unit is None:
-                # A handle that a model holds itself. The model must cross, and a proxy of an address is of no use.
-                if code == "native-handle" and not culprit.path.must_cross():
-                    stand_ins[id(culprit.path.value)] = _dropped(culprit.path, how)
-                    left["dropped"].append(culprit.path)
-            elif id(unit.value) in stand_ins:
-                continue
-            elif how == "drop":
-                stand_ins[id(unit.value)] = _dropped(unit, how)
-                left["dropped"].append(unit)
-            elif code not in causes.NEVER_PROXIED:
-                stand_ins[id(unit.value)] = proxy(unit.value)
-                left["proxied"].append(unit)
+            if id(unit.value) not in stand_ins and (is_dropped or code not in causes.NEVER_PROXIED):
+                stand_ins[id(unit.value)] = _dropped(unit, how) if is_dropped else proxy(unit.value)
+                left["dropped" if is_dropped else "proxied"].append(unit)
         methods = [each for each in walk.objects if type(each) is types.MethodType and id(each.__self__) in stand_ins]
 
-    substitutes: dict[int, Reduced] = {key: (identity, (stand_in,)) for key, stand_in in stand_ins.items()}
     # Left to itself, a bound method would run its code in the worker, with the stand-in as `self`.
     for method in methods:
         stand_in = stand_ins[id(method.__self__)]
-        substitutes[id(method)] = _method_of, (stand_in, method.__name__)
-    plan.substitutes, plan.held = substitutes, methods
+        stand_ins[id(method)] = stand_in if type(stand_in) is Dropped else _Method(stand_in, method.__name__)
+    diagnosis.plan.substitutes = {key: (identity, (stand_in,)) for key, stand_in in stand_ins.items()}
+    diagnosis.plan.held = methods
     return "; ".join(f"{verb} {_listed(paths)}" for verb, paths in left.items() if paths)
-
-
-def _method_of(stand_in: object, name: str) -> object:
-    return stand_in if type(stand_in) is Dropped else _Method(stand_in, name)
 
 
 class _Method:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 from torchferry import _context
 from torchferry._adapters import trial
 from torchferry._adapters.standins import SPECIAL, is_special
-from torchferry._compat.raw_memory import memory_at
+from torchferry._graph import digest
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.remote import RemoteRef
@@ -225,11 +225,8 @@ def _is_array(value: Any) -> bool:
     return "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray and not value.dtype.hasobject
 
 
-def _contents(array: Any) -> bytes:
-    if _is_tensor(array):
-        dense = array.detach().cpu().contiguous()
-        return bytes(memory_at(dense.data_ptr(), dense.nbytes)) if dense.numel() else b""
-    return bytes(array.tobytes())
+def _contents(array: Any) -> int | None:
+    return digest.of(array.detach() if _is_tensor(array) else array)
 
 
 def _read(target: _Target, name: str) -> tuple[bool, object]:
