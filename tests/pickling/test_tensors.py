@@ -359,6 +359,7 @@ def test_nor_do_they_in_a_drop_in():
     assert 1 < many[-1][0] < 40 and psutil.Process().num_fds() < before + 10
 
 
+@pytest.mark.usefixtures("without_forks")
 def test_a_refusal_leaves_tensors_where_they_were():
     tensor = torch.ones(2)
     address = tensor.data_ptr()
