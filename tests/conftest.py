@@ -78,12 +78,14 @@ def pytest_runtest_call(item):
     return result
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def _forkable():
-    """pytest-xdist talks to its workers through a thread, which no rank needs. A user's process has no such thread."""
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        oldest = sorted(thread.id for thread in psutil.Process().threads() if thread.id != os.getpid())
-        process.state(HiddenThreads).update(oldest[:1])
+    """Has each file start as a user's process does, in which ranks are forks.
+
+    pytest-xdist talks to its workers through a thread, and libraries leave theirs running after earlier files. No rank
+    needs those, but any of them would send all later launches to the template.
+    """
+    process.state(HiddenThreads).update(thread.id for thread in psutil.Process().threads() if thread.id != os.getpid())
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ def test_a_payload_that_does_not_fit_says_so_and_cleans_up():
     assert cross(None, attempt) == (set(), 10)
 
 
-def test_a_full_disk_says_so(monkeypatch):
+def test_a_full_disk_says_so(without_forks, monkeypatch):
     monkeypatch.setattr("torchferry._pickling.memory_file.anonymous_file", lambda: os.open("/dev/full", os.O_WRONLY))
     with pytest.raises(OSError, match=r"No room for a payload.*is full"):
         cross(torch.ones(100_000), len)
@@ -58,7 +58,7 @@ def mapped_from(tensor):
     return next(line for low, high, line in spans if low <= tensor.data_ptr() < high)
 
 
-def test_a_launchs_payload_is_in_memory_outside_dev_shm():
+def test_a_launchs_payload_is_in_memory_outside_dev_shm(without_forks):
     assert "/memfd:torchferry" in cross(torch.ones(1 << 20), mapped_from)
 
 

@@ -46,4 +46,6 @@ def duplicate_handle(pid: int, handle: int) -> int:
 def is_native(cls: type) -> bool:
     """Whether `cls` is written in C."""
     has_native_new = getattr(vars(cls).get("__new__"), "__self__", None) is cls
-    return has_native_new or not cls.__flags__ & HEAP_TYPE or bool(cls.__flags__ & IMMUTABLE_TYPE)
+    # A `class` statement gives instances a dictionary or slots. SWIG's pointer type has no other sign of being C's.
+    is_bare = not cls.__dictoffset__ and "__slots__" not in vars(cls)
+    return has_native_new or is_bare or not cls.__flags__ & HEAP_TYPE or bool(cls.__flags__ & IMMUTABLE_TYPE)

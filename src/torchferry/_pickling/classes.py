@@ -21,13 +21,14 @@ from typing import Any
 from torchferry import _context
 from torchferry._compat import python_pickling
 from torchferry._compat.python_pickling import INTERNALS
-from torchferry._graph import code_refs, digest, variables
+from torchferry._graph import code_refs, digest, ownership, variables
 from torchferry._pickling import functions, names
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, Use, filled
 from torchferry._pickling.registry import adapter
+from torchferry._util import collection
 from torchferry._util.objects import module_of
 
-#: The process that first sent the class, and a number that no other class has.
+#: The process that first sent the class, and a text that no other class has.
 Token = tuple[int, str]
 
 _BUILTIN = {cls: name for name, cls in vars(types).items() if isinstance(cls, type) and module_of(cls) == "builtins"}
@@ -46,6 +47,8 @@ class _SentClasses:
         #: An instance can still be in a queue when the worker that sent it, and all else that held its class, has gone.
         self.in_messages: set[type] = set()
         self.lock = threading.RLock()
+        #: The process of which this one is a fork, if it is one.
+        self.forked_from: int | None = None
 
 
 def _sent() -> _SentClasses:
@@ -59,9 +62,19 @@ def forget_received() -> None:
 
 def token_of(cls: type) -> Token:
     with _sent().lock:
-        token = _sent().tokens.setdefault(cls, (os.getpid(), uuid.uuid4().hex))
-        _sent().classes[token] = cls
+        if (token := _sent().tokens.get(cls)) is None:
+            # Listing all classes would take the caller longer than a fork does. So it has given no token to one that
+            # only a library holds, but it can find that class again by its address.
+            if (caller := _sent().forked_from) and collection.is_inherited_class(cls):
+                token = caller, _address(cls)
+            else:
+                token = os.getpid(), uuid.uuid4().hex
+        _sent().tokens[cls], _sent().classes[token] = token, cls
     return token
+
+
+def _address(cls: type) -> str:
+    return f"{module_of(cls)}.{cls.__qualname__} at {id(cls)}"
 
 
 def known_token(cls: type) -> Token | None:
@@ -69,12 +82,17 @@ def known_token(cls: type) -> Token | None:
 
 
 def with_token(token: Token) -> type | None:
+    if token not in _sent().classes and token[0] == os.getpid():
+        address = token[1].rpartition(" at ")[2]
+        for cls in (cls for cls in ownership.all_classes() if str(id(cls)) == address and _address(cls) == token[1]):
+            _sent().classes[token] = cls
+            _sent().tokens.setdefault(cls, token)
     return _sent().classes.get(token)
 
 
 def after_fork() -> None:
     """In a worker that is a fork: its classes take the attributes that arrive, which other objects may refer to."""
-    _sent().lock = threading.RLock()
+    _sent().lock, _sent().forked_from = threading.RLock(), os.getppid()
     _sent().digests.update({cls: {} for cls in _sent().tokens})
 
 
@@ -155,7 +173,7 @@ def _set(cls: type, name: str, value: object) -> None:
 
 def _make_class(token: Token, metaclass: type, name: str, bases: tuple[type, ...], members: dict[str, object]) -> type:
     with _sent().lock:
-        if (cls := _sent().classes.get(token)) is None:
+        if (cls := with_token(token)) is None:
             maker = _native_metaclass(metaclass)
             with _without_hooks(bases):
                 cls = maker.__new__(metaclass, name, bases, dict(members))
@@ -215,7 +233,7 @@ def _update(cls: type, members: dict[str, object]) -> None:
 
 def _find_class(token: Token) -> type:
     """The class that an ancestor sent. A sibling of the sender may not have met it, and asks."""
-    cls = _sent().classes.get(token)
+    cls = with_token(token)
     if cls is None and _context.process.parent is not None and token[0] in _context.process.ancestors:
         cls = _context.process.parent.ask(token[0], _find_class, (token,))
     if cls is None:

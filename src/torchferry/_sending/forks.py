@@ -172,7 +172,7 @@ def pack(obj: object, reached: Reached, as_they_are: dict[int, object], records:
     """Raises `NotSafe` if `obj` holds what forks would fight over, such as a connection."""
     usual = sender.attempt(Route.LAUNCH)
     for cls in objects.instances(type, reached.code):
-        if objects.namespace(sys.modules.get(cls.__module__)).get(cls.__name__) is not cls:
+        if objects.namespace(sys.modules.get(objects.module_of(cls))).get(cls.__name__) is not cls:
             classes.token_of(cls)  # so that its instances come back as instances of the caller's class
     while True:
         plan = _ForkAttempt(usual.route, usual.program, inline=True, reached=reached)

@@ -68,3 +68,7 @@ def reveal_inherited() -> None:
 def is_inherited(obj: object) -> bool:
     """Whether an object that the collector lists is the caller's."""
     return id(obj) in _inherited.held
+
+
+def is_inherited_class(cls: type) -> bool:
+    return is_inherited(cls) or (_inherited.are_hidden and not any(each is cls for each in gc.get_objects()))
