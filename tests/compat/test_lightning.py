@@ -71,7 +71,7 @@ def test_an_object_is_traced_to_its_package():
         ("fit", "end_epoch", 1),
         ("validate", "evaluate", 2),
         ("test", "evaluate", 2),
-        ("predict", "predict", 2),
+        ("predict", "predict_batch", 2),
         ("predict", "batch_indices", 2),
     ],
 )
@@ -142,6 +142,14 @@ def test_an_unwrapped_model_averages_no_gradient(group):
     lightning.unwrap_ddp(strategy)
     loss.backward()
     assert (strategy.model, averaged) == (model, [])
+
+
+def test_batches_move_through_one_function_of_a_module(monkeypatch):
+    for package in (TRAINER, FABRIC):
+        monkeypatch.setattr(lightning.moving_module(package), "move_data_to_device", lambda batch, device: batch * 0)
+    assert not any(batch.any() for batch in L.Fabric(accelerator="cpu").setup_dataloaders(parts.rows(1)))
+    model = Model()
+    assert torch.allclose(torch.cat(parts.trainer(1).predict(model, parts.rows(1))), model.line.bias)
 
 
 def test_a_launch_without_a_function_is_recognised():

@@ -76,7 +76,8 @@ def test_a_second_run_samples_anew_in_every_rank(tmp_path):
 
 def test_a_sentence_transformer_can_be_launched_again_and_evaluates_rows_that_fill_no_batch(tmp_path):
     train(trainer := recipes.build("sentences", tmp_path), nprocs=2)
-    assert evaluate(trainer, trainer.train_dataset.select(range(3)), nprocs=2)["eval_loss"] > 0
+    with pytest.warns(torchferry.FerryWarning, match="repeated examples that fill up the last batch"):
+        assert evaluate(trainer, trainer.train_dataset.select(range(3)), nprocs=2)["eval_loss"] > 0
 
 
 def test_the_package_itself_crosses_after_it_has_replaced_its_module():

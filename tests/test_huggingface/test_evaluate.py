@@ -77,11 +77,18 @@ class Counting(Trainer):
         return super().compute_loss(model, inputs, *args, **kwargs)
 
 
-def test_a_subclass_is_not_shown_the_last_batch_twice(tmp_path):
+def test_a_subclass_is_not_shown_the_last_batch_twice_and_the_repeats_are_named(tmp_path):
     trainer = parts.trainer(tmp_path, cls=Counting, per_device_eval_batch_size=2)
     trainer.rows = torchmetrics.SumMetric()
-    evaluate(trainer, parts.examples(3), nprocs=2)
+    with pytest.warns(torchferry.FerryWarning, match="loss of this Counting differs .* batch size that divides 3"):
+        evaluate(trainer, parts.examples(3), nprocs=2)
     assert trainer.rows.compute() == 4  # accelerate fills the last batch up
+
+
+def test_a_subclass_has_the_loss_of_one_process_if_the_batch_size_divides_the_data(tmp_path):
+    trainer, rows = parts.trainer(tmp_path, cls=Counting, per_device_eval_batch_size=2), parts.ragged()[:6]
+    trainer.rows = torchmetrics.SumMetric()
+    assert evaluate(trainer, rows, nprocs=2)["eval_loss"] == pytest.approx(trainer.evaluate(rows)["eval_loss"])
 
 
 def test_an_averaged_model_and_a_metric_come_back(tmp_path):

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchferry._util import objects
+from torchferry._util import intercepting, objects
 
 Patch = Callable[[object, str, object], None]
 
@@ -55,14 +55,6 @@ class Package:
         return getattr(importlib.import_module(f"{self.name}.{module}"), name)
 
 
-def replace(undo: contextlib.ExitStack, owner: object, name: str, value: object) -> None:
-    """Sets an attribute of an instance until `undo` is closed."""
-    values = vars(owner)
-    undo.callback(values.update, {name: values[name]} if name in values else {})
-    undo.callback(values.pop, name)
-    values[name] = value
-
-
 def intercept(undo: contextlib.ExitStack, trainer: Any, **wrappers: Callable[..., Any]) -> None:
     """Has the trainer call each wrapper in place of one of its methods, until `undo` is closed.
 
@@ -75,7 +67,6 @@ def intercept(undo: contextlib.ExitStack, trainer: Any, **wrappers: Callable[...
         "end_epoch": (trainer._logger_connector, "epoch_end_reached"),
         "after_epoch_hooks": (trainer._logger_connector, "on_epoch_end"),
         "evaluate": (evaluation, "_evaluation_step"),
-        "predict": (trainer.strategy, "predict_step"),
         "train_batch": (trainer.fit_loop.epoch_loop, "advance"),
         "predict_batch": (trainer.predict_loop, "_predict_step"),
         "end_predicting": (trainer.predict_loop, "on_run_end"),
@@ -83,7 +74,7 @@ def intercept(undo: contextlib.ExitStack, trainer: Any, **wrappers: Callable[...
         "batch_indices": (trainer.predict_loop, "_get_batch_indices"),
     }
     for key, wrapper in wrappers.items():
-        replace(undo, *methods[key], functools.partial(wrapper, getattr(*methods[key])))
+        intercepting.intercept(*methods[key], wrapper, undo)
 
 
 def loader_of_step(batch: object, batch_idx: int, dataloader_idx: int, *args: object, **kwargs: object) -> int:
@@ -200,17 +191,6 @@ def rename_chosen_strategy(module: Any, patch: Patch, names: dict[str, str]) -> 
     patch(connector, "_choose_strategy", lambda self: names.get(chosen := choose(self), chosen))
 
 
-def datamodule_of(model: Any) -> Any:
-    return getattr(model._trainer, "datamodule", None)
-
-
-def transfer_batch(model: Any, batch: Any, device: Any, index: int, *, is_moved: bool) -> Any:
-    """Runs the module's or the datamodule's hooks that move a batch, or only the one that follows the move."""
-    if is_moved:
-        return model._call_batch_hook("on_after_batch_transfer", batch, index)
-    return model._apply_batch_transfer_handler(batch, device=device, dataloader_idx=index)
-
-
 def dump_checkpoint(trainer: Any) -> dict[str, Any]:
     """Returns what `save_checkpoint` would write. That method itself would wait for the other ranks."""
     return trainer._checkpoint_connector.dump_checkpoint(False)  # type: ignore[no-any-return]
@@ -250,6 +230,14 @@ def intercept_fabric_loaders(fabric: Any, set_up: Callable[..., Any]) -> None:
     """From now on Fabric calls `set_up(fabric, its own method, loader, use_distributed_sampler, move_to_device)`."""
     stock = functools.partial(type(fabric)._setup_dataloader, fabric)
     fabric._setup_dataloader = functools.partial(set_up, fabric, stock)
+
+
+def moving_module(package: Package) -> Any:
+    """Returns the module whose `move_data_to_device` moves the batches of Fabric's loaders, or those of a Trainer.
+
+    A Trainer does not call it for a module or a data module that has its own `transfer_batch_to_device`.
+    """
+    return importlib.import_module(f"{package.name}.{'wrappers' if package.is_fabric else 'core.hooks'}")
 
 
 def with_distributed_sampler(fabric: Any, loader: Any, options: dict[str, Any]) -> Any:

@@ -42,16 +42,15 @@ def is_built(trainer: Any) -> bool:
 
 def portable_state(trainer: Any) -> dict[str, Any]:
     """Returns the trainer's attributes, without those that it has made for this process."""
-    state = vars(trainer) | {"model_wrapped": trainer.model, "_memory_tracker": None}
-    state |= dict.fromkeys(_prepared_loaders(trainer))
-    return {name: value for name, value in state.items() if name != "_eval_dataloaders"}
+    state: dict[str, Any] = vars(trainer) | {"model_wrapped": trainer.model, "_memory_tracker": None}
+    _forget_loaders(state)
+    return state
 
 
-def _prepared_loaders(trainer: Any) -> list[str]:
-    """Returns the names of the attributes in which a subclass keeps the loaders of its last run."""
-    return [
-        name for name, value in vars(trainer).items() if objects.comes_from(value, "accelerate", "DataLoaderStateMixin")
-    ]
+def _forget_loaders(state: dict[str, Any]) -> None:
+    """Takes the prepared loaders out of a trainer's attributes. A subclass may keep those of its last run in any."""
+    state.pop("_eval_dataloaders", None)
+    state |= {name: None for name in state if objects.comes_from(state[name], "accelerate", "DataLoaderStateMixin")}
 
 
 def set_up_device(trainer: Any) -> None:
@@ -65,8 +64,7 @@ def set_up_device(trainer: Any) -> None:
 
 def reset_loaders(trainer: Any, batch_size: int) -> int:
     """Has the trainer make its loaders anew, with this batch size for training. Returns the size that it had."""
-    vars(trainer).pop("_eval_dataloaders", None)
-    vars(trainer).update(dict.fromkeys(_prepared_loaders(trainer)))
+    _forget_loaders(vars(trainer))
     before, trainer._train_batch_size = trainer._train_batch_size, batch_size
     return int(before)
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pkgutil
+import types
 from collections.abc import Callable, ItemsView, Iterator, KeysView
 from typing import Any
 
@@ -11,15 +12,18 @@ from torchferry._util.objects import module_of
 
 
 def intercept(owner: object, name: str, handler: Callable[..., Any], undo: contextlib.ExitStack) -> None:
-    """Until `undo` is closed, a call of that function becomes `handler(function, *args, **kwargs)`."""
-    function = getattr(owner, name)
+    """Until `undo` is closed, a call of that function becomes `handler(function, *args, **kwargs)`.
+
+    The owner may be a module, a class or an instance.
+    """
+    function, is_own = getattr(owner, name), name in vars(owner)
     setattr(owner, name, stand_in := _Intercepted(function, handler, is_method=hasattr(function, "__get__")))
 
     @undo.callback
     def restore() -> None:
         stand_in.handler = None
         if getattr(owner, name) is stand_in:  # otherwise a library has replaced it since
-            setattr(owner, name, function)
+            setattr(owner, name, function) if is_own else delattr(owner, name)
 
 
 class _Intercepted:
@@ -37,7 +41,7 @@ class _Intercepted:
         return self.handler(self.function, *args, **kwargs) if self.handler else self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return functools.partial(self, instance) if self._is_method and instance is not None else self
+        return types.MethodType(self, instance) if self._is_method and instance is not None else self
 
     def __eq__(self, other: object) -> bool:
         return bool(self.function == other)
@@ -46,6 +50,8 @@ class _Intercepted:
         return hash(self.function)
 
     def __reduce__(self) -> tuple[object, ...]:
+        if isinstance(self.function, types.MethodType):  # the copy of an instance gets its plain method
+            return getattr, (self.function.__self__, self.function.__name__)
         return pkgutil.resolve_name, (f"{module_of(self.function)}:{self.function.__qualname__}",)
 
 

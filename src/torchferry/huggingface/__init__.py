@@ -15,7 +15,6 @@ import sys
 from typing import TYPE_CHECKING
 
 from torchferry._compat import import_hooks
-from torchferry.huggingface._packages import require
 
 __all__ = ["evaluate", "predict", "train"]
 
@@ -32,8 +31,14 @@ else:
         return [*globals(), *__all__]
 
 
+def _require(package: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        advice = "torchferry.huggingface needs the extra torchferry[huggingface]: pip install transformers accelerate"
+        raise ModuleNotFoundError(advice, name=package)
+
+
 if importlib.util.find_spec("transformers") is None:  # the adapters also serve those who have only one of the two
-    require("accelerate")
+    _require("accelerate")
 
 
 def _record_inputs(module: str) -> None:

@@ -25,11 +25,9 @@ PREPARED = (
 )
 
 
-class TrainerAccelerators(set[int]):
-    """The ids of the accelerators in this payload that belong to a trainer, which prepares all again for each run."""
-
-    def __init__(self, ctx: PackContext) -> None:
-        super().__init__()
+def of_trainers(ctx: PackContext) -> set[int]:
+    """For `ctx.state`: the ids of the accelerators that belong to a trainer, which prepares all again for each run."""
+    return set()
 
 
 def is_for_rank() -> bool:
@@ -53,7 +51,7 @@ def partial_state(*, cpu: bool) -> Any:
 @adapter("accelerate.accelerator.Accelerator")
 def reduce_accelerator(accelerator: Any, ctx: PackContext) -> Reduced:
     state = vars(accelerator) | {"flag_tensor": None}
-    if id(accelerator) in ctx.state(TrainerAccelerators):
+    if id(accelerator) in ctx.state(of_trainers):
         accelerate.forget_prepared(state)
     if ctx.route is Route.LAUNCH:
         _check(state)

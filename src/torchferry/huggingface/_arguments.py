@@ -39,8 +39,12 @@ class _Constructions(dict[int, dict[str, Any]]):
     """What the constructor of each living `TrainingArguments` was given, by its id."""
 
 
-class ChangedFields(dict[int, set[str]]):
+class _ChangedFields(dict[int, set[str]]):
     """By the id of a `TrainingArguments`: the fields that have another value in this rank than in the caller."""
+
+
+def changed_fields(arguments: Any) -> set[str]:
+    return _context.process.state(_ChangedFields).get(id(arguments), set())
 
 
 def record_inputs(cls: Any) -> None:
@@ -97,7 +101,7 @@ class Derivation:
         again = _run(arguments, self.inputs, quiet=arguments.process_index > 0)
         changed = {name for name, digest in _digests(again).items() if digest != self.outputs.get(name)} - self.kept
         vars(arguments).update({name: vars(again)[name] for name in changed})
-        _context.process.state(ChangedFields)[id(arguments)] = changed
+        _context.process.state(_ChangedFields)[id(arguments)] = changed
 
 
 def _own_post_inits(cls: type) -> list[Any]:

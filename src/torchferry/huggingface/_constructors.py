@@ -21,7 +21,7 @@ from torchferry._devices import rng
 from torchferry._graph import code_refs, digest
 from torchferry._launch.integrations import warn_caller
 from torchferry._state.inference import sources
-from torchferry.huggingface._arguments import RANK_WORDS, ChangedFields
+from torchferry.huggingface._arguments import RANK_WORDS, changed_fields
 
 _SEEDING = frozenset({"set_seed", "seed", "manual_seed", "manual_seed_all", "seed_everything"})
 #: Calling a function with one of these names changes nothing, so a rank may repeat it.
@@ -43,21 +43,6 @@ class UnseededTrainers(weakref.WeakSet[Any]):
     """The trainers that were built for one process, and have yet to run in this rank."""
 
 
-class _Overlay:
-    """Stands for `self` in repeated statements.
-
-    It reads a trainer's attributes, and keeps what is assigned to itself.
-    """
-
-    __slots__ = ("__dict__", "_trainer")
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._trainer, name)
-
-
 def unchanged_attributes(trainer: Any) -> dict[str, bool]:
     """Returns, for each attribute that a rank could make again, whether it is still as the constructor left it.
 
@@ -71,7 +56,7 @@ def unchanged_attributes(trainer: Any) -> dict[str, bool]:
 
 def repeat(trainer: Any, unchanged: dict[str, bool]) -> None:
     """Remakes the attributes that depend on the rank. The trainer's arguments and accelerator must be the rank's."""
-    fields = _context.process.state(ChangedFields).get(id(trainer.args), set())
+    fields = changed_fields(trainer.args)
     dependent = {each.attribute for each in _dependent(trainer, RANK_WORDS | fields) if each.attribute}
     values = _run(trainer) if dependent else {}
     vars(trainer).update({name: values[name] for name in dependent & values.keys() if unchanged.get(name)})
@@ -113,7 +98,14 @@ def _dependent(trainer: Any, words: Set[str]) -> Iterator[_Statement]:
 
 def _run(trainer: Any, *, seeds: bool = False) -> dict[str, Any]:
     """Repeats the constructors' harmless statements on a copy, and returns the attributes that it could make."""
-    spare = _Overlay(trainer)
+
+    class Overlay:
+        """Stands for `self` in the statements. It reads the trainer's attributes, and keeps what is assigned."""
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(trainer, name)
+
+    spare = Overlay()
     for constructor in _constructors(type(trainer)):
         code = constructor.__code__
         variables = constructor.__globals__ | code_refs.cell_values(constructor)

@@ -2,11 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Container, Iterator
 from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import BatchSampler, SequentialSampler
 
 from torchferry._compat import transformers
+from torchferry._launch.integrations import warn_caller
 from torchferry._util import objects
+from torchferry._util.intercepting import intercept
+from torchferry.huggingface._arguments import changed_fields
 
 _COUNT = "num_items_in_batch"
 
@@ -37,8 +45,6 @@ def _first_loss(trainer: Any, own: object, /, *args: Any, **kwargs: Any) -> Any:
     if getattr(vars(trainer).get("compute_loss"), "func", None) is _first_loss:
         del trainer.compute_loss
         vars(trainer).update({"compute_loss": own} if own else {})
-    import torch
-
     uses: list[object] = []
 
     class Watched(torch.Tensor):
@@ -79,67 +85,54 @@ def _evaluation_loop(trainer: Any, own: object, /, *args: Any, **kwargs: Any) ->
         trainer.gather_function = trainer.accelerator.gather_for_metrics
     with contextlib.ExitStack() as undo:
         # One device divides each batch's loss by that batch's own number of labels.
-        arguments = trainer.args
-        undo.callback(setattr, arguments, "average_tokens_across_devices", arguments.average_tokens_across_devices)
-        arguments.average_tokens_across_devices = False
-        if _has_stock_steps(trainer) and _has_short_batch(loader := args[0] if args else kwargs["dataloader"]):
-            undo.enter_context(_wrapped(trainer, "prediction_step", functools.partial(_predict, loader, arguments)))
+        undo.enter_context(mock.patch.object(trainer.args, "average_tokens_across_devices", False))
+        if _has_short_batch(loader := args[0] if args else kwargs["dataloader"]):
+            intercept(trainer, "prediction_step", functools.partial(_predict, trainer, loader), undo)
         return loop(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def _wrapped(trainer: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """For the length of the block, a call of this method becomes `wrapper(method, *args, **kwargs)`."""
-    own = vars(trainer).get(name)
-    setattr(trainer, name, functools.partial(wrapper, getattr(trainer, name)))
-    try:
-        yield
-    finally:
-        delattr(trainer, name) if own is None else setattr(trainer, name, own)
-
-
-def _has_stock_steps(trainer: Any) -> bool:
-    """A subclass may count what its steps see, as trl's trainers do, and so must not be shown a batch twice."""
-    methods = (getattr(type(trainer), name) for name in ("evaluation_loop", "prediction_step", "compute_loss"))
-    return all(objects.package_of(each) == "transformers" for each in methods)
+def is_stock(trainer: Any, *methods: str) -> bool:
+    """Whether the trainer's class has transformers' own version of each of these methods."""
+    return all(objects.package_of(getattr(type(trainer), name)) == "transformers" for name in methods)
 
 
 def _has_short_batch(loader: Any) -> bool:
-    """Whether accelerate deals out the dataset's batches in order, and fills up the last one with other examples."""
-    from torch.utils.data import BatchSampler, SequentialSampler
-
+    """Whether one device's last batch is short, and accelerate fills it up with other examples."""
     shard: Any = getattr(loader, "batch_sampler", None)
-    whole: Any = getattr(shard, "batch_sampler", None)
-    if type(whole) is not BatchSampler or type(whole.sampler) is not SequentialSampler:
-        return False
-    is_filled_up = shard.even_batches and not shard.split_batches and not whole.drop_last
-    return bool(is_filled_up and len(loader.dataset) % whole.batch_size)
+    is_filled_up = getattr(shard, "even_batches", False) and not shard.split_batches and not shard.drop_last
+    return bool(is_filled_up and shard.batch_size and len(loader.dataset) % shard.batch_size)
 
 
-def _predict(loader: Any, arguments: Any, step: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _predict(trainer: Any, loader: Any, step: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In the last step, computes the loss of the short batch again, without the examples that have filled it up.
 
-    Every rank does so, since the model may run a collective that needs equal shapes.
+    Every rank does so, since the model may run a collective that needs equal shapes. For the same reason, one rank
+    cannot be given the short batch in place of the full one: trl's `DPOTrainer` gathers a value for each example.
     """
     loss, *outputs = step(model, *args, **kwargs)
-    if loss is not None and loader.end_of_dataloader:
-        count, size = len(loader.dataset), loader.batch_sampler.batch_size
+    if loss is None or not loader.end_of_dataloader:
+        return loss, *outputs
+    count, size = len(loader.dataset), loader.batch_sampler.batch_size
+    whole, rank = loader.batch_sampler.batch_sampler, trainer.args.process_index
+    is_in_order = type(whole) is BatchSampler and type(whole.sampler) is SequentialSampler
+    # A subclass may count what its steps see, as trl's trainers do, and so must not be shown a batch twice.
+    if is_in_order and is_stock(trainer, "evaluation_loop", "prediction_step", "compute_loss"):
         batch = loader.collate_fn([loader.dataset[index] for index in range(count - count % size, count)])
         exact = step(model, batch, True, **kwargs)[0]
-        loss = exact if count // size % arguments.world_size == arguments.process_index else loss
+        loss = exact if count // size % trainer.args.world_size == rank else loss
+    elif rank == 0:
+        warn_caller(
+            f"The evaluation loss of this {type(trainer).__name__} differs a little from one device's: it also counts "
+            f"the repeated examples that fill up the last batch. Choose an evaluation batch size that divides {count}."
+        )
     return loss, *outputs
 
 
-@contextlib.contextmanager
-def averaging_other_weights(trainer: Any) -> Iterator[None]:
+def average_other_weights(trainer: Any, undo: contextlib.ExitStack) -> None:
     """Averages the gradients of the optimizer's weights outside `trainer.model`, such as a head in the loss.
 
     DDP averages only those of the model, so the others would drift apart.
     """
-    import torch
-    import torch.distributed as dist
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
-
     others: dict[int, list[Any]] = {}
 
     def average(optimizer: Any, *_: object) -> None:
@@ -153,12 +146,11 @@ def averaging_other_weights(trainer: Any) -> Iterator[None]:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
             dist.all_reduce(weight.grad.div_(dist.get_world_size()))
 
-    is_plain = trainer.args.world_size > 1 and trainer.accelerator.distributed_type.startswith("MULTI_")
-    with register_optimizer_step_pre_hook(average) if is_plain else contextlib.nullcontext():
-        yield
+    if trainer.args.world_size > 1 and trainer.accelerator.distributed_type.startswith("MULTI_"):
+        undo.enter_context(register_optimizer_step_pre_hook(average))
 
 
-def averaging_last_losses(trainer: Any) -> contextlib.AbstractContextManager[None]:
+def average_last_losses(trainer: Any, undo: contextlib.ExitStack) -> None:
     """Makes `train_loss` cover all ranks. A trainer averages the loss over them only when it logs."""
 
     def finish(usual: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -166,26 +158,16 @@ def averaging_last_losses(trainer: Any) -> contextlib.AbstractContextManager[Non
         loss.copy_(trainer.accelerator.reduce(loss, "mean"))
         return usual(*args, **kwargs)
 
-    return _wrapped(trainer, transformers.END_OF_TRAINING, finish)
+    intercept(trainer, transformers.END_OF_TRAINING, finish, undo)
 
 
-@contextlib.contextmanager
-def evaluating_all_rows(trainer: Any, changed: Container[str]) -> Iterator[None]:
-    """Keeps the last batch in evaluation.
-
-    On several ranks sentence-transformers drops it, which only training needs.
-    """
+def evaluate_all_rows(trainer: Any, undo: contextlib.ExitStack) -> None:
+    """Keeps the last batch in evaluation. On several ranks sentence-transformers drops it, as only training needs."""
 
     def with_last_batch(get_loader: Any, /, *args: Any, **kwargs: Any) -> Any:
-        trainer.args.dataloader_drop_last = False
-        try:
-            loader = get_loader(*args, **kwargs)
-        finally:
-            trainer.args.dataloader_drop_last = True
-        return loader
+        with mock.patch.object(trainer.args, "dataloader_drop_last", False):
+            return get_loader(*args, **kwargs)
 
-    names = ("get_eval_dataloader", "get_test_dataloader") if "dataloader_drop_last" in changed else ()
-    with contextlib.ExitStack() as undo:
-        for name in names:
-            undo.enter_context(_wrapped(trainer, name, with_last_batch))
-        yield
+    if "dataloader_drop_last" in changed_fields(trainer.args):
+        intercept(trainer, "get_eval_dataloader", with_last_batch, undo)
+        intercept(trainer, "get_test_dataloader", with_last_batch, undo)

@@ -1,13 +1,13 @@
 """Makes accelerate and transformers see the launch that this process is a rank of."""
 
 import contextlib
-import functools
 import gc
 import importlib
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -17,6 +17,7 @@ from torchferry._data import share
 from torchferry._launch import groups
 from torchferry._launch.integrations import PendingGroup
 from torchferry._util import objects
+from torchferry._util.intercepting import intercept
 from torchferry.huggingface import _accelerators, _constructors, _corrections, _trainers
 from torchferry.huggingface._arguments import Derivation
 
@@ -43,18 +44,10 @@ def set_up_rank(module: ModuleType, undo: contextlib.ExitStack, in_place: bool) 
 
 
 def _wrap(cls: type, name: str, wrapper: Callable[..., Any], undo: contextlib.ExitStack) -> None:
-    original = vars(cls)[name]
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def handle(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs) if _context.process.rank is None else wrapper(original, *args, **kwargs)
 
-    @undo.callback
-    def restore() -> None:
-        if vars(cls)[name] is method:  # a patch that another library has since put on top must stay
-            setattr(cls, name, original)
-
-    setattr(cls, name, method)
+    intercept(cls, name, handle, undo)
 
 
 def _make_trainer(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -88,17 +81,13 @@ def _prepare_loader(
 ) -> Any:
     """Prepares a share's whole loader in its place. `gather_for_metrics` is right only about accelerate's own split."""
     if share.is_share(data_loader):
-        core = share.share_state(data_loader)
-        if (
-            core.options.uneven not in (None, "pad")
-            or core.options.world_size is not None
-            or core.options.rank is not None
-        ):
+        options = share.share_state(data_loader).options
+        if options.uneven not in (None, "pad") or options.world_size is not None or options.rank is not None:
             raise ValueError(
                 "accelerator.prepare splits a loader in its own way, and would undo the options given to shard(). "
                 "Prepare the whole loader, or do not prepare the share and move its batches with to_device()."
             )
-        data_loader = core.source
+        data_loader = share.share_state(data_loader).source
     return original(accelerator, data_loader, *args, **kwargs)
 
 
@@ -112,18 +101,16 @@ def _prepare_model(original: Callable[..., Any], accelerator: Any, /, model: Any
 
 def _set_up_in_place(undo: contextlib.ExitStack) -> None:
     """Under torchrun or srun nothing crosses. This sets up what the script has built, until the launch ends."""
-    before = {name: dict(accelerate.shared_state(name)) for name in _SHARED}
-    known = before["PartialState"]
-    if known and known["num_processes"] == _context.current().world_size:
+    known = accelerate.shared_state("PartialState")
+    if known.get("num_processes") == _context.current().world_size:
         return
-    for name, values in before.items():
-        undo.callback(accelerate.shared_state(name).update, values)
-        undo.callback(accelerate.shared_state(name).clear)
+    for name in _SHARED:
+        undo.enter_context(mock.patch.dict(accelerate.shared_state(name)))
     if known:
-        _renew_objects(before, undo)
+        _renew_objects(undo)
 
 
-def _renew_objects(states: dict[str, dict[str, Any]], undo: contextlib.ExitStack) -> None:
+def _renew_objects(undo: contextlib.ExitStack) -> None:
     """Sets up all living arguments and trainers for this rank. The function may reach them through any global."""
 
     def refuse(*_: object) -> None:
@@ -134,16 +121,16 @@ def _renew_objects(states: dict[str, dict[str, Any]], undo: contextlib.ExitStack
 
     everything = gc.get_objects()
     for loader in living("accelerate.data_loader", "DataLoaderStateMixin"):
-        loader.begin = refuse  # the first thing that its `__iter__` calls on it
-        undo.callback(vars(loader).pop, "begin", None)
+        intercept(loader, "begin", refuse, undo)  # the first thing that its `__iter__` calls on it
     # A constructor that has failed may have left half of an object.
     all_arguments = filter(transformers.knows_devices, living("transformers.training_args", "TrainingArguments"))
     derivations = [(arguments, Derivation.of(arguments)) for arguments in all_arguments]
     built = filter(transformers.is_built, living("transformers.trainer", "Trainer"))
     trainers = [(trainer, _constructors.unchanged_attributes(trainer)) for trainer in built]
 
-    _accelerators.partial_state(cpu=accelerate.is_for_cpu(states["PartialState"]))
-    accelerate.accelerator_state_like(states["AcceleratorState"])
+    settings = dict(accelerate.shared_state("AcceleratorState"))  # the next line clears it
+    _accelerators.partial_state(cpu=accelerate.is_for_cpu(accelerate.shared_state("PartialState")))
+    accelerate.accelerator_state_like(settings)
     for arguments, derivation in derivations:
         with _undone_later(arguments, undo):
             _trainers.renew_arguments(arguments, derivation)

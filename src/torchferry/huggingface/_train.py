@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
 import math
@@ -14,9 +15,8 @@ from torchferry._devices import rng
 from torchferry._launch import launch
 from torchferry._writeback import metrics
 from torchferry._writeback.links import Scope
-from torchferry.huggingface import _constructors, _corrections, _trainers
-from torchferry.huggingface._arguments import ChangedFields
-from torchferry.huggingface._packages import require
+from torchferry.huggingface import _constructors, _corrections, _require, _trainers
+from torchferry.huggingface._corrections import is_stock
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -50,7 +50,7 @@ def train(
     _check_trainer("train", trainer)
     if unknown := launch_options.keys() - _LAUNCH_OPTIONS:
         raise TypeError(f"train() got an unexpected keyword argument {min(unknown)!r}")
-    if trainer.train_dataset is None and _is_stock(trainer, "get_train_dataloader"):
+    if trainer.train_dataset is None and is_stock(trainer, "get_train_dataloader"):
         raise ValueError("This trainer has nothing to train on: pass it a `train_dataset`.")
     given = {"resume_from_checkpoint": resume_from_checkpoint, "ignore_keys_for_eval": ignore_keys_for_eval}
     options = {name: value for name, value in given.items() if value is not None}  # a subclass may not take them all
@@ -66,7 +66,7 @@ def evaluate(trainer: Trainer, eval_dataset: Any = None, **options: Any) -> dict
         options: The launch options of `train`, and any that `trainer.evaluate` takes, such as `metric_key_prefix`.
     """
     _check_trainer("evaluate", trainer)
-    if eval_dataset is None and trainer.eval_dataset is None and _is_stock(trainer, "get_eval_dataloader"):
+    if eval_dataset is None and trainer.eval_dataset is None and is_stock(trainer, "get_eval_dataloader"):
         raise ValueError("This trainer has nothing to evaluate: pass an `eval_dataset`.")
     found: dict[str, float] = _launch(trainer, "evaluate", () if eval_dataset is None else (eval_dataset,), options)
     return found
@@ -84,15 +84,11 @@ def predict(trainer: Trainer, test_dataset: Any, **options: Any) -> PredictionOu
 
 
 def _check_trainer(method: str, trainer: object) -> None:
-    require("transformers")
-    require("accelerate")
+    _require("transformers")
+    _require("accelerate")
     if not isinstance(trainer, importlib.import_module("transformers").Trainer):
         kind = f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
         raise TypeError(f"{method}() takes a transformers.Trainer that is already built, not {kind}")
-
-
-def _is_stock(trainer: Any, method: str) -> bool:
-    return bool(getattr(type(trainer), method).__module__.startswith("transformers."))
 
 
 def _launch(trainer: Any, method: str, args: tuple[object, ...], options: dict[str, Any]) -> Any:
@@ -122,13 +118,11 @@ def _run(
     trainer.accelerator.dataloader_config.data_seed = trainer.args.data_seed
     _constructors.seed_by_rank(trainer)
     _corrections.correct(trainer)  # under torchrun it may have been built as a rank, and so not been set up again
-    changed = _context.process.state(ChangedFields).get(id(trainer.args), ())
     metrics.count_once(metrics.find({"trainer": trainer}, _SCOPE))
-    with (
-        _corrections.averaging_other_weights(trainer),
-        _corrections.evaluating_all_rows(trainer, changed),
-        _corrections.averaging_last_losses(trainer),
-    ):
+    with contextlib.ExitStack() as undo:
+        _corrections.average_other_weights(trainer, undo)
+        _corrections.evaluate_all_rows(trainer, undo)
+        _corrections.average_last_losses(trainer, undo)
         output = getattr(trainer, method)(*args, **options)
     if method == "train" and trainer.state.global_step >= trainer.state.max_steps:
         _context.process.state(mistakes.TrainerRun).epochs = math.ceil(trainer.state.epoch or 0)
@@ -138,18 +132,14 @@ def _run(
 
 
 def _run_for_caller(trainer: Any, *call: Any) -> tuple[Any, rng.GlobalState]:
+    """Afterwards takes off what the run has put on the trainer for N ranks, so that it is fit to be written back."""
     model = trainer.model
     try:
         return _run(trainer, *call)
     finally:
-        _leave_for_caller(trainer, model)
-
-
-def _leave_for_caller(trainer: Any, model: Any) -> None:
-    """Takes off what the run has put on the trainer for N ranks, so that it is fit to be written back."""
-    _trainers.forget_run(trainer)
-    if trainer.model is not model and type(trainer.model) is type(model):  # `model_init` has made it anew
-        vars(model).clear()
-        vars(model).update(vars(trainer.model))
-        trainer.model = trainer.callback_handler.model = model
-    trainer.callback_handler.optimizer = trainer.optimizer
+        _trainers.forget_run(trainer)
+        if trainer.model is not model and type(trainer.model) is type(model):  # `model_init` has made it anew
+            vars(model).clear()
+            vars(model).update(vars(trainer.model))
+            trainer.model = trainer.callback_handler.model = model
+        trainer.callback_handler.optimizer = trainer.optimizer

@@ -15,7 +15,7 @@ from torchferry._launch import groups
 from torchferry._pickling import unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import adapter
-from torchferry._util.objects import set_attributes
+from torchferry._util.objects import comes_from, set_attributes
 from torchferry.huggingface import _accelerators, _constructors, _corrections
 from torchferry.huggingface._arguments import Derivation
 
@@ -68,7 +68,7 @@ def reduce_trainer(trainer: Any, ctx: PackContext) -> Reduced:
         if trainer.is_model_parallel or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
             raise _made_too_early("Its model is spread over several devices, which the ranks cannot share.")
         ctx.note(trainer, "rebuilt", "Its accelerator is set up again for each rank, and only rank 0 writes.")
-    ctx.state(_accelerators.TrainerAccelerators).add(id(trainer.accelerator))
+    ctx.state(_accelerators.of_trainers).add(id(trainer.accelerator))
     state = transformers.portable_state(trainer)
     state = {name: value for name, value in state.items() if getattr(value, "func", None) is not _first_use}
     # A drop-in's worker may become a rank later. By then it is too late to see what one process had derived.
@@ -129,17 +129,12 @@ def forget_run(trainer: Any, batch_size: int | None = None) -> int:
     trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
     accelerate.unmark(trainer.model)
     accelerate.forget_prepared(vars(trainer.accelerator))
-    trainer.model_wrapped, trainer.optimizer = trainer.model, bare(trainer.optimizer)
+    trainer.model_wrapped = trainer.model
+    while comes_from(trainer.optimizer, "accelerate", "AcceleratedOptimizer"):
+        trainer.optimizer = trainer.optimizer.optimizer
     trainer.state.is_local_process_zero = trainer.is_local_process_zero()
     trainer.state.is_world_process_zero = trainer.is_world_process_zero()
     return transformers.reset_loaders(trainer, batch_size or trainer.args.train_batch_size)
-
-
-def bare(optimizer: Any) -> Any:
-    wrapper = importlib.import_module("accelerate.optimizer").AcceleratedOptimizer
-    while isinstance(optimizer, wrapper):
-        optimizer = optimizer.optimizer
-    return optimizer
 
 
 def auto_classes() -> list[object]:

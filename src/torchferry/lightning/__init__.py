@@ -11,10 +11,10 @@ Example:
 
 # Lightning's "ddp" runs the script again, and its "ddp_spawn" needs all to be picklable and brings back only the
 # weights. This package keeps Lightning's DDP, and replaces the launcher and the splitting of loaders. In the caller,
-# `_strategy` joins a Trainer or Fabric, and `_launcher` sends its call (`_trainer`, `_fabric`). In a rank, `_loaders`
-# and `_loader_rebuild` split the loaders, and `_unfreezing` follows unfrozen layers. `_metrics`, `_predictions` and
-# `_collecting` merge what the ranks computed. The last follows the steps with `_growth`, and reads the hooks with
-# `_hook_code`. Rank 0's changes are then written back.
+# `_strategy` joins a Trainer or Fabric, and `_launcher` sends its `_call` (`_trainer`, `_fabric`). In a rank,
+# `_loaders` and `_loader_rebuild` split the loaders, and `_unfreezing` follows unfrozen layers. `_metrics`,
+# `_predictions` and `_collecting` merge what the ranks computed. The last follows the steps with `_growth`, and reads
+# the hooks with `_hook_code`. Rank 0's changes are then written back.
 
 import importlib.util
 

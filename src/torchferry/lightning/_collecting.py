@@ -9,12 +9,13 @@ import contextlib
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 from torchferry._compat import lightning
 from torchferry._sending import collectives
 from torchferry.lightning import _outputs
 from torchferry.lightning._growth import GrowingState, Step
-from torchferry.lightning._hook_code import Usage, usage_of
+from torchferry.lightning._hook_code import usage_of
 
 #: A prediction writer that uses one of these names may give each process a file of its own.
 _OF_PROCESS = {"get_rank", "rank", "getpid", "uuid4", "RANK", "LOCAL_RANK"}
@@ -25,8 +26,7 @@ class Collected:
 
     def __init__(self, trainer: Any, metrics: Callable[[], dict[str, Any]]) -> None:
         self._trainer, self._metrics = trainer, metrics
-        is_ours = trainer.world_size > 1 and not trainer.strategy.replaces_ddp_spawn
-        self._is_on = is_ours and not _outputs.calls_collectives(trainer)
+        self._is_on = trainer.strategy.merges_ranks and not _outputs.calls_collectives(trainer)
         self._states: dict[str, dict[str, GrowingState]] = {}
         #: The number of steps so far in this epoch, by stage and loader.
         self._steps: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
@@ -38,22 +38,17 @@ class Collected:
         #: The paths of the attributes that have been merged.
         self.merged: set[str] = set()
 
-    def _owners(self) -> Iterator[tuple[str, Any, Usage]]:
-        for path, owner in _outputs.all_owners(self._trainer).items() if self._is_on else ():
-            if (usage := usage_of(type(owner))) and not usage.expects_one_rank:
-                yield path, owner, usage
-
     def _states_of(self, stage: str) -> dict[str, GrowingState]:
         """Returns the objects that are followed in this stage, by path.
 
         What training steps collect for no hook, such as a replay buffer, is left out. It is meant to differ by rank.
         """
         if stage not in self._states:
-            self._states[stage] = {
-                path: GrowingState(owner, usage, usage.used_after_training if stage == "train" else None)
-                for path, owner, usage in self._owners()
-                if stage != "train" or usage.used_after_training
-            }
+            states = self._states[stage] = {}
+            for path, owner in _outputs.all_owners(self._trainer).items() if self._is_on else ():
+                usage = usage_of(type(owner))
+                if usage and not usage.expects_one_rank and (stage != "train" or usage.used_after_training):
+                    states[path] = GrowingState(owner, usage, usage.used_after_training if stage == "train" else None)
         return self._states[stage]
 
     def _next_step(self, stage: str, loader: int) -> Step:
@@ -93,16 +88,13 @@ class Collected:
         # Every rank raises this error, so all leave here. `_outputs` then warns of each list that a hook uses up.
         except pickle.PicklingError:
             return
-        for path, _, usage in self._owners():
-            if path in states:
-                additions = [each.get(path, {}) for each in by_rank]
-                left = states[path].unmergeable(additions)
-                if left.isdisjoint(usage.used_at_end):
-                    self.merged |= {f"{path}.{name}" for name in states[path].merge(additions, left)}
+        for path, state in states.items():
+            additions = [each.get(path, {}) for each in by_rank]
+            self.merged |= {f"{path}.{name}" for name in state.merge(additions)}
         # A metric that no step has updated gets the merged lists in every rank, and would count them once for each.
         for path, metric in self._metrics().items() if self.merged and stage != "predict" else ():
             if not any(path in each for each in updated_by_rank):
-                lightning.replace(self._until_hooks_end, metric, "distributed_available_fn", bool)
+                self._until_hooks_end.enter_context(mock.patch.object(metric, "distributed_available_fn", bool))
 
     def end_hooks(self) -> None:
         self._until_hooks_end.close()

@@ -168,7 +168,7 @@ class GrowingState:
             parts = [kind(elements[first:end]) for first, end in bounds]
         return list(zip(growth.counts, parts, strict=True))
 
-    def unmergeable(self, by_rank: Sequence[Additions]) -> set[str]:
+    def _unmergeable(self, by_rank: Sequence[Additions]) -> set[str]:
         """Returns the attributes that a rank has changed in another way, or in which two have made the same key."""
         names = {place[0] for own in by_rank for place, added in own.items() if added is None}
         for place, value in self._values().items():
@@ -177,8 +177,14 @@ class GrowingState:
                 names |= {place[0]} if len(dict(items)) < len(items) else set()
         return names
 
-    def merge(self, by_rank: Sequence[Additions], but_not: Collection[str]) -> set[str]:
-        """Undoes this rank's additions, and repeats those of all ranks. Returns the names of the attributes."""
+    def merge(self, by_rank: Sequence[Additions]) -> set[str]:
+        """Undoes this rank's additions, and repeats those of all ranks. Returns the names of the attributes.
+
+        It merges nothing if a hook at the epoch's end uses an attribute that cannot be merged.
+        """
+        but_not = self._unmergeable(by_rank)
+        if but_not & self._usage.used_at_end:
+            return set()
         for place, growth in reversed(self._grown.items()):
             if place[0] not in but_not:
                 self._rewind(place, growth.start)

@@ -6,8 +6,9 @@ that. So Lightning rebuilds the loader, and the result is compared with the orig
 
 import contextlib
 import types
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 from torch.utils import data
 
@@ -35,7 +36,7 @@ def is_split(loader: Any) -> bool:
     return (is_said and not streams.is_for_one_device(loader)) or any(map(streams.splits_by_rank, parts))
 
 
-def shuffles(loader: Any) -> bool:
+def _shuffles(loader: Any) -> bool:
     return objects.comes_from(sampler_of(loader), "torch", "RandomSampler") or _is_torchdata(sampler_of(loader))
 
 
@@ -43,7 +44,20 @@ def _is_torchdata(part: object) -> bool:
     return type(part).__module__.startswith("torchdata.")
 
 
-def can_be_rebuilt(loader: Any, *, like_spawn: bool) -> bool:
+def rebuilt(loader: Any, rebuild: Callable[[bool], Any], *, like_spawn: bool) -> Any:
+    """Returns what Lightning's `rebuild(shuffle)` makes of a loader, or None if that is not right."""
+    if not isinstance(loader, data.DataLoader):
+        return None
+    # Lightning writes the rank's sampler into its records of the constructors' arguments, and those go back.
+    own, of_batches = (mock.patch.dict(lightning.constructor_record(each)) for each in (loader, loader.batch_sampler))
+    with contextlib.suppress(Exception), own, of_batches:  # its constructor may raise anything
+        if _can_be_rebuilt(loader, like_spawn=like_spawn):
+            new = rebuild(_shuffles(loader))
+            return new if _is_faithful(new, loader) else None
+    return None
+
+
+def _can_be_rebuilt(loader: Any, *, like_spawn: bool) -> bool:
     """Whether a `DistributedSampler` can stand for its sampler.
 
     `like_spawn` also admits the samplers that Lightning splits, if not in their own order, so that a program which
@@ -54,7 +68,7 @@ def can_be_rebuilt(loader: Any, *, like_spawn: bool) -> bool:
         return False
     if type(batches) not in (type(None), data.BatchSampler) and not (like_spawn or _is_torchdata(batches)):
         return False
-    if type(sampler) in (data.SequentialSampler, data.RandomSampler) or (shuffles(loader) and _is_torchdata(sampler)):
+    if type(sampler) in (data.SequentialSampler, data.RandomSampler) or (_shuffles(loader) and _is_torchdata(sampler)):
         if not like_spawn and type(sampler) is data.RandomSampler and sampler.generator is not None:
             return False  # the order would no longer follow that generator's seed
         return len(sampler) == len(loader.dataset) and not getattr(sampler, "replacement", False)
@@ -69,23 +83,7 @@ def _calls_base(method: Any) -> bool:
     return not {"__iter__", "_get_iterator"}.isdisjoint(getattr(getattr(method, "__code__", None), "co_names", ()))
 
 
-@contextlib.contextmanager
-def records_kept(loader: Any) -> Iterator[None]:
-    """Restores Lightning's records of a loader's arguments.
-
-    It writes the rank's sampler into those, and they go back.
-    """
-    records = [lightning.constructor_record(part) for part in (loader, loader.batch_sampler)]
-    copies = list(map(dict, records))
-    try:
-        yield
-    finally:
-        for record, copy in zip(records, copies, strict=True):
-            record.clear()
-            record.update(copy)
-
-
-def is_faithful(rebuilt: Any, loader: Any) -> bool:
+def _is_faithful(rebuilt: Any, loader: Any) -> bool:
     """Whether `rebuilt` differs from `loader` in its sampler alone. An argument that was not stored shows here."""
     return (
         isinstance(sampler_of(rebuilt), data.DistributedSampler)

@@ -12,16 +12,18 @@ import os
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
+from unittest import mock
 
 from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchferry import _context
 from torchferry._compat import lightning
-from torchferry._data import contents, is_share, shard, streams
+from torchferry._data import contents, is_share, shard, streams, to_device
 from torchferry._data.layout import length
 from torchferry._data.loader_copy import LoaderCopy
 from torchferry._data.share import is_one_run, is_padding, share_state
+from torchferry._devices.accelerator import takes_async_copies
 from torchferry._launch.integrations import warn_caller
 from torchferry._sending import collectives
 from torchferry._util import objects
@@ -53,13 +55,13 @@ def split(loader: Any, rebuild: Callable[[bool], Any], *, like_spawn: bool, whol
                 "`splits_by_rank = True` on the loader or its dataset. If not, pass torchferry.shard(loader)."
             )
         return loader
-    if isinstance(loader, data.DataLoader) and not whole_batches:
-        with contextlib.suppress(Exception), _loader_rebuild.records_kept(loader):  # its constructor may raise anything
-            if _loader_rebuild.can_be_rebuilt(loader, like_spawn=like_spawn):
-                rebuilt = rebuild(_loader_rebuild.shuffles(loader))
-                if _loader_rebuild.is_faithful(rebuilt, loader):
-                    return rebuilt
-    return _share_of(loader, "pad")
+    rebuilt = None if whole_batches else _loader_rebuild.rebuilt(loader, rebuild, like_spawn=like_spawn)
+    return _share_of(loader, "pad") if rebuilt is None else rebuilt
+
+
+def move_batch(batch: Any, device: Any) -> Any:
+    """Takes the place of Lightning's `move_data_to_device`, which does not look inside most objects."""
+    return to_device(batch, device, non_blocking=takes_async_copies(device))
 
 
 def is_same_in_all_ranks(stream: Any) -> bool:
@@ -125,26 +127,25 @@ class TrainerLoaders:
         self._outputs = _outputs.StepOutputs(trainer)
         self._collected = _collecting.Collected(trainer, metrics)
         self._originals: Any = WeakIdKeyDictionary()
-        #: This becomes False once the ranks may be reading the same items, which a sum over them would count twice.
-        self._all_are_split = True
         self.predictions = Predictions(trainer)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        trainer, predictions = self._trainer, self.predictions
+        trainer = self._trainer
         with contextlib.ExitStack() as undo:
             undo.callback(self._collected.end_hooks)
-            lightning.intercept(undo, trainer, prepare_loader=self._prepare)
+            mover = lightning.moving_module(self._package)
+            undo.enter_context(mock.patch.object(mover, "move_data_to_device", move_batch))
+            intercept = functools.partial(lightning.intercept, undo, trainer)
+            intercept(prepare_loader=self._prepare)
             if trainer.state.fn == "predict":
-                lightning.intercept(undo, trainer, predict=predictions.step, batch_indices=predictions.indices)
                 flag = "allow_zero_length_dataloader_with_multiple_devices"  # an exact split may leave a rank no batch
-                lightning.replace(undo, trainer.lightning_module, flag, True)
-                lightning.intercept(undo, trainer, predict_batch=functools.partial(self._collected.step, "predict"))
-                lightning.intercept(undo, trainer, end_predicting=self._end_predicting, predict_all=self._predict_all)
+                undo.enter_context(mock.patch.object(trainer.lightning_module, flag, True))
+                intercept(predict_batch=self._predict, batch_indices=self.predictions.indices)
+                intercept(end_predicting=self._end_predicting, predict_all=self._predict_all)
             else:
-                lightning.intercept(undo, trainer, evaluate=self._evaluate, end_epoch=self._end_epoch)
-                lightning.intercept(undo, trainer, after_epoch_hooks=self._after_epoch_hooks)
-                lightning.intercept(undo, trainer, train_batch=functools.partial(self._collected.step, "train"))
+                intercept(train_batch=functools.partial(self._collected.step, "train"), evaluate=self._evaluate)
+                intercept(end_epoch=self._end_epoch, after_epoch_hooks=self._after_epoch_hooks)
             yield
 
     def _prepare(self, stock: Callable[..., Any], dataloader: Any, shuffle: bool, mode: Any) -> Any:
@@ -166,7 +167,6 @@ class TrainerLoaders:
         if prepared is not dataloader:
             self._originals[prepared] = dataloader
         elif not is_split(dataloader):
-            self._all_are_split = False
             self._collected.unsplit.add(stage)
         if is_one_run(prepared):
             self._collected.by_rank.add(stage)
@@ -190,12 +190,8 @@ class TrainerLoaders:
         if getattr(batches, "drop_last", False) is True:  # Lightning predicts for every item, whatever this says
             batches = objects.duplicate(batches, drop_last=False)
             loader = objects.duplicate(loader, batch_sampler=batches, drop_last=False)
-        is_ours = not self._trainer.strategy.replaces_ddp_spawn and self._trainer.world_size > 1
-        if (
-            may_split
-            and not is_split(loader)
-            and (_has_indices(loader) or (is_ours and streams.is_for_one_device(loader)))
-        ):
+        is_stream_for_one = self._trainer.strategy.merges_ranks and streams.is_for_one_device(loader)
+        if may_split and not is_split(loader) and (_has_indices(loader) or is_stream_for_one):
             return self.predictions.track(_share_of(loader, "exact"))
         return lightning.recording_indices(self._package, loader) if hasattr(batches, "__dict__") else loader
 
@@ -214,7 +210,8 @@ class TrainerLoaders:
         return is_padding(loader, steps - 1) or steps - 1 == share_state(loader).passes().layout.padded_step()
 
     def _end_epoch(self, stock: Callable[[], None]) -> None:
-        _metrics.merge_logged(self._trainer, sums=self._all_are_split)
+        # Once the ranks may be reading the same items, a sum over them would count those twice.
+        _metrics.merge_logged(self._trainer, sums=not self._collected.unsplit)
         if _metrics.can_merge(self._trainer):
             self._collected.merge("train" if self._trainer.training else "evaluate")
         stock()
@@ -223,6 +220,10 @@ class TrainerLoaders:
     def _after_epoch_hooks(self, stock: Callable[[], None]) -> None:
         self._outputs.check(stock)
         self._collected.end_hooks()
+
+    def _predict(self, step: Callable[..., Any], /, *args: Any) -> Any:
+        self.predictions.note_input(*args)
+        return self._collected.step("predict", step, *args)
 
     def _end_predicting(self, stock: Callable[[], Any]) -> Any:
         self._collected.merge("predict")

@@ -18,7 +18,7 @@ def can_merge(trainer: Any) -> bool:
     """
     owners = trainer.lightning_module, trainer.datamodule
     may_skip = any(getattr(owner, "allow_zero_length_dataloader_with_multiple_devices", False) for owner in owners)
-    return trainer.world_size > 1 and not may_skip and not trainer.strategy.replaces_ddp_spawn
+    return trainer.strategy.merges_ranks and not may_skip
 
 
 def merge_logged(trainer: Any, *, sums: bool) -> None:

@@ -62,8 +62,7 @@ class StepOutputs:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._is_on = _context.current().rank == 0 and trainer.world_size > 1
-        self._is_on &= not getattr(trainer.strategy, "replaces_ddp_spawn", False)
+        self._is_on = _context.current().rank == 0 and trainer.strategy.merges_ranks
         self._full: list[str] = []
         self._named: set[str] = set()
         self._collectives = 0

@@ -42,13 +42,10 @@ class Predictions:
         found = self._indices.get(id(loader))
         return stock(loader) if found is None else found
 
-    def step(self, stock: Callable[..., Any], batch: Any, *args: Any) -> Any:
-        # With several loaders, the loader's index is the last argument. The loop's own iterator cannot be asked, since
-        # it may be a batch ahead.
-        index = args[-1] if self._loop.num_dataloaders > 1 and args else 0
+    def note_input(self, batch: Any, batch_index: int, index: int, iterator: Any) -> None:
+        """Takes the arguments of the loop's step. `index` is the loader's, and some steps read from `iterator`."""
         if not is_split(lightning.loaders_of(self._loop)[index]):
-            self._inputs.setdefault(index, []).append(contents.digest(batch))
-        return stock(batch, *args)
+            self._inputs.setdefault(index, []).append(contents.digest([batch, iterator]))
 
     @contextlib.contextmanager
     def of_all_ranks(self) -> Iterator[None]:

@@ -7,24 +7,20 @@ Each of the four packages wants an instance of its own `DDPStrategy`, and a stra
 from __future__ import annotations
 
 import abc
-import functools
 import types
 from typing import Any, TypeVar
-
-import torch
 
 from torchferry import _context
 from torchferry._compat import lightning
 from torchferry._compat.lightning import Package, Patch
-from torchferry._data import to_device
-from torchferry._devices.accelerator import takes_async_copies
 from torchferry._sending import checked
 from torchferry._util import objects
-from torchferry.lightning import _unfreezing
 from torchferry.lightning._launcher import Launcher
+from torchferry.lightning._unfreezing import FollowsUnfreezing
 
 Strategy = TypeVar("Strategy")
 
+_FINDS_UNUSED = "ferry_find_unused_parameters_true"
 _SHARDING = ("strategies:FSDPStrategy", "strategies:ModelParallelStrategy")
 #: What a Trainer or Fabric reads before it sets the accelerator, and the argument that each comes from.
 _READ_EARLY = {
@@ -98,6 +94,11 @@ class _Joined:
     replaces_ddp_spawn = False
     shards_model = False
 
+    @property
+    def merges_ranks(self: Any) -> bool:
+        """Whether there are other ranks, and what they compute may be merged to give the results of one device."""
+        return bool(self.world_size > 1 and not self.replaces_ddp_spawn)
+
     def _configure_launcher(self: Any) -> None:
         lightning.set_launcher(self, Launcher(self, self._package))
 
@@ -105,18 +106,10 @@ class _Joined:
         return _blank, (self._made_from, self._package), vars(self) if self._package.is_fabric else self.__getstate__()
 
 
-class _JoinedToTrainer(_Joined):
+class _JoinedToTrainer(_Joined, FollowsUnfreezing):
     #: The checkpoints that rank 0 wrote as it failed. Lightning's hooks run next in the caller, and must not overwrite
     #: those files, since the caller may lack some of that state.
     written_by_rank: tuple[str, ...] = ()
-
-    def configure_ddp(self: Any) -> None:
-        super().configure_ddp()  # type: ignore[misc]
-        _unfreezing.note_frozen(self.model)
-
-    def on_train_batch_start(self: Any, *args: Any, **kwargs: Any) -> None:
-        super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
-        _unfreezing.follow(self)
 
     def on_exception(self: Any, exception: BaseException) -> None:
         super().on_exception(exception)  # type: ignore[misc]
@@ -126,32 +119,11 @@ class _JoinedToTrainer(_Joined):
             advice = advice.replace("ddp_find_", "ferry_find_").replace("DDPStrategy(", "FerryStrategy(")
             exception.args = (advice, *exception.args[1:])
 
-    def batch_to_device(self: Any, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        model, device = self.lightning_module, device or self.root_device
-        if is_moved := model is None or not _moves_batches_itself(model, self._package):
-            batch = to_device(batch, device, non_blocking=takes_async_copies(device))
-        return (
-            batch
-            if model is None
-            else lightning.transfer_batch(model, batch, device, dataloader_idx, is_moved=is_moved)
-        )
-
     def save_checkpoint(self: Any, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if filepath in self.written_by_rank:
             self.written_by_rank = tuple(path for path in self.written_by_rank if path != filepath)
         else:
             super().save_checkpoint(checkpoint, filepath, storage_options)  # type: ignore[misc]
-
-
-def _moves_batches_itself(model: Any, package: Package) -> bool:
-    usual = _usual_transfer(package)
-    owners = [owner for owner in (model, lightning.datamodule_of(model)) if owner is not None]
-    return any(getattr(owner.transfer_batch_to_device, "__func__", None) is not usual for owner in owners)
-
-
-@functools.cache
-def _usual_transfer(package: Package) -> object:
-    return package["core.hooks:DataHooks"].transfer_batch_to_device
 
 
 @objects.cached_by_class
@@ -175,28 +147,19 @@ def _blank(cls: type, package: Package) -> object:
 def register(package: Package) -> None:
     registry = package["strategies:STRATEGY_REGISTRY" if package.is_fabric else "strategies:StrategyRegistry"]
     registry.register("ferry", FerryStrategy, "DDP whose ranks start through torchferry", override=True)
-    registry.register(
-        "ferry_find_unused_parameters_true",
-        FerryStrategy,
-        "The same, for a model that leaves parameters out of some steps",
-        override=True,
-        find_unused_parameters=True,
-    )
+    description = "The same, for a model that leaves parameters out of some steps"
+    registry.register(_FINDS_UNUSED, FerryStrategy, description, override=True, find_unused_parameters=True)
     package["strategies:DDPStrategy"].register(FerryStrategy)
-    _take_over_sharding(package, setattr)
-
-
-def _take_over_sharding(package: Package, patch: Patch) -> None:
-    """Gives the sharding strategies our launcher in a notebook. Lightning refuses theirs, which runs a script again."""
 
     def joins(strategy: Any) -> bool:
+        """Gives a sharding strategy our launcher in a notebook. Lightning refuses its own, which reruns a script."""
         if is_needed := lightning.is_interactive(package) and not isinstance(strategy, _Joined):
             FerryStrategy.of(strategy, unsendable=_context.process.unsendable)
             _Joined._configure_launcher(strategy)
         return is_needed
 
     for name in _SHARDING:
-        lightning.take_over_launcher(package[name], patch, joins)
+        lightning.take_over_launcher(package[name], setattr, joins)
 
 
 def take_over_spawn(strategies: types.ModuleType, patch: Patch) -> None:
@@ -216,7 +179,6 @@ def take_over_spawn(strategies: types.ModuleType, patch: Patch) -> None:
         return spawns
 
     lightning.take_over_launcher(strategies.DDPStrategy, patch, joins)
-    _take_over_sharding(package, patch)
 
 
 def take_over_auto(module: types.ModuleType, patch: Patch) -> None:

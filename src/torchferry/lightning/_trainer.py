@@ -1,72 +1,62 @@
 """One `fit`, `validate`, `test` or `predict`: out to the ranks, and back into the caller's trainer."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import inspect
 import types
-from collections.abc import Callable
 from typing import Any
 
 from torchferry import _context
-from torchferry._checks import mistakes, report
+from torchferry._checks import mistakes
 from torchferry._compat import lightning, sharding
 from torchferry._pickling.remote import RemoteRef
 from torchferry._sending import collectives
 from torchferry._writeback import metrics
 from torchferry._writeback.links import Scope
 from torchferry.lightning import _predictions
+from torchferry.lightning._call import LightningCall
 from torchferry.lightning._loaders import TrainerLoaders
+
+_SCOPE = Scope(
+    everything=True, framework=tuple(f"{name}." for name in lightning.PACKAGES), optional=lightning.OF_ONE_RANK
+)
 
 
 @dataclasses.dataclass
-class TrainerCall:
-    package: lightning.Package
-    trainer: Any
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+class TrainerCall(LightningCall):
     callers_strategy: RemoteRef | None = None
     #: It is set only in a rank.
     loaders: TrainerLoaders | None = None
 
+    def __post_init__(self) -> None:
+        self.trainer = self.kwargs.pop("trainer")
+
+    def _arguments(self) -> dict[str, Any]:
+        return inspect.signature(self.function).bind(*self.args, **self.kwargs).arguments
+
     def roots(self) -> dict[str, object]:
         """Returns the parts of the call, under the names of the parameters of `fit` and its siblings."""
-        given = inspect.signature(self.function).bind(*self.args, **self.kwargs).arguments
         found = {"model": self.trainer.lightning_module}
-        for name, value in given.items():
+        for name, value in self._arguments().items():
             if value is not None and name != "model":
                 is_datamodule = isinstance(value, self.package["core:LightningDataModule"])
                 found["datamodule" if is_datamodule else name] = value
         return found | {"trainer": self.trainer}
 
-    def scope(self) -> Scope:
-        framework = tuple(f"{name}." for name in lightning.PACKAGES)
-        is_whole = not self.trainer.strategy.shards_model
-        return Scope(everything=True, framework=framework, optional=lightning.OF_ONE_RANK, compares_ranks=is_whole)
-
-    def advice(self) -> report.Advice | None:
-        """Returns the advice for lost changes.
-
-        A program written for `ddp_spawn` expects only weights back, so gets none.
-        """
-        return None if self.trainer.strategy.replaces_ddp_spawn else report.FOR_TRAINER
-
     def _metrics(self) -> dict[str, Any]:
         """Finds the user's metrics. It skips the Trainer's loops, where `self.log` keeps accumulators of that class."""
         trainer = self.trainer
         owners = {"model": trainer.lightning_module, "datamodule": trainer.datamodule, "callbacks": trainer.callbacks}
-        scope = dataclasses.replace(self.scope(), skipped_modules=lightning.TRAINER_MODULES)
-        return metrics.find(owners, scope)
+        return metrics.find(owners, dataclasses.replace(_SCOPE, skipped_modules=lightning.TRAINER_MODULES))
 
-    def send(self, run_in_ranks: Callable[[], list[Any]]) -> Any:
-        trainer, self.callers_strategy = self.trainer, RemoteRef(self.trainer.strategy)
-        if trainer.strategy.shards_model:
+    def send(self) -> Any:
+        trainer, self.callers_strategy = self.trainer, RemoteRef(self.strategy)
+        self.scope = dataclasses.replace(_SCOPE, compares_ranks=not self.strategy.shards_model)
+        if self.strategy.shards_model:
             self._check_sharded()
         with lightning.without_earlier_data(trainer):
             try:
-                return self._result(run_in_ranks())
+                return self._result(self.run_in_ranks())
             finally:
                 # The `__getstate__` of the module and of the strategy leave out the trainer and the wrapped optimizers.
                 # Assigning the optimizers again has the strategy wrap them anew.
@@ -74,17 +64,16 @@ class TrainerCall:
                 trainer.strategy.optimizers = trainer.strategy.optimizers
 
     def _check_sharded(self) -> None:
-        if getattr(self.trainer.strategy, "kwargs", {}).get("use_orig_params") is False:
+        if getattr(self.strategy, "kwargs", {}).get("use_orig_params") is False:
             raise ValueError("With use_orig_params=False, FSDP's model cannot come back whole. Leave that option out.")
-        given = inspect.signature(self.function).bind(*self.args, **self.kwargs).arguments
-        if self.trainer.state.fn == "predict" and given.get("return_predictions") is not False:
+        if self.trainer.state.fn == "predict" and self._arguments().get("return_predictions") is not False:
             raise ValueError(
                 "A strategy that shards the model would return only rank 0's predictions. Write them with a "
                 'BasePredictionWriter and pass return_predictions=False, or predict with strategy="ferry".'
             )
 
     def run_in_place(self) -> Any:
-        result = self._run(TrainerLoaders(self.package, self.trainer, self._metrics))
+        result = self._run()
         is_part = isinstance(result, _predictions.RankPredictions)
         return self._result(collectives.all_gather(result, {"predictions": result.outputs}) if is_part else [result])
 
@@ -94,22 +83,22 @@ class TrainerCall:
         lightning.exchange_predictions(self.trainer.predict_loop, lists := _predictions.join(by_rank))
         return (lists[0] if len(lists) == 1 else lists) if any(lists) else None
 
-    def _run(self, loaders: TrainerLoaders) -> Any:
-        if self.trainer.strategy.shards_model:  # each forward pass is a collective, so Lightning's even split stays
+    def _run(self) -> Any:
+        self.loaders = TrainerLoaders(self.package, self.trainer, self._metrics)
+        if self.strategy.shards_model:  # each forward pass is a collective, so Lightning's even split stays
             return self.function(*self.args, **self.kwargs)
-        with loaders.installed():
+        with self.loaders.installed():
             result = self.function(*self.args, **self.kwargs)
         if self.trainer.state.fn == "predict" and self.trainer.predict_loop.return_predictions:
-            return loaders.predictions.part()
+            return self.loaders.predictions.part()
         return result
 
     def run_in_rank(self) -> Any:
         trainer, model, result = self.trainer, self.trainer.lightning_module, None
         metrics.count_once(self._metrics())
-        loaders = self.loaders = TrainerLoaders(self.package, trainer, self._metrics)
         try:
             with lightning.finishing_for_tuner(self.package, trainer):
-                result = self._run(loaders)
+                result = self._run()
         except BaseException:
             if _context.rank() == 0:
                 self._flush_and_save()
@@ -119,14 +108,15 @@ class TrainerCall:
             _context.process.state(mistakes.TrainerRun).epochs = trainer.current_epoch
         if any(map(sharding.is_flattened, model.parameters())):
             sharding.unflatten(trainer.strategy.model, trainer.optimizers)
-        if _context.rank() != 0:
-            return result if isinstance(result, _predictions.RankPredictions) else None
-        loaders.put_back()
-        _forget_redirection(model)
-        return result
+        self._leave_for_caller()
+        return result if _context.rank() == 0 or isinstance(result, _predictions.RankPredictions) else None
 
     def end_after_failure(self) -> None:
         lightning.tear_down(self.trainer)
+        self._leave_for_caller()
+
+    def _leave_for_caller(self) -> None:
+        """Takes off what the call has put on rank 0's objects, so that they are fit to be written back."""
         if _context.rank() == 0 and self.loaders is not None:
             self.loaders.put_back()
             _forget_redirection(self.trainer.lightning_module)

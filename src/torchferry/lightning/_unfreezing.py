@@ -1,35 +1,33 @@
 """DDP averages only the gradients of what was trainable when it was made. Layers unfrozen later would drift apart."""
 
+import contextlib
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
 from torchferry._compat import lightning
 
-_FROZEN = "_ferry_frozen"
 
+class FollowsUnfreezing:
+    """A base of a Trainer's DDP strategy. It wraps the model in DDP again before a step, if some has been unfrozen."""
 
-def note_frozen(wrapper: Any) -> None:
-    if isinstance(wrapper, DistributedDataParallel):
-        vars(wrapper)[_FROZEN] = [weight for weight in wrapper.parameters() if not weight.requires_grad]
+    def configure_ddp(self: Any) -> None:
+        super().configure_ddp()  # type: ignore[misc]
+        if isinstance(self.model, DistributedDataParallel):
+            vars(self.model)["_ferry_frozen"] = [each for each in self.model.parameters() if not each.requires_grad]
 
-
-def follow(strategy: Any) -> None:
-    """Wraps the model in DDP again if some of it has been unfrozen. Call it before each step."""
-    old = strategy.model
-    frozen = vars(old).get(_FROZEN, ())
-    if not any(weight.requires_grad for weight in frozen):
-        return
-    # Weights that the old wrapper covered are unfrozen for a moment, so that the new one covers them too. Otherwise
-    # parts that are trained in turn would need a new wrapper at every step.
-    uncovered = set(map(id, frozen))
-    paused = [weight for weight in old.parameters() if not weight.requires_grad and id(weight) not in uncovered]
-    paused = [weight for weight in paused if weight.is_floating_point() or weight.is_complex()]
-    lightning.unwrap_ddp(strategy)
-    for weight in paused:
-        weight.requires_grad = True
-    try:
-        strategy.configure_ddp()
-    finally:
-        for weight in paused:
-            weight.requires_grad = False
+    def on_train_batch_start(self: Any, *args: Any, **kwargs: Any) -> None:
+        super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
+        frozen = vars(self.model).get("_ferry_frozen", ())
+        if not any(weight.requires_grad for weight in frozen):
+            return
+        # Weights that the old wrapper covered are unfrozen for a moment, so that the new one covers them too. Otherwise
+        # parts that are trained in turn would need a new wrapper at every step.
+        covered = set(self.model.parameters()).difference(frozen)
+        lightning.unwrap_ddp(self)
+        with contextlib.ExitStack() as undo:
+            for weight in covered:
+                if not weight.requires_grad and (weight.is_floating_point() or weight.is_complex()):
+                    undo.callback(weight.requires_grad_, False)
+                    weight.requires_grad = True
+            self.configure_ddp()
