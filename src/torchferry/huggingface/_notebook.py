@@ -36,7 +36,7 @@ def _launcher(stock: Callable[..., None], /, *args: object, **kwargs: object) ->
     variables = {"accelerate_mixed_precision": precision}
     if not utils.check_cuda_p2p_ib_support():
         variables |= {"nccl_p2p_disable": "1", "nccl_ib_disable": "1"}
-    function = functools.update_wrapper(_WithoutResult(given["function"]), given["function"], updated=())
+    function = functools.update_wrapper(_InRank(given["function"], precision), given["function"], updated=())
     options = {"nprocs": given["num_processes"], "unsendable": _context.process.unsendable}
     run = functools.partial(launch.run, function, tuple(given["args"]), None, None, **options)
     with utils.patch_environment(**variables):
@@ -47,12 +47,15 @@ def _launcher(stock: Callable[..., None], /, *args: object, **kwargs: object) ->
 
 
 @dataclasses.dataclass
-class _WithoutResult:
+class _InRank:
     """`notebook_launcher` returns nothing, so what the function returns need not be able to cross."""
 
     function: Callable[..., object]
+    precision: str
 
     def __call__(self, *args: object) -> None:
+        if self.precision != "no":  # a fork has the caller's state, whose precision a new `Accelerator` would keep
+            accelerate.reset_unless_precision(self.precision)
         self.function(*args)
 
 
