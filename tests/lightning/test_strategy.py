@@ -67,7 +67,7 @@ class Drawing(Line):
         self.drawn = self.draws and self.preview.scale(torch.ones(1)).item()
 
 
-def test_the_error_names_each_culprit_as_the_user_would():
+def test_the_error_names_each_culprit_as_the_user_would(without_forks):
     callback, data = L.Callback(), L.LightningDataModule()
     callback.lines, data.lines = (line for line in "ab"), (line for line in "cd")
     with pytest.raises(torchferry.CrossingError) as caught:
@@ -161,7 +161,7 @@ def test_what_fabric_has_trained_comes_back_also_after_an_exception():
     assert model.weight.item() == -3
 
 
-def test_fabric_runs_a_subclass_and_explains_what_it_cannot_do():
+def test_fabric_runs_a_subclass_and_explains_what_it_cannot_do(without_forks):
     class Mine(L.Fabric):
         def run(self, engine):
             return self.all_gather(self.global_rank).tolist()
