@@ -57,7 +57,7 @@ MUTATIONS = {
     "drop_in_gets_a_copy": ("_pickling/storages.py", "(storage.cpu(), device)", '(storage.cpu(), torch.device("cpu"))'),
     "lightning_fits_twice": ("_writeback/placement.py", 'if device.type != "meta"', "if device.x"),
     "leaves_the_other_devices": ("_devices/rng.py", "elif accelerator.is_started() or", "elif True or"),
-    "accelerates_barrier": ("_launch/local/rank_main.py", "integrations.become_rank()  #", "pass  #"),
+    "accelerates_barrier": ("_launch/local/rank_main.py", "become_rank(never_undone, in_place=False)", "modules"),
     "can_raise_the_groups_timeout": ("_launch/groups.py", "distributed.extend_timeout(timeout)", "pass"),
     "layers_give_the_numbers": ("_graph/writes.py", "if not dispatch.is_unwritten(tensor) or", "if"),
     "replica_has_its_own_device": ("_parallel/program.py", 'self._kwargs["device"] = device', "pass"),

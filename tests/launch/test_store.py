@@ -4,7 +4,7 @@ import threading
 import pytest
 import torch.distributed as dist
 
-from torchferry._launch.local.store import EagerStore
+from torchferry._launch.local.rendezvous import EagerStore
 
 
 def test_native_code_finds_in_it_all_that_a_file_store_has(tmp_path):

@@ -86,6 +86,23 @@ def test_kept_values_carry_state_and_other_calls_may_come_between(ranks):
     assert sorted(seen.fetch(0) + seen.fetch(1)) == list(range(40))
 
 
+def test_a_source_that_calls_the_ranks_is_read_to_its_end(ranks):
+    class SlowToSend(int):
+        __call__ = int.__abs__  # A callable result is not copied, so only packing it takes time.
+
+        def __reduce__(self):
+            time.sleep(0.5)
+            return int, (int(self),)
+
+    def work(number):
+        time.sleep(0.05 if number == 0 else 0)
+        return SlowToSend(1) if number == 1 else number
+
+    # The call takes in item 1, which was so quick that the chunks grow while one is being read.
+    source = (ranks.run(abs, number)[0] if number == 2 else number for number in range(30))
+    assert list(ranks.map(work, source)) == list(range(30))
+
+
 def test_items_draw_different_numbers_that_the_callers_seed_decides(ranks):
     def draws():
         torch.manual_seed(0)

@@ -9,6 +9,7 @@ Either this process starts the ranks (`local`), or torchrun or `srun` has starte
 the modules below. Start with `protocol`, which has a picture of a call.
 
     launch, ranks       the public `launch` and `Ranks`; a launch is the only call on a `Ranks`
+    access              lets one thread at a time use a `Ranks`
     task, calls         what a rank does for one call
     protocol            every message between a rank and its supervisor
     supervisor          listens until all ranks have returned or one has failed

@@ -13,7 +13,7 @@ from torchferry import _context
 from torchferry._checks import report
 from torchferry._devices import accelerator, rng
 from torchferry._launch.keep import kept
-from torchferry._launch.task import InternalTask, Task
+from torchferry._launch.task import Task
 from torchferry._sending import checked
 from torchferry._writeback import placement
 from torchferry._writeback.links import Scope
@@ -89,7 +89,7 @@ class KeepTask(FunctionTask):
 
 
 @dataclasses.dataclass
-class FetchTask(InternalTask):
+class FetchTask(Task):
     """Returns a kept value. Every rank sends its shards of the value, and rank `sender` sends the rest."""
 
     number: int

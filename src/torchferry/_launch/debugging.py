@@ -22,7 +22,7 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._launch import protocol, stopper
-from torchferry._launch.task import InternalTask
+from torchferry._launch.task import Task
 from torchferry._workers import output
 from torchferry._workers.link import Link
 
@@ -79,18 +79,13 @@ def _read(prompt: str) -> str:
     return input(prompt)
 
 
-@functools.cache
-def _debugger_class() -> Any:
+def _debugger() -> Any:
     class RankPdb(importlib.import_module("pdb").Pdb):  # type: ignore[misc]
         def interaction(self, *arguments: Any) -> None:
             with _turn(lambda: sys.gettrace() is not None):
                 super().interaction(*arguments)
 
-    return RankPdb
-
-
-def _debugger() -> Any:
-    debugger = _debugger_class()(nosigint=True)
+    debugger = RankPdb(nosigint=True)
     debugger.prompt = f"[rank {_context.rank()}] (Pdb) "
     return debugger
 
@@ -102,27 +97,19 @@ def _breakpoint(*args: Any, **kwargs: Any) -> None:
         _debugger().set_trace(sys._getframe(1))
 
 
-class _Failures(dict[int, BaseException]):
+class RaisedErrors(dict[int, BaseException]):
     """The exceptions of failed requests, by number. Their frames may hold much memory, so the next call drops them."""
 
 
-def remember_failure(request: int, error: BaseException) -> None:
-    _context.process.state(_Failures)[request] = error
-
-
-def forget_failure() -> None:
-    _context.process.state(_Failures).clear()
-
-
 @dataclasses.dataclass
-class PostMortem(InternalTask):
+class PostMortem(Task):
     """Opens the debugger in the frame that raised. The frames of torchferry's own code above it are hidden."""
 
     #: The number of the request that has failed.
     request: int
 
     def run(self) -> None:
-        if (error := _context.process.state(_Failures).get(self.request)) is None:
+        if (error := _context.process.state(RaisedErrors).get(self.request)) is None:
             raise RuntimeError(FRAME_IS_GONE)
         entry: Any = error.__traceback__
         while entry.tb_next and entry.tb_frame.f_globals.get("__name__", "").startswith("torchferry."):
@@ -180,17 +167,16 @@ class _OpenFailures(weakref.WeakValueDictionary[tuple[int, int], Callable[[], No
     numbers = itertools.count()
 
 
-def attach(error: BaseException, open_frame: Callable[[], None] | None = None) -> None:
+def attach(error: BaseException, open_frame: Callable[[], None] | None) -> None:
     """Gives `error` its `debug` method, which works while someone holds `open_frame`. The error stays picklable."""
     known = _context.process.state(_OpenFailures)
     key = os.getpid(), next(known.numbers)
     if open_frame is not None:
         known[key] = open_frame
-    if not hasattr(type(error), "debug"):
-        earlier = vars(error).get("debug")
-        # An error from a nested launch has ours already, which is replaced.
-        if earlier is None or getattr(earlier, "func", None) is _debug:
-            vars(error)["debug"] = functools.partial(_debug, key)
+    earlier = vars(error).get("debug")
+    # An error from a nested launch has ours already, which is replaced.
+    if not hasattr(type(error), "debug") and (earlier is None or getattr(earlier, "func", None) is _debug):
+        vars(error)["debug"] = functools.partial(_debug, key)
 
 
 def _debug(key: tuple[int, int]) -> None:

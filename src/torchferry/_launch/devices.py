@@ -1,7 +1,5 @@
 """Chooses each rank's device, and the backend that joins the ranks."""
 
-from __future__ import annotations
-
 import os
 import re
 

@@ -5,8 +5,6 @@ failure is not always the cause, since a death is noticed late. So an error whos
 all others. This choice decides only which exception is raised: the other failures are listed in a note on it.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import re
 import signal
@@ -92,11 +90,11 @@ class Verdict:
             rank, error = min(self.outcomes), _left_waiting(sorted(self.outcomes), rank, stack)
         else:
             if isinstance(failure, protocol.Ended):
-                error = _rank_error(rank, describe_death(rank, failure), failure.exitcode)
+                error = rank_error(rank, describe_death(rank, failure), failure.exitcode)
             elif failure.exit_code is not None:
                 where = stacks.render([frame[:3] for frame in failure.raised.frames])
                 text = f"rank {rank} called sys.exit({failure.exit_code}) without returning a result.\n{where}"
-                error = _rank_error(rank, text)
+                error = rank_error(rank, text)
             else:
                 error = exception(rank, failure)
             annotate(error, rank, self.failures)
@@ -149,14 +147,14 @@ def with_notes_of(other: BaseException, error: BaseException) -> BaseException:
 
 def _left_waiting(returned: list[int], rank: int, stack: protocol.Stack) -> RankError:
     place = f"in {name}" if (name := stacks.collective(stack)) else "in a collective"
-    return _rank_error(
+    return rank_error(
         returned[0],
         f"{named_ranks(returned)} returned while rank {rank} was waiting {place}:\n{stacks.render(stack)}"
         "Every rank must make the same collective calls. With a loader, see that all take the same number of steps.",
     )
 
 
-def _rank_error(rank: int, message: str, exitcode: int | None = None) -> RankError:
+def rank_error(rank: int, message: str, exitcode: int | None = None) -> RankError:
     error = RankError(message.rstrip())
     error.rank, error.exitcode = rank, exitcode
     return error

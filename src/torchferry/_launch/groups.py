@@ -12,11 +12,12 @@ import atexit
 import contextlib
 import datetime
 import functools
+import math
 import os
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -39,6 +40,23 @@ _SETTLING = 2.0
 NCCL_DEFAULTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
 
 
+class TimeLimits(NamedTuple):
+    """How long a call may take, in seconds, and how long one of its collectives may."""
+
+    call: float | None = None
+    collective: datetime.timedelta | None = None
+
+    @classmethod
+    def of(cls, timeout: float | None) -> TimeLimits:
+        """Returns the limits for the user's `timeout`. No collective may end the call earlier than that."""
+        if timeout is None:
+            return cls()
+        if not (isinstance(timeout, (int, float)) and timeout > 0):
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        collective = datetime.timedelta(seconds=min(timeout, _ENDLESS.total_seconds()))
+        return cls(None if timeout == math.inf else timeout, max(_USUAL_TIMEOUT, collective))
+
+
 class _Aborts:
     """The aborts that run in the background, and whether one of them may have spoiled the weights."""
 
@@ -48,16 +66,15 @@ class _Aborts:
         self.pending: list[tuple[threading.Event, threading.Event]] = []
 
 
-def join(
-    store: Any, rank: int, size: int, device: torch.device, backend: str, timeout: datetime.timedelta | None
-) -> None:
-    hook, is_native = sys.excepthook, accelerator.has_native_backend(backend)
+def join(store: Any, here: _context.RankInfo, backend: str, timeout: datetime.timedelta | None) -> None:
+    hook, device = sys.excepthook, torch.device(here.device or "cpu")
+    is_native = accelerator.has_native_backend(backend)
     with new_threads_wait_their_turn(backend):
         dist.init_process_group(
             backend,
             store=store,
-            rank=rank,
-            world_size=size,
+            rank=here.rank,
+            world_size=here.world_size,
             timeout=timeout or _USUAL_TIMEOUT,
             # Otherwise a barrier guesses the device, and may open a context on GPU 0.
             device_id=device if is_native and accelerator.is_accelerator(device) else None,
@@ -81,13 +98,6 @@ def new_threads_wait_their_turn(backend: str) -> Iterator[None]:
         yield
 
 
-def timeout_for(seconds: float | None) -> datetime.timedelta | None:
-    """Returns the group's time limit for a call that may take `seconds`. No collective may end the call earlier."""
-    if seconds is None:
-        return None
-    return max(_USUAL_TIMEOUT, datetime.timedelta(seconds=min(seconds, _ENDLESS.total_seconds())))
-
-
 def extend_timeout(timeout: datetime.timedelta | None) -> None:
     """Lengthens the group's time limit, for a library that would have made the group with `timeout`."""
     if timeout is not None and dist.is_initialized():
@@ -99,11 +109,9 @@ def is_native() -> bool:
     return dist.is_initialized() and accelerator.has_native_backend(dist.get_backend_config())
 
 
-def returned(
-    outcome: object = None, status: protocol.Status | None = None, standing: protocol.Standing | None = None
-) -> protocol.Returned:
+def returned(outcome: object) -> protocol.Returned:
     """Returns the message with which this rank says that its task has returned."""
-    return protocol.Returned(outcome, distributed.collectives_entered() if is_native() else None, status, standing)
+    return protocol.Returned(outcome, distributed.collectives_entered() if is_native() else None)
 
 
 def leave() -> None:

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from torchferry import _context
 from torchferry._compat import import_hooks
@@ -35,8 +35,8 @@ def modules() -> list[str]:
     return [importlib.import_module(ours).__name__ for theirs, ours in _INTEGRATIONS.items() if theirs in sys.modules]
 
 
-def become_rank(*, in_place: bool = False) -> contextlib.ExitStack:
-    """Has the libraries see the launch, now or whenever they are imported. Closing the result undoes that.
+def become_rank(undo: contextlib.ExitStack, *, in_place: bool) -> None:
+    """Has the libraries see the launch, now or whenever they are imported. Closing `undo` undoes that.
 
     Args:
         in_place: The call runs on the script's own objects, as under torchrun, so these are set up for the rank too.
@@ -45,21 +45,4 @@ def become_rank(*, in_place: bool = False) -> contextlib.ExitStack:
     def set_up(name: str) -> None:
         importlib.import_module(_INTEGRATIONS[name]).set_up_rank(sys.modules[name], undo, in_place)
 
-    undo = contextlib.ExitStack()
-    try:
-        undo.callback(import_hooks.watch(_INTEGRATIONS, set_up))
-    except BaseException:
-        undo.close()
-        raise
-    return undo
-
-
-@contextlib.contextmanager
-def before_group(join: Callable[[], object]) -> Iterator[None]:
-    """Inside the block, a library that is about to make a process group of its own calls `join` first."""
-    pending = _context.process.state(PendingGroup)
-    pending.join = join
-    try:
-        yield
-    finally:
-        pending.join = None
+    undo.callback(import_hooks.watch(_INTEGRATIONS, set_up))

@@ -1,7 +1,5 @@
 """The public `launch`, which makes a `Ranks` for a single call."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable
@@ -78,17 +76,8 @@ def launch(
 
 
 def run(
-    fn: Callable[..., T],
-    args: tuple[object, ...],
-    scope: Scope | None,
-    advice: report.Advice | None,
-    *,
-    nprocs: int | None = None,
-    device: str | torch.device | None = None,
-    backend: str | None = None,
-    unsendable: checked.Unsendable = "error",
-    timeout: float | None = None,
+    fn: Callable[..., T], args: tuple[object, ...], scope: Scope | None, advice: report.Advice | None, **options: Any
 ) -> list[T]:
     """Does what `launch` does, for an integration that chooses what is written back and what the warnings say."""
-    with Ranks(nprocs, device=device, backend=backend, unsendable=unsendable, timeout=timeout) as ranks:
+    with Ranks(**options) as ranks:
         return call_once(ranks, fn, args, scope, advice)

@@ -14,7 +14,7 @@ thread busy. So the orders that stop a call (==>) take a second pipe, which a th
       |  A call that succeeds:                |
       |<--- Returned -------------------------|
       |---- Disconnect ---------------------->|   If another rank is still running a second later.
-      |---- Reply.TAKEN, Reply.ALL_RETURNED ->|   Only after the last Request. The rank then exits.
+      |---- Reply.TAKEN, Reply.ALL_RETURNED ->|   Only to a rank that exits with its first call.
       |                                       |
       |  Ctrl-C, a timeout, or a failure in any rank:
       |==== Hold ============================>|   Only if the ranks must stop at the same optimizer step.
@@ -24,7 +24,6 @@ thread busy. So the orders that stop a call (==>) take a second pipe, which a th
       |<--- Failed (or Returned) -------------|
       |---- Rescue -------------------------->|   Only if the call has a write-back.
       |<--- Rescued --------------------------|
-      |---- Reply.TAKEN --------------------->|
       |                                       |
       |  Between two calls:                   |
       |---- Release, Request or Exit -------->|
@@ -91,8 +90,6 @@ class Request(Command):
     number: int
     #: A small payload's bytes, b"" for a payload in a file, or a task that is simple enough for plain `pickle`.
     content: bytes | Task
-    #: Whether the rank exits after this request.
-    is_last: bool = False
     #: Whether the task keeps the payload, so that `map` can make its arguments anew.
     is_unpacked_again: bool = False
     group_timeout: datetime.timedelta | None = None
@@ -101,8 +98,7 @@ class Request(Command):
     group: GroupChange | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class GroupChange:
+class GroupChange(NamedTuple):
     """Has every rank make its process groups again before the task, because a failed call has broken them."""
 
     generation: int
@@ -169,8 +165,7 @@ class Ready:
     """The rank has made its imports. The time limit starts once every rank is ready."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     """Says where a running rank is, and how many collectives it has entered."""
 
     stack: Stack
@@ -195,12 +190,11 @@ class Status(NamedTuple):
     #: The optimizer steps that the rank has begun in this call.
     steps: int
     has_group: bool
-    #: The new description of each kept value that has changed, by the number of its handle.
+    #: The description of each kept value that the call has used, by the number of its handle.
     kept: dict[int, Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Returned:
+class Returned(NamedTuple):
     """The task has returned."""
 
     #: From a local rank, the bytes of a small payload. A larger one is in the descriptors that come with the message.
@@ -213,8 +207,7 @@ class Returned:
     standing: Standing | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Failed:
+class Failed(NamedTuple):
     """The task has raised an exception."""
 
     #: On the monotonic clock of the supervisor's machine.
@@ -235,8 +228,7 @@ class Failed:
         return cls(now, CapturedError.capture(error), while_unpacking, code)
 
 
-@dataclasses.dataclass(frozen=True)
-class Ended:
+class Ended(NamedTuple):
     """The rank's process has gone."""
 
     time: float
@@ -249,8 +241,7 @@ class Ended:
 Event = Ready | Position | Returned | Failed | Ended
 
 
-@dataclasses.dataclass(frozen=True)
-class Holding:
+class Holding(NamedTuple):
     """Answers a `Hold`: the rank has begun `steps` optimizer steps, and may need `grace` seconds to reach the next."""
 
     steps: int
@@ -261,8 +252,7 @@ class LeftFunction:
     """Answers a `Stop`: the rank is out of the user's code, and need not be killed."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Rescued:
+class Rescued(NamedTuple):
     """Answers a `Rescue` with a payload, as in `Returned`, or with None if the rank's state could not be packed."""
 
     outcome: bytes | None
@@ -272,8 +262,7 @@ class Paused:
     """The rank waits for its turn at the terminal."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Resumed:
+class Resumed(NamedTuple):
     """The rank is done with the terminal. One that is being stepped through in a debugger will be back soon."""
 
     is_stepping: bool
@@ -295,8 +284,7 @@ class Hello:
     offer: Any
 
 
-@dataclasses.dataclass(frozen=True)
-class Welcome:
+class Welcome(NamedTuple):
     """Every rank has reached the launch."""
 
     #: Keeps this launch's keys apart from those of earlier launches and restarts, which the store still holds.

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
-import os
-import threading
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -16,7 +14,7 @@ import torch
 from torchferry import _context
 from torchferry._checks import report
 from torchferry._devices import accelerator
-from torchferry._launch import calls, debugging, devices, groups, table
+from torchferry._launch import calls, devices, groups, table
 from torchferry._launch.external.pool import RanksInPlace
 from torchferry._launch.keep import handles
 from torchferry._launch.local.pool import LocalRanks
@@ -63,7 +61,7 @@ class Ranks:
         unsendable: checked.Unsendable = "error",
         timeout: float | None = None,
     ) -> None:
-        _check_timeout(timeout)
+        self._limits = groups.TimeLimits.of(timeout)
         if backend is not None and not isinstance(backend, str):
             raise TypeError(f'backend must be a name, such as "gloo" or "nccl", not {backend!r}')
         checked.check_unsendable(unsendable)
@@ -74,8 +72,8 @@ class Ranks:
         else:
             chosen, usual = devices.of_node(here, nprocs, device)
             self._ranks = RanksInPlace(here, chosen, backend or usual)
-        self._timeout, self._access = timeout, _Access(self._ranks)
-        self._finalizer = weakref.finalize(self, self._access.abandon)
+        self._access = self._ranks.access
+        self._finalizer = weakref.finalize(self, self._access.when_free, self._access.close)
 
     def run(
         self, fn: Callable[..., T], /, *args: Any, write_back: bool | None = None, timeout: float | None = None
@@ -94,9 +92,8 @@ class Ranks:
                 raised as itself, and its `debug()` opens the frame that failed.
         """
         check_function(fn, "run")
-        _check_timeout(timeout)
-        task = self._task(calls.FunctionTask, fn, args, *writing_back(write_back))
-        return self._call(task, timeout)
+        limits = self._limits if timeout is None else groups.TimeLimits.of(timeout)
+        return self._call(self._task(calls.FunctionTask, fn, args, *writing_back(write_back)), limits)
 
     def keep(self, fn: Callable[..., T], /, *args: Any) -> handles.Handle[T]:
         """Calls `fn(*args)` in every rank, leaves each result in its rank, and returns one handle for them all."""
@@ -110,7 +107,11 @@ class Ranks:
         did to them. Only kept values carry state between items. `items` is read as the iterator is, and may be endless.
         """
         check_function(fn, "map")
-        return self._map(fn, items, iter(items), args)
+        source = iter(items)
+        if isinstance(self._ranks, RanksInPlace):
+            return self._ranks.map(self.run, fn, source, args)
+        work = scheduler.Mapping(self._ranks, self._keep(runner.MapTask, fn, args, None), source, self._limits.call)
+        return itertools.chain.from_iterable(work.chunks_of_results(operator.length_hint(items)))
 
     def close(self) -> None:
         """Ends the ranks. It may be called again, and happens by itself when the caller ends or drops this object."""
@@ -143,25 +144,24 @@ class Ranks:
         is_own_loop = advice in (report.FOR_FUNCTION, report.DISCARDING)
         return kind(fn, args, models, calls.Modes.capture(), scope, seed, advice, is_own_loop, *more)
 
-    def _call(self, task: Task, timeout: float | None = None, *, is_last: bool = False) -> list[Any]:
-        seconds = self._timeout if timeout is None else timeout
-        limit, group_timeout = None if seconds == math.inf else seconds, groups.timeout_for(seconds)
+    def _call(self, task: Task, limits: groups.TimeLimits, *, is_last: bool = False) -> list[Any]:
         with self._access:
-            return self._ranks.call(task, task.named_roots, timeout=limit, group_timeout=group_timeout, is_last=is_last)
+            return self._ranks.call(task, task.named_roots, limits, is_last=is_last)
 
     def _keep(self, kind: Any, fn: Any, args: tuple[object, ...], advice: Any) -> handles.Handle[Any]:
-        number, homes = next(_HANDLE_NUMBERS), dict[int, Any]()
-        losses = functools.partial(_losses, homes)
-        record = self._ranks.records[number] = handles.KeptRecord(number, self._ranks.destination, losses)
+        number = next(_HANDLE_NUMBERS)
+        record = self._ranks.records[number] = handles.KeptRecord(number, self._ranks.destination)
         handle = handles.make(record, functools.partial(self._fetch, record))
-        weakref.finalize(handle, self._access.release, number).atexit = False
+        release = functools.partial(self._ranks.release, [number])
+        weakref.finalize(handle, self._access.when_free, release).atexit = False
         try:
-            self._call(self._task(kind, fn, args, None, advice, number))
+            self._call(self._task(kind, fn, args, None, advice, number), self._limits)
         except BaseException:
             del handle  # The traceback would keep the handle alive, and with it what some ranks have kept.
             raise
-        homes.update(self._ranks.processes())
-        record.held = [child.held for child in homes.values()]
+        if isinstance(self._ranks, LocalRanks):
+            record.homes = dict(self._ranks.children.by_rank)
+            record.held = [child.held for child in record.homes.values()]
         return handle
 
     def _fetch(self, record: handles.KeptRecord, rank: int) -> Any:
@@ -171,91 +171,10 @@ class Ranks:
             self._ranks.catch_up()
             record.check(rank)
         try:
-            return self._call(calls.FetchTask(record.number, rank))[rank]
+            return self._call(calls.FetchTask(record.number, rank), self._limits)[rank]
         except RuntimeError:
             record.check()  # The value may have needed the shards of a rank that has died.
             raise
-
-    def _map(self, fn: Any, given: Iterable[Any], source: Iterator[Any], args: tuple[object, ...]) -> Iterator[Any]:
-        if isinstance(self._ranks, RanksInPlace):
-            return self._ranks.map(self.run, fn, source, args)
-        timeout = None if self._timeout == math.inf else self._timeout
-        work = scheduler.Mapping(self._ranks, self._keep(runner.MapTask, fn, args, None), source, timeout)
-        return itertools.chain.from_iterable(work.chunks_of_results(given, self._access, self._access.when_free))
-
-
-class _Access:
-    """Lets one thread at a time use the ranks. It does not hold the `Ranks`, which can therefore be finalized."""
-
-    def __init__(self, ranks: LocalRanks | RanksInPlace) -> None:
-        self._ranks, self._pid, self._lock = ranks, os.getpid(), threading.Lock()
-        self._thread: int | None = None
-        self._pending: list[Callable[[], object]] = []
-        self._is_closed = False
-        self._open_failure: Callable[[], None] | None = None
-
-    def __enter__(self) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError(f"These ranks belong to process {self._pid}, and only it can call them.")
-        if self._thread == threading.get_ident():
-            raise RuntimeError("These ranks are in the call that this code is part of, and cannot take another.")
-        self._lock.acquire()
-        self._thread = threading.get_ident()
-        if self._is_closed:
-            self.__exit__(None, None, None)
-            raise RuntimeError("These ranks have been closed, and the values that they kept are gone.")
-
-    def __exit__(self, kind: object, error: BaseException | None, entry: object) -> None:
-        self._thread = None
-        self._lock.release()
-        if error is not None and isinstance(self._ranks, LocalRanks) and (place := self._ranks.place_of(error)):
-            self._open_failure = functools.partial(self._debug, *place)
-            debugging.attach(error, self._open_failure)
-        self._run_pending()
-
-    def when_free(self, action: Callable[[], object]) -> None:
-        """Runs `action` now if nobody is using the ranks, and otherwise as soon as that use ends.
-
-        This is for finalizers. One may run in any thread and in the middle of a call, so it must not wait for the lock.
-        """
-        if os.getpid() == self._pid:
-            self._pending.append(action)
-            self._run_pending()
-
-    def _run_pending(self) -> None:
-        while self._pending and self._lock.acquire(blocking=False):
-            try:
-                if self._is_closed:
-                    self._pending.clear()
-                elif self._pending:
-                    self._pending.pop(0)()
-            finally:
-                self._lock.release()
-
-    def release(self, number: int) -> None:
-        self.when_free(functools.partial(self._ranks.release, [number]))
-
-    def abandon(self) -> None:
-        self.when_free(self._close)
-
-    def _close(self) -> None:
-        self._is_closed = True
-        self._ranks.close()
-
-    def _debug(self, rank: int, request: int) -> None:
-        assert isinstance(self._ranks, LocalRanks)
-        with self:
-            self._ranks.debug(rank, request)
-
-
-def _losses(homes: dict[int, Any]) -> dict[int, str]:
-    """Returns why each process that kept a value has gone, by rank. The processes that live are left out."""
-    return {rank: child.fate for rank, child in homes.items() if child.fate}
-
-
-def _check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
 
 
 def writing_back(write_back: bool | None) -> tuple[Scope | None, report.Advice]:
@@ -275,4 +194,4 @@ def call_once(
     ranks: Ranks, fn: Callable[..., T], args: tuple[object, ...], scope: Scope | None, advice: report.Advice | None
 ) -> list[T]:
     """Makes the only call of `ranks`. They exit with it, so their devices' memory is free when the results arrive."""
-    return ranks._call(ranks._task(calls.FunctionTask, fn, args, scope, advice), is_last=True)
+    return ranks._call(ranks._task(calls.FunctionTask, fn, args, scope, advice), ranks._limits, is_last=True)

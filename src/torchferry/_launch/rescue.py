@@ -5,13 +5,12 @@ through a step. So each rank that is left reports its `Standing`, and the furthe
 its changes in place of rank 0. The other ranks send only their shards and digests.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 
 from torchferry._checks import report
 from torchferry._launch import failures
 from torchferry._launch.protocol import Standing
-from torchferry._launch.task import Outcome, Packed, Task
-from torchferry._pickling.pack_context import Reduced
+from torchferry._launch.task import Outcome, Packed, Packer, Task
 from torchferry._writeback.links import Scope
 from torchferry._writeback.transfer import FinalState, Receiver, Sender
 
@@ -30,7 +29,7 @@ def choose_source(standings: Mapping[int, Standing], scope: Scope, error: BaseEx
     return max(usable, key=lambda rank: (standings[rank].steps, not standings[rank].is_in_step, -rank), default=None)
 
 
-def pack(task: Task, sender: Sender, is_source: bool, how: Callable[[Outcome, dict[int, Reduced]], Packed]) -> Packed:
+def pack(task: Task, sender: Sender, is_source: bool, how: Packer[Packed]) -> Packed:
     """In a rank: returns the state that a failed call has left, packed by `how`."""
     task.end_after_failure()
     sender.end_unfinished_step()
@@ -39,15 +38,19 @@ def pack(task: Task, sender: Sender, is_source: bool, how: Callable[[Outcome, di
 
 def apply(
     receiver: Receiver,
-    unpack: Callable[[], Mapping[int, FinalState]],
+    unpacked: Iterable[tuple[int, FinalState]],
     standings: Mapping[int, Standing],
     source: int,
     error: BaseException,
 ) -> None:
-    """In the caller: writes the source's state back. A problem becomes a note on `error`, which it must not hide."""
+    """In the caller: writes the source's state back. A problem becomes a note on `error`, which it must not hide.
+
+    Args:
+        unpacked: Yields each rank with its state. It must unpack a state only when it is asked for it.
+    """
     try:
         with receiver.receiving():
-            states = dict(unpack())
+            states = dict(unpacked)
         own = standings[source]
         if source not in states:
             failures.add_note(error, f"{_NOTHING}, because rank {source} could not send its state.")
@@ -61,11 +64,9 @@ def apply(
         withheld = receiver.finish([states.pop(source), *(states[rank] for rank in peers if rank in states)], [])
     except Exception as problem:
         failures.add_note(error, f"The write-back failed too. {type(problem).__name__}: {problem}")
-    else:
-        if own.is_in_step:
-            failures.add_note(
-                error, "This came in the middle of an optimizer's step, so some weights may have taken it."
-            )
-        paths = withheld.differing or (["The model"] if any(withheld) else [])
-        for path, why in report.why_withheld(withheld, paths).items():
-            failures.add_note(error, f"{path}: {why}")
+        return
+    if own.is_in_step:
+        failures.add_note(error, "This came in the middle of an optimizer's step, so some weights may have taken it.")
+    paths = withheld.differing or (["The model"] if any(withheld) else [])
+    for path, why in report.why_withheld(withheld, paths).items():
+        failures.add_note(error, f"{path}: {why}")

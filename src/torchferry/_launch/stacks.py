@@ -1,7 +1,5 @@
 """Finds out where ranks are, shows their stacks as text, and tells which of them are waiting for others."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal

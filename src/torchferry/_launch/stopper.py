@@ -86,19 +86,30 @@ class Stopper:
     def __init__(self) -> None:
         self._report: Callable[[object], None] = lambda message: None
         self._lock, self._may_go_on = threading.Lock(), threading.Event()
-        self._is_running = self.can_signal = False
+        #: Whether a `Stop` may interrupt the present code, as it may in the `with` block and until `end`, and whether
+        #: it can do that by a signal.
+        self.is_running = self.can_signal = False
         self.begin(-1)
 
     @contextlib.contextmanager
-    def handling_signals(self) -> Iterator[None]:
-        """Installs the handler for the block, if this is the main thread. Without it, no signal is sent."""
+    def handling_signals(self, *, with_ctrl_c: bool = False) -> Iterator[None]:
+        """Installs the handler for the block, if this is the main thread. Without it, no signal is sent.
+
+        Args:
+            with_ctrl_c: Also keeps Ctrl-C out of an optimizer step, unless the script has a handler of its own. This is
+                for a rank of torchrun or `srun`. The terminal's Ctrl-C does not reach a local rank.
+        """
         if threading.current_thread() is not threading.main_thread():
             yield
             return
         before, self.can_signal = signal.signal(_SIGNAL, self._on_signal), True
+        if with_ctrl_c and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, self._on_ctrl_c)
         try:
             yield
         finally:
+            if signal.getsignal(signal.SIGINT) == self._on_ctrl_c:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
             with self._lock:
                 self.can_signal = False
             signal.signal(_SIGNAL, before or signal.SIG_DFL)
@@ -120,8 +131,8 @@ class Stopper:
         """Forgets the last call. Orders for `request` are followed from now on."""
         #: How many optimizer steps have been begun, and how many may be.
         self.steps, self._limit = 0, math.inf
-        #: Whether a `Stop` has come.
-        self.is_stopping = False
+        #: Whether a `Stop` has come, and whether Ctrl-C has.
+        self.is_stopping = self.had_ctrl_c = False
         self._has_ended = self._is_in_step = self._is_ctrl_c_deferred = False
         #: The optimizers that have taken part in the latest step, by id.
         self._stepped: dict[int, weakref.ref[Any]] = {}
@@ -131,13 +142,9 @@ class Stopper:
         self._first_collective = self._collectives = 0
         self._request = request  # This comes last, because the other thread acts as soon as it sees it.
 
-    def allow_interrupts(self) -> None:
-        """Lets a `Stop` interrupt the code from here to `end`. The `with` block does this by itself."""
-        self._is_running = True
-
     def end(self) -> None:
         """Says that the user's code is over, or will not run. It may be called more than once."""
-        self._is_running = False
+        self.is_running = False
         with self._lock:
             has_ended, self._has_ended = self._has_ended, True
         if self.is_stopping and not has_ended:
@@ -148,8 +155,8 @@ class Stopper:
         self._hooks = register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)
         self._first_collective, self._last_step = distributed.collectives_entered(), time.monotonic()
         # Under torchrun, interrupts are allowed before the block and after it, since nobody could kill a rank there.
-        self._ends_with_block = not self._is_running
-        self.allow_interrupts()
+        self._ends_with_block = not self.is_running
+        self.is_running = True
 
     def __exit__(self, *_: object) -> None:
         if self._ends_with_block:
@@ -165,15 +172,6 @@ class Stopper:
     def grace(self) -> float:
         """Returns the seconds that this rank may need to reach its next optimizer step, judging by the last one."""
         return min(2 * self._step_time + 0.5, _LONGEST_GRACE) if self.steps else 0.0
-
-    def on_ctrl_c(self, frame: types.FrameType | None) -> None:
-        """Raises `KeyboardInterrupt` now, or as the running optimizer step ends. A second Ctrl-C does not wait.
-
-        This is for a rank of torchrun or `srun`. The terminal's Ctrl-C does not reach a local rank.
-        """
-        if self._is_ctrl_c_deferred or not (self._is_in_step and _is_updating(frame)):
-            self._raise()
-        self._is_ctrl_c_deferred = True
 
     # In the thread that runs the user's code
 
@@ -208,8 +206,15 @@ class Stopper:
                 self._is_ctrl_c_deferred = False
                 self._raise()
 
+    def _on_ctrl_c(self, number: int, frame: types.FrameType | None) -> None:
+        """Raises `KeyboardInterrupt` now, or as the running optimizer step ends. A second Ctrl-C does not wait."""
+        self.had_ctrl_c = True
+        if self._is_ctrl_c_deferred or not (self._is_in_step and _is_updating(frame)):
+            self._raise()
+        self._is_ctrl_c_deferred = True
+
     def _on_signal(self, number: int, frame: types.FrameType | None) -> None:
-        if self._is_running and self.is_stopping and not self._is_bad_moment(frame):
+        if self.is_running and self.is_stopping and not self._is_bad_moment(frame):
             self._raise()
 
     def _is_bad_moment(self, frame: types.FrameType | None) -> bool:
@@ -241,7 +246,7 @@ class Stopper:
             with self._lock:  # `end` waits for this lock, so the next call's group is never the one that is broken.
                 if self._has_ended or self._request != order.request:
                     return
-                if self._is_running and time.monotonic() >= deadline:
+                if self.is_running and time.monotonic() >= deadline:
                     if self.can_signal:
                         _signal_main_thread()
                     if not has_aborted:

@@ -118,7 +118,7 @@ class Supervisor:
                     verdict.failures[number] = event
                 elif event.exitcode != 0 or number not in verdict.outcomes:
                     had_returned = number in verdict.outcomes and self._transport.ranks_exit
-                    verdict.failures.setdefault(number, dataclasses.replace(event, had_returned=had_returned))
+                    verdict.failures.setdefault(number, event._replace(had_returned=had_returned))
                 is_waiting = isinstance(event, protocol.Failed) and not event.is_leaving
                 if isinstance(event, protocol.Ended) or is_waiting or not self._transport.ranks_exit:
                     rank.finished = time.monotonic()

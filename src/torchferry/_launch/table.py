@@ -2,20 +2,22 @@
 
 import contextlib
 import html
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import psutil
+
+from torchferry._launch.keep.handles import KeptRecord
 
 Row = tuple[str, ...]
 _HEADER = ("rank", "device", "pid", "memory", "kept")
 
 
-def row(rank: int, device: object, pid: int | None, kept: Sequence[str]) -> Row:
+def row(rank: int, device: object, pid: int | None, kept: Iterable[KeptRecord]) -> Row:
     state = ("not running", "")
     with contextlib.suppress(psutil.Error):
         if pid is not None and (size := psutil.Process(pid).memory_info().rss):
             state = (str(pid), f"{size / 2**20:,.0f} MiB")
-    return (str(rank), str(device), *state, ", ".join(kept))
+    return (str(rank), str(device), *state, ", ".join(each.type_name for each in kept if rank not in each.losses()))
 
 
 def as_text(rows: Sequence[Row]) -> str:

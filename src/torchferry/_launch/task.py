@@ -44,23 +44,27 @@ class Outcome(NamedTuple):
         return {"result": self.result}
 
 
+#: Packs an outcome with the given substitutes.
+Packer = Callable[[Outcome, dict[int, Reduced]], Packed]
+
+
 class Task(abc.ABC):
     """A call, and the objects that it works on. `launch` and each integration have a subclass."""
 
     #: Which of the call's changes are written back to the caller's objects, if any.
-    scope: Scope | None
+    scope: Scope | None = None
     #: The seed, if the task seeds the ranks. Under torchrun or `srun`, every rank takes that of rank 0.
     seed: int = 0
     #: What to say about changes that do not come back. With None, the ranks do not look for such changes.
-    advice: report.Advice | None = report.FOR_TRAINER
+    advice: report.Advice | None = None
     #: Whether the training loop is the user's own, and so may have the mistakes that a framework rules out.
     is_own_loop = False
     #: Whether the task will unpack its payload again. The rank then gives it the payload, as the attribute `payload`.
     unpacks_again = False
 
-    @abc.abstractmethod
     def roots(self) -> Mapping[str, object]:
         """The objects, under the names that the user knows. The caller and the ranks must give the same names."""
+        return {}
 
     def named_roots(self) -> Mapping[str, object]:
         """Returns the roots that an error or a warning may name."""
@@ -83,10 +87,8 @@ class Task(abc.ABC):
     def end_after_failure(self) -> None:  # noqa: B027
         """Puts the objects in the state that the caller is to get, after `run` has raised."""
 
-    def perform(
-        self, sender: Sender, tracked: Container[int], pack: Callable[[Outcome, dict[int, Reduced]], Packed]
-    ) -> Packed:
-        """Runs the call, and packs its outcome with the given substitutes.
+    def perform(self, sender: Sender, tracked: Container[int], pack: Packer[Packed]) -> Packed:
+        """Runs the call, and packs its outcome.
 
         Args:
             tracked: The ids of the objects whose changes the write-back handles.
@@ -97,9 +99,8 @@ class Task(abc.ABC):
             result = self.run()
             # On a GPU the last collective may still be waiting for a peer, which would hang if this rank left now.
             accelerator.synchronize(_context.device())
-        observations = Observations(
-            guard.findings(result) if guard else [], watch.record(), written.record(), imported()
-        )
+        findings = guard.findings(result) if guard else []
+        observations = Observations(findings, watch.record(), written.record(), imported())
         result = self.to_send(result)
         sent = result if self.sends_result() else None
         return sender.pack(
@@ -110,29 +111,17 @@ class Task(abc.ABC):
 
     def review(self, by_rank: Sequence[Observations], withheld: Withheld, *, in_place: bool = False) -> None:
         """In the caller, after the write-back: warns of what the ranks have noticed."""
-        changes = [each.changes for each in by_rank]
+        changes, training, written, _ = zip(*by_rank, strict=True)
         is_compared = self.scope is not None and self.scope.compares_ranks
         differing = report.differing(changes) if is_compared else []
         if self.scope is not None and self.scope.is_default:  # The default write-back has compared the weights itself.
             differing = [each for each in differing if not (each.is_weights or each.is_returned or any(withheld))]
         have_diverged = any(each.is_weights for each in differing)
-        if mistakes.warn_of(
-            [each.training for each in by_rank], is_own_loop=self.is_own_loop, is_one_model=have_diverged
-        ):
+        if mistakes.warn_of(training, is_own_loop=self.is_own_loop, is_one_model=have_diverged):
             differing = [each for each in differing if not (each.is_weights or each.path == each.owner)]
-        files.warn_of([each.files for each in by_rank])
+        files.warn_of(written)
         # Under torchrun the call has changed the caller's own objects. So a change is lost only if it was undone after
         # the call, and no write-back has repeated it.
         lost = report.lost(changes, are_tracked=in_place) if not in_place or self.scope is None else []
         if self.advice is not None:
             report.warn_of(lost, differing, withheld, changes, self.advice)
-
-
-class InternalTask(Task):
-    """A task of torchferry's own. Nothing is written back, and no change is looked for."""
-
-    scope = None
-    advice = None
-
-    def roots(self) -> Mapping[str, object]:
-        return {}

@@ -7,7 +7,7 @@ first agree on rank 0's seed and weights, and a thread in rank 0 supervises them
 
     pool         `Ranks`, with `keep` and `map`
     in_place     leaves the caller's objects as a local launch would
-    session      gives a rank its variables, device and group for as long as the call lasts, with `settings`
+    session      has the ranks meet, and gives each its variables, device and group for the call, with `settings`
     rendezvous   the store through which the ranks find the coordinator and make their group
     coordinator  runs the supervisor in rank 0
     client       reports to the coordinator from each rank, over the signed `connections`

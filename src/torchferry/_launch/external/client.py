@@ -1,17 +1,13 @@
 """A rank's connection to the coordinator. It reports how the call goes, and stops it if the launch has failed."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json
 import os
-import signal
 import sys
 import threading
 import time
 import traceback
-import types
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -38,7 +34,6 @@ class RankClient:
         #: If the connection ends before a verdict comes, rank 0 has died.
         self._verdict = failures.Verdict(failures={0: coordinator.death()})
         self._has_verdict, self._has_ended = threading.Event(), threading.Event()
-        self._is_running = self._is_interrupted = False
         self._raised: BaseException | None = None
         try:
             connection.send(hello)
@@ -56,7 +51,7 @@ class RankClient:
         self._stopper.begin(_REQUEST)
         follow = functools.partial(self._stopper.follow, self._orders(), lambda answer: None)
         listener = threading.Thread(target=follow, name="torchferry client", daemon=True)
-        with self._connection, self._stopper.handling_signals(), self._handling_ctrl_c():
+        with self._connection, self._stopper.handling_signals(with_ctrl_c=True):
             listener.start()
             try:
                 self._attempt(call)
@@ -80,19 +75,17 @@ class RankClient:
     def has_lost_rank(self) -> bool:
         """Returns whether some rank has died. After Ctrl-C, a closed connection does not mean that."""
         has_ended = any(isinstance(each, protocol.Ended) for each in self._verdict.failures.values())
-        return has_ended and not self._is_interrupted
+        return has_ended and not self._stopper.had_ctrl_c
 
     def _attempt(self, call: Callable[[], object]) -> None:
         pid = os.getpid()
         self._send(protocol.Ready())
         try:
             try:
-                self._is_running = True
-                self._stopper.allow_interrupts()
+                self._stopper.is_running = True
                 result = call()
             finally:
                 self._stopper.end()
-                self._is_running = False
         except BaseException as error:
             if os.getpid() != pid:  # This is a fork that the user's code has made, and it is exiting.
                 raise
@@ -114,7 +107,7 @@ class RankClient:
                 if isinstance(message, failures.Verdict):
                     self._verdict = message
                     break
-                if self._is_running:
+                if self._stopper.is_running:
                     self._send(stacks.position(self._thread))
         self._has_verdict.set()
         if self._verdict.has_failed:
@@ -130,22 +123,6 @@ class RankClient:
             print(f"torchferry: rank {self._rank} does not stop, so its process is ended.", file=sys.stderr)
             output.flush()
             os._exit(1)
-
-    @contextlib.contextmanager
-    def _handling_ctrl_c(self) -> Iterator[None]:
-        """Keeps Ctrl-C out of an optimizer step, unless the script has a handler of its own."""
-
-        def interrupt(number: int, frame: types.FrameType | None) -> None:
-            self._is_interrupted = True
-            self._stopper.on_ctrl_c(frame)
-
-        if self._stopper.can_signal and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            signal.signal(signal.SIGINT, interrupt)
-        try:
-            yield
-        finally:
-            if signal.getsignal(signal.SIGINT) is interrupt:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def _error(self) -> BaseException:
         """Returns the exception to raise. It is the same in every rank, so a script that catches it stays in step."""

@@ -6,7 +6,7 @@ Here nothing is copied, and each rank has built its own model from its own rando
 write-back then applies rank 0's state in every rank.
 """
 
-import datetime
+import contextlib
 import pickle
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from torchferry._compat import sharding
 from torchferry._devices import rng
 from torchferry._graph.edges import LinkWalk
 from torchferry._graph.tensors import is_dense
-from torchferry._launch import failures, rescue, stopper
+from torchferry._launch import failures, groups, rescue, stopper
 from torchferry._launch.external import session, trials
 from torchferry._launch.task import Observations, Outcome, Task
 from torchferry._pickling.pack_context import Reduced, Route
@@ -42,15 +42,7 @@ class _Offer(NamedTuple):
     trials: list[trials.TrialOffer]
 
 
-def run(
-    task: Task,
-    models: list[Any],
-    here: _context.RankInfo,
-    device: torch.device,
-    backend: str,
-    timeout: float | None,
-    group_timeout: datetime.timedelta | None,
-) -> list[Any]:
+def run(task: Task, models: list[Any], here: _context.RankInfo, backend: str, limits: groups.TimeLimits) -> list[Any]:
     """Returns each rank's result, and writes back. `models` are those that the task moves to its device."""
     roots = {"<models>": models} if task.scope is None else task.roots()
     own = Inventory.take(roots, task.scope or Scope(follows_code=False))
@@ -64,7 +56,8 @@ def run(
         task.scope = task.advice = None
     running = trials.running()
 
-    with session.join(here, device, backend, _offer(task, own, tensors, running), timeout, group_timeout) as joined:
+    with contextlib.ExitStack() as undo:
+        joined = session.Session(here, backend, limits, _offer(task, own, tensors, running), undo)
         task.seed, are_alike = joined.offers[0].seed, len({each.shapes for each in joined.offers}) == 1
         if task.scope is not None and not are_alike:
             if not task.scope.is_default:
@@ -145,8 +138,5 @@ def _rescue(
         sent = {number: pickle.loads(data) for number, data in received.items() if data}
         outline = Outline(own.outline.scope, sent[source][0]) if source in sent else own.outline
         receiver = transfer.Receiver(Inventory.match(outline, own.roots), joined.offers[0].digests)
-
-        def unpack() -> dict[int, transfer.FinalState]:
-            return {number: joined.classes.unpack(data) for number, (_, data) in sent.items()}
-
-        rescue.apply(receiver, unpack, standings, source, error)
+        states = ((number, joined.classes.unpack(data)) for number, (_, data) in sent.items())
+        rescue.apply(receiver, states, standings, source, error)

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import datetime
+import dataclasses
 import functools
 import itertools
 import os
@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 from torchferry import _context
 from torchferry._graph import edges, replacing, search
-from torchferry._launch import failures, regrouping, table
+from torchferry._launch import failures, groups, regrouping, table
+from torchferry._launch.access import Access
 from torchferry._launch.external import in_place
 from torchferry._launch.keep import handles, kept
 from torchferry._launch.map import item_copies, items
@@ -34,26 +35,18 @@ class RanksInPlace:
     """Has the methods of `LocalRanks` that `Ranks` uses. Every rank must make the same calls on it."""
 
     def __init__(self, here: _context.RankInfo, devices: Sequence[torch.device], backend: str) -> None:
-        self._here, self._device, self._backend = here, devices[here.local_rank], backend
-        self.size, self.destination = here.world_size, Destination()
+        groups.check_backend(backend)
+        self._here, self._backend = dataclasses.replace(here, device=str(devices[here.local_rank])), backend
+        self.size, self.destination, self.access = here.world_size, Destination(), Access(self.close)
         self.records: dict[int, handles.KeptRecord] = {}
         #: The process groups of the last call, which kept values may hold. Each call makes new ones.
         self._groups: dict[str, regrouping.KnownGroup] = {}
 
-    def call(
-        self,
-        task: Task,
-        names: checked.Roots,
-        *,
-        timeout: float | None,
-        group_timeout: datetime.timedelta | None,
-        is_last: bool,
-    ) -> list[Any]:
+    def call(self, task: Task, names: checked.Roots, limits: groups.TimeLimits, *, is_last: bool) -> list[Any]:
         if not is_last:
             vars(task)["run"] = functools.partial(self._run, task, task.run)
         try:
-            models = getattr(task, "models", [])
-            return in_place.run(task, models, self._here, self._device, self._backend, timeout, group_timeout)
+            return in_place.run(task, getattr(task, "models", []), self._here, self._backend, limits)
         finally:
             vars(task).pop("run", None)
             for number, description in ({} if is_last else kept.here().finish_call()).items():
@@ -64,14 +57,14 @@ class RanksInPlace:
         if self._groups and all(each.group is not dist.group.WORLD for each in self._groups.values()):
             regrouping.restore(self._groups)
         try:
-            with self._handles_replaced(task):
+            with contextlib.ExitStack() as undo:
+                self._replace_handles(task, undo)
                 return run()
         finally:
             self._groups = regrouping.describe() if self.records else {}
 
-    @contextlib.contextmanager
-    def _handles_replaced(self, task: Task) -> Iterator[None]:
-        """Puts each handle's value in the handle's place until the block ends. Locally, pickling does that."""
+    def _replace_handles(self, task: Task, undo: contextlib.ExitStack) -> None:
+        """Puts each handle's value in the handle's place until `undo` is closed. Locally, pickling does that."""
         reached = search.Search(edges.with_code).add([vars(task)] if self.records else []).objects.values()
         values: dict[int, object] = {}
         for obj in reached:
@@ -79,9 +72,7 @@ class RanksInPlace:
                 if (record := handles.record_of(obj)).destination is not self.destination:
                     raise ValueError(f"{obj} stands for its value only in the calls of the Ranks that keeps it.")
                 values[id(obj)] = kept.find(record.number)
-        with contextlib.ExitStack() as undo:
-            replacing.replace(reached, values, undo)
-            yield
+        replacing.replace(reached, values, undo)
 
     def map(self, run: Callable[..., Any], fn: Any, source: Iterator[Any], args: tuple[object, ...]) -> Iterator[Any]:
         """Yields the results. Every rank reads all items, runs every n-th one, and gets all results, block by block."""
@@ -90,9 +81,8 @@ class RanksInPlace:
             by_rank = run(_map_block, fn, args, first, block.copy, write_back=False) if block else []
             for at in range(len(block)):
                 if type(result := by_rank[at % self.size][at // self.size]) is _FailedItem:
-                    failures.add_note(
-                        error := result.raised.rebuild(), f"It was for item {first + at} of the map: {result.item}"
-                    )
+                    error = result.raised.rebuild()
+                    failures.add_note(error, f"It was for item {first + at} of the map: {result.item}")
                     raise error
                 yield result
             if failure is not None:
@@ -110,9 +100,6 @@ class RanksInPlace:
             return block, error
         return block, None
 
-    def processes(self) -> dict[int, Any]:
-        return {}
-
     def catch_up(self) -> None:
         """A rank that dies takes its caller with it, so there is never any news."""
 
@@ -120,7 +107,7 @@ class RanksInPlace:
         kept.here().release(number for number in numbers if self.records.pop(number, None))
 
     def rows(self) -> list[table.Row]:
-        return [table.row(self._here.rank, self._device, os.getpid(), [r.type_name for r in self.records.values()])]
+        return [table.row(self._here.rank, self._here.device, os.getpid(), self.records.values())]
 
     def close(self) -> None:
         self._groups = {}

@@ -1,7 +1,5 @@
 """Where an external launcher's ranks find each other: at torchrun's address, or on the first node of Slurm's step."""
 
-from __future__ import annotations
-
 import datetime
 import errno
 import functools
@@ -85,9 +83,8 @@ def listen(host: str | None, port: int, backlog: int) -> socket.socket:
 
 def store(here: RankInfo, timeout: datetime.timedelta) -> Any:
     """Returns the store at `address`. If the script has made a group, that group's store has the port and is used."""
-    hosts = here.rank == 0 and not _has_agent_store()
     if (kept := _context.process.state(_Kept)).store is None:
-        kept.store = distributed.default_store() or (_serve if hosts else _connect)(here, timeout)
+        kept.store = distributed.default_store() or _open_store(here, timeout)
         if "MASTER_ADDR" in os.environ and not dist.is_initialized():
             os.environ["MASTER_ADDR"] = address(here)[0]  # A group that the script makes later then shares this server.
     return kept.store
@@ -99,15 +96,12 @@ class _Kept:
     store: Any = None
 
 
-_tcp_store = functools.partial(dist.TCPStore, wait_for_workers=False, multi_tenant=True)
-
-
-def _connect(here: RankInfo, timeout: datetime.timedelta) -> Any:
-    return _tcp_store(*address(here), timeout=timeout)
-
-
-def _serve(here: RankInfo, timeout: datetime.timedelta) -> Any:
+def _open_store(here: RankInfo, timeout: datetime.timedelta) -> Any:
+    """Connects to the store. Rank 0 serves it too, unless torchrun's agent does."""
     host, port = address(here)
+    tcp_store = functools.partial(dist.TCPStore, host, port, timeout=timeout, wait_for_workers=False, multi_tenant=True)
+    if here.rank or _has_agent_store():
+        return tcp_store()
     try:
         # torch itself would listen on every interface, whatever the host.
         listener = listen(loopback(here), port, here.world_size)
@@ -118,4 +112,4 @@ def _serve(here: RankInfo, timeout: datetime.timedelta) -> Any:
             error.errno, f"Port {port} on {socket.gethostname()} is in use. Set MASTER_PORT to a free one."
         ) from None
     libuv = torch.__version__ >= "2.8"  # Before 2.8, only the older server can take over a listener.
-    return _tcp_store(host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach(), use_libuv=libuv)
+    return tcp_store(is_master=True, master_listen_fd=listener.detach(), use_libuv=libuv)

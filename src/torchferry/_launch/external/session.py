@@ -1,11 +1,12 @@
-"""Makes a process that torchrun or `srun` has started a rank of one launch: its variables, its device and its group."""
+"""Makes a process that torchrun or `srun` has started a rank of one launch.
 
-from __future__ import annotations
+It meets the other ranks, and gets its variables, its device and its group.
+"""
 
 import contextlib
-import dataclasses
 import datetime
 import json
+import math
 import os
 import socket
 import sys
@@ -19,10 +20,13 @@ import torch.distributed as dist
 
 from torchferry import _context
 from torchferry._context import RankInfo
+from torchferry._data.agreement import poll
 from torchferry._devices import accelerator
 from torchferry._launch import failures, groups, integrations, protocol, supervisor
-from torchferry._launch.external import client, coordinator, rendezvous, settings
+from torchferry._launch.external import client, connections, coordinator, rendezvous, settings
+from torchferry._launch.external.coordinator import EVERY_RANK
 from torchferry._sending import collectives, signing
+from torchferry._util.user_warnings import named_ranks
 from torchferry._workers import ipc, threads
 
 T = TypeVar("T")
@@ -30,19 +34,50 @@ T = TypeVar("T")
 _TIME_TO_COME = datetime.timedelta(minutes=30)
 
 
-@dataclasses.dataclass(frozen=True)
 class Session:
-    """The ranks of one launch, once all have come."""
+    """The ranks of one launch. Making one waits for the others, and makes this process a rank until `undo` closes."""
 
-    #: The `offer` that each rank has passed to `join`.
-    offers: list[Any]
-    classes: collectives.CommonClasses
-    _client: client.RankClient
-    #: The part of the store that belongs to this launch.
-    _store: Any
-    _join_group: Callable[[str], None]
-    #: False where the script has made a group itself, which is then used and left as it is.
-    _owns_group: bool
+    def __init__(
+        self, here: RankInfo, backend: str, limits: groups.TimeLimits, offer: object, undo: contextlib.ExitStack
+    ) -> None:
+        #: False where the script has made a group itself, which is then used and left as it is.
+        self._owns_group = not dist.is_initialized()
+        if not self._owns_group and (dist.get_rank(), dist.get_world_size()) != (here.rank, here.world_size):
+            raise RuntimeError(
+                f"This process is rank {here.rank} of {here.world_size}, and has joined a group as rank "
+                f"{dist.get_rank()} of {dist.get_world_size()}. Leave it to the launch to make the group."
+            )
+        self._here, self._backend, self._limits, self.classes = here, backend, limits, collectives.CommonClasses()
+        _context.process.reset()
+        client.forget_failure()
+        groups.settle_at_exit()
+        hello = hello_of(here, (set(self.classes.by_name), offer))
+        if here.rank:
+            store, connection = reach_rank_0(here, "coordinator")
+        else:
+            store, others, their_hellos = await_others(here, "coordinator")
+            thread = coordinator.Coordinator(others, their_hellos, limits.call)
+            thread.start()
+            undo.callback(thread.join, 5)
+            connection = thread.connection
+        self._client = client.RankClient(connection, hello)
+        hellos = self._client.welcome.hellos
+        self.classes.keep(each.offer[0] for each in hellos)
+        #: The `offer` of each rank.
+        self.offers = [each.offer[1] for each in hellos]
+        #: The part of the store that belongs to this launch.
+        self._store = dist.PrefixStore(f"torchferry/{self._client.welcome.name}", store)
+        undo.enter_context(settings.share_of_threads(sharers(hello, hellos)))
+        undo.enter_context(_as_rank(here))
+
+    def _join_group(self, purpose: str) -> None:
+        groups.finish_aborts()
+        store = dist.PrefixStore(purpose, self._store)
+        groups.join(store, self._here, self._backend, self._limits.collective)
+        # The store may be in rank 0. If that died in its call now, gloo would leave the others waiting for good.
+        store.add("joined", 1)
+        while self._here.rank == 0 and store.add("joined", 0) < self._here.world_size:
+            time.sleep(0.001)  # A signal can end this loop. It could not end the store's own `wait`.
 
     def run(self, call: Callable[[], T]) -> list[T]:
         """Returns what `call()` returns in each rank. If one rank fails, every rank raises its exception."""
@@ -50,7 +85,8 @@ class Session:
         def work() -> T:
             if self._owns_group:
                 self._join_group("call")
-            with integrations.become_rank(in_place=True):
+            with contextlib.ExitStack() as undo:
+                integrations.become_rank(undo, in_place=True)
                 return call()
 
         groups.finish_aborts()
@@ -71,9 +107,7 @@ class Session:
         rank, keys = _context.rank(), [f"standing/{number}" for number in range(len(self.offers))]
         with contextlib.suppress(dist.DistError):  # The store may have gone with rank 0.
             self._store.set(keys[rank], json.dumps(own))
-            deadline = time.monotonic() + (0 if self._client.has_lost_rank() else client.GRACE)
-            while not (have_come := self._store.check(keys)) and time.monotonic() < deadline:
-                time.sleep(0.01)
+            have_come = poll(lambda: self._store.check(keys), 0 if self._client.has_lost_rank() else client.GRACE)
             # All ranks take the first rank's answer. A late one would otherwise wait in a group that the others never
             # join.
             if self._store.compare_set("have come", "", str(int(have_come))) == b"1":
@@ -93,87 +127,69 @@ class Session:
                 groups.leave()
 
 
-@contextlib.contextmanager
-def join(
-    here: RankInfo,
-    device: torch.device,
-    backend: str,
-    offer: object,
-    timeout: float | None,
-    group_timeout: datetime.timedelta | None,
-) -> Iterator[Session]:
-    """Waits for the other ranks, and makes this process a rank of a launch until the block ends."""
-    groups.check_backend(backend)
-    if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (here.rank, here.world_size):
-        raise RuntimeError(
-            f"This process is rank {here.rank} of {here.world_size}, and has joined a group as rank {dist.get_rank()} "
-            f"of {dist.get_world_size()}. Leave it to the launch to make the group."
-        )
-    here, classes = dataclasses.replace(here, device=str(device)), collectives.CommonClasses()
-    _context.process.reset()
-    client.forget_failure()
-    groups.settle_at_exit()
-    with contextlib.ExitStack() as stack:
-        store, me = _meet(here, (set(classes.by_name), offer), timeout, stack)
-        hellos = me.welcome.hellos
-        classes.keep(hello.offer[0] for hello in hellos)
-        stack.enter_context(settings.share_of_threads(sharers(hellos[here.rank], hellos)))
-        stack.enter_context(_as_rank(here))
-
-        store = dist.PrefixStore(f"torchferry/{me.welcome.name}", store)
-
-        def join_group(purpose: str) -> None:
-            groups.finish_aborts()
-            own = dist.PrefixStore(purpose, store)
-            groups.join(own, here.rank, here.world_size, device, backend, group_timeout)
-            # The store may be in rank 0. If that died in its call now, gloo would leave the others waiting for good.
-            own.add("joined", 1)
-            while here.rank == 0 and own.add("joined", 0) < here.world_size:
-                time.sleep(0.001)  # A signal can end this loop. It could not end the store's own `wait`.
-
-        yield Session([hello.offer[1] for hello in hellos], classes, me, store, join_group, not dist.is_initialized())
-
-
 def hello_of(here: RankInfo, offer: object) -> protocol.Hello:
     signing.key()  # If the key cannot be had, the error comes now and not after a long wait.
     node = os.environ.get("GROUP_RANK" if _context.is_torchrun() else "SLURM_NODEID", "")
     return protocol.Hello(here.rank, socket.gethostname(), node, threads.affinity(), offer)
 
 
-def reach_rank_0(here: RankInfo, purpose: str = "coordinator") -> tuple[Any, ipc.Connection]:
+def _key(purpose: str) -> str:
+    """Returns the key under which rank 0 posts the port that it listens on."""
+    return f"torchferry/{rendezvous.job()}/{purpose}"
+
+
+def reach_rank_0(here: RankInfo, purpose: str) -> tuple[Any, ipc.Connection]:
     """In any other rank: returns the store and a connection to rank 0, once that has come."""
-    host, port = rendezvous.address(here)
-    text = f"torchferry: rank {here.rank} is still waiting for rank 0, at {host}:{port}. {coordinator.EVERY_RANK}"
+    (host, port), patience, pause = rendezvous.address(here), _TIME_TO_COME.total_seconds(), 0.001
+    text = f"torchferry: rank {here.rank} is still waiting for rank 0, at {host}:{port}. {EVERY_RANK}"
     reminder = threading.Timer(supervisor.PATIENCE, lambda: print(text, file=sys.stderr))
     reminder.start()
     try:
-        store = rendezvous.store(here, _TIME_TO_COME)
-        return store, coordinator.reach(store, here, _TIME_TO_COME.total_seconds(), purpose)
+        store, target = rendezvous.store(here, _TIME_TO_COME), rendezvous.loopback(here) or host
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:  # Until rank 0 comes, the store has no port or an old one.
+            if store.check([_key(purpose)]) and (posted := store.get(_key(purpose))).isdigit():
+                place = target, int(posted)
+                with contextlib.suppress(OSError), socket.create_connection(place, connections.PATIENCE) as connected:
+                    return store, connections.greet(connected)
+            time.sleep(pause := min(pause * 1.5, 0.5))
+    except signing.SignatureError:
+        raise failures.RankError(f"rank {here.rank} has another key than rank 0. {signing.ADVICE}") from None
     except dist.DistError as error:
-        raise failures.RankError(f"rank 0 has gone, or is not at {host}:{port}. {coordinator.EVERY_RANK}") from error
+        raise failures.RankError(f"rank 0 has gone, or is not at {host}:{port}. {EVERY_RANK}") from error
     finally:
         reminder.cancel()
+    raise failures.RankTimeout(f"Rank {here.rank} could not reach rank 0 on {target} in {patience:g} s. {EVERY_RANK}")
 
 
 def await_others(here: RankInfo, purpose: str) -> tuple[Any, dict[int, ipc.Connection], dict[int, protocol.Hello]]:
     """In rank 0: returns the store, and each other rank's connection and hello, once all have come."""
-    store = rendezvous.store(here, _TIME_TO_COME)
-    return store, *coordinator.admit(store, here, _TIME_TO_COME.total_seconds(), purpose)
-
-
-def _meet(
-    here: RankInfo, offer: object, timeout: float | None, stack: contextlib.ExitStack
-) -> tuple[Any, client.RankClient]:
-    """Returns the store and this rank's client, once all ranks have come. Rank 0 starts the coordinator."""
-    hello = hello_of(here, offer)
-    if here.rank:
-        store, connection = reach_rank_0(here)
-        return store, client.RankClient(connection, hello)
-    store = rendezvous.store(here, _TIME_TO_COME)
-    thread = coordinator.Coordinator(store, here, _TIME_TO_COME.total_seconds(), timeout)
-    thread.start()
-    stack.callback(thread.join, 5)
-    return store, client.RankClient(thread.connection, hello)
+    store, patience = rendezvous.store(here, _TIME_TO_COME), _TIME_TO_COME.total_seconds()
+    began, refused, has_warned = time.monotonic(), math.inf, False
+    admitted, hellos = {}, {}
+    with rendezvous.listen(rendezvous.loopback(here), 0, here.world_size) as listener, contextlib.ExitStack() as stack:
+        listener.settimeout(0.5)
+        store.set(_key(purpose), str(listener.getsockname()[1]))
+        while absent := [rank for rank in range(1, here.world_size) if rank not in admitted]:
+            waited = time.monotonic() - began
+            if waited > patience:
+                raise failures.RankTimeout(f"{named_ranks(absent)} did not come in {patience:g} s. {EVERY_RANK}")
+            if waited > refused + connections.PATIENCE:
+                raise failures.RankError(f"{named_ranks(absent)} came with another key. {signing.ADVICE}")
+            if waited > supervisor.PATIENCE and not has_warned:
+                has_warned = True
+                print(f"torchferry: still waiting for {named_ranks(absent)}. {EVERY_RANK}", file=sys.stderr)
+            try:
+                with listener.accept()[0] as peer:
+                    hello = (connection := stack.enter_context(connections.admit(peer))).recv()
+                admitted[hello.rank], hellos[hello.rank] = connection, hello
+            except signing.SignatureError:
+                refused = min(refused, waited)
+            except (OSError, EOFError):
+                pass
+        store.set(_key(purpose), "-")
+        stack.pop_all()
+    return store, admitted, hellos
 
 
 @contextlib.contextmanager

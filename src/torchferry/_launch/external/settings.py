@@ -1,7 +1,5 @@
 """The variables and the threads of a rank that runs in place, each changed only for as long as the call lasts."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
@@ -38,22 +36,19 @@ def likely_sharers(here: _context.RankInfo) -> int:
 @contextlib.contextmanager
 def share_of_threads(sharers: int) -> Iterator[None]:
     """Divides this rank's cores among the `sharers` that may run on them."""
-    before = torch.get_num_threads()
-    if _user_chose_threads(len(threads.affinity())):
-        # accelerate would choose again where it finds no variable.
-        with variables({"OMP_NUM_THREADS": str(before)}):
-            yield
-        return
-    count = threads.threads_for(sharers)
-    if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
-        count = max(1, min(count, int(granted)))
-    threads.find_pools()
+    count = torch.get_num_threads()
     with contextlib.ExitStack() as stack:
-        for pool in threads.blas_pools():
-            stack.callback(pool.set_num_threads, pool.num_threads)
-            pool.set_num_threads(count)
-        stack.callback(torch.set_num_threads, before)
-        torch.set_num_threads(count)
+        if not _user_chose_threads(len(threads.affinity())):
+            stack.callback(torch.set_num_threads, count)
+            count = threads.threads_for(sharers)
+            if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+                count = max(1, min(count, int(granted)))
+            threads.find_pools()
+            for pool in threads.blas_pools():
+                stack.callback(pool.set_num_threads, pool.num_threads)
+                pool.set_num_threads(count)
+            torch.set_num_threads(count)
+        # accelerate would choose again where it finds no variable.
         with variables({"OMP_NUM_THREADS": str(count)}):
             yield
 

@@ -7,12 +7,12 @@ import dataclasses
 import sys
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
 from torchferry import _context
 from torchferry._graph import ownership
-from torchferry._launch.failures import RankError
+from torchferry._launch.failures import rank_error
 from torchferry._launch.keep import kept
 from torchferry._pickling import classes, names
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, Use, filled, ignore
@@ -69,8 +69,8 @@ class KeptRecord:
 
     number: int
     destination: destination.Destination
-    #: Returns why each rank that no longer has the value has lost it.
-    losses: Callable[[], Mapping[int, str]]
+    #: The `RankProcess` in which each local rank keeps the value.
+    homes: dict[int, Any] = dataclasses.field(default_factory=dict)
     #: The caller's objects that the value may depend on, such as a temporary file or the target of a proxy.
     held: object = None
     type_name: str = "value"
@@ -86,12 +86,15 @@ class KeptRecord:
             if cls := classes.with_token(key[2]) if key[2] else _class_named(*key[:2]):
                 self.classes[key] = cls
 
+    def losses(self) -> dict[int, str]:
+        """Returns why each rank that no longer has the value has lost it."""
+        return {rank: child.fate for rank, child in self.homes.items() if child.fate}
+
     def check(self, rank: int | None = None) -> None:
         """Raises `RankError` if `rank`, or by default any rank, has lost the value."""
-        if lost := [number for number in self.losses() if rank in (None, number)]:
-            error = RankError(f"The kept {self.type_name} is lost, because {self.losses()[lost[0]]}")
-            error.rank = lost[0]
-            raise error
+        for number, fate in self.losses().items():
+            if rank in (None, number):
+                raise rank_error(number, f"The kept {self.type_name} is lost, because {fate}")
 
     def warn_of_earlier_classes(self) -> None:
         """Warns once of each class in the value that the user has defined again with other methods."""
@@ -134,16 +137,14 @@ def record_of(handle: Handle[Any]) -> KeptRecord:
     return _context.process.state(_Records)[handle][0]
 
 
-class _Used(list[KeptRecord]):
-    """The records of the handles that are in one payload."""
-
-    def __init__(self, ctx: PackContext) -> None:
-        super().__init__()
+def _used(ctx: PackContext) -> list[KeptRecord]:
+    """Makes the list of the records whose handles are in one payload."""
+    return []
 
 
 def check_used(ctx: PackContext) -> None:
     """Raises if a payload that is about to be sent needs a value that is lost."""
-    for record in ctx.state(_Used):
+    for record in ctx.state(_used):
         record.check()
         record.warn_of_earlier_classes()
 
@@ -157,7 +158,7 @@ def reduce_handle(handle: Handle[Any], ctx: PackContext) -> Reduced:
         raise Refusal("unsupported", reason, "call that Ranks, or pass `handle.fetch()`")
     if ctx.is_optional and record.losses():
         raise Refusal("unsupported", "It is a handle whose value is lost.", "keep the value again")
-    ctx.state(_Used).append(record)
+    ctx.state(_used).append(record)
     code: list[object] = [
         cls if token else _class_named(module, name) for (module, name, token), cls in record.classes.items()
     ]

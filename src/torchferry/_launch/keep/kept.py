@@ -19,13 +19,13 @@ from torchferry._writeback import placement
 
 
 class Description(NamedTuple):
-    """What a rank tells the caller about a kept value."""
+    """What a rank tells the caller about a kept value, after each call that has used it."""
 
     type_name: str
     #: The module and the qualified name of each class, with its token if it came by value.
-    classes: frozenset[tuple[str, str, classes.Token | None]]
+    classes: set[tuple[str, str, classes.Token | None]]
     #: The module and the name of each global that its functions read.
-    globals: frozenset[tuple[str, str]]
+    globals: set[tuple[str, str]]
 
 
 class KeptValues:
@@ -35,7 +35,6 @@ class KeptValues:
         #: The numbers of the values that the present call was given or has made, and of those in a failed call.
         self.used: set[int] = set()
         self.in_failed_call: set[int] = set()
-        self._descriptions: dict[int, Description] = {}
         self._globals: dict[int, set[Key]] = {}
 
     def add(self, number: int, value: object) -> None:
@@ -46,7 +45,6 @@ class KeptValues:
         has_cycles = False
         for number in numbers:
             has_cycles |= not getattr(type(self.values.get(number)), "is_freed_at_once", False)
-            self._descriptions.pop(number, None)
             self._globals.pop(number, None)
             delivery.withdraw_value(self.values.pop(number, None))
         self._free_globals()
@@ -62,29 +60,24 @@ class KeptValues:
                 tensor.grad = None
 
     def finish_call(self) -> dict[int, Description]:
-        """Frees what the call alone needed, and returns the descriptions that have changed."""
-        changed = {}
-        for number in self.used & self.values.keys():
-            before = self._descriptions.get(number)
-            now = self._descriptions[number] = self._describe(number, before)
-            if now != before:
-                changed[number] = now
+        """Frees what the call alone needed, and describes the values that it has used."""
+        descriptions = {number: self._describe(number) for number in self.used & self.values.keys()}
         self.used.clear()
         self._free_globals()
-        return changed
+        return descriptions
 
     def _free_globals(self) -> None:
         delivery.withdraw_data(set().union(*self._globals.values()))
 
-    def _describe(self, number: int, before: Description | None) -> Description:
+    def _describe(self, number: int) -> Description:
         """Searches a value for the user's classes and functions, and for the globals that those read."""
         value, keys = self.values[number], self._globals.setdefault(number, set())
-        found, names = (set(before.classes), set(before.globals)) if before else (set(), set())
+        found = Description(type(value).__name__, set(), set())
 
         def read(code: types.CodeType, values: dict[str, Any]) -> list[object]:
             module = str(values.get("__name__"))
             used = [name for name in code_refs.global_names(code) if name in values and ownership.is_users(module)]
-            names.update((module, name) for name in used)
+            found.globals.update((module, name) for name in used)
             keys.update((id(values), name) for name in used)
             return [values[name] for name in used]
 
@@ -92,18 +85,16 @@ class KeptValues:
             if type(code) is types.FunctionType:
                 return [*code_refs.code_inside(code), *read(code.__code__, code.__globals__)]
             if type(code) is types.GeneratorType:
-                return [
-                    *gc.get_referents(code),
-                    *(read(code.gi_code, code.gi_frame.f_globals) if code.gi_frame else ()),
-                ]
+                used = read(code.gi_code, code.gi_frame.f_globals) if code.gi_frame else []
+                return [*gc.get_referents(code), *used]
             if not ownership.is_user_code(code):
                 return ()
-            found.add((module_of(code), code.__qualname__, classes.known_token(code)))
+            found.classes.add((module_of(code), code.__qualname__, classes.known_token(code)))
             return code_refs.code_inside(code)
 
         is_code = (type, types.FunctionType, types.GeneratorType)
         search.Search(lambda cls: parts if issubclass(cls, is_code) else None).add([value])
-        return Description(type(value).__name__, frozenset(found), frozenset(names))
+        return found
 
 
 def here() -> KeptValues:

@@ -6,5 +6,5 @@ The caller is not a rank. It packs each call, supervises the ranks, and writes t
     starting    in the caller: whether new ranks can be forks of the caller, which need nothing pickled
     processes   in the caller: hears the ranks' messages, and stops, kills and removes their processes
     rank_main   in a rank: performs one request after another
-    rendezvous  how the ranks find each other, with `store`
+    rendezvous  how the ranks find each other
 """

@@ -22,6 +22,7 @@ from torchferry import _context
 from torchferry._diagnosis import CrossingError
 from torchferry._graph import rows
 from torchferry._launch import debugging, display, failures, groups, protocol, rescue, supervisor, table
+from torchferry._launch.access import Access
 from torchferry._launch.keep import handles
 from torchferry._launch.local import starting
 from torchferry._launch.local.processes import RankProcess, RankProcesses
@@ -34,7 +35,7 @@ from torchferry._pickling.packing import Payload
 from torchferry._sending import checked
 from torchferry._state.destination import Destination
 from torchferry._util import interrupts
-from torchferry._workers import late_imports, output, process, process_state, start, threads
+from torchferry._workers import late_imports, process, process_state, start, threads
 from torchferry._writeback import transfer
 from torchferry._writeback.inventory import Inventory
 from torchferry._writeback.links import Scope
@@ -54,7 +55,7 @@ def run(
 ) -> list[Any]:
     """Makes one call in new ranks, which exit with it, and returns each rank's result."""
     with contextlib.closing(LocalRanks(devices, backend, unsendable)) as ranks:
-        return ranks.call(task, names, group_timeout=group_timeout, is_last=True)
+        return ranks.call(task, names, groups.TimeLimits(collective=group_timeout), is_last=True)
 
 
 class LocalRanks:
@@ -63,12 +64,13 @@ class LocalRanks:
     def __init__(self, devices: Sequence[torch.device], backend: str, unsendable: checked.Unsendable) -> None:
         groups.check_backend(backend)
         self.devices, self._backend, self._unsendable = devices, backend, unsendable
-        self.size, self.destination = len(devices), Destination()
+        self.size, self.destination, self.access = len(devices), Destination(), Access(self.close)
         #: The kept values, by the number of their handle.
         self.records: dict[int, handles.KeptRecord] = {}
-        self._children: RankProcesses | None = None
         self._rendezvous: Rendezvous | None = None
         self._resources = contextlib.ExitStack()
+        with _descriptors_explained(self.size):
+            self.children = self._resources.enter_context(contextlib.closing(RankProcesses(self.records)))
         self._numbers, self._generations = itertools.count(), itertools.count(1)
         #: The caller's `ProcessState` at the last call, pickled.
         self._last_state = b""
@@ -76,34 +78,16 @@ class LocalRanks:
         self._furthest: int | None = None
         #: For each rank that has been given a task by `submit`, the function to call when that task ends.
         self._submitted: dict[int, Callable[[Any], object]] = {}
-        #: The id of the last error, the rank that holds its frames, and the number of that request.
-        self._failed: tuple[int, int, int] | None = None
-
-    @property
-    def children(self) -> RankProcesses:
-        if self._children is None:
-            self._children = RankProcesses(self._note_status)
-            self._resources.callback(self._children.close)
-        return self._children
-
-    def processes(self) -> dict[int, RankProcess]:
-        return {} if self._children is None else dict(self._children.by_rank)
+        #: Opens the frame of the last error. That error's `debug` works for as long as this is held.
+        self._open_failure: Callable[[], None] | None = None
 
     def close(self) -> None:
         self._resources.close()
 
-    def call(
-        self,
-        task: Task,
-        names: checked.Roots,
-        *,
-        timeout: float | None = None,
-        group_timeout: datetime.timedelta | None = None,
-        is_last: bool = False,
-    ) -> list[Any]:
+    def call(self, task: Task, names: checked.Roots, limits: groups.TimeLimits, *, is_last: bool) -> list[Any]:
         """Returns each rank's result, and writes back. `names` starts the path to anything that cannot be sent."""
-        size = len(self.devices)
         self._get_ready()
+        self.children.ranks_exit = is_last
         with rows.unchanging():  # both the inventory and the packing search all that the task reaches
             inventory = None if task.scope is None else Inventory.take(task.roots(), task.scope)
             if inventory is not None and not transfer.is_needed(inventory):
@@ -112,28 +96,26 @@ class LocalRanks:
             # A fork can never free the caller's own objects. Once on a GPU, they would fill it for all later calls.
             copies = task.unpacks_again or (not is_last and self.devices[0].type != "cpu")
             records = [receiver, inventory] if inventory else []
-            with _descriptors_explained(size):
-                payload = self.pack(sent, names, is_last=is_last, copies=copies, records=records)
-        with _descriptors_explained(size), contextlib.closing(payload):
+            with _descriptors_explained(self.size):
+                payload = self.pack(sent, names, copies=copies, records=records)
+        with _descriptors_explained(self.size), contextlib.closing(payload):
             arriving = functools.partial(tensors.arriving_on, tensors.home(payload.ctx, self.devices[0]))
             try:
-                number = next(self._numbers)
-                self._send_to_all(
-                    payload, protocol.Request(number, payload.data, is_last, task.unpacks_again, group_timeout)
-                )
-                verdict = supervisor.Supervisor(self.children, size, timeout, self.children.turns.clock).run()
+                request = protocol.Request(next(self._numbers), payload.data, task.unpacks_again, limits.collective)
+                self._send_to_all(payload, request)
+                verdict = supervisor.Supervisor(self.children, self.size, limits.call, self.children.turns.clock).run()
             except BaseException as error:
                 is_interrupt = isinstance(error, KeyboardInterrupt)
                 if not is_last or (is_interrupt and task.scope):
                     self.children.stop(at_one_step=is_interrupt)
                     self._compare_steps(error)
-                if is_interrupt and task.scope and self.processes():
+                if is_interrupt and task.scope and self.children.by_rank:
                     self._rescue(task.scope, receiver, arriving, error)
                 raise
             if not verdict.has_failed:
                 # After a last call the ranks have exited by now, so their devices have room for the results.
                 with receiver.receiving(), arriving():
-                    states, results, observations = zip(*map(self.children.unpack, range(size)), strict=True)
+                    states, results, observations = zip(*map(self.children.unpack, range(self.size)), strict=True)
                 withheld = receiver.finish(states, list(results))
             else:
                 if task.scope or not is_last:
@@ -159,25 +141,21 @@ class LocalRanks:
         offered = {n: each for n, each in standings.items() if n == 0 or not children.by_rank[n].has_returned}
         if (source := rescue.choose_source(offered, scope, error)) is not None:
             children.fetch_states(source)
-
-            def unpack() -> dict[int, transfer.FinalState]:
-                with arriving():
-                    return {n: children.unpack(n).state for n in standings if children.by_rank[n].outcome}
-
-            rescue.apply(receiver, unpack, standings, source, error)
+            states = ((n, children.unpack(n).state) for n in standings if children.by_rank[n].outcome)
+            with arriving():
+                rescue.apply(receiver, states, standings, source, error)
 
     def catch_up(self) -> None:
         """Lets submitted tasks finish, and learns of the ranks that have died since the last call."""
-        if self._children is not None:
-            self.collect(0)
-            while self._submitted:
-                self.collect(None)
-            self.children.remove_ended()
+        self.collect(0)
+        while self._submitted:
+            self.collect(None)
+        self.children.remove_ended()
 
     def _get_ready(self) -> None:
         self.catch_up()
-        running = len(self.processes())
-        self.destination.has_running, self.destination.has_new = running > 0, running < len(self.devices)
+        running = len(self.children.by_rank)
+        self.destination.has_running, self.destination.has_new = running > 0, running < self.size
         if self.destination.has_new:
             process.refuse_while_running_main()
             if _context.process.launch_depth >= MAX_NESTING:
@@ -185,23 +163,18 @@ class LocalRanks:
                     f"Launches may be nested {MAX_NESTING} deep, and no more. Does the function launch itself?"
                 )
 
-    def pack(
-        self,
-        sent: object,
-        names: checked.Roots,
-        *,
-        is_last: bool = False,
-        copies: bool = False,
-        records: Sequence[object] = (),
-    ) -> Payload:
-        is_running = bool(self.processes())  # `map` packs its items once its first call has started the ranks.
-        obstacle = _already_running if is_running else start.fork_obstacle()
-        options: Any = {"unsendable": self._unsendable, "fork_obstacle": obstacle, "inline": True}
-        pickled = functools.partial(checked.pack, sent, Route.LAUNCH, names, **options)
-        with contextlib.nullcontext() if is_last else self.destination.addressed():
-            if is_running:
-                payload = pickled()
+    def _addressed(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a block in which packing is for these ranks. Those that exit with the call need no such record."""
+        return contextlib.nullcontext() if self.children.ranks_exit else self.destination.addressed()
+
+    def pack(self, sent: object, names: checked.Roots, *, copies: bool = False, records: Sequence[Any] = ()) -> Payload:
+        """Packs for the ranks. `copies` and `records` are for `starting.pack`, and matter only if no rank runs yet."""
+        pickled = functools.partial(checked.pack, sent, Route.LAUNCH, names, unsendable=self._unsendable, inline=True)
+        with self._addressed():
+            if self.children.by_rank:  # `map` packs its items once its first call has started the ranks.
+                payload = pickled(fork_obstacle=lambda any_threads: "the ranks are running already")
             else:
+                pickled = functools.partial(pickled, fork_obstacle=start.fork_obstacle())
                 payload = starting.pack(sent, names, self._unsendable, pickled, copies=copies, records=list(records))
         try:
             handles.check_used(payload.ctx)
@@ -212,30 +185,29 @@ class LocalRanks:
 
     def _send_to_all(self, payload: Payload, request: protocol.Request) -> None:
         """Sends `request` to the running ranks, and starts the missing ranks with it."""
-        children, is_last = self.children, request.is_last
+        children, is_last = self.children, self.children.ranks_exit
         if children.is_group_broken:
             furthest = None if self.destination.has_new else self._furthest
             request.group = protocol.GroupChange(next(self._generations), bool(self.records), furthest)
-        children.ranks_exit, children.is_collective, children.is_group_broken = is_last, True, False
-        running, descriptors, self._furthest = self.processes(), payload.descriptors, None
+        children.is_collective, children.is_group_broken = True, False
+        running, descriptors, self._furthest = dict(children.by_rank), payload.descriptors, None
         children.news.clear()
         if self.destination.has_new:
             try:
-                with contextlib.nullcontext() if is_last else self.destination.addressed():
+                with self._addressed():
                     self._start(payload, request)
             except BaseException:
                 children.is_group_broken = True
                 raise
         if not is_last:
+            # This also flushes the streams. What the caller has printed must come before what the ranks print.
             state = process_state.ProcessState()
             before, self._last_state = self._last_state, pickle.dumps(state)
             if running and before != self._last_state:
                 request.state, descriptors = state, [*state.stream_descriptors(), *descriptors]
-        output.flush()  # What the caller has printed must come before what the ranks print.
         with interrupts.Postponed():
             for number, child in running.items():
-                child.begin(request)
-                child.send(request, descriptors)
+                child.begin(request, descriptors)
                 children.news.append((number, protocol.Ready()))
         held = [] if is_last else payload.ctx.held()
         for child in children.by_rank.values():
@@ -246,8 +218,8 @@ class LocalRanks:
         """Starts a process for each rank that has none, with `request` as its first."""
         if self._rendezvous is None:
             self._rendezvous = Rendezvous.open(self._backend, request.group_timeout, self._resources)
-        size, depth = len(self.devices), _context.process.launch_depth + 1
-        shared = self._rendezvous, threads.threads_for(size), depth, supervisor.pulse()
+        size, depth = self.size, _context.process.launch_depth + 1
+        shared = self._rendezvous, threads.threads_for(size), depth, supervisor.pulse(), self.children.ranks_exit
         roles, pipes = [], []
         with contextlib.ExitStack() as far_ends, contextlib.ExitStack() as near_ends:
             for number in sorted(set(range(size)) - self.children.by_rank.keys()):
@@ -270,11 +242,10 @@ class LocalRanks:
     def submit(self, rank: int, work: Payload | Task, on_end: Callable[[Any], object]) -> int:
         """Gives an idle rank its own task, and returns its size. `collect` calls `on_end` with its last event."""
         child, self.children.is_collective = self.children.by_rank[rank], False
-        request = protocol.Request(next(self._numbers), work if isinstance(work, Task) else work.data)
+        content, descriptors = (work, []) if isinstance(work, Task) else (work.data, work.descriptors)
         with interrupts.Postponed():
-            child.begin(request)
             self._submitted[rank] = on_end
-            size = child.send(request, [] if isinstance(work, Task) else work.descriptors)
+            size = child.begin(protocol.Request(next(self._numbers), content), descriptors)
         if isinstance(work, Payload):
             child.held = work.ctx.held()
             return checked.Received(work.data, work.descriptors).size()
@@ -301,14 +272,15 @@ class LocalRanks:
                 if rank in self._submitted and not isinstance(event, (protocol.Ready, protocol.Position)):
                     self._submitted.pop(rank)(event)
 
-    def debug(self, rank: int, request: int) -> None:
+    def _debug(self, rank: int, request: int) -> None:
         """Opens the debugger in the frame where `request` has failed, and returns when the user leaves it."""
-        self.catch_up()
-        if rank not in self.processes():
-            raise RuntimeError(debugging.FRAME_IS_GONE)
         ends: list[protocol.Event] = []
-        self.submit(rank, debugging.PostMortem(request), ends.append)
-        self.catch_up()
+        with self.access:
+            self.catch_up()
+            if rank not in self.children.by_rank:
+                raise RuntimeError(debugging.FRAME_IS_GONE)
+            self.submit(rank, debugging.PostMortem(request), ends.append)
+            self.catch_up()
         if isinstance(ends[0], protocol.Failed):
             raise ends[0].raised.rebuild()
 
@@ -316,12 +288,8 @@ class LocalRanks:
         for number in numbers:
             self.records.pop(number, None)
         with interrupts.Postponed():
-            for child in self.processes().values():
+            for child in self.children.by_rank.values():
                 child.send(protocol.Release(numbers))
-
-    def _note_status(self, status: protocol.Status) -> None:
-        for number in status.kept.keys() & self.records.keys():
-            self.records[number].update(status.kept[number])
 
     def blame(self, verdict: failures.Verdict, sent: object = None, names: checked.Roots = dict) -> BaseException:
         """Returns the exception for a failed call. `sent` is searched for the object at fault if unpacking failed."""
@@ -329,32 +297,26 @@ class LocalRanks:
         def exception(rank: int, failure: protocol.Failed) -> BaseException:
             error = failure.raised.rebuild()
             if failure.while_unpacking and isinstance(error, CrossingError) and sent is not None:
-                with self.destination.addressed() if self.processes() else contextlib.nullcontext():
+                with self._addressed():
                     return checked.explain_unpacking(error, sent, Route.LAUNCH, names)
             return error
 
         rank, error = verdict.blame(exception)
         has_frames = isinstance(verdict.failures.get(rank), protocol.Failed) or verdict.overdue
-        self._failed = (id(error), rank, self.processes()[rank].request) if has_frames and self.processes() else None
-        if self._children is not None and self.children.is_collective:
+        child = self.children.by_rank.get(rank)
+        self._open_failure = functools.partial(self._debug, rank, child.request) if has_frames and child else None
+        if self.children.is_collective:
             self._compare_steps(error)
-        debugging.attach(error)
+        debugging.attach(error, self._open_failure)
         return error
 
-    def place_of(self, error: BaseException) -> tuple[int, int] | None:
-        """Returns the rank that holds the frames of `error`, and the number of the request that raised it."""
-        return self._failed[1:] if self._failed and self._failed[0] == id(error) else None
-
     def rows(self) -> list[table.Row]:
-        pids = {number: child.worker.pid for number, child in self.processes().items() if not child.fate}
-        return [
-            table.row(n, device, pids.get(n), [r.type_name for r in self.records.values() if n not in r.losses()])
-            for n, device in enumerate(self.devices)
-        ]
+        pids = {number: child.worker.pid for number, child in self.children.by_rank.items() if not child.fate}
+        return [table.row(n, device, pids.get(n), self.records.values()) for n, device in enumerate(self.devices)]
 
     def _compare_steps(self, error: BaseException) -> None:
         """If the ranks stopped at different steps, says so on `error`, and has the next call make them equal."""
-        reports = {number: child.report for number, child in self.processes().items() if child.report}
+        reports = {number: child.report for number, child in self.children.by_rank.items() if child.report}
         steps = {number: report.status.steps for number, report in reports.items() if report.status}
         if self.records and len(set(steps.values())) > 1:
             self._furthest = max(steps, key=steps.__getitem__)
@@ -364,10 +326,6 @@ class LocalRanks:
                 f"The call had taken different numbers of optimizer steps: {counts}. At the next call, kept DDP "
                 f"wrappers and their optimizers take the state of rank {self._furthest}. Other kept values may differ.",
             )
-
-
-def _already_running(any_threads: bool) -> str:
-    return "the ranks are running already"
 
 
 @contextlib.contextmanager

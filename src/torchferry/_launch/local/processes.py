@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchferry._launch import debugging, failures, groups, protocol, stacks
+from torchferry._launch.keep.handles import KeptRecord
 from torchferry._launch.protocol import RankState
 from torchferry._sending import checked
 from torchferry._util import interrupts
@@ -72,11 +73,13 @@ class RankProcess:
         with contextlib.suppress(OSError):
             os.write(self.orders, pickle.dumps(order))
 
-    def begin(self, request: protocol.Request) -> None:
+    def begin(self, request: protocol.Request, descriptors: Sequence[int]) -> int:
+        """Forgets the last request, and sends this one. Returns the size of the message."""
         self.drop_outcome()
         self.move_to(RankState.RUNNING)
         self.request, self.disconnect_at, self.was_stopped = request.number, math.inf, False
         self.holding = self.report = None
+        return self.send(request, descriptors)
 
     def drop_outcome(self) -> None:
         if self.outcome is not None:
@@ -94,7 +97,8 @@ class RankProcess:
 class RankProcesses:
     """The processes of all local ranks. This is the supervisor's `Transport` to them."""
 
-    def __init__(self, on_status: Callable[[protocol.Status], None]) -> None:
+    def __init__(self, records: dict[int, KeptRecord]) -> None:
+        """`records` has the kept values, which are updated from what the ranks say of them."""
         self.dispatcher = Dispatcher(self._hear)
         self.by_rank: dict[int, RankProcess] = {}
         self.turns = debugging.Turns(lambda rank: self.by_rank[rank].send(protocol.Reply.YOUR_TURN))
@@ -104,7 +108,7 @@ class RankProcesses:
         self.is_group_broken = False
         #: The events that have been heard, and that `poll` has yet to return.
         self.news: list[tuple[int, protocol.Event]] = []
-        self._on_status, self._is_closing = on_status, False
+        self._records, self._is_closing = records, False
 
     def in_state(self, *states: RankState) -> dict[int, RankProcess]:
         return {number: child for number, child in self.by_rank.items() if child.state in states}
@@ -116,7 +120,8 @@ class RankProcesses:
         return {number: child for number, child in self.by_rank.items() if child.is_busy}
 
     def poll(self, timeout: float | None) -> list[tuple[int, protocol.Event]]:
-        self.serve(0 if self.news else timeout)
+        if not self.news:
+            self.serve(timeout)
         news, self.news = self.news, []
         return news
 
@@ -168,7 +173,6 @@ class RankProcesses:
             child.move_to(RankState.IDLE)
             if event.outcome is not None:
                 child.outcome = checked.Received(event.outcome, descriptors)
-                child.send(protocol.Reply.TAKEN)
         else:
             if isinstance(event, (protocol.Returned, protocol.Failed)):
                 self._note_finish(number, event, descriptors)
@@ -182,7 +186,8 @@ class RankProcesses:
         self.turns.forget(number)
         if event.status is not None:
             self.is_group_broken |= not event.status.has_group
-            self._on_status(event.status)
+            for kept in event.status.kept.keys() & self._records.keys():
+                self._records[kept].update(event.status.kept[kept])
         if isinstance(event, protocol.Failed):
             self.is_group_broken = True
             return

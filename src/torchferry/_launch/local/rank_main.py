@@ -5,11 +5,10 @@ device, before any of the user's code can read them. `_prepare` then runs the sc
 fork of the caller, and joins the process group. Only then are the user's objects unpacked.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import faulthandler
+import functools
 import gc
 import os
 import pickle
@@ -18,7 +17,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch.distributed as dist
@@ -54,6 +53,8 @@ class RankRole(Role):
     depth: int
     #: The seconds between two reports of the rank's position.
     pulse: float
+    #: Whether the rank exits after its first request.
+    is_for_one_call: bool
     #: The file into which the rank dumps its stacks, on request and on a crash, and the pipe to its `Stopper`.
     stack_file: int
     orders: int
@@ -97,6 +98,7 @@ class _Rank:
         self._role, self._worker_ctx, self._link = role, worker_ctx, worker_ctx.link
         self._state, self._pid = worker_ctx.state, os.getpid()
         self._stopper, self._kept = stopper.here(), kept.here()
+        self._errors = _context.process.state(debugging.RaisedErrors)
         self._is_prepared = self._is_busy = self._has_unpacked = False
         #: The running or failed call, if it has a write-back. A `Rescue` packs its state.
         self._unfinished: tuple[Task, Sender] | None = None
@@ -110,7 +112,7 @@ class _Rank:
         while not isinstance(command, protocol.Exit):
             if isinstance(command, protocol.Request):
                 self._perform(command, descriptors)
-                if command.is_last and self._unfinished is None:
+                if self._role.is_for_one_call and self._unfinished is None:
                     return
             elif isinstance(command, protocol.Rescue):
                 self._rescue(command.is_source)
@@ -119,9 +121,9 @@ class _Rank:
             elif isinstance(command, protocol.Disconnect):
                 groups.disconnect()
             command, descriptors = self._link.next_command()
-        debugging.forget_failure()
+        self._errors.clear()
         self._kept.values.clear()
-        if groups.is_native() and not self._role.first.is_last:
+        if groups.is_native() and not self._role.is_for_one_call:
             groups.abort()
 
     def _perform(self, request: protocol.Request, descriptors: list[int]) -> None:
@@ -136,12 +138,13 @@ class _Rank:
             return
         standing, self._unfinished = self._unfinished and self._stopper.standing(), None
         output.flush()
+        returned = groups.returned(payload.data)._replace(standing=standing)
         with contextlib.closing(payload):
-            if not request.is_last:
-                self._link.report(groups.returned(payload.data, self._status(), standing), payload.descriptors)
+            if not self._role.is_for_one_call:
+                self._link.report(returned._replace(status=self._status()), payload.descriptors)
                 return
             # On Windows, the parent takes the descriptors out of this process.
-            self._link.exchange(groups.returned(payload.data, None, standing), payload.descriptors)
+            self._link.exchange(returned, payload.descriptors)
             # If not all ranks return in time, this one exits anyway. A peer that waits for it in a collective then
             # finds the connection closed.
             if self._link.listen(groups.LINGER) and groups.is_native() and not self._stopper.is_stopping:
@@ -152,16 +155,16 @@ class _Rank:
         self._stopper.end()
         failed = protocol.Failed.of(error, while_unpacking=not self._has_unpacked)
         output.flush()
-        if (request.is_last and self._unfinished is None) or not self._is_prepared or _has_lost_device():
-            self._link.report(dataclasses.replace(failed, is_leaving=True))
+        if (self._role.is_for_one_call and self._unfinished is None) or not self._is_prepared or _has_lost_device():
+            self._link.report(failed._replace(is_leaving=True))
             sys.exit(1)
-        debugging.remember_failure(request.number, error)
+        self._errors[request.number] = error
         regrouping.remember()
         self._kept.in_failed_call |= self._kept.used
         groups.disconnect()  # A peer that waits for this rank in a collective now raises, as if this rank had exited.
         groups.abort_in_background()
         standing = self._unfinished and self._stopper.standing()
-        self._link.report(dataclasses.replace(failed, status=self._status(), standing=standing))
+        self._link.report(failed._replace(status=self._status(), standing=standing))
 
     def _rescue(self, is_source: bool) -> None:
         assert self._unfinished is not None
@@ -172,12 +175,12 @@ class _Rank:
             self._link.report(protocol.Rescued(None))
         else:
             with contextlib.closing(payload):
-                self._link.exchange(protocol.Rescued(payload.data), payload.descriptors)
+                self._link.report(protocol.Rescued(payload.data), payload.descriptors)
 
     def _outcome(self, request: protocol.Request, descriptors: list[int]) -> Payload:
         """Unpacks and performs the request's task, and returns its packed `Outcome`."""
         if isinstance(request.content, bytes):  # A `PostMortem` is not packed, and needs the last failure.
-            debugging.forget_failure()
+            self._errors.clear()
         if not self._is_prepared:
             self._settle(self._state)
         else:
@@ -185,7 +188,7 @@ class _Rank:
                 request.state.update(self._state, descriptors)
                 self._state = request.state
             if request.group is not None:
-                self._join_again(request.group)
+                self._join(request.group)
             groups.extend_timeout(request.group_timeout)
         task, outline = request.content, None
         if isinstance(task, bytes):
@@ -225,10 +228,8 @@ class _Rank:
         _context.process.rank = role.info
         for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
             del os.environ[name]  # These describe the group of a parent that torchrun has started.
-        process_state.override_environment(role.info.variables() | role.rendezvous.variables())
-        process_state.override_environment(
-            {name: os.environ.get(name, value) for name, value in groups.NCCL_DEFAULTS.items()}
-        )
+        defaults = {name: os.environ.get(name, value) for name, value in groups.NCCL_DEFAULTS.items()}
+        process_state.override_environment(role.info.variables() | role.rendezvous.variables() | defaults)
         _context.process.state(signing.JobKey).value = role.rendezvous.key
         imports.update_cached_ranks(role.info.rank)
         threads.share(role.threads, parent)
@@ -236,45 +237,51 @@ class _Rank:
         debugging.install()
         display.set_up_rank(role.info.rank, in_notebook=role.in_notebook)
 
-    def _join(self, generation: int) -> None:
-        with fork_safety.joining_group():
-            self._role.rendezvous.join(self._role.info, next(iter(self._worker_ctx.descriptors), None), generation)
+    def _join(self, change: protocol.GroupChange | None) -> None:
+        """Joins the first default group, or with `change` makes all the groups again."""
+        rendezvous, fd = self._role.rendezvous, next(iter(self._worker_ctx.descriptors), None)
 
-    def _join_again(self, change: protocol.GroupChange) -> None:
-        regrouping.join_again(lambda: self._join(change.generation), has_kept=change.has_kept)
+        def join() -> None:
+            with fork_safety.joining_group():
+                # Each generation has its own keys, since the store still has old addresses.
+                store = dist.PrefixStore(str(change.generation if change else 0), rendezvous.store(fd))
+                groups.join(store, self._role.info, rendezvous.backend, rendezvous.timeout)
+
+        if change is None:
+            return join()
+        regrouping.join_again(join, has_kept=change.has_kept)
         regrouping.remember()
         self._kept.clear_stale_gradients()
         if change.furthest is not None:
             regrouping.take_state_of(change.furthest, [value for _, value in sorted(self._kept.values.items())])
 
     def _prepare(self, change: protocol.GroupChange | None) -> None:
-        def join() -> None:
-            if change is None:
-                self._join(0)
-            else:
-                self._join_again(change)
-
         # All ranks get one seed, so a random value that the script's top level draws is the same in all of them.
         rng.seed_in_use(rng.derive(self._role.rendezvous.key) % 2**32)
+        never_undone = contextlib.ExitStack()  # The process is a rank for life.
         if _context.process.is_fork_of_caller:  # The caller's libraries and objects are set up for one process.
-            join()
+            self._join(change)
             with gc_paused():
                 gc.unfreeze()  # The integrations search for their objects, and `gc` does not list frozen ones.
-                integrations.become_rank(in_place=True)
+                integrations.become_rank(never_undone, in_place=True)
                 gc.freeze()
         else:
-            integrations.become_rank()  # This is never undone, since the process is a rank for life.
-        with integrations.before_group(join):
-            self._state.run_main(is_rank=True)
+            integrations.become_rank(never_undone, in_place=False)
+        pending = _context.process.state(integrations.PendingGroup)
+        pending.join = functools.partial(self._join, change)
+        self._state.run_main(is_rank=True)
+        pending.join = None
         if not dist.is_initialized():
-            join()
-        if not self._role.first.is_last:
+            self._join(change)
+        if not self._role.is_for_one_call:
             regrouping.remember()
         self._is_prepared = True
 
     def _follow_orders(self, pipe: int) -> None:
-        with contextlib.suppress(EOFError, OSError):  # The caller has gone.
-            self._stopper.follow(_unpickled(pipe), self._link.report)
+        # A buffered file has a lock, which this thread would hold when the rank flushes all its open files at the end.
+        # The errors mean that the caller has gone.
+        with contextlib.suppress(EOFError, OSError), open(pipe, "rb", buffering=0, closefd=False) as file:
+            self._stopper.follow(iter(lambda: pickle.load(file), None), self._link.report)
 
     def _report_positions(self, thread: int) -> None:
         with contextlib.suppress(OSError, KeyError):
@@ -282,13 +289,6 @@ class _Rank:
                 time.sleep(self._role.pulse)
                 if self._is_busy:
                     self._link.report(stacks.position(thread))
-
-
-def _unpickled(pipe: int) -> Iterator[protocol.Hold | protocol.Stop]:
-    # A buffered file has a lock, which this thread would hold when the rank flushes all its open files at the end.
-    with open(pipe, "rb", buffering=0, closefd=False) as file:
-        while True:
-            yield pickle.load(file)
 
 
 def _has_lost_device() -> bool:

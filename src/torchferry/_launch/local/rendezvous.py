@@ -12,17 +12,17 @@ import os
 import socket
 import sys
 import tempfile
+import time
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from torchferry._context import RankInfo
-from torchferry._launch import groups
-from torchferry._launch.local.store import EagerStore
+from torchferry import _context
 from torchferry._pickling import memory_file
 
 _LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+#: For this many seconds a wait polls at short intervals. After that, 10 ms more no longer matter.
+_EAGER = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +60,40 @@ class Rendezvous:
         # NCCL's watchdog thread uses the store, and must not have to wait for the GIL.
         return EagerStore(store) if self.backend == "gloo" else store
 
-    def join(self, here: RankInfo, fd: int | None, generation: int) -> None:
-        """Joins the default group. Each `generation` has its own keys, since the store still has old addresses."""
-        store = dist.PrefixStore(str(generation), self.store(fd)) if generation else self.store(fd)
-        device = torch.device(here.device or "cpu")
-        groups.join(store, here.rank, here.world_size, device, self.backend, self.timeout)
+
+class _Stores(list[dist.Store]):
+    """Keeps each `EagerStore` alive. torch holds only the native half of a store that is written in Python."""
+
+
+def _delegate(name: str) -> Any:
+    return lambda store, *args: getattr(store._files, name)(*args)
+
+
+class EagerStore(dist.Store):
+    """torch's `FileStore`, with a quicker wait.
+
+    That store sleeps for 10 ms whenever a key is not there yet. One rank is always first, so every new group would
+    wait.
+    """
+
+    set, add, check, compare_set, clone = map(_delegate, ("set", "add", "check", "compare_set", "clone"))
+    # Native code asks for these two under its own names.
+    delete_key = deleteKey = _delegate("delete_key")
+    num_keys = getNumKeys = _delegate("num_keys")
+
+    def __init__(self, files: Any) -> None:
+        super().__init__()
+        self._files = files
+        _context.process.state(_Stores).append(self)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return bytes(self._files.get(key))
+
+    def wait(self, keys: list[str], timeout: datetime.timedelta | None = None) -> None:
+        began = time.monotonic()
+        while not self._files.check(keys):
+            if (waited := time.monotonic() - began) > _EAGER:
+                self._files.wait(keys, self.timeout if timeout is None else timeout)  # type: ignore[attr-defined]
+                return
+            time.sleep(waited / 8)

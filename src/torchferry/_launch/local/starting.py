@@ -39,7 +39,20 @@ def pack(
         records: The caller's records of the objects that it sends, which a fork has no use for.
     """
     try:
-        payload = _pack_for_forks(sent, names, unsendable, pickled if copies else None, records)
+        _check_process(unsendable)
+        if destination.current() is not None and unsendable != "fork":
+            _check_lasting()
+        checked.announce(sent, Route.LAUNCH, names, unsendable)
+        main_script.current(starting=True)
+        with gc_paused():
+            reached = forks.Reached(sent, as_they_are := dict[int, object]())
+            reached.check_ranks(is_only_call=destination.current() is None)
+            if _import_ahead(reached):
+                _check_process(unsendable)  # an import may have started a thread
+            payload = None if copies else forks.pack(sent, reached, as_they_are, records)
+        if payload is None:
+            payload = pickled()
+            payload.prefers_forks = True
     except NotSafe as why:
         logging.getLogger("torchferry").debug("The ranks are not forks of the caller, because %s.", why)
         warming.prepare(*_context.process.state(LateImports))
@@ -49,34 +62,11 @@ def pack(
     return payload
 
 
-def _pack_for_forks(
-    sent: object,
-    names: checked.Roots,
-    unsendable: checked.Unsendable,
-    pickled: Callable[[], Payload] | None,
-    records: list[object],
-) -> Payload:
+def _check_process(unsendable: checked.Unsendable) -> None:
     if unsendable in ("proxy", "drop"):
         raise NotSafe(f'only pickling shows what unsendable="{unsendable}" is to leave behind')
     if unsendable != "fork" and not _context.may_fork():
         raise NotSafe("TORCHFERRY_FORK is set to 0")
-    _check_process(unsendable)
-    if destination.current() is not None and unsendable != "fork":
-        _check_lasting()
-    checked.announce(sent, Route.LAUNCH, names, unsendable)
-    main_script.current(starting=True)
-    with gc_paused():
-        reached = forks.Reached(sent, as_they_are := dict[int, object]())
-        reached.check_ranks(is_only_call=destination.current() is None)
-        if _import_ahead(reached):
-            _check_process(unsendable)  # an import may have started a thread
-        if pickled is None:
-            return forks.pack(sent, reached, as_they_are, records)
-    (payload := pickled()).prefers_forks = True
-    return payload
-
-
-def _check_process(unsendable: checked.Unsendable) -> None:
     if reason := start.fork_obstacle()(unsendable == "fork"):
         raise NotSafe(reason)
 

@@ -63,20 +63,15 @@ class ItemLoop:
         self._count(restored - began, time.perf_counter() - restored)
         if type(result) in objects.SCALARS:
             return result, True
-        try:
-            return item_copies.shown(item_copies.private_copy(result)) if self._is_exposed(result) else result, True
+        try:  # The result may be a view of an argument or a kept buffer, which a later item would change.
+            return item_copies.shown(item_copies.private_copy(result)), True
         except item_copies.NotCopied:
             return result, False
 
-    def _is_exposed(self, result: object) -> bool:
-        """Returns whether a later item may change `result`, which may be a view of an argument or a kept buffer."""
-        if self._kept or self._load is None:
-            return True
-        inside = search.Search(_data).add([result]).objects
-        return not self._snapshot.objects.keys().isdisjoint(inside) or any(map(_is_view, inside.values()))
-
     def restore(self) -> bool:
         """Undoes what the last item has changed. Returns whether the snapshot could undo all of it."""
+        if not torch.is_inference_mode_enabled():  # Entering the block below would take as long as a small item.
+            return self._snapshot.restore()
         with torch.inference_mode(False):
             return self._snapshot.restore()
 
@@ -90,12 +85,8 @@ class ItemLoop:
             )
 
 
-def _data(cls: type) -> search.Parts | None:
-    return search.nothing if _is_of_process(cls) else None
-
-
 def _parts(cls: type) -> search.Parts | None:
-    return edges.with_code(cls) or _data(cls)
+    return edges.with_code(cls) or (search.nothing if _is_of_process(cls) else None)
 
 
 @objects.cached_by_class
@@ -119,8 +110,3 @@ def _can_change(obj: Any) -> bool:
         return ownership.is_user_code(obj)
     is_fixed = cls in (tuple, frozenset, types.CellType, *edges.FIELDS) or issubclass(cls, types.ModuleType)
     return not (is_fixed or (callable(obj) and not cls.__dictoffset__) or _is_of_process(cls))
-
-
-def _is_view(obj: Any) -> bool:
-    """Returns whether `obj` may share memory with an argument. Any tensor may, since `detach` leaves no trace."""
-    return issubclass(type(obj), (torch.Tensor, memoryview)) or (hasattr(type(obj), "base") and obj.base is not None)

@@ -11,7 +11,7 @@ _WIDTH, _INTERVAL = 24, 0.1
 
 
 class ProgressBar:
-    def __init__(self, total: int | None) -> None:
+    def __init__(self, total: int) -> None:
         self._total, self._done, self._began, self._drawn = total, 0, time.monotonic(), 0.0
         self._is_shown = display.has_cells()
         with contextlib.suppress(AttributeError, ValueError):

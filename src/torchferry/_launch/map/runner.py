@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,9 +15,8 @@ from torchferry import _context
 from torchferry._launch import calls, stopper
 from torchferry._launch.keep import kept
 from torchferry._launch.map import items
-from torchferry._launch.task import Outcome, Packed, Task
+from torchferry._launch.task import Outcome, Packed, Packer, Task
 from torchferry._pickling import pickler, unpacking
-from torchferry._pickling.pack_context import Reduced
 from torchferry._sending import checked
 from torchferry._writeback import placement
 from torchferry._writeback.transfer import FinalState, Sender
@@ -108,9 +107,7 @@ class ChunkTask(Task):
             raise error
         return mapper.run(self.first, self.items)
 
-    def perform(
-        self, sender: Sender, tracked: Container[int], pack: Callable[[Outcome, dict[int, Reduced]], Packed]
-    ) -> Packed:
+    def perform(self, sender: Sender, tracked: Container[int], pack: Packer[Packed]) -> Packed:
         """Runs the chunk without the usual checks. The ranks work apart, so nothing is compared or written back."""
         with stopper.here():
             result = self.run()

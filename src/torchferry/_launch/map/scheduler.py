@@ -11,8 +11,8 @@ import itertools
 import math
 import reprlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any
 
 from torchferry._diagnosis import CrossingError
 from torchferry._launch import failures, protocol, stacks
@@ -29,8 +29,8 @@ from torchferry._writeback import placement
 _CHUNK_SECONDS, _CHUNK_BYTES, _CHUNK_ITEMS, _GROWTH = 0.02, 4 << 20, 16_384, 16
 #: How far the ranks may run ahead of an item that is slow: in chunks for each rank, and in bytes of results.
 _CHUNKS_AHEAD, _BYTES_AHEAD = 256, 256 << 20
-_PLAIN = SCALARS - {range, complex} | {pickler.Pickled}
-_OF_SCALARS = type(iter(range(0))), type(iter(""))
+#: Items of these types need no packing, because plain `pickle` takes them.
+_PLAIN = SCALARS | {pickler.Pickled}
 
 
 @dataclasses.dataclass(order=True)
@@ -58,20 +58,18 @@ class Mapping:
         #: The index and the error of the earliest item that has failed. The results before it are still delivered.
         self._failure: tuple[float, BaseException | None] = math.inf, None
         self._taken, self._has_all, self._chunk_items, self._reading_time = 0, False, 1, 0.0
-        self._live: list[Any] = []
 
-    def chunks_of_results(
-        self,
-        given: Iterable[Any],
-        exclusive: contextlib.AbstractContextManager[None],
-        when_free: Callable[[Callable[[], object]], None],
-    ) -> Iterator[Any]:
-        """Yields lists of results, in order. The ranks' lock, `exclusive`, is never held across a `yield`."""
-        bar, index = progress.ProgressBar(len(given) if isinstance(given, Sized) and _has_length(given) else None), 0
+    def chunks_of_results(self, total: int) -> Iterator[Any]:
+        """Yields lists of results, in order. The ranks' lock is never held across a `yield`.
+
+        Args:
+            total: How many items the progress bar is to expect, or 0 if that is not known.
+        """
+        bar, index = progress.ProgressBar(total), 0
         try:
             while not (self._has_all and index == self._taken) or self._failure[1]:
                 self._read()
-                with exclusive:
+                with self._ranks.access:
                     if self._failure[1] is not None and index >= self._failure[0]:
                         self._cancel()
                         raise self._failure[1]
@@ -87,16 +85,20 @@ class Mapping:
         finally:
             bar.close()
             self._failure = -1, None
-            when_free(self._cancel)
+            self._ranks.access.when_free(self._cancel)
             del self._mapper
 
     def _read(self) -> None:
         """Takes more chunks from the source. The lock must be free, since the source may call the same ranks."""
         while len(self._waiting) + len(self._running) < self._ranks.size and not self._has_all and self._has_room():
-            chunk, began = _Chunk(self._taken, []), time.monotonic()
+            # A call that the source makes takes in finished chunks, and so may change `_chunk_items` meanwhile.
+            chunk, wanted, live, began = _Chunk(self._taken, []), self._chunk_items, [], time.monotonic()
             try:
-                self._take(itertools.islice(self._source, self._chunk_items), chunk.items)
-                self._has_all = len(chunk.items) < self._chunk_items and not self._live
+                for item in itertools.islice(self._source, wanted):
+                    chunk.items.append(item if type(item) in SCALARS else item_copies.private_copy(item))
+                self._has_all = len(chunk.items) < wanted
+            except item_copies.NotCopied:
+                live = [item]
             except Exception as error:
                 self._has_all = True
                 self._fail(self._taken + len(chunk.items), error)
@@ -104,21 +106,12 @@ class Mapping:
                 self._taken += len(chunk.items)
                 self._reading_time = (time.monotonic() - began) / len(chunk.items)
                 heapq.heappush(self._waiting, chunk)
-            if self._live:
-                heapq.heappush(self._waiting, _Chunk(self._taken, [self._live.pop()], is_live=True))
+            if live:
+                heapq.heappush(self._waiting, _Chunk(self._taken, live, is_live=True))
                 self._taken += 1
                 return
             if self._reading_time > _CHUNK_SECONDS:  # The source is slow, so this chunk is sent before another is read.
                 return
-
-    def _take(self, source: Iterator[Any], taken: list[Any]) -> None:
-        if type(self._source) in _OF_SCALARS:
-            return taken.extend(source)
-        for item in source:
-            try:
-                taken.append(item if type(item) in SCALARS else item_copies.private_copy(item))
-            except item_copies.NotCopied:
-                return self._live.append(item)
 
     def _has_room(self) -> bool:
         is_ahead = len(self._done) >= _CHUNKS_AHEAD * self._ranks.size
@@ -160,9 +153,7 @@ class Mapping:
     def _send(self, rank: int, chunk: _Chunk) -> None:
         """Sends a chunk. One that cannot be packed is halved until the item at fault is alone, and can be named."""
         task = runner.ChunkTask(self._record.number, chunk.first, chunk.items)
-        if (plain := pickler.dumps_plain(chunk.items)) is not None:
-            task.items = cast(Any, pickler.Pickled(plain))
-        if plain is not None or _PLAIN.issuperset(map(type, chunk.items)):
+        if _PLAIN.issuperset(map(type, chunk.items)):
             return self._submit(rank, chunk, task)
         task.models = placement.find(chunk.items) if chunk.is_live else []
         try:
@@ -225,21 +216,13 @@ class Mapping:
             self._ranks.stop_submitted()
 
 
-def _has_length(given: Sized) -> bool:
-    with contextlib.suppress(TypeError):  # A loader over a stream has a `__len__` that raises.
-        return len(given) >= 0
-    return False
-
-
 def _naming(error: BaseException, chunk: _Chunk) -> BaseException:
     """Adds a note to `error` that says which item it was for, and returns it."""
     if len(chunk.items) == 1:
-        item = item_copies.shown(chunk.items[0])
-        failures.add_note(error, f"It was for item {chunk.first} of the map: {_SHORT.repr(item)}")
+        which = f"item {chunk.first} of the map: {_SHORT.repr(item_copies.shown(chunk.items[0]))}"
     else:
-        failures.add_note(
-            error, f"It was for one of items {chunk.first} to {chunk.first + len(chunk.items) - 1} of the map."
-        )
+        which = f"one of items {chunk.first} to {chunk.first + len(chunk.items) - 1} of the map."
+    failures.add_note(error, f"It was for {which}")
     return error
 
 
