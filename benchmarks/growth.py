@@ -13,6 +13,7 @@ import torch
 import torchferry
 from benchmarks.memory import MIB, proportional_set
 from benchmarks.report import Row
+from benchmarks.ways import WAYS
 from benchmarks.works import GIB, objects, read_objects, read_tensors, tensors, timed
 
 #: For each payload: how to make it so many times as large, and how a rank reads it.
@@ -65,16 +66,18 @@ def by_ranks():
     added = mebibytes(read_tensors, tensors(128, GIB // 128), 8) - mebibytes(len, [], 8)
     yield Row("Memory that 8 ranks add by reading 1 GiB", added, "one copy", GIB / MIB, "MiB", 1.2)
     payload = tensors(10_000, GIB // 10_000)
-    for may_fork, start in {"1": "forks", "0": "ranks from the template"}.items():
+    starts = {"forks": ("1", "torchferry"), "ranks from the template": ("0", "torchferry"), "bare forks": ("1", "fork")}
+    for start, (may_fork, way) in starts.items():
         with unittest.mock.patch.dict(os.environ, TORCHFERRY_FORK=may_fork):
-            turns = [[parents_seconds(payload, nprocs) for nprocs in (8, 1)] for _ in range(5)]
+            turns = [[parents_seconds(way, payload, nprocs) for nprocs in (8, 1)] for _ in range(5)]
         many, one = map(statistics.median, zip(*turns, strict=True))
-        yield Row(f"The caller's processor time for 8 {start}", many, "that for 1", one, "s", 1.25)
+        limit = 1.25 if way == "torchferry" else None
+        yield Row(f"The caller's processor time for 8 {start}", many, "that for 1", one, "s", limit)
 
 
-def parents_seconds(payload, nprocs):
+def parents_seconds(way, payload, nprocs):
     began = time.process_time()
-    launch(read_tensors, payload, nprocs=nprocs)
+    WAYS[way](len, payload, nprocs=nprocs)  # A bare fork would hang if it computed on the caller's threads.
     return time.process_time() - began
 
 

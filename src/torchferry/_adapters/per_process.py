@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from torchferry._adapters.standins import SPECIAL, is_special
+from torchferry._adapters.standins import SPECIAL
+from torchferry._graph.variables import is_dunder
 from torchferry._pickling.pack_context import PackContext, Reduced
 from torchferry._pickling.registry import adapter
 
@@ -80,7 +81,8 @@ class PerProcess:
     def __getattr__(self, name: str) -> Any:
         if name == "__wrapped__":
             return self._ferry_objects.get()
-        if is_special(name) or name == "_ferry_objects":
+        # Pickle and `copy` probe for dunders, which must not reach the object.
+        if is_dunder(name) or name == "_ferry_objects":
             raise AttributeError(name)
         return getattr(self._ferry_objects.get(), name)
 

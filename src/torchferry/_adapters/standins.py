@@ -25,8 +25,3 @@ SPECIAL: dict[str, Callable[..., Any]] = {
     "__enter__": _method("__enter__"),
     "__exit__": _method("__exit__"),
 }
-
-
-def is_special(name: str) -> bool:
-    """Whether `name` is a dunder. Pickle and `copy` probe for such names, which must not build or call the object."""
-    return name.startswith("__") and name.endswith("__")

@@ -11,10 +11,11 @@ import gc
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torchferry._util import objects
+from torchferry._util.context_variables import setting
 
 #: A shorter container is searched as usual.
 LONG = 2000
@@ -36,14 +37,9 @@ class RowSummary(NamedTuple):
 _KNOWN: contextvars.ContextVar[dict[int, RowSummary | None] | None] = contextvars.ContextVar("rows", default=None)
 
 
-@contextlib.contextmanager
-def unchanging() -> Iterator[None]:
+def unchanging() -> contextlib.AbstractContextManager[None]:
     """Has each container read only once, for a block in which none of the user's code changes them."""
-    token = _KNOWN.set({})
-    try:
-        yield
-    finally:
-        _KNOWN.reset(token)
+    return setting(_KNOWN, {})
 
 
 def summary(container: object, is_entered: Callable[[type], bool]) -> RowSummary | None:

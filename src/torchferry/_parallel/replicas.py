@@ -32,6 +32,7 @@ from torchferry._parallel.totals import Totals
 from torchferry._util import interrupts
 from torchferry._workers import fork_safety
 from torchferry._workers.errors import CapturedError
+from torchferry._workers.process_state import changed_variables
 
 T = TypeVar("T")
 
@@ -144,7 +145,7 @@ class Replicas:
     def follow_environment(self) -> None:
         """Has the replicas take on the variables that have changed. Only the user's own functions need that."""
         if (now := dict(os.environ)) != (known := self._peers.environment):
-            changed = {name for name, _ in now.items() ^ known.items()}
+            changed = changed_variables(known, now)
             self.queue.append(protocol.SetEnvironment({name: now.get(name) for name in changed}))
             self._peers.environment = now
 

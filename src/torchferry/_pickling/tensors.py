@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torchferry._devices import accelerator
 from torchferry._pickling import storages
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, filled
 from torchferry._pickling.registry import adapter, inherits
+from torchferry._util.context_variables import setting
 from torchferry._util.objects import attribute_state, set_attributes
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -167,13 +167,8 @@ def home(ctx: PackContext | None, first_ranks: torch.device) -> torch.device | N
     return sent[0] if sent and accelerator.current() not in sent else None
 
 
-@contextlib.contextmanager
-def arriving_on(device: torch.device | None) -> Iterator[None]:
-    token = _HOME.set(device)
-    try:
-        yield
-    finally:
-        _HOME.reset(token)
+def arriving_on(device: torch.device | None) -> contextlib.AbstractContextManager[None]:
+    return setting(_HOME, device)
 
 
 @adapter("torch._C.Generator", in_forks=None)

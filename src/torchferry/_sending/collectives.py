@@ -14,6 +14,7 @@ from torchferry._devices import accelerator
 from torchferry._graph import ownership
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._sending import checked, signing
+from torchferry._util.context_variables import setting
 from torchferry._util.objects import module_of
 
 T = TypeVar("T")
@@ -95,11 +96,8 @@ class CommonClasses:
         return checked.pack_bytes(obj, route, roots, substitutes={**classes, **substitutes})
 
     def unpack(self, data: bytes | memoryview) -> Any:
-        token = _UNPACKING.set(self)
-        try:
+        with setting(_UNPACKING, self):
             return checked.unpack(data)
-        finally:
-            _UNPACKING.reset(token)
 
 
 _UNPACKING: contextvars.ContextVar[CommonClasses] = contextvars.ContextVar("classes")

@@ -2,7 +2,8 @@
 
 from typing import Any, NoReturn
 
-from torchferry._adapters.standins import SPECIAL, is_special
+from torchferry._adapters.standins import SPECIAL
+from torchferry._graph.variables import is_dunder
 from torchferry._pickling.pack_context import PackContext, Reduced, Route
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.remote import RemoteRef
@@ -17,7 +18,8 @@ class Dropped:
         object.__setattr__(self, "_ferry_parts", (path, why, ref))
 
     def __getattr__(self, name: str) -> NoReturn:
-        if is_special(name):
+        # Pickle and `copy` probe for dunders, which must not reach the object.
+        if is_dunder(name):
             raise AttributeError(name)
         _refuse(self)
 

@@ -12,8 +12,9 @@ from typing import Any, TypeVar, cast
 
 from torchferry import _context
 from torchferry._adapters import trial
-from torchferry._adapters.standins import SPECIAL, is_special
+from torchferry._adapters.standins import SPECIAL
 from torchferry._graph import digest
+from torchferry._graph.variables import is_dunder
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
 from torchferry._pickling.remote import RemoteRef
@@ -81,7 +82,8 @@ class Proxy:
     _ferry_special: tuple[str, ...]
 
     def __getattr__(self, name: str) -> Any:
-        if is_special(name) or name.startswith("_ferry_"):
+        # Pickle and `copy` probe for dunders, which must not reach the object.
+        if is_dunder(name) or name.startswith("_ferry_"):
             raise AttributeError(name)
         ref = self._ferry_ref
         if _is_local(ref):

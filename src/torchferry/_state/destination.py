@@ -2,8 +2,9 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
 from typing import Any, TypeVar
+
+from torchferry._util.context_variables import setting
 
 T = TypeVar("T")
 
@@ -22,13 +23,8 @@ class Destination:
         state: T = self._states[kind] if kind in self._states else self._states.setdefault(kind, kind())
         return state
 
-    @contextlib.contextmanager
-    def addressed(self) -> Iterator[None]:
-        token = _CURRENT.set(self)
-        try:
-            yield
-        finally:
-            _CURRENT.reset(token)
+    def addressed(self) -> contextlib.AbstractContextManager[None]:
+        return setting(_CURRENT, self)
 
 
 _CURRENT: contextvars.ContextVar[Destination | None] = contextvars.ContextVar("destination", default=None)

@@ -33,6 +33,7 @@ from torchferry._pickling.registry import adapter
 from torchferry._pickling.tensors import reserve_hook_ids
 from torchferry._state.sender import attempt
 from torchferry._util import objects
+from torchferry._util.context_variables import setting
 from torchferry._util.user_warnings import WriteBackWarning, listed, warn
 from torchferry._writeback import placement, sharding, weights
 from torchferry._writeback.inventory import Inventory
@@ -252,12 +253,8 @@ class Receiver:
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[None]:
-        tokens = _RECEIVER.set(self), sharding.RECEIVING.set(self._wholes)
-        try:
+        with setting(_RECEIVER, self), setting(sharding.RECEIVING, self._wholes):
             yield
-        finally:
-            _RECEIVER.reset(tokens[0])
-            sharding.RECEIVING.reset(tokens[1])
 
     def finish(self, states: Sequence[FinalState], results: list[Any]) -> Withheld:
         """Joins the shards and applies the changes, which are in the first state.

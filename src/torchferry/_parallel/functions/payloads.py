@@ -31,6 +31,7 @@ from torchferry._pickling.pack_context import Call, PackContext, ProgramState, R
 from torchferry._sending import checked
 from torchferry._state import sender
 from torchferry._util import objects
+from torchferry._util.context_variables import setting
 
 _OPERANDS: contextvars.ContextVar[Sequence[torch.Tensor]] = contextvars.ContextVar("operands")
 
@@ -90,11 +91,8 @@ def pack(obj: object) -> PackedFunction:
 
 
 def unpack(data: bytes, tensors: Sequence[torch.Tensor]) -> Any:
-    token = _OPERANDS.set(tensors)
-    try:
+    with setting(_OPERANDS, tensors):
         return checked.unpack(data)
-    finally:
-        _OPERANDS.reset(token)
 
 
 def unpack_in_replica(data: bytes, tensors: Sequence[torch.Tensor], *, is_reusable: bool) -> Any:
