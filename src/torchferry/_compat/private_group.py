@@ -1,13 +1,13 @@
 """A process group that `torch.distributed` does not list, so that a script neither sees it nor destroys it."""
 
-import contextlib
 import datetime
 import os
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from torchferry._util import temporarily
 
 _dist: Any = dist
 #: NCCL reads these as a group is made. By default its watchdog would end the process, which here is the user's own.
@@ -38,7 +38,7 @@ def make(
     elif name in ("nccl", "xccl"):
         native = getattr(dist, f"ProcessGroup{name.upper()}")
         (options := native.Options())._timeout = timeout
-        with _environment(_NCCL_SETTINGS | ({} if address else {"NCCL_SOCKET_IFNAME": "lo"})):
+        with temporarily.environment(_NCCL_SETTINGS | ({} if address else {"NCCL_SOCKET_IFNAME": "lo"})):
             backend, kind = native(store, rank, size, options), getattr(kinds, name.upper())
             backend.eager_connect_single_device(device)
     else:
@@ -59,20 +59,6 @@ def _from_plugin(store: Any, rank: int, size: int, name: str, timeout: datetime.
     options.store, options.group_rank, options.group_size, options.timeout = store, rank, size, timeout
     options.group_id, options.global_ranks_in_group = "torchferry", list(range(size))
     return plugin.creator_fn(options, None)
-
-
-@contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
 
 
 def abort(group: Any, backend: Any) -> None:

@@ -111,7 +111,9 @@ def provider() -> str | None:
 
 def is_started() -> bool:
     """Whether this process has used the accelerator. Asking does not start it."""
-    return bool(accelerators.mps_is_started() if kind() == "mps" else _call("is_initialized"))
+    if (of := kind()) == "mps":
+        return accelerators.mps_is_started()
+    return of is not None and bool(_call("is_initialized", of=of))
 
 
 def fork() -> int:

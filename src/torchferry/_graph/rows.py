@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torchferry._util import objects
-from torchferry._util.context_variables import setting
+from torchferry._util.temporarily import setting
 
 #: A shorter container is searched as usual.
 LONG = 2000

@@ -14,8 +14,8 @@ from torchferry._devices import accelerator
 from torchferry._pickling import storages
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, filled
 from torchferry._pickling.registry import adapter, inherits
-from torchferry._util.context_variables import setting
 from torchferry._util.objects import attribute_state, set_attributes
+from torchferry._util.temporarily import setting
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 

@@ -14,8 +14,8 @@ from torchferry._devices import accelerator
 from torchferry._graph import ownership
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._sending import checked, signing
-from torchferry._util.context_variables import setting
 from torchferry._util.objects import module_of
+from torchferry._util.temporarily import setting
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 from typing import Any, TypeVar
 
-from torchferry._util.context_variables import setting
+from torchferry._util.temporarily import setting
 
 T = TypeVar("T")
 

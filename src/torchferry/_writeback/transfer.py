@@ -33,7 +33,7 @@ from torchferry._pickling.registry import adapter
 from torchferry._pickling.tensors import reserve_hook_ids
 from torchferry._state.sender import attempt
 from torchferry._util import objects
-from torchferry._util.context_variables import setting
+from torchferry._util.temporarily import setting
 from torchferry._util.user_warnings import WriteBackWarning, listed, warn
 from torchferry._writeback import placement, sharding, weights
 from torchferry._writeback.inventory import Inventory

@@ -26,6 +26,7 @@ from torchferry._launch import failures, groups, integrations, protocol, supervi
 from torchferry._launch.external import client, connections, coordinator, rendezvous, settings
 from torchferry._launch.external.coordinator import EVERY_RANK
 from torchferry._sending import collectives, signing
+from torchferry._util import temporarily
 from torchferry._util.user_warnings import named_ranks
 from torchferry._workers import ipc, threads
 
@@ -204,7 +205,7 @@ def _as_rank(here: RankInfo) -> Iterator[None]:
     _context.process.rank = here
     _context.process.launch_depth += 1
     try:
-        with settings.variables(values):
+        with temporarily.environment(values):
             yield
     finally:
         _context.process.launch_depth -= 1

@@ -1,28 +1,15 @@
-"""The variables and the threads of a rank that runs in place, each changed only for as long as the call lasts."""
+"""The threads of a rank that runs in place, which are changed only for as long as the call lasts."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import psutil
 import torch
 
 from torchferry import _context
+from torchferry._util import temporarily
 from torchferry._workers import threads
-
-
-@contextlib.contextmanager
-def variables(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 def likely_sharers(here: _context.RankInfo) -> int:
@@ -49,7 +36,7 @@ def share_of_threads(sharers: int) -> Iterator[None]:
                 pool.set_num_threads(count)
             torch.set_num_threads(count)
         # accelerate would choose again where it finds no variable.
-        with variables({"OMP_NUM_THREADS": str(count)}):
+        with temporarily.environment({"OMP_NUM_THREADS": str(count)}):
             yield
 
 

@@ -31,7 +31,7 @@ from torchferry._pickling.pack_context import Call, PackContext, ProgramState, R
 from torchferry._sending import checked
 from torchferry._state import sender
 from torchferry._util import objects
-from torchferry._util.context_variables import setting
+from torchferry._util.temporarily import setting
 
 _OPERANDS: contextvars.ContextVar[Sequence[torch.Tensor]] = contextvars.ContextVar("operands")
 
