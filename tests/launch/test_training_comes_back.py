@@ -241,7 +241,7 @@ def by_columns(layer):
 
 @pytest.mark.min_torch("2.8")
 @pytest.mark.parametrize("split", [lambda layer: torch.distributed.fsdp.fully_shard(layer), by_columns])
-def test_a_rank_does_not_keep_the_whole_of_what_it_shards(split):
+def test_a_rank_does_not_keep_the_whole_of_what_it_shards(split, start):
     def work(model):
         whole = weakref.ref(model[0].weight)
         split(model[0])
@@ -250,9 +250,9 @@ def test_a_rank_does_not_keep_the_whole_of_what_it_shards(split):
         return whole() is None
 
     model = nn.Sequential(nn.Linear(2, 4))
-    weight, before = model[0].weight, model[0].weight.detach().clone()
+    weight, before = weakref.ref(model[0].weight), model[0].weight.detach().clone()  # A fork has this frame too.
     assert launch(work, model, nprocs=2) == [True] * 2
-    assert model[0].weight is weight and torch.equal(weight, 2 * before)
+    assert model[0].weight is weight() and torch.equal(weight(), 2 * before)
 
 
 class Interrupted(torch.optim.SGD):

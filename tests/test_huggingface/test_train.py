@@ -248,7 +248,7 @@ def test_a_failure_leaves_the_last_whole_step(tmp_path):
     assert trainer.train().global_step == 6
 
 
-def test_a_culprit_is_named_from_the_trainer(tmp_path):
+def test_a_culprit_is_named_from_the_trainer(tmp_path, without_forks):
     trainer = parts.trainer(tmp_path)
     trainer.ticks = (tick for tick in range(3))
     with pytest.raises(torchferry.CrossingError) as caught:

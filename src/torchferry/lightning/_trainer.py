@@ -7,7 +7,7 @@ import types
 from typing import Any
 
 from torchferry import _context
-from torchferry._checks import mistakes
+from torchferry._checks import mistakes, report
 from torchferry._compat import lightning, sharding
 from torchferry._pickling.remote import RemoteRef
 from torchferry._sending import collectives
@@ -24,6 +24,7 @@ _SCOPE = Scope(
 
 @dataclasses.dataclass
 class TrainerCall(LightningCall):
+    advice = report.FOR_TRAINER
     callers_strategy: RemoteRef | None = None
     #: It is set only in a rank.
     loaders: TrainerLoaders | None = None
