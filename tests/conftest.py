@@ -9,6 +9,7 @@ from packaging.version import Version
 
 from tests import leaks, support, system
 from torchferry._context import HiddenThreads, process
+from torchferry._workers import fork_safety
 
 # trl would report each trainer to the hub.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -86,12 +87,29 @@ def _forkable():
     needs those, but any of them would send all later launches to the template.
     """
     process.state(HiddenThreads).update(thread.id for thread in psutil.Process().threads() if thread.id != os.getpid())
+    yield
+    # A Python thread cannot be hidden, so a file must end those that it starts.
+    support.until(lambda: "the thread" not in str(fork_safety.obstacle(for_loader=False, any_threads=False)))
 
 
 @pytest.fixture
 def without_forks(monkeypatch):
     """For a test of what pickling does or refuses, or of the template, as after the caller has used a GPU."""
     monkeypatch.setenv("TORCHFERRY_FORK", "0")
+
+
+def pytest_generate_tests(metafunc):
+    names = set(metafunc.fixturenames)
+    if "fork_and_template" in names and not names & {"start", "without_forks"}:
+        starts = ["default", pytest.param("template", marks=pytest.mark.slow)]
+        metafunc.parametrize("fork_and_template", starts, indirect=True)
+
+
+@pytest.fixture
+def fork_and_template(request, monkeypatch):
+    """For a file of tests of how objects cross. A fork pickles little, so by itself it would leave most untested."""
+    for name, value in support.STARTS[getattr(request, "param", "default")].items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The default process group, and DistributedDataParallel wrappers."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -7,6 +8,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torchferry
 from tests.support import cross, cross_twice
+
+pytestmark = pytest.mark.usefixtures("fork_and_template")
 
 
 def gradient(model):

@@ -29,6 +29,8 @@ from torchferry._pickling import packing, unpacking
 from torchferry._pickling.pack_context import Refusal, Route
 from torchferry._state import sender
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 
 def on_two_ranks(function, *args):
     return torchferry.launch(function, *args, nprocs=2, device="cpu")

@@ -25,6 +25,8 @@ import torchferry
 from tests.adapters.stdlib_cases import DATA, LINES, Scene
 from tests.support import cross, cross_twice
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 
 class Node:
     def method(self):

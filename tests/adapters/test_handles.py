@@ -28,6 +28,8 @@ from tests.support import cross, cross_twice
 from torchferry import _context
 from torchferry._pickling import registry
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 
 @pytest.fixture(autouse=True)
 def forget_registrations():

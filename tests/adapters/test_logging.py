@@ -15,6 +15,8 @@ from torch.utils.tensorboard import SummaryWriter
 import torchferry
 from tests.support import cross, cross_twice, output_of, run_script
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 
 @pytest.fixture
 def log(tmp_path):

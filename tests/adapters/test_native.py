@@ -23,6 +23,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnx
 import onnxruntime
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 Each = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)
 IMAGE = cv2.blur(np.random.default_rng(0).integers(0, 255, (96, 96), "uint8"), (3, 3))
 

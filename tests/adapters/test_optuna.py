@@ -7,7 +7,7 @@ import pytest
 import torchferry
 from torchferry import rank
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("fork_and_template")]
 
 
 @pytest.mark.parametrize("is_stored", [False, True], ids=["memory", "sqlite"])

@@ -2,6 +2,8 @@ import pytest
 
 from tests.support import output_of, run_script
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 LIBRARY = """
 class World:
     def __init__(self, size):

@@ -19,6 +19,8 @@ from tests.adapters.test_threads import notes, problems, running
 from tests.support import cross, cross_twice, until
 from torchferry._compat import multiprocessing_sync
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 FORK = multiprocessing.get_context("fork")
 
 

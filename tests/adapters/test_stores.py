@@ -17,6 +17,8 @@ import pytest
 import torchferry
 from tests.support import cross, cross_twice
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 
 def codes(obj):
     return [problem.code for problem in torchferry.explain(obj).problems]

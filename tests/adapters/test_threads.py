@@ -16,6 +16,8 @@ import torchferry
 from tests.adapters.stdlib_cases import PHASE, Holder, Thing
 from tests.support import cross, until
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 
 def copied(obj):
     return torchferry.loads(torchferry.dumps(obj))

@@ -120,7 +120,7 @@ def test_a_filter_sees_the_parts_of_a_record_as_they_were_logged(caplog, monkeyp
         "host=db password=hunter2",
     ],
 )
-def test_credentials_in_a_key_reach_no_message(key):
+def test_credentials_in_a_key_reach_no_message(key, without_forks):
     with pytest.raises(torchferry.CrossingError) as refused:
         launch(len, {key: (each for each in ())}, nprocs=1)
     with pytest.warns(torchferry.WriteBackWarning, match=r"\*\*\*") as said:

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import torchferry
 from tests.lightning.parts import Line, everyones, rows, trainer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fork_and_template")]
 
 
 class Scheduled(Line):

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import cross, cross_twice
 
+pytestmark = pytest.mark.usefixtures("without_forks")
+
 
 @pytest.fixture
 def package(tmp_path, monkeypatch):

@@ -18,6 +18,8 @@ import torch
 import torchferry
 from tests.support import cross, cross_twice
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 SETTINGS = {"scale": 1}
 MISSING = object()
 UNSENDABLE = (n for n in range(3))

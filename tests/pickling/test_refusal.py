@@ -9,6 +9,8 @@ from tests.support import cross, output_of, run_script
 from torchferry import _context
 from torchferry._pickling import registry
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 WORDS = "in-transaction", "It is in a transaction.", "call commit() first"
 
 

@@ -14,7 +14,10 @@ import torchferry
 from tests.support import cross, cross_twice, output_of, run_script
 from torchferry._compat import storage_memory
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning"),
+    pytest.mark.usefixtures("fork_and_template"),
+]
 
 
 def there_and_back(obj):

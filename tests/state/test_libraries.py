@@ -19,7 +19,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 import torchferry
 from torchferry._graph import ownership
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("fork_and_template")]
 
 LIBRARY = """
     import os

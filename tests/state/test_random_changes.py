@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import output_of, run_script
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 #: How the top level makes a value, and how to change it in place. `{}` is the value, and `N` a new number.
 KINDS = [
     ("N", None),

@@ -11,7 +11,7 @@ import pytest
 import torchferry
 from tests.support import output_of, run_script
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("fork_and_template")]
 
 
 def in_a_rank(fn, *args):

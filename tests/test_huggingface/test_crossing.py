@@ -15,6 +15,8 @@ from tests.support import cross, cross_twice
 from tests.test_huggingface import parts
 from tests.test_huggingface.parts import assert_same
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 
 def launch(*args, **options):
     return torchferry.launch(*args, nprocs=2, device="cpu", **options)

@@ -22,6 +22,8 @@ from tests.support import cross, without_greetings
 from torchferry._compat import flags
 from torchferry._workers import threads
 
+pytestmark = pytest.mark.usefixtures("fork_and_template")
+
 
 def test_environment_directory_path_flags_and_filters(start, tmp_path, monkeypatch):
     class Stale(Warning):

@@ -93,7 +93,10 @@ def test_it_is_replaced_when_a_variable_or_a_file_that_it_imported_changes(libra
     ids=["starts a thread", "reads the rank"],
 )
 def test_an_import_that_would_make_forking_unsafe_is_left_to_the_workers(library, source):
-    assert cross(library(source), lambda module: os.getpid() == module.IMPORTED_IN and "torch._dynamo" in sys.modules)
+    module = library(source)
+    assert cross(module, lambda module: os.getpid() == module.IMPORTED_IN and "torch._dynamo" in sys.modules)
+    if hasattr(module, "ready"):
+        module.ready.set()
 
 
 @pytest.mark.slow
