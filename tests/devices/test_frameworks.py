@@ -1,6 +1,7 @@
 """Lightning and transformers on an accelerator."""
 
 import datetime
+import gc
 
 import lightning as L
 import pytest
@@ -104,16 +105,17 @@ def test_accelerates_barrier_does_not_name_the_device_of_the_local_rank():
     assert torchferry.launch(work, nprocs=2, device="sim:0")[1] == [{}]
 
 
-def test_transformers_and_accelerate_can_raise_the_groups_timeout(tmp_path):
+def test_transformers_and_accelerate_can_raise_the_groups_timeout(tmp_path, fork_and_template):
     def longer(hours):
         return Accelerator(cpu=True, kwargs_handlers=[InitProcessGroupKwargs(timeout=datetime.timedelta(hours=hours))])
 
     def after(make):
         return torchferry.launch(lambda: (make(), minutes())[1], nprocs=2, device="cpu")[0]
 
+    gc.collect()  # A fork sets up all of the caller's arguments that still exist.
+    assert after(lambda: longer(0.1)) == 30
     arguments, accelerator = parts.arguments(tmp_path, ddp_timeout=7200), longer(3)
-    makers = [lambda: arguments, lambda: accelerator, lambda: longer(4), lambda: longer(0.1)]
-    assert list(map(after, makers)) == [120, 180, 240, 30]
+    assert list(map(after, [lambda: arguments, lambda: accelerator, lambda: longer(4)])) == [120, 180, 240]
 
 
 @pytest.mark.cuda

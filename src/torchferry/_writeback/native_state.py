@@ -11,6 +11,7 @@ half of each state. So where the native part cannot come back, or cannot even be
 import contextlib
 import pickle
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -62,6 +63,8 @@ class NativeSnapshot:
 def _is_native(obj: Any, reader: Reader) -> bool:
     """Tensors, generators and arrays of numbers are compared elsewhere. What is tied to one process stays there."""
     if not digest.has_mutable_native_state(cls := type(obj)) or reader.is_of_framework(obj):
+        return False
+    if cls in weakref.ProxyTypes:  # It would be pickled as its target.
         return False
     if (kind := reader.kind(obj)) in (Kind.TENSOR, Kind.GENERATOR, Kind.ARRAY):
         return kind is Kind.ARRAY and bool(obj.dtype.hasobject)

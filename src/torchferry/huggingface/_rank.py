@@ -31,6 +31,7 @@ def set_up_rank(module: ModuleType, undo: contextlib.ExitStack, in_place: bool) 
         _wrap(module.Trainer, "train", _train, undo)
         return
     _wrap(module.PartialState, "__init__", _make_state, undo)
+    _wrap(module.Accelerator, "__init__", _make_accelerator, undo)
     _wrap(module.Accelerator, "prepare_data_loader", _prepare_loader, undo)
     _wrap(module.Accelerator, "prepare_model", _prepare_model, undo)
     info, device = _context.current(), _context.device()
@@ -68,6 +69,12 @@ def _make_state(original: Callable[..., None], state: Any, /, cpu: bool = False,
     # Without `cpu`, ranks on CPUs each report one process. ACCELERATE_USE_CPU does not reach a bare `PartialState()`.
     original(state, cpu or _context.device().type == "cpu", **options)
     groups.extend_timeout(options.get("timeout"))
+
+
+def _make_accelerator(original: Callable[..., None], accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A fork may have its state already, and accelerate then passes the timeout to nobody."""
+    original(accelerator, *args, **kwargs)
+    groups.extend_timeout(getattr(accelerator.init_handler, "timeout", None))
 
 
 def _wait_for_everyone(original: Callable[..., None], state: Any, /) -> None:
