@@ -1,5 +1,6 @@
 """Learns which modules the ranks import only as they run, so that later ranks start with those imported."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable
 
@@ -22,7 +23,13 @@ class LateImports(dict[str, None]):
 def watch() -> Callable[[], list[str]]:
     """In a rank: returns a function that lists the trusted modules that are imported from now on."""
     count = len(sys.modules)
-    return lambda: [name for name in list(sys.modules)[count:] if name.partition(".")[0] in _TRUSTED]
+
+    def imported() -> list[str]:
+        # Only the newest are read. In a fork, touching thousands of names would copy as many pages of memory.
+        new = list(itertools.islice(reversed(sys.modules), max(0, len(sys.modules) - count)))
+        return [name for name in reversed(new) if name.partition(".")[0] in _TRUSTED]
+
+    return imported
 
 
 def remember(modules: Iterable[str]) -> None:

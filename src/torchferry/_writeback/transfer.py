@@ -136,6 +136,7 @@ class Sender:
 
     def __init__(self, roots: Mapping[str, object], scope: Scope | None, snapshot: CallSnapshot | None = None) -> None:
         self._roots, self._scope, self._snapshot = roots, scope, snapshot
+        self._reader = Reader(scope or Scope())
 
     def pack(self, result: object, pack: Callable[[FinalState, dict[int, Reduced]], T], *, is_source: bool) -> T:
         """Returns `pack(state, substitutes)`. The substitutes replace sharded values, in the state and in the result.
@@ -166,7 +167,7 @@ class Sender:
                 compat.forget_unfinished_step(obj)
 
     def _walk(self) -> LinkWalk:
-        return LinkWalk(self._roots if self._scope else {}, Reader(self._scope or Scope()).searched)
+        return LinkWalk(self._roots if self._scope else {}, self._reader.searched)
 
     def _outgoing(
         self, result: object, undo: contextlib.ExitStack, is_source: bool, refusal: str | None
