@@ -290,6 +290,8 @@ def test_what_a_call_was_given_is_freed_without_a_garbage_collection():
         model(torch.ones(2)).backward()
         torch.optim.SGD(model.parameters(), lr=0.1).step()
 
+    for _ in range(2):  # The caller imports what the ranks have, and an import may leave its frames in a cycle.
+        launch(step, nn.Linear(2, 1), None, nprocs=1, device="cpu")
     with torchferry.Ranks(1, device="cpu") as ranks:
         model, handle = nn.Linear(2, 1), ranks.keep(list)
         given = [weakref.ref(each) for each in (model, model.weight, handle)]

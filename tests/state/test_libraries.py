@@ -84,6 +84,13 @@ def test_a_library_that_the_rank_imports_late(install):
     assert in_a_rank(lambda: importlib.import_module("toolkit_late").settings()[1]) == "gpu"
 
 
+@pytest.mark.usefixtures("without_forks")
+def test_a_set_of_ids_stays_in_its_process_without_a_warning(install):
+    toolkit = install("toolkit_ids", "_marked = set()\ndef mark(value): _marked.add(value)", as_library=True)
+    toolkit.mark(id(toolkit)), toolkit.mark("name")
+    assert in_a_rank(lambda: toolkit._marked) == {"name"}
+
+
 def test_a_hook_shares_its_closure_with_the_function_and_keeps_its_place(install):
     toolkit, seen = install("toolkit_hooks", LIBRARY, as_library=True), []
     toolkit.add_hook(lambda: seen.append(1))

@@ -140,6 +140,8 @@ class Fingerprinter:
         elif base is not None:
             seen: dict[str, int] = {}
             for position, item in enumerate(objects.contents(value)):
+                if base is set and raw_memory.is_address(item):  # Like such a key, it is an id of this process's.
+                    continue
                 node = self.describe(item, position)
                 seen[node.digest] = times = seen.get(node.digest, 0) + 1
                 yield f"{ELEMENT}{node.digest} {times}", node
