@@ -83,7 +83,7 @@ def test_all_three_work_in_a_forked_loader_worker(Engine):
     assert cross(engines, in_rank) == [(3, False), (4, True), (5, False)]
 
 
-def test_someone_elses_class_is_recorded_in_workers_too(tmp_path, monkeypatch):
+def test_someone_elses_class_is_recorded_in_workers_too(tmp_path, monkeypatch, without_forks):
     (tmp_path / "their_engines.py").write_text("from tests import native\nclass Engine(native.Engine): pass\n")
     monkeypatch.syspath_prepend(tmp_path)
     from their_engines import Engine

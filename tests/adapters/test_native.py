@@ -112,7 +112,7 @@ def test_functions_keep_their_signatures_and_checks():
     assert cross_twice(parts, probe) == probe(parts) == ((-1, 9), 1, 8, 8, 2, False, True)
 
 
-def test_a_library_is_found_after_a_chdir_and_refused_once_replaced(tmp_path, monkeypatch):
+def test_a_library_is_found_after_a_chdir_and_refused_once_replaced(tmp_path, monkeypatch, without_forks):
     monkeypatch.chdir(tmp_path)
     shutil.copy(native.library_path(), "libmoved.so")
     library = ctypes.CDLL("./libmoved.so")

@@ -12,7 +12,7 @@ import torch
 
 import torchferry
 from tests import leaks
-from tests.support import cross
+from tests.support import alone, cross
 
 
 def test_a_payload_that_does_not_fit_says_so_and_cleans_up():
@@ -85,13 +85,14 @@ def doors(parent):
     return network, named
 
 
+@alone
 def test_a_launch_has_only_loopback_and_unnamed_sockets():
     for network, named in torchferry.launch(doors, os.getpid(), nprocs=2, device="cpu"):
         assert network and all(ipaddress.ip_address(address).is_loopback for address in network)
         assert not named
 
 
-def test_no_payload_or_store_has_a_name_that_another_user_could_open():
+def test_no_payload_or_store_has_a_name_that_another_user_could_open(without_forks):
     def open_files(_):
         found = []
         for fd in map(int, os.listdir("/proc/self/fd")):

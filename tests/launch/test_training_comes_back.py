@@ -15,6 +15,7 @@ from torch import nn
 import torchferry
 from tests.cluster.support import as_tasks
 from tests.ranks.support import steps, steps_taken
+from tests.support import alone
 from torchferry import WriteBackWarning, launch, rank
 
 pytestmark = pytest.mark.filterwarnings("error::torchferry.FerryWarning")
@@ -31,8 +32,8 @@ def train(state, count, hook=lambda when, step: None):
 
 
 def after(count):
-    train(alone := build(), count)
-    return alone[0].state_dict()
+    train(reference := build(), count)
+    return reference[0].state_dict()
 
 
 def assert_trained(state, count):
@@ -241,7 +242,11 @@ def by_columns(layer):
 
 @pytest.mark.min_torch("2.8")
 @pytest.mark.parametrize("split", [lambda layer: torch.distributed.fsdp.fully_shard(layer), by_columns])
-def test_a_rank_does_not_keep_the_whole_of_what_it_shards(split, start):
+@pytest.mark.parametrize("may_fork", ["1", "0"])
+@alone
+def test_a_rank_does_not_keep_the_whole_of_what_it_shards(split, may_fork):
+    os.environ["TORCHFERRY_FORK"] = may_fork
+
     def work(model):
         whole = weakref.ref(model[0].weight)
         split(model[0])

@@ -80,7 +80,7 @@ def test_a_sentence_transformer_can_be_launched_again_and_evaluates_rows_that_fi
         assert evaluate(trainer, trainer.train_dataset.select(range(3)), nprocs=2)["eval_loss"] > 0
 
 
-def test_the_package_itself_crosses_after_it_has_replaced_its_module():
+def test_the_package_itself_crosses_after_it_has_replaced_its_module(without_forks):
     earlier = type(transformers)("transformers", transformers.__file__, {frozenset(): {}})
     assert earlier is not transformers and torchferry.launch(lambda: earlier.get_scheduler.__name__) == [
         "get_scheduler"
@@ -107,7 +107,8 @@ def test_what_was_given_stays_and_what_was_derived_follows(tmp_path):
     with pytest.warns(torchferry.FerryWarning, match="whether you set generation_batch_size or steps_per_generation"):
         assert sizes(unrecorded(config(steps_per_generation=4))) in [(16, 4), (8, 2)]
     with pytest.raises(torchferry.CrossingError, match=r"must be divisible by the global batch size \(4\)"):
-        sizes(config(generation_batch_size=6))
+        sizes(unfit := config(generation_batch_size=6))
+    assert torchferry.launch(torchferry.rank, nprocs=2) == [0, 1] and unfit.generation_batch_size == 6
 
 
 @dataclasses.dataclass

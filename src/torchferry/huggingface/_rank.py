@@ -138,8 +138,11 @@ def _renew_objects(undo: contextlib.ExitStack) -> None:
     settings = dict(accelerate.shared_state("AcceleratorState"))  # the next line clears it
     _accelerators.partial_state(cpu=accelerate.is_for_cpu(accelerate.shared_state("PartialState")))
     accelerate.accelerator_state_like(settings)
+    # Arguments that do not fit this many ranks must not fail a launch that never uses them. In a fork, those that the
+    # launch reaches are set up again as they are unpacked, and raise then.
+    ignored = (Exception,) if _context.process.is_fork_of_caller else ()
     for arguments, derivation in derivations:
-        with _undone_later(arguments, undo):
+        with contextlib.suppress(*ignored), _undone_later(arguments, undo):
             _trainers.renew_arguments(arguments, derivation)
     # A trainer's accelerator holds the process's own state, which is already that of the rank.
     for trainer, unchanged in trainers:
