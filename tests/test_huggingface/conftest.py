@@ -1,17 +1,7 @@
-import gc
-
 import pytest
 import torch
 
 from tests.test_huggingface.parts import forget_accelerate
-
-
-@pytest.fixture(autouse=True, scope="package")
-def _quick_collections():
-    """A trainer collects garbage before each run, and would spend longer on all that is imported than on training."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True, scope="package")
