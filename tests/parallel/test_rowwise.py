@@ -314,3 +314,13 @@ def test_overwriting_what_the_function_has_saved_raises(overwrites_result):
     (result if overwrites_result else h).add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
+
+
+def test_a_variable_that_contains_itself():
+    settings = {"scale": 2.0}
+    settings["all"] = [settings]
+    scaled = torchferry.rowwise(lambda x: x * settings["scale"])
+    assert not compare(net(lambda self, h: scaled(h)), [ROWS])[1]
+    settings["all"].append(bytes(len(ROWS)))
+    _, [warning] = compare(net(lambda self, h: scaled(h)), [ROWS])
+    assert "uses the variable `settings`" in warning

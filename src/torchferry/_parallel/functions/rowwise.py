@@ -19,6 +19,7 @@ from torchferry._parallel.functions.splitting import SplitCall
 from torchferry._parallel.placement import Rows
 from torchferry._parallel.replicas import LOCK, Replicas, have_started
 from torchferry._parallel.tensor import SplitTensor
+from torchferry._util.walk import Walk
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -164,11 +165,17 @@ def _variable_with_rows(function: Callable[..., Any], rows: int) -> str | None:
 
 def _has_item_for_each(value: Any, rows: int) -> bool:
     """Whether an argument may have an item for each row, though it is no tensor and so cannot be cut."""
-    if isinstance(value, (torch.Tensor, torch.nn.Module, torch.Size, str, type)) or not isinstance(value, Sized):
-        return False
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
-    is_as_long = not isinstance(value, dict) and getattr(value, "ndim", 1) > 0 and len(value) == rows
-    return is_as_long or any(_has_item_for_each(each, rows) for each in inner)
+    items = (item for container in Walk({"": [value]}, _items) for item in _items(container))
+    return any(_is_sequence(item) and len(item) == rows for item in items)
+
+
+def _items(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+
+
+def _is_sequence(value: Any) -> bool:
+    others = torch.Tensor, torch.nn.Module, torch.Size, str, type, dict
+    return isinstance(value, Sized) and not isinstance(value, others) and getattr(value, "ndim", 1) > 0
 
 
 def _rows_for(operands: list[torch.Tensor], call: ModuleCall | None) -> tuple[Rows, Replicas] | None:
