@@ -13,7 +13,7 @@ from torch.utils import data
 
 from torchferry import _context
 from torchferry._util import objects
-from torchferry._util.walk import Walk
+from torchferry._util.walk import Walk, named
 
 Batch = TypeVar("Batch")
 
@@ -80,7 +80,7 @@ class _BatchMove:
                 holders[id(part)].append(obj)
             return found
 
-        moved = {str(id(obj)): obj for obj in list(Walk({"batch": batch}, parts)) if id(obj) in self.new}
+        moved = named(obj for obj in list(Walk({"batch": batch}, parts)) if id(obj) in self.new)
         #: The objects that lead to a moved one, by id, from the innermost outwards.
         self.to_copy = {id(obj): obj for obj in Walk(moved, lambda obj: holders[id(obj)]) if id(obj) in self.opened}
 

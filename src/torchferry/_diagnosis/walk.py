@@ -42,7 +42,7 @@ class PickleWalk(Walk):
     """The objects of a payload, numbered in the order they were met. A parent's number is less than its child's."""
 
     def __init__(self, ctx: PackContext, plain: Reducer | None = None) -> None:
-        """With `plain`, it takes objects apart as that says, and otherwise as plain `pickle` does."""
+        """It takes objects apart as torchferry does. With `plain`, it follows that reducer and then plain `pickle`."""
         super().__init__({}, lambda _: ())  # `visit` finds the children, in a loop that is several times quicker
         self.ctx = ctx
         #: The bytes of each object, without those of the objects that have numbers of their own.

@@ -67,7 +67,7 @@ def fork_all(workers: list[Worker], count: int, ctx: PackContext) -> None:
 
 
 def _writers() -> list[Any]:
-    """Returns every file object that writes. Looking for them takes milliseconds, and most programs have none."""
+    """Returns every file object that writes. Looking for them reads all objects, and most programs have none."""
     writable = (fd for fd in _descriptors(stat.S_ISREG) if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY)
     if all(os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:torchferry") for fd in writable):
         return []

@@ -7,12 +7,14 @@ to the thread. When one of those closes, it also tells which rank has died. `pro
 
 import contextlib
 import multiprocessing.connection
+import pickle
 import secrets
 import threading
 import time
 from collections.abc import Iterator
 
 from torchferry._launch import protocol, supervisor
+from torchferry._launch.external.connections import SignedConnection
 from torchferry._workers import handle, ipc
 
 _TIME_TO_ANSWER = 2.5
@@ -69,7 +71,10 @@ class Coordinator(threading.Thread):
         return found
 
     def _tell(self, message: object) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)  # A verdict holds every result, so it is pickled once.
         # Rank 0 comes last: once it has the verdict it may exit, and this thread with it.
-        for rank in sorted(self._connections, reverse=True):
+        for _, connection in sorted(self._connections.items(), reverse=True):
+            # Rank 0's connection stays within this process, and is not signed.
+            send = connection.send_pickled if isinstance(connection, SignedConnection) else connection.send_bytes
             with contextlib.suppress(OSError):  # `poll` will find that the rank has died.
-                self._connections[rank].send(message)
+                send(data)
