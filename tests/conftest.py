@@ -1,8 +1,6 @@
-import gc
 import importlib.metadata
 import os
 import signal
-import sys
 
 import psutil
 import pytest
@@ -79,19 +77,6 @@ def pytest_runtest_call(item):
     result = yield
     item.stash[_BEFORE] = before  # not after a failure, whose traceback holds on to everything
     return result
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _quick_collections():
-    """Hides what the tests' imports have made from the collector. Trainers and forked launches would read all of it."""
-    gc.freeze()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _without_accelerates_state():
-    """Once accelerate has a state, each forked rank searches all objects for those that it must set up again."""
-    if state := sys.modules.get("accelerate.state"):
-        state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,7 +1,6 @@
 """Lightning and transformers on an accelerator."""
 
 import datetime
-import gc
 
 import lightning as L
 import pytest
@@ -112,9 +111,8 @@ def test_transformers_and_accelerate_can_raise_the_groups_timeout(tmp_path, fork
     def after(make):
         return torchferry.launch(lambda: (make(), minutes())[1], nprocs=2, device="cpu")[0]
 
-    gc.collect()  # A fork sets up all of the caller's arguments that still exist.
-    assert after(lambda: longer(0.1)) == 30
     arguments, accelerator = parts.arguments(tmp_path, ddp_timeout=7200), longer(3)
+    assert after(lambda: longer(0.1)) == 30
     assert list(map(after, [lambda: arguments, lambda: accelerator, lambda: longer(4)])) == [120, 180, 240]
 
 

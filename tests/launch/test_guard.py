@@ -22,7 +22,6 @@ from torch.utils import data
 
 import torchferry
 from tests.cluster.support import as_tasks
-from tests.support import alone
 from torchferry import rank
 
 
@@ -221,7 +220,6 @@ def test_a_replay_buffer_is_no_cache():
     assert found.keys() == {"buffer.steps", "agent.memory"}
 
 
-@alone
 def test_it_keeps_no_layer_or_tensor_alive():
     def step(model, holder):
         references = [weakref.ref(each) for each in (model[0].weight, model[1], holder["big"])]

@@ -15,7 +15,6 @@ from torch import nn
 import torchferry
 from tests.cluster.support import as_tasks
 from tests.ranks.support import steps, steps_taken
-from tests.support import alone
 from torchferry import WriteBackWarning, launch, rank
 
 pytestmark = pytest.mark.filterwarnings("error::torchferry.FerryWarning")
@@ -242,11 +241,7 @@ def by_columns(layer):
 
 @pytest.mark.min_torch("2.8")
 @pytest.mark.parametrize("split", [lambda layer: torch.distributed.fsdp.fully_shard(layer), by_columns])
-@pytest.mark.parametrize("may_fork", ["1", "0"])
-@alone
-def test_a_rank_does_not_keep_the_whole_of_what_it_shards(split, may_fork):
-    os.environ["TORCHFERRY_FORK"] = may_fork
-
+def test_a_rank_does_not_keep_the_whole_of_what_it_shards(split, start):
     def work(model):
         whole = weakref.ref(model[0].weight)
         split(model[0])

@@ -8,6 +8,7 @@ import warnings
 import weakref
 
 import h5py
+import numpy
 import pytest
 import torch
 
@@ -59,6 +60,96 @@ def test_only_what_is_computed_from_the_rank_differs_by_rank(tmp_path):
             print(first == second == (SPLITS, ORDER), one, other)
     """
     assert printed(tmp_path, source) == ["True (0, 40, 2, 0) (1, 41, 2, 10)"]
+
+
+def test_only_the_entries_that_are_computed_from_the_rank_differ_by_rank(tmp_path):
+    (tmp_path / "settings.py").write_text(
+        "import os, time\nSHARED = dict(\n    rank=int(os.getenv('RANK', 0)),\n    began=time.time(),\n)"
+    )
+    source = """
+        import argparse, dataclasses, os, random, sys, time, torchferry
+        from settings import SHARED
+
+        environment = os.environ.copy()
+        CONFIG = {
+            "rank": int(environment.get("RANK", 0)),
+            "group": {
+                "size": torchferry.world_size(),
+                "began": time.time(),
+            },
+            "rate": 1,
+            "seed": torchferry.rank(),
+        }
+        ONE_LINE = {"rank": torchferry.rank(), "began": time.time() if sys.version_info >= (3, 11) else 0}
+        args = argparse.ArgumentParser().parse_args()
+        args.count, args.local_rank = 3, 0
+        args.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        SPLIT = random.sample(range(10**6), args.count + CONFIG.get("rate"))
+        IS_FIRST = CONFIG["rank"] == 0
+
+        @dataclasses.dataclass(frozen=True)
+        class Options:
+            began: float
+            rank: int = int(os.environ.get("RANK", 0))
+
+        options = Options(time.time())
+
+        def read():
+            began = CONFIG["group"]["began"], ONE_LINE["began"], options.began, SHARED["began"]
+            ranks = CONFIG["rank"], ONE_LINE["rank"], args.local_rank, options.rank, SHARED["rank"]
+            return (began, SPLIT, CONFIG["rate"], CONFIG["seed"]), ({*ranks}, CONFIG["group"]["size"], IS_FIRST)
+
+        if __name__ == "__main__":
+            CONFIG["rate"], CONFIG["seed"] = 5, 7
+            with torchferry.Ranks(2, device="cpu") as ranks:
+                for results in torchferry.launch(read, nprocs=2, device="cpu"), ranks.run(read), ranks.run(read):
+                    (first, one), (second, other) = results
+                    print(first == second == read()[0], one, other)
+    """
+    assert printed(tmp_path, source) == ["True ({0}, 2, True) ({1}, 2, False)"] * 3
+
+
+def test_an_object_that_was_built_for_one_process_on_import_is_named(tmp_path):
+    source = """
+        import torch, torchferry, warnings
+        from torch.utils.data import DataLoader, DistributedSampler
+
+        model = torch.nn.Linear(1, 1).to(torchferry.device())
+        loader = DataLoader(range(4), sampler=DistributedSampler(range(4), torchferry.world_size(), torchferry.rank()))
+
+        if __name__ == "__main__":
+            with warnings.catch_warnings(record=True) as caught:
+                torchferry.launch(lambda: (len(loader), model.in_features), nprocs=2, device="cpu")
+            print(*{str(each.message) for each in caught})
+    """
+    [message] = printed(tmp_path, source)
+    assert message.startswith("`loader` is made from the rank on import") and "`model`" not in message
+
+
+def test_what_the_caller_has_buffered_is_written_once(tmp_path):
+    (info := tmp_path / "tracker-1.0.dist-info").mkdir()
+    (info / "RECORD").write_text("tracker.py,,\n")
+    library = (
+        "FILES = {}\ndef log(name, text): (FILES.get(name) or FILES.setdefault(name, open(name, 'a'))).write(text)"
+    )
+    (tmp_path / "tracker.py").write_text(library)
+    source = """
+        import gc, os, torchferry, tracker
+
+        reader, writer = os.pipe()
+        with open(writer, "w") as pipe:
+            pipe.write("a")
+            torchferry.launch(lambda: pipe.write("b"), nprocs=2, device="cpu")
+        print(os.read(reader, 100).decode())
+        for name in "one", "one", "two":
+            tracker.log(name, "a")
+            gc.freeze()
+            torchferry.launch(tracker.log, name, "b", nprocs=2, device="cpu")
+        for name, file in tracker.FILES.items():
+            file.close()
+            print(*sorted(open(name).read()), sep="")
+    """
+    assert printed(tmp_path, source) == ["abb", "aabbbb", "abb"]
 
 
 def test_the_top_level_does_not_act_on_files_again(tmp_path):
@@ -342,6 +433,26 @@ def test_the_top_level_spoils_no_compressed_or_mapped_file(tmp_path):
             print(gzip.open("g.gz", "rt").read())
     """
     assert printed(tmp_path, source) == ["[[5, 5]] [5 5]", "top end"]
+
+
+def test_the_top_level_does_not_write_through_a_mapping_again(tmp_path):
+    source = """
+        import numpy, torchferry
+
+        counts = numpy.load("counts.npy", mmap_mode="r+")
+        counts[0] += 1
+        numpy.memmap("counts.npy", offset=counts.offset + 8 * 1000, dtype=int)[0] += 1
+        OWN = (each for each in [counts])  # it cannot cross, so a rank uses what its top level has mapped
+
+        def work():
+            next(OWN)[1] = 5
+            return type(numpy.memmap("counts.npy")).__name__
+
+        if __name__ == "__main__":
+            print(*torchferry.launch(work, nprocs=1, device="cpu"), numpy.load("counts.npy")[[0, 1, 1000]])
+    """
+    numpy.save(tmp_path / "counts.npy", numpy.zeros(2000, int))
+    assert printed(tmp_path, source) == ["memmap [1 5 1]"]
 
 
 def test_running_ranks_leave_the_blocks_that_their_first_call_was_in(tmp_path):

@@ -79,7 +79,7 @@ def _freeze_in_forks() -> None:
     A traceback's cycle may hold an old group. A fork that collected the group would crash as it joined its threads.
     """
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=gc.freeze)
+        os.register_at_fork(after_in_child=collection.freeze_inherited)
 
 
 def restore(old: dict[str, KnownGroup]) -> None:
@@ -93,14 +93,13 @@ def restore(old: dict[str, KnownGroup]) -> None:
 def replace_groups(pairs: list[tuple[Any, Any]]) -> None:
     """For each pair of an old group and a new one, has every object that holds the old one hold the new one."""
     replacements = {id(old): new for old, new in pairs}
-    collection.reveal_inherited()
-    living = gc.get_objects()
+    living = collection.everything()
     for wrapper in objects.instances(nn.parallel.DistributedDataParallel, living):
         if id(old := vars(wrapper).get("process_group")) in replacements and "reducer" in vars(wrapper):
             distributed.use_group(wrapper, replacements[id(old)])
     for module in objects.instances(nn.Module, living):
         sharding.forget_unfinished_step(module)
-    replacing.replace(gc.get_referrers(*(old for old, _ in pairs)) if pairs else (), replacements)
+    replacing.replace(collection.referrers(*(old for old, _ in pairs)) if pairs else (), replacements)
 
 
 def take_state_of(source: int, kept: Iterable[object]) -> None:

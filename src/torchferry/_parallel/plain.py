@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import importlib.machinery
 import mmap
 import os
@@ -25,6 +24,7 @@ from torchferry._devices import accelerator
 from torchferry._graph import writes
 from torchferry._parallel import replicas, storage, tensor
 from torchferry._parallel.tensor import SplitTensor
+from torchferry._util.collection import everything
 
 _NATIVE = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 _HEADER_BYTES = 16 << 20
@@ -108,7 +108,7 @@ def watch_extensions() -> None:
 
     loader.exec_module = exec_module  # type: ignore[method-assign]
     # What `cpp_extension.load` has built is not in `sys.modules`.
-    candidates = gc.get_objects() if "torch.utils.cpp_extension" in sys.modules else list(sys.modules.values())
+    candidates = everything() if "torch.utils.cpp_extension" in sys.modules else list(sys.modules.values())
     modules = [each for each in candidates if type(each) is types.ModuleType]
     wrapped = {key: value for each in modules for key, value in _wrap_functions(each).items()}
     # Other modules may have imported one of those functions by its name.

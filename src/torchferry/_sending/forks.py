@@ -185,6 +185,9 @@ def pack(obj: object, reached: Reached, as_they_are: dict[int, object], records:
             losing = (note.obj for note in ctx.notes if note.code in lossy.codes(doubtful=True))
             if not (failed := {id(each): each for each in losing if id(each) in reached.renewed}):
                 reached.check_holders()
+                # These are flushed before the fork, or each rank would write what their buffers hold once more.
+                files = reached.search.of_classes(lambda cls: io.IOBase.__base__ in cls.__mro__)
+                ctx.inherited.update((id(file), file) for file in files)
                 payload = packing.finish(ctx, stream)
                 reached.finish()
                 return payload

@@ -11,7 +11,8 @@ unless it has been used since or its statement depends on the rank.
 
 A binary file that is opened with "r+b" may be too large to copy, and is often only read or mapped, as by
 `numpy.memmap`. So it is the real file until the top level first writes to it, and is a copy from then until the top
-level ends. A write through a mapping or a descriptor is not seen.
+level ends. On Linux, NumPy's mapping of it is copy-on-write for as long. A write through any other mapping, or through
+a descriptor, is not seen.
 """
 
 import atexit
@@ -20,6 +21,7 @@ import contextlib
 import functools
 import inspect
 import io
+import mmap
 import os
 import pathlib
 import shutil
@@ -35,6 +37,7 @@ from torchferry._compat import cpython, import_hooks
 from torchferry._graph import ownership
 from torchferry._graph.variables import Variable
 from torchferry._state.inference import per_rank
+from torchferry._util import pages
 from torchferry._util.intercepting import intercept
 
 #: These libraries write from C. Each function comes with the position and the name of its path.
@@ -71,10 +74,9 @@ class FileGuard:
         for place in places:
             self._intercept(*place)
         undo.callback(import_hooks.watch(_NATIVE_WRITERS, self._hold_library))
-        stop = import_hooks.watch(
-            ["sqlite3"], lambda name: self._intercept(sys.modules[name], "connect", self._connect)
-        )
-        undo.callback(stop)
+        undo.callback(import_hooks.watch(["sqlite3"], self._hold_sqlite))
+        if sys.platform == "linux":
+            undo.callback(import_hooks.watch(["numpy"], self._hold_numpy))
 
     def _intercept(self, owner: object, name: str, handler: Function) -> None:
         intercept(owner, name, functools.partial(self._handle, handler), self._undo)
@@ -84,6 +86,12 @@ class FileGuard:
         *outer, name = path.split(".")
         owner = functools.reduce(getattr, outer, sys.modules[module])
         self._intercept(owner, name, functools.partial(self._write_natively, position, keyword))
+
+    def _hold_sqlite(self, module: str) -> None:
+        self._intercept(sys.modules[module], "connect", self._connect)
+
+    def _hold_numpy(self, module: str) -> None:
+        intercept(sys.modules[module].memmap, "__new__", self._map, self._undo)
 
     def _handle(self, handler: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_busy or not self._frames():
@@ -146,6 +154,16 @@ class FileGuard:
             setattr(file, name, functools.partial(change, getattr(file, name)))
             self._undo.callback(vars(file).pop, name, None)
         return file
+
+    def _map(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        array = function(*args, **kwargs)
+        path = _resolve(array.filename)
+        if array.mode == "r+" and self._frames() and path not in self._scratches and self._is_protected(path):
+            start = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
+            remap = functools.partial(_remap, weakref.ref(array.base), str(path), start)
+            remap(mmap.MAP_PRIVATE)
+            self._undo.callback(remap, mmap.MAP_SHARED)
+        return array
 
     def _open_descriptor(self, function: Function, /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         real = _resolve(path, kwargs.get("dir_fd"))
@@ -214,6 +232,12 @@ def _redirect(file: Any, path: str, mode: str) -> None:
         if "a" not in mode:
             other.seek(os.lseek(file.fileno(), 0, os.SEEK_CUR))
         os.dup2(other.fileno(), file.fileno(), inheritable=False)
+
+
+def _remap(reference: Callable[[], mmap.mmap | None], path: str, offset: int, sharing: int) -> None:
+    if (mapping := reference()) is not None and not mapping.closed:
+        with io.FileIO(path, "r+") as file:
+            pages.map_over(mapping, file.fileno(), offset, sharing)
 
 
 def _resolve(path: Any, folder: int | None = None) -> str | None:

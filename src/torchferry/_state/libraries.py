@@ -351,8 +351,8 @@ class _RankSide:
     def compare(self, slots: list[Slot]) -> None:
         ready = [slot for slot in sorted(slots) if slot.module in sys.modules]
         self._slots.difference_update(ready)
-        ready = [slot for slot in ready if not per_rank.is_own(slot.module, f"{slot.owner}.{slot.name}".lstrip("."))]
-        outlines = {slot: _describe(slot)[0].outline() for slot in ready}
+        stay = {slot: per_rank.own_parts(slot.module, f"{slot.owner}.{slot.name}".lstrip(".")) for slot in ready}
+        outlines = {slot: _describe(slot)[0].outline() for slot in ready if [] not in stay[slot]}
         if not outlines:
             return
         arrived = _context.process.state(_UserObjects)
@@ -361,7 +361,8 @@ class _RankSide:
                 edits = unpacking.unpack(memoryview(data))
                 own = _describe(slot)[0]  # anew, since another slot that shares a part with it may have been edited
                 for edit in edits:
-                    _apply(slot, own, edit)
+                    if not any(len(keys) == len(edit.labels) and keys[-1] == edit.key for keys in stay[slot]):
+                        _apply(slot, own, edit)
             except Exception:
                 self._caller.call(Comparison.warn, [str(slot)])
             if not ownership.is_users(slot.module):

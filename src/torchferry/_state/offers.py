@@ -20,7 +20,7 @@ from torchferry._pickling import registry, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
 from torchferry._state import delivery
 from torchferry._state.delivery import Root
-from torchferry._state.inference import per_rank, settings
+from torchferry._state.inference import per_rank, rank_flow, settings
 from torchferry._state.namespaces import Namespace, Namespaces
 
 
@@ -126,7 +126,7 @@ class Offers:
         sender = os.getpid() if replaces else 0
         # A function that the top level has called may have made a global that the top level itself does not bind.
         is_made_there = replaces or (isinstance(owner, Namespace) and owner.is_made_there)
-        is_doubtful = self.everything and is_made_there and per_rank.can_stay(variable.value)
+        is_doubtful = self.everything and is_made_there and not issubclass(type(variable.value), types.ModuleType)
         deliver = _deliver_unless_per_rank if is_doubtful else delivery.deliver
         return Assignment(variable, Call(deliver, owner, variable.name, variable.value, sender, once))
 
@@ -174,8 +174,12 @@ def _settings(ctx: PackContext) -> settings.Settings:
 def _deliver_unless_per_rank(owner: Any, name: str, value: object, sender: int, once: bool) -> None:
     """The caller's `int(os.environ["RANK"])` would be wrong here. Only this rank has seen which values those are."""
     variable = Variable(vars(owner) if isinstance(owner, types.ModuleType) else owner, name, value)
-    if not per_rank.is_own(variable.module, variable.qualname):
-        delivery.deliver(owner, name, value, sender, once)
+    if [] in (parts := per_rank.own_parts(variable.module, variable.qualname)):
+        return
+    # A class's attributes and a function's defaults arrive as variables of their own.
+    for keys in () if issubclass(type(value), variables.CODE) else parts:
+        rank_flow.put(value, keys, rank_flow.find(vars(owner)[name], keys))
+    delivery.deliver(owner, name, value, sender, once)
 
 
 def _is_process_bound(result: object) -> bool:

@@ -1,8 +1,8 @@
 """Keeps the garbage collector out of the way, and asks it which objects exist.
 
 A fork of the caller freezes the objects that it inherits. Otherwise its first collection would run the finalizers of
-the caller's garbage, and copy every page that holds an object. But the collector does not list frozen objects, so code
-that looks for an object by its class has to ask here.
+the caller's garbage, and copy every page that holds an object. A user's program may call `gc.freeze` too. But the
+collector does not list frozen objects, so code that looks for an object by its class or its holder has to ask here.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ _inherited = _Frozen()
 
 
 def freeze_inherited() -> None:
-    """Is called in a new fork of the caller."""
+    """Is called in a new fork, which must not collect the garbage of its parent."""
     gc.freeze()
     _inherited.are_hidden = True
 
@@ -54,15 +54,27 @@ def living() -> list[Any]:
     return found
 
 
-def reveal_inherited() -> None:
-    """Lets `gc.get_objects` and `gc.get_referrers` see all objects. It takes tens of milliseconds, once in a fork."""
-    if _inherited.are_hidden:
-        with gc_paused():
-            own = gc.get_objects()
-            gc.unfreeze()
-            known = {id(own), *map(id, own)}
-            _inherited.held.update({id(each): each for each in gc.get_objects() if id(each) not in known})
-        _inherited.are_hidden = False
+def everything() -> list[Any]:
+    """Returns all objects that the collector tracks, frozen or not. That takes tens of milliseconds."""
+    _unfreeze()
+    return gc.get_objects()
+
+
+def referrers(*targets: object) -> list[Any]:
+    _unfreeze()
+    return gc.get_referrers(*targets)
+
+
+def _unfreeze() -> None:
+    """Nothing is frozen again afterwards. That would take in all newer objects too, whose cycles would then leak."""
+    if not _inherited.are_hidden:
+        return gc.unfreeze()
+    with gc_paused():
+        own = gc.get_objects()
+        gc.unfreeze()
+        known = {id(own), *map(id, own)}
+        _inherited.held.update({id(each): each for each in gc.get_objects() if id(each) not in known})
+    _inherited.are_hidden = False
 
 
 def is_inherited(obj: object) -> bool:

@@ -7,6 +7,7 @@ These functions call the methods of the built-in base class instead.
 import collections
 import contextlib
 import functools
+import itertools
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
@@ -156,7 +157,7 @@ def duplicate(obj: Any, **changes: object) -> Any:
 def instances(cls: object, candidates: list[Any]) -> list[Any]:
     """Returns the candidates that are instances of `cls`. It is quick enough for all of `gc.get_objects()`."""
     kinds = {kind for kind in set(map(type, candidates)) if cls in kind.__mro__}
-    return [obj for obj in candidates if type(obj) in kinds] if kinds else []
+    return list(itertools.compress(candidates, map(kinds.__contains__, map(type, candidates)))) if kinds else []
 
 
 def comes_from(obj: object, package: str, *names: str) -> bool:

@@ -1,7 +1,6 @@
 """Speeds up the use of large memory on Linux, by taking page faults in advance and by asking for huge pages.
 
-A first write, a fork and an exit each cost time for every page, and a GiB has 262,144 ordinary pages. Nothing here
-changes what the memory holds.
+A first write, a fork and an exit each cost time for every page, and a GiB has 262,144 ordinary pages.
 """
 
 import ctypes
@@ -38,14 +37,18 @@ def map_aligned(fd: int, offset: int, size: int, sharing: int) -> memoryview:
     Python's `mmap` cannot choose an address. So it reserves a larger range, which it also unmaps in the end, and the
     file is mapped over a part of that range.
     """
-    assert _LIBC is not None
     room = memoryview(mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY))
-    start = ctypes.addressof(ctypes.c_char.from_buffer(room))
-    skip, access = -start % HUGE_PAGE, mmap.PROT_READ | mmap.PROT_WRITE
-    place = ctypes.c_void_p(start + skip), ctypes.c_size_t(size)
-    if _LIBC.mmap(*place, access, sharing | _MAP_FIXED, fd, ctypes.c_long(offset)) == -1:
+    skip = -ctypes.addressof(ctypes.c_char.from_buffer(room)) % HUGE_PAGE
+    map_over(aligned := room[skip : skip + size], fd, offset, sharing)
+    return aligned
+
+
+def map_over(memory: memoryview | mmap.mmap, fd: int, offset: int, sharing: int) -> None:
+    """Maps a file in the place of a mapping that exists, so that all who hold its address have the new one."""
+    assert _LIBC is not None
+    place = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory))), ctypes.c_size_t(len(memory))
+    if _LIBC.mmap(*place, mmap.PROT_READ | mmap.PROT_WRITE, sharing | _MAP_FIXED, fd, ctypes.c_long(offset)) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return room[skip : skip + size]
 
 
 def make_heap_huge() -> None:

@@ -8,7 +8,6 @@ From then on it is a worker like any other. `fork_safety` says whether the calle
 import atexit
 import contextlib
 import fcntl
-import gc
 import io
 import os
 import signal
@@ -17,7 +16,8 @@ import stat
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from torchferry import _context
@@ -46,7 +46,7 @@ class _OpenFile(NamedTuple):
 
 def fork_all(workers: list[Worker], count: int, ctx: PackContext) -> None:
     """Adds forks of this process to `workers` until there are `count`. Each finds `ctx.inherited` as it unpacks."""
-    writers = _writers()
+    writers = _writers(list(ctx.inherited.values()))
     _flush(writers)  # Each fork would otherwise write what the buffers hold once more.
     readers = list(_readers(shared={file.fileno() for file in writers}))
     # With a token, an instance of the class comes back as one. Listing all classes takes longer than the forks do, and
@@ -66,13 +66,34 @@ def fork_all(workers: list[Worker], count: int, ctx: PackContext) -> None:
         handle.started(pid)
 
 
-def _writers() -> list[Any]:
-    """Returns every file object that writes. Looking for them reads all objects, and most programs have none."""
-    writable = (fd for fd in _descriptors(stat.S_ISREG) if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY)
-    if all(os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:torchferry") for fd in writable):
-        return []
-    collection.reveal_inherited()
-    return [file for file in objects.instances(io.IOBase.__base__, gc.get_objects()) if _is_writer(file)]
+class _LastSearch:
+    """The regular files that were open for writing when all objects were last searched, and the objects found."""
+
+    descriptors: frozenset[tuple[int, int, int]] = frozenset()
+    writers: Sequence[weakref.ref[Any]] = ()
+
+
+def _writers(inherited: list[Any]) -> list[Any]:
+    """Returns the file objects that write: those that the workers are given, and those that libraries hold.
+
+    Only a search of all objects finds the latter, and that takes longer than a launch. So it is repeated only when a
+    file has been opened or closed. A notebook always has one open, for its history.
+    """
+    last, descriptors = _context.process.state(_LastSearch), frozenset(_open_for_writing())
+    found = [reference() for reference in last.writers]
+    if descriptors - last.descriptors or not all(map(_is_writer, found)):
+        found = list(filter(_is_writer, objects.instances(io.IOBase.__base__, collection.everything())))
+        last.writers = list(map(weakref.ref, found))
+    last.descriptors = descriptors
+    return [*found, *filter(_is_writer, objects.instances(io.IOBase.__base__, inherited))]
+
+
+def _open_for_writing() -> Iterator[tuple[int, int, int]]:
+    for fd in _descriptors(stat.S_ISREG):
+        with contextlib.suppress(OSError):  # Another thread has closed it.
+            is_ours = os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:torchferry")
+            if not is_ours and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+                yield fd, (status := os.fstat(fd)).st_dev, status.st_ino
 
 
 def _is_writer(file: Any) -> bool:

@@ -1,7 +1,6 @@
 """Makes accelerate and transformers see the launch that this process is a rank of."""
 
 import contextlib
-import gc
 import importlib
 import sys
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ from torchferry._compat import accelerate, transformers
 from torchferry._data import share
 from torchferry._launch import groups
 from torchferry._launch.integrations import PendingGroup
-from torchferry._util import objects
+from torchferry._util import collection, objects
 from torchferry._util.intercepting import intercept
 from torchferry.huggingface import _accelerators, _constructors, _corrections, _trainers
 from torchferry.huggingface._arguments import Derivation
@@ -42,6 +41,8 @@ def set_up_rank(module: ModuleType, undo: contextlib.ExitStack, in_place: bool) 
         undo.enter_context(patch_environment(accelerate_torch_device=info.device, accelerate_bypass_device_map="true"))
     if in_place:
         _set_up_in_place(undo)
+    elif _context.process.is_fork_of_caller and accelerate.shared_state("PartialState"):
+        _renew_state()  # The objects that the launch reaches are set up as they are unpacked.
 
 
 def _wrap(cls: type, name: str, wrapper: Callable[..., Any], undo: contextlib.ExitStack) -> None:
@@ -88,13 +89,13 @@ def _prepare_loader(
 ) -> Any:
     """Prepares a share's whole loader in its place. `gather_for_metrics` is right only about accelerate's own split."""
     if share.is_share(data_loader):
-        options = share.share_state(data_loader).options
+        state = share.share_state(data_loader)
+        data_loader, options = state.source, state.options
         if options.uneven not in (None, "pad") or options.world_size is not None or options.rank is not None:
             raise ValueError(
                 "accelerator.prepare splits a loader in its own way, and would undo the options given to shard(). "
                 "Prepare the whole loader, or do not prepare the share and move its batches with to_device()."
             )
-        data_loader = share.share_state(data_loader).source
     return original(accelerator, data_loader, *args, **kwargs)
 
 
@@ -117,6 +118,13 @@ def _set_up_in_place(undo: contextlib.ExitStack) -> None:
         _renew_objects(undo)
 
 
+def _renew_state() -> None:
+    """Replaces the state that accelerate has for one process with the rank's, and keeps its settings."""
+    settings = dict(accelerate.shared_state("AcceleratorState"))  # the next line clears it
+    _accelerators.partial_state(cpu=accelerate.is_for_cpu(accelerate.shared_state("PartialState")))
+    accelerate.accelerator_state_like(settings)
+
+
 def _renew_objects(undo: contextlib.ExitStack) -> None:
     """Sets up all living arguments and trainers for this rank. The function may reach them through any global."""
 
@@ -126,7 +134,7 @@ def _renew_objects(undo: contextlib.ExitStack) -> None:
     def living(module: str, name: str) -> list[Any]:
         return objects.instances(getattr(sys.modules.get(module), name, None), everything)
 
-    everything = gc.get_objects()
+    everything = collection.everything()
     for loader in living("accelerate.data_loader", "DataLoaderStateMixin"):
         intercept(loader, "begin", refuse, undo)  # the first thing that its `__iter__` calls on it
     # A constructor that has failed may have left half of an object.
@@ -135,14 +143,9 @@ def _renew_objects(undo: contextlib.ExitStack) -> None:
     built = filter(transformers.is_built, living("transformers.trainer", "Trainer"))
     trainers = [(trainer, _constructors.unchanged_attributes(trainer)) for trainer in built]
 
-    settings = dict(accelerate.shared_state("AcceleratorState"))  # the next line clears it
-    _accelerators.partial_state(cpu=accelerate.is_for_cpu(accelerate.shared_state("PartialState")))
-    accelerate.accelerator_state_like(settings)
-    # Arguments that do not fit this many ranks must not fail a launch that never uses them. In a fork, those that the
-    # launch reaches are set up again as they are unpacked, and raise then.
-    ignored = (Exception,) if _context.process.is_fork_of_caller else ()
+    _renew_state()
     for arguments, derivation in derivations:
-        with contextlib.suppress(*ignored), _undone_later(arguments, undo):
+        with _undone_later(arguments, undo):
             _trainers.renew_arguments(arguments, derivation)
     # A trainer's accelerator holds the process's own state, which is already that of the rank.
     for trainer, unchanged in trainers:

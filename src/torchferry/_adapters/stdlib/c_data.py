@@ -75,8 +75,7 @@ def _link(slot: Any, address: int, kept: list[Any], beside: Callable[[], list[ob
 
 def _beside(data: object) -> list[object]:
     """`c_void_p(tensor.data_ptr())` does not hold its tensor, but whatever holds the pointer must."""
-    collection.reveal_inherited()
-    found = gc.get_referents(*gc.get_referrers(data))
+    found = gc.get_referents(*collection.referrers(data))
     return found + gc.get_referents(*(obj for obj in found if type(obj) in (list, tuple)))
 
 

@@ -29,8 +29,7 @@ def reduce_dict_view(view: object, ctx: PackContext) -> Reduced:
 def reduce_mapping_proxy(proxy: object, ctx: PackContext) -> Reduced:
     mapping = _viewed(proxy)
     if type(mapping) is dict and "__doc__" in mapping:  # every class has one
-        collection.reveal_inherited()
-        for holder in gc.get_referrers(mapping):
+        for holder in collection.referrers(mapping):
             if issubclass(type(holder), type) and _viewed(vars(holder)) is mapping:
                 return vars, (holder,)
     return types.MappingProxyType, (mapping,)

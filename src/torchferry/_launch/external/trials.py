@@ -6,7 +6,6 @@ hyperparameters for the same model, and one might prune while the others wait fo
 
 import contextlib
 import functools
-import gc
 import itertools
 import json
 import sys
@@ -18,7 +17,7 @@ import torch.distributed as dist
 from torchferry import _context
 from torchferry._compat import distributed, third_party_objects
 from torchferry._data.agreement import poll
-from torchferry._util import objects
+from torchferry._util import collection, objects
 
 #: What a trial has suggested so far, as text.
 TrialOffer = dict[str, str]
@@ -30,7 +29,7 @@ def running() -> list[Any]:
     """Returns this process's running trials, oldest first."""
     if (module := sys.modules.get("optuna.trial")) is None:
         return []
-    found = objects.instances(module.Trial, gc.get_objects())
+    found = objects.instances(module.Trial, collection.everything())
     states = (module.TrialState.RUNNING,)
     found = [each for each in found if each.number in {t.number for t in each.study.get_trials(False, states)}]
     return sorted(found, key=lambda each: each.datetime_start)

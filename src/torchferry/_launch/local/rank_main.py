@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import faulthandler
 import functools
-import gc
 import os
 import pickle
 import signal
@@ -32,7 +31,6 @@ from torchferry._launch.task import Outcome, Task
 from torchferry._pickling.pack_context import Reduced, Route
 from torchferry._pickling.packing import Payload
 from torchferry._sending import checked, signing
-from torchferry._util.collection import gc_paused
 from torchferry._workers import fork_safety, output, process, process_state, threads
 from torchferry._workers.link import Command
 from torchferry._workers.template import imports
@@ -259,14 +257,9 @@ class _Rank:
         # All ranks get one seed, so a random value that the script's top level draws is the same in all of them.
         rng.seed_in_use(rng.derive(self._role.rendezvous.key) % 2**32)
         never_undone = contextlib.ExitStack()  # The process is a rank for life.
-        if _context.process.is_fork_of_caller:  # The caller's libraries and objects are set up for one process.
+        if _context.process.is_fork_of_caller:  # The caller's libraries are set up again, which takes the group.
             self._join(change)
-            with gc_paused():
-                gc.unfreeze()  # The integrations search for their objects, and `gc` does not list frozen ones.
-                integrations.become_rank(never_undone, in_place=True)
-                gc.freeze()
-        else:
-            integrations.become_rank(never_undone, in_place=False)
+        integrations.become_rank(never_undone, in_place=False)
         pending = _context.process.state(integrations.PendingGroup)
         pending.join = functools.partial(self._join, change)
         self._state.run_main(is_rank=True)

@@ -5,6 +5,6 @@
     library_variables   Which of a library's half a million variables may the program have changed?
     usage               Which attributes do the user's own methods mention, and join across the ranks?
 
-`sources` and `mentions` read the text for them. Reading can be wrong, so a fork of the caller, which needs none of
-these answers, is the start that a launch prefers. The logger `torchferry` gives the answers at the level `DEBUG`.
+`sources`, `mentions` and `rank_flow` read the text for them. Reading can be wrong, so a launch prefers a fork of the
+caller, which needs none of these answers. The logger `torchferry` gives the answers at the level `DEBUG`.
 """

@@ -35,7 +35,7 @@ _DEEPEST_CALL = 12
 
 @dataclasses.dataclass
 class Effects:
-    #: The globals and class attributes that it assigns or deletes.
+    #: The globals and class attributes that it assigns or deletes, and the keys that it assigns in their values.
     rebound: set[Key] = dataclasses.field(default_factory=set)
     #: The ids of those of their values that it changes in place.
     changed: set[int] = dataclasses.field(default_factory=set)
@@ -235,7 +235,7 @@ class _Body:
             if (holder := _holder(ref)) is not None:
                 self._effects.rebound.add((id(holder), name))
             else:
-                self._change([ref])
+                self._change([ref], name)
 
     def _change(self, refs: list[_Ref], key: str = ANY_NAME) -> None:
         for value, what in refs:
@@ -243,6 +243,7 @@ class _Body:
                 self._effects.rebound.add((id(value), key))
             elif what != "instance" and type(value) not in objects.SCALARS:
                 self._effects.changed.add(id(value))
+                self._effects.rebound.add((id(value), key))
 
     def _call(self, callee: ast.expr, positional: list[ast.expr], keywords: list[ast.keyword]) -> list[_Ref]:
         name, args = sources.last_name(callee), [self._refs(each) for each in positional]
