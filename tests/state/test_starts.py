@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import io
 import sqlite3
 import types
 import warnings
@@ -9,6 +10,7 @@ import weakref
 
 import h5py
 import numpy
+import pandas
 import pytest
 import torch
 
@@ -514,3 +516,193 @@ def test_a_loader_whose_persistent_workers_have_run_and_the_batches_that_they_se
     assert [each.tolist() for each in (*batches, *loader)] == [[1, 1]] * 2
     with pytest.raises(torchferry.CrossingError):
         launch(next, iter(loader))
+
+
+def test_an_import_in_a_rank_does_not_undo_the_callers_settings(tmp_path):
+    (tmp_path / "common.py").write_text(
+        "import logging, numpy, os, torch\n"
+        "os.environ['PRECISION'], _ = 'fp32', numpy.seterr(divide='ignore')\n"
+        "torch.set_default_dtype(torch.float32), torch.manual_seed(0), logging.getLogger('run').setLevel(10)"
+    )
+    source = """
+        import logging, numpy, os, torch, torchferry
+
+        os.makedirs("work", exist_ok=True)
+        os.chdir("work")
+        os.environ["FLAGS"] = os.environ.get("FLAGS", "") + "-x"
+        os.environ["CACHE"] = f"cache-{torchferry.rank()}"
+
+        def read():
+            seed = torch.initial_seed()
+            __import__("common")
+            settings = os.environ["PRECISION"], os.environ["FLAGS"], os.getcwd(), numpy.geterr()["divide"]
+            return *settings, torch.get_default_dtype(), logging.getLogger("run").level, seed == torch.initial_seed()
+
+        if __name__ == "__main__":
+            import common
+
+            os.environ["PRECISION"], _ = "bf16", numpy.seterr(divide="raise")
+            torch.set_default_dtype(torch.float64), logging.getLogger("run").setLevel(40)
+            print(torchferry.launch(read, nprocs=2, device="cpu") == [read()] * 2)
+            print(*torchferry.launch(os.getenv, "CACHE", nprocs=2, device="cpu"))
+    """
+    assert printed(tmp_path, source) == ["True", "cache-0 cache-1"]
+
+
+def test_defaults_sentinels_and_a_classs_registry_are_the_callers(tmp_path):
+    source = """
+        import time, torchferry, yaml
+
+        UNSET, LIMIT, BEGAN = object(), 5, time.time()
+
+        def read(began=BEGAN):
+            return began, LIMIT is UNSET, yaml.safe_load("!twice 2")
+
+        if __name__ == "__main__":
+            LIMIT = UNSET
+            yaml.add_constructor("!twice", lambda loader, node: 2 * int(node.value), Loader=yaml.SafeLoader)
+            print(torchferry.launch(read, nprocs=1, device="cpu") == [(BEGAN, True, 4)])
+    """
+    assert printed(tmp_path, source) == ["True"]
+
+
+def test_the_top_level_repeats_no_effect_through_a_library_a_thread_or_an_exit_handler(tmp_path):
+    (tmp_path / "options.py").write_text("open('options.txt', 'w').write('old')")
+    source = """
+        import atexit, concurrent.futures, h5py, importlib.util, os, pandas, pathlib, shutil, torchferry
+
+        os.makedirs("scratch", exist_ok=True)
+        atexit.register(shutil.rmtree, "scratch", ignore_errors=True)
+        pandas.DataFrame({"a": [1]}).to_parquet("rows.parquet")
+        pandas.DataFrame({"a": [1], "b": [1]}).to_parquet("parts", partition_cols=["a"])
+        with h5py.File("runs.h5", "a") as runs:
+            runs.attrs["count"] = runs.attrs.get("count", 0) + 1
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            pool.submit(pathlib.Path("thread.txt").write_text, "old").result()
+        spec = importlib.util.spec_from_file_location("options", "options.py")
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+        pathlib.Path("stamp").touch()
+
+        if __name__ == "__main__":
+            pandas.DataFrame({"a": [1, 2]}).to_parquet("rows.parquet")
+            texts = [pathlib.Path("thread.txt"), pathlib.Path("options.txt")]
+            [path.write_text("new") for path in texts], os.utime("stamp", (1, 1))
+            torchferry.launch(int, nprocs=2, device="cpu")
+            print(os.path.exists("scratch"), len(pandas.read_parquet("rows.parquet")), len(os.listdir("parts/a=1")))
+            print(h5py.File("runs.h5").attrs["count"], *map(pathlib.Path.read_text, texts), os.stat("stamp").st_mtime)
+    """
+    assert printed(tmp_path, source) == ["True 2 1", "1 new new 1.0"]
+
+
+def test_a_top_level_that_refuses_to_run_twice_is_told_why_it_did(start, tmp_path):
+    source = """
+        import os, sys, torchferry
+
+        if os.path.exists("output"):
+            sys.exit("It exists.")
+        os.mkdir("output")
+
+        if __name__ == "__main__":
+            torchferry.launch(int, nprocs=1, device="cpu")
+    """
+    ended = run_script(tmp_path, source, ferry=False)
+    assert (ended.returncode, "top level again" in ended.stderr) == ((0, False) if start == "default" else (1, True))
+
+
+def test_a_script_without_a_guard_is_told_that_its_rank_is_the_callers(tmp_path):
+    source = """
+        import os, torchferry
+
+        IS_FIRST = int(os.environ.get("RANK", 0)) == 0
+        torchferry.launch(lambda: IS_FIRST, nprocs=1, device="cpu")
+    """
+    assert "`IS_FIRST` is computed from the rank" in run_script(tmp_path, source, ferry=False).stderr
+
+
+def test_a_value_from_the_rank_is_followed_through_modules_that_never_mention_it(tmp_path):
+    (tmp_path / "first.py").write_text("import os\ndef number(): return int(os.environ.get('RANK', 0))")
+    (tmp_path / "second.py").write_text("from first import number as position")
+    (tmp_path / "third.py").write_text("import second\nSEED = 40 + second.position()\ndef seed(): return SEED")
+    source = """
+        import third, torchferry
+
+        print(torchferry.launch(third.seed, nprocs=2, device="cpu"))
+    """
+    assert printed(tmp_path, source) == ["[40, 41]"]
+
+
+def test_what_a_call_of_running_ranks_writes_is_there_when_it_returns(tmp_path):
+    source = """
+        import torchferry
+
+        LOG = open("global.txt", "w")
+
+        def write(files, text):
+            for file in (LOG, *files):
+                file.write(text)
+
+        if __name__ == "__main__":
+            files = open("plain.txt", "w"), open("both.txt", "w+")
+            with torchferry.Ranks(1, device="cpu") as ranks:
+                for text in "ab":
+                    ranks.run(write, files, text)
+                    print(*(open(file.name).read() for file in (LOG, *files)))
+    """
+    assert printed(tmp_path, source) == ["a a a", "ab ab ab"]
+
+
+def test_running_ranks_hold_no_pipe_or_lock_and_remove_no_folder_of_the_callers(tmp_path):
+    source = """
+        import fcntl, os, shutil, subprocess, tempfile, torchferry
+
+        class Scratch:
+            def __init__(self):
+                self.path = tempfile.mkdtemp(dir=".")
+
+            def close(self):
+                shutil.rmtree(self.path, ignore_errors=True)
+
+            def __del__(self):
+                self.close()
+
+        if __name__ == "__main__":
+            with torchferry.Ranks(1, device="cpu") as ranks:
+                encoder = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+                ranks.run(int)
+                encoder.communicate(timeout=60)
+            with torchferry.Ranks(1, device="cpu") as ranks:
+                with open("lock", "w") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    ranks.run(int)
+                fcntl.flock(open("lock"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                scratch = Scratch()
+                print(*(ranks.run(lambda each: os.path.exists(each.path), scratch) for _ in range(3)))
+    """
+    assert printed(tmp_path, source) == ["[True] [True] [True]"]
+
+
+def test_running_ranks_forget_what_they_have_cached_from_an_earlier_calls_globals(install):
+    config = install("rates", "import functools\nRATE = 1\n@functools.cache\ndef rate(): return RATE")
+    with torchferry.Ranks(1, device="cpu") as ranks:
+        assert ranks.run(config.rate) == [1]
+        config.RATE = 2
+        assert ranks.run(config.rate) == [2]
+
+
+def test_each_item_of_a_map_starts_from_the_callers_table_files_and_mode(tmp_path):
+    def use(_, table, files):
+        table["a"] *= 2
+        has_gradients = torch.is_grad_enabled()
+        torch.set_grad_enabled(False)
+        return int(table["a"].sum()), [len(list(file)) for file in files], has_gradients
+
+    (tmp_path / "rows").write_text("a\nb\n")
+    with open(tmp_path / "rows") as file, torchferry.Ranks(1, device="cpu") as ranks:
+        results = ranks.map(use, range(3), pandas.DataFrame({"a": [1]}), [file, io.StringIO("a\n")])
+        assert list(results) == [(2, [2, 1], True)] * 3
+
+
+def test_the_modes_of_a_scripted_module_come_back():
+    model = torch.jit.script(torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(1, 1)))
+    launch(lambda: next(model.children()).eval().training)
+    assert [each.training for each in model.modules()] == [True, False, True]

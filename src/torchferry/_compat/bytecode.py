@@ -104,7 +104,7 @@ def names_bound(code: CodeType) -> Iterator[tuple[str, int]]:
             yield instruction.argval, line
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(1 << 16)
 def globals_written(code: CodeType) -> frozenset[str]:
     return frozenset(i.argval for i in dis.get_instructions(code) if i.opname in _STORES)
 

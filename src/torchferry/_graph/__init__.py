@@ -8,6 +8,7 @@ this package reads objects as CPython stores them, and reads all of them.
     edges       what one object holds, under links that can be followed, assigned and printed
     search      all that some objects lead to, at the speed of C but without the links
     rows        lets a search pass through a long container of plain rows without recording each
+    unchanging  has an object read once for all the searches of one launch
     digest      a number that changes with any byte of a value
     snapshot    what has changed since a moment, as changes that can be repeated elsewhere or undone
     referents   whether some objects still hold what they held, at the speed of C

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchferry._compat import bytecode, caches
 from torchferry._compat.diagnosis import MODULE_TABLES
-from torchferry._graph import code_refs, ownership, search, variables
+from torchferry._graph import code_refs, ownership, search, unchanging, variables
 from torchferry._util import objects
 from torchferry._util.walk import NOWHERE, Walk, named
 
@@ -97,6 +97,7 @@ def with_code(cls: type) -> search.Parts | None:
     return (lambda code: of_code(code).values()) if issubclass(cls, type) else None
 
 
+@unchanging.once
 def globals_of(function: types.FunctionType) -> dict[str, tuple[dict[str, Any], str]]:
     """Returns the user's globals that a function reads or assigns, `models.head` included, by their links.
 

@@ -60,21 +60,20 @@ def _installed_in(folder: str) -> frozenset[str]:
     return frozenset(line.partition(",")[0].partition("/")[0] for line in lines)
 
 
-#: The installed modules that have been asked about.
-_LIBRARIES: dict[str, object] = {}
+#: For each name that has been asked about: its module, and whether that is the user's.
+_KNOWN: dict[str, tuple[object, bool]] = {}
 
 
 def is_users(name: str) -> bool:
     """Whether the module of that name is the user's own. The main one always is: in a notebook it has no file."""
     if name in MAIN_NAMES:
         return True
-    if (module := sys.modules.get(name)) is _LIBRARIES.get(name):
-        return False
-    if not is_library(module):
-        return True
-    if source_file(module) is not None:
-        _LIBRARIES[name] = module
-    return False
+    module, (known, answer) = sys.modules.get(name), _KNOWN.get(name, (None, False))
+    if module is not known:
+        answer = not is_library(module)
+        if source_file(module) is not None:
+            _KNOWN[name] = module, answer
+    return answer
 
 
 def is_user_code(obj: object) -> bool:

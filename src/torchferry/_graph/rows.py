@@ -5,8 +5,6 @@ million rows that table takes longer than the rest of a launch. But an object wi
 only once, so it needs no entry. This reads all such objects below a container, and hands back only the shared ones.
 """
 
-import contextlib
-import contextvars
 import gc
 import itertools
 import operator
@@ -14,8 +12,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torchferry._graph import unchanging
 from torchferry._util import objects
-from torchferry._util.temporarily import setting
 
 #: A shorter container is searched as usual.
 LONG = 2000
@@ -34,24 +32,9 @@ class RowSummary(NamedTuple):
     shared: dict[int, object]
 
 
-_KNOWN: contextvars.ContextVar[dict[int, RowSummary | None] | None] = contextvars.ContextVar("rows", default=None)
-
-
-def unchanging() -> contextlib.AbstractContextManager[None]:
-    """Has each container read only once, for a block in which none of the user's code changes them."""
-    return setting(_KNOWN, {})
-
-
-def summary(container: object, is_entered: Callable[[type], bool]) -> RowSummary | None:
+@unchanging.once
+def summary(container: Any, is_entered: Callable[[type], bool]) -> RowSummary | None:
     """Returns None for a container that mostly holds shared objects, which a search has to record anyway."""
-    if (known := _KNOWN.get()) is None:
-        return _read(container, is_entered)
-    if id(container) not in known:
-        known[id(container)] = _read(container, is_entered)
-    return known[id(container)]
-
-
-def _read(container: Any, is_entered: Callable[[type], bool]) -> RowSummary | None:
     found, owner = RowSummary(container, set(), {}), [[]]  # type: ignore[var-annotated]
     alone = max(map(sys.getrefcount, gc.get_referents(owner)))  # it depends on the version of Python
     rows = iter(container) if type(container) is not dict else itertools.chain(container, container.values())

@@ -184,7 +184,10 @@ def values_of(obj: Any) -> object:
         if not is_private(obj):
             return None
         return list(map(id, obj.flat)) if obj.dtype.hasobject else digest.of_array(sys.modules["numpy"].asarray(obj))
-    return digest.of(obj) if digest.has_mutable_native_state(cls) or rng.is_generator(obj) else None
+    if not (digest.has_mutable_native_state(cls) or rng.is_generator(obj)):
+        return None
+    # What has no digest still shows the collector which objects it holds, as a DataFrame's manager does its blocks.
+    return digest.of(obj) or list(map(id, gc.get_referents(obj))) or None
 
 
 def changes_to_values(number: int, obj: Any) -> Iterator[Change]:
@@ -195,8 +198,9 @@ def changes_to_values(number: int, obj: Any) -> Iterator[Change]:
         yield Change(number, operator.setitem, slice(None), obj[:])
     elif rng.is_generator(obj):
         yield Change(number, _set_random_state, value=rng.state_of(obj))
-    elif hasattr(type(obj), "__setstate__") and len(reduced := obj.__reduce_ex__(5)) > 2:
-        yield Change(number, call_method, "__setstate__", reduced[2])
+    elif hasattr(type(obj), "__setstate__"):
+        with contextlib.suppress(Exception):  # It cannot be pickled, or its pickle has no state to set.
+            yield Change(number, call_method, "__setstate__", obj.__reduce_ex__(5)[2])
 
 
 def call_method(obj: object, method: str, value: object) -> None:

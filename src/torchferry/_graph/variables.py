@@ -3,6 +3,7 @@
 import abc
 import enum
 import itertools
+import logging
 import pathlib
 import types
 from collections.abc import Iterator
@@ -69,10 +70,15 @@ def is_value(cls: type) -> bool:
 
 def is_plain(value: object) -> bool:
     """Whether it is a constant, or built-in containers around constants."""
-    if is_constant(value):
+    if is_constant(value) or _is_flat(value):
         return True
     met = search.Search(lambda cls: None if cls in _CONTAINERS else search.nothing).levels([value])
     return all(cls in _CONTAINERS or issubclass(cls, pathlib.PurePath) for classes in met for cls in classes)
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether it is a tuple of scalars. Most functions have one for their defaults, and a search would be slow."""
+    return type(value) is tuple and objects.SCALARS.issuperset(map(type, value))
 
 
 def nearest(value: object) -> Iterator[Any]:
@@ -87,6 +93,8 @@ def nearest(value: object) -> Iterator[Any]:
 
 def has_address(value: object) -> bool:
     """Whether it is an address in this process, or has an object that keeps one to hand to native code."""
+    if _is_flat(value) or issubclass(type(value), logging.Logger):  # Most modules have a logger, which leads to all.
+        return False
     near = [part for part in nearest(value) if not issubclass(type(part), CODE)]
     owners = (
         p for p in near if type(p) is types.SimpleNamespace or hasattr(type(p), "__del__") or ownership.is_user_code(p)

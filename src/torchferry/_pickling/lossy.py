@@ -11,9 +11,10 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from torchferry import _context
 from torchferry._compat import raw_memory
 from torchferry._compat.python_pickling import new_object
 from torchferry._devices import rng
@@ -22,6 +23,7 @@ from torchferry._pickling import registry
 from torchferry._pickling.pack_context import PackContext, Reduced, Refusal, Route, filled
 from torchferry._pickling.registry import Reducer
 from torchferry._util import objects
+from torchferry._util.walk import Walk
 
 #: The codes of the notes on an object that is sure to arrive without some of its state, and on one that may.
 LOSES_STATE, MAY_LOSE_STATE = "loses-state", "may-lose-state"
@@ -33,6 +35,7 @@ NATIVE_REFUSAL = re.compile("cannot pickle|cannot be pickled|no default __reduce
 STANDARD_PACKAGES = sys.stdlib_module_names | {"torchferry"}
 
 _LOOKED_AT = 50
+_REMOVING = ({"rmtree"}, {"rmdir"}, {"unlink"}, {"os", "remove"})
 
 
 def reducer_for(cls: type, otherwise: Reducer | None) -> Reducer | None:
@@ -47,9 +50,37 @@ def reducer_for(cls: type, otherwise: Reducer | None) -> Reducer | None:
         if name := _handle_in(obj):
             reason = f"`{name}` stands for native state of this process, which a copy does not have."
             _report(obj, ctx, reason, sure=True)
-        return otherwise(obj, ctx) if otherwise else NotImplemented
+        reduced = otherwise(obj, ctx) if otherwise else NotImplemented
+        if ctx.route is not Route.LAUNCH or not _removes_files(cls):
+            return reduced
+        ctx.note(obj, "renewed", "Its `__del__` may remove the caller's files, so a rank never frees its copy.")
+        parts: Any = obj.__reduce_ex__(5) if reduced is NotImplemented else reduced
+        return _never_freed, parts[:2], *parts[2:]
 
     return reduce_owner
+
+
+@objects.cached_by_class
+def _removes_files(cls: Any) -> bool:
+    """Whether `__del__`, or a method or a function that it names, mentions a way to remove a file."""
+
+    def named(function: types.FunctionType) -> Iterator[object]:
+        found = (getattr(cls, word, None) or function.__globals__.get(word) for word in words(function))
+        return (each for each in found if type(each) is types.FunctionType)
+
+    def words(function: types.FunctionType) -> frozenset[str]:
+        return code_refs.words(function.__code__)
+
+    return any(each <= words(function) for function in Walk({"": cls.__del__}, named) for each in _REMOVING)
+
+
+class _NeverFreed(list[object]):
+    """In a rank: the copies whose finalizers must not run. A fork does not run those of the caller's objects either."""
+
+
+def _never_freed(make: Callable[..., object], arguments: tuple[object, ...]) -> object:
+    _context.process.state(_NeverFreed).append(obj := make(*arguments))
+    return obj
 
 
 def codes(*, doubtful: bool) -> tuple[str, ...]:

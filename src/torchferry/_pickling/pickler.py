@@ -20,7 +20,7 @@ from torchferry._compat.python_pickling import PythonPickler
 from torchferry._pickling import bulk, classes, functions, instances, lossy, registry
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import Reducer
-from torchferry._util.objects import SCALARS, module_of
+from torchferry._util.objects import SCALARS, module_of, package_of
 
 PROTOCOL = 5
 #: How deep containers and attribute dictionaries may nest.
@@ -106,6 +106,8 @@ class BulkPickler(Pickler):
 
     def persistent_id(self, obj: Any) -> Call | None:
         if type(obj) not in bulk.CONTAINERS or len(obj) < bulk.SHORTEST:
+            return None
+        if type(obj) is list and package_of(type(obj[0])) == "torchferry":  # These are a large package's variables.
             return None
         if id(obj) not in self._tables:
             self._tables[id(obj)] = bulk.Table(obj, lambda cls: reducer_for(cls, self._ctx.route) is None)

@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import struct
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,14 @@ TRAILER = struct.Struct("<QQ")
 #: Makes the error to raise from the one that stopped the unpickler, the unpickler itself and its stream.
 Explain = Callable[[Exception, Any, bytes], Exception]
 Before = Callable[[], object]
+
+
+class SharedWriters(weakref.WeakSet[Any]):
+    """The files for writing that have arrived or were inherited. Their owner closes its own object, and not these."""
+
+
+def note_writer(file: Any) -> None:
+    _context.process.state(SharedWriters).add(file)
 
 
 class InheritedObjects(dict[int, object]):

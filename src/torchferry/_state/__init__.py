@@ -13,7 +13,7 @@ cannot send: the rank describes its own values, and the caller answers with edit
     namespaces       says how each module comes to exist in the worker
     main_script      decides whether workers run the script's top level
     top_level        runs it, or a module's, and `file_effects` keeps that from acting on files a second time
-    sqlite_guard     does that for a database
+    sqlite_guard     does that for a database, and `settings_guard` undoes what it sets in the process
     edited_modules   serves the code that the caller has imported, if its file has changed; `reloading` follows edits
     libraries        compares, with the descriptions that `fingerprints` makes
     destination      remembers what ranks that stay up have been given

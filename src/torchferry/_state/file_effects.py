@@ -28,6 +28,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -37,16 +38,18 @@ from torchferry._compat import cpython, import_hooks
 from torchferry._graph import ownership
 from torchferry._graph.variables import Variable
 from torchferry._state.inference import per_rank
-from torchferry._util import pages
+from torchferry._util import objects, pages
 from torchferry._util.intercepting import intercept
 
 #: These libraries write from C. Each function comes with the position and the name of its path.
-_NATIVE_WRITERS: dict[str, tuple[str, int, str]] = {
-    "torch": ("save", 1, "f"),
-    "safetensors.torch": ("save_file", 1, "filename"),
-    "pyarrow.parquet": ("write_table", 1, "where"),
-    "cv2": ("imwrite", 0, "filename"),
-    "h5py": ("File.__init__", 1, "name"),
+_NATIVE_WRITERS: dict[str, list[tuple[str, int, str]]] = {
+    "torch": [("save", 1, "f"), ("jit.save", 1, "f"), ("jit.RecursiveScriptModule.save", 1, "f")],
+    "safetensors.torch": [("save_file", 1, "filename")],
+    "safetensors.numpy": [("save_file", 1, "filename")],
+    "pyarrow.parquet": [("ParquetWriter.__init__", 1, "where"), ("write_to_dataset", 1, "root_path")],
+    "pandas": [("DataFrame.to_parquet", 1, "path")],
+    "cv2": [("imwrite", 0, "filename")],
+    "h5py": [("File.__init__", 1, "name")],
 }
 Function = Callable[..., Any]
 
@@ -62,15 +65,19 @@ class FileGuard:
         self._diverted: list[tuple[weakref.ref[Any], str, str]] = []
         #: For each real path, the scratch file that last took its place.
         self._scratches: dict[str | None, str] = {}
-        self._is_busy, self._is_held = False, True
+        #: The threads that are inside a handler. What that does to files is not the top level's doing.
+        self._busy: set[int] = set()
+        self._is_held = True
         undo.callback(self._finish)
         handlers: dict[str, Function] = {"mkdir": self._make, "symlink": self._link, "link": self._link}
         handlers |= dict.fromkeys(("remove", "unlink", "rmdir", "truncate"), self._destroy)
         handlers |= dict.fromkeys(("rename", "replace"), self._move)
+        handlers |= dict.fromkeys(("chmod", "utime"), self._alter)
         owners = os, *cpython.PATHLIB_ACCESSORS
         places = [(owner, name, how) for name, how in handlers.items() for owner in owners if hasattr(owner, name)]
         places += [(*place, self._open) for place in ((builtins, "open"), (io, "open"), *cpython.open_aliases())]
         places += [(os, "open", self._open_descriptor), (os, "system", _system), (subprocess.Popen, "__init__", _start)]
+        places.append((atexit, "register", _register))
         for place in places:
             self._intercept(*place)
         undo.callback(import_hooks.watch(_NATIVE_WRITERS, self._hold_library))
@@ -82,10 +89,10 @@ class FileGuard:
         intercept(owner, name, functools.partial(self._handle, handler), self._undo)
 
     def _hold_library(self, module: str) -> None:
-        path, position, keyword = _NATIVE_WRITERS[module]
-        *outer, name = path.split(".")
-        owner = functools.reduce(getattr, outer, sys.modules[module])
-        self._intercept(owner, name, functools.partial(self._write_natively, position, keyword))
+        for path, position, keyword in _NATIVE_WRITERS[module]:
+            *outer, name = path.split(".")
+            owner = functools.reduce(getattr, outer, sys.modules[module])
+            self._intercept(owner, name, functools.partial(self._write_natively, position, keyword))
 
     def _hold_sqlite(self, module: str) -> None:
         self._intercept(sys.modules[module], "connect", self._connect)
@@ -94,13 +101,13 @@ class FileGuard:
         intercept(sys.modules[module].memmap, "__new__", self._map, self._undo)
 
     def _handle(self, handler: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_busy or not self._frames():
+        if (thread := threading.get_ident()) in self._busy or not self._frames():
             return function(*args, **kwargs)
-        self._is_busy = True  # what a handler does to files is not the top level's doing
+        self._busy.add(thread)
         try:
             return handler(function, *args, **kwargs)
         finally:
-            self._is_busy = False
+            self._busy.discard(thread)
 
     def _is_own(self, path: str) -> bool:
         return path in self._made or ((parent := os.path.dirname(path)) != path and self._is_own(parent))
@@ -130,7 +137,7 @@ class FileGuard:
             return function(self._scratches[path], mode, *args, **kwargs)
         is_update = {"r", "+"} <= set(mode) and os.path.isfile(path or "")
         if not ((is_update or set(mode) & set("wax")) and self._is_protected(path)):
-            self._is_busy = False  # an opener may make a temporary file
+            self._busy.discard(threading.get_ident())  # an opener may make a temporary file
             return function(file, mode, *args, **kwargs)
         if is_update and "b" in mode:
             return self._copy_on_write(function(file, mode, *args, **kwargs), str(path))
@@ -176,10 +183,12 @@ class FileGuard:
     def _write_natively(self, position: int, name: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         given = [*args, None, None, None]
         path = _resolve(kwargs.get(name, given[position]))
-        only_reads = function.__name__ == "__init__" and kwargs.get("mode", given[2]) not in ("w", "w-", "x")
-        if only_reads or not self._is_protected(path):
+        mode = kwargs.get("mode", given[2]) or "r" if objects.package_of(function) == "h5py" else "w"
+        if mode == "r" or not self._is_callers(path) or not (os.path.isfile(str(path)) or os.path.isdir(str(path))):
             return function(*args, **kwargs)
         given[position] = scratch = self._scratch(path)
+        if mode in ("a", "r+"):
+            shutil.copyfile(str(path), scratch)
         kwargs |= {name: scratch} if name in kwargs else {}
         return function(*given[: len(args)], **kwargs)
 
@@ -205,6 +214,11 @@ class FileGuard:
 
     def _destroy(self, function: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
         if (real := _resolve(path, kwargs.get("dir_fd"))) is None or self._is_own(real):
+            function(path, *args, **kwargs)
+
+    def _alter(self, function: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
+        real = _resolve(path, kwargs.get("dir_fd"))
+        if real is None or self._is_own(real) or not os.path.lexists(real):  # `Path.touch` counts on the error.
             function(path, *args, **kwargs)
 
     def _move(self, function: Function, /, src: Any, dst: Any, **kwargs: Any) -> None:
@@ -260,6 +274,11 @@ def _remove_unused(pid: int, stamps: dict[str, object]) -> None:
         with contextlib.suppress(OSError):  # the folder is not empty, or it has gone
             if _stamp(path) == stamps[path]:
                 (os.rmdir if os.path.isdir(path) else os.remove)(path)
+
+
+def _register(function: Function, handler: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The user's exit handlers are the caller's. One would remove its folders as soon as a rank ends."""
+    return handler if _is_called_by_user() else function(handler, *args, **kwargs)
 
 
 def _system(function: Function, /, command: Any) -> Any:

@@ -25,7 +25,7 @@ from torchferry._graph.referents import Referents
 from torchferry._pickling import names, packing, registry, unpack_context, unpacking
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route
 from torchferry._pickling.remote import RemoteRef
-from torchferry._state import delivery, destination, fingerprints, reachable, sender
+from torchferry._state import delivery, destination, fingerprints, reachable, sender, top_level
 from torchferry._state.fingerprints import ATTRIBUTE, CONTENT, ELEMENT, ENTRY, Fingerprinter, Node, Outline
 from torchferry._state.inference import library_variables, per_rank, settings
 from torchferry._state.inference.library_variables import Absent, Evidence, Slot
@@ -163,6 +163,8 @@ class Comparison:
                 edits = [edit for edit in edits if not _is_from_an_import(slot, edit, self._found)]
             if edits or not self._are_fresh:
                 self._synchronized[slot] = node.digest, evidence
+                if edits:  # It may have agreed until this rank imported one of the user's modules.
+                    self._agreed.pop((slot, self._runs_script), None)
             else:
                 self._agreed[slot, self._runs_script] = node.digest
             if not edits:
@@ -316,6 +318,8 @@ class _RankSide:
         self._modules, self._imports_by_name = set(modules), imports_by_name
         self._from_edits: set[str] = set()
         self._watched: set[str] = set()
+        self._compared: set[Slot] = set()
+        top_level.guard_libraries(self._restoring)
         delivery.become_rank()
         _context.process.state(_Watch).stop()
         _context.process.state(_UserObjects).clear()
@@ -348,6 +352,13 @@ class _RankSide:
                 self._modules.discard(name)
                 delivery.fetch(delivery.Root(name, ""), 0, self._caller.key[:1])
 
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[None]:
+        """Compares again what the import of a user's module has set, since the caller may have changed that later."""
+        before = {slot: _describe(slot)[0].digest for slot in self._compared if not ownership.is_users(slot.module)}
+        yield
+        self.compare([slot for slot, digest in before.items() if _describe(slot)[0].digest != digest])
+
     def compare(self, slots: list[Slot]) -> None:
         ready = [slot for slot in sorted(slots) if slot.module in sys.modules]
         self._slots.difference_update(ready)
@@ -367,6 +378,7 @@ class _RankSide:
                 self._caller.call(Comparison.warn, [str(slot)])
             if not ownership.is_users(slot.module):
                 _context.process.state(_Inherited)[slot] = evidence
+        self._compared.update(outlines)
 
 
 def _apply(slot: Slot, root: Node, edit: Edit) -> None:

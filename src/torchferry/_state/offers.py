@@ -9,16 +9,17 @@ import dataclasses
 import functools
 import importlib
 import os
+import sys
 import types
 from typing import Any
 
 from torchferry import _context
 from torchferry._compat import caches
-from torchferry._graph import edges, variables
+from torchferry._graph import edges, ownership, variables
 from torchferry._graph.variables import Key, Variable
-from torchferry._pickling import registry, unpack_context
+from torchferry._pickling import names, registry, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
-from torchferry._state import delivery
+from torchferry._state import delivery, destination
 from torchferry._state.delivery import Root
 from torchferry._state.inference import per_rank, rank_flow, settings
 from torchferry._state.namespaces import Namespace, Namespaces
@@ -82,8 +83,7 @@ class Offers:
     def offer(self, variable: Variable, owner: object, *, once: bool = False) -> list[Part]:
         """Deals with a variable that the receiver has too. Returns what to send at once."""
         value = variable.value
-        # A bare `object` is a sentinel: only its identity counts.
-        if variable.key in self.taken or self._ctx.route.is_exchange or type(value) is object:
+        if variable.key in self.taken or self._ctx.route.is_exchange or self._defines_sentinel(variable):
             return []
         script = self._spaces.script
         is_rebound = script is not None and variable.module == "__main__" and variable.qualname in script.rebound
@@ -105,9 +105,19 @@ class Offers:
             self.put_aside(self.assignment(variable, owner), again=True)
         return []
 
+    def _defines_sentinel(self, variable: Variable) -> bool:
+        """Only the identity of a bare `object` counts, so the receiver keeps its own. Another name for it is sent."""
+        if type(variable.value) is not object:
+            return False
+        place = self._ctx.state(names.Names).as_global(variable.value) if self.everything else None
+        return place is None or (id(vars(sys.modules[place[0]])), place[1]) == variable.key
+
     def offer_cache(self, cached: Any) -> bool:
         """A function behind `lru_cache` may hand out settings that the caller has changed since."""
-        if not self.everything or not (entries := list(edges.remembered(cached).values())):
+        entries, receivers = list(edges.remembered(cached).values()), destination.current()
+        # Ranks that stay up have filled theirs from globals that may have changed since, so an empty one counts too.
+        is_used_there = receivers is not None and receivers.has_running and ownership.is_user_code(cached.__wrapped__)
+        if not (self.everything and (entries or (is_used_there and type(cached.__wrapped__) is types.FunctionType))):
             return False
         results = [result for _, _, result in entries]
         # Such a function often loads a library or opens a handle, which the worker does for itself on its first call.
@@ -188,6 +198,8 @@ def _is_process_bound(result: object) -> bool:
 
 def _fill_cache(cached: Any, entries: list[caches.Entry]) -> None:
     """Fills the cache once all has arrived. The arguments of the calls cannot be hashed until they are whole."""
+    if not any(_is_process_bound(result) for _, _, result in caches.entries(cached)):
+        cached.cache_clear()
     unpack_context.current().afterwards.insert(0, functools.partial(caches.fill, cached, entries))
 
 

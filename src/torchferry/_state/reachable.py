@@ -184,8 +184,7 @@ class Reach(Offers):
                     self._unvisited.append((module, Use.POSSIBLE))
         if by_name and self.everything and self._is_sent_by_name(function):
             for variable in variables.of_function(function):
-                if not (variable.name == "__defaults__" and all(map(variables.is_constant, variable.value))):
-                    found += self.offer(variable, function)
+                found += self.offer(variable, function)
         return found
 
     def _read_class(self, cls: type, use: Use) -> list[Part]:

@@ -1,12 +1,15 @@
 """Runs the top level of the script, or of one of the user's modules, in a rank that is not a fork of the caller.
 
 The rank needs what the top level defines. But the caller has run it already, so it must not act on files a second time
-(`file_effects`), and the rank must learn which of its values come from the rank (`inference.per_rank`).
+(`file_effects`), nor undo the settings that the caller has changed since (`settings_guard`). And the rank must learn
+which of its values come from the rank (`inference.per_rank`).
 """
 
 import contextlib
 import inspect
 import sys
+import threading
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,7 +17,7 @@ from typing import Any
 from torchferry import _context
 from torchferry._compat import import_hooks
 from torchferry._graph import ownership
-from torchferry._state import file_effects
+from torchferry._state import file_effects, settings_guard
 from torchferry._state.inference import per_rank
 from torchferry._util import intercepting
 
@@ -23,7 +26,11 @@ class _Repeated:
     def __init__(self) -> None:
         #: The user's modules that the caller has imported. Any other runs here for the first time, and may do anything.
         self.modules: set[str] = set()
-        self.is_running = False
+        #: The thread in which a top level is running, and the threads that existed when that began.
+        self.thread: int | None = None
+        self.older_threads: set[int | None] = set()
+        #: Gives a block that puts back the libraries' settings.
+        self.library_guard: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         import_hooks.surround(self.modules, repeating())
 
 
@@ -32,14 +39,19 @@ def expect(modules: Iterable[str]) -> None:
     _context.process.state(_Repeated).modules.update(modules)
 
 
+def guard_libraries(guard: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    _context.process.state(_Repeated).library_guard = guard
+
+
 @contextlib.contextmanager
 def repeating() -> Iterator[None]:
-    if (repeated := _context.process.state(_Repeated)).is_running:
+    if (repeated := _context.process.state(_Repeated)).thread is not None:
         yield
         return
-    with contextlib.ExitStack() as undo:
-        repeated.is_running = True
-        undo.callback(setattr, repeated, "is_running", False)
+    with repeated.library_guard(), contextlib.ExitStack() as undo:
+        repeated.thread, repeated.older_threads = threading.get_ident(), {each.ident for each in threading.enumerate()}
+        undo.callback(setattr, repeated, "thread", None)
+        undo.enter_context(settings_guard.restoring(_frames))
         undo.enter_context(intercepting.environment_watched(_on_lookup))
         intercepting.intercept(_context, "current", _asking, undo)
         for name in ("get_rank", "get_world_size"):
@@ -49,15 +61,25 @@ def repeating() -> Iterator[None]:
 
 
 def _frames(*, with_functions: bool = False) -> list[types.FrameType]:
-    """Returns the class bodies and the top level that this thread is in, or nothing while it imports a library."""
-    found, frame = [], inspect.currentframe()
-    while frame is not None:
+    """Returns the class bodies and the top level that this thread is in, or nothing while it imports a library.
+
+    A thread that the top level has started, as for a pool, counts as being where the top level is.
+    """
+    repeated, found = _context.process.state(_Repeated), []
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    is_newer = threading.get_ident() not in repeated.older_threads
+    if is_newer and (starter := sys._current_frames().get(repeated.thread or 0)):
+        frames += (frame for frame, _ in traceback.walk_stack(starter))
+    for frame in frames:
         is_users = ownership.is_users(name := str(frame.f_globals.get("__name__")))
         if is_users and (with_functions or not frame.f_code.co_flags & inspect.CO_OPTIMIZED):
             found.append(frame)
         if frame.f_code.co_name == "<module>" and frame.f_code.co_filename == frame.f_globals.get("__file__"):
-            return found if name in ownership.MAIN_NAMES or name in _context.process.state(_Repeated).modules else []
-        frame = frame.f_back
+            if name in ownership.MAIN_NAMES or name in repeated.modules:
+                return found
+            # A file of settings that the top level loads by its path is a part of that top level.
+            if name in sys.modules or ownership.is_installed(frame.f_code.co_filename):
+                break
     return []
 
 

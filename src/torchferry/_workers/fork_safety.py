@@ -9,10 +9,13 @@ Any other thread rules a fork out.
 import contextlib
 import os
 import pathlib
+import stat
 import sys
 import threading
 import time
 from collections.abc import Iterator
+
+import psutil
 
 from torchferry import _context
 from torchferry._compat import stdlib_objects
@@ -94,6 +97,22 @@ def obstacle(*, for_loader: bool, any_threads: bool) -> str | None:
     if not any_threads and (names := _lasting_threads(for_loader)):
         count = "a thread" if len(names) == 1 else f"{len(names)} threads"
         return f"native code is running {count} ({names[0]!r}), which a fork would lack.{advice}"
+    return None
+
+
+def awaited_file() -> str | None:
+    """Names an open file whose closing another process may wait for. A fork that stayed up would keep it open."""
+    folder, inputs = pathlib.Path("/proc/self/fd"), {}
+    for child in psutil.Process().children():
+        with contextlib.suppress(OSError, psutil.Error):  # The child has ended.
+            inputs[os.readlink(f"/proc/{child.pid}/fd/0")] = child.name()
+    for fd in os.listdir(folder):
+        with contextlib.suppress(OSError):  # The descriptor of the listing itself has been closed by now.
+            target, details = os.readlink(folder / fd), (folder.with_name("fdinfo") / fd).read_text()
+            if "FLOCK" in details or "OFDLCK" in details:
+                return f"the lock on {target}"
+            if target.startswith("pipe:") and target in inputs and os.lstat(folder / fd).st_mode & stat.S_IWUSR:
+                return f"the input of the program {inputs[target]}"
     return None
 
 

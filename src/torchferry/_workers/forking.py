@@ -5,7 +5,6 @@ files, take the answers on its sockets, and run its exit and signal handlers. So
 From then on it is a worker like any other. `fork_safety` says whether the caller may be forked at all.
 """
 
-import atexit
 import contextlib
 import fcntl
 import io
@@ -28,7 +27,7 @@ from torchferry._pickling import classes, remote, unpacking
 from torchferry._pickling.pack_context import PackContext
 from torchferry._state import delivery, destination
 from torchferry._util import collection, objects
-from torchferry._workers import ipc, threads, worker
+from torchferry._workers import ipc, output, threads, worker
 from torchferry._workers.handle import Worker
 
 
@@ -47,7 +46,7 @@ class _OpenFile(NamedTuple):
 def fork_all(workers: list[Worker], count: int, ctx: PackContext) -> None:
     """Adds forks of this process to `workers` until there are `count`. Each finds `ctx.inherited` as it unpacks."""
     writers = _writers(list(ctx.inherited.values()))
-    _flush(writers)  # Each fork would otherwise write what the buffers hold once more.
+    output.flush_files(writers)  # Each fork would otherwise write what the buffers hold once more.
     readers = list(_readers(shared={file.fileno() for file in writers}))
     # With a token, an instance of the class comes back as one. Listing all classes takes longer than the forks do, and
     # is needed only for inherited objects that nobody has searched.
@@ -102,13 +101,6 @@ def _is_writer(file: Any) -> bool:
     return False
 
 
-def _flush(writers: list[Any]) -> None:
-    for file in writers:
-        with contextlib.suppress(ValueError):  # The file has been closed.
-            file.flush()
-    worker.flush_native_streams()
-
-
 def _descriptors(is_kind: Any) -> Iterator[int]:
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # The descriptor of the listing itself has been closed by now.
@@ -130,7 +122,7 @@ def _become_worker(
     try:
         collection.freeze_inherited()
         _drop_handlers()
-        atexit.register(_flush, writers)
+        _context.process.state(unpacking.SharedWriters).update(writers)
         _reopen(readers)
         _keep_private_in_forks(readers)
         _disconnect()

@@ -5,12 +5,17 @@ another object, as in a notebook or under pytest's capture. The worker then rela
 """
 
 import contextlib
+import ctypes
 import io
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from torchferry import _context
+from torchferry._pickling import unpacking
+
+_LIBC = None if sys.platform == "win32" else ctypes.CDLL(None)
 
 
 class Stream:
@@ -56,6 +61,15 @@ def flush() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()  # type: ignore[union-attr]
+
+
+def flush_files(writers: Iterable[Any] | None = None) -> None:
+    """Writes out what these files, or else the parent's, and those of native code hold in their buffers."""
+    for file in list(_context.process.state(unpacking.SharedWriters)) if writers is None else writers:
+        with contextlib.suppress(ValueError):  # The file has been closed.
+            file.flush()
+    if _LIBC is not None:
+        _LIBC.fflush(None)
 
 
 class _StreamRelay(io.TextIOBase):

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import ctypes
 import dataclasses
 import gc
 import os
@@ -19,8 +18,6 @@ from torchferry._state import delivery
 from torchferry._workers import handle, ipc, output
 from torchferry._workers.link import Link
 from torchferry._workers.process_state import ProcessState, StartState
-
-_LIBC = None if sys.platform == "win32" else ctypes.CDLL(None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,16 +120,11 @@ def _finalize() -> None:
             values.pop(name, None)
     cpython.flush_open_files()
     output.flush()
-    flush_native_streams()
+    output.flush_files()
 
 
 def _own_names(values: dict[str, Any]) -> list[str]:
     return [name for name in list(values) if not delivery.is_inherited(values, name)]
-
-
-def flush_native_streams() -> None:
-    if _LIBC is not None:
-        _LIBC.fflush(None)
 
 
 def _watch_parent(sentinel: ipc.Connection, *, own_group: bool) -> None:

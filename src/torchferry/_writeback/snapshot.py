@@ -110,6 +110,8 @@ class CallSnapshot(Snapshot):
         kind = self._reader.kind(obj := self.objects[number])
         if kind is Kind.STATE_DICT:
             yield Change(number, snapshot.call_method, "load_state_dict", obj.state_dict())
+            if isinstance(obj, torch.nn.Module):
+                yield Change(number, _set_modes, value=[getattr(each, "training", None) for each in obj.modules()])
         elif kind is Kind.OBJECT and _has_extra_state(type(obj)):
             yield Change(number, snapshot.call_method, "set_extra_state", obj.get_extra_state())
 
@@ -245,6 +247,12 @@ class CallSnapshot(Snapshot):
         return change.number in self._tables or (
             isinstance(change.key, str) and change.key in ("__class__", *MODULE_TABLES)
         )
+
+
+def _set_modes(module: torch.nn.Module, key: None, modes: list[bool | None]) -> None:
+    for each, is_training in zip(module.modules(), modes, strict=True):
+        if is_training is not None:  # A frozen module has no mode.
+            each.training = is_training
 
 
 def _has_extra_state(cls: type) -> bool:

@@ -17,6 +17,7 @@ from torchferry._adapters._parts import Step, built, initialized, note, restore,
 from torchferry._pickling import instances
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Refusal, Route
 from torchferry._pickling.registry import adapter
+from torchferry._pickling.unpacking import note_writer
 
 REOPENED = "Each process reads on from this position, by itself."
 _SHARED = "All processes write to the same file. What they add at its end is kept, in the order of their flushes."
@@ -167,7 +168,8 @@ def reduce_buffered(file: Any, ctx: PackContext) -> Reduced:
         position = ctx.state(_positions)[id(raw)] = base.tell(file)
     if base is not io.BufferedReader:
         flush_first(file, raw, ctx)
-    return with_state(file, state_of(file), _make_buffered, base, raw, position)
+    steps: list[Step] = [] if base is io.BufferedReader else [(note_writer,)]
+    return with_state(file, state_of(file), _make_buffered, base, raw, position, then=steps)
 
 
 def flush_first(file: Any, below: Any, ctx: PackContext) -> None:

@@ -12,6 +12,7 @@ from torchferry._adapters.stdlib import files
 from torchferry._compat import raw_memory
 from torchferry._pickling.pack_context import PackContext, Reduced
 from torchferry._pickling.registry import adapter
+from torchferry._pickling.unpacking import note_writer
 
 _CHUNK = 1 << 20
 _DIALECT = "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace strict"
@@ -25,9 +26,10 @@ def reduce_text(file: Any, ctx: PackContext) -> Reduced:
     options = file.encoding, file.errors, newline, file.line_buffering, file.write_through
     if file.closed:
         return files.closed_layer(file, io.TextIOWrapper, *options)
+    steps: list[Step] = []
     if file.writable():
         files.flush_first(file, file.buffer, ctx)
-    steps: list[Step] = []
+        steps.append((note_writer,))
     if file.readable() and file.seekable():
         try:
             steps.append((io.TextIOWrapper.seek, io.TextIOWrapper.tell(file)))

@@ -133,7 +133,7 @@ def _map_block(fn: Any, args: tuple[object, ...], first: int, block: Callable[[]
 
     The items come through the function `block`, so that the search for models among the arguments skips them.
     """
-    loop, results = items.ItemLoop(fn, args, torch.initial_seed(), None), []
+    loop, results = items.ItemLoop((fn, args), torch.initial_seed()), []
     try:
         for index, item in itertools.islice(enumerate(block(), first), _context.rank(), None, _context.world_size()):
             try:

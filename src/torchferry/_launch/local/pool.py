@@ -20,7 +20,7 @@ import torch
 
 from torchferry import _context
 from torchferry._diagnosis import CrossingError
-from torchferry._graph import rows
+from torchferry._graph import unchanging
 from torchferry._launch import debugging, display, failures, groups, protocol, rescue, supervisor, table
 from torchferry._launch.access import Access
 from torchferry._launch.keep import handles
@@ -35,6 +35,7 @@ from torchferry._pickling.packing import Payload
 from torchferry._sending import checked
 from torchferry._state.destination import Destination
 from torchferry._util import interrupts
+from torchferry._util.collection import gc_paused
 from torchferry._workers import late_imports, process, process_state, start, threads
 from torchferry._writeback import transfer
 from torchferry._writeback.inventory import Inventory
@@ -88,7 +89,7 @@ class LocalRanks:
         """Returns each rank's result, and writes back. `names` starts the path to anything that cannot be sent."""
         self._get_ready()
         self.children.ranks_exit = is_last
-        with rows.unchanging():  # both the inventory and the packing search all that the task reaches
+        with unchanging.block(), gc_paused():  # both the inventory and the packing search all that the task reaches
             inventory = None if task.scope is None else Inventory.take(task.roots(), task.scope)
             if inventory is not None and not transfer.is_needed(inventory):
                 task.scope = inventory = None

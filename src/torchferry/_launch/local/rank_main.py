@@ -24,7 +24,18 @@ import torch.distributed as dist
 from torchferry import _context
 from torchferry._compat import processes
 from torchferry._devices import accelerator, rng
-from torchferry._launch import debugging, display, groups, integrations, protocol, regrouping, rescue, stacks, stopper
+from torchferry._launch import (
+    debugging,
+    display,
+    failures,
+    groups,
+    integrations,
+    protocol,
+    regrouping,
+    rescue,
+    stacks,
+    stopper,
+)
 from torchferry._launch.keep import kept
 from torchferry._launch.local.rendezvous import Rendezvous
 from torchferry._launch.task import Outcome, Task
@@ -38,6 +49,11 @@ from torchferry._workers.worker import Role, WorkerContext
 from torchferry._writeback.inventory import Inventory, Outline
 from torchferry._writeback.snapshot import CallSnapshot
 from torchferry._writeback.transfer import Sender
+
+_IN_TOP_LEVEL = (
+    "The rank was running the script's top level again, since it could not be a fork of the caller. Move what must "
+    'happen only once under `if __name__ == "__main__":`.'
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,6 +219,7 @@ class _Rank:
             with sender.releasing_sharded():
                 return task.perform(sender, tracked, _pack)
         finally:
+            output.flush_files()  # The caller may close or read its files as soon as the call has returned.
             display.show_open_figures()
 
     def _status(self) -> protocol.Status:
@@ -262,7 +279,13 @@ class _Rank:
         integrations.become_rank(never_undone, in_place=False)
         pending = _context.process.state(integrations.PendingGroup)
         pending.join = functools.partial(self._join, change)
-        self._state.run_main(is_rank=True)
+        try:
+            self._state.run_main(is_rank=True)
+        except SystemExit as error:
+            raise RuntimeError(f"The script called sys.exit({error.code!r}). {_IN_TOP_LEVEL}") from error
+        except Exception as error:
+            failures.add_note(error, _IN_TOP_LEVEL)
+            raise
         pending.join = None
         if not dist.is_initialized():
             self._join(change)

@@ -16,8 +16,8 @@ from torchferry._pickling.packing import Payload
 from torchferry._sending import checked, forks
 from torchferry._sending.inheriting import NotSafe
 from torchferry._state import destination, libraries, main_script
-from torchferry._util.collection import gc_paused
-from torchferry._workers import start
+from torchferry._state.inference import per_rank
+from torchferry._workers import fork_safety, start
 from torchferry._workers.late_imports import LateImports
 from torchferry._workers.template import warming
 
@@ -44,12 +44,11 @@ def pack(
             _check_lasting()
         checked.announce(sent, Route.LAUNCH, names, unsendable)
         main_script.current(starting=True)
-        with gc_paused():
-            reached = forks.Reached(sent, as_they_are := dict[int, object]())
-            reached.check_ranks(is_only_call=destination.current() is None)
-            if _import_ahead(reached):
-                _check_process(unsendable)  # an import may have started a thread
-            payload = None if copies else forks.pack(sent, reached, as_they_are, records)
+        reached = forks.Reached(sent, as_they_are := dict[int, object]())
+        reached.check_ranks(is_only_call=destination.current() is None)
+        if _import_ahead(reached):
+            _check_process(unsendable)  # an import may have started a thread
+        payload = None if copies else forks.pack(sent, reached, as_they_are, records)
         if payload is None:
             payload = pickled()
             payload.prefers_forks = True
@@ -57,6 +56,7 @@ def pack(
         logging.getLogger("torchferry").debug("The ranks are not forks of the caller, because %s.", why)
         warming.prepare(*_context.process.state(LateImports))
         payload = pickled()
+    per_rank.warn_of_unguarded_script()
     if payload.is_for_forks and (receivers := destination.current()) is not None:
         libraries.note_forks(receivers)
     return payload
@@ -78,6 +78,8 @@ def _check_lasting() -> None:
         raise NotSafe("they would stay in the present mode, such as `autocast`, for all later calls")
     if name := libraries.first_patch():
         raise NotSafe(f"they would keep the patch of `{name}` after the caller has undone it")
+    if name := fork_safety.awaited_file():
+        raise NotSafe(f"they would hold {name} after the caller has closed it")
 
 
 def _import_ahead(reached: forks.Reached) -> bool:

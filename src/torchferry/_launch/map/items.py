@@ -5,6 +5,8 @@ do that, but takes far longer than most items. So the items share one copy, and 
 whatever the last one has changed.
 """
 
+import contextlib
+import io
 import logging
 import time
 import types
@@ -31,35 +33,42 @@ _NOTICEABLE = 5.0
 class ItemLoop:
     """Runs `fn(item, *args)` for one item after another, each from the same `fn` and `args`.
 
-    `load` unpacks `fn` and `args` anew, for when an item has changed the values in a tensor or an array. Without
-    `load`, the snapshot keeps a copy of those values, which doubles their memory.
+    Args:
+        load: Unpacks `fn` and `args` anew, for when an item has made a change that the snapshot cannot undo.
+        copies_values: Has the snapshot keep a copy of each tensor and array, which doubles their memory. That is for
+            values that `load` cannot make anew.
     """
 
-    def __init__(self, fn: Any, args: tuple[object, ...], seed: int, load: Callable[[], Call] | None) -> None:
-        self._seed, self._load, self._kept = seed, load, dict.fromkeys(kept.ids_in_use())
+    def __init__(
+        self, call: Call, seed: int, load: Callable[[], Call] | None = None, *, copies_values: bool = True
+    ) -> None:
+        self._seed, self._load, self._copies_values = seed, load, copies_values
+        self._kept, self._warned = dict.fromkeys(kept.ids_in_use()), set[str]()
         self._comparing = self._running = 0.0
-        self._has_warned = False
         writes.watch_other_writers()
-        self._take(fn, args)
+        self._take(*call)
 
     def _take(self, fn: Any, args: tuple[object, ...]) -> None:
         self._call: Call | None = fn, args
-        found = search.Search(_parts, self._kept).add([fn, *args]).objects
-        changeable = {key: obj for key, obj in found.items() if _can_change(obj)}
-        self._snapshot = RepeatedSnapshot(changeable, copies_values=self._load is None)
+        found = search.Search(_parts, self._kept).add([fn, *args])
+        changeable = {key: obj for key, obj in found.objects.items() if _can_change(obj)}
+        self._snapshot = RepeatedSnapshot(changeable, copies_values=self._copies_values)
+        self._positions = []
+        for file in found.of_classes(lambda cls: _is_of_process(cls) and issubclass(cls, io.IOBase)):
+            with contextlib.suppress(OSError, ValueError):  # It is closed, or is a pipe.
+                self._positions += [] if file.writable() else [(file, file.tell())]
 
     def run(self, index: int, item: object) -> tuple[Any, bool]:
         """Returns the item's result, and whether it is safe from later items. An unsafe one must be packed now."""
         began = time.perf_counter()
-        if self._call is None or (not self.restore() and self._load is not None):
-            assert self._load is not None
-            # This frees the changed tensors before the new ones are loaded.
-            self._call, self._snapshot = None, RepeatedSnapshot({}, copies_values=False)
-            self._take(*self._load())
+        if self._call is None or not self.restore():
+            self._load_again()
         assert self._call is not None
         rng.seed_in_use(rng.derive(self._seed, index) % 2**32)
-        restored = time.perf_counter()
+        restored, has_gradients = time.perf_counter(), torch.is_grad_enabled()
         result = self._call[0](item, *self._call[1])
+        if torch.is_grad_enabled() != has_gradients:
+            torch.set_grad_enabled(has_gradients)
         self._count(restored - began, time.perf_counter() - restored)
         if type(result) in objects.SCALARS:
             return result, True
@@ -68,8 +77,22 @@ class ItemLoop:
         except item_copies.NotCopied:
             return result, False
 
+    def _load_again(self) -> None:
+        if self._load is None:
+            return self._warn(
+                "An item of this map has changed its arguments in native code, which cannot be undone under torchrun "
+                "or srun. Later items see that change. Have each item copy what it changes, as with `frame.copy()`."
+            )
+        # This frees the changed tensors before the new ones are loaded.
+        self._call, self._snapshot = None, RepeatedSnapshot({}, copies_values=False)
+        self._take(*self._load())
+
     def restore(self) -> bool:
         """Undoes what the last item has changed. Returns whether the snapshot could undo all of it."""
+        for file, position in self._positions:
+            if file.closed:
+                return False
+            file.seek(position)
         if not torch.is_inference_mode_enabled():  # Entering the block below would take as long as a small item.
             return self._snapshot.restore()
         with torch.inference_mode(False):
@@ -77,12 +100,16 @@ class ItemLoop:
 
     def _count(self, comparing: float, running: float) -> None:
         self._comparing, self._running = self._comparing + comparing, self._running + running
-        if self._comparing > max(_NOTICEABLE, 2 * self._running) and not self._has_warned:
-            self._has_warned = True
-            warn_caller(
+        if self._comparing > _NOTICEABLE and self._comparing > 2 * self._running:
+            self._warn(
                 "map spends most of its time making sure that no item has changed the function's arguments. Pass large "
                 "ones as a handle from ranks.keep(), which is not checked."
             )
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn_caller(message)
 
 
 def _parts(cls: type) -> search.Parts | None:
@@ -96,8 +123,8 @@ def _is_of_process(cls: type) -> bool:
     That is so for a handle, such as a pool or a logger. Restoring its attributes would put them out of step with its
     threads and files. It is also so for Arrow's objects, which never change and may map more than memory holds.
     """
-    is_data = issubclass(cls, (*STATEFUL, torch.Tensor, torch.utils.data.DataLoader, *edges.VIEWS))
-    if is_data or objects.container_of(cls):
+    is_data = issubclass(cls, (*STATEFUL, torch.Tensor, torch.utils.data.DataLoader, io.StringIO, io.BytesIO))
+    if is_data or cls in edges.VIEWS or objects.container_of(cls):
         return False
     adapter = registry.find_adapter(cls)
     is_renewed = registry.find_registered(cls) or (adapter is not None and adapter.in_forks is not None)

@@ -54,8 +54,8 @@ class Mapper:
         self.error: BaseException | None = None
         # What a fork has inherited is not in the payload, so only a copy can give it its values again.
         has_inherited = bool(_context.process.state(unpacking.InheritedObjects))
-        load = None if has_inherited else functools.partial(_load_again, received)
-        self._items = items.ItemLoop(task.fn, task.args, task.seed, load)
+        load = functools.partial(_load_again, received)
+        self._items = items.ItemLoop((task.fn, task.args), task.seed, load, copies_values=has_inherited)
 
     def run(self, first: int, chunk: list[Any]) -> ChunkResult:
         results: list[Any] = []

@@ -221,7 +221,9 @@ class Findings:
             return
         self._holders[id(holder)] = holder
         for name, value in list(vars(holder).items()):
-            if hasattr(type(value), "__get__") and any(map(ownership.is_user_code, _functions_of(value))):
+            is_registry = type(value) is dict and isinstance(holder, type)  # such as a YAML loader's constructors
+            held = value.values() if is_registry else _functions_of(value) if hasattr(type(value), "__get__") else ()
+            if any(map(ownership.is_user_code, held)):
                 self._add(holder, name, Evidence.NEARBY)
         if isinstance(holder, type):
             hooks = [vars(type(holder)).get(name) for name in ("__new__", "__init__")]

@@ -12,6 +12,7 @@ the launch reaches such a value. A wrong suspicion only costs the slower start, 
 import ast
 import functools
 import inspect
+import itertools
 import logging
 import re
 import sys
@@ -31,6 +32,7 @@ _ASKING = (_context.rank, _context.local_rank, _context.world_size, _context.dev
 #: How libraries name the functions that tell the rank, and the attributes that hold it.
 _FUNCTION = re.compile(r"(.*_)?(rank|world_size|main_process)|device")
 _ATTRIBUTE = re.compile(r"(local|global)_rank|world_size|(local_)?process_index|num_processes|is_(local_)?main_process")
+_LOOKUP = re.compile(r"""(os\.)?(environ\[|environ\.get\(|getenv\()['"](LOCAL_)?(RANK|WORLD_SIZE)['"]""")
 _CLASSES = ("Accelerator", "PartialState")
 #: A source without any of these words cannot ask by itself.
 _HINT = re.compile(r"(?i:rank)|WORLD_SIZE|world_size|process_index|_process|torchferry|Accelerator|PartialState")
@@ -166,6 +168,28 @@ def _looks_like_asking(node: ast.AST, values: dict[str, Any]) -> bool:
     return isinstance(node, ast.Constant) and node.value in VARIABLES
 
 
+class _LookedUp(rank_flow.Flows):
+    """Counts only a plain lookup in `os.environ`, which is sure to have given the caller's value."""
+
+    def asks(self, module: str, node: Any, is_inside: bool, *, is_part: bool = False) -> bool:
+        lookups = (each for each in sources.same_scope([node]) if isinstance(each, (ast.Call, ast.Subscript)))
+        return module == "__main__" and any(_LOOKUP.match(ast.unparse(each)) for each in lookups)
+
+
+def warn_of_unguarded_script() -> None:
+    """Without a guard no rank runs the script's top level, so none can compute its own value."""
+    file = ownership.source_file(sys.modules["__main__"])
+    if file is None or main_script.current(starting=False) or not _LOOKUP.search(sources.text_of(file)):
+        return
+    flow, nodes = _context.process.state(_LookedUp)["__main__"], ast.walk(sources.parse(sources.text_of(file)))
+    read = {name for node in nodes if isinstance(node, sources.Function) for name, _ in rank_flow.globals_read(node)}
+    if paths := [path for name in sorted(read) for path in flow.below(name) if can_stay(flow.value_at(path))]:
+        user_warnings.warn(
+            f"`{paths[0]}` is computed from the rank at the top level, and every rank gets the caller's value. "
+            'Compute it inside the launched function, or launch under `if __name__ == "__main__":`.'
+        )
+
+
 def may_be_asked_by(function: types.FunctionType) -> bool:
     """Whether the function's result may depend on the rank, so that a rank must not get what the caller has cached."""
     flow = _context.process.state(_Suspected)[variables.Variable(function.__globals__, "", None).module]
@@ -180,21 +204,42 @@ def first_suspect(reached: Iterable[Any] | None) -> str | None:
         reached: The functions and classes that the ranks can run. None stands for all, as later calls may bring any.
     """
     modules = [*ownership.user_modules(), *(["__main__"] if main_script.current(starting=False) else [])]
-    if not any(_has_hint(str(ownership.source_file(sys.modules[name]))) for name in modules):
-        return _in_libraries(len(sys.modules))
     suspected = _context.process.state(_Suspected)
-    if reached is None:
-        candidates = {(module, name) for module in modules for name in suspected[module].derived}
-    else:
-        candidates = {(each.module, each.qualname) for code in reached for each in _variables_of(code)}
-        candidates = {(module, path) for module, name in candidates for path in suspected[module].below(name)}
+    modules = _may_depend(modules)
+    if changed := [name for module in modules for name in suspected[module].environment]:
+        return f"os.environ[{min(changed)!r}]"
+    candidates = {(module, path) for module in modules for path in suspected[module].derived}
+    if candidates and reached is not None:
+        used = {(each.module, each.qualname) for code in reached for each in _variables_of(code)}
+        candidates = {(module, path) for module, path in candidates if not used.isdisjoint(_holders(module, path))}
     found = (f"{module}.{name}" for module, name in sorted(candidates) if _is_left_to_ranks(module, name))
     return next(found, "").removeprefix("__main__.") or _in_libraries(len(sys.modules))
 
 
+def _holders(module: str, path: str) -> list[tuple[str, str]]:
+    """Returns the variables that a path may lie in: a global, a class attribute, or the path itself."""
+    return [(module, each) for each in itertools.accumulate(path.split("."), "{}.{}".format)]
+
+
+def _may_depend(modules: list[str]) -> list[str]:
+    """Returns the modules that may ask, or that name a value of one that does. Parsing all would take seconds."""
+    suspected = _context.process.state(_Suspected)
+    unread = {module: _words(str(ownership.source_file(sys.modules[module]))) for module in modules}
+    found = latest = [module for module, (has_hint, _) in unread.items() if has_hint]
+    while latest:
+        unread = {module: words for module, words in unread.items() if module not in latest}
+        carriers = set().union(*(suspected[module].carriers for module in latest if module != "__main__"))
+        carriers |= {"*"} if carriers else set()
+        latest = [module for module, (_, words) in unread.items() if not words.isdisjoint(carriers)]
+        found = found + latest
+    return found
+
+
 @functools.lru_cache(4096)
-def _has_hint(file: str) -> bool:
-    return bool(_HINT.search(sources.text_of(file)))
+def _words(file: str) -> tuple[bool, frozenset[str]]:
+    """Returns whether the file may ask for the rank by itself, and its words, with "*" if it imports all names."""
+    text = sources.text_of(file)
+    return bool(_HINT.search(text)), frozenset(re.findall(r"\w+|(?<=import )\*", text))
 
 
 def _variables_of(code: Any) -> list[variables.Variable]:

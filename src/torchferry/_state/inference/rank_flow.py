@@ -48,6 +48,8 @@ class Flow:
         self.derived: set[str] = set()
         #: The lines of the statements that depend on the rank.
         self.lines: set[int] = set()
+        #: The environment variables that are given a value which depends on the rank.
+        self.environment: set[str] = set()
         self._module, self._values, self._flows = module, objects.namespace(sys.modules.get(module)), flows
         #: The functions and classes, whose code depends on the rank only once it is called.
         self._definitions: dict[str, ast.AST] = {}
@@ -62,6 +64,12 @@ class Flow:
     def below(self, path: str) -> list[str]:
         """Returns `path` if it depends on the rank, and the paths of its parts that do."""
         return sorted(each for each in self.derived if f"{each}.".startswith(f"{path}."))
+
+    @functools.cached_property
+    def carriers(self) -> set[str]:
+        """The globals through which another module can get something that depends on the rank."""
+        names = {*(path.partition(".")[0] for path in self.derived), *self._definitions, *self._imported}
+        return {name for name in names if self._carries(name, "", set())}
 
     def value_at(self, path: str) -> Any:
         name, *keys = path.split(".")
@@ -103,14 +111,21 @@ class Flow:
                 self._define(node, prefix, is_certain)
             elif any(self.depends(part, set(), prefix) for part in parts):
                 self.lines.update(range(node.lineno, (node.end_lineno or 0) + 1))
-                for path in (*(prefix + name for name in sources.names_bound([node])), *self._changed_in_place(node)):
-                    is_assignment = isinstance(node, (ast.Assign, ast.AnnAssign))
-                    self.derived.update(self._narrowed(path, node.value if is_assignment else None, prefix))  # type: ignore[attr-defined]
+                self._derive(node, prefix)
                 self._read_calls(parts)
             else:
                 if is_certain and not isinstance(node, ast.AugAssign):
                     self.derived -= {path for name in sources.names_bound(parts) for path in self.below(prefix + name)}
                 self._read(_inner_statements(node), prefix, is_certain and isinstance(node, ast.With))
+
+    def _derive(self, node: ast.stmt, prefix: str) -> None:
+        """Notes what a statement that depends on the rank assigns or changes."""
+        value = node.value if isinstance(node, (ast.Assign, ast.AnnAssign)) else None
+        for path in (*(prefix + name for name in sources.names_bound([node])), *self._changed_in_place(node)):
+            self.derived.update(self._narrowed(path, value, prefix))
+        if isinstance(node, ast.Assign) and self.depends(node.value, set(), prefix):
+            targets = (str(_path(target)).partition("environ.") for target in node.targets)
+            self.environment.update(name for _, _, name in targets if name)
 
     def _narrowed(self, path: str, node: ast.expr | None, prefix: str) -> list[str]:
         """Returns the entries that depend on the rank, if `node` makes a record such as a dictionary. Else `path`."""
