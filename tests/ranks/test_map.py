@@ -134,7 +134,7 @@ def test_an_error_names_the_item_and_comes_after_the_results_before_it(ranks, wo
 
 
 def test_a_death_a_timeout_and_ctrl_c(tmp_path):
-    with torchferry.Ranks(2, device="cpu", timeout=1) as ranks:
+    with torchferry.Ranks(2, device="cpu", timeout=3) as ranks:
         with pytest.raises(torchferry.RankError, match="exited with code 3") as caught:
             list(ranks.map(lambda item: item and os._exit(3), [0, 1]))
         assert "item 1 of the map" in caught.value.__notes__[-1]

@@ -22,6 +22,8 @@ class WrittenFile(NamedTuple):
     path: str
     host: str
     inode: int
+    #: A rank may look at the moment when another has emptied the file, so one rank's size says nothing.
+    size: int
 
 
 class _Listener:
@@ -66,8 +68,8 @@ class FileWatch:
         for path in self._paths:
             with contextlib.suppress(OSError):
                 is_cache = _CACHE.search(os.sep + os.path.relpath(path).replace(os.pardir + os.sep, ""))
-                if stat.S_ISREG((status := os.stat(path)).st_mode) and status.st_size and not is_cache:
-                    found.append(WrittenFile(path, socket.gethostname(), status.st_ino))
+                if stat.S_ISREG((status := os.stat(path)).st_mode) and not is_cache:
+                    found.append(WrittenFile(path, socket.gethostname(), status.st_ino, status.st_size))
         return found
 
 
@@ -75,10 +77,11 @@ def warn_of(by_rank: Sequence[list[WrittenFile]]) -> None:
     """One path on two machines is one file if it has the same inode on both, as on a shared disk."""
     writers = collections.defaultdict(list)
     for rank, written in enumerate(by_rank):
-        for path, host, inode in written:
+        for path, host, inode, _ in written:
             writers[path, host].append(rank)
             writers[path, str(inode)].append(rank)
-    if shared := {path: ranks for (path, _), ranks in sorted(writers.items()) if len(ranks) > 1}:
+    filled = {each.path for written in by_rank for each in written if each.size}  # An empty one is only a lock.
+    if shared := {path: ranks for (path, _), ranks in sorted(writers.items()) if len(ranks) > 1 and path in filled}:
         warn(
             "Several ranks wrote the same file, so it holds one rank's content or a mixture. Write it under "
             "`if torchferry.rank() == 0`, after torchferry.gather() if it needs all ranks' data, or put the rank in "

@@ -20,6 +20,7 @@ from torchferry._compat import distributed, sharding
 from torchferry._graph import replacing
 from torchferry._graph.tensors import is_dense
 from torchferry._launch import groups
+from torchferry._launch.keep import kept
 from torchferry._sending import collectives
 from torchferry._util import collection, objects
 from torchferry._writeback import placement
@@ -59,7 +60,7 @@ def join_again(join: Callable[[], object], *, has_kept: bool) -> None:
     old = _context.process.state(_Remembered)
     # These must be the last references to go. `groups.leave` says why.
     backends = list(distributed.backends("gloo", "cpu"))
-    if has_kept:
+    if has_kept and kept.here().may_hold_groups():
         gc.collect()  # A DDP wrapper of the failed call would otherwise keep its hooks on the weights.
     groups.abort()
     groups.finish_aborts()
@@ -87,7 +88,8 @@ def restore(old: dict[str, KnownGroup]) -> None:
     by_rank = collectives.all_gather_bytes(pickle.dumps({name: each.recipe for name, each in old.items()}))
     recipes = {name: each for data in by_rank for name, each in pickle.loads(data).items()}
     new = {name: recipe and distributed.make_group(name, recipe) for name, recipe in sorted(recipes.items())}
-    replace_groups([(each.group, new[name] or dist.group.WORLD) for name, each in old.items()])
+    if kept.here().may_hold_groups():  # Finding the holders reads every object of the process.
+        replace_groups([(each.group, new[name] or dist.group.WORLD) for name, each in old.items()])
 
 
 def replace_groups(pairs: list[tuple[Any, Any]]) -> None:
@@ -102,12 +104,12 @@ def replace_groups(pairs: list[tuple[Any, Any]]) -> None:
     replacing.replace(collection.referrers(*(old for old, _ in pairs)) if pairs else (), replacements)
 
 
-def take_state_of(source: int, kept: Iterable[object]) -> None:
+def take_state_of(source: int, values: Iterable[object]) -> None:
     """Gives the kept DDP wrappers and their optimizers the state that they have in rank `source`.
 
     That rank has taken a step which another has not. DDP only averages gradients, so the weights would differ for good.
     """
-    stateful = placement.find(kept)
+    stateful = placement.find(values)
     wrappers = [
         each
         for each in stateful

@@ -65,7 +65,7 @@ def fork_all(workers: list[Worker], count: int, ctx: PackContext) -> None:
         handle.started(pid)
 
 
-class _LastSearch:
+class _KnownWriters:
     """The regular files that were open for writing when all objects were last searched, and the objects found."""
 
     descriptors: frozenset[tuple[int, int, int]] = frozenset()
@@ -78,7 +78,7 @@ def _writers(inherited: list[Any]) -> list[Any]:
     Only a search of all objects finds the latter, and that takes longer than a launch. So it is repeated only when a
     file has been opened or closed. A notebook always has one open, for its history.
     """
-    last, descriptors = _context.process.state(_LastSearch), frozenset(_open_for_writing())
+    last, descriptors = _context.process.state(_KnownWriters), frozenset(_open_for_writing())
     found = [reference() for reference in last.writers]
     if descriptors - last.descriptors or not all(map(_is_writer, found)):
         found = list(filter(_is_writer, objects.instances(io.IOBase.__base__, collection.everything())))

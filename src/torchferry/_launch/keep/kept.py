@@ -51,6 +51,10 @@ class KeptValues:
         if has_cycles:
             gc.collect()
 
+    def may_hold_groups(self) -> bool:
+        """Whether any value is the user's. What a `map` keeps has come from the caller, which has no group."""
+        return not all(getattr(type(value), "is_freed_at_once", False) for value in self.values.values())
+
     def clear_stale_gradients(self) -> None:
         """Clears a failed call's gradients. They differ by rank, and the next pass would add to them."""
         values = [self.values[number] for number in self.in_failed_call & self.values.keys()]
