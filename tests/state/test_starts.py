@@ -702,6 +702,12 @@ def test_each_item_of_a_map_starts_from_the_callers_table_files_and_mode(tmp_pat
         assert list(results) == [(2, [2, 1], True)] * 3
 
 
+def test_a_model_in_an_array_of_objects_comes_back():
+    (population := numpy.empty((2, 200), object))[1, 7] = torch.nn.Linear(1, 1)
+    launch(lambda: population[1, 7].bias.data.fill_(3).item())
+    assert population[1, 7].bias.item() == 3
+
+
 def test_the_modes_of_a_scripted_module_come_back():
     model = torch.jit.script(torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(1, 1)))
     launch(lambda: next(model.children()).eval().training)

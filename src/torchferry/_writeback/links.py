@@ -134,6 +134,8 @@ class Reader:
             return edges.of_code(obj) if self.scope.follows_code else {}
         if kind is Kind.REBUILT:
             return self.attributes(obj)
+        if kind is Kind.ARRAY and obj.dtype == object:  # such as a population of models
+            return _items(obj.ravel().tolist(), enters_long or self._leads_to_state)
         parts = {} if kind in (Kind.LOADER, Kind.DATASET) else self.stored(obj, enters_long or self._leads_to_state)
         if kind is Kind.OBJECT and objects.module_of(type(obj)) not in ("builtins", "collections"):
             parts["__class__"] = type(obj)
