@@ -92,3 +92,20 @@ def test_looking_at_a_functions_modules_does_not_keep_its_other_values_alive():
         return gone()
 
     assert function(sys) is None
+
+
+def test_an_object_without_its_finalizer_is_freed_and_others_keep_theirs():
+    finalized = []
+
+    class Owner:
+        def __del__(self):
+            finalized.append(self.name)
+
+    class Child(Owner):
+        pass
+
+    copy, other = cpython.without_finalizer(Child, ()), Child()
+    copy.name, other.name, copy.part = "copy", "other", {1}
+    part = weakref.ref(copy.part)
+    del copy, other
+    assert finalized == ["other"] and part() is None

@@ -681,12 +681,54 @@ def test_running_ranks_hold_no_pipe_or_lock_and_remove_no_folder_of_the_callers(
     assert printed(tmp_path, source) == ["[True] [True] [True]"]
 
 
-def test_running_ranks_forget_what_they_have_cached_from_an_earlier_calls_globals(install):
-    config = install("rates", "import functools\nRATE = 1\n@functools.cache\ndef rate(): return RATE")
+def test_running_ranks_keep_what_they_have_cached_unless_the_caller_clears_it(install):
+    cached = "".join(f"@functools.cache\ndef {name}(): return RATE\n" for name in ("rate", "first"))
+    config = install("rates", f"import functools\nRATE = 1\n{cached}")
+    read = lambda: (config.rate(), config.first())
     with torchferry.Ranks(1, device="cpu") as ranks:
-        assert ranks.run(config.rate) == [1]
+        assert ranks.run(read) == [(1, 1)]
         config.RATE = 2
-        assert ranks.run(config.rate) == [2]
+        config.rate.cache_clear()
+        assert ranks.run(read) == [(2, 1)]
+
+
+def test_an_entry_that_the_caller_may_have_overridden_is_the_callers_and_is_named(tmp_path):
+    source = """
+        import os, torchferry
+
+        CONFIG = {"rank": torchferry.rank()}
+        CONFIG["seed"] = 42 + torchferry.rank()
+
+        if __name__ == "__main__":
+            CONFIG.update(seed=7)
+            print(torchferry.launch(lambda: [*CONFIG.values()], nprocs=2, device="cpu"))
+    """
+    ended = run_script(tmp_path, source, ferry=False)
+    assert ended.stdout == "[[0, 7], [1, 7]]\n" and "`CONFIG.seed` is computed from the rank" in ended.stderr
+
+
+def test_a_thread_of_the_function_writes_while_another_imports_a_module(tmp_path):
+    (tmp_path / "slow.py").write_text("import gates\nif gates.IN_RANK: gates.BEGUN.set(), gates.WRITTEN.wait(60)")
+    (tmp_path / "gates.py").write_text("from threading import Event\nIN_RANK, BEGUN, WRITTEN = [], Event(), Event()")
+    source = """
+        import concurrent.futures, gates, pathlib, torchferry
+
+        def work():
+            gates.IN_RANK.append(True)
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                pool.submit(__import__, "".join(["sl", "ow"]))
+                gates.BEGUN.wait(1)
+                pool.submit(pathlib.Path("result").write_text, "new").result()
+                gates.WRITTEN.set()
+
+        if __name__ == "__main__":
+            import slow
+
+            pathlib.Path("result").write_text("old")
+            torchferry.launch(work, nprocs=1, device="cpu", write_back=False)
+            print(pathlib.Path("result").read_text())
+    """
+    assert printed(tmp_path, source) == ["new"]
 
 
 def test_each_item_of_a_map_starts_from_the_callers_table_files_and_mode(tmp_path):

@@ -86,6 +86,23 @@ def forget_exit_handlers() -> None:
     finalize._registered_with_atexit = False
 
 
+def without_finalizer(make: Callable[..., object], arguments: tuple[Any, ...]) -> object:
+    """Returns `make(*arguments)`, a new instance whose `__del__` will never run. Nothing else may hold it.
+
+    CPython finalizes an object only once. So it is dropped while its class has a `__del__` that just keeps it alive.
+    """
+    held = [make(*arguments)]
+    if (owner := next((base for base in type(held[0]).__mro__ if "__del__" in vars(base)), None)) is None:
+        return held.pop()  # Its class is arriving too, and has no methods yet.
+    usual, key = vars(owner)["__del__"], id(held[0])
+    type.__setattr__(owner, "__del__", lambda self: held.append(self) if id(self) == key else usual(self))
+    try:
+        held.pop()
+    finally:
+        type.__setattr__(owner, "__del__", usual)
+    return held.pop()
+
+
 def flush_open_files() -> None:
     """Writes out what open files still hold, as the interpreter does when it frees them."""
     # This is quick, since the objects that a worker inherits are frozen and not listed.

@@ -187,7 +187,17 @@ def values_of(obj: Any) -> object:
     if not (digest.has_mutable_native_state(cls) or rng.is_generator(obj)):
         return None
     # What has no digest still shows the collector which objects it holds, as a DataFrame's manager does its blocks.
-    return digest.of(obj) or list(map(id, gc.get_referents(obj))) or None
+    return digest.of(obj) or _Held(id(each) for each in gc.get_referents(obj) if each is not None) or None
+
+
+class _Held(set[int]):
+    """The ids of what an object holds. One that has only filled its empty slots, as a first read may, is the same."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Held) and (self <= other or other <= self)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 def changes_to_values(number: int, obj: Any) -> Iterator[Change]:

@@ -11,11 +11,10 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from torchferry import _context
-from torchferry._compat import raw_memory
+from torchferry._compat import cpython, raw_memory
 from torchferry._compat.python_pickling import new_object
 from torchferry._devices import rng
 from torchferry._graph import code_refs, ownership, variables
@@ -53,9 +52,9 @@ def reducer_for(cls: type, otherwise: Reducer | None) -> Reducer | None:
         reduced = otherwise(obj, ctx) if otherwise else NotImplemented
         if ctx.route is not Route.LAUNCH or not _removes_files(cls):
             return reduced
-        ctx.note(obj, "renewed", "Its `__del__` may remove the caller's files, so a rank never frees its copy.")
+        ctx.note(obj, "renewed", "Its `__del__` may remove the caller's files, so it does not run for a rank's copy.")
         parts: Any = obj.__reduce_ex__(5) if reduced is NotImplemented else reduced
-        return _never_freed, parts[:2], *parts[2:]
+        return cpython.without_finalizer, parts[:2], *parts[2:]
 
     return reduce_owner
 
@@ -72,15 +71,6 @@ def _removes_files(cls: Any) -> bool:
         return code_refs.words(function.__code__)
 
     return any(each <= words(function) for function in Walk({"": cls.__del__}, named) for each in _REMOVING)
-
-
-class _NeverFreed(list[object]):
-    """In a rank: the copies whose finalizers must not run. A fork does not run those of the caller's objects either."""
-
-
-def _never_freed(make: Callable[..., object], arguments: tuple[object, ...]) -> object:
-    _context.process.state(_NeverFreed).append(obj := make(*arguments))
-    return obj
 
 
 def codes(*, doubtful: bool) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ import contextlib
 import functools
 import inspect
 import io
+import linecache
 import mmap
 import os
 import pathlib
@@ -29,6 +30,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import traceback
 import types
 import weakref
 from collections.abc import Callable
@@ -51,6 +53,7 @@ _NATIVE_WRITERS: dict[str, list[tuple[str, int, str]]] = {
     "cv2": [("imwrite", 0, "filename")],
     "h5py": [("File.__init__", 1, "name")],
 }
+_PASSING_ON = ("torchferry.", "subprocess")
 Function = Callable[..., Any]
 
 
@@ -184,7 +187,9 @@ class FileGuard:
         given = [*args, None, None, None]
         path = _resolve(kwargs.get(name, given[position]))
         mode = kwargs.get("mode", given[2]) or "r" if objects.package_of(function) == "h5py" else "w"
-        if mode == "r" or not self._is_callers(path) or not (os.path.isfile(str(path)) or os.path.isdir(str(path))):
+        # A file that stays open for updates must be the real one, or what the rank writes to it later would be lost.
+        is_real = mode == "r" or (mode in ("a", "r+") and not _is_called_in_with())
+        if is_real or not self._is_callers(path) or not (os.path.isfile(str(path)) or os.path.isdir(str(path))):
             return function(*args, **kwargs)
         given[position] = scratch = self._scratch(path)
         if mode in ("a", "r+"):
@@ -295,7 +300,14 @@ def _start(function: Function, process: Any, /, *args: Any, **kwargs: Any) -> No
 
 def _is_called_by_user() -> bool:
     """A library may need what its program does in every process, as one that compiles a kernel does."""
-    frame = inspect.currentframe()
-    while frame is not None and str(frame.f_globals.get("__name__")).startswith(("torchferry.", "subprocess")):
-        frame = frame.f_back
-    return frame is not None and ownership.is_users(str(frame.f_globals.get("__name__")))
+    return ownership.is_users(str(_calling_frame().f_globals.get("__name__")))
+
+
+def _is_called_in_with() -> bool:
+    frame = _calling_frame()
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+
+
+def _calling_frame() -> types.FrameType:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next(each for each in frames if not str(each.f_globals.get("__name__")).startswith(_PASSING_ON))

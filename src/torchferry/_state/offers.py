@@ -21,7 +21,7 @@ from torchferry._pickling import names, registry, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
 from torchferry._state import delivery, destination
 from torchferry._state.delivery import Root
-from torchferry._state.inference import per_rank, rank_flow, settings
+from torchferry._state.inference import mentions, per_rank, rank_flow, settings
 from torchferry._state.namespaces import Namespace, Namespaces
 
 
@@ -115,15 +115,16 @@ class Offers:
     def offer_cache(self, cached: Any) -> bool:
         """A function behind `lru_cache` may hand out settings that the caller has changed since."""
         entries, receivers = list(edges.remembered(cached).values()), destination.current()
-        # Ranks that stay up have filled theirs from globals that may have changed since, so an empty one counts too.
+        # Ranks that stay up have filled theirs. The caller's `cache_clear()` leaves no trace but an empty cache.
         is_used_there = receivers is not None and receivers.has_running and ownership.is_user_code(cached.__wrapped__)
-        if not (self.everything and (entries or (is_used_there and type(cached.__wrapped__) is types.FunctionType))):
+        is_cleared = is_used_there and mentions.is_cleared(getattr(cached, "__name__", ""))
+        if not (self.everything and (entries or is_cleared)):
             return False
         results = [result for _, _, result in entries]
         # Such a function often loads a library or opens a handle, which the worker does for itself on its first call.
         if is_sent := not (per_rank.may_be_asked_by(cached.__wrapped__) or any(map(_is_process_bound, results))):
             variable = Variable(cached.__wrapped__, "<cache>", results)
-            self.put_aside(Assignment(variable, Call(_fill_cache, cached, entries)))
+            self.put_aside(Assignment(variable, Call(_fill_cache, cached, entries, is_cleared)))
         return is_sent
 
     def assignment(self, variable: Variable, owner: object, *, replaces: bool = True, once: bool = False) -> Assignment:
@@ -196,9 +197,9 @@ def _is_process_bound(result: object) -> bool:
     return isinstance(result, ctypes.CDLL) or variables.has_address(result)
 
 
-def _fill_cache(cached: Any, entries: list[caches.Entry]) -> None:
+def _fill_cache(cached: Any, entries: list[caches.Entry], is_cleared: bool) -> None:
     """Fills the cache once all has arrived. The arguments of the calls cannot be hashed until they are whole."""
-    if not any(_is_process_bound(result) for _, _, result in caches.entries(cached)):
+    if is_cleared:
         cached.cache_clear()
     unpack_context.current().afterwards.insert(0, functools.partial(caches.fill, cached, entries))
 

@@ -26,9 +26,9 @@ class _Repeated:
     def __init__(self) -> None:
         #: The user's modules that the caller has imported. Any other runs here for the first time, and may do anything.
         self.modules: set[str] = set()
-        #: The thread in which a top level is running, and the threads that existed when that began.
+        #: The thread in which a top level is running, and the threads that the top level has started.
         self.thread: int | None = None
-        self.older_threads: set[int | None] = set()
+        self.started: list[threading.Thread] = []
         #: Gives a block that puts back the libraries' settings.
         self.library_guard: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         import_hooks.surround(self.modules, repeating())
@@ -49,8 +49,10 @@ def repeating() -> Iterator[None]:
         yield
         return
     with repeated.library_guard(), contextlib.ExitStack() as undo:
-        repeated.thread, repeated.older_threads = threading.get_ident(), {each.ident for each in threading.enumerate()}
+        repeated.thread = threading.get_ident()
         undo.callback(setattr, repeated, "thread", None)
+        undo.callback(repeated.started.clear)
+        intercepting.intercept(threading.Thread, "start", _start_thread, undo)
         undo.enter_context(settings_guard.restoring(_frames))
         undo.enter_context(intercepting.environment_watched(_on_lookup))
         intercepting.intercept(_context, "current", _asking, undo)
@@ -67,8 +69,8 @@ def _frames(*, with_functions: bool = False) -> list[types.FrameType]:
     """
     repeated, found = _context.process.state(_Repeated), []
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    is_newer = threading.get_ident() not in repeated.older_threads
-    if is_newer and (starter := sys._current_frames().get(repeated.thread or 0)):
+    is_started = any(each.ident == threading.get_ident() for each in repeated.started if each.is_alive())
+    if is_started and (starter := sys._current_frames().get(repeated.thread or 0)):
         frames += (frame for frame, _ in traceback.walk_stack(starter))
     for frame in frames:
         is_users = ownership.is_users(name := str(frame.f_globals.get("__name__")))
@@ -81,6 +83,12 @@ def _frames(*, with_functions: bool = False) -> list[types.FrameType]:
             if name in sys.modules or ownership.is_installed(frame.f_code.co_filename):
                 break
     return []
+
+
+def _start_thread(function: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+    if _frames():
+        _context.process.state(_Repeated).started.append(thread)
+    function(thread)
 
 
 def _on_lookup(name: str, value: str | None) -> None:

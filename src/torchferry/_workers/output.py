@@ -66,7 +66,7 @@ def flush() -> None:
 def flush_files(writers: Iterable[Any] | None = None) -> None:
     """Writes out what these files, or else the parent's, and those of native code hold in their buffers."""
     for file in list(_context.process.state(unpacking.SharedWriters)) if writers is None else writers:
-        with contextlib.suppress(ValueError):  # The file has been closed.
+        with contextlib.suppress(ValueError, BrokenPipeError):  # The file has been closed, or its reader has ended.
             file.flush()
     if _LIBC is not None:
         _LIBC.fflush(None)

@@ -24,10 +24,18 @@ class Mentions:
         self.aliases: set[tuple[str, Chain]] = set()
         #: The attributes that it assigns on a class that it does not name, as in `type(model).forward = ...`.
         self.on_any_class: set[str] = set()
+        #: The names of the functions whose `cache_clear` it mentions.
+        self.cleared: set[str] = set()
 
     def add(self, chain: Chain | None, is_written: bool = False) -> None:
         if chain:
             self.chains[chain] = is_written or self.chains.get(chain, False)
+            self.cleared.update(chain[-2:-1] if chain[-1] == "cache_clear" else ())
+
+
+def is_cleared(function: str) -> bool:
+    """Whether the program may empty the `lru_cache` of a function with this name."""
+    return any(function in source.cleared for source, _ in of_program())
 
 
 def of_program() -> list[tuple[Mentions, dict[str, Any]]]:

@@ -24,7 +24,7 @@ from torchferry import _context
 from torchferry._devices import rng
 from torchferry._graph import code_refs, edges, ownership, variables
 from torchferry._state import main_script
-from torchferry._state.inference import rank_flow, settings, sources
+from torchferry._state.inference import effects, rank_flow, settings, sources
 from torchferry._util import objects, user_warnings
 
 VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"})
@@ -32,7 +32,7 @@ _ASKING = (_context.rank, _context.local_rank, _context.world_size, _context.dev
 #: How libraries name the functions that tell the rank, and the attributes that hold it.
 _FUNCTION = re.compile(r"(.*_)?(rank|world_size|main_process)|device")
 _ATTRIBUTE = re.compile(r"(local|global)_rank|world_size|(local_)?process_index|num_processes|is_(local_)?main_process")
-_LOOKUP = re.compile(r"""(os\.)?(environ\[|environ\.get\(|getenv\()['"](LOCAL_)?(RANK|WORLD_SIZE)['"]""")
+_LOOKUP = re.compile(r"""(os\.)?(environ\[|environ\.get\(|getenv\()['"](LOCAL_)?RANK['"]""")
 _CLASSES = ("Accelerator", "PartialState")
 #: A source without any of these words cannot ask by itself.
 _HINT = re.compile(r"(?i:rank)|WORLD_SIZE|world_size|process_index|_process|torchferry|Accelerator|PartialState")
@@ -124,18 +124,30 @@ def _is_left_to_ranks(module: str, path: str) -> bool:
     values = objects.namespace(sys.modules.get(module))
     if module == "__main__" and (script is None or name in script.rebound_by_script):
         return False
-    assigned, value = settings.Settings(script, starting=True).of_parent.rebound, values.get(name, rank_flow.MISSING)
-    places = {(id(values), name)}
+    done, root = settings.Settings(script, starting=True).of_parent, values.get(name, rank_flow.MISSING)
+    places, value, shown = {(id(values), name)}, root, f"{module}.{path}".removeprefix("__main__.")
     for key in keys:
-        places |= {(id(value), key), (id(values.get(name)), key)}
+        places |= {(id(value), key), (id(root), key)}
         value = rank_flow.find(value, [key])
-    if value is rank_flow.MISSING or places & assigned:
+    if value is rank_flow.MISSING or places & done.rebound:
         return False
     if not can_stay(value):
-        _warn_if_it_holds_a_rank(f"{module}.{path}".removeprefix("__main__."), value)
+        _warn_if_it_holds_a_rank(shown, value)
+        return False
+    # After `CONFIG.update(...)` or `parse_args(namespace=args)`, any entry may be the caller's choice.
+    may_be_set = (id(root), effects.ANY_NAME) in done.rebound or id(root) in done.handed_over
+    if keys and may_be_set and not isinstance(root, variables.CODE) and not _is_of_one_process(keys[-1], value):
+        user_warnings.warn(
+            f"`{shown}` is computed from the rank on import, but the caller may have set it since, so every rank gets "
+            "the caller's value. If each is to have its own, compute it inside the launched function."
+        )
         return False
     logging.getLogger("torchferry").debug("Each rank computes its own %s.%s.", module, path)
     return True
+
+
+def _is_of_one_process(name: str, value: object) -> bool:
+    return type(value) is int and value in _OF_ONE_PROCESS.get(name.lower(), ())
 
 
 def _warn_if_it_holds_a_rank(path: str, value: object) -> None:
@@ -143,8 +155,8 @@ def _warn_if_it_holds_a_rank(path: str, value: object) -> None:
     for part in variables.nearest(value):
         stored = dict(dict.items(part)) if isinstance(part, dict) else objects.attributes(part)
         is_renewed = objects.package_of(type(part)) in ("accelerate", "transformers", "torchferry")
-        for name, of_one_process in () if is_renewed or isinstance(part, variables.CODE) else _OF_ONE_PROCESS.items():
-            if type(stored.get(name)) is int and stored[name] in of_one_process:
+        for name in () if is_renewed or isinstance(part, variables.CODE) else _OF_ONE_PROCESS:
+            if _is_of_one_process(name, stored.get(name)):
                 return user_warnings.warn(
                     f"`{path}` is made from the rank on import, but every rank gets the caller's object, in which "
                     f"`{name}` is {stored[name]}. Make it inside the launched function."
