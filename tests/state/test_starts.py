@@ -754,3 +754,19 @@ def test_the_modes_of_a_scripted_module_come_back():
     model = torch.jit.script(torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(1, 1)))
     launch(lambda: next(model.children()).eval().training)
     assert [each.training for each in model.modules()] == [True, False, True]
+
+
+def test_what_a_librarys_with_block_sets_holds_in_the_ranks_until_it_ends(tmp_path):
+    source = """
+        import pandas, torchferry
+
+        def read():
+            return pandas.get_option("display.precision")
+
+        if __name__ == "__main__":
+            with torchferry.Ranks(1, device="cpu") as ranks:
+                with pandas.option_context("display.precision", 2):
+                    print(ranks.run(read), torchferry.launch(read, nprocs=1, device="cpu"))
+                print(ranks.run(read) == [read()])
+    """
+    assert printed(tmp_path, source) == ["[2] [2]", "True"]

@@ -15,6 +15,7 @@ this package reads objects as CPython stores them, and reads all of them.
     replacing   puts one object in the place of another, wherever that is held
     tensors     how to read a tensor's values; `writes` notices a write on an accelerator without waiting for it
     variables   the globals, class attributes and closures in which code keeps values; `code_refs` reads the code
+    fields      the defaults of dataclasses and the like, which a library has copied out of the class's body
     ownership   which modules are the user's, and which are libraries
 
 Nothing here imports torch until it meets a tensor, except `snapshot`, `tensors` and `writes`.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torchferry._compat import caches, raw_memory
 from torchferry._compat.python_pickling import INTERNALS
-from torchferry._graph import code_refs, ownership, search
+from torchferry._graph import code_refs, fields, ownership, search
 from torchferry._util import objects
 from torchferry._util.walk import Walk
 
@@ -33,6 +33,7 @@ _LOOKED_AT = 1000
 
 class Variable(NamedTuple):
     holder: Holder
+    #: A variable of a function's closure, and the default of a class's field, are written as "<name>".
     name: str
     value: Any
 
@@ -41,13 +42,24 @@ class Variable(NamedTuple):
         return id(self.holder), self.name
 
     @property
+    def field(self) -> str | None:
+        return self.name[1:-1] if isinstance(self.holder, type) and self.name.startswith("<") else None
+
+    @property
+    def _definition(self) -> Any:
+        """The class or the function in whose text the variable stands. A field may be that of a base class."""
+        return fields.declared_by(self.holder).get(self.field, self.holder) if self.field else self.holder  # type: ignore[arg-type]
+
+    @property
     def module(self) -> str:
-        name = self.holder.get("__name__") if isinstance(self.holder, dict) else objects.module_of(self.holder)
+        name = self.holder.get("__name__") if isinstance(self.holder, dict) else objects.module_of(self._definition)
         return "__main__" if name in ownership.MAIN_NAMES else str(name)
 
     @property
     def qualname(self) -> str:
-        return self.name if isinstance(self.holder, dict) else f"{self.holder.__qualname__}.{self.name}"
+        if isinstance(self.holder, dict):
+            return self.name
+        return f"{self._definition.__qualname__}.{self.field or self.name}"
 
     def __str__(self) -> str:
         return f"{self.module}.{self.qualname}".removeprefix("__main__.")
@@ -129,8 +141,14 @@ def of_class(cls: type) -> list[Variable]:
     return [Variable(cls, name, value) for name, value in members if type(value) in methods or is_data(name, value)]
 
 
+def of_fields(cls: type) -> list[Variable]:
+    return [Variable(cls, f"<{name}>", value) for name, value in fields.defaults(cls).items()]
+
+
 def of_function(function: types.FunctionType) -> list[Variable]:
-    found = {name: value for name in _DEFAULTS if (value := getattr(function, name))}
+    """The defaults of a generated constructor are left to `of_fields`, since each may or may not be a rank's own."""
+    defaults = () if fields.is_generated_constructor(function) else _DEFAULTS
+    found = {name: value for name in defaults if (value := getattr(function, name))}
     found |= {name: value for name, value in vars(function).items() if not is_dunder(name)}
     found |= {f"<{name}>": v for name, v in code_refs.cell_values(function).items() if not isinstance(v, CODE)}
     return [Variable(function, name, value) for name, value in found.items()]

@@ -55,7 +55,10 @@ def by_name(obj: object, module: object, qualname: str, ctx: PackContext) -> Red
     if found is None or not ownership.is_users(str(module)):
         return found
     needed = ctx.program.used_inside(obj, str(module), qualname)
-    return filled(names.load, (module, qualname), ignore, needed) if needed else found
+    if (load := ctx.program.checked_load(str(module), qualname)) is None and not needed:
+        return found
+    load = load or Call(names.load, module, qualname)
+    return filled(load.function, load.args, ignore, needed or None)
 
 
 def published(obj: Any, ctx: PackContext) -> list[Any]:

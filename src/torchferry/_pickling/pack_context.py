@@ -104,6 +104,9 @@ class ProgramState(Protocol):
     def used_inside(self, code: Any, module: str, qualname: str) -> list[Any]:
         """Returns what to send with a function or a class of the user's that crosses by name."""
 
+    def checked_load(self, module: str, qualname: str) -> Call | None:
+        """Returns how to look up such a function or class, if the receiver must make sure that it is the sender's."""
+
     def needed(self, values: dict[str, Any], used: Iterable[str], use: Use) -> list[Any]:
         """Returns what to send with code that uses these names among the globals `values`."""
 

@@ -10,6 +10,7 @@ cannot send: the rank describes its own values, and the caller answers with edit
 
     sender           sets the pickler up with the rest, which it knows as one `ProgramState`
     reachable        finds the variables; `offers` decides which of them go, and `delivery` puts them in place
+    definitions      checks that a function or a class that crosses by name is the caller's
     namespaces       says how each module comes to exist in the worker
     main_script      decides whether workers run the script's top level
     top_level        runs it, or a module's, and `file_effects` keeps that from acting on files a second time

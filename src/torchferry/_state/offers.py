@@ -15,11 +15,11 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import caches
-from torchferry._graph import edges, ownership, variables
+from torchferry._graph import digest, edges, fields, ownership, variables
 from torchferry._graph.variables import Key, Variable
 from torchferry._pickling import names, registry, unpack_context
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, identity
-from torchferry._state import delivery, destination
+from torchferry._state import definitions, delivery, destination
 from torchferry._state.delivery import Root
 from torchferry._state.inference import mentions, per_rank, rank_flow, settings
 from torchferry._state.namespaces import Namespace, Namespaces
@@ -88,13 +88,16 @@ class Offers:
         script = self._spaces.script
         is_rebound = script is not None and variable.module == "__main__" and variable.qualname in script.rebound
         if variables.is_as_defined(variable) and not is_rebound:
-            return []
+            if not self.everything:
+                return []
+            self.taken.add(variable.key)
+            return [definitions.checked_load(variable.module, variable.qualname)]
         if not self.everything:
             self._undecided[variable.key] = settings.at_start(variable) if once else variable, once
             return []
         self.taken.add(variable.key)
         is_data = not issubclass(type(value), variables.CODE)  # Most globals are code, which is not worth searching.
-        if not is_rebound and variables.is_decorated(variable):
+        if not (is_rebound or variable.field) and variables.is_decorated(variable):
             if type(value) in variables.METHODS:  # a compiled kernel differs by what it has compiled
                 self.compared[variable.key] = variable
         elif is_data and variables.has_address(value):  # the receiver's own object holds one that is good there
@@ -187,10 +190,16 @@ def _deliver_unless_per_rank(owner: Any, name: str, value: object, sender: int, 
     variable = Variable(vars(owner) if isinstance(owner, types.ModuleType) else owner, name, value)
     if [] in (parts := per_rank.own_parts(variable.module, variable.qualname)):
         return
+    own = fields.defaults(owner).get(variable.field) if variable.field else vars(owner).get(name)
     # A class's attributes and a function's defaults arrive as variables of their own.
     for keys in () if issubclass(type(value), variables.CODE) else parts:
-        rank_flow.put(value, keys, rank_flow.find(vars(owner)[name], keys))
-    delivery.deliver(owner, name, value, sender, once)
+        rank_flow.put(value, keys, rank_flow.find(own, keys))
+    if not variable.field:
+        return delivery.deliver(owner, name, value, sender, once)
+    fields.set_default(owner, variable.field, value)
+    # Rebuilding takes milliseconds, and nearly every default is the same in all processes.
+    if own is not value and "pydantic" in sys.modules and (digest.of(own) or object()) != digest.of(value):
+        fields.rebuild_validators(owner)
 
 
 def _is_process_bound(result: object) -> bool:

@@ -11,11 +11,11 @@ from typing import Any
 
 from torchferry import _context
 from torchferry._compat import caches
-from torchferry._graph import code_refs, digest, ownership, search, variables
+from torchferry._graph import code_refs, digest, fields, ownership, search, variables
 from torchferry._graph.variables import Variable
 from torchferry._pickling import names, registry
 from torchferry._pickling.pack_context import Call, PackContext, Reduced, Route, Use, identity, ignore
-from torchferry._state import delivery
+from torchferry._state import definitions, delivery
 from torchferry._state.delivery import Root
 from torchferry._state.namespaces import Namespace, Origin
 from torchferry._state.offers import Assignment, Offers, Part, SentRoots
@@ -68,6 +68,10 @@ class Reach(Offers):
         if self._ctx.route is not Route.BYTES:
             self._unvisited.append((code, use))
         return self._follow()
+
+    def checked_load(self, module: str, qualname: str) -> Call | None:
+        """Returns how a rank is to look up a function or a class of the user's. Other receivers take what they find."""
+        return definitions.checked_load(module, qualname) if self.everything else None
 
     def needed(self, values: dict[str, Any], used: Iterable[str], use: Use = Use.CERTAIN) -> list[Part]:
         """Returns the variables to send with code that crosses by value and uses these globals."""
@@ -197,7 +201,11 @@ class Reach(Offers):
             # A program that works under multiprocessing may well have methods that only its parent calls.
             most = Use.POSSIBLE if type(variable.value) in (classmethod, staticmethod) else Use.LIKELY
             self._unvisited.append((variable.value, use if self.everything else min(use, most)))
-            found += self.offer(variable, cls) if is_named else ()
+            if is_named and not fields.is_generated_constructor(variable.value):
+                found += self.offer(variable, cls)
+        if is_named and self.everything:
+            self._unvisited += ((vars(cls).get(name), use) for name in fields.TABLES)  # for factories and nested models
+            found += (part for variable in variables.of_fields(cls) for part in self.offer(variable, cls))
         return found
 
     def _read_module(self, module: Any) -> list[Part]:

@@ -226,7 +226,7 @@ class Findings:
             if any(map(ownership.is_user_code, held)):
                 self._add(holder, name, Evidence.NEARBY)
         if isinstance(holder, type):
-            hooks = [vars(type(holder)).get(name) for name in ("__new__", "__init__")]
+            hooks = [vars(holder).get("__enter__"), *(vars(type(holder)).get(name) for name in ("__new__", "__init__"))]
             for hook in hooks + [vars(base).get("__init_subclass__") for base in holder.__mro__]:
                 self._follow(hook, holder)
 
@@ -283,6 +283,8 @@ class Findings:
         mentioned = {name for inner in bytecode.nested_code(code) for name in inner.co_names}
         is_setter = bool(_SETTER.match(function.__name__)) or (not depth and bytecode.only_stores(code))
         evidence = Evidence.WRITTEN if is_setter else Evidence.NAMED if depth else Evidence.NEARBY
+        # A `with` block such as `pandas.option_context` works through setters that the program never names.
+        is_block = inspect.isgeneratorfunction(function) or function.__name__ == "__enter__"
         written = bytecode.globals_written(code) | bytecode.attributes_written(code) if is_setter else frozenset()
         holders = [module, *(cls.__mro__ if cls else ()), *map(sys.modules.get, sorted(mentioned) if is_setter else ())]
         for holder in holders:
@@ -292,6 +294,8 @@ class Findings:
                 if not _is_module(member) and (name in written or not is_fixed):
                     self._add(holder, name, evidence)
                 if evidence is Evidence.NEARBY:
+                    if is_block and holder is module and _SETTER.match(name):
+                        self._follow(member, None)
                     continue
                 if (_is_module(member) or isinstance(member, type)) and not any(member is h for h in holders):
                     holders.append(member)

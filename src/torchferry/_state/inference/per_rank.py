@@ -258,7 +258,7 @@ def _variables_of(code: Any) -> list[variables.Variable]:
     if not ownership.is_user_code(code):
         return []
     if isinstance(code, type):
-        return variables.of_class(code)
+        return variables.of_class(code) + variables.of_fields(code)
     used = [variables.Variable(values, name, None) for values, name in edges.globals_of(code).values()]
     return used + variables.of_function(code)
 

@@ -16,7 +16,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torchferry._graph import edges, ownership, variables
+from torchferry._graph import edges, fields, ownership, variables
 from torchferry._state.inference import sources
 from torchferry._util import objects
 
@@ -30,6 +30,7 @@ def find(root: Any, path: Iterable[str]) -> Any:
     """Returns the entry or the attribute that the keys of `path` lead to. None of the objects' own code runs."""
     for key in path:
         parts = {} if root is MISSING else edges.of(root)
+        parts |= fields.defaults(root) if issubclass(type(root), type) else {}
         root = parts.get((key,), parts.get(key, MISSING))
     return root
 
