@@ -14,14 +14,17 @@ from torchferry._util import objects
 from torchferry._util.walk import Walk, named
 
 #: The class attributes that hold an object for each field. The last one is what counts if a class has several.
-TABLES = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__", "__private_attributes__")
+_TABLES = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__", "__private_attributes__")
 #: An object of one of these packages stands for "no default" or for a factory.
 _MARKERS = frozenset({"dataclasses", "attr", "pydantic", "pydantic_core"})
 
 
+def tables(cls: type) -> list[Any]:
+    return [vars(cls)[name] for name in _TABLES if name in vars(cls)]
+
+
 def _declarations(cls: type) -> list[tuple[str, Any]]:
-    tables = (vars(cls)[name] for name in TABLES if name in vars(cls))
-    listed = (table.items() if isinstance(table, dict) else ((each.name, each) for each in table) for table in tables)
+    listed = (t.items() if isinstance(t, dict) else ((each.name, each) for each in t) for t in tables(cls))
     return [entry for entries in listed for entry in entries]
 
 
@@ -61,9 +64,9 @@ def declared_by(cls: type) -> dict[str, type]:
 
 def defaults(cls: type) -> dict[str, object]:
     """Returns what an instance gets for each of the user's fields that its constructor is not given."""
-    if not (names := declared_by(cls)):
+    if not (tables(cls) or issubclass(cls, tuple)):
         return {}
-    declarations, constructor = dict(_declarations(cls)), _constructor(cls)
+    names, declarations, constructor = declared_by(cls), dict(_declarations(cls)), _constructor(cls)
     found = {name: each.default for name, each in declarations.items() if name in names}
     if constructor is not None:
         given = _positional(constructor) | (constructor.__kwdefaults__ or {})

@@ -31,6 +31,11 @@ def checked_load(module: str, qualname: str) -> Call:
     return Call(_load, module, qualname, _signature(_stored(sys.modules[module], qualname)))
 
 
+def checked_together(defined: list[variables.Variable]) -> Call:
+    """Does that for many. A large package has thousands, and a call for each would take long to pickle."""
+    return Call(_check_all, [(each.module, each.qualname, _signature(each.value)) for each in defined])
+
+
 def _stored(module: object, qualname: str) -> Any:
     """Unlike `names.resolve`, this leaves a `classmethod` as it is. It returns None for a name that is not there."""
     found = module
@@ -62,10 +67,15 @@ def _wrapped(function: types.FunctionType) -> list[object]:
 
 
 def _load(module: str, qualname: str, signature: object) -> Any:
-    imported = importlib.import_module(module)
-    if signature is not None and _signature(_stored(imported, qualname)) != signature:
-        _replace(imported, module, qualname)
-    return names.resolve(imported, qualname)
+    _check_all([(module, qualname, signature)])
+    return names.load(module, qualname)
+
+
+def _check_all(expected: list[tuple[str, str, object]]) -> None:
+    modules = {module: importlib.import_module(module) for module in dict.fromkeys(each[0] for each in expected)}
+    for module, qualname, signature in expected:
+        if signature is not None and _signature(_stored(modules[module], qualname)) != signature:
+            _replace(modules[module], module, qualname)
 
 
 def _replace(imported: types.ModuleType, module: str, qualname: str) -> None:

@@ -60,6 +60,8 @@ class Offers:
         self._ctx = ctx
         self._spaces = ctx.state(Namespaces)
         self._waiting: list[Part] = []
+        #: For a launch: the functions and classes that a rank defines itself, and has yet to be told to check.
+        self._defined: list[Variable] = []
         #: The variables that have been dealt with.
         self.taken: set[Key] = set()
         #: For the drop-ins: the variables to judge once all the code is known, and that code.
@@ -88,10 +90,10 @@ class Offers:
         script = self._spaces.script
         is_rebound = script is not None and variable.module == "__main__" and variable.qualname in script.rebound
         if variables.is_as_defined(variable) and not is_rebound:
-            if not self.everything:
-                return []
-            self.taken.add(variable.key)
-            return [definitions.checked_load(variable.module, variable.qualname)]
+            if self.everything:
+                self.taken.add(variable.key)
+                self._defined.append(variable)
+            return []
         if not self.everything:
             self._undecided[variable.key] = settings.at_start(variable) if once else variable, once
             return []
@@ -107,6 +109,10 @@ class Offers:
         else:
             self.put_aside(self.assignment(variable, owner), again=True)
         return []
+
+    def take_checks(self) -> list[Part]:
+        defined, self._defined = self._defined, []
+        return [definitions.checked_together(defined)] if defined else []
 
     def _defines_sentinel(self, variable: Variable) -> bool:
         """Only the identity of a bare `object` counts, so the receiver keeps its own. Another name for it is sent."""

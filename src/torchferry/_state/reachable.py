@@ -143,7 +143,7 @@ class Reach(Offers):
                 self.offer_cache(part)
             else:
                 self._search(use).add([part])
-        return found
+        return found + self.take_checks()
 
     def _search(self, use: Use) -> search.Search:
         """Returns the search through data that hands back the code which it meets."""
@@ -204,7 +204,7 @@ class Reach(Offers):
             if is_named and not fields.is_generated_constructor(variable.value):
                 found += self.offer(variable, cls)
         if is_named and self.everything:
-            self._unvisited += ((vars(cls).get(name), use) for name in fields.TABLES)  # for factories and nested models
+            self._unvisited += ((table, use) for table in fields.tables(cls))  # They hold factories and nested models.
             found += (part for variable in variables.of_fields(cls) for part in self.offer(variable, cls))
         return found
 
