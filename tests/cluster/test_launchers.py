@@ -31,6 +31,7 @@ def test_example_under_python(weights, tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), weights)
 
 
+@pytest.mark.slow
 def test_example_on_two_torchrun_nodes(weights, tmp_path):
     (code, first), (other_code, second) = torchrun(EXAMPLE, "--save", tmp_path / "weights.pt", nodes=2)
     assert code == other_code == 0, first + second
@@ -85,6 +86,7 @@ ONE_TASK = "import os, torchferry as t; print(len({os.getpid(), *t.launch(os.get
 
 
 @pytest.mark.needs("slurm")
+@pytest.mark.slow
 def test_slurm(weights, tmp_path):
     """The batch file of the docs, and an allocation of one task, which makes an ordinary launch."""
     commands = """

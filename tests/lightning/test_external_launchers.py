@@ -62,6 +62,7 @@ ON_A_CLUSTER = """
 """
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_ranks_work_in_place(tmp_path):
     (script := tmp_path / "script.py").write_text(textwrap.dedent(ON_A_CLUSTER))
     [(code, output)] = torchrun(script, nodes=1, ranks=2, env={"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"})

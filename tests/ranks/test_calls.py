@@ -214,6 +214,7 @@ def test_ranks_end_with_their_caller(tmp_path, ending):
 
 
 @pytest.mark.parametrize("count", [100, pytest.param(10_000, marks=pytest.mark.soak)])
+@pytest.mark.slow
 def test_memory_and_descriptors_are_flat(ranks, count):
     def usage():
         ranks.run(int)  # by now they have freed what was dropped

@@ -194,6 +194,7 @@ def check_items(ranks):
         assert len(found) == 301 and "item 301 of the map" in raised.value.__notes__[-1]
 
 
+@pytest.mark.slow
 def test_items_are_taken_as_they_are_read_and_results_before_a_failure_are_delivered():
     with torchferry.Ranks(2) as ranks:
         check_items(ranks)

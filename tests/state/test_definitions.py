@@ -7,14 +7,13 @@ import pytest
 from tests.support import output_of, run_script
 
 pytestmark = [
-    pytest.mark.parametrize(
-        "start", ["default", "template", pytest.param("fresh", marks=pytest.mark.slow)], indirect=True
-    ),
+    pytest.mark.slow,
+    pytest.mark.parametrize("start", ["default", "template", "fresh"], indirect=True),
     pytest.mark.usefixtures("start"),
 ]
 
 
-@pytest.fixture(params=["script", pytest.param("module", marks=pytest.mark.slow)])
+@pytest.fixture(params=["script", "module"])
 def printed(request, tmp_path):
     """Runs `main()` of a source that is the script itself, or a module that the script imports."""
 

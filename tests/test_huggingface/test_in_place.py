@@ -44,6 +44,7 @@ def test_train_under_torchrun(tmp_path):
         assert_same(torch.load(path), reference.model)
 
 
+@pytest.mark.slow
 def test_train_twice_as_tasks_of_srun(tmp_path):
     def script():
         trainer = parts.trainer(tmp_path)
