@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -290,7 +291,7 @@ def test_what_a_call_was_given_is_freed_without_a_garbage_collection():
         model(torch.ones(2)).backward()
         torch.optim.SGD(model.parameters(), lr=0.1).step()
 
-    def survivors(ranks):
+    def after_calls(ranks):
         model, handle = nn.Linear(2, 1), ranks.keep(list)
         given = [weakref.ref(each) for each in (model, model.weight, handle)]
         gc.disable()
@@ -298,11 +299,14 @@ def test_what_a_call_was_given_is_freed_without_a_garbage_collection():
             launch(step, model, None, nprocs=1, device="cpu")
             ranks.run(step, model, handle)
             del model, handle
-            return [each() for each in given if each() is not None]
+            return [each() for each in given]
         finally:
             gc.enable()
 
     # A launch imports what earlier ranks have, and an import may leave its frames in a cycle. Which launch does so
-    # depends on the earlier tests. A cycle that the calls themselves made would show every time.
+    # depends on the earlier tests. So the first round that imports nothing is the one that counts.
     with torchferry.Ranks(1, device="cpu") as ranks:
-        assert [] in (survivors(ranks) for _ in range(4))
+        imported = None
+        while imported != (imported := set(sys.modules)):
+            found = after_calls(ranks)
+        assert found == [None] * 3
