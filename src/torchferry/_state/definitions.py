@@ -11,7 +11,6 @@ definition, and puts it under that name. A definition that the top level has cho
 import dataclasses
 import enum
 import importlib
-import itertools
 import sys
 import types
 from typing import Any
@@ -79,11 +78,11 @@ def _check_all(expected: list[tuple[str, str, object]]) -> None:
 
 
 def _replace(imported: types.ModuleType, module: str, qualname: str) -> None:
-    process, paths = _context.process, list(itertools.accumulate(qualname.split("."), "{}.{}".format))
-    if process.parent is None or any([] in per_rank.own_parts(module, path) for path in paths):
+    process, holders = _context.process, per_rank.holders(module, qualname)
+    if process.parent is None or any([] in per_rank.own_parts(*each) for each in holders):
         return
     # A method needs its class, which this import may not have made at all.
-    path = next((path for path in paths if _stored(imported, path) is None), qualname)
+    path = next((path for _, path in holders if _stored(imported, path) is None), qualname)
     *_, definition = process.parent.ask(process.ancestors[0], _Definition, (module, path))
     owner, _, name = path.rpartition(".")
     variables.assign(_stored(imported, owner) if owner else vars(imported), name, definition)

@@ -223,12 +223,12 @@ def first_suspect(reached: Iterable[Any] | None) -> str | None:
     candidates = {(module, path) for module in modules for path in suspected[module].derived}
     if candidates and reached is not None:
         used = {(each.module, each.qualname) for code in reached for each in _variables_of(code)}
-        candidates = {(module, path) for module, path in candidates if not used.isdisjoint(_holders(module, path))}
+        candidates = {(module, path) for module, path in candidates if not used.isdisjoint(holders(module, path))}
     found = (f"{module}.{name}" for module, name in sorted(candidates) if _is_left_to_ranks(module, name))
     return next(found, "").removeprefix("__main__.") or _in_libraries(len(sys.modules))
 
 
-def _holders(module: str, path: str) -> list[tuple[str, str]]:
+def holders(module: str, path: str) -> list[tuple[str, str]]:
     """Returns the variables that a path may lie in: a global, a class attribute, or the path itself."""
     return [(module, each) for each in itertools.accumulate(path.split("."), "{}.{}".format)]
 
