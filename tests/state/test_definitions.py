@@ -275,3 +275,24 @@ def test_running_ranks_get_a_method_back_once_the_caller_has_undone_its_patch(pr
                 print(first, ranks.run(lambda: Model().name()))
     """
     assert printed(source) == ["['patched'] ['original']"]
+
+
+def test_a_default_of_one_of_pydantics_own_types_is_the_callers(printed):
+    source = """
+        import dataclasses, pydantic, random, torchferry
+
+        class Model(pydantic.BaseModel):
+            required: int
+            token: pydantic.SecretStr = pydantic.SecretStr(str(random.random()))
+
+        @dataclasses.dataclass
+        class Plain:
+            url: pydantic.AnyUrl = pydantic.AnyUrl(f"file:///runs/{random.random()}")
+
+        def read():
+            return Model(required=1).token.get_secret_value(), str(Plain().url)
+
+        def main():
+            print(torchferry.launch(read, nprocs=1, device="cpu") == [read()])
+    """
+    assert printed(source) == ["True"]

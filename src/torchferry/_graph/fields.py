@@ -5,6 +5,7 @@ library has copied the value into its table of fields, and from there into a gen
 """
 
 import importlib
+import sys
 import types
 import typing
 from typing import Any
@@ -15,8 +16,6 @@ from torchferry._util.walk import Walk, named
 
 #: The class attributes that hold an object for each field. The last one is what counts if a class has several.
 _TABLES = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__", "__private_attributes__")
-#: An object of one of these packages stands for "no default" or for a factory.
-_MARKERS = frozenset({"dataclasses", "attr", "pydantic", "pydantic_core"})
 
 
 def tables(cls: type) -> list[Any]:
@@ -71,7 +70,14 @@ def defaults(cls: type) -> dict[str, object]:
     if constructor is not None:
         given = _positional(constructor) | (constructor.__kwdefaults__ or {})
         found |= {name: given[key] for name in names if (key := _parameter(name, declarations.get(name))) in given}
-    return {name: value for name, value in found.items() if objects.package_of(type(value)) not in _MARKERS}
+    return {name: value for name, value in found.items() if not _is_marker(value)}
+
+
+def _is_marker(value: object) -> bool:
+    """Whether it stands for "no default" or for a factory. pydantic also has types for real values, such as URLs."""
+    core = sys.modules.get("pydantic_core")
+    is_undefined = core is not None and value is core.PydanticUndefined
+    return is_undefined or objects.package_of(type(value)) in ("dataclasses", "attr")
 
 
 def set_default(cls: type, name: str, value: object) -> None:
